@@ -1,0 +1,94 @@
+"""Fast, verified, crash-safe checkpoints for PyTorch.
+
+Only the names in ``__all__``, and those that the docs name, are public.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ckptfast.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointWarning,
+    CommitUnknownError,
+    CoordinationError,
+    CorruptCheckpointError,
+    StateMismatchError,
+    StorageError,
+    UnsupportedFormatError,
+    UnsupportedTypeError,
+)
+from ckptfast.markers import PerRank, Sharded
+from ckptfast.records import CheckpointInfo, Problem, SaveResult, TensorInfo, VerifyReport
+from ckptfast.version import __version__
+
+if TYPE_CHECKING:
+    from ckptfast.engine.background import PendingSave, save_async
+    from ckptfast.engine.inspect import inspect
+    from ckptfast.engine.load import load
+    from ckptfast.engine.restore import restore
+    from ckptfast.engine.save import save
+    from ckptfast.engine.verify import verify
+    from ckptfast.restore_report import RestoreReport
+    from ckptfast.training.checkpointer import Checkpointer
+    from ckptfast.tree.registry import register
+    from ckptfast.tree.rng import RNGState
+
+# Imported on first use, so that `ckptfast --help` and `inspect` never import torch.
+_LAZY = {
+    "Checkpointer": "training.checkpointer",
+    "PendingSave": "engine.background",
+    "RNGState": "tree.rng",
+    "RestoreReport": "restore_report",
+    "inspect": "engine.inspect",
+    "load": "engine.load",
+    "register": "tree.registry",
+    "restore": "engine.restore",
+    "save": "engine.save",
+    "save_async": "engine.background",
+    "verify": "engine.verify",
+}
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointInfo",
+    "CheckpointNotFoundError",
+    "CheckpointWarning",
+    "Checkpointer",
+    "CommitUnknownError",
+    "CoordinationError",
+    "CorruptCheckpointError",
+    "PendingSave",
+    "PerRank",
+    "Problem",
+    "RNGState",
+    "RestoreReport",
+    "SaveResult",
+    "Sharded",
+    "StateMismatchError",
+    "StorageError",
+    "TensorInfo",
+    "UnsupportedFormatError",
+    "UnsupportedTypeError",
+    "VerifyReport",
+    "__version__",
+    "inspect",
+    "load",
+    "register",
+    "restore",
+    "save",
+    "save_async",
+    "verify",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'ckptfast' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"ckptfast.{_LAZY[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

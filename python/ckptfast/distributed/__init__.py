@@ -1,0 +1,1 @@
+"""Shard geometry, the write plan, and coordination between ranks."""

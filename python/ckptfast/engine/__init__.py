@@ -1,0 +1,1 @@
+"""Save, load, restore and verify. The only caller of the native extension."""

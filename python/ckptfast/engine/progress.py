@@ -1,0 +1,56 @@
+"""Reports a transfer's progress, and notices when there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+Progress = bool | Callable[[int, int], object] | None
+"""``True`` for a bar on standard error, or a function of the raw bytes done and in all."""
+
+
+@dataclass
+class Meter:
+    """Counts raw bytes. ``timeout`` is the longest that a transfer may go without moving any."""
+
+    timeout: float
+    total: int = 0
+    report: Callable[[int, int], object] | None = None
+    done: int = 0
+
+    def advance(self, nbytes: int) -> None:
+        self.done += nbytes
+        if self.report is not None and nbytes:
+            self.report(min(self.done, self.total), self.total)
+
+
+def check_timeout(timeout: float) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    return min(float(timeout), 1e9)  # Longer waits overflow the clocks of locks.
+
+
+@contextmanager
+def metered(progress: Progress, label: str, total: int, timeout: float) -> Iterator[Meter]:
+    if progress is not True:
+        meter = Meter(timeout, total, progress or None)
+        yield meter
+        meter.advance(max(0, total - meter.done))
+        return
+
+    from rich import console
+    from rich import progress as bars
+
+    with bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.DownloadColumn(),
+        bars.TransferSpeedColumn(),
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield Meter(timeout, total, lambda done, _: bar.update(task, completed=done))
+        bar.update(task, completed=total)

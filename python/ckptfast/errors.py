@@ -1,0 +1,51 @@
+"""The errors and the warning that ckptfast raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ckptfast.restore_report import RestoreReport
+
+
+class CheckpointError(Exception):
+    """Base class of every ckptfast error."""
+
+    report: RestoreReport | None = None
+    """What a failed ``restore`` had found or changed. ``None`` for other calls."""
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """There is no checkpoint at the path."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """The checkpoint is damaged or incomplete."""
+
+
+class UnsupportedFormatError(CheckpointError):
+    """The file is something else, or needs a newer ckptfast."""
+
+
+class UnsupportedTypeError(CheckpointError):
+    """A value cannot be saved, or cannot be rebuilt, under the settings given."""
+
+
+class StateMismatchError(CheckpointError):
+    """The checkpoint does not fit the targets or the selection."""
+
+
+class CoordinationError(CheckpointError):
+    """Another process failed, disagreed, did not answer, or holds the run folder."""
+
+
+class StorageError(CheckpointError, OSError):
+    """Storage failed or stopped making progress. ``errno`` gives the cause."""
+
+
+class CommitUnknownError(CheckpointError):
+    """The path holds the old checkpoint or the new one, whole, but it is not known which."""
+
+
+class CheckpointWarning(UserWarning):
+    """The call succeeded, but not quite as its caller may expect."""

@@ -1,0 +1,1 @@
+"""The bytes of a checkpoint: schema, validation, and recognising foreign files."""

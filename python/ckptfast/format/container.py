@@ -1,0 +1,281 @@
+"""The file that holds a whole checkpoint, a shard or a root. docs/format.md specifies it."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import json
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import zstandard
+
+from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError, UnsupportedTypeError
+from ckptfast.format import limits
+from ckptfast.format.schema import CHUNK, ChunkTable, MalformedError, NewerFormatError, Summary
+from ckptfast.version import __version__
+
+MAGIC = b"\x89CKPTF\r\n"
+END_MAGIC = b"CKPTFEND"
+VERSION = 1
+FRAME_SIZE = 4096 * CHUNK.itemsize
+_HEADER = struct.Struct("<8sHB5x16s")
+_LOCATOR = struct.Struct("<QQ")
+HEADER_SIZE = _HEADER.size + 16
+FOOTER_SIZE = _LOCATOR.size + 16 + len(END_MAGIC)
+_TAIL_SIZE = 64 << 10  # Read with the footer: it often holds the whole manifest.
+
+
+class Role(enum.IntEnum):
+    SINGLE = 0
+    SHARD = 1
+    ROOT = 2
+
+
+class ByteSource(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    def read(self, offset: int, size: int) -> bytes: ...
+
+
+def digest(data: bytes | memoryview) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
+
+
+def encode_json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), check_circular=False).encode()
+
+
+def encode_header(role: Role, save_id: bytes) -> bytes:
+    fields = _HEADER.pack(MAGIC, VERSION, role, save_id)
+    return fields + digest(fields)
+
+
+def encode_manifest(
+    header: bytes, offset: int, summary: Summary, sections: Mapping[str, bytes]
+) -> tuple[bytes, bytes]:
+    """The bytes that end a file whose chunks end at ``offset``, and the digest of that file."""
+    compressor = zstandard.ZstdCompressor(level=1)
+    frames: list[bytes] = []
+    table = {}
+    for name, data in sections.items():
+        _check_writable(name, len(data), _section_limit(name))
+        own = [
+            compressor.compress(data[start : start + FRAME_SIZE])
+            for start in range(0, len(data), FRAME_SIZE)
+        ]
+        table[name] = {"size": len(data), "frames": [[len(f), digest(f).hex()] for f in own]}
+        frames += own
+    text = encode_json({**summary.to_json(), "features": [], "sections": table})
+    _check_writable("summary", len(text), limits.SUMMARY_BYTES)
+    locator = _LOCATOR.pack(offset + sum(map(len, frames)), len(text))
+    file_digest = digest(header + text + locator)
+    return b"".join([*frames, text, locator, file_digest, END_MAGIC]), file_digest
+
+
+def _section_limit(name: str) -> int:
+    return limits.CHUNKS * CHUNK.itemsize if name == "chunks" else limits.SECTION_BYTES
+
+
+def _check_writable(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UnsupportedTypeError(
+            f"the {name} section of the manifest would take {size} bytes, over the limit of "
+            f"{limit}. Keep bulk data in tensors or NumPy arrays, or split the checkpoint."
+        )
+
+
+@dataclass(frozen=True)
+class _Section:
+    size: int
+    frames: list[tuple[int, int, str]]  # Offset, stored size, digest.
+
+
+class Container:
+    """An open file, with its header, footer and summary checked. Sections are read on demand."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self.source = source
+        self.name = source.name
+        self._writer = ""
+        self._tail_offset = max(0, source.size - _TAIL_SIZE)
+        self._tail = source.read(self._tail_offset, source.size - self._tail_offset)
+        self._table: ChunkTable | None = None
+        self._pages: set[int] = set()
+        with self.parsing():
+            self._open()
+
+    @contextmanager
+    def parsing(self) -> Iterator[None]:
+        """Turn the complaints of a parser into public errors that name this file."""
+        try:
+            yield
+        except MalformedError as error:
+            raise CorruptCheckpointError(
+                f"{self.name} is damaged: {error}. Use an earlier checkpoint, or copy it again."
+            ) from None
+        except NewerFormatError as error:
+            wanted = f"ckptfast>={self._writer}" if self._writer else "a newer ckptfast"
+            raise UnsupportedFormatError(
+                f"{self.name} is too new for ckptfast {__version__}: {error}. Install {wanted}."
+            ) from None
+
+    def _read(self, offset: int, size: int) -> bytes:
+        start = offset - self._tail_offset
+        return self._tail[start : start + size] if start >= 0 else self.source.read(offset, size)
+
+    def _open(self) -> None:
+        size = self.source.size
+        if size < HEADER_SIZE + FOOTER_SIZE or not self._tail.endswith(END_MAGIC):
+            raise MalformedError(f"it ends after {size} bytes with no footer, so it was cut off")
+        header = self._read(0, HEADER_SIZE)
+        magic, self.version, role, self.save_id = _HEADER.unpack_from(header)
+        if magic != MAGIC or digest(header[: _HEADER.size]) != header[_HEADER.size :]:
+            raise MalformedError("its header fails its checksum")
+        locator = self._tail[-FOOTER_SIZE:][: _LOCATOR.size]
+        self.digest = self._tail[-FOOTER_SIZE + _LOCATOR.size : -len(END_MAGIC)]
+        offset, length = _LOCATOR.unpack(locator)
+        if offset < HEADER_SIZE or offset + length != size - FOOTER_SIZE:
+            raise MalformedError("its footer does not match its size")
+        if length > limits.SUMMARY_BYTES:
+            raise MalformedError(f"its summary is over the limit of {limits.SUMMARY_BYTES} bytes")
+        text = self._read(offset, length)
+        if digest(header + text + locator) != self.digest:
+            raise MalformedError("its summary fails its checksum")
+        fields = _decode_json(text, "summary")
+        match fields:
+            case {"writer": {"ckptfast": str(writer)}}:
+                self._writer = writer
+        if self.version > VERSION:
+            raise NewerFormatError(f"it has format version {self.version}")
+        match fields:
+            case {"features": [_, *_] as features}:
+                raise NewerFormatError(f"it needs the features {features}")
+            case {"features": [], "sections": dict(sections)} if self.version and role in set(Role):
+                self.role = Role(role)
+                self.summary = Summary.from_json(fields)
+                self._locate_sections(sections, offset)
+            case _:
+                raise MalformedError("its summary or header is malformed")
+
+    def _locate_sections(self, sections: dict[str, Any], end: int) -> None:
+        self._sections: dict[str, _Section] = {}
+        for name, section in reversed(sections.items()):  # They end where the summary begins.
+            match section:
+                case {"size": int(size), "frames": list(frames)} if size >= 0:
+                    pass
+                case _:
+                    raise MalformedError(f"its section {name!r} is malformed")
+            if size > _section_limit(name):
+                raise MalformedError(
+                    f"its section {name!r} is over the limit of {_section_limit(name)} bytes"
+                )
+            located = []
+            for frame in reversed(frames):
+                match frame:
+                    case [int(stored), str(checksum)] if 0 < stored <= 2 * FRAME_SIZE:
+                        end -= stored
+                        located.append((end, stored, checksum))
+                    case _:
+                        raise MalformedError(f"a frame of its section {name!r} is malformed")
+            if len(frames) != -(-size // FRAME_SIZE) or end < HEADER_SIZE:
+                raise MalformedError(f"the frames of its section {name!r} do not match its size")
+            self._sections[name] = _Section(size, located[::-1])
+        self.data_end = end
+
+    def section_names(self) -> list[str]:
+        return list(self._sections)
+
+    def section_size(self, name: str) -> int:
+        with self.parsing():
+            if name not in self._sections:
+                raise MalformedError(f"it has no section {name!r}")
+        return self._sections[name].size
+
+    def section(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        """Bytes ``start`` to ``stop`` of a section. Only the frames that hold them are read."""
+        size = self.section_size(name)
+        stop = size if stop is None else min(stop, size)
+        if start >= stop:
+            return b""
+        first = start // FRAME_SIZE
+        frames = self._sections[name].frames[first : -(-stop // FRAME_SIZE)]
+        base = frames[0][0]
+        stored = memoryview(self._read(base, frames[-1][0] + frames[-1][1] - base))
+        with self.parsing():
+            raw = b"".join(
+                _decode_frame(
+                    stored[offset - base :][:length],
+                    checksum,
+                    min(FRAME_SIZE, size - number * FRAME_SIZE),
+                    f"its section {name!r}, at byte {offset},",
+                )
+                for number, (offset, length, checksum) in enumerate(frames, first)
+            )
+        return raw[start - first * FRAME_SIZE : stop - first * FRAME_SIZE]
+
+    def json(self, name: str) -> Any:
+        with self.parsing():
+            return _decode_json(self.section(name), f"section {name!r}")
+
+    @property
+    def chunk_count(self) -> int:
+        count, rest = divmod(self.section_size("chunks"), CHUNK.itemsize)
+        with self.parsing():
+            if rest or count > self.data_end - HEADER_SIZE:
+                raise MalformedError("its chunk table does not match its size")
+        return count
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> ChunkTable:
+        """Rows ``start`` to ``stop`` of the chunk table, each checked to lie within this file."""
+        if self._table is None:
+            self._table = np.zeros(self.chunk_count, CHUNK)  # Pages that stay unread cost nothing.
+        stop = len(self._table) if stop is None else stop
+        per_page = FRAME_SIZE // CHUNK.itemsize
+        pages = [p for p in range(start // per_page, -(-stop // per_page)) if p not in self._pages]
+        if pages or stop > len(self._table):
+            with self.parsing():
+                if not 0 <= start <= stop <= len(self._table):
+                    raise MalformedError("its index names chunks that its chunk table lacks")
+                data = self.section("chunks", pages[0] * FRAME_SIZE, (pages[-1] + 1) * FRAME_SIZE)
+                rows = np.frombuffer(data, CHUNK)
+                self._check_chunks(rows)
+            self._table[pages[0] * per_page :][: len(rows)] = rows
+            self._pages.update(pages)
+        return self._table[start:stop]
+
+    def _check_chunks(self, rows: ChunkTable) -> None:
+        offset, stored = rows["offset"], rows["stored_size"]
+        if (
+            (offset < HEADER_SIZE)
+            | (offset > self.data_end)
+            | (offset + stored > self.data_end)
+            | (stored == 0)
+            | (stored > rows["raw_size"])
+            | (rows["file"] != 0)
+        ).any():
+            raise MalformedError("its chunk table places a chunk outside the file")
+
+
+def _decode_frame(frame: memoryview, checksum: str, size: int, what: str) -> bytes:
+    if digest(frame).hex() != checksum:
+        raise MalformedError(f"{what} fails its checksum")
+    try:
+        if zstandard.frame_content_size(frame) == size:
+            return zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
+    except zstandard.ZstdError:
+        pass
+    raise MalformedError(f"{what} does not decode to its stated size")
+
+
+def _decode_json(text: bytes, what: str) -> Any:
+    try:
+        return json.loads(text.decode())
+    except (ValueError, RecursionError):
+        raise MalformedError(f"its {what} is not valid JSON, or is nested too deeply") from None

@@ -1,0 +1,158 @@
+"""The records of a manifest, and their validation. docs/format.md specifies them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from ckptfast.format import limits
+from ckptfast.records import KeyPath, key_name
+
+CHUNK_SIZE = 1 << 20
+
+CHUNK = np.dtype(
+    [
+        ("offset", "<u8"),
+        ("stored_size", "<u4"),
+        ("raw_size", "<u4"),
+        ("stored_sum", "<u8"),
+        ("raw_hash", "<u8", (2,)),
+        ("file", "<u4"),
+        ("codec", "u1"),
+        ("flags", "u1"),
+        ("reserved", "<u2"),
+    ]
+)
+ChunkTable = npt.NDArray[np.void]
+HAS_NAN, HAS_INFINITY = 1, 2
+
+ITEM_SIZES: Mapping[str, int] = {
+    name: size
+    for size, names in {
+        1: "bool uint8 int8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz "
+        "float8_e8m0fnu float4_e2m1fn_x2 bits8 bits1x8 bits2x4 bits4x2 "
+        + " ".join(f"int{n} uint{n}" for n in range(1, 8)),
+        2: "uint16 int16 float16 bfloat16 bits16",
+        4: "uint32 int32 float32 complex32 bcomplex32",
+        8: "uint64 int64 float64 complex64",
+        16: "complex128",
+    }.items()
+    for name in names.split()
+}
+"""Bytes per element, by the dtype's name in torch."""
+
+Kind = Literal["weight", "buffer", "optimizer", "other"]
+"""Where a tensor was found: a module's parameter, the rest of a module's state, and so on."""
+_KINDS = frozenset(("weight", "buffer", "optimizer", "other"))
+
+IS_PARAMETER, REQUIRES_GRAD = 1, 2
+
+
+class MalformedError(ValueError):
+    """Part of a manifest breaks the format. Its reader adds the file's name."""
+
+
+class NewerFormatError(ValueError):
+    """Part of a manifest needs a later release. Its reader adds the file's name."""
+
+
+class TensorEntry(NamedTuple):
+    """One dense tensor. Its id is its position in the index; ``shape`` is the global shape."""
+
+    path: KeyPath
+    dtype: str
+    shape: tuple[int, ...]
+    device: str
+    kind: Kind = "other"
+    flags: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+def chunk_count(nbytes: int) -> int:
+    return -(-nbytes // CHUNK_SIZE)
+
+
+def parse_entries(rows: Any) -> list[TensorEntry]:
+    """Validate a tensor index, which is ``list[TensorEntry]`` as JSON gives it back."""
+    if type(rows) is not list or len(rows) > limits.TENSORS:
+        raise MalformedError(f"the tensor index is not a list of at most {limits.TENSORS} entries")
+    entries = []
+    for row in rows:
+        match row:
+            case [list(path), str(dtype), list(shape), str(device), str(kind), int(flags)] if (
+                kind in _KINDS and {str, int}.issuperset(map(type, path))
+            ):
+                entry = TensorEntry(tuple(path), dtype, tuple(shape), device, *row[4:])
+            case _:
+                raise MalformedError(f"entry {len(entries)} of the tensor index is malformed")
+        if dtype not in ITEM_SIZES:
+            raise NewerFormatError(f"tensor {key_name(entry.path)!r} has the dtype {dtype!r}")
+        if not 0 <= flags <= IS_PARAMETER | REQUIRES_GRAD or not shape_fits(shape, dtype):
+            raise MalformedError(f"tensor {key_name(entry.path)!r} has an impossible shape or flags")
+        entries.append(entry)
+    return entries
+
+
+def shape_fits(shape: list[Any] | tuple[Any, ...], dtype: str) -> bool:
+    """Whether a shape is within the limits. An empty dimension counts as one element long."""
+    if len(shape) > limits.DIMENSIONS:
+        return False
+    nbytes = ITEM_SIZES[dtype]
+    for size in shape:
+        if type(size) is not int or size < 0:
+            return False
+        nbytes *= size or 1
+    return nbytes <= limits.TENSOR_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """The part of a manifest that is always read. A root's sizes cover all of its shards."""
+
+    writer: Mapping[str, str] = field(default_factory=dict)
+    created: float = 0.0
+    world_size: int = 1
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    finite: bool = True
+    raw_bytes: int = 0
+    shard_bytes: int = 0
+    """The total size of the other files of this checkpoint."""
+    step: int | None = None
+    sequence: int | None = None
+    """The position of this save among the commits of its run."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Summary:
+        match fields:
+            case {
+                "writer": dict(writer),
+                "created": int(created) | float(created),
+                "world_size": int(world_size),
+                "metadata": dict(),
+                "finite": bool(),
+                "raw_bytes": int(),
+                "shard_bytes": int(),
+                "step": int() | None,
+                "sequence": int() | None,
+                "metrics": dict(metrics),
+            } if (
+                0 <= created < 2**37
+                and 1 <= world_size <= limits.RANKS
+                and all(type(value) is str for value in writer.values())
+                and all(type(value) in (int, float) for value in metrics.values())
+            ):
+                return cls(**{item.name: fields[item.name] for item in dataclasses.fields(cls)})
+        raise MalformedError("a field of the summary is missing or malformed")

@@ -1,0 +1,125 @@
+"""What the engine needs from a place that keeps files.
+
+Every method raises ``StorageError`` (``CheckpointNotFoundError`` for a missing file) with the errno
+and the path, and gives up with ``ETIMEDOUT`` after its storage's ``timeout`` without progress.
+"""
+
+from __future__ import annotations
+
+import errno
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Literal
+
+from ckptfast.errors import StorageError
+
+
+class ReplacedError(StorageError):
+    """What was being read has been replaced. The reader opens the checkpoint again."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(errno.ESTALE, message)
+
+
+class ReadHandle(ABC):
+    """One version of one file, open for reading. Safe to use from several threads."""
+
+    name: str
+    size: int
+    fd: int | None = None
+    """A descriptor that the native engine may read directly, in place of ``read_into``."""
+    remote: bool = False
+    """Whether requests are slow to start, so that they should be large and concurrent."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill ``buffer`` exactly, or raise. Keeps no reference to it."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the file. It never raises, and may be called again."""
+
+
+class WriteHandle(ABC):
+    """A new, empty file, which nobody sees at its path until ``commit``."""
+
+    name: str
+    fd: int | None = None
+    """A descriptor that the native engine may fill directly, in place of ``write``."""
+
+    @abstractmethod
+    def write(self, data: bytes | memoryview) -> None:
+        """Append all of ``data``, keeping no reference to it. One thread calls at a time."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Make the file durable and put it at its path, replacing atomically what was there.
+
+        After ``StorageError`` the path is as it was. After ``CommitUnknownError`` it may hold either.
+        """
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Discard the file, unless it was committed. It never raises, and may be called again."""
+
+
+class Location(ABC):
+    """A path on some storage. ``str()`` gives it without credentials."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> Location: ...
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> Location: ...
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """A spelling that is equal for equal places: absolute, with links resolved."""
+
+    @abstractmethod
+    def kind(self) -> Literal["file", "folder"] | None:
+        """What is here now. Never cached."""
+
+    @abstractmethod
+    def children(self) -> list[str]:
+        """The names in this folder, never cached; empty if there is no such folder."""
+
+    @abstractmethod
+    def open(self) -> ReadHandle: ...
+
+    @abstractmethod
+    def create(self, expected_size: int = 0) -> WriteHandle:
+        """Start a file, making its folders and sweeping what dead writers of this path left."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Delete this file, or this folder if it is empty. Nothing being here is no error."""
+
+    @abstractmethod
+    def sweep(self) -> None:
+        """Delete the unfinished files in this folder whose writers are provably gone."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Make earlier removals in this folder durable."""
+
+    @abstractmethod
+    def lock(self) -> AbstractContextManager[None]:
+        """Hold this path as a lock while the context lasts, or raise ``CoordinationError`` at once.
+
+        A holder that is killed does not keep it, and a forked child does not inherit it.
+        """

@@ -1,0 +1,1 @@
+"""Checkpoints for a training run: retention, resuming and preemption."""
