@@ -1,0 +1,1 @@
+"""Benchmarks of ckptfast beside its peers. Run ``python -m benchmarks --help``."""

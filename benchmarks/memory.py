@@ -1,0 +1,50 @@
+"""Peak extra memory of a stretch of code."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+
+# A thread could not sample while the code under test holds the GIL. Where the kernel tells them
+# apart, mapped files are left out: they are page cache, which every buffered reader fills too.
+_SAMPLER = """
+import select, sys
+def resident():
+    with open(f"/proc/{sys.argv[1]}/status") as status:
+        fields = dict(line.split()[:2] for line in status if line.endswith("kB\\n"))
+    names = ("RssAnon:", "RssShmem:") if "RssAnon:" in fields else ("VmRSS:",)
+    return 1024 * sum(int(fields[name]) for name in names)
+base = peak = resident()
+print(flush=True)
+while not select.select([0], [], [], 0.01)[0]:
+    peak = max(peak, resident())
+print(max(peak, resident()) - base)
+"""
+
+
+class PeakMemory:
+    """After the block, `extra` is how far this process's memory rose, in bytes, sampled at 100 Hz.
+
+    Buffers that a library kept from an earlier call are not counted; use a fresh process for those.
+    """
+
+    extra = 0
+
+    def __enter__(self) -> PeakMemory:
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        self._sampler = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _SAMPLER, str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        assert self._sampler.stdout is not None
+        self._sampler.stdout.readline()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.extra = int(self._sampler.communicate(b"\n")[0])
