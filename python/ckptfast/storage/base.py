@@ -60,7 +60,7 @@ class WriteHandle(ABC):
     def commit(self) -> None:
         """Make the file durable and put it at its path, replacing atomically what was there.
 
-        After ``StorageError`` the path is as it was. After ``CommitUnknownError`` it may hold either.
+        After ``StorageError`` the path is as it was; after ``CommitUnknownError``, old or new.
         """
 
     @abstractmethod
@@ -73,6 +73,15 @@ class Location(ABC):
 
     @abstractmethod
     def __str__(self) -> str: ...
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and str(other) == str(self)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
 
     @abstractmethod
     def __truediv__(self, name: str) -> Location: ...
@@ -107,7 +116,7 @@ class Location(ABC):
 
     @abstractmethod
     def remove(self) -> None:
-        """Delete this file, or this folder if it is empty. Nothing being here is no error."""
+        """Delete this file or empty folder. Nothing here, or a folder with files, is no error."""
 
     @abstractmethod
     def sweep(self) -> None:
@@ -119,7 +128,7 @@ class Location(ABC):
 
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
-        """Hold this path as a lock while the context lasts, or raise ``CoordinationError`` at once.
+        """Hold this path as a lock while the context lasts, or raise ``CoordinationError``.
 
         A holder that is killed does not keep it, and a forked child does not inherit it.
         """

@@ -1,0 +1,233 @@
+"""Binary file objects as places to save to and load from. They stay open and the caller's."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import stat
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ckptfast import deadline
+from ckptfast.errors import StorageError
+from ckptfast.storage.base import ReadHandle, WriteHandle
+from ckptfast.storage.failures import clean_up, guarded, timed_out
+from ckptfast.storage.local import LocalReader
+from ckptfast.storage.redaction import without_credentials
+
+T = TypeVar("T")
+
+_STEP = 4 << 20
+_SPOOLED_IN_MEMORY = 64 << 20
+_POLL_SECONDS = 0.002
+# These seek backwards by decompressing again from the start.
+_SLOW_SEEKERS = frozenset({"bz2", "compression", "gzip", "lzma", "zipfile"})
+
+
+def is_file_object(value: object) -> bool:
+    if isinstance(value, str | bytes | os.PathLike) and not isinstance(value, io.IOBase):
+        return False
+    return any(hasattr(value, method) for method in ("read", "write"))
+
+
+def writer(file: Any, timeout: float | None = 600.0) -> WriteHandle:
+    """Writes from the current position. It is neither atomic nor synced."""
+    return _Writer(_Stream(file, timeout, "write"))
+
+
+def reader(file: Any, timeout: float | None = 600.0) -> ReadHandle:
+    """Everything from the current position to the end, where the position is left on close."""
+    stream = _Stream(file, timeout, "read")
+    span = stream.call(lambda: _span(file))
+    if span is None:
+        return _spool(stream)
+    start, end = span
+    if start == 0 and type(getattr(file, "raw", file)) is io.FileIO:
+        with suppress(OSError):
+            return stream.call(lambda: _reopen(stream))
+    return _Reader(stream, start, end)
+
+
+class _Stream:
+    """A file object, checked, whose calls are made under a deadline."""
+
+    def __init__(self, file: Any, timeout: float | None, action: str) -> None:
+        name = getattr(file, "name", None)
+        self.name = (
+            without_credentials(name) if isinstance(name, str) else f"<{type(file).__name__}>"
+        )
+        self.file, self.timeout, self._action = file, timeout, action
+        mode = "'wb'" if action == "write" else "'rb'"
+        if isinstance(file, io.TextIOBase) or getattr(file, "encoding", None):
+            raise TypeError(
+                f"Cannot {action} {self.name}: it is open in text mode, and a checkpoint is "
+                f"binary. Open it with mode {mode}, or use io.BytesIO."
+            )
+        able = getattr(file, "writable" if action == "write" else "readable", None)
+        # A subclass of IOBase that defines only read() or write() inherits a "no".
+        declines = able is not None and type(file).__module__ in ("_io", "gzip", "tempfile")
+        if (
+            getattr(file, "closed", False) is True
+            or not hasattr(file, action)
+            or (declines and able is not None and not able())
+        ):
+            raise StorageError(
+                errno.EBADF,
+                f"Cannot {action} {self.name}: it is closed, or not open for that. "
+                f"Open it with mode {mode}.",
+            )
+
+    def call(self, call: Callable[[], T]) -> T:
+        if type(self.file) is io.BytesIO:
+            return call()
+        return guarded(call, self._action, self.name, self.timeout)
+
+    def when_ready(self, call: Callable[[], T | None]) -> T:
+        """Repeat ``call`` while a non-blocking file answers ``None``."""
+        expiry = time.monotonic() + deadline.bounded(self.timeout)
+        while (result := self.call(call)) is None:
+            if time.monotonic() > expiry:
+                raise timed_out(self._action, self.name, self.timeout)
+            time.sleep(_POLL_SECONDS)
+        return result
+
+    def read(self, size: int) -> bytes:
+        data: bytes = self.when_ready(lambda: self.file.read(size))
+        if isinstance(data, str):
+            raise TypeError(f"Cannot read {self.name}: it gives text. Open it with mode 'rb'.")
+        return data
+
+
+class _Writer(WriteHandle):
+    def __init__(self, stream: _Stream) -> None:
+        self.name = stream.name
+        self._stream = stream
+
+    def write(self, data: bytes | memoryview) -> None:
+        if type(self._stream.file) is io.BytesIO:
+            self._stream.file.write(data)
+            return
+        whole = bytes(data)  # the file may keep what it is given
+        done, step = 0, _STEP
+        while done < len(whole):
+            written = self._write_some(whole[done : done + step])
+            done += written
+            step = min(_STEP, 2 * written)  # so that short writes do not copy the rest each time
+
+    def _write_some(self, data: bytes) -> int:
+        file = self._stream.file
+
+        def write() -> int | None:
+            try:
+                count = file.write(data)
+            except BlockingIOError as error:
+                return getattr(error, "characters_written", 0) or None
+            if isinstance(count, int) and not isinstance(count, bool):
+                return count if count > 0 else None
+            # None means "try later" from a raw file, and "all of it" from a simple wrapper.
+            return None if isinstance(file, io.RawIOBase) and _is_nonblocking(file) else len(data)
+
+        return self._stream.when_ready(write)
+
+    def commit(self) -> None:
+        def flush() -> bool | None:
+            try:
+                self._stream.file.flush()
+            except BlockingIOError:
+                return None
+            return True
+
+        if hasattr(self._stream.file, "flush"):
+            self._stream.when_ready(flush)
+
+    def abort(self) -> None:
+        """What was written stays. It has no footer, so it cannot be taken for a checkpoint."""
+
+
+class _Reader(ReadHandle):
+    def __init__(self, stream: _Stream, start: int, end: int, *, owned: bool = False) -> None:
+        self.name = stream.name
+        self.size = max(0, end - start)
+        self._stream, self._start, self._owned = stream, start, owned
+        self._position = threading.Lock()
+        self._closed = False
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        view, done = buffer.cast("B") if buffer.nbytes else buffer, 0
+        with self._position:
+            if self._closed:
+                raise StorageError(errno.EBADF, f"Cannot read {self.name}: an earlier read failed.")
+            self._closed = True  # stays so if a call is left running, and may yet move the file
+            self._stream.call(lambda: self._stream.file.seek(self._start + offset))
+            while done < view.nbytes:
+                data = self._stream.read(min(view.nbytes - done, _STEP))
+                if not data:
+                    break
+                view[done : done + len(data)] = data
+                done += len(data)
+            self._closed = False
+        if done < view.nbytes:
+            raise StorageError(
+                errno.EIO, f"Cannot read {self.name}: it ends at byte {offset + done}."
+            )
+
+    def close(self) -> None:
+        file = self._stream.file
+        if self._owned:
+            clean_up(file.close, self._stream.timeout)
+        elif not self._closed:
+            clean_up(lambda: file.seek(self._start + self.size), self._stream.timeout)
+        self._closed = True
+
+
+def _is_nonblocking(file: io.RawIOBase) -> bool:
+    try:
+        return not os.get_blocking(file.fileno())
+    except OSError:
+        return True  # no descriptor to ask, so the documented meaning holds
+
+
+def _span(file: Any) -> tuple[int, int] | None:
+    """The current position and the end, or ``None`` if the file cannot seek cheaply."""
+    if type(file).__module__.partition(".")[0] in _SLOW_SEEKERS:
+        return None
+    try:
+        if hasattr(file, "seekable") and not file.seekable():
+            return None
+        start = file.tell()
+        file.seek(0, os.SEEK_END)
+    except (AttributeError, OSError, NotImplementedError, TypeError, ValueError):
+        return None
+    return start, file.tell()
+
+
+def _reopen(stream: _Stream) -> ReadHandle:
+    """A descriptor of our own for a real file, which the native engine can read in parallel."""
+    fd = stream.file.fileno()
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        raise OSError(errno.EINVAL, "not a regular file")
+    stream.file.flush()
+    return LocalReader(f"/proc/self/fd/{fd}", stream.name, stream.timeout)
+
+
+def _spool(stream: _Stream) -> ReadHandle:
+    """Copy a stream to where it can be read out of order: a checkpoint's index is at its end."""
+    copy = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY)  # noqa: SIM115
+    try:
+        spooled = _Stream(copy, stream.timeout, "write")
+        spooled.name = f"a copy of {stream.name} in {tempfile.gettempdir()}"
+        sink = _Writer(spooled)
+        while data := stream.read(_STEP):
+            sink.write(data)
+        sink.commit()
+        handle = _Reader(spooled, 0, copy.tell(), owned=True)
+    except BaseException:
+        clean_up(copy.close, stream.timeout)
+        raise
+    handle.name = stream.name
+    return handle

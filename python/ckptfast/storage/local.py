@@ -1,0 +1,205 @@
+"""Paths on this machine's disks and mounts."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, TypeVar
+
+from ckptfast.errors import StorageError
+from ckptfast.storage import lease, local_writer, temporaries
+from ckptfast.storage.base import Location, ReadHandle, ReplacedError, WriteHandle
+from ckptfast.storage.failures import clean_up, guarded, not_found
+from ckptfast.storage.mounts import mount_of
+from ckptfast.storage.posix import Descriptor, ensure_folder, sync_folder
+
+T = TypeVar("T")
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_READ_STEP = 8 << 20
+
+
+class LocalLocation(Location):
+    def __init__(self, path: str, timeout: float | None) -> None:
+        self._path = path
+        self._timeout = timeout
+
+    def __str__(self) -> str:
+        return self._path
+
+    def __truediv__(self, name: str) -> LocalLocation:
+        return LocalLocation(os.path.join(self._path, name), self._timeout)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self._path)
+
+    @property
+    def parent(self) -> LocalLocation:
+        return LocalLocation(os.path.dirname(self._path), self._timeout)
+
+    @property
+    def identity(self) -> str:
+        return self._guarded("resolve", lambda: os.path.realpath(self._path))
+
+    def kind(self) -> Literal["file", "folder"] | None:
+        def look() -> Literal["file", "folder"] | None:
+            try:
+                return "folder" if stat.S_ISDIR(os.stat(self._path).st_mode) else "file"
+            except _ABSENT:
+                return None
+
+        return self._guarded("look at", look)
+
+    def children(self) -> list[str]:
+        def names() -> list[str]:
+            try:
+                return sorted(os.listdir(self._path))
+            except _ABSENT:
+                return []
+
+        return self._guarded("list", names)
+
+    def open(self) -> ReadHandle:
+        return self._guarded(
+            "open", lambda: LocalReader(self._path, self._path, self._timeout), LocalReader.close
+        )
+
+    def create(self, expected_size: int = 0) -> WriteHandle:
+        return local_writer.create(self._path, expected_size, self._timeout)
+
+    def remove(self) -> None:
+        def delete() -> None:
+            try:
+                is_folder = stat.S_ISDIR(os.lstat(self._path).st_mode)
+                (os.rmdir if is_folder else os.unlink)(self._path)
+            except OSError as error:
+                if not isinstance(error, (*_ABSENT, FileExistsError)) and (
+                    error.errno != errno.ENOTEMPTY
+                ):
+                    raise
+
+        self._guarded("remove", delete)
+
+    def sweep(self) -> None:
+        def sweep() -> None:
+            folder = os.path.realpath(self._path)
+            with suppress(*_ABSENT):
+                temporaries.sweep(folder, mount_of(folder, os.stat(folder).st_dev))
+
+        self._guarded("sweep", sweep)
+
+    def sync(self) -> None:
+        def sync() -> None:
+            with suppress(*_ABSENT):
+                sync_folder(self._path)
+
+        self._guarded("sync", sync)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        held = self._guarded("lock", lambda: _FileLock(self._path), _FileLock.release)
+        try:
+            if held.seen_everywhere:
+                yield
+            else:
+                with lease.hold(self):
+                    yield
+        finally:
+            clean_up(held.release, self._timeout)
+
+    def _guarded(
+        self, action: str, call: Callable[[], T], discard: Callable[[T], object] | None = None
+    ) -> T:
+        return guarded(call, action, self._path, self._timeout, discard)
+
+
+class _FileLock:
+    """The kernel's lock on a file that exists while it is held, or was left by a killed holder."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        folder = os.path.realpath(os.path.dirname(path))
+        mount = mount_of(folder, ensure_folder(folder).st_dev)
+        while True:
+            self._file = Descriptor(path, os.O_RDWR | os.O_CREAT)
+            try:
+                locked = self._file.lock()
+                if locked is False:
+                    raise lease.taken(path, "another writer")
+                if locked is None or self._file.is_at(path):
+                    break
+            except BaseException:
+                self._file.discard()
+                raise
+            self._file.discard()  # its last holder removed it between our open and our lock
+        self.seen_everywhere = bool(locked) and mount.global_locks
+
+    def release(self) -> None:
+        if self._file.fd >= 0:  # closed already in a forked child
+            with suppress(OSError):
+                if self._file.is_at(self._path):
+                    os.unlink(self._path)
+            self._file.discard()
+
+
+class LocalReader(ReadHandle):
+    """Its constructor blocks, so it runs on a worker under a deadline."""
+
+    def __init__(self, path: str, name: str, timeout: float | None) -> None:
+        self.name = name
+        self._timeout = timeout
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)  # a pipe would block
+        except _ABSENT:
+            raise not_found(name) from None
+        try:
+            status = os.fstat(fd)
+            if stat.S_ISDIR(status.st_mode):
+                raise StorageError(errno.EISDIR, f"Cannot read {name}: it is a folder.")
+            if not stat.S_ISREG(status.st_mode):
+                raise StorageError(
+                    errno.EINVAL,
+                    f"Cannot read {name}: it is a device or pipe. "
+                    "To stream from it, pass open(path, 'rb') instead of the path.",
+                )
+            os.set_blocking(fd, True)
+        except BaseException:
+            os.close(fd)
+            raise
+        self.fd = fd
+        self.size = status.st_size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        view, done = buffer.cast("B") if buffer.nbytes else buffer, 0
+        while done < view.nbytes:
+            # Into a buffer of the worker's own, which it may still fill after a timeout.
+            data = self._read_some(offset + done, min(view.nbytes - done, _READ_STEP))
+            view[done : done + len(data)] = data
+            done += len(data)
+
+    def _read_some(self, offset: int, size: int) -> bytes:
+        fd = -1 if self.fd is None else self.fd
+
+        def read() -> bytes:
+            try:
+                data = os.pread(fd, size, offset)
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+                raise ReplacedError(f"{self.name} was replaced while being read.") from error
+            if data:
+                return data
+            if offset < self.size:
+                raise ReplacedError(f"{self.name} was cut short while being read.")
+            raise OSError(errno.EIO, f"it ends before byte {offset}")
+
+        return guarded(read, "read", self.name, self._timeout)
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, None
+        if fd is not None:
+            clean_up(lambda: os.close(fd), self._timeout)

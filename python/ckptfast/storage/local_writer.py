@@ -1,0 +1,218 @@
+"""Writes a local file under a temporary name, and commits it: fsync, close, rename, fsync."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import stat
+import threading
+import warnings
+import weakref
+from contextlib import suppress
+
+from ckptfast import deadline
+from ckptfast.errors import CheckpointWarning, CommitUnknownError, StorageError
+from ckptfast.storage import temporaries
+from ckptfast.storage.base import WriteHandle
+from ckptfast.storage.failures import clean_up, guarded, is_a_folder
+from ckptfast.storage.posix import UNSUPPORTED, Descriptor, ensure_folder, sync_folder
+
+# Dropping the last reference to a file frees its blocks, which from this size takes long enough
+# to be worth doing after the caller has its answer.
+_SLOW_TO_FREE = 16 << 20
+
+_log = logging.getLogger("ckptfast")
+_turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+_turns_guard = threading.Lock()
+_freeing: list[deadline.Task[None]] = []
+
+
+def _reset_in_child() -> None:
+    global _turns, _turns_guard
+    _turns, _turns_guard = weakref.WeakValueDictionary(), threading.Lock()
+    _freeing.clear()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
+
+
+def create(path: str, expected_size: int, timeout: float | None) -> LocalWriter:
+    writer = guarded(
+        lambda: LocalWriter(path, expected_size, timeout), "save", path, timeout, LocalWriter.abort
+    )
+    if writer.contended:
+        try:
+            warnings.warn(
+                f"Another process is also saving {path}. Each writes a whole checkpoint and the "
+                "last to finish wins. Save from one rank only, or pass group= to save together.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
+        except BaseException:
+            writer.abort()
+            raise
+    return writer
+
+
+class LocalWriter(WriteHandle):
+    """Its constructor and private methods block, so they run on a worker under a deadline."""
+
+    def __init__(self, path: str, expected_size: int, timeout: float | None) -> None:
+        self.name = path
+        self._timeout = timeout
+        self._pid = os.getpid()
+        self._state = threading.Lock()
+        self._committing = self._abandoned = False
+        self._renaming = False
+        """Set once the path may change, and cleared only if it provably has not."""
+
+        old = _replaceable(path)
+        self._target = os.path.realpath(path)
+        folder = os.path.dirname(self._target)
+        device = ensure_folder(folder).st_dev
+        _wait_for_space(folder, expected_size)
+        mode = 0o666 if old is None else old.st_mode & 0o777 | 0o600
+        self._temporary = temporaries.Temporary(self._target, mode, device)
+        self.fd = self._temporary.file.fd
+        if old is not None:
+            with suppress(OSError):
+                os.fchown(self.fd, -1, old.st_gid)
+            with suppress(OSError):
+                os.fchmod(self.fd, old.st_mode & 0o777)
+        self.contended = temporaries.sweep_for(self._target, self._temporary.mount)
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._check_open()
+        rest = memoryview(bytes(data))  # a stuck worker must not hold the caller's buffer
+        while rest:
+            rest = rest[self._write_some(rest) :]
+
+    def _write_some(self, data: memoryview) -> int:
+        def write() -> int:
+            return os.write(self._temporary.file.fd, data)
+
+        written = guarded(write, "write", self.name, self._timeout)
+        if not written:
+            raise StorageError(errno.EIO, f"Cannot write {self.name}: the storage takes no data.")
+        return written
+
+    def commit(self) -> None:
+        self._check_open()
+        try:
+            guarded(self._commit, "save", self.name, self._timeout)
+        except BaseException as error:
+            with self._state:
+                self._abandoned = True
+                uncertain = self._renaming
+            clean_up(self._temporary.unlink, self._timeout)  # a rename yet to happen now fails
+            if uncertain and isinstance(error, Exception):
+                raise CommitUnknownError(
+                    f"{self.name} holds the old checkpoint or the new one, whole, but the storage "
+                    f"failed before confirming which. Save again. The cause: {error}"
+                ) from error
+            raise
+
+    def abort(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._state:
+            handled = self._committing or (self._abandoned and self.fd is None)
+            self._abandoned = True
+            self.fd = None
+        if not handled:
+            clean_up(self._discard, self._timeout)
+
+    def _check_open(self) -> None:
+        if self._committing or self._abandoned or os.getpid() != self._pid:
+            raise StorageError(errno.EBADF, f"The save of {self.name} has already ended.")
+
+    def _discard(self) -> None:
+        self._temporary.unlink()
+        self._temporary.release()
+
+    def _commit(self) -> None:
+        with self._state:
+            if self._abandoned:
+                return
+            self._committing = True  # from here on, only this worker closes the descriptors
+            self.fd = None
+        replaced = None
+        try:
+            written = self._flush()
+            replaced = self._hold_replaced()
+            # An earlier rename of this path, stuck and given up on, must not land after ours.
+            with _turns_guard:
+                turn = _turns.setdefault(self._target, threading.Lock())
+            with turn:
+                with self._state:
+                    if self._abandoned:
+                        raise InterruptedError
+                    self._renaming = True
+                self._rename(written)
+            sync_folder(os.path.dirname(self._target))
+        except BaseException:
+            self._temporary.unlink()
+            raise
+        finally:
+            self._temporary.release()
+            if replaced is not None:
+                _freeing[:] = [deadline.start(replaced.discard)]
+
+    def _flush(self) -> os.stat_result:
+        file = self._temporary.file
+        try:
+            os.fsync(file.fd)  # never twice: a second call succeeds though the data is lost
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            _log.warning("The storage of %s has no fsync; a power cut may lose it.", self.name)
+        status = os.fstat(file.fd)
+        file.close()
+        return status
+
+    def _hold_replaced(self) -> Descriptor | None:
+        if self._temporary.mount.local:
+            with suppress(OSError):
+                if os.stat(self._target).st_size >= _SLOW_TO_FREE:
+                    return Descriptor(self._target, os.O_PATH)
+        return None
+
+    def _rename(self, written: os.stat_result) -> None:
+        try:
+            os.replace(self._temporary.path, self._target)
+        except OSError:
+            # Over a network, a rename can take effect and still report an error.
+            with suppress(FileNotFoundError):
+                if os.path.samestat(written, os.stat(self._target)):
+                    return
+            if self._temporary.mount.local or os.path.lexists(self._temporary.path):
+                self._renaming = False
+            raise
+
+
+def _replaceable(path: str) -> os.stat_result | None:
+    """The status of the file at ``path``, if any. Refuses what a save must not replace."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        raise is_a_folder(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise StorageError(
+            errno.EINVAL,
+            f"Cannot save {path}: it is a device, pipe or socket. "
+            "To stream into it, pass open(path, 'wb') instead of the path.",
+        )
+    if not status.st_mode & 0o222 and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, "the file is read-only")
+    return status
+
+
+def _wait_for_space(folder: str, expected_size: int) -> None:
+    for task in list(_freeing):
+        if not task.wait(0):
+            space = os.statvfs(folder)
+            if space.f_bavail * space.f_frsize < 2 * expected_size:
+                task.wait(None)

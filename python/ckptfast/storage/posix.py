@@ -1,0 +1,120 @@
+"""Descriptors, locks and durable folders. Everything here may block, and raises ``OSError``."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import struct
+from contextlib import suppress
+
+UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP})
+
+# One byte far past any data, because locks on SMB are mandatory and would stop our own writes.
+_LOCKED_BYTE = 1 << 62
+_REMEMBERED_FOLDERS = 1024
+
+_open: set[Descriptor] = set()
+_durable: dict[str, int] = {}
+
+
+class Descriptor:
+    """An open file that a forked child does not keep.
+
+    A ``DataLoader`` worker can outlive its parent. It must not hold the parent's locks, nor the
+    disk space of files deleted since.
+    """
+
+    def __init__(self, path: str, flags: int, mode: int = 0o666) -> None:
+        self.fd = os.open(path, flags | os.O_CLOEXEC, mode)
+        self._locked = False
+        _open.add(self)
+
+    def lock(self, *, shared: bool = False) -> bool | None:
+        """Try to lock the file: ``False`` if someone holds it, ``None`` if the mount has no locks.
+
+        The lock belongs to this descriptor, so it excludes other threads too, and closing another
+        descriptor of the file does not drop it.
+        """
+        try:
+            self._set_lock(fcntl.F_RDLCK if shared else fcntl.F_WRLCK)
+        except OSError as error:
+            return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
+        self._locked = True
+        return True
+
+    def is_at(self, path: str) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self.fd), os.stat(path))
+        except FileNotFoundError:
+            return False
+
+    def close(self) -> None:
+        """Close it, once. The descriptor is gone even if this raises."""
+        try:
+            _open.remove(self)
+        except KeyError:
+            return
+        if self._locked:
+            with suppress(OSError):  # a child forked a moment ago may not have let go yet
+                self._set_lock(fcntl.F_UNLCK)
+        fd, self.fd = self.fd, -1
+        os.close(fd)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self.close()
+
+    def _set_lock(self, kind: int) -> None:
+        request = struct.pack("hhqqi4x", kind, os.SEEK_SET, _LOCKED_BYTE, 1, 0)
+        fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, request)
+
+
+def _close_in_child() -> None:
+    for descriptor in list(_open):
+        descriptor._locked = False  # unlocking would release the parent's lock
+        descriptor.discard()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+def sync_folder(path: str) -> None:
+    """Make the folder's entries durable, where the mount and its permissions allow."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
+    except PermissionError:
+        return
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED and error.errno not in (errno.EBADF, errno.EROFS):
+            raise
+    finally:
+        with suppress(OSError):
+            os.close(fd)
+
+
+def ensure_folder(path: str) -> os.stat_result:
+    """Make the resolved ``path`` a folder that a power cut will not take away.
+
+    A folder that exists may be seconds old, made by the caller or by another rank. So the first
+    use of any folder syncs its ancestors, whoever made them.
+    """
+    parent = os.path.dirname(path)
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        _durable.pop(path, None)
+        ensure_folder(parent)
+        with suppress(FileExistsError):
+            os.mkdir(path)
+        status = os.stat(path)
+    if _durable.get(path) != status.st_ino:
+        if parent != path and os.stat(parent).st_dev == status.st_dev:
+            ensure_folder(parent)
+            sync_folder(parent)
+        if len(_durable) >= _REMEMBERED_FOLDERS:
+            _durable.clear()
+        _durable[path] = status.st_ino
+    return status
