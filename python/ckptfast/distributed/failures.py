@@ -1,0 +1,39 @@
+"""One rank's error, as it is sent to the others and raised there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ckptfast import errors
+from ckptfast.errors import CheckpointError, CoordinationError
+
+_MESSAGE_LIMIT = 20_000
+
+
+def describe(error: BaseException, rank: int) -> dict[str, Any]:
+    public = [cls.__name__ for cls in type(error).__mro__ if cls.__module__ == errors.__name__]
+    message = str(getattr(error, "strerror", None) or error) if public else repr(error)
+    return {
+        "rank": rank,
+        "class": public[0] if public and isinstance(error, CheckpointError) else None,
+        "errno": getattr(error, "errno", None) if isinstance(error, OSError) else None,
+        "message": message[:_MESSAGE_LIMIT],
+    }
+
+
+def rebuild(failure: dict[str, Any], purpose: str) -> CheckpointError:
+    message: str = failure["message"]
+    if "absent" not in failure:
+        message = f"{purpose} failed on rank {failure['rank']}: {message}"
+    cls: type[CheckpointError] = getattr(errors, failure["class"] or "", CoordinationError)
+    if issubclass(cls, OSError) and failure["errno"] is not None:
+        return cls(failure["errno"], message)
+    return cls(message)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"ranks {', '.join(map(str, ranks[:8]))}{more}"

@@ -1,0 +1,138 @@
+"""A private connection to a process group's key-value store, on which no call waits for ever."""
+
+from __future__ import annotations
+
+import json
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent import futures
+from typing import Any, TypeVar
+
+import zstandard
+
+from ckptfast.format.container import encode_json
+
+T = TypeVar("T")
+Store = Any
+
+_PIECE = 2 << 20  # A TCPStore drops the connection of a client that sends more than 8 MiB.
+_BATCH = 512
+_ABSENT = "?"
+_PLAIN, _COMPRESSED, _PIECES = b"j", b"z", b"p"
+
+
+class LinkError(Exception):
+    """The store has gone, or does not answer."""
+
+
+def pack(value: Any) -> bytes:
+    """A JSON value as it travels."""
+    text = encode_json(value)
+    return _PLAIN + text if len(text) < 512 else _COMPRESSED + zstandard.compress(text, 1)
+
+
+def unpack(data: bytes) -> Any:
+    return json.loads(data[1:] if data[:1] == _PLAIN else zstandard.decompress(data[1:]))
+
+
+class Link:
+    """Runs store calls on a thread of its own, since their timeouts ignore a frozen host.
+
+    One thread uses it at a time. After a ``LinkError`` every further call raises it again.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.patience = 600.0
+        self.failure: str | None = None
+        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(
+            target=_serve, args=([store], self._calls), name="ckptfast-store", daemon=True
+        ).start()
+        weakref.finalize(self, self._calls.put, None).atexit = False
+
+    def call(self, use: Callable[[Store], T]) -> T:
+        if self.failure is None:
+            future: futures.Future[T] = futures.Future()
+            self._calls.put((use, future))
+            try:
+                return future.result(self.patience)
+            except futures.TimeoutError:
+                self.failure = f"has not answered for {self.patience:g} s"
+            except (RuntimeError, OSError) as error:
+                self.failure = f"cannot be reached ({str(error).strip().partition(chr(10))[0]})"
+        raise LinkError(self.failure)
+
+    def add(self, key: str, amount: int) -> int:
+        return int(self.call(lambda store: store.add(key, amount)))
+
+    def put(self, values: Mapping[str, Any]) -> list[str]:
+        """Store JSON values of any size. Returns every key that it used."""
+        items: list[tuple[str, bytes]] = []
+        for key, value in values.items():
+            data = pack(value)
+            if len(data) > _PIECE:
+                starts = range(0, len(data), _PIECE)
+                items += [(f"{key}+{n}", data[at : at + _PIECE]) for n, at in enumerate(starts)]
+                data = _PIECES + b"%d" % len(starts)
+            items.append((key, data))
+
+        def send(store: Store) -> None:
+            for start in range(0, len(items), _BATCH):
+                keys, data = zip(*items[start : start + _BATCH], strict=True)
+                store.multi_set(list(keys), list(data))
+
+        self.call(send)
+        return [key for key, _ in items]
+
+    def put_first(self, key: str, value: Any) -> None:
+        """Store a small value, unless the key has one."""
+        self.call(lambda store: store.compare_set(key, "", pack(value)))
+
+    def peek(self, *keys: str) -> list[list[Any]]:
+        """For each key, ``[value]`` or ``[]``. It does not wait for one to appear."""
+        found = self.call(lambda store: [_peek(store, key) for key in keys])
+        return [[] if data is None else [unpack(data)] for data in found]
+
+    def get(self, keys: Sequence[str]) -> list[Any]:
+        """The values of keys that are known to exist."""
+
+        def receive(store: Store) -> list[bytes]:
+            values = []
+            for start in range(0, len(keys), _BATCH):
+                values += store.multi_get(keys[start : start + _BATCH])
+            return [_whole(store, key, data) for key, data in zip(keys, values, strict=True)]
+
+        return [unpack(data) for data in self.call(receive)]
+
+    def absent(self, keys: Sequence[str]) -> list[int]:
+        """The positions of the keys that have no value."""
+        return self.call(lambda store: [n for n, key in enumerate(keys) if not store.check([key])])
+
+    def delete(self, keys: Iterable[str]) -> None:
+        self.call(lambda store: [store.delete_key(key) for key in keys])
+
+
+def _peek(store: Store, key: str) -> bytes | None:
+    data = store.compare_set(key, _ABSENT, _ABSENT)  # Unlike get, it returns at once.
+    return None if data in (b"", _ABSENT.encode()) else _whole(store, key, data)
+
+
+def _whole(store: Store, key: str, data: bytes) -> bytes:
+    if data[:1] != _PIECES:
+        return data
+    return b"".join(store.get(f"{key}+{n}") for n in range(int(data[1:])))
+
+
+def _serve(shared: list[Store], calls: queue.SimpleQueue[Any]) -> None:
+    store = None
+    while (call := calls.get()) is not None:
+        use, future = call
+        try:
+            if store is None:
+                store = shared.pop().clone()  # Holding the original would keep its server alive.
+            future.set_result(use(store))
+        except Exception as error:
+            future.set_exception(error)
+        del call, use, future
