@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -23,6 +24,17 @@ def drop_cache(path: Path) -> None:
         with opened(file, os.O_RDONLY) as descriptor:
             os.fsync(descriptor)
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def cache_drops(parent: Path) -> bool:
+    """Whether `drop_cache` is seen to work under `parent`. Some sandboxes and mounts ignore it."""
+    with scratch(parent) as folder:
+        path = folder / "probe"
+        path.write_bytes(os.urandom(1 << 20))
+        drop_cache(path)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        fill_cache(path)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_inblock > before
 
 
 def fill_cache(path: Path) -> None:

@@ -69,7 +69,7 @@ def recording_failure(name: str, result: Result) -> Iterator[None]:
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # Rust panics and DCP's errors are not an Exception.
-        if isinstance(error, ModuleNotFoundError):
+        if isinstance(error, ModuleNotFoundError) and "." not in str(error.name):
             result.error = f"not installed: {error.name}"
         else:
             result.error = f"failed: {type(error).__name__}: {' '.join(str(error).split())[-400:]}"

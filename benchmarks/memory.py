@@ -18,7 +18,7 @@ def resident():
     names = ("RssAnon:", "RssShmem:") if "RssAnon:" in fields else ("VmRSS:",)
     return 1024 * sum(int(fields[name]) for name in names)
 base = peak = resident()
-print(flush=True)
+print(base, flush=True)
 while not select.select([0], [], [], 0.01)[0]:
     peak = max(peak, resident())
 print(max(peak, resident()) - base)
@@ -26,11 +26,12 @@ print(max(peak, resident()) - base)
 
 
 class PeakMemory:
-    """After the block, `extra` is how far this process's memory rose, in bytes, sampled at 100 Hz.
+    """`extra` is how far this process's memory rose above `base`, in bytes, sampled at 100 Hz.
 
     Buffers that a library kept from an earlier call are not counted; use a fresh process for those.
     """
 
+    base = 0
     extra = 0
 
     def __enter__(self) -> PeakMemory:
@@ -43,7 +44,7 @@ class PeakMemory:
             stdout=subprocess.PIPE,
         )
         assert self._sampler.stdout is not None
-        self._sampler.stdout.readline()
+        self.base = int(self._sampler.stdout.readline())
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 State = dict[str, torch.Tensor]
 
 _HEAD_WIDTH = 64
-_SEQUENCE = 64
+SEQUENCE = 64
 
 
 def english() -> str:
@@ -34,15 +34,20 @@ class Training:
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate, fused=True)
         self._logits = logits
         self._tokens = tokens.to(next(model.parameters()).device)
-        self._batch = 16 if self._tokens.is_cuda else 2
+        self.batch = 16 if self._tokens.is_cuda else 2
         self._order = torch.Generator().manual_seed(0)
 
     def step(self) -> None:
-        """One forward pass, backward pass and update."""
-        last = len(self._tokens) - _SEQUENCE - 1
-        starts = torch.randint(last, (self._batch,), generator=self._order).tolist()
-        rows = torch.stack([self._tokens[start : start + _SEQUENCE + 1] for start in starts])
+        self.compute_gradients()
+        self.update()
+
+    def compute_gradients(self) -> None:
+        last = len(self._tokens) - SEQUENCE - 1
+        starts = torch.randint(last, (self.batch,), generator=self._order).tolist()
+        rows = torch.stack([self._tokens[start : start + SEQUENCE + 1] for start in starts])
         F.cross_entropy(self._logits(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()).backward()
+
+    def update(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -93,7 +98,7 @@ class Transformer(nn.Module):
         width = _HEAD_WIDTH * max(1, round((parameters * 64 / 12) ** (1 / 3) / _HEAD_WIDTH))
         depth = max(1, round(parameters / (12 * width**2)))
         self.tokens = nn.Embedding(256, width)
-        self.positions = nn.Embedding(_SEQUENCE, width)
+        self.positions = nn.Embedding(SEQUENCE, width)
         self.blocks = nn.Sequential(*(_Block(width) for _ in range(depth)))
         self.norm = nn.RMSNorm(width)
         self.head = nn.Linear(width, 256, bias=False)

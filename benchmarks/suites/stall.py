@@ -1,0 +1,63 @@
+"""How long training stands still for an asynchronous save."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+
+from benchmarks.measure import Figures, interleave, timed
+from benchmarks.savers import Overlapped, Session
+from benchmarks.settings import Outcome, Settings
+from benchmarks.tensors import wait_for_stream
+from benchmarks.training import Training
+
+# ckptfast's two ways share one arena, which only the first can find empty.
+_HAS_FIRST = ("ckptfast.save_async", "dcp.async_save", "dcp.async_save, reused buffers")
+
+
+def run(settings: Settings, workload: str) -> Outcome:
+    session = Session(settings, workload)
+
+    def stall(name: str) -> float:
+        with session.checkpoint(name) as saver:
+
+            def pause() -> None:
+                saver.start()
+                wait_for_stream(settings.device)
+
+            seconds = timed(pause)
+            if isinstance(saver, Overlapped):
+                seconds += _wait_before_update(session.run, settings.device)
+        return seconds
+
+    def figures(name: str) -> Figures:
+        first = None if session.has_used(name) else stall(name)
+        steady = {"stall_s": stall(name)}
+        return {"first_stall_s": first, **steady} if first and name in _HAS_FIRST else steady
+
+    names = session.chosen(
+        "ckptfast.save_async",
+        "ckptfast overlapped",
+        "dcp.async_save",
+        "dcp.async_save, reused buffers",
+        "plain copy",
+    )
+    rows = interleave({name: partial(figures, name) for name in names}, settings.repeats)
+    note = f"The overlapped stall is the call plus the wait before the next update. {session.note}"
+    return Outcome(rows, session.raw_bytes, [note])
+
+
+def _wait_before_update(run: Training, device: str) -> float:
+    """Takes one step, and returns the time spent in the optimizer's pre-step hooks."""
+    run.compute_gradients()
+    wait_for_stream(device)
+    released = []
+
+    def after_other_hooks(*_: object) -> None:
+        wait_for_stream(device)
+        released.append(time.perf_counter())
+
+    with run.optimizer.register_step_pre_hook(after_other_hooks):
+        start = time.perf_counter()
+        run.update()
+    return released[0] - start

@@ -1,0 +1,137 @@
+"""What ckptfast sets out to reach, worked out from the figures of one run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_FAST_SIZES = {"weights": (68.0, 67.5), "train": (85.5, 84.5)}
+_SAVE_LEADS = {"weights": 1.6, "train": 1.4}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    workload: str
+    measured: float | None
+    bound: float | None
+    """`None` for a figure that is only reported."""
+    unit: str = "x"
+    at_most: bool = False
+
+    @property
+    def shown(self) -> str:
+        return "" if self.measured is None else f"{self.measured:.2f}{self.unit}"
+
+    @property
+    def goal(self) -> str:
+        if self.bound is None:
+            return ""
+        return f"{'at most' if self.at_most else 'at least'} {self.bound:g}{self.unit}"
+
+    @property
+    def verdict(self) -> str:
+        if self.measured is None:
+            return "not measured"
+        if self.bound is None:
+            return ""
+        met = self.measured <= self.bound if self.at_most else self.measured >= self.bound
+        return "met" if met else "missed"
+
+
+class _Run:
+    def __init__(self, entry: dict[str, Any]) -> None:
+        self.workload: str = entry["workload"]
+        self.raw_bytes: int = entry["raw_bytes"]
+        self._rows: dict[str, Any] = entry["rows"]
+
+    def medians(self, metric: str) -> dict[str, float]:
+        return {
+            name: row["metrics"][metric]["median"]
+            for name, row in self._rows.items()
+            if metric in row["metrics"]
+        }
+
+    def ratio(self, metric: str, top: str, bottom: str = "ckptfast") -> float | None:
+        medians = self.medians(metric)
+        return medians[top] / medians[bottom] if {top, bottom} <= medians.keys() else None
+
+    def speed(self, what: str, metric: str, peer: str, bound: float | None) -> Target:
+        """How many times as fast as `peer` ckptfast is."""
+        shown = peer if metric == "save_s" else peer.replace("torch.save", "torch.load")
+        return Target(f"{what}, speed over {shown}", self.workload, self.ratio(metric, peer), bound)
+
+    def lead(self, what: str, metric: str, bound: float | None) -> Target:
+        """How many times as fast as the fastest peer ckptfast is."""
+        peers = {k: v for k, v in self.medians(metric).items() if not k.startswith("ckptfast")}
+        fastest = min(peers, key=peers.__getitem__, default="none ran")
+        name = f"{what}, speed over the fastest peer ({fastest})"
+        return Target(name, self.workload, self.ratio(metric, fastest), bound)
+
+
+def evaluate(results: dict[str, Any]) -> Iterator[Target]:
+    """The targets of the suites that ran."""
+    limits = (_Run(entry) for entry in results["runs"] if entry["suite"] == "limits")
+    disk = max((v for run in limits for v in run.medians("write_gbps").values()), default=None)
+    for entry in results["runs"]:
+        run = _Run(entry)
+        match entry["suite"]:
+            case "roundtrip":
+                yield from _on_tmpfs(run) if results["in_memory"] else _on_disk(run, disk)
+                yield from _warm_loads(run)
+                yield from _sizes(run)
+            case "memory":
+                for what, metric in (("save", "save_extra_mb"), ("restore", "live_extra_mb")):
+                    extra = run.medians(metric).get("ckptfast")
+                    yield Target(f"extra memory of a {what}", run.workload, extra, 256, " MB", True)
+            case "stall":
+                yield from _stalls(run)
+            case "small":
+                yield run.speed("durable save", "save_s", "torch.save", 2)
+                yield run.speed("warm load", "warm_new_s", "torch.save", 2)
+            case "threads":
+                scaling = run.ratio("fast_gbps", "x2", "x1")
+                yield Target("null sink, 2 threads over 1", run.workload, scaling, 1.8)
+
+
+def _on_disk(run: _Run, disk_gbps: float | None) -> Iterator[Target]:
+    yield run.speed("durable save", "save_s", "safetensors", 1.25)
+    yield run.lead("durable save", "save_s", _SAVE_LEADS.get(run.workload.removeprefix("builtin-")))
+    share = None
+    if disk_gbps and (seconds := run.medians("save_s").get("ckptfast")):
+        percent = run.medians("size_percent")["ckptfast"]
+        share = percent * run.raw_bytes / seconds / 1e9 / disk_gbps
+    yield Target("stored bytes a second, of the disk's best", run.workload, share, 90, "%")
+    yield run.lead("cold load into live tensors", "cold_live_s", 1.5)
+    yield run.speed("cold load into new tensors", "cold_new_s", "torch.save", 1)
+
+
+def _on_tmpfs(run: _Run) -> Iterator[Target]:
+    yield run.speed("save to tmpfs", "save_s", "safetensors", 1)
+    size = run.medians("size_percent").get("ckptfast")
+    yield Target('size with "auto" on tmpfs (100% is backed off)', run.workload, size, None, "%")
+
+
+def _warm_loads(run: _Run) -> Iterator[Target]:
+    for kind in ("new", "live"):
+        what, metric = f"warm load into {kind} tensors", f"warm_{kind}_s"
+        yield run.speed(what, metric, "torch.save", 2)
+        yield run.speed(what, metric, "safetensors", None)
+
+
+def _sizes(run: _Run) -> Iterator[Target]:
+    """The bounds were set for particular weights, and say nothing about others."""
+    size = run.medians("size_percent").get("ckptfast-fast")
+    for bound in _FAST_SIZES.get(run.workload, (None,)):
+        yield Target('size with "fast"', run.workload, size, bound, "%", at_most=True)
+
+
+def _stalls(run: _Run) -> Iterator[Target]:
+    for ours, bound in (("ckptfast.save_async", 3), ("ckptfast overlapped", 20)):
+        for theirs in ("dcp.async_save", "dcp.async_save, reused buffers"):
+            ratio = run.ratio("stall_s", theirs, ours)
+            yield Target(f"stall of {theirs} over {ours}", run.workload, ratio, bound)
+    ratio = run.ratio("stall_s", "ckptfast.save_async", "plain copy")
+    name = "stall of ckptfast.save_async over a plain copy"
+    yield Target(name, run.workload, ratio, 1.3, at_most=True)
