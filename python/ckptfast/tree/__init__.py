@@ -1,0 +1,1 @@
+"""Object trees, to and from manifest nodes and a flat list of tensors."""

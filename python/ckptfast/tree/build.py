@@ -1,0 +1,295 @@
+"""From a tree of nodes, which nobody vouches for, back to live objects."""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import pickle
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptfast.errors import UnsupportedTypeError
+from ckptfast.format import nodes
+from ckptfast.format.nodes import Node
+from ckptfast.format.schema import IS_PARAMETER, REQUIRES_GRAD, MalformedError, NewerFormatError
+from ckptfast.markers import PerRank
+from ckptfast.records import key_name
+from ckptfast.tree import arrays, atoms, configs, layouts, optimizers, registry, tags, walk
+from ckptfast.tree.refusal import warn
+
+_ANY_ID = 1 << 63
+
+
+def build(
+    node: Node,
+    tensor: Callable[[int], torch.Tensor],
+    *,
+    allow_pickle: bool = False,
+    ranked: Callable[[Node], Any] | None = None,
+) -> Any:
+    """The value of a node. ``tensor(id)`` gives the same finished tensor each time.
+
+    A bad node raises ``MalformedError`` or ``NewerFormatError``. A good one that this process
+    cannot rebuild (a pickle, an unregistered class) raises ``UnsupportedTypeError``.
+    """
+    walk.validate(node, _ANY_ID)
+    try:
+        return _Builder(tensor, allow_pickle, ranked).values([node])[0]
+    except _Failure as failure:
+        where = key_name(tuple(reversed(failure.keys)))
+        if failure.unsupported:
+            raise UnsupportedTypeError(f"Cannot load {where!r}: {failure}") from failure.__cause__
+        raise MalformedError(
+            f"the value at {where!r} is malformed: {failure}"
+        ) from failure.__cause__
+
+
+class _Failure(Exception):
+    """Gathers its key path, backwards, on the way out, so that success costs nothing."""
+
+    def __init__(self, message: str, *, unsupported: bool = False) -> None:
+        super().__init__(message)
+        self.unsupported = unsupported
+        self.keys: list[str | int] = []
+
+
+class _Builder:
+    def __init__(
+        self,
+        tensor: Callable[[int], torch.Tensor],
+        allow_pickle: bool,
+        ranked: Callable[[Node], Any] | None,
+    ) -> None:
+        self._tensor = tensor
+        self._allow_pickle = allow_pickle
+        self._ranked = ranked
+        self._owners: dict[int, tuple[Node, Any]] = {}
+        self._variables: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
+        self._in_attributes = False
+
+    def values(self, items: list[Node], parent: Node = None) -> list[Any]:
+        if len(items) > 16 and walk.SCALARS.issuperset(map(type, items)):
+            return list(items)
+        result: list[Any] = []
+        try:
+            for item in items:
+                if type(item) is list:
+                    try:
+                        item = self._tensor(item[0])
+                    except LookupError:
+                        raise _Failure(f"there is no tensor {item[0]}") from None
+                elif type(item) is dict:
+                    item = self._tagged(item)
+                result.append(item)
+        except _Failure as failure:
+            if parent is not None:
+                failure.keys.append(walk.children(parent)[len(result)][0])
+            raise
+        return result
+
+    def _tagged(self, node: dict[str, Any]) -> Any:
+        tag = node["t"]
+        if tag == nodes.RANKED:
+            if self._ranked is None or self._in_attributes:
+                raise _Failure("it refers to shards, but there are none")
+            return self._ranked(node)
+        if "v" in node:
+            values = self.values(node["v"], node)
+            if tag == tags.LIST:
+                return values
+            if "k" in node:
+                return _attempt(self._mapping, node, self.values(node["k"]), values)
+            return tuple(values) if tag == tags.TUPLE else _attempt(_deque, node, values)
+        if "w" in node:
+            return _attempt(self._wrapper, node, self.values([node["w"]])[0])
+        parts = node.get("p", [])
+        ids = walk.tensor_ids(node) if tag in tags.TENSOR_ATOMS else []
+        # A tensor is part of one value only, so a small tree cannot ask for many copies of it.
+        for number in ids:
+            if number in self._owners:
+                owner, value = self._owners[number]
+                if (owner["t"], owner["p"]) != (tag, parts):
+                    raise _Failure(f"tensor {number} is part of two values")
+                return value
+        value = _attempt(self._atom, node, self.values(parts))
+        self._owners.update(dict.fromkeys(ids, (node, value)))
+        return value
+
+    def _mapping(self, node: dict[str, Any], keys: list[Any], values: list[Any]) -> Any:
+        items = dict(zip(keys, values, strict=True))
+        if len(items) != len(keys):
+            raise ValueError("it has the same key twice")
+        match node["t"], node.get("a"):
+            case tags.DICT, _:
+                return items
+            case tags.ORDERED_DICT, None:
+                return OrderedDict(items)
+            case tags.ORDERED_DICT, {"metadata": dict(metadata)}:
+                result: Any = OrderedDict(items)
+                result._metadata = self._metadata(metadata)
+                return result
+            case tags.COUNTER, _:
+                return Counter(items)
+            case tags.DEFAULTDICT, None | str() as name:
+                return defaultdict(None if name is None else registry.resolve(name), items)
+            case tags.NAMESPACE | tags.SIMPLE_NAMESPACE as tag, _:
+                result = argparse.Namespace() if tag == tags.NAMESPACE else types.SimpleNamespace()
+                vars(result).update(items)
+                return result
+        raise ValueError("it has impossible attributes")
+
+    def _metadata(self, stored: dict[str, Any]) -> OrderedDict[str, Any]:
+        if self._in_attributes:
+            raise ValueError("its _metadata has _metadata")
+        self._in_attributes = True
+        metadata: OrderedDict[str, Any] = OrderedDict()
+        for prefix, entry in stored.items():
+            if type(entry) is int:
+                metadata[prefix] = {"version": entry}
+                continue
+            walk.validate(entry, 0)
+            metadata[prefix] = self.values([entry])[0]
+            if not isinstance(metadata[prefix], dict):
+                raise ValueError("its _metadata is not a dict of dicts")
+        self._in_attributes = False
+        return metadata
+
+    def _wrapper(self, node: dict[str, Any], value: Any) -> Any:
+        match node["t"], node.get("a"):
+            case nodes.MODULE | nodes.STATEFUL | nodes.RNG | tags.KEY, _:
+                return value
+            case nodes.PER_RANK, _:
+                is_rng = type(node["w"]) is dict and node["w"]["t"] == nodes.RNG
+                return value if is_rng else PerRank(value)
+            case nodes.OPTIMIZER, None | dict() as attributes:
+                return optimizers.by_number(value, (attributes or {}).get("groups"))
+            case tags.OBJECT, str(name):
+                return _decode(name, value)
+            case tags.OMEGACONF, dict(flags):
+                return configs.join_config(value, flags)
+            case tags.VARIABLE, int(flags) if 0 <= flags <= IS_PARAMETER | REQUIRES_GRAD:
+                return self._variable(value, flags)
+        raise ValueError("it has impossible attributes")
+
+    def _variable(self, base: Any, flags: int) -> Any:
+        if not isinstance(base, torch.Tensor):
+            if self._ranked is None:
+                raise ValueError("it does not wrap a tensor")
+            return base  # Ranks kept different values.
+        if (id(base), flags) not in self._variables:
+            grad = bool(flags & REQUIRES_GRAD)
+            alias = base.detach()
+            alias = (
+                nn.Parameter(alias, grad) if flags & IS_PARAMETER else alias.requires_grad_(grad)
+            )
+            self._variables[id(base), flags] = base, alias
+        return self._variables[id(base), flags][1]
+
+    def _atom(self, node: dict[str, Any], parts: list[Any]) -> Any:
+        tag, attributes = node["t"], node.get("a")
+        if tag in atoms.BY_TAG:
+            atom = atoms.BY_TAG[tag]
+            if atom.parts is not None and tuple(map(type, parts)) != atom.parts:
+                raise ValueError("it has the wrong parts")
+            return atom.join(*parts)
+        match tag, parts, attributes:
+            case tags.SET, _, _:
+                return set(parts)
+            case tags.FROZENSET, _, _:
+                return frozenset(parts)
+            case tags.NAME, [str(name)], _:
+                return registry.resolve(name)
+            case tags.BYTES, [data], _:
+                return _blob(data)
+            case tags.BYTEARRAY, [data], _:
+                return bytearray(_blob(data))
+            case tags.PICKLE, [data], _:
+                return self._unpickle(_blob(data))
+            case tags.NDARRAY, [torch.Tensor() as data], {"dtype": dtype, "shape": shape}:
+                return arrays.array_from_tensor(data, dtype, shape)
+            case tags.NUMPY_SCALAR, [str(data)], _:
+                return arrays.scalar_from_bytes(attributes, _blob(data))
+            case tags.NUMPY_DTYPE, [], _:
+                return arrays.parse_dtype(attributes)
+            case tags.GENERATOR, [torch.Tensor() as state], str(device):
+                return _generator(state.cpu(), torch.device(device))
+            case tags.SPARSE, _, dict() if all(isinstance(part, torch.Tensor) for part in parts):
+                return layouts.join_sparse(parts, attributes)
+            case tags.QUANTIZED, [torch.Tensor(), _, _], dict():
+                return layouts.join_quantized(parts, attributes)
+        raise ValueError("it has the wrong parts or attributes")
+
+    def _unpickle(self, data: bytes) -> Any:
+        if not self._allow_pickle:
+            raise UnsupportedTypeError(
+                "it is a pickle, which can run any code. If you trust the checkpoint, pass "
+                "allow_pickle=True; otherwise leave this key out with select=."
+            )
+        try:
+            return pickle.loads(data)
+        except Exception as error:
+            raise UnsupportedTypeError(
+                f"its pickle does not load ({error!r}). Make its class importable, or leave this "
+                "key out with select=."
+            ) from error
+
+
+def _attempt(make: Callable[..., Any], node: dict[str, Any], *parts: Any) -> Any:
+    """Constructors raise all sorts of things for bad arguments; here that means a bad node."""
+    try:
+        return make(node, *parts)
+    except (_Failure, NewerFormatError, MemoryError, torch.OutOfMemoryError, Warning):
+        raise
+    except UnsupportedTypeError as error:
+        raise _Failure(str(error), unsupported=True) from error.__cause__
+    except Exception as error:
+        raise _Failure(f"not a valid {node['t']} ({str(error)[:300]})") from error
+
+
+def _deque(node: dict[str, Any], values: list[Any]) -> deque[Any]:
+    result = deque(values, node.get("a"))
+    if len(result) != len(values):
+        raise ValueError("it is longer than its maxlen")
+    return result
+
+
+def _blob(part: Any) -> bytes:
+    if isinstance(part, torch.Tensor):
+        return arrays.bytes_from_tensor(part)
+    return base64.b64decode(part, validate=True)
+
+
+def _decode(name: str, value: Any) -> Any:
+    registration = registry.registration_named(name)
+    if registration is None or registration.decode is None:
+        raise UnsupportedTypeError(
+            f"its class was registered as {name[:200]!r} when it was saved, but is not now. Call "
+            "ckptfast.register with that name first, or leave this key out with select=."
+        )
+    try:
+        return registration.decode(value)
+    except Exception as error:
+        raise UnsupportedTypeError(
+            f"the class registered as {name!r} does not accept what was saved ({error!r}). "
+            "Register it with a decode function that does."
+        ) from error
+
+
+def _generator(state: torch.Tensor, device: torch.device) -> Any:
+    if device.type != "cpu":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is None or accelerator.type != device.type:
+            warn(
+                f"A torch.Generator was saved on {device}, which this process lacks, so it is "
+                "loaded as its state: a tensor of bytes."
+            )
+            return state
+        if (device.index or 0) >= torch.accelerator.device_count():
+            warn(f"A torch.Generator was saved on {device}, and is loaded on the current device.")
+            device = torch.device(device.type)
+    return torch.Generator(device).set_state(state)

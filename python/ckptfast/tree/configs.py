@@ -1,0 +1,54 @@
+"""OmegaConf containers, to and from plain ones. OmegaConf is optional."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ckptfast.tree.refusal import Refusal, warn
+
+_FLAGS = ("struct", "readonly")
+
+
+def is_config(value: object) -> bool:
+    omegaconf = sys.modules.get("omegaconf")
+    return omegaconf is not None and isinstance(value, omegaconf.Container)
+
+
+def split_config(config: Any) -> tuple[Any, dict[str, Any]]:
+    """Interpolations stay as they are, unless they could point to a parent that is left behind."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        plain = OmegaConf.to_container(config, resolve=config._get_parent() is not None)
+    except OmegaConfBaseException as error:
+        raise Refusal(
+            f"it is part of a larger config and does not resolve ({error}). Save the whole config."
+        ) from error
+    if not isinstance(plain, dict | list | tuple):
+        raise Refusal(f"the config has no content but {plain!r}. Save that value instead.")
+    return plain, {flag: config._get_flag(flag) for flag in _FLAGS}
+
+
+def join_config(plain: Any, flags: dict[str, Any]) -> Any:
+    if type(plain) not in (dict, list, tuple):  # A string would be parsed as YAML.
+        raise ValueError("it does not wrap a container")
+    try:
+        from omegaconf import OmegaConf
+    except ImportError:
+        warn("omegaconf is not installed, so a saved config is loaded as plain dicts and lists.")
+        return plain
+    config = OmegaConf.create(plain, flags={"allow_objects": True})
+    config._set_flag("allow_objects", None if _is_primitive(plain) else True)
+    for flag in _FLAGS:
+        config._set_flag(flag, flags[flag])
+    return config
+
+
+def _is_primitive(value: Any) -> bool:
+    from omegaconf._utils import is_primitive_type_annotation
+
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_primitive, value.values() if type(value) is dict else value))
+    return is_primitive_type_annotation(type(value))

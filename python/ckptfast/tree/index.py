@@ -1,0 +1,244 @@
+"""The flat list of a tree's tensors, in which tied tensors appear once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptfast.format import limits
+from ckptfast.format.nodes import Node
+from ckptfast.format.schema import (
+    IS_PARAMETER,
+    ITEM_SIZES,
+    REQUIRES_GRAD,
+    Kind,
+    TensorEntry,
+    shape_fits,
+)
+from ckptfast.markers import Sharded
+from ckptfast.records import KeyPath
+from ckptfast.tree import tags
+from ckptfast.tree.refusal import Refusal
+from ckptfast.tree.registry import qualified_name
+from ckptfast.tree.wrappers import loaded_class
+
+PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+_DTYPE_NAMES = {vars(torch)[name]: name for name in ITEM_SIZES if name in vars(torch)}
+_new_entry: Any = tuple.__new__  # Three times as fast as the constructor of a NamedTuple.
+
+
+def flags_of(tensor: torch.Tensor) -> int:
+    return IS_PARAMETER * isinstance(tensor, nn.Parameter) | REQUIRES_GRAD * tensor.requires_grad
+
+
+def is_dtensor(value: object) -> bool:
+    return type(value) is loaded_class("torch.distributed.tensor", "DTensor")
+
+
+def view_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied tensors, while both are alive. Without an address, the storage decides."""
+    memory = tensor.data_ptr() or (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return memory, tensor.device, layout
+
+
+def _dtensor_key(tensor: Any) -> Hashable:
+    local = _local(tensor)
+    # By storage and not by address, so that a rank whose shard is empty decides as the others do.
+    memory = local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride()
+    return memory, local.dtype, tensor.shape, tensor.placements, tensor.device_mesh
+
+
+def _local(dtensor: Any) -> torch.Tensor:
+    local = dtensor._local_tensor
+    if type(local) is loaded_class(
+        "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+    ):
+        local = local.wait()
+    return local  # type: ignore[no-any-return]
+
+
+def check_dense(tensor: torch.Tensor) -> None:
+    """Refuse a tensor whose memory is not simply its elements."""
+    if type(tensor) not in PLAIN_TENSORS:
+        raise Refusal(
+            f"its shard is a {qualified_name(type(tensor))}, a subclass of Tensor whose memory may "
+            "not be its value. Convert it to a plain tensor."
+        )
+    if tensor.is_meta:
+        raise Refusal(
+            "it is on the meta device and has no data. Materialise it first (to_empty(), then "
+            "initialise or restore it), or leave it out."
+        )
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.dtype not in _DTYPE_NAMES:
+        what = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}"
+        raise Refusal(
+            f"this kind of tensor ({what}) is not supported here. Convert it to a dense one."
+        )
+    try:
+        tensor.data_ptr()
+        available = tensor.untyped_storage().nbytes() // tensor.itemsize
+    except RuntimeError as error:
+        raise Refusal(
+            f"its memory cannot be read ({error}). Save outside torch.func transforms and tracing."
+        ) from error
+    if tensor.numel() and (tensor.is_cpu or tensor.is_cuda):
+        spans = zip(tensor.shape, tensor.stride(), strict=True)
+        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in spans)
+        if last >= available or not tensor.data_ptr():
+            raise Refusal(
+                "its storage has been freed or shrunk, as sharding and offloading libraries do. "
+                "Gather it first, or save the module that owns it."
+            )
+
+
+class _Ties:
+    """The tensors seen on one side of ``PerRank``."""
+
+    def __init__(self) -> None:
+        self.first_at: dict[int, int] = {}
+        """The first id at each address. Only if an address recurs is a whole key worked out."""
+        self.by_key: dict[Hashable, Any] = {}
+
+
+class TensorIndex:
+    def __init__(self) -> None:
+        self.entries: list[TensorEntry] = []
+        self.tensors: list[Any] = []
+        self.per_rank: set[int] = set()
+        self._shared, self._own = _Ties(), _Ties()
+        self.ties = self._shared
+        self._devices: dict[torch.device, str] = {}
+
+    @property
+    def is_per_rank(self) -> bool:
+        return self.ties is self._own
+
+    def set_per_rank(self, per_rank: bool) -> bool:
+        """Say whether what follows is under a ``PerRank``. Returns the previous setting."""
+        before = self.is_per_rank
+        self.ties = self._own if per_rank else self._shared
+        return before
+
+    def add_dense(self, tensor: torch.Tensor, path: KeyPath, kind: Kind, flags: int) -> Node:
+        """The node of a plain Tensor or Parameter; ``None`` if it is sparse, quantized or odd.
+
+        Most of the time of ``flatten`` is spent here.
+        """
+        try:
+            address = tensor.data_ptr()
+            dtype = _DTYPE_NAMES[tensor.dtype]
+            shape = (*tensor.shape,)
+        except (RuntimeError, KeyError):
+            return None
+        if not address or tensor.storage_offset():
+            check_dense(tensor)
+        ties = self.ties
+        number = len(self.entries)
+        if not address or ties.first_at.setdefault(address, number) != number:
+            key = view_key(tensor)
+            first = ties.first_at.get(address)
+            if first is not None and view_key(self.tensors[first]) == key:
+                return self._again(first, kind, flags)
+            if ties.by_key.setdefault(key, number) != number:
+                return self._again(ties.by_key[key], kind, flags)
+        if not address or len(shape) > limits.DIMENSIONS or tensor.nbytes > limits.TENSOR_BYTES:
+            _check_shape(shape, dtype)
+        if number >= limits.TENSORS:
+            raise _too_many()
+        device = "cpu" if tensor.is_cpu else self._device_name(tensor.device)
+        self.entries.append(_new_entry(TensorEntry, (path, dtype, shape, device, kind, flags)))
+        self.tensors.append(tensor)
+        if ties is self._own:
+            self.per_rank.add(number)
+        return [number]
+
+    def add_dtensor(self, tensor: Any, path: KeyPath, kind: Kind, flags: int) -> Node:
+        local = _local(tensor)
+        check_dense(local)
+        return self._add_spread(
+            _dtensor_key(tensor), tensor, local, tensor.shape, path, kind, flags
+        )
+
+    def add_sharded(self, shard: Sharded, path: KeyPath, kind: Kind) -> Node:
+        """Tied only to itself: empty slices of one buffer would look tied on some ranks only."""
+        check_dense(shard.local)
+        return self._add_spread(id(shard), shard, shard.local, shard.global_shape, path, kind, 0)
+
+    def add_part(self, tensor: torch.Tensor, path: KeyPath, kind: Kind) -> Node:
+        """A part of an atom. It is tied to nothing."""
+        return self._append(tensor, tensor, tensor.shape, path, kind, 0)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether this tensor, or one tied to it, has been added."""
+        sides = (self._shared, self._own)
+        if is_dtensor(tensor):
+            return any(_dtensor_key(tensor) in ties.by_key for ties in sides)
+        try:
+            return any(tensor.data_ptr() in ties.first_at for ties in sides) or not tensor.numel()
+        except RuntimeError:
+            return False
+
+    def _add_spread(
+        self,
+        key: Hashable,
+        value: Any,
+        local: torch.Tensor,
+        shape: tuple[int, ...],
+        path: KeyPath,
+        kind: Kind,
+        flags: int,
+    ) -> Node:
+        if key in self.ties.by_key:
+            return self._again(self.ties.by_key[key], kind, flags)
+        self.ties.by_key[key] = len(self.entries)
+        return self._append(value, local, shape, path, kind, flags)
+
+    def _append(
+        self,
+        value: Any,
+        local: torch.Tensor,
+        shape: tuple[int, ...],
+        path: KeyPath,
+        kind: Kind,
+        flags: int,
+    ) -> Node:
+        number = len(self.entries)
+        if number >= limits.TENSORS:
+            raise _too_many()
+        dtype, shape = _DTYPE_NAMES[local.dtype], tuple(shape)
+        _check_shape(shape, dtype)
+        device = self._device_name(local.device)
+        self.entries.append(TensorEntry(path, dtype, shape, device, kind, flags))
+        self.tensors.append(value)
+        if self.is_per_rank:
+            self.per_rank.add(number)
+        return [number]
+
+    def _again(self, number: int, kind: Kind, flags: int) -> Node:
+        entry = self.entries[number]
+        if entry.kind == "other" and kind != "other":
+            self.entries[number] = entry._replace(kind=kind)
+        return [number] if flags == entry.flags else {"t": tags.VARIABLE, "w": [number], "a": flags}
+
+    def _device_name(self, device: torch.device) -> str:
+        if device not in self._devices:
+            self._devices[device] = str(device)
+        return self._devices[device]
+
+
+def _check_shape(shape: tuple[int, ...], dtype: str) -> None:
+    if not shape_fits(shape, dtype):
+        raise Refusal(
+            f"its shape {shape} is past the limits of {limits.DIMENSIONS} dimensions and "
+            f"{limits.TENSOR_BYTES} bytes. Reshape or split it; if it is expanded, save its base."
+        )
+
+
+def _too_many() -> Refusal:
+    return Refusal(
+        f"a checkpoint holds at most {limits.TENSORS} tensors. Stack small ones into larger ones."
+    )

@@ -1,0 +1,167 @@
+"""The nodes of values that hold no other values of the tree, and the reasons to refuse the rest."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import enum
+import inspect
+import math
+import types
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import nn
+
+from ckptfast.format.nodes import Node
+from ckptfast.format.schema import Kind
+from ckptfast.records import KeyPath
+from ckptfast.tree import arrays, layouts, tags
+from ckptfast.tree.index import TensorIndex, check_dense, view_key
+from ckptfast.tree.refusal import NeedsPickle, Refusal
+from ckptfast.tree.registry import UnresolvedName, qualified_name, registration_of
+from ckptfast.tree.walk import INT_LIMIT
+from ckptfast.tree.wrappers import loaded_class
+
+INLINE_BYTES = 1024
+
+
+def are_own_nodes(items: Collection[Any]) -> bool:
+    """Whether the items are scalars that need no encoding, found without a Python loop."""
+    classes = set(map(type, items))
+    if classes == {str}:
+        return "".join(items).isascii()
+    if not classes <= {int, float, bool}:
+        return False
+    if int in classes and not -INT_LIMIT <= min(items) <= max(items) < INT_LIMIT:
+        return False
+    return float not in classes or math.isfinite(sum(items))
+
+
+def is_stateful(value: Any) -> bool:
+    if isinstance(value, type | types.ModuleType):
+        return False
+    try:
+        return callable(value.state_dict)
+    except (AttributeError, KeyError):  # A dict with attribute access may raise the latter.
+        return False
+
+
+def blob(data: bytes | bytearray, path: KeyPath, index: TensorIndex | None) -> Node:
+    if index is None or len(data) <= INLINE_BYTES:
+        return base64.b64encode(data).decode()
+    return index.add_part(arrays.bytes_to_tensor(data), path, "other")
+
+
+def array(value: npt.NDArray[Any], path: KeyPath, kind: Kind, index: TensorIndex) -> Node:
+    attributes = {"dtype": arrays.describe_dtype(value.dtype), "shape": list(value.shape)}
+    part = index.add_part(arrays.array_to_tensor(value), path, kind)
+    return {"t": tags.NDARRAY, "p": [part], "a": attributes}
+
+
+def generator(value: torch.Generator, path: KeyPath, index: TensorIndex) -> Node:
+    part = index.add_part(value.get_state(), path, "other")
+    return {"t": tags.GENERATOR, "p": [part], "a": str(value.device)}
+
+
+def composite_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied sparse or quantized tensors. Any other tensor is refused."""
+    if tensor.is_meta:
+        check_dense(tensor)
+    if tensor.is_quantized:
+        scheme = tensor.qscheme() == torch.per_tensor_affine
+        return view_key(tensor), (tensor.q_scale(), tensor.q_zero_point()) if scheme else id(tensor)
+    if layouts.is_sparse(tensor):
+        return tensor.layout, tensor.shape, *map(view_key, layouts.sparse_parts(tensor).values())
+    if tensor.is_nested:
+        raise NeedsPickle("it is a nested tensor", "Save list(tensor.unbind())")
+    check_dense(tensor)
+    raise Refusal("its memory cannot be read. Save a clone() of it.")
+
+
+def composite(tensor: torch.Tensor, path: KeyPath, kind: Kind, index: TensorIndex) -> Node:
+    split = layouts.split_quantized if tensor.is_quantized else layouts.split_sparse
+    parts, attributes = split(tensor)
+    return {
+        "t": tags.QUANTIZED if tensor.is_quantized else tags.SPARSE,
+        "p": [
+            index.add_part(part, (*path, name), kind) if isinstance(part, torch.Tensor) else part
+            for name, part in parts.items()
+        ],
+        "a": attributes,
+    }
+
+
+def _is_class_or_function(value: Any) -> bool:
+    if inspect.isbuiltin(value):  # Unless it is bound to an object, as [].append is.
+        return value.__self__ is None or isinstance(value.__self__, type | types.ModuleType)
+    return isinstance(value, type | types.FunctionType | UnresolvedName)
+
+
+def name_of(target: Any, what: str = "it") -> str:
+    """The name under which a class or function is stored."""
+    if isinstance(target, UnresolvedName):
+        return target.name
+    if isinstance(target, Hashable) and (registration := registration_of(target)) is not None:
+        return registration.name
+    if not _is_class_or_function(target):
+        raise NeedsPickle(f"{what} is not a class or a function", "Use one that is")
+    name = qualified_name(target)
+    if "<" in name:
+        raise Refusal(
+            f"{what} is {name}, which has no name that another process could know. "
+            "Give it one with ckptfast.register(it, name=...), or define it at module level."
+        )
+    return name
+
+
+def last_resort(value: Any) -> Node:
+    """The node of a value whose exact type has no encoding of its own."""
+    cls = type(value)
+    if isinstance(value, np.generic) and cls.__module__ == "numpy":
+        description = arrays.describe_dtype(value.dtype)
+        return {"t": tags.NUMPY_SCALAR, "p": [blob(value.tobytes(), (), None)], "a": description}
+    if isinstance(value, np.dtype):
+        return {"t": tags.NUMPY_DTYPE, "p": [], "a": arrays.describe_dtype(value)}
+    if _is_class_or_function(value) or (
+        callable(value) and isinstance(value, Hashable) and registration_of(value) is not None
+    ):
+        return {"t": tags.NAME, "p": [name_of(value)]}
+    raise _refusal(value)
+
+
+def _refusal(value: Any) -> Refusal:
+    cls = type(value)
+    name = qualified_name(cls)
+    if nn.parameter.is_lazy(value):
+        return Refusal("it belongs to a lazy module and has no data yet. Run a forward pass first.")
+    if isinstance(value, loaded_class("torch.distributed._shard.sharded_tensor", "ShardedTensor")):
+        return Refusal(
+            "ShardedTensor is not supported. Use a DTensor, or describe this rank's part with "
+            "ckptfast.Sharded(local, global_shape, offsets)."
+        )
+    call = f"ckptfast.register({cls.__name__}, name=..., encode=..., decode=...)"
+    if isinstance(value, torch.Tensor):
+        return NeedsPickle(
+            f"it is a {name}, a subclass of Tensor whose memory may not be its value",
+            f"Convert it to a plain tensor, call {call}",
+        )
+    if registration_of(cls) is None and (
+        dataclasses.is_dataclass(cls)
+        or isinstance(value, enum.Enum)
+        or (isinstance(value, tuple) and hasattr(cls, "_fields"))
+    ):
+        return NeedsPickle(
+            f"its class {name} is not registered",
+            f"Call ckptfast.register({cls.__name__}, name=...)",
+        )
+    for base in (dict, list, tuple, set, str, int, float, np.ndarray):
+        if isinstance(value, base):
+            return NeedsPickle(
+                f"it is a {name}, which would come back as a plain {base.__name__}",
+                f"Convert it to one, call {call}",
+            )
+    return NeedsPickle(f"its type {name} is not supported", f"Give it a state_dict(), call {call}")

@@ -1,0 +1,158 @@
+"""An optimizer's state by parameter name, and back to torch's numbers."""
+
+from __future__ import annotations
+
+import argparse
+import types
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptfast.format import limits
+from ckptfast.markers import PerRank
+from ckptfast.records import KeyPath, key_name
+from ckptfast.tree.leaves import is_stateful
+from ckptfast.tree.refusal import Refusal
+from ckptfast.tree.registry import registration_of
+from ckptfast.tree.rng import RNGState
+from ckptfast.tree.walk import SCALARS, path_keys
+from ckptfast.tree.wrappers import loaded_class, survey
+
+
+class ParameterNames:
+    """Names by ``id(parameter)``. A tied parameter goes by its first key."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, str] = {}
+        self._taken: dict[str, torch.Tensor] = {}
+
+    def add(self, path: KeyPath, parameters: Mapping[str, torch.Tensor]) -> None:
+        lead = f"{key_name(path)}/" if path else ""
+        for key, parameter in parameters.items():
+            name = f"{lead}{key}"  # Keys that hold "/" can spell one name in two ways.
+            if id(parameter) not in self.by_id and name not in self._taken:
+                self.by_id[id(parameter)] = name
+                self._taken[name] = parameter
+
+
+def parameter_names(root: Any) -> dict[int, str]:
+    """The name that ``flatten(root)`` gives each parameter of each module, by ``id``."""
+    names = ParameterNames()
+    active: set[int] = set()
+
+    def visit(value: Any, path: KeyPath) -> None:
+        if type(value) in SCALARS or id(value) in active or len(active) > limits.NESTING:
+            return
+        active.add(id(value))
+        registration = registration_of(type(value))
+        if registration is not None and registration.encode is not None:
+            visit(registration.encode(value), path)
+        elif isinstance(value, nn.Module):
+            found = survey(value)
+            names.add(path, found.parameters)
+            visit(found.state, path)
+        elif isinstance(value, torch.Tensor | torch.optim.Optimizer | RNGState | type):
+            pass
+        elif isinstance(value, PerRank):
+            visit(value.value, path)
+        elif is_stateful(value):
+            visit(value.state_dict(), path)
+        elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
+            visit(vars(value), path)
+        elif isinstance(value, dict):
+            for key, item in zip(path_keys(value), value.values(), strict=True):
+                visit(item, (*path, key))
+        elif isinstance(value, list | tuple | deque):
+            for position, item in enumerate(value):
+                visit(item, (*path, position))
+        active.remove(id(value))
+
+    visit(root, ())
+    return names.by_id
+
+
+def check_supported(optimizer: torch.optim.Optimizer) -> None:
+    if isinstance(optimizer, loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")):
+        raise Refusal(
+            "ZeroRedundancyOptimizer is not supported, since its state_dict() is only whole on one "
+            "rank. Save ckptfast.PerRank(optimizer.optim), which resumes at the same world size, "
+            "or shard with torch.distributed.fsdp.fully_shard."
+        )
+
+
+def _parameter_lists(state: Any) -> list[list[Any]] | None:
+    """The ``params`` of each group, if the state has torch's layout."""
+    groups = state.get("param_groups") if type(state) is dict else None
+    if type(groups) is not list or not all(type(group) is dict for group in groups):
+        return None
+    lists = [group.get("params") for group in groups]
+    return lists if all(map(_is_parameter_list, lists)) else None
+
+
+def _is_parameter_list(value: Any) -> bool:
+    return type(value) is list and {str, int}.issuperset(map(type, value))
+
+
+def by_name(
+    optimizer: torch.optim.Optimizer, state: Any, names: Mapping[int, str]
+) -> dict[str, Any] | None:
+    """``state`` with names for numbers, or ``None`` if it does not have torch's layout."""
+    lists = _parameter_lists(state)
+    live = [group["params"] for group in optimizer.param_groups]
+    if (
+        lists is None
+        or type(state.get("state")) is not dict
+        or list(map(len, lists)) != list(map(len, live))
+        or any(type(number) is not int for numbers in lists for number in numbers)
+    ):
+        return None
+    renamed = {
+        number: names.get(id(parameter), number)
+        for numbers, parameters in zip(lists, live, strict=True)
+        for number, parameter in zip(numbers, parameters, strict=True)
+    }
+    return _rekeyed(state, renamed)
+
+
+def by_number(state: Any, lists: Any = None) -> Any:
+    """The inverse of ``by_name``. ``lists`` stands in for groups that were pruned away."""
+    if lists is None:
+        lists = _parameter_lists(state) or []
+    elif type(lists) is not list or not all(map(_is_parameter_list, lists)):
+        raise ValueError("its groups are not lists of parameters")
+    if type(state) is not dict or all(type(name) is int for names in lists for name in names):
+        return state
+    return _rekeyed(state, _numbers(lists))
+
+
+def _numbers(lists: Iterable[list[Any]]) -> dict[Any, int]:
+    """As torch counts, even where a tied parameter is listed twice."""
+    numbers: dict[Any, int] = {}
+    start = 0
+    for names in lists:
+        numbers |= {name: at for at, name in enumerate(names, start) if name not in numbers}
+        start += len(names)
+    return numbers
+
+
+def _rekeyed(state: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]:
+    def group(old: Any) -> Any:
+        if type(old) is dict and _is_parameter_list(old.get("params")):
+            return {**old, "params": [new.get(name, name) for name in old["params"]]}
+        return old
+
+    result = dict(state)
+    if type(entries := state.get("state")) is dict:
+        result["state"] = {new.get(name, name): entry for name, entry in entries.items()}
+        if len(result["state"]) != len(entries):
+            raise ValueError(
+                "the optimizer has state for a parameter that is in none of its groups"
+            )
+    if type(groups := state.get("param_groups")) is list:
+        result["param_groups"] = list(map(group, groups))
+    elif type(groups) is dict:
+        result["param_groups"] = {position: group(old) for position, old in groups.items()}
+    return result

@@ -1,0 +1,246 @@
+"""``select`` and ``exclude``: globs and key tuples, applied to key paths and to trees."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import heapq
+import itertools
+import operator
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ckptfast.errors import StateMismatchError
+from ckptfast.format.nodes import OPTIMIZER, RANKED, Node
+from ckptfast.records import KeyPath, key_name
+from ckptfast.tree import tags
+from ckptfast.tree.walk import children, unwrap
+
+Patterns = str | KeyPath | Iterable[str | KeyPath] | None
+"""A glob, a tuple of keys (one key path), or a list of those."""
+
+_DROPPED: Any = object()
+_SEARCHED_NAMES = 200_000
+
+
+class _Glob:
+    """Matches the ``/``-joined name of a path. A name always matches itself, brackets and all."""
+
+    def __init__(self, text: str) -> None:
+        self.given = self.text = text
+        self._head = re.split(r"[*?[]", text)[0]
+        self._match = re.compile(fnmatch.translate(text)).match
+
+    def matches(self, path: KeyPath, name: str) -> bool:
+        return bool(path) and (name == self.text or self._match(name) is not None)
+
+    def may_match_below(self, path: KeyPath, name: str) -> bool:
+        return not path or self._head.startswith(f"{name}/") or name.startswith(self._head)
+
+    def goes_inside(self, path: KeyPath, name: str) -> bool:
+        steps = self.text.split("/")
+        leads = ("/".join(steps[:count]) for count in range(1, len(steps)))
+        return not path or any(name == lead or fnmatch.fnmatchcase(name, lead) for lead in leads)
+
+
+class _Keys:
+    """Matches exactly one path."""
+
+    def __init__(self, keys: KeyPath) -> None:
+        self.given = keys
+        self.text = key_name(keys)
+
+    def matches(self, path: KeyPath, name: str) -> bool:
+        return path == self.given
+
+    def may_match_below(self, path: KeyPath, name: str) -> bool:
+        return len(path) < len(self.given) and self.given[: len(path)] == path
+
+    goes_inside = may_match_below
+
+
+_Pattern = _Glob | _Keys
+
+
+def _parse(patterns: Patterns, argument: str) -> list[_Pattern]:
+    items: Any = patterns
+    if items is None:
+        return []
+    if isinstance(items, str | tuple) or not isinstance(items, Iterable):
+        items = [items]
+    parsed: list[_Pattern] = []
+    for item in items:
+        if isinstance(item, str):
+            parsed.append(_Glob(item))
+        elif isinstance(item, tuple) and all(isinstance(key, str | int) for key in item):
+            parsed.append(_Keys(item))
+        else:
+            raise TypeError(
+                f"{argument} takes a glob, a tuple of str and int keys, or a list of those, "
+                f"not {item!r}"
+            )
+    return parsed
+
+
+class Selection:
+    """The paths that are at or under a match of ``select``, and not of ``exclude``."""
+
+    def __init__(self, select: Patterns = None, exclude: Patterns = None) -> None:
+        self._everything = select is None
+        self._select = _parse(select, "select")
+        self._exclude = _parse(exclude, "exclude")
+
+    def keeps(self, path: KeyPath) -> bool:
+        return (self._everything or _covers(self._select, path)) and not _covers(
+            self._exclude, path
+        )
+
+
+def _covers(patterns: list[_Pattern], path: KeyPath) -> bool:
+    leads = (path[:count] for count in range(len(path) + 1))
+    return bool(patterns) and any(
+        pattern.matches(lead, key_name(lead)) for lead in leads for pattern in patterns
+    )
+
+
+def prune(tree: Node, select: Patterns = None, exclude: Patterns = None) -> Node:
+    """The part of a tree that is selected and not excluded. Key paths do not change.
+
+    So a sequence that loses items becomes a dict keyed by position, and a registered object that
+    loses fields becomes its encoded value. A ``RANKED`` node is kept or dropped whole.
+    """
+    wanted, unwanted = _parse(select, "select"), _parse(exclude, "exclude")
+    if select is not None and not wanted:
+        raise StateMismatchError(
+            "select is empty, so it matches nothing. Pass None for everything."
+        )
+    pruner = _Pruner()
+    pruned = pruner.visit(tree, (), "", select is None, False, wanted, unwanted)
+    for argument, patterns in (("select", wanted), ("exclude", unwanted)):
+        for pattern in patterns:
+            if pattern not in pruner.matched:
+                raise _no_match(tree, argument, pattern)
+    if pruned is _DROPPED:
+        raise StateMismatchError("exclude removes everything that is selected. Narrow it.")
+    return pruned
+
+
+class _Pruner:
+    def __init__(self) -> None:
+        self.matched: set[_Pattern] = set()
+
+    def visit(
+        self,
+        node: Node,
+        path: KeyPath,
+        name: str,
+        selected: bool,
+        excluded: bool,
+        wanted: list[_Pattern],
+        unwanted: list[_Pattern],
+    ) -> Node:
+        """The node itself if all of it is kept, a copy if some is, or else ``_DROPPED``."""
+        for pattern in wanted:
+            if pattern.matches(path, name):
+                self.matched.add(pattern)
+                selected = True
+        for pattern in unwanted:
+            if pattern.matches(path, name):
+                self.matched.add(pattern)
+                excluded = True
+        inner = unwrap(node)
+        if type(inner) is dict and inner["t"] == RANKED and inner["a"]["why"] != "buffer":
+            inside = {p for p in wanted + unwanted if p.goes_inside(path, name)}
+            self.matched |= inside
+            selected = selected or not inside.isdisjoint(wanted)
+        whole = node if selected and not excluded else _DROPPED
+        if type(inner) is not dict or not inner.get("v"):
+            return whole
+        # Where the outcome is settled, a pattern is followed only to learn whether it matches.
+        wanted = self._open(wanted, path, name, selected or excluded)
+        unwanted = self._open(unwanted, path, name, excluded)
+        if not wanted and not unwanted:
+            return whole
+        lead = f"{name}/" if path else ""
+        values = [
+            self.visit(child, (*path, key), f"{lead}{key}", selected, excluded, wanted, unwanted)
+            for key, child in children(inner)
+        ]
+        if excluded or (not selected and all(value is _DROPPED for value in values)):
+            return _DROPPED
+        if all(new is old for new, old in zip(values, inner["v"], strict=True)):
+            return node
+        return _with_values(node, values)
+
+    def _open(
+        self, patterns: list[_Pattern], path: KeyPath, name: str, settled: bool
+    ) -> list[_Pattern]:
+        return [
+            pattern
+            for pattern in patterns
+            if pattern.may_match_below(path, name) and not (settled and pattern in self.matched)
+        ]
+
+
+def _with_values(node: Node, values: list[Node]) -> Node:
+    if "w" in node:
+        inner = _with_values(node["w"], values)
+        if node["t"] == tags.OBJECT:
+            return inner
+        if node["t"] == OPTIMIZER:  # The groups may go, but they decide each parameter's number.
+            return {"a": {"groups": _parameter_lists(node)}, **node, "w": inner}
+        return {**node, "w": inner}
+    kept = [position for position, value in enumerate(values) if value is not _DROPPED]
+    values = [values[position] for position in kept]
+    if "k" in node:
+        return {**node, "k": [node["k"][position] for position in kept], "v": values}
+    if len(kept) == len(node["v"]):
+        return {**node, "v": values}
+    return {"t": tags.DICT, "k": kept, "v": values}
+
+
+def _parameter_lists(optimizer: Node) -> list[list[Node]]:
+    return [
+        [
+            name
+            for _, name in children(dict(children(group)).get("params"))
+            if type(name) in (str, int)
+        ]
+        for _, group in children(dict(children(optimizer)).get("param_groups"))
+    ]
+
+
+def _names(tree: Node) -> Iterator[str]:
+    """Shallow ones first. The scalars of a sequence are too many and too dull to suggest."""
+    pending = deque([("", unwrap(tree))])
+    while pending:
+        lead, node = pending.popleft()
+        for key, child in children(node):
+            if "k" in node or type(child) in (list, dict):
+                yield f"{lead}{key}"
+                pending.append((f"{lead}{key}/", unwrap(child)))
+
+
+def _no_match(tree: Node, argument: str, pattern: _Pattern) -> StateMismatchError:
+    names = list(itertools.islice(_names(tree), _SEARCHED_NAMES))
+    text = pattern.text
+    core = text.strip("*")
+
+    def likeness(name: str) -> tuple[bool, int]:
+        return core in name, sum(map(operator.eq, name, text))
+
+    candidates = heapq.nlargest(300, names, key=likeness)
+    near = difflib.get_close_matches(text, [name[:300] for name in candidates], n=5, cutoff=0.5)
+    near = near or [name for name in candidates[:5] if core in name]
+    message = f"{argument}={pattern.given!r} matches nothing in the checkpoint."
+    if near:
+        message += f" The nearest keys are {', '.join(map(repr, near))}."
+    top = [key for key, _ in children(tree)]
+    if top:
+        more = ", ..." if len(top) > 10 else ""
+        message += f" Its top-level keys are {', '.join(map(repr, top[:10]))}{more}."
+    if isinstance(pattern, _Keys) and len(pattern.given) > 1:
+        message += " A tuple is one key path: pass several patterns as a list."
+    return StateMismatchError(message)

@@ -1,0 +1,176 @@
+"""A module's state, as if DDP, ``torch.compile`` and activation checkpointing were not there."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ckptfast.tree.refusal import Refusal
+
+_WRAPPERS = (
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+        "_checkpoint_wrapped_module",
+    ),
+)
+_UNSEEN_CHILD = "_checkpoint_wrapped_module"
+"""Its wrapper already strips it from keys, though not from ``_metadata``."""
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """A class for ``isinstance``, without the import: until then nothing can be an instance."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+class Place(NamedTuple):
+    """One position of a submodule. The prefixes end in a dot, unless they are empty."""
+
+    module: nn.Module
+    canonical: str
+    in_keys: str
+    in_metadata: str
+    is_wrapper: bool
+
+
+class Survey(NamedTuple):
+    state: Any
+    """The canonical ``state_dict()``."""
+    own_keys: dict[str, str] | None
+    """By canonical key; ``None`` if they are the same."""
+    places: list[Place]
+    parameters: dict[str, torch.Tensor]
+    """The live parameters that ``state`` stands for, by canonical key."""
+
+
+def module_state(module: nn.Module) -> tuple[Any, dict[str, str]]:
+    """The canonical state, holding the live Parameters, and the module's own key for each key."""
+    state, own_keys, _, _ = survey(module)
+    if own_keys is None:
+        own_keys = {key: key for key in state} if isinstance(state, Mapping) else {}
+    return state, own_keys
+
+
+def own_metadata(module: nn.Module, metadata: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    """Canonical ``_metadata``, keyed as this module's ``load_state_dict`` looks it up."""
+    return OrderedDict(
+        (place.in_metadata[:-1], metadata[place.canonical[:-1]])
+        for place in _places(module)
+        if not place.is_wrapper and place.canonical[:-1] in metadata
+    )
+
+
+def survey(module: nn.Module) -> Survey:
+    places = _places(module)  # First, since the state_dict() of FSDP1 is a collective.
+    state = _live_state(module)
+    if not isinstance(state, Mapping):
+        return Survey(state, None, places, {})
+    own_keys = None
+    if any(place.is_wrapper for place in places):
+        state, own_keys = _canonical(state, places)
+    parameters = {key: value for key, value in state.items() if isinstance(value, nn.Parameter)}
+    # A hook or an override may have put a copy or an alias in a parameter's place. They are read
+    # only now because state_dict() makes FSDP2 put its sharded parameters back.
+    for place in places:
+        for name, parameter in place.module._parameters.items():
+            key = place.canonical + name
+            if parameter is not None and key not in parameters and key in state:
+                parameters[key] = parameter
+                if _is_alias(state[key], parameter) and isinstance(state, dict):
+                    state[key] = parameter
+    return Survey(state, own_keys, places, parameters)
+
+
+def _is_alias(value: Any, parameter: torch.Tensor) -> bool:
+    return (
+        type(value) is torch.Tensor
+        and type(parameter) is nn.Parameter
+        and value.layout == parameter.layout == torch.strided
+        and (value.dtype, value.device) == (parameter.dtype, parameter.device)
+        and not value.is_meta
+        and value.is_set_to(parameter)
+    )
+
+
+def _live_state(module: nn.Module) -> Any:
+    method = module.state_dict
+    if getattr(method, "__func__", None) is not nn.Module.state_dict:
+        # An override that takes **kwargs may not pass them on, which survey() makes up for.
+        try:
+            inspect.signature(method).bind(keep_vars=True)
+        except (TypeError, ValueError):
+            return method()
+    return method(keep_vars=True)
+
+
+def _places(root: nn.Module) -> list[Place]:
+    """Every submodule, parents first, and as often as ``state_dict()`` visits it."""
+    wrappers = [(loaded_class(module, name), child) for module, name, child in _WRAPPERS]
+    legacy = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
+    notable = (legacy, *(cls for cls, _ in wrappers))
+    wrapped_child: dict[type, str | None] = {}
+    places: list[Place] = []
+
+    def classify(module: nn.Module) -> str | None:
+        if not isinstance(module, notable):
+            return None
+        if isinstance(module, legacy):
+            raise Refusal(
+                "FullyShardedDataParallel (FSDP1) is not supported, since its parameters are "
+                "flattened. Use torch.distributed.fsdp.fully_shard, or save a full state dict."
+            )
+        return next(child for cls, child in wrappers if isinstance(module, cls))
+
+    def visit(module: nn.Module, canonical: str, in_keys: str, in_metadata: str) -> None:
+        if type(module) not in wrapped_child:
+            wrapped_child[type(module)] = classify(module)
+        wrapped = wrapped_child[type(module)]
+        places.append(Place(module, canonical, in_keys, in_metadata, wrapped is not None))
+        for name, child in module._modules.items():
+            if child is None:
+                continue
+            step = f"{name}."
+            if name != wrapped:
+                visit(child, canonical + step, in_keys + step, in_metadata + step)
+            else:
+                seen = "" if name == _UNSEEN_CHILD else step
+                visit(child, canonical, in_keys + seen, in_metadata + step)
+
+    try:
+        visit(root, "", "", "")
+    except RecursionError:
+        raise Refusal("the module is its own submodule. Remove the reference to it.") from None
+    return places
+
+
+def _canonical(state: Mapping[str, Any], places: list[Place]) -> tuple[Any, dict[str, str]]:
+    prefixes = {place.in_keys: place.canonical for place in places}
+    result: Any = OrderedDict()
+    own_keys = {}
+    for key, value in state.items():
+        end = key.rfind(".") + 1
+        while key[:end] not in prefixes:
+            end = key.rfind(".", 0, end - 1) + 1
+        canonical = prefixes[key[:end]] + key[end:]
+        if canonical in result:
+            raise Refusal(
+                f"a wrapper and the module in it both have the key {canonical!r}. Rename one."
+            )
+        result[canonical], own_keys[canonical] = value, key
+    metadata = getattr(state, "_metadata", None)
+    if metadata is not None:
+        result._metadata = OrderedDict(
+            (place.canonical[:-1], metadata[place.in_metadata[:-1]])
+            for place in places
+            if not place.is_wrapper and place.in_metadata[:-1] in metadata
+        )
+    return result, own_keys
