@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import base64
-import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import IS_PARAMETER, REQUIRES_GRAD, MalformedError, NewerFormatError
 from ckptfast.markers import PerRank
 from ckptfast.records import key_name
-from ckptfast.tree import arrays, atoms, configs, layouts, optimizers, registry, tags, walk
+from ckptfast.tree import arrays, atoms, configs, layouts, optimizers, pickles, registry, tags, walk
 from ckptfast.tree.refusal import warn
 
 _ANY_ID = 1 << 63
@@ -76,11 +75,12 @@ class _Builder:
         if len(items) > 16 and walk.SCALARS.issuperset(map(type, items)):
             return list(items)
         result: list[Any] = []
+        tensor = self._tensor
         try:
             for item in items:
                 if type(item) is list:
                     try:
-                        item = self._tensor(item[0])
+                        item = tensor(item[0])
                     except LookupError:
                         raise _Failure(f"there is no tensor {item[0]}") from None
                 elif type(item) is dict:
@@ -108,7 +108,8 @@ class _Builder:
         if "w" in node:
             return _attempt(self._wrapper, node, self.values([node["w"]])[0])
         parts = node.get("p", [])
-        ids = walk.tensor_ids(node) if tag in tags.TENSOR_ATOMS else []
+        owned = parts[:1] if tag == tags.PICKLE else parts
+        ids = [part[0] for part in owned if type(part) is list]
         # A tensor is part of one value only, so a small tree cannot ask for many copies of it.
         for number in ids:
             if number in self._owners:
@@ -208,8 +209,8 @@ class _Builder:
                 return _blob(data)
             case tags.BYTEARRAY, [data], _:
                 return bytearray(_blob(data))
-            case tags.PICKLE, [data], _:
-                return self._unpickle(_blob(data))
+            case tags.PICKLE, [data, *_], str(name):
+                return pickles.loads(_blob(data), parts, name, allowed=self._allow_pickle)
             case tags.NDARRAY, [torch.Tensor() as data], {"dtype": dtype, "shape": shape}:
                 return arrays.array_from_tensor(data, dtype, shape)
             case tags.NUMPY_SCALAR, [str(data)], _:
@@ -223,20 +224,6 @@ class _Builder:
             case tags.QUANTIZED, [torch.Tensor(), _, _], dict():
                 return layouts.join_quantized(parts, attributes)
         raise ValueError("it has the wrong parts or attributes")
-
-    def _unpickle(self, data: bytes) -> Any:
-        if not self._allow_pickle:
-            raise UnsupportedTypeError(
-                "it is a pickle, which can run any code. If you trust the checkpoint, pass "
-                "allow_pickle=True; otherwise leave this key out with select=."
-            )
-        try:
-            return pickle.loads(data)
-        except Exception as error:
-            raise UnsupportedTypeError(
-                f"its pickle does not load ({error!r}). Make its class importable, or leave this "
-                "key out with select=."
-            ) from error
 
 
 def _attempt(make: Callable[..., Any], node: dict[str, Any], *parts: Any) -> Any:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import math
-import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
@@ -20,11 +20,11 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import REQUIRES_GRAD, Kind, MalformedError, TensorEntry
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.records import KeyPath
-from ckptfast.tree import atoms, configs, leaves, optimizers, tags, walk
+from ckptfast.tree import atoms, configs, leaves, optimizers, pickles, tags, walk
 from ckptfast.tree.index import PLAIN_TENSORS, TensorIndex, flags_of, is_dtensor
 from ckptfast.tree.omissions import warn_of_omissions
 from ckptfast.tree.refusal import NeedsPickle, Refusal
-from ckptfast.tree.registry import registration_of
+from ckptfast.tree.registry import qualified_name, registration_of
 from ckptfast.tree.rng import RNGState
 from ckptfast.tree.walk import INT_LIMIT, SURROGATE
 from ckptfast.tree.wrappers import Place, survey
@@ -43,8 +43,15 @@ class Flat(NamedTuple):
 def flatten(obj: Any, *, allow_pickle: bool = False) -> Flat:
     """Raises ``UnsupportedTypeError``, with the key path, for whatever would not load again."""
     flattener = _Flattener(allow_pickle)
-    tree = flattener.node(obj, (), "other")
-    flattener.finish(tree)
+    # Nodes hold no cycles, yet making them sets off full collections that take longer than this.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        tree = flattener.node(obj, (), "other")
+        flattener.finish(tree)
+    finally:
+        if collecting:
+            gc.enable()
     index = flattener.index
     return Flat(tree, index.entries, index.tensors, index.per_rank)
 
@@ -100,7 +107,7 @@ class _Flattener:
         ancestors, identity = self._ancestors, id(value)
         if identity in ancestors:
             raise Refusal("it contains itself. Break the cycle, or register its class.").at(path)
-        if len(ancestors) >= limits.NESTING // 4:
+        if len(ancestors) >= _DEEP:
             if len(ancestors) > limits.NESTING:
                 raise _too_deep().at(path)
             self._deepest = max(self._deepest or (), path, key=len)
@@ -111,7 +118,7 @@ class _Flattener:
             except NeedsPickle:
                 if not self._allow_pickle:
                     raise
-            return self._pickle(value, path)
+            return self._pickle(value, path, kind)
         except Refusal as refusal:
             raise refusal.at(path) from refusal.__cause__
         finally:
@@ -124,8 +131,8 @@ class _Flattener:
         add_dense, general = self.index.add_dense, self.node
         shortcut = None if self._inline else torch.Tensor
         try:
-            for key, value in zip(keys, values, strict=False):
-                here = (*path, key)
+            for key, value in zip(keys, values):  # noqa: B905 (a keyword makes zip slow to call)
+                here = path + (key,)  # noqa: RUF005 (twice as fast)
                 node = None
                 if type(value) is shortcut:
                     node = add_dense(value, here, kind, REQUIRES_GRAD if value.requires_grad else 0)
@@ -151,11 +158,8 @@ class _Flattener:
     def _keys(self, mapping: Any, path: KeyPath) -> tuple[list[Node], list[str | int]]:
         """The key nodes, and the keys as they stand in paths."""
         keys = list(mapping)
-        try:
-            if "".join(keys).isascii() and _ONLY_STR.issuperset(map(type, keys)):
-                return keys, keys
-        except TypeError:
-            pass
+        if _ONLY_STR.issuperset(map(type, keys)) and "".join(keys).isascii():
+            return keys, keys
         if all(map(walk.is_plain_key, keys)):
             return keys, keys
         labels = walk.path_keys(keys)
@@ -190,12 +194,12 @@ class _Flattener:
         metadata = getattr(value, "_metadata", None)
         if metadata is None:
             return node
-        if not isinstance(metadata, dict) or not all(
-            type(prefix) is str and isinstance(entry, dict) for prefix, entry in metadata.items()
-        ):
-            raise Refusal("its _metadata is not a dict of dicts by module name. Delete it.")
+        if not isinstance(metadata, dict) or self._inline:
+            raise _bad_metadata()
         stored = {}
         for prefix, entry in metadata.items():
+            if type(prefix) is not str or not isinstance(entry, dict):
+                raise _bad_metadata()
             version = entry.get("version")
             if type(version) is int and len(entry) == 1 and 0 <= version < INT_LIMIT:
                 stored[prefix] = version
@@ -227,14 +231,11 @@ class _Flattener:
         tag = tags.BYTES if type(value) is bytes else tags.BYTEARRAY
         return {"t": tag, "p": [leaves.blob(value, path, None if self._inline else self.index)]}
 
-    def _pickle(self, value: Any, path: KeyPath) -> Node:
-        try:
-            data = pickle.dumps(value, protocol=4)
-        except Exception as error:
-            raise Refusal(
-                f"pickle cannot save it either ({error}). Register its class, or leave it out."
-            ) from error
-        return {**self._bytes(data, path, "other"), "t": tags.PICKLE}
+    def _pickle(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        data, tensors = pickles.dumps(value, set_tensors_aside=not self._inline)
+        parts = [leaves.blob(data, path, None if self._inline else self.index)]
+        parts += self._values(range(1, len(tensors) + 1), tensors, path, kind)
+        return {"t": tags.PICKLE, "p": parts, "a": qualified_name(type(value))}
 
     def _once(self, key: Hashable, value: Any, make: Callable[[], Node]) -> Node:
         """The node of an atom with tensors, which are stored only the first time it is met."""
@@ -355,10 +356,15 @@ class _Flattener:
         return leaves.last_resort(value)
 
 
+def _bad_metadata() -> Refusal:
+    return Refusal("its _metadata is not a dict of plain dicts by module name. Delete it.")
+
+
 def _too_deep() -> Refusal:
     return Refusal(f"it is nested more than {limits.NESTING} levels deep. Make the state flatter.")
 
 
+_DEEP = limits.NESTING // 4
 _ONLY_STR = frozenset((str,))
 _HANDLERS: dict[type, Callable[[_Flattener, Any, KeyPath, Kind], Node]] = {
     **dict.fromkeys(atoms.BY_TYPE, _Flattener._atom),

@@ -131,10 +131,11 @@ class TensorIndex:
         try:
             address = tensor.data_ptr()
             dtype = _DTYPE_NAMES[tensor.dtype]
-            shape = (*tensor.shape,)
+            shape = tuple(tensor.shape)
         except (RuntimeError, KeyError):
             return None
-        if not address or tensor.storage_offset():
+        offset = tensor.storage_offset()
+        if not address or (offset and address == offset * tensor.itemsize):  # It has no memory.
             check_dense(tensor)
         ties = self.ties
         number = len(self.entries)

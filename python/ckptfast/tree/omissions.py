@@ -15,9 +15,10 @@ from ckptfast.tree.refusal import warn
 from ckptfast.tree.wrappers import Place
 
 _CONTAINERS = frozenset((list, tuple, set, dict, OrderedDict))
+_STANDARD = tuple(vars(nn.Module()))
 _SKIPPED = frozenset(
     (
-        *vars(nn.Module()),
+        *_STANDARD,
         "_flat_weights",  # An RNN's cache of its own parameters.
         *("_hparams", "_hparams_initial"),  # Lightning's copies of the constructor's arguments.
     )
@@ -46,7 +47,7 @@ def warn_of_omissions(
         hidden = [
             place.canonical + name
             for place in places
-            if not place.is_wrapper
+            if not place.is_wrapper and _may_hide(place.module)
             for name in place.module.__dict__.keys() - _SKIPPED
             if type(value := place.module.__dict__[name]) in _CONTAINERS
             and any(map(left_out, _parameters_in(value, place.module, 2)))
@@ -68,6 +69,12 @@ def warn_of_omissions(
                 f"(shapes {_some([tuple(p.shape) for p in missing])}). Add their module to the "
                 "state that you save."
             )
+
+
+def _may_hide(module: nn.Module) -> bool:
+    """Quick. The standard attributes end with dicts, so any that come before them show too."""
+    later = itertools.islice(module.__dict__.values(), len(_STANDARD), None)
+    return not _CONTAINERS.isdisjoint(map(type, later))
 
 
 def _parameters_in(container: Any, owner: nn.Module, depth: int) -> Iterator[torch.Tensor]:

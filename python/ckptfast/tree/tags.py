@@ -28,9 +28,9 @@ GENERATOR = "generator"
 PICKLE = "pickle"
 SPARSE = "sparse"
 QUANTIZED = "quantized"
-HOST_ATOMS = frozenset((BYTES, BYTEARRAY, NDARRAY, GENERATOR, PICKLE))
+HOST_ATOMS = frozenset((BYTES, BYTEARRAY, NDARRAY, GENERATOR))
 """Atoms whose tensors are always read into host memory."""
-TENSOR_ATOMS = HOST_ATOMS | {SPARSE, QUANTIZED}
+TENSOR_ATOMS = HOST_ATOMS | {SPARSE, QUANTIZED, PICKLE}
 """The only atoms whose parts may be tensors."""
 
 SET = "set"

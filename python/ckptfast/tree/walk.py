@@ -68,7 +68,10 @@ def _validate_tagged(node: dict[str, Any], count: int, room: int) -> None:
             raise MalformedError(f"a {tag!r} node wraps nothing")
         _validate([node["w"]], count, room)
     else:
-        _validate(node.get("p", []), count if tag in tags.TENSOR_ATOMS else 0, room)
+        parts = node.get("p", [])
+        _validate(parts, count if tag in tags.TENSOR_ATOMS else 0, room)
+        if tag in tags.TENSOR_ATOMS and tag != tags.PICKLE and dict in map(type, parts):
+            raise MalformedError(f"a part of a {tag!r} node is neither a tensor nor a scalar")
         if tag == RANKED and not (
             type(node.get("a")) is dict and type(node["a"].get("why")) is str
         ):
@@ -182,6 +185,8 @@ def host_tensor_ids(node: Node) -> set[int]:
         if item["t"] == RNG or item["t"] in tags.HOST_ATOMS:
             found.update(tensor_ids(item))
         else:
+            if item["t"] == tags.PICKLE:
+                found.update(part[0] for part in _below(item)[:1] if type(part) is list)
             pending += [child for child in _below(item) if type(child) is dict]
     return found
 

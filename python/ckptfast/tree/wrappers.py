@@ -77,7 +77,11 @@ def survey(module: nn.Module) -> Survey:
     own_keys = None
     if any(place.is_wrapper for place in places):
         state, own_keys = _canonical(state, places)
-    parameters = {key: value for key, value in state.items() if isinstance(value, nn.Parameter)}
+    parameters: dict[str, torch.Tensor] = {
+        key: value
+        for key, value in state.items()
+        if type(value) is nn.Parameter or isinstance(value, nn.Parameter)  # The latter is slow.
+    }
     # A hook or an override may have put a copy or an alias in a parameter's place. They are read
     # only now because state_dict() makes FSDP2 put its sharded parameters back.
     for place in places:
@@ -131,10 +135,12 @@ def _places(root: nn.Module) -> list[Place]:
         return next(child for cls, child in wrappers if isinstance(module, cls))
 
     def visit(module: nn.Module, canonical: str, in_keys: str, in_metadata: str) -> None:
-        if type(module) not in wrapped_child:
-            wrapped_child[type(module)] = classify(module)
-        wrapped = wrapped_child[type(module)]
-        places.append(Place(module, canonical, in_keys, in_metadata, wrapped is not None))
+        try:
+            wrapped = wrapped_child[type(module)]
+        except KeyError:
+            wrapped = wrapped_child[type(module)] = classify(module)
+        fields = module, canonical, in_keys, in_metadata, wrapped is not None
+        places.append(tuple.__new__(Place, fields))  # Faster than its constructor.
         for name, child in module._modules.items():
             if child is None:
                 continue
