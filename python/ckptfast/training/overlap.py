@@ -1,0 +1,73 @@
+"""Lets a snapshot run on until the next optimizer step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ckptfast.distributed.geometry import local_tensor
+from ckptfast.engine.background import PendingSave
+from ckptfast.engine.job import Part
+from ckptfast.markers import PerRank
+
+
+class StepFence:
+    """Holds back optimizer steps until ``pending`` has copied its tensors.
+
+    The hook is torch's global one, so it also covers a second optimizer of the same parameters.
+    """
+
+    def __init__(self) -> None:
+        self.pending: PendingSave | None = None
+        self.remove = register_optimizer_step_pre_hook(self._before_step).remove
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_step(self, *_: Any) -> None:
+        if (pending := self.pending) is not None:
+            pending._fence()
+            self.pending = None
+
+
+def deferrable(state: Any) -> Callable[[Part], bool] | None:
+    """Picks out the tensors that only an optimizer step changes. ``None`` if there are none.
+
+    Other weights, such as an EMA copy, may change at any moment, so nothing could fence them.
+    """
+    found = list(_objects(state, set()))
+    owned: set[int] = set()
+    for optimizer in found:
+        # An optimizer that bypasses Optimizer.__init__ may never call the hooks.
+        if isinstance(optimizer, torch.optim.Optimizer) and hasattr(type(optimizer).step, "hooked"):
+            trained = [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+            moments = [value for p in trained for value in optimizer.state.get(p, {}).values()]
+            owned.update(_memory(t) for t in trained + moments if isinstance(t, torch.Tensor))
+    for module in found:
+        for child in module.modules() if isinstance(module, torch.nn.Module) else ():
+            if isinstance(child, torch.nn.Embedding | torch.nn.EmbeddingBag) and child.max_norm:
+                owned.discard(_memory(child.weight))  # Its forward pass rescales it in place.
+    owned.discard(0)
+    if not owned:
+        return None
+    return lambda part: part.kind in ("weight", "optimizer") and _memory(part.tensor) in owned
+
+
+def _objects(value: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+        yield value
+    elif isinstance(value, PerRank | Mapping | list | tuple) and id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, PerRank):
+            value = [value.value]
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from _objects(child, seen)
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    """The address of a tensor's storage, which its views share; 0 if it has none."""
+    try:
+        return local_tensor(tensor).untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # Sparse tensors and wrapper subclasses.
+        return 0

@@ -1,0 +1,87 @@
+"""Decides at which steps to save, with the same answer on every rank."""
+
+from __future__ import annotations
+
+import math
+from time import monotonic
+
+from ckptfast.training.peers import Peers
+from ckptfast.training.preemption import SigtermFlag
+from ckptfast.training.retention import whole_number
+
+_SIGNAL_DELAY = 1.0
+"""Seconds that ranks aim to leave between two looks at one another's signal flags."""
+_LONGEST_STRIDE = 64
+"""Bounds, in steps, how late a look can be when steps suddenly become slower."""
+
+
+class Schedule:
+    """Steps are the same on all ranks, but clocks and signals are not, so those need an exchange.
+    Each exchange also settles how many steps pass before the next; those steps cost nothing.
+    """
+
+    def __init__(
+        self, every_steps: int | None, every_seconds: float | None, on_sigterm: bool
+    ) -> None:
+        if every_steps is not None:
+            every_steps = whole_number("every_steps", every_steps, 1)
+        if every_seconds is not None and not (
+            isinstance(every_seconds, int | float) and every_seconds > 0
+        ):
+            raise ValueError(f"every_seconds must be a positive number, not {every_seconds!r}")
+        self._every_steps = every_steps
+        self._every_seconds = every_seconds
+        self._signal = SigtermFlag() if on_sigterm else None
+        self.stopping = False
+        """Whether the ranks have agreed that one of them got SIGTERM."""
+        self.restart(None)
+
+    def restart(self, step: int | None) -> None:
+        """Begin the intervals anew, with the run at ``step``."""
+        self._step = step
+        self._saved_at = self._looked_at = monotonic()
+        self._stride = self._countdown = 1
+
+    def saved(self) -> None:
+        self._saved_at = monotonic()
+
+    def due(self, step: int, peers: Peers) -> bool:
+        previous, self._step = self._step, step
+        time_is_up = self._look(peers)
+        if every := self._every_steps:
+            skipped_over = previous is not None and step // every > previous // every
+            by_step = step % every == 0 or skipped_over
+        else:
+            by_step = self._every_seconds is None
+        return by_step or time_is_up or self.stopping
+
+    def _look(self, peers: Peers) -> bool:
+        """Read the clock and the signal flag, if it is time to. Whether the interval is over."""
+        if self._every_seconds is None and self._signal is None:
+            return False
+        self._countdown -= 1
+        if self._countdown > 0 and peers.group is not None:
+            return False
+        with peers.meet("Checkpointer.should_save") as channel:
+            if self._signal is not None and channel.any(self._signal.raised):
+                self.stopping = True
+            time_is_up: bool
+            time_is_up, self._stride = channel.broadcast(self._plan())
+        self._countdown = self._stride
+        return time_is_up
+
+    def _plan(self) -> list[bool | int]:
+        now = monotonic()
+        step_time = max(now - self._looked_at, 1e-9) / self._stride
+        self._looked_at = now
+        interval = self._every_seconds or math.inf
+        left = self._saved_at + interval - now
+        pause = (left if left > 0 else interval) / 2
+        if self._signal is not None:
+            pause = min(pause, _SIGNAL_DELAY)
+        stride = min(pause / step_time, 2 * self._stride, _LONGEST_STRIDE)
+        return [left <= 0, max(1, int(stride))]
+
+    def close(self) -> None:
+        if self._signal is not None:
+            self._signal.remove()
