@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptfast.engine.progress import Meter
 from ckptfast.errors import CorruptCheckpointError
-from ckptfast.format.container import Container
+from ckptfast.format.container import Container, damaged, parsing
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Summary, TensorEntry
 from ckptfast.records import Problem
@@ -57,13 +58,22 @@ class Checkpoint(ABC):
     def tensors(self) -> list[TensorEntry]:
         """The tensor index. ``rank_node`` may append to it."""
 
+    @property
+    @abstractmethod
+    def stored_bytes(self) -> int:
+        """The size of all its files."""
+
+    def parsing(self) -> AbstractContextManager[None]:
+        """Turn the complaints of a parser into public errors that name this checkpoint."""
+        return parsing(self.name, self.summary.writer.get("ckptfast", ""))
+
     def ranks_of(self, ranked: Node) -> Sequence[int]:
         """The ranks that saved a value for a ``RANKED`` node, in order."""
-        raise CorruptCheckpointError(f"{self.name} is damaged: it refers to shards, but has none")
+        raise damaged(self.name, "it refers to shards, but has none")
 
     def rank_node(self, ranked: Node, rank: int) -> Node:
         """The node that one of those ranks saved, with its tensor ids valid in this checkpoint."""
-        raise CorruptCheckpointError(f"{self.name} is damaged: it refers to shards, but has none")
+        raise damaged(self.name, "it refers to shards, but has none")
 
     @abstractmethod
     def read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
@@ -83,6 +93,10 @@ class NativeCheckpoint(Checkpoint):
     format = "ckptfast"
     container: Container
     """The single file, or the root."""
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.container.source.size + self.summary.shard_bytes
 
     @abstractmethod
     def extents(

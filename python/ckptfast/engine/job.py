@@ -51,7 +51,10 @@ class SaveOptions:
     metrics: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, allowed in ("compression", get_args(Compression)), ("replicas", get_args(Replicas)):
+        for name, allowed in (
+            ("compression", get_args(Compression)),
+            ("replicas", get_args(Replicas)),
+        ):
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
         if not (self.progress in (None, True, False) or callable(self.progress)):

@@ -9,14 +9,23 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+import numpy.typing as npt
 import zstandard
 
 from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError, UnsupportedTypeError
 from ckptfast.format import limits
-from ckptfast.format.schema import CHUNK, ChunkTable, MalformedError, NewerFormatError, Summary
+from ckptfast.format.schema import (
+    CHUNK,
+    CHUNK_SIZE,
+    ChunkTable,
+    MalformedError,
+    NewerFormatError,
+    Summary,
+)
 from ckptfast.version import __version__
 
 MAGIC = b"\x89CKPTF\r\n"
@@ -28,6 +37,7 @@ _LOCATOR = struct.Struct("<QQ")
 HEADER_SIZE = _HEADER.size + 16
 FOOTER_SIZE = _LOCATOR.size + 16 + len(END_MAGIC)
 _TAIL_SIZE = 64 << 10  # Read with the footer: it often holds the whole manifest.
+_PAGES_PER_READ = 64
 
 
 class Role(enum.IntEnum):
@@ -42,6 +52,26 @@ class ByteSource(Protocol):
     @property
     def size(self) -> int: ...
     def read(self, offset: int, size: int) -> bytes: ...
+
+
+def damaged(file: str, cause: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{file} is damaged: {cause}. Use an earlier checkpoint, or copy it again."
+    )
+
+
+@contextmanager
+def parsing(file: str, writer: str) -> Iterator[None]:
+    """Turn the complaints of a parser into public errors. ``writer`` is a ckptfast version."""
+    try:
+        yield
+    except MalformedError as error:
+        raise damaged(file, str(error)) from None
+    except NewerFormatError as error:
+        wanted = f"ckptfast>={writer}" if writer else "a newer ckptfast"
+        raise UnsupportedFormatError(
+            f"{file} is too new for ckptfast {__version__}: {error}. Install {wanted}."
+        ) from None
 
 
 def digest(data: bytes | memoryview) -> bytes:
@@ -106,7 +136,6 @@ class Container:
         self._writer = ""
         self._tail_offset = max(0, source.size - _TAIL_SIZE)
         self._tail = source.read(self._tail_offset, source.size - self._tail_offset)
-        self._table: ChunkTable | None = None
         self._pages: set[int] = set()
         with self.parsing():
             self._open()
@@ -116,15 +145,9 @@ class Container:
         """Turn the complaints of a parser into public errors that name this file."""
         try:
             yield
-        except MalformedError as error:
-            raise CorruptCheckpointError(
-                f"{self.name} is damaged: {error}. Use an earlier checkpoint, or copy it again."
-            ) from None
-        except NewerFormatError as error:
-            wanted = f"ckptfast>={self._writer}" if self._writer else "a newer ckptfast"
-            raise UnsupportedFormatError(
-                f"{self.name} is too new for ckptfast {__version__}: {error}. Install {wanted}."
-            ) from None
+        except (MalformedError, NewerFormatError):
+            with parsing(self.name, self._writer):  # The writer may have been learnt meanwhile.
+                raise
 
     def _read(self, offset: int, size: int) -> bytes:
         start = offset - self._tail_offset
@@ -232,23 +255,37 @@ class Container:
                 raise MalformedError("its chunk table does not match its size")
         return count
 
+    @cached_property
+    def table(self) -> ChunkTable:
+        """The whole chunk table. Rows are zero, and cost no memory, until ``chunks`` reads them."""
+        return np.zeros(self.chunk_count, CHUNK)
+
     def chunks(self, start: int = 0, stop: int | None = None) -> ChunkTable:
         """Rows ``start`` to ``stop`` of the chunk table, each checked to lie within this file."""
-        if self._table is None:
-            self._table = np.zeros(self.chunk_count, CHUNK)  # Pages that stay unread cost nothing.
-        stop = len(self._table) if stop is None else stop
+        stop = len(self.table) if stop is None else stop
+        if not 0 <= start <= stop <= len(self.table):
+            with self.parsing():
+                raise MalformedError("its index names chunks that its chunk table lacks")
         per_page = FRAME_SIZE // CHUNK.itemsize
         pages = [p for p in range(start // per_page, -(-stop // per_page)) if p not in self._pages]
-        if pages or stop > len(self._table):
+        for at in range(0, len(pages), _PAGES_PER_READ):
+            first, last = pages[at], pages[at : at + _PAGES_PER_READ][-1]
+            data = self.section("chunks", first * FRAME_SIZE, (last + 1) * FRAME_SIZE)
+            rows = np.frombuffer(data, CHUNK)
             with self.parsing():
-                if not 0 <= start <= stop <= len(self._table):
-                    raise MalformedError("its index names chunks that its chunk table lacks")
-                data = self.section("chunks", pages[0] * FRAME_SIZE, (pages[-1] + 1) * FRAME_SIZE)
-                rows = np.frombuffer(data, CHUNK)
                 self._check_chunks(rows)
-            self._table[pages[0] * per_page :][: len(rows)] = rows
-            self._pages.update(pages)
-        return self._table[start:stop]
+            self.table[first * per_page :][: len(rows)] = rows
+            self._pages.update(range(first, last + 1))
+        return self.table[start:stop]
+
+    def check_sizes(self, row: int, sizes: npt.NDArray[np.int64]) -> None:
+        """Read the rows from ``row`` on, and check that they hold runs of these sizes in turn."""
+        counts = -(-sizes // CHUNK_SIZE)
+        held = self.chunks(row, row + int(counts.sum()))["raw_size"]
+        needed = np.full(len(held), CHUNK_SIZE)
+        needed[np.cumsum(counts)[counts > 0] - 1] = (sizes[counts > 0] - 1) % CHUNK_SIZE + 1
+        if (held < needed).any():
+            raise damaged(self.name, "its chunks are shorter than its tensors")
 
     def _check_chunks(self, rows: ChunkTable) -> None:
         offset, stored = rows["offset"], rows["stored_size"]
@@ -258,6 +295,7 @@ class Container:
             | (offset + stored > self.data_end)
             | (stored == 0)
             | (stored > rows["raw_size"])
+            | (rows["raw_size"] > CHUNK_SIZE)
             | (rows["file"] != 0)
         ).any():
             raise MalformedError("its chunk table places a chunk outside the file")

@@ -97,7 +97,9 @@ def parse_entries(rows: Any) -> list[TensorEntry]:
         if dtype not in ITEM_SIZES:
             raise NewerFormatError(f"tensor {key_name(entry.path)!r} has the dtype {dtype!r}")
         if not 0 <= flags <= IS_PARAMETER | REQUIRES_GRAD or not shape_fits(shape, dtype):
-            raise MalformedError(f"tensor {key_name(entry.path)!r} has an impossible shape or flags")
+            raise MalformedError(
+                f"tensor {key_name(entry.path)!r} has an impossible shape or flags"
+            )
         entries.append(entry)
     return entries
 

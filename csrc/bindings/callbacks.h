@@ -1,0 +1,66 @@
+// A sink and a source over Python functions, for file objects and object stores.
+//
+// They borrow their function, which the caller keeps alive, so that destroying them needs no GIL.
+// The function reports failure by returning false; it keeps the exception for its own thread to
+// raise.
+#pragma once
+
+#include <stdexcept>
+
+#include "bindings/bindings.h"
+#include "io/sink.h"
+#include "io/source.h"
+
+namespace ckptfast::bindings {
+
+class CallbackError : public std::runtime_error {
+ public:
+  CallbackError() : std::runtime_error("a Python callback failed") {}
+};
+
+// Calls function(offset, view), where the view is valid only during the call.
+inline void Call(py::handle function, uint64_t offset, Bytes bytes, bool readonly) {
+  const py::gil_scoped_acquire gil;
+  try {
+    const auto view = py::memoryview::from_memory(const_cast<std::byte*>(bytes.data()),
+                                                  static_cast<ssize_t>(bytes.size()), readonly);
+    if (function(offset, view).cast<bool>()) return;
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable("ckptfast");
+  }
+  throw CallbackError();
+}
+
+class CallbackSink final : public SequentialSink {
+ public:
+  explicit CallbackSink(py::handle write) : write_(write) {}
+
+  // An uploader takes several parts before it makes its caller wait.
+  [[nodiscard]] uint64_t cushion() const override { return uint64_t{512} << 20; }
+
+ private:
+  void Write(Bytes bytes) override {
+    if (failed_) throw CallbackError();  // Nothing may follow a hole in the stream.
+    failed_ = true;
+    Call(write_, position(), bytes, true);
+    failed_ = false;
+  }
+
+  py::handle write_;
+  bool failed_ = false;
+};
+
+class CallbackSource final : public Source {
+ public:
+  explicit CallbackSource(py::handle read) : read_(read) {}
+
+  Bytes Read(uint64_t offset, size_t size, MutableBytes buffer) override {
+    Call(read_, offset, buffer.first(size), false);
+    return buffer.first(size);
+  }
+
+ private:
+  py::handle read_;
+};
+
+}  // namespace ckptfast::bindings

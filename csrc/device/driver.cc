@@ -1,0 +1,71 @@
+#include "device/driver.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <atomic>
+#include <string>
+
+namespace ckptfast::cuda {
+namespace {
+
+template <typename Function>
+void Resolve(void* library, const char* symbol, Function& function) {
+  function = reinterpret_cast<Function>(::dlsym(library, symbol));
+  if (function == nullptr) throw DeviceError(std::string("the CUDA driver lacks ") + symbol);
+}
+
+Driver LoadDriver() {
+  void* library = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) throw DeviceError("the CUDA driver, libcuda.so.1, cannot be loaded");
+  Driver driver;
+#define CKPTFAST_RESOLVE(member, symbol, ...) Resolve(library, #symbol, driver.member);
+  CKPTFAST_CUDA_CALLS(CKPTFAST_RESOLVE)
+#undef CKPTFAST_RESOLVE
+  if (const Status status = driver.init(0)) {
+    throw DeviceError("the CUDA driver failed to start, with error " + std::to_string(status));
+  }
+  return driver;
+}
+
+// Retained until the process ends, as torch retains it.
+CUctx_st* PrimaryContext(int device) {
+  static std::array<std::atomic<CUctx_st*>, 128> contexts;
+  std::atomic<CUctx_st*>& slot = contexts.at(static_cast<size_t>(device));
+  CUctx_st* context = slot;
+  if (context == nullptr) {
+    int handle = 0;
+    Check(GetDriver().get_device(&handle, device), "finding the device");
+    Check(GetDriver().retain_context(&context, handle), "retaining the context");
+    slot = context;
+  }
+  return context;
+}
+
+}  // namespace
+
+const Driver& GetDriver() {
+  static const Driver driver = LoadDriver();
+  return driver;
+}
+
+void Check(Status status, const char* action) {
+  if (status == 0) return;
+  const char* name = nullptr;
+  GetDriver().error_name(status, &name);
+  throw DeviceError(std::string(action) + " failed with " +
+                    (name != nullptr ? name : "CUDA error " + std::to_string(status)));
+}
+
+ContextScope::ContextScope(int device) : driver_(GetDriver()) {
+  Check(driver_.push_context(PrimaryContext(device)), "setting the context");
+  driver_.exchange_capture_mode(&capture_mode_);
+}
+
+ContextScope::~ContextScope() {
+  driver_.exchange_capture_mode(&capture_mode_);
+  CUctx_st* context = nullptr;
+  driver_.pop_context(&context);
+}
+
+}  // namespace ckptfast::cuda

@@ -1,0 +1,78 @@
+// The part of the CUDA driver API that ckptfast uses, loaded at run time so that one build serves
+// machines with and without a GPU. A test checks these prototypes against the real cuda.h.
+#pragma once
+
+#include <cstddef>
+#include <stdexcept>
+
+struct CUctx_st;
+struct CUevent_st;
+struct CUstream_st;
+
+namespace ckptfast::cuda {
+
+using Status = int;
+using Address = unsigned long long;
+
+inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr unsigned kEventBlockingSync = 1;
+inline constexpr unsigned kEventDisableTiming = 2;
+inline constexpr unsigned kHostRegisterPortable = 1;
+inline constexpr int kCaptureModeRelaxed = 2;
+
+// X(member, symbol, parameter types...). The names without _v2 are an older ABI.
+#define CKPTFAST_CUDA_CALLS(X)                                                        \
+  X(init, cuInit, unsigned)                                                           \
+  X(error_name, cuGetErrorName, Status, const char**)                                 \
+  X(get_device, cuDeviceGet, int*, int)                                               \
+  X(retain_context, cuDevicePrimaryCtxRetain, CUctx_st**, int)                        \
+  X(push_context, cuCtxPushCurrent_v2, CUctx_st*)                                     \
+  X(pop_context, cuCtxPopCurrent_v2, CUctx_st**)                                      \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                   \
+  X(register_host, cuMemHostRegister_v2, void*, size_t, unsigned)                     \
+  X(unregister_host, cuMemHostUnregister, void*)                                      \
+  X(copy_to_host, cuMemcpyDtoHAsync_v2, void*, Address, size_t, CUstream_st*)         \
+  X(copy_to_device, cuMemcpyHtoDAsync_v2, Address, const void*, size_t, CUstream_st*) \
+  X(create_stream, cuStreamCreate, CUstream_st**, unsigned)                           \
+  X(destroy_stream, cuStreamDestroy_v2, CUstream_st*)                                 \
+  X(stream_wait, cuStreamWaitEvent, CUstream_st*, CUevent_st*, unsigned)              \
+  X(create_event, cuEventCreate, CUevent_st**, unsigned)                              \
+  X(destroy_event, cuEventDestroy_v2, CUevent_st*)                                    \
+  X(record_event, cuEventRecord, CUevent_st*, CUstream_st*)                           \
+  X(await_event, cuEventSynchronize, CUevent_st*)
+
+struct Driver {
+#define CKPTFAST_DECLARE(member, symbol, ...) Status (*member)(__VA_ARGS__) = nullptr;
+  CKPTFAST_CUDA_CALLS(CKPTFAST_DECLARE)
+#undef CKPTFAST_DECLARE
+};
+
+class DeviceError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Loads and initialises the driver on first use. Throws DeviceError if there is none.
+const Driver& GetDriver();
+
+// Throws DeviceError unless `status` is success.
+void Check(Status status, const char* action);
+
+// Makes a device's primary context, the one that torch uses, current on this thread for a scope.
+// It also relaxes the thread's capture mode, or its calls could break another thread's graph
+// capture.
+class ContextScope {
+ public:
+  explicit ContextScope(int device);
+  ~ContextScope();
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+
+  const Driver* operator->() const { return &driver_; }
+
+ private:
+  const Driver& driver_;
+  int capture_mode_ = kCaptureModeRelaxed;
+};
+
+}  // namespace ckptfast::cuda

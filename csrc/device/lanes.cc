@@ -1,0 +1,111 @@
+#include "device/lanes.h"
+
+#include <exception>
+#include <string>
+#include <utility>
+
+namespace ckptfast::cuda {
+namespace {
+
+template <typename Call>
+void Quietly(const Call& call) noexcept {
+  try {
+    call();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): destructors cannot report.
+  }
+}
+
+// With blocking sync, a thread that waits sleeps instead of spinning on a core.
+Event CreateEvent(int device) {
+  CUevent_st* event = nullptr;
+  Check(ContextScope(device)->create_event(&event, kEventBlockingSync | kEventDisableTiming),
+        "creating an event");
+  return {event, {device}};
+}
+
+void Order(int device, CUstream_st* first, CUstream_st* second) {
+  const Event event = CreateEvent(device);
+  const ContextScope driver(device);
+  Check(driver->record_event(event.get(), first), "recording an event");
+  Check(driver->stream_wait(second, event.get(), 0), "ordering two streams");
+}
+
+CUstream_st* AsStream(uintptr_t handle) { return reinterpret_cast<CUstream_st*>(handle); }
+
+}  // namespace
+
+void Release::operator()(CUstream_st* stream) const {
+  Quietly([&] { ContextScope(device)->destroy_stream(stream); });
+}
+
+void Release::operator()(CUevent_st* event) const {
+  Quietly([&] { ContextScope(device)->destroy_event(event); });
+}
+
+void Release::operator()(std::byte* pinned) const {
+  Quietly([&] { ContextScope(device)->unregister_host(pinned); });
+}
+
+Pin PinMemory(MutableBytes memory, int device) {
+  const Status status =
+      ContextScope(device)->register_host(memory.data(), memory.size(), kHostRegisterPortable);
+  return {status == 0 ? memory.data() : nullptr, {device}};
+}
+
+void Lanes::Follow(const CallerStreams& callers) {
+  for (const auto& [device, caller] : callers) {
+    if (!streams_.contains(device)) {
+      CUstream_st* stream = nullptr;
+      Check(ContextScope(device)->create_stream(&stream, kStreamNonBlocking), "creating a stream");
+      streams_.emplace(device, Stream(stream, {device}));
+    }
+    Order(device, AsStream(caller), streams_.at(device).get());
+  }
+}
+
+void Lanes::Lead(const CallerStreams& callers) const {
+  for (const auto& [device, caller] : callers) {
+    Order(device, streams_.at(device).get(), AsStream(caller));
+  }
+}
+
+Copier::~Copier() {
+  Quietly([this] { Wait(); });
+}
+
+CUstream_st* Copier::Enter(int device) {
+  const auto lane = lanes_.streams_.find(device);
+  if (lane == lanes_.streams_.end()) {
+    throw DeviceError("no stream was given for device " + std::to_string(device));
+  }
+  Marker& marker = markers_[device];
+  if (!marker.event) marker.event = CreateEvent(device);
+  marker.pending = true;
+  return lane->second.get();
+}
+
+void Copier::ToHost(int device, uint64_t from, MutableBytes to) {
+  CUstream_st* stream = Enter(device);
+  Check(ContextScope(device)->copy_to_host(to.data(), from, to.size(), stream),
+        "copying from the GPU");
+}
+
+void Copier::ToDevice(int device, Bytes from, uint64_t to) {
+  CUstream_st* stream = Enter(device);
+  Check(ContextScope(device)->copy_to_device(to, from.data(), from.size(), stream),
+        "copying to the GPU");
+}
+
+void Copier::Wait() {
+  Status failure = 0;  // One device's failure must not leave another's copies running.
+  for (auto& [device, marker] : markers_) {
+    if (!std::exchange(marker.pending, false)) continue;
+    const ContextScope driver(device);
+    Status status = driver->record_event(marker.event.get(), lanes_.streams_.at(device).get());
+    if (status == 0) status = driver->await_event(marker.event.get());
+    if (status != 0) failure = status;
+  }
+  Check(failure, "waiting for a copy");
+}
+
+}  // namespace ckptfast::cuda

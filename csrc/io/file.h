@@ -1,0 +1,22 @@
+// Sinks and sources over local files. Both work on their own copy of the descriptor.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "io/sink.h"
+#include "io/source.h"
+
+namespace ckptfast {
+
+// kDirect falls back to the page cache where the file system rejects O_DIRECT.
+enum class IoMode : uint8_t { kBuffered, kDirect, kAuto };
+
+// `fd` is an empty file. Syncing it is left to the caller. `expected_size` is only a hint.
+// kAuto is O_DIRECT on any file system that has a disk or a network behind it.
+std::unique_ptr<Sink> OpenFileSink(int fd, IoMode mode, uint64_t expected_size);
+
+// kAuto takes what is cached from the page cache, and the rest with O_DIRECT.
+std::unique_ptr<Source> OpenFileSource(int fd, IoMode mode);
+
+}  // namespace ckptfast

@@ -1,0 +1,90 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <mutex>
+#include <string>
+
+#include "io/descriptor.h"
+#include "io/file.h"
+#include "io/mapping.h"
+
+namespace ckptfast {
+namespace {
+
+// Reads until `wanted` bytes are in `buffer` or the file ends. Returns the count, or -1 and errno.
+ssize_t ReadAtLeast(int fd, MutableBytes buffer, size_t wanted, uint64_t offset) {
+  size_t done = 0;
+  while (done < wanted) {
+    const ssize_t count =
+        ::pread(fd, buffer.data() + done, buffer.size() - done, static_cast<off_t>(offset + done));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return -1;
+    if (count == 0) break;
+    done += static_cast<size_t>(count);
+  }
+  return static_cast<ssize_t>(done);
+}
+
+// Whether the page at `offset` is in the page cache, found without starting a read. True if
+// unknown.
+bool IsCached(int fd, uint64_t offset) {
+  const auto page = static_cast<uint64_t>(::sysconf(_SC_PAGESIZE));
+  void* view =
+      ::mmap(nullptr, 1, PROT_READ, MAP_SHARED, fd, static_cast<off_t>(RoundDown(offset, page)));
+  if (view == MAP_FAILED) return true;
+  unsigned char resident = 1;
+  ::mincore(view, 1, &resident);
+  ::munmap(view, 1);
+  return (resident & 1) != 0;
+}
+
+class FileSource final : public Source {
+ public:
+  FileSource(int fd, IoMode mode) : file_(Descriptor::Duplicate(fd)), mode_(mode) {}
+
+  Bytes Read(uint64_t offset, size_t size, MutableBytes buffer) override {
+    if (WantsDirect(offset, size)) {
+      const size_t skip = offset % kBlockSize;
+      const ssize_t count =
+          ReadAtLeast(direct_.get(), buffer.first(RoundUp(skip + size, kBlockSize)), skip + size,
+                      offset - skip);
+      if (count >= static_cast<ssize_t>(skip + size)) return buffer.subspan(skip, size);
+      mode_ = IoMode::kBuffered;  // If the fault is not with O_DIRECT, the read below meets it too.
+    }
+    const ssize_t count = ReadAtLeast(file_.get(), buffer.first(size), size, offset);
+    if (count < 0) ThrowErrno("read");
+    return buffer.first(static_cast<size_t>(count));
+  }
+
+ private:
+  static constexpr size_t kSmallRead = 256 << 10;
+
+  bool WantsDirect(uint64_t offset, size_t size) {
+    const IoMode mode = mode_;
+    if (mode == IoMode::kBuffered) return false;
+    if (mode == IoMode::kAuto && (size < kSmallRead || IsCached(file_.get(), offset + size / 2))) {
+      return false;
+    }
+    // The flag belongs to the open file, which the caller shares, so the file is opened again.
+    std::call_once(opened_, [this] {
+      const std::string path = "/proc/self/fd/" + std::to_string(file_.get());
+      direct_ = Descriptor(::open(path.c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC));
+    });
+    return direct_.get() >= 0;
+  }
+
+  Descriptor file_;
+  Descriptor direct_;
+  std::once_flag opened_;
+  std::atomic<IoMode> mode_;
+};
+
+}  // namespace
+
+std::unique_ptr<Source> OpenFileSource(int fd, IoMode mode) {
+  return std::make_unique<FileSource>(fd, mode);
+}
+
+}  // namespace ckptfast

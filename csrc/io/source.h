@@ -1,0 +1,20 @@
+// Where a load's bytes come from.
+#pragma once
+
+#include <cstdint>
+
+#include "codec/chunk.h"
+
+namespace ckptfast {
+
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  // Reads `size` bytes at `offset` into some part of `buffer`, and returns that part. It is shorter
+  // only if the file ends early. Thread-safe. `buffer` is aligned to kBlockSize, and is two blocks
+  // longer than `size`.
+  virtual Bytes Read(uint64_t offset, size_t size, MutableBytes buffer) = 0;
+};
+
+}  // namespace ckptfast

@@ -1,0 +1,174 @@
+#include "pipeline/reader.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+namespace ckptfast {
+namespace {
+
+// Room for one chunk to be decoded while another is on its way to a GPU.
+constexpr size_t kRawSlotSize = 2 * kChunkSize;
+
+const char* Describe(DecodeStatus status) {
+  switch (status) {
+    case DecodeStatus::kOk:
+      return nullptr;
+    case DecodeStatus::kStoredChecksum:
+      return "a chunk fails its checksum";
+    case DecodeStatus::kUnknownCodec:
+      return "a chunk names a codec that its format version lacks";
+    case DecodeStatus::kMalformed:
+      return "a chunk cannot be decoded";
+    case DecodeStatus::kRawHash:
+      return "a chunk decodes to bytes that fail their checksum";
+  }
+  return "a chunk cannot be decoded";
+}
+
+}  // namespace
+
+// One worker's means to deliver pieces. Those that cannot be decoded in place pass through its
+// slot.
+class Reader::Unpacker {
+ public:
+  Unpacker(MutableBytes slot, const cuda::Lanes& lanes, Cores& cores)
+      : slot_(slot), copier_(lanes), cores_(cores) {}
+
+  // Called with a core held, which it gives up while it waits for a GPU.
+  DecodeStatus Deliver(const Piece& piece, Bytes stored) {
+    const auto& [row, part, target] = piece;
+    const ChunkInfo info{row.raw_hash, row.stored_sum, row.stored_size, row.codec, row.flags};
+    const bool on_host = part.device == kHost;
+    if (on_host && part.address != 0 && part.size == row.raw_size) {
+      return coder_.Decode(info, stored, HostMemory(part.address, part.size));
+    }
+    if (in_flight_ + row.raw_size > slot_.size()) {
+      const Away away(cores_);
+      Drain();
+    }
+    const MutableBytes raw = slot_.subspan(in_flight_, row.raw_size);
+    const DecodeStatus status = coder_.Decode(info, stored, raw);
+    if (status != DecodeStatus::kOk || part.address == 0) return status;
+    const Bytes wanted = raw.subspan(part.skip, part.size);
+    if (on_host) {
+      std::memcpy(HostMemory(part.address, part.size).data(), wanted.data(), wanted.size());
+    } else {
+      copier_.ToDevice(part.device, wanted, part.address);
+      in_flight_ += raw.size();
+    }
+    return status;
+  }
+
+  void Drain() {
+    copier_.Wait();
+    in_flight_ = 0;
+  }
+
+ private:
+  struct Away {
+    explicit Away(Cores& held) : cores(held) { cores.unlock(); }
+    ~Away() { cores.lock(); }
+    Cores& cores;
+  };
+
+  MutableBytes slot_;
+  size_t in_flight_ = 0;
+  ChunkCoder coder_;
+  cuda::Copier copier_;
+  Cores& cores_;
+};
+
+Reader::Reader(Budget budget, size_t gap)
+    : budget_(budget),
+      gap_(gap),
+      cores_(budget.cores),
+      raw_(Ring::kRaw, budget.workers, kRawSlotSize),
+      stored_(Ring::kStored, budget.workers, budget.job_size + 2 * kBlockSize) {}
+
+void Reader::Submit(std::vector<FileReads> files, const CallerStreams& callers) {
+  crew_.RequireIdle();
+  sources_.clear();
+  pieces_.clear();
+  jobs_.clear();
+  damage_.clear();
+  for (FileReads& file : files) {
+    const size_t begin = pieces_.size();
+    Split(file);
+    Group(sources_.size(), begin);
+    sources_.push_back(std::move(file.source));
+  }
+  if (!callers.empty()) raw_.slab().Pin(callers.begin()->first);
+  lanes_.Follow(callers);
+  crew_.Start(jobs_.size(), budget_.workers, [this](size_t worker) { Work(worker); });
+}
+
+void Reader::Split(const FileReads& file) {
+  for (size_t target = 0; target < file.targets.size(); ++target) {
+    for (Target rest = file.targets[target]; rest.size > 0; ++rest.row) {
+      if (rest.row >= file.rows.size()) throw std::invalid_argument("a tensor lacks chunks");
+      const ChunkRow& row = file.rows[rest.row];
+      Target part = rest;
+      part.size = std::min<uint64_t>(rest.size, kChunkSize - rest.skip);
+      if (row.raw_size > kChunkSize || row.stored_size > row.raw_size || row.stored_size == 0 ||
+          rest.skip >= row.raw_size || part.skip + part.size > row.raw_size) {
+        throw std::invalid_argument("a chunk's size does not match its tensor");
+      }
+      pieces_.push_back({row, part, target});
+      if (rest.address != 0) rest.address += part.size;
+      rest.size -= part.size;
+      rest.skip = 0;
+    }
+  }
+}
+
+// Makes jobs of the pieces from `begin` on, in the order in which the file holds them.
+void Reader::Group(size_t file, size_t begin) {
+  std::ranges::stable_sort(std::span(pieces_).subspan(begin), {},
+                           [](const Piece& piece) { return piece.row.offset; });
+  size_t raw_size = 0;
+  for (size_t i = begin; i < pieces_.size(); ++i) {
+    const ChunkRow& row = pieces_[i].row;
+    const auto fits = [&](const Job& job) {
+      const uint64_t start = row.offset - job.offset;
+      return start <= job.size + gap_ && start + row.stored_size <= budget_.job_size &&
+             raw_size < 4 * budget_.job_size;  // Zeros take little to read, but long to fill in.
+    };
+    if (i == begin || !fits(jobs_.back())) {
+      jobs_.push_back({file, i, i, row.offset, 0});
+      raw_size = 0;
+    }
+    Job& job = jobs_.back();
+    ++job.end;
+    job.size = std::max<size_t>(job.size, row.offset - job.offset + row.stored_size);
+    raw_size += row.raw_size;
+  }
+}
+
+void Reader::Work(size_t worker) {
+  Unpacker unpacker(raw_[worker], lanes_, cores_);
+  while (const auto number = crew_.Claim()) {
+    const Job& job = jobs_[*number];
+    const Bytes stored = sources_[job.file]->Read(job.offset, job.size, stored_[worker]);
+    const std::scoped_lock core(cores_);
+    uint64_t delivered = 0;
+    for (size_t i = job.begin; i < job.end && !crew_.cancelled(); ++i) {
+      const Piece& piece = pieces_[i];
+      const size_t start = piece.row.offset - job.offset;
+      const char* cause =
+          start + piece.row.stored_size > stored.size()
+              ? "the file was cut off while it was being read"
+              : Describe(unpacker.Deliver(piece, stored.subspan(start, piece.row.stored_size)));
+      if (cause != nullptr) {
+        const std::scoped_lock lock(damage_mutex_);
+        damage_.push_back({job.file, piece.target, piece.row.offset, cause});
+      }
+      delivered += piece.part.size;
+    }
+    crew_.Advance(delivered);
+  }
+  unpacker.Drain();
+}
+
+}  // namespace ckptfast

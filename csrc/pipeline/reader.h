@@ -1,0 +1,88 @@
+// Streams chunks from sources into memory: read, check, decode, check, copy.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "device/lanes.h"
+#include "io/source.h"
+#include "pipeline/crew.h"
+#include "pipeline/records.h"
+#include "pipeline/slab.h"
+
+namespace ckptfast {
+
+// What to read from one file. `rows` is its chunk table, of which only the rows in use need be
+// valid.
+struct FileReads {
+  std::unique_ptr<Source> source;
+  std::span<const ChunkRow> rows;
+  std::span<const Target> targets;
+};
+
+// A chunk that could not be delivered.
+struct Damage {
+  size_t file;
+  size_t target;
+  uint64_t offset;
+  const char* cause;
+};
+
+// Neighbouring chunks are fetched in one read, and host targets are decoded in place. Damage is
+// recorded and does not stop the other chunks. The round has ended on the GPUs when it ends here.
+//
+// One thread drives it. Each Submit starts a round that crew().Wait must end before the next.
+class Reader {
+ public:
+  // Chunks up to `gap` bytes apart share a read.
+  Reader(Budget budget, size_t gap);
+
+  // Fills the targets, after the work now on the caller's streams. Their memory must outlive the
+  // round; the spans need not. Throws std::invalid_argument if the rows do not cover a target.
+  void Submit(std::vector<FileReads> files, const CallerStreams& callers);
+
+  Crew& crew() { return crew_; }
+
+  // For use between rounds.
+  [[nodiscard]] std::span<const Damage> damage() const { return damage_; }
+  [[nodiscard]] bool pin_refused() const { return raw_.slab().pin_refused(); }
+
+ private:
+  // The part of one chunk that goes to one target.
+  struct Piece {
+    ChunkRow row;
+    Target part;
+    size_t target;
+  };
+
+  struct Job {
+    size_t file;
+    size_t begin;
+    size_t end;
+    uint64_t offset;
+    size_t size;
+  };
+
+  class Unpacker;
+
+  void Split(const FileReads& file);
+  void Group(size_t file, size_t begin);
+  void Work(size_t worker);
+
+  const Budget budget_;
+  const size_t gap_;
+  Cores cores_;
+  Ring raw_;
+  Ring stored_;
+  cuda::Lanes lanes_;
+  std::vector<std::unique_ptr<Source>> sources_;
+  std::vector<Piece> pieces_;
+  std::vector<Job> jobs_;
+  std::mutex damage_mutex_;
+  std::vector<Damage> damage_;
+  Crew crew_;  // Last, so that its workers end before the rest is destroyed.
+};
+
+}  // namespace ckptfast

@@ -1,0 +1,59 @@
+// The plain records that callers hand to the pipeline. Python builds arrays of them with NumPy.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "codec/chunk.h"
+
+namespace ckptfast {
+
+static_assert(std::endian::native == std::endian::little);
+
+// A row of a file's chunk table, as it is stored.
+struct ChunkRow {
+  uint64_t offset;
+  uint32_t stored_size;
+  uint32_t raw_size;
+  uint64_t stored_sum;
+  Hash128 raw_hash;
+  uint32_t file;
+  uint8_t codec;
+  uint8_t flags;
+  uint16_t reserved;
+};
+static_assert(sizeof(ChunkRow) == 48);
+
+// Contiguous memory to be saved, on the host or on a GPU.
+struct Region {
+  uint64_t address;
+  uint64_t size;
+  int32_t device;
+  Element element;
+  bool store;  // False to hash it without writing it.
+};
+static_assert(sizeof(Region) == 24);
+
+// Contiguous memory to be filled from consecutive chunks, starting `skip` bytes into chunk `row`.
+// With an address of 0 the chunks are only checked.
+struct Target {
+  uint64_t address;
+  uint64_t size;
+  uint64_t row;
+  uint32_t skip;
+  int32_t device;
+};
+static_assert(sizeof(Target) == 32);
+
+// How a transfer uses the machine. Its buffers take about 2 * workers * job_size bytes.
+struct Budget {
+  size_t cores;     // Threads that compute at once.
+  size_t workers;   // All threads; those beyond `cores` wait for storage or for a GPU.
+  size_t job_size;  // Bytes that a worker takes at a time. At least kChunkSize.
+};
+
+inline MutableBytes HostMemory(uint64_t address, size_t size) {
+  return {reinterpret_cast<std::byte*>(address), size};
+}
+
+}  // namespace ckptfast

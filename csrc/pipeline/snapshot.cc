@@ -1,0 +1,88 @@
+#include "pipeline/snapshot.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace ckptfast {
+namespace {
+
+constexpr size_t kJobSize = 8 << 20;
+
+}  // namespace
+
+void Snapshot::Submit(std::span<const Region> regions, std::span<const uint64_t> offsets,
+                      const CallerStreams& callers) {
+  crew_.RequireIdle();
+  device_copies_.clear();
+  host_copies_.clear();
+  job_ends_.assign(1, 0);  // Job 0 queues the copies from GPUs.
+  const MutableBytes arena = arena_.bytes();
+  size_t job_size = kJobSize;
+  for (size_t i = 0; i < regions.size(); ++i) {
+    Region rest = regions[i];
+    if (i >= offsets.size() || offsets[i] > arena.size() || rest.size > arena.size() - offsets[i]) {
+      throw std::invalid_argument("a region does not fit in the arena");
+    }
+    for (MutableBytes to = arena.subspan(offsets[i], rest.size); !to.empty();) {
+      if (rest.device != kHost) {
+        device_copies_.push_back({rest, to});
+        break;
+      }
+      if (job_size >= kJobSize) {
+        job_ends_.push_back(0);
+        job_size = 0;
+      }
+      const size_t size = std::min(to.size(), kJobSize);
+      host_copies_.push_back({rest, to.first(size)});
+      job_ends_.back() = host_copies_.size();
+      job_size += size;
+      rest.address += size;
+      to = to.subspan(size);
+    }
+  }
+  lanes_.Follow(callers);
+  crew_.Start(job_ends_.size(), threads_, [this](size_t) { Work(); });
+}
+
+void Snapshot::Work() {
+  while (const auto job = crew_.Claim()) {
+    if (*job == 0) {
+      // The driver blocks here when its queue is full, which is why a worker does it.
+      for (const auto& [from, to] : device_copies_) {
+        copier_.ToHost(from.device, from.address, to);
+        crew_.Advance(to.size());
+      }
+      continue;
+    }
+    for (size_t i = job_ends_[*job - 1]; i < job_ends_[*job]; ++i) {
+      const auto& [from, to] = host_copies_[i];
+      std::memcpy(to.data(), HostMemory(from.address, to.size()).data(), to.size());
+      crew_.Advance(to.size());
+    }
+  }
+}
+
+void Snapshot::Settle() {
+  crew_.Start(device_copies_.empty() ? 0 : 1, 1, [this](size_t) { copier_.Wait(); });
+}
+
+void PinArena(Slab& arena, int device, size_t threads) {
+  if (arena.pin_tried()) return;
+  const MutableBytes bytes = arena.bytes();
+  Crew crew;
+  crew.Start(RoundUp(bytes.size(), kJobSize) / kJobSize, threads, [&](size_t) {
+    while (const auto job = crew.Claim()) {
+      const size_t end = std::min(bytes.size(), (*job + 1) * kJobSize);
+      for (size_t at = *job * kJobSize; at < end; at += kBlockSize) {
+        // One access that writes: a read first would map the shared page of zeros.
+        __atomic_fetch_or(reinterpret_cast<uint8_t*>(&bytes[at]), 0, __ATOMIC_SEQ_CST);
+      }
+    }
+  });
+  while (!crew.Wait(Seconds(1))) {
+  }
+  arena.Pin(device);
+}
+
+}  // namespace ckptfast

@@ -1,0 +1,72 @@
+// Streams memory into a sink: copy, hash, encode, write.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "device/lanes.h"
+#include "io/sink.h"
+#include "pipeline/crew.h"
+#include "pipeline/governor.h"
+#include "pipeline/records.h"
+#include "pipeline/slab.h"
+
+namespace ckptfast {
+
+enum class Compression : uint8_t { kAuto, kNone, kFast, kMax };
+
+// Each worker takes a job of a few chunks through every stage, in buffers of its own, so the stages
+// overlap with no queue between them. Host memory is copied too, before it is hashed: a tensor that
+// another thread changes meanwhile then cannot leave a chunk that fails its checksum.
+//
+// One thread drives it. Each Submit starts a round that crew().Wait must end before the next.
+class Writer {
+ public:
+  Writer(std::unique_ptr<Sink> sink, Compression compression, Budget budget);
+
+  // Saves `regions`, after the work now on the caller's streams. They must outlive the round.
+  void Submit(std::span<const Region> regions, const CallerStreams& callers);
+
+  // Appends a header, or with `last` a manifest, after which the sink is closed.
+  void SubmitBytes(Bytes bytes, bool last);
+
+  Crew& crew() { return crew_; }
+
+  // These three are for use between rounds. There is a row for each chunk of the last Submit.
+  [[nodiscard]] std::span<const ChunkRow> rows() const { return rows_; }
+  [[nodiscard]] uint64_t position() const { return sink_->position(); }
+  [[nodiscard]] bool pin_refused() const { return raw_.slab().pin_refused(); }
+
+ private:
+  struct Job {
+    size_t begin;
+    size_t end;
+    size_t size;
+    size_t float_size;
+  };
+
+  void Work(size_t worker);
+  void Fetch(const Job& job, MutableBytes raw, cuda::Copier& copier) const;
+  size_t Encode(const Job& job, Effort effort, ChunkCoder& coder, MutableBytes raw,
+                MutableBytes stored);
+  void Write(const Job& job, MutableBytes buffer, size_t size);
+  Effort ChooseEffort(bool floats);
+
+  const std::unique_ptr<Sink> sink_;
+  const Compression compression_;
+  const Budget budget_;
+  Governor governor_;
+  Cores cores_;
+  Ring raw_;
+  Ring stored_;
+  cuda::Lanes lanes_;
+  std::vector<Region> chunks_;
+  std::vector<ChunkRow> rows_;
+  std::vector<Job> jobs_;
+  std::vector<std::byte> literal_;
+  Crew crew_;  // Last, so that its workers end before the rest is destroyed.
+};
+
+}  // namespace ckptfast
