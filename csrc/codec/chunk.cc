@@ -1,104 +1,116 @@
 #include "codec/chunk.h"
 
-#include <zstd.h>
+#include <algorithm>
 
-#include <cstring>
-#include <new>
-
-#define XXH_INLINE_ALL
-#include <xxhash.h>
+#include "codec/format.h"
+#include "codec/kernels.h"
+#include "codec/planes.h"
+#include "codec/survey.h"
+#include "codec/zstd_coder.h"
 
 namespace ckptfast {
 namespace {
 
-constexpr uint8_t kZstdCodec = 1;
+using codec::Kernels;
 
-Hash128 HashOf(Bytes bytes) {
-  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  return {hash.low64, hash.high64};
-}
+// Below these sizes, a codec's fixed cost outweighs the time or space that it could save.
+constexpr size_t kSmallestFast = 4097;
+constexpr size_t kSmallestMax = 1024;
 
-template <typename T>
-uint8_t Scan(Bytes raw, T infinity, bool has_infinity = true) {
-  bool nan = false;
-  bool inf = false;
-  for (size_t i = 0; i + sizeof(T) <= raw.size(); i += sizeof(T)) {
-    T value;
-    std::memcpy(&value, raw.data() + i, sizeof(T));
-    value &= static_cast<T>(~T{0}) >> 1;
-    nan |= value > infinity;
-    inf |= value == infinity;
+constexpr size_t kProbeSize = 4096;
+constexpr int kFastLevel = 1;
+constexpr int kMaxLevel = 6;
+
+const uint8_t* Data(Bytes bytes) { return reinterpret_cast<const uint8_t*>(bytes.data()); }
+
+bool IsFloat(Element element) { return element >= Element::kFloat8E4M3; }
+
+ChunkInfo DescribeRaw(const Kernels& kernels, Bytes raw, Element element) {
+  if (raw.size() <= codec::kStripSize || !IsFloat(element)) {
+    const Hash128 hash = kernels.hash128(Data(raw), raw.size());
+    return {hash, hash.low, static_cast<uint32_t>(raw.size()), kRawCodec,
+            kernels.scan(Data(raw), raw.size(), element)};
   }
-  return (nan ? kHasNan : 0) | (inf && has_infinity ? kHasInfinity : 0);
-}
-
-uint8_t Flags(Bytes raw, Element element) {
-  switch (element) {
-    case Element::kFloat8E4M3:
-      return Scan<uint8_t>(raw, 0x7E, false);
-    case Element::kFloat8E5M2:
-      return Scan<uint8_t>(raw, 0x7C);
-    case Element::kFloat16:
-      return Scan<uint16_t>(raw, 0x7C00);
-    case Element::kBFloat16:
-      return Scan<uint16_t>(raw, 0x7F80);
-    case Element::kFloat32:
-      return Scan<uint32_t>(raw, 0x7F800000);
-    case Element::kFloat64:
-      return Scan<uint64_t>(raw, 0x7FF0000000000000);
-    default:
-      return 0;
+  codec::Survey survey(kernels, element);
+  for (size_t at = 0; at < raw.size(); at += codec::kStripSize) {
+    survey.Add(Data(raw) + at, std::min(codec::kStripSize, raw.size() - at));
   }
+  return survey.Finish(raw.size());
 }
 
 }  // namespace
 
 struct ChunkCoder::Scratch {
-  std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> encoder{ZSTD_createCCtx(), ZSTD_freeCCtx};
-  std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> decoder{ZSTD_createDCtx(), ZSTD_freeDCtx};
+  ChunkInfo EncodeFast(Bytes raw, Element element, MutableBytes out) {
+    const ChunkInfo info = planes.Encode(raw, element, Effort::kFast, out);
+    // Planes see no repeated runs. zstd does, but is ten times slower, so it must first do much
+    // better on a small piece. It is not even tried on ordinary floats.
+    const size_t best = info.stored_size;
+    if (best < raw.size() / 256 || (IsFloat(element) && best > raw.size() / 4)) return info;
+    const Bytes probe = raw.subspan((raw.size() - kProbeSize) / 2, kProbeSize);
+    const size_t goal = best * kProbeSize / raw.size() * 3 / 4;
+    if (zstd.Encode(probe, kFastLevel, out.last(kEncodeSlack)) > goal) return info;
+    return Recode(raw, element, Effort::kFast, info, out);
+  }
+
+  ChunkInfo EncodeMax(Bytes raw, Element element, MutableBytes out) {
+    // The slow level runs only where the quick one comes close.
+    const size_t quick = zstd.Encode(raw, kFastLevel, out);
+    const ChunkInfo info = planes.Encode(raw, element, Effort::kMax, out);
+    if (quick >= raw.size() || quick > info.stored_size + info.stored_size / 16) return info;
+    return Recode(raw, element, Effort::kMax, info, out);
+  }
+
+  // Overwrites `out`, which `info` describes, with a zstd frame. Goes back if that is no smaller.
+  ChunkInfo Recode(Bytes raw, Element element, Effort effort, ChunkInfo info, MutableBytes out) {
+    const size_t size = zstd.Encode(raw, effort == Effort::kMax ? kMaxLevel : kFastLevel, out);
+    if (size >= info.stored_size) return planes.Encode(raw, element, effort, out);
+    info.codec = codec::kZstdCodec;
+    info.stored_size = static_cast<uint32_t>(size);
+    info.stored_sum = kernels.hash64(Data(out), size);
+    return info;
+  }
+
+  const Kernels& kernels = codec::ActiveKernels();
+  codec::PlanesCoder planes{kernels};
+  codec::ZstdCoder zstd;
 };
 
-ChunkCoder::ChunkCoder() : scratch_(std::make_unique<Scratch>()) {
-  if (!scratch_->encoder || !scratch_->decoder) throw std::bad_alloc();
-}
+ChunkCoder::ChunkCoder() : scratch_(std::make_unique<Scratch>()) {}
 
 ChunkCoder::~ChunkCoder() = default;
 
 ChunkInfo ChunkCoder::Encode(Bytes raw, Element element, Effort effort, MutableBytes out) {
-  ChunkInfo info;
-  info.raw_hash = HashOf(raw);
-  info.stored_sum = info.raw_hash.low;
-  info.stored_size = static_cast<uint32_t>(raw.size());
-  info.flags = Flags(raw, element);
-  if (effort == Effort::kNone || raw.size() <= 4096) return info;
-  const size_t size = ZSTD_compressCCtx(scratch_->encoder.get(), out.data(), raw.size() - 1,
-                                        raw.data(), raw.size(), 1);
-  if (ZSTD_isError(size)) return info;
-  info.codec = kZstdCodec;
-  info.stored_size = static_cast<uint32_t>(size);
-  info.stored_sum = XXH3_64bits(out.data(), size);
-  return info;
+  if (effort == Effort::kFast && raw.size() >= kSmallestFast) {
+    return scratch_->EncodeFast(raw, element, out);
+  }
+  if (effort == Effort::kMax && raw.size() >= kSmallestMax) {
+    return scratch_->EncodeMax(raw, element, out);
+  }
+  return DescribeRaw(scratch_->kernels, raw, element);
 }
 
 DecodeStatus ChunkCoder::Decode(const ChunkInfo& info, Bytes stored, MutableBytes raw) {
+  const Kernels& kernels = scratch_->kernels;
+  Hash128 hash;
   if (info.codec == kRawCodec) {
-    if (stored.size() != raw.size()) return DecodeStatus::kMalformed;
-    const Hash128 hash = HashOf(stored);
+    hash = kernels.hash128(Data(stored), stored.size());
     if (hash.low != info.stored_sum) return DecodeStatus::kStoredChecksum;
-    if (stored.data() != raw.data()) std::memcpy(raw.data(), stored.data(), raw.size());
-    return hash == info.raw_hash ? DecodeStatus::kOk : DecodeStatus::kRawHash;
-  }
-  if (XXH3_64bits(stored.data(), stored.size()) != info.stored_sum) {
+    if (stored.size() != raw.size()) return DecodeStatus::kMalformed;
+    if (stored.data() != raw.data()) std::ranges::copy(stored, raw.begin());
+  } else if (kernels.hash64(Data(stored), stored.size()) != info.stored_sum) {
     return DecodeStatus::kStoredChecksum;
+  } else if (info.codec == codec::kZstdCodec) {
+    if (!scratch_->zstd.Decode(stored, raw)) return DecodeStatus::kMalformed;
+    hash = kernels.hash128(Data(raw), raw.size());
+  } else if (info.codec == codec::kPlanesCodec) {
+    if (!scratch_->planes.Decode(stored, raw, hash)) return DecodeStatus::kMalformed;
+  } else {
+    return DecodeStatus::kUnknownCodec;
   }
-  if (info.codec != kZstdCodec) return DecodeStatus::kUnknownCodec;
-  if (ZSTD_decompressDCtx(scratch_->decoder.get(), raw.data(), raw.size(), stored.data(),
-                          stored.size()) != raw.size()) {
-    return DecodeStatus::kMalformed;
-  }
-  return HashOf(raw) == info.raw_hash ? DecodeStatus::kOk : DecodeStatus::kRawHash;
+  return hash == info.raw_hash ? DecodeStatus::kOk : DecodeStatus::kRawHash;
 }
 
-const char* KernelName() { return "portable"; }
+const char* KernelName() { return codec::ActiveKernels().name; }
 
 }  // namespace ckptfast

@@ -1,0 +1,101 @@
+// Compiled with -mavx2 -mpopcnt. kernels_vector.h describes the operations.
+#include <immintrin.h>
+
+#include "codec/kernels_vector.h"
+
+namespace ckptfast::codec {
+namespace {
+
+__m128i Load16(const uint8_t* in) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(in)); }
+
+struct Avx2 {
+  __m256i v;
+
+  friend Avx2 operator&(Avx2 a, Avx2 b) { return {_mm256_and_si256(a.v, b.v)}; }
+  friend Avx2 operator|(Avx2 a, Avx2 b) { return {_mm256_or_si256(a.v, b.v)}; }
+
+  static Avx2 Splat(int byte) { return {_mm256_set1_epi8(static_cast<char>(byte))}; }
+  static Avx2 Load(const uint8_t* in) {
+    return {_mm256_loadu_si256(reinterpret_cast<const __m256i*>(in))};
+  }
+  static void Store(uint8_t* out, Avx2 a) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), a.v);
+  }
+  static Avx2 LoadHalves(const uint8_t* low, const uint8_t* high) {
+    return {_mm256_inserti128_si256(_mm256_castsi128_si256(Load16(low)), Load16(high), 1)};
+  }
+  template <int kCount>
+  static void StoreHalves(uint8_t* out, const Avx2* a) {
+    if constexpr (kCount == 1) Store(out, a[0]);
+    for (int i = 0; i + 1 < kCount; i += 2) {
+      Store(out + 16 * i, {_mm256_inserti128_si256(a[i].v, _mm256_castsi256_si128(a[i + 1].v), 1)});
+    }
+    for (int i = 0; i + 1 < kCount; i += 2) {
+      Store(out + 16 * (kCount + i), {_mm256_permute2x128_si256(a[i].v, a[i + 1].v, 0x31)});
+    }
+  }
+
+  static Avx2 Equal(Avx2 a, Avx2 b) { return {_mm256_cmpeq_epi8(a.v, b.v)}; }
+  static Avx2 Lookup(Avx2 table, Avx2 index) { return {_mm256_shuffle_epi8(table.v, index.v)}; }
+
+  static Avx2 ShiftUp(Avx2 a, int by) { return {_mm256_slli_epi16(a.v, by)}; }
+  static Avx2 ShiftDown(Avx2 a, int by) { return {_mm256_srli_epi16(a.v, by)}; }
+  static Avx2 ShiftLeft(Avx2 a, int by) { return ShiftUp(a, by) & Splat(0xFF << by); }
+  static Avx2 ShiftRight(Avx2 a, int by) { return ShiftDown(a, by) & Splat(0xFF >> by); }
+  static Avx2 Rotate16(Avx2 a, int by) { return ShiftUp(a, by) | ShiftDown(a, 16 - by); }
+
+  template <int kSize>
+  static void Zip(Avx2& a, Avx2& b) {
+    const __m256i x = a.v;
+    const __m256i y = b.v;
+    if constexpr (kSize == 1) a.v = _mm256_unpacklo_epi8(x, y), b.v = _mm256_unpackhi_epi8(x, y);
+    if constexpr (kSize == 2) a.v = _mm256_unpacklo_epi16(x, y), b.v = _mm256_unpackhi_epi16(x, y);
+    if constexpr (kSize == 4) a.v = _mm256_unpacklo_epi32(x, y), b.v = _mm256_unpackhi_epi32(x, y);
+  }
+
+  template <int kSize>
+  static void Unzip(Avx2& a, Avx2& b) {
+    static constexpr uint8_t kEvenFirst[3][16] = {
+        {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15},
+        {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15},
+        {0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15}};
+    const __m256i order = _mm256_broadcastsi128_si256(Load16(kEvenFirst[kSize / 2]));
+    const __m256i x = _mm256_shuffle_epi8(a.v, order);
+    const __m256i y = _mm256_shuffle_epi8(b.v, order);
+    a.v = _mm256_unpacklo_epi64(x, y);
+    b.v = _mm256_unpackhi_epi64(x, y);
+  }
+
+  static void Compact(Avx2 a, Avx2 drop, uint8_t*& out) {
+    const uint32_t keep = ~static_cast<uint32_t>(_mm256_movemask_epi8(drop.v));
+    const auto eight = [&out](__m128i half, const CompactionTable& table, uint32_t mask) {
+      const __m128i kept = _mm_shuffle_epi8(half, Load16(table.rows[mask]));
+      _mm_storel_epi64(reinterpret_cast<__m128i*>(out), kept);
+      out += _mm_popcnt_u32(mask);
+    };
+    const __m128i low = _mm256_castsi256_si128(a.v);
+    const __m128i high = _mm256_extracti128_si256(a.v, 1);
+    eight(low, kCompactLow, keep & 0xFF);
+    eight(low, kCompactHigh, keep >> 8 & 0xFF);
+    eight(high, kCompactLow, keep >> 16 & 0xFF);
+    eight(high, kCompactHigh, keep >> 24);
+  }
+
+  static Avx2 Expand(Avx2 want, const uint8_t*& in) {
+    const auto mask = static_cast<uint32_t>(_mm256_movemask_epi8(want.v));
+    const Avx2 source = LoadHalves(in, in + _mm_popcnt_u32(mask & 0xFFFF));
+    in += _mm_popcnt_u32(mask);
+    // A running sum of the -1 marks. Its complement counts from zero, and 0xFF selects nothing.
+    __m256i sum = _mm256_add_epi8(want.v, _mm256_slli_si256(want.v, 1));
+    sum = _mm256_add_epi8(sum, _mm256_slli_si256(sum, 2));
+    sum = _mm256_add_epi8(sum, _mm256_slli_si256(sum, 4));
+    sum = _mm256_add_epi8(sum, _mm256_slli_si256(sum, 8));
+    return Lookup(source, {_mm256_xor_si256(_mm256_and_si256(sum, want.v), Splat(0xFF).v)});
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kAvx2Kernels = MakeKernels<VectorKernels<Avx2>>("avx2");
+
+}  // namespace ckptfast::codec
