@@ -2,3 +2,28 @@ add_library(check STATIC check.cc)
 target_include_directories(check PUBLIC .)
 
 add_subdirectory(codec)
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+add_executable(pipeline_test io/file_test.cc pipeline/governor_test.cc pipeline/transfer_test.cc)
+target_link_libraries(pipeline_test PRIVATE check ckptfast_core)
+add_test(NAME pipeline COMMAND pipeline_test)
+
+# The nvidia-cuda-runtime wheel has the real header.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+  OUTPUT_VARIABLE packages OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_path(CUDA_HEADER_DIR cuda.h REQUIRED
+  HINTS "${packages}/nvidia/cu13/include" "${packages}/nvidia/cuda_runtime/include"
+  PATHS /usr/local/cuda/include)
+
+# It takes the real driver's name, so the engine's dlopen finds it already loaded.
+add_library(fake_driver SHARED device/fake_driver.cc)
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+target_include_directories(fake_driver PUBLIC .)
+target_include_directories(fake_driver SYSTEM PUBLIC "${CUDA_HEADER_DIR}")
+
+add_executable(cuda_test device/cuda_test.cc device/prototypes.cc)
+target_link_libraries(cuda_test PRIVATE check ckptfast_core fake_driver)
+add_test(NAME cuda COMMAND cuda_test)

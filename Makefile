@@ -1,0 +1,78 @@
+# Each target creates the environment that it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export CKPTFAST_SOURCES_DIR ?= $(CURDIR)/.deps
+
+PIP := $(BIN)/python -m pip install --quiet
+BUILD := $(PIP) --no-build-isolation --config-settings=build-dir=build/dev --editable .
+NATIVE := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f)
+CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.h')
+
+.PHONY: demo test test-gpu lint sanitize bench reliability clean
+
+# make demo MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+demo: $(VENV)/.package
+	$(if $(MODEL),$(PIP) transformers)
+	$(BIN)/python examples/demo.py $(MODEL)
+
+test: $(VENV)/.tests
+	ctest --test-dir build/dev --output-on-failure
+	$(BIN)/python -m pytest $(ARGS)
+
+# For a GPU machine, which may be offline: it builds with the torch and the tools that $(PYTHON) has.
+test-gpu:
+	cmake -S . -B build/gpu -DPython_EXECUTABLE="$$(command -v $(PYTHON))"
+	cmake --build build/gpu --parallel $$(nproc)
+	cmake --install build/gpu --prefix python
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	PYTHONPATH="$(CURDIR)/python:$$PYTHONPATH" $(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+
+lint: $(VENV)/.tests
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	find csrc -name '*.cc' | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/dev
+
+# The C++ tests under AddressSanitizer with UndefinedBehaviorSanitizer, and under ThreadSanitizer.
+sanitize: $(VENV)/.tools
+	set -e; for checks in address,undefined thread; do \
+	  folder=build/$${checks%,*}; \
+	  cmake -S . -B $$folder -G Ninja -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DCKPTFAST_PYTHON=OFF \
+	    -DCKPTFAST_TESTS=ON -DCKPTFAST_SANITIZE=$$checks -DPython_EXECUTABLE=$(BIN)/python; \
+	  cmake --build $$folder; \
+	  ctest --test-dir $$folder --output-on-failure --parallel 2; \
+	done
+
+# make bench ARGS="--dir /mnt/nvme --device cuda"
+bench: $(VENV)/.peers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+reliability: $(VENV)/.tests $(VENV)/.peers
+	$(BIN)/python -m benchmarks.reliability $(ARGS)
+
+clean:
+	rm -rf build dist $(VENV)
+
+$(VENV)/.base:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $$(grep '^torch==' requirements-dev.txt) cmake ninja pybind11 scikit-build-core
+	touch $@
+
+$(VENV)/.package: $(VENV)/.base $(NATIVE)
+	$(BUILD)
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.base requirements-dev.txt
+	$(PIP) -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.tests: $(VENV)/.tools $(NATIVE) $(shell find tests/native -type f)
+	$(BUILD) --config-settings=cmake.define.CKPTFAST_TESTS=ON
+	touch $@ $(VENV)/.package
+
+$(VENV)/.peers: $(VENV)/.package requirements-bench.txt
+	$(PIP) -r requirements-bench.txt
+	touch $@

@@ -1,0 +1,43 @@
+// Compiles only if the engine's own declarations of the driver API agree with the real cuda.h.
+#include <cuda.h>
+
+#include <string_view>
+#include <type_traits>
+
+#include "device/driver.h"
+
+namespace {
+
+using namespace ckptfast::cuda;
+
+// The engine spells CUDA's enumerations as int.
+template <typename T>
+struct Plain {
+  static_assert(!std::is_enum_v<T> || sizeof(std::conditional_t<std::is_enum_v<T>, T, int>) == 4);
+  using Type = std::conditional_t<std::is_enum_v<T>, int, T>;
+};
+
+template <>
+struct Plain<CUstreamCaptureMode*> {
+  using Type = Plain<CUstreamCaptureMode>::Type*;
+};
+
+template <typename Result, typename... Parameters>
+struct Plain<Result (*)(Parameters...)> {
+  using Type = typename Plain<Result>::Type (*)(typename Plain<Parameters>::Type...);
+};
+
+// cuda.h renames a function that has a newer ABI, so a name that it changes is out of date.
+#define SPELLING(name) #name
+#define COMPARE(member, symbol, ...)                                                       \
+  static_assert(std::is_same_v<decltype(Driver::member), Plain<decltype(&symbol)>::Type>); \
+  static_assert(std::string_view(#symbol) == SPELLING(symbol));
+CKPTFAST_CUDA_CALLS(COMPARE)
+
+static_assert(kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
+static_assert(kEventBlockingSync == CU_EVENT_BLOCKING_SYNC);
+static_assert(kEventDisableTiming == CU_EVENT_DISABLE_TIMING);
+static_assert(kHostRegisterPortable == CU_MEMHOSTREGISTER_PORTABLE);
+static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
+
+}  // namespace

@@ -1,0 +1,57 @@
+#include "pipeline/governor.h"
+
+#include "check.h"
+
+namespace ckptfast {
+namespace {
+
+constexpr size_t kJob = 4 << 20;
+
+// Simulates jobs at the given speeds, in GB/s, and counts those that are compressed.
+class Simulation {
+ public:
+  explicit Simulation(size_t cores, uint64_t cushion = 0) : governor_(cores, cushion) {}
+
+  int Run(int jobs, double codec, double sink, bool floats = true) {
+    int compressed = 0;
+    for (int job = 0; job < jobs; ++job) {
+      size_t size = kJob;
+      if (governor_.ShouldCompress(floats)) {
+        ++compressed;
+        size = kJob * 2 / 3;
+        governor_.Encoded(floats, kJob, size, kJob / (codec * 1e9));
+      }
+      governor_.WriteBegan(now_);
+      now_ += std::chrono::nanoseconds(static_cast<int64_t>(static_cast<double>(size) / sink));
+      governor_.WriteEnded(now_, size, 0);
+    }
+    return compressed;
+  }
+
+ private:
+  Governor governor_;
+  Governor::Clock::time_point now_;
+};
+
+TEST(CompressesForASlowSink) { CHECK(Simulation(2).Run(500, 4, 0.8) == 500); }
+
+TEST(BacksOffForASinkFasterThanTheCodec) { CHECK(Simulation(2).Run(500, 4, 26) < 30); }
+
+TEST(CompressesForTheSameSinkGivenEnoughCores) { CHECK(Simulation(16).Run(500, 4, 26) == 500); }
+
+TEST(IsNotFooledByACache) { CHECK(Simulation(1, 100 * kJob).Run(100, 4, 26) == 100); }
+
+TEST(ResumesWhenTheSinkSlowsDown) {
+  Simulation simulation(2);
+  simulation.Run(500, 4, 26);
+  CHECK(simulation.Run(500, 4, 0.8) > 490);
+}
+
+TEST(JudgesFloatsApartFromOtherData) {
+  Simulation simulation(2);
+  CHECK(simulation.Run(500, 0.3, 2, false) < 30);
+  CHECK(simulation.Run(500, 4, 2, true) == 500);
+}
+
+}  // namespace
+}  // namespace ckptfast

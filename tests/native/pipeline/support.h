@@ -1,0 +1,115 @@
+// Saves and loads in memory, for the tests of the pipeline.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "check.h"
+#include "pipeline/reader.h"
+#include "pipeline/writer.h"
+
+namespace ckptfast::test {
+
+using Buffer = std::vector<std::byte>;
+
+inline constexpr Budget kBudget{2, 3, 2 * kChunkSize};
+
+// Like bfloat16 weights: random mantissas under a few exponents.
+inline Buffer Weights(size_t size, unsigned seed) {
+  std::minstd_rand random(seed + 1);
+  Buffer bytes(size);
+  for (size_t i = 0; i < size; ++i) {
+    bytes[i] = static_cast<std::byte>(i % 2 == 0 ? random() >> 8 : 0x3c + (random() >> 8) % 2);
+  }
+  return bytes;
+}
+
+inline uint64_t AddressOf(const Buffer& buffer) {
+  return reinterpret_cast<uint64_t>(buffer.data());
+}
+
+inline Region RegionOf(const Buffer& buffer, bool store = true) {
+  return {AddressOf(buffer), buffer.size(), kHost, Element::kBFloat16, store};
+}
+
+class FunctionSink final : public SequentialSink {
+ public:
+  explicit FunctionSink(std::function<void(Bytes)> write) : write_(std::move(write)) {}
+
+ private:
+  void Write(Bytes bytes) override { write_(bytes); }
+  std::function<void(Bytes)> write_;
+};
+
+class MemorySource final : public Source {
+ public:
+  explicit MemorySource(Bytes bytes) : bytes_(bytes) {}
+
+  Bytes Read(uint64_t offset, size_t size, MutableBytes /*buffer*/) override {
+    const Bytes rest = bytes_.subspan(std::min<size_t>(offset, bytes_.size()));
+    return rest.first(std::min(size, rest.size()));
+  }
+
+ private:
+  Bytes bytes_;
+};
+
+inline void Finish(Crew& crew) { CHECK(crew.Wait(Seconds(120))); }
+
+struct Saved {
+  Buffer bytes;
+  std::vector<ChunkRow> rows;
+};
+
+inline Saved Save(const std::vector<Region>& regions, Compression compression = Compression::kFast,
+                  const CallerStreams& callers = {}) {
+  Saved saved;
+  const auto append = [&](Bytes bytes) {
+    saved.bytes.insert(saved.bytes.end(), bytes.begin(), bytes.end());
+  };
+  Writer writer(std::make_unique<FunctionSink>(append), compression, kBudget);
+  writer.Submit(regions, callers);
+  Finish(writer.crew());
+  saved.rows.assign(writer.rows().begin(), writer.rows().end());
+  return saved;
+}
+
+inline std::vector<Damage> Load(std::unique_ptr<Source> source, std::span<const ChunkRow> rows,
+                                const std::vector<Target>& targets,
+                                const CallerStreams& callers = {}) {
+  Reader reader(kBudget, kBlockSize);
+  std::vector<FileReads> files;
+  files.push_back({std::move(source), rows, targets});
+  reader.Submit(std::move(files), callers);
+  Finish(reader.crew());
+  return {reader.damage().begin(), reader.damage().end()};
+}
+
+inline std::vector<Damage> Load(const Saved& saved, const std::vector<Target>& targets,
+                                const CallerStreams& callers = {}) {
+  return Load(std::make_unique<MemorySource>(saved.bytes), saved.rows, targets, callers);
+}
+
+inline Buffer LoadBytes(const Saved& saved, size_t size, uint64_t row = 0, uint32_t skip = 0) {
+  Buffer out(size);
+  CHECK(Load(saved, {{AddressOf(out), size, row, skip, kHost}}).empty());
+  return out;
+}
+
+// The message of the exception that `call` throws, or an empty string.
+template <typename Error>
+std::string MessageOf(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+}  // namespace ckptfast::test

@@ -1,0 +1,122 @@
+#include <atomic>
+#include <future>
+#include <stdexcept>
+
+#include "pipeline/snapshot.h"
+#include "pipeline/support.h"
+
+namespace ckptfast::test {
+namespace {
+
+constexpr size_t kSize = 5 * kChunkSize + 2;
+
+TEST(RegionsOfAnySizeRoundTripUnderEachCompression) {
+  std::vector<Buffer> data;
+  for (const size_t size :
+       {size_t{2}, kChunkSize, size_t{0}, kSize, kChunkSize - 2, size_t{4096}}) {
+    data.push_back(Weights(size, size));
+  }
+  std::vector<Region> regions;
+  for (const Buffer& buffer : data) regions.push_back(RegionOf(buffer));
+  for (const Compression compression :
+       {Compression::kAuto, Compression::kNone, Compression::kFast, Compression::kMax}) {
+    const Saved saved = Save(regions, compression);
+    size_t row = 0;
+    size_t raw_size = 0;
+    for (const Buffer& buffer : data) {
+      CHECK(LoadBytes(saved, buffer.size(), row) == buffer);
+      row += RoundUp(buffer.size(), kChunkSize) / kChunkSize;
+      raw_size += buffer.size();
+    }
+    CHECK(row == saved.rows.size());
+    CHECK(compression == Compression::kNone ? saved.bytes.size() == raw_size
+                                            : saved.bytes.size() < raw_size);
+  }
+}
+
+TEST(ARangeThatCutsChunksIsDelivered) {
+  const Buffer data = Weights(kSize, 1);
+  const auto from = data.begin() + kChunkSize + 999;
+  CHECK(LoadBytes(Save({RegionOf(data)}), 2 * kChunkSize, 1, 999) ==
+        Buffer(from, from + 2 * kChunkSize));
+}
+
+TEST(ARegionCanBeHashedWithoutBeingWritten) {
+  const Buffer data = Weights(kChunkSize, 1);
+  const Saved saved = Save({RegionOf(data, false), RegionOf(data)}, Compression::kNone);
+  CHECK(saved.bytes == data);
+  CHECK(saved.rows[0].stored_size == 0 && saved.rows[0].raw_hash == saved.rows[1].raw_hash);
+}
+
+TEST(DamageIsLocatedAndSparesOtherTargets) {
+  const Buffer data = Weights(kChunkSize, 1);
+  Saved saved = Save({RegionOf(data), RegionOf(data)});
+  saved.bytes[saved.rows[1].offset + 5] ^= std::byte{1};
+  const Buffer out(kChunkSize);
+  const auto damage =
+      Load(saved, {{AddressOf(out), kChunkSize, 0, 0, kHost}, {0, kChunkSize, 1, 0, kHost}});
+  CHECK(damage.size() == 1 && damage[0].target == 1 && damage[0].offset == saved.rows[1].offset);
+  CHECK(out == data);
+}
+
+TEST(ASourceThatEndsEarlyIsDamage) {
+  Saved saved = Save({RegionOf(Weights(1000, 1))});
+  saved.bytes.pop_back();
+  CHECK(Load(saved, {{0, 1000, 0, 0, kHost}}).size() == 1);
+}
+
+TEST(ATargetBeyondItsRowsIsRefused) {
+  const Saved saved = Save({RegionOf(Weights(1000, 1))});
+  for (const Target& target : {Target{0, 1001, 0, 0, kHost}, Target{0, 1, 1, 0, kHost},
+                               Target{0, 1, 0, 1000, kHost}, Target{0, 1, 0, ~0U, kHost}}) {
+    CHECK(!MessageOf<std::invalid_argument>([&] { Load(saved, {target}); }).empty());
+  }
+}
+
+TEST(ASinksFailureIsRaised) {
+  const Buffer data = Weights(kSize, 1);
+  const Region region = RegionOf(data);
+  Writer writer(std::make_unique<FunctionSink>([](Bytes) { throw std::runtime_error("full"); }),
+                Compression::kNone, kBudget);
+  writer.Submit({&region, 1}, {});
+  CHECK(MessageOf<std::runtime_error>([&] { Finish(writer.crew()); }) == "full");
+  CHECK(writer.crew().Stop(Seconds(60)));
+}
+
+TEST(AStuckSinkHoldsUpNeitherWaitingNorCancelling) {
+  const Buffer data = Weights(kChunkSize, 1);
+  const std::vector<Region> regions(100, RegionOf(data));
+  std::promise<void> entered;
+  std::promise<void> release;
+  std::atomic<size_t> writes = 0;
+  Writer writer(std::make_unique<FunctionSink>([&](Bytes) {
+                  if (writes++ > 0) return;
+                  entered.set_value();
+                  release.get_future().wait();
+                }),
+                Compression::kNone, kBudget);
+  writer.Submit(regions, {});
+  entered.get_future().wait();
+  const bool ended = writer.crew().Wait(Seconds(0)) || writer.crew().Stop(Seconds(0));
+  release.set_value();
+  CHECK(!ended && writer.crew().Stop(Seconds(60)));
+  CHECK(writes <= kBudget.workers);
+}
+
+TEST(ASnapshotCopiesEachRegionToItsPlaceAndNoFurther) {
+  const Buffer large = Weights(20 * kChunkSize + 3, 1);
+  const Buffer small = Weights(5, 2);
+  const std::vector<Region> regions{RegionOf(small), RegionOf(large)};
+  Slab arena(large.size() + 64);
+  Snapshot snapshot(arena, 3);
+  CHECK(!MessageOf<std::invalid_argument>([&] {
+           snapshot.Submit(regions, std::vector<uint64_t>{0, 65}, {});
+         }).empty());
+  snapshot.Submit(regions, std::vector<uint64_t>{1, 64}, {});
+  Finish(snapshot.crew());
+  CHECK(std::ranges::equal(arena.bytes().subspan(1, 5), small) && arena.bytes()[6] == std::byte{0});
+  CHECK(std::ranges::equal(arena.bytes().subspan(64), large));
+}
+
+}  // namespace
+}  // namespace ckptfast::test
