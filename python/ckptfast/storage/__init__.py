@@ -27,7 +27,7 @@ def locate(
     timeout: float | None = 600.0,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Location:
-    """The place that ``path`` names now, whatever the working directory becomes. Does no I/O."""
+    """The place that ``path`` names now, whatever the working directory becomes."""
     if isinstance(path, Location):
         return path
     if not isinstance(path, str | bytes | os.PathLike):

@@ -14,6 +14,12 @@ from typing import Literal
 from ckptfast.errors import StorageError
 
 
+def byte_view(buffer: bytes | memoryview) -> memoryview:
+    """A flat view. Use it in a ``with``, or a traceback could keep the caller's memory exported."""
+    with memoryview(buffer) as view:
+        return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
 class ReplacedError(StorageError):
     """What was being read has been replaced. The reader opens the checkpoint again."""
 

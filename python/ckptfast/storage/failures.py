@@ -9,7 +9,12 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ckptfast import deadline
-from ckptfast.errors import CheckpointError, CheckpointNotFoundError, StorageError
+from ckptfast.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CommitUnknownError,
+    StorageError,
+)
 
 T = TypeVar("T")
 
@@ -31,11 +36,13 @@ _REMEDIES = {
 }
 
 
-def storage_error(error: OSError, action: str, name: object) -> StorageError:
+def storage_error(
+    error: OSError, action: str, name: object, remedy: str | None = None
+) -> StorageError:
     """``error``, met while trying to ``action`` (a verb) the file called ``name``."""
     code = error.errno or errno.EIO
     cause = error.strerror or str(error) or os.strerror(code)
-    remedy = _REMEDIES.get(code, "Check the storage, then try again.")
+    remedy = remedy or _REMEDIES.get(code, "Check the storage, then try again.")
     return StorageError(code, f"Cannot {action} {name}: {cause}. {remedy}")
 
 
@@ -56,6 +63,17 @@ def is_a_folder(name: object) -> StorageError:
         errno.EISDIR,
         f"{name} is a folder, and a file cannot take its place. "
         "Name a file inside it, or remove it first.",
+    )
+
+
+def already_ended(name: object) -> StorageError:
+    return StorageError(errno.EBADF, f"The save of {name} has already ended.")
+
+
+def commit_unknown(name: object, cause: Exception) -> CommitUnknownError:
+    return CommitUnknownError(
+        f"{name} holds the old checkpoint or the new one, whole, but the storage failed before "
+        f"confirming which. Save again. The cause: {getattr(cause, 'strerror', None) or cause}"
     )
 
 

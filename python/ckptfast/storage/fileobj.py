@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from ckptfast import deadline
 from ckptfast.errors import StorageError
-from ckptfast.storage.base import ReadHandle, WriteHandle
+from ckptfast.storage.base import ReadHandle, WriteHandle, byte_view
 from ckptfast.storage.failures import clean_up, guarded, timed_out
 from ckptfast.storage.local import LocalReader
 from ckptfast.storage.redaction import without_credentials
@@ -68,13 +68,12 @@ class _Stream:
                 f"Cannot {action} {self.name}: it is open in text mode, and a checkpoint is "
                 f"binary. Open it with mode {mode}, or use io.BytesIO."
             )
-        able = getattr(file, "writable" if action == "write" else "readable", None)
-        # A subclass of IOBase that defines only read() or write() inherits a "no".
-        declines = able is not None and type(file).__module__ in ("_io", "gzip", "tempfile")
+        # Only real files are asked: a subclass of IOBase that just defines read() inherits a "no".
+        real = isinstance(getattr(file, "raw", file), io.FileIO)
         if (
             getattr(file, "closed", False) is True
             or not hasattr(file, action)
-            or (declines and able is not None and not able())
+            or (real and not (file.writable() if action == "write" else file.readable()))
         ):
             raise StorageError(
                 errno.EBADF,
@@ -158,8 +157,8 @@ class _Reader(ReadHandle):
         self._closed = False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        view, done = buffer.cast("B") if buffer.nbytes else buffer, 0
-        with self._position:
+        done = 0
+        with self._position, byte_view(buffer) as view:
             if self._closed:
                 raise StorageError(errno.EBADF, f"Cannot read {self.name}: an earlier read failed.")
             self._closed = True  # stays so if a call is left running, and may yet move the file
@@ -171,7 +170,7 @@ class _Reader(ReadHandle):
                 view[done : done + len(data)] = data
                 done += len(data)
             self._closed = False
-        if done < view.nbytes:
+        if done < buffer.nbytes:
             raise StorageError(
                 errno.EIO, f"Cannot read {self.name}: it ends at byte {offset + done}."
             )

@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 from ckptfast.errors import StorageError
 from ckptfast.storage import lease, local_writer, temporaries
-from ckptfast.storage.base import Location, ReadHandle, ReplacedError, WriteHandle
+from ckptfast.storage.base import Location, ReadHandle, ReplacedError, WriteHandle, byte_view
 from ckptfast.storage.failures import clean_up, guarded, not_found
 from ckptfast.storage.mounts import mount_of
 from ckptfast.storage.posix import Descriptor, ensure_folder, sync_folder
@@ -174,12 +174,13 @@ class LocalReader(ReadHandle):
         self.size = status.st_size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        view, done = buffer.cast("B") if buffer.nbytes else buffer, 0
-        while done < view.nbytes:
-            # Into a buffer of the worker's own, which it may still fill after a timeout.
-            data = self._read_some(offset + done, min(view.nbytes - done, _READ_STEP))
-            view[done : done + len(data)] = data
-            done += len(data)
+        done = 0
+        with byte_view(buffer) as view:
+            while done < view.nbytes:
+                # Into a buffer of the worker's own, which it may still fill after a timeout.
+                data = self._read_some(offset + done, min(view.nbytes - done, _READ_STEP))
+                view[done : done + len(data)] = data
+                done += len(data)
 
     def _read_some(self, offset: int, size: int) -> bytes:
         fd = -1 if self.fd is None else self.fd

@@ -12,10 +12,10 @@ import weakref
 from contextlib import suppress
 
 from ckptfast import deadline
-from ckptfast.errors import CheckpointWarning, CommitUnknownError, StorageError
+from ckptfast.errors import CheckpointWarning, StorageError
 from ckptfast.storage import temporaries
 from ckptfast.storage.base import WriteHandle
-from ckptfast.storage.failures import clean_up, guarded, is_a_folder
+from ckptfast.storage.failures import already_ended, clean_up, commit_unknown, guarded, is_a_folder
 from ckptfast.storage.posix import UNSUPPORTED, Descriptor, ensure_folder, sync_folder
 
 # Dropping the last reference to a file frees its blocks, which from this size takes long enough
@@ -107,10 +107,7 @@ class LocalWriter(WriteHandle):
                 uncertain = self._renaming
             clean_up(self._temporary.unlink, self._timeout)  # a rename yet to happen now fails
             if uncertain and isinstance(error, Exception):
-                raise CommitUnknownError(
-                    f"{self.name} holds the old checkpoint or the new one, whole, but the storage "
-                    f"failed before confirming which. Save again. The cause: {error}"
-                ) from error
+                raise commit_unknown(self.name, error) from error
             raise
 
     def abort(self) -> None:
@@ -125,7 +122,7 @@ class LocalWriter(WriteHandle):
 
     def _check_open(self) -> None:
         if self._committing or self._abandoned or os.getpid() != self._pid:
-            raise StorageError(errno.EBADF, f"The save of {self.name} has already ended.")
+            raise already_ended(self.name)
 
     def _discard(self) -> None:
         self._temporary.unlink()

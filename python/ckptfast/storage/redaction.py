@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 # Up to the last '@' before the host: secret keys may hold '/', and are not always escaped.
-_USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/\s@:]*:(?!\d+/)[^\s@]*@(?:[^/\s]*@)?|[^/\s]*@)")
+_USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/\s@:]*:(?!\d+/|:)[^\s@]*@(?:[^/\s]*@)?|[^/\s]*@)")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]+=[^\s'\"]*")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|credential|auth|sas|connection_string", re.I)
 _SHORTEST_SECRET = 4
@@ -34,3 +34,11 @@ def secrets_in(options: object, *, secret: bool = False) -> Iterator[str]:
             yield from secrets_in(value, secret=secret)
     elif secret and isinstance(options, str):
         yield options
+
+
+def secrets_in_url(url: str) -> Iterator[str]:
+    """The password and the query values of ``url``, which an error may quote on their own."""
+    for match in _USER_AND_PASSWORD.finditer(url):
+        yield match[0].rstrip("@").rpartition(":")[2]
+    for pair in url.partition("?")[2].split("&"):
+        yield pair.partition("=")[2]

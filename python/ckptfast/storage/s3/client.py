@@ -1,0 +1,259 @@
+"""Requests to one S3 endpoint, retried with back-off until they stop making progress."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import logging
+import os
+import random
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import s3fs
+from fsspec.config import apply_config
+
+from ckptfast import deadline
+from ckptfast.errors import CheckpointError, StorageError
+from ckptfast.storage.redaction import scrub, secrets_in
+from ckptfast.storage.s3 import loop
+from ckptfast.storage.s3.faults import Fault, diagnose
+
+T = TypeVar("T")
+
+FIRST_PAUSE = 0.05
+LONGEST_PAUSE = 10.0
+_STALLED_SECONDS = 60.0  # a connection this silent is dropped, and the request made again
+# An endpoint that has never answered is more likely mistyped than down.
+_FIRST_CONTACT_TRIES = 4
+_QUIET_RETRIES = 3
+_CONNECTIONS = 64
+_CACHED_CLIENTS = 8
+
+_log = logging.getLogger("ckptfast")
+_jitter = random.SystemRandom()  # leaves the training run's generator alone
+_clients: dict[str, Client] = {}
+_clients_guard = threading.Lock()
+
+
+class RequestError(StorageError):
+    fault: Fault
+
+
+class Pulse:
+    """When a request last moved a byte, and when it last got further than ever before."""
+
+    def __init__(self) -> None:
+        self.moved = self.advanced = time.monotonic()
+        self._furthest = 0
+
+    def reach(self, position: int) -> None:
+        self.moved = time.monotonic()
+        if position > self._furthest:
+            self._furthest, self.advanced = position, self.moved
+
+
+def client_for(options: Mapping[str, Any]) -> Client:
+    """The client for these options and this environment. Making one takes a tenth of a second."""
+    settings = apply_config(s3fs.S3FileSystem, dict(options))
+    environment = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    key = repr((sorted(settings.items()), sorted(environment.items())))
+    loop.running()  # now, because it cannot be started while the interpreter exits
+    with _clients_guard:
+        client = _clients.pop(key, None) or Client(settings, environment)
+        _clients[key] = client
+        oldest = _clients.pop(next(iter(_clients))) if len(_clients) > _CACHED_CLIENTS else None
+    del oldest  # closes it if no location uses it, which must not happen under the lock
+    return client
+
+
+def _reset_in_child() -> None:
+    global _clients_guard
+    _clients_guard = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
+
+
+class Client:
+    """Its coroutines run on the loop."""
+
+    def __init__(self, settings: dict[str, Any], environment: Mapping[str, str]) -> None:
+        self._settings = settings
+        self._secrets = [*secrets_in(settings), *secrets_in(environment)]
+        self._filesystem: Any = None
+        self._connected: list[Any] = []
+        self._pid = 0
+        self.answered = False
+
+    @property
+    def conditional_reads(self) -> bool:
+        return not self._settings.get("local_expiry_check")
+
+    def scrub(self, text: str) -> str:
+        return scrub(text, self._secrets)
+
+    async def connect(self, bucket: str) -> Any:
+        """The aiobotocore client for ``bucket``."""
+        if self._pid != os.getpid():
+            if self._pid:
+                loop.keep_from_parent(self._filesystem)
+            loop.mute_request_logs()
+            self._filesystem, self._connected, self._pid = self._configure(), [], os.getpid()
+            weakref.finalize(self, _disconnect, self._connected, self._pid)
+        await self._filesystem.set_session()
+        s3 = await self._filesystem.get_s3(bucket)
+        if s3 not in self._connected:
+            self._connected.append(s3)
+            loop.mute_request_logs()
+        return s3
+
+    async def call(self, operation: str, **parameters: Any) -> dict[str, Any]:
+        """One attempt, with whichever of the user's ``s3_additional_kwargs`` apply to it."""
+        s3 = await self.connect(parameters["Bucket"])
+        model = s3.meta.service_model.operation_model(s3.meta.method_to_api_mapping[operation])
+        extras = {**self._filesystem.s3_additional_kwargs, **self._filesystem.req_kw}
+        extras = {
+            name: value
+            for name, value in extras.items()
+            if name in model.input_shape.members and not name.startswith("Checksum")
+        }
+        if "Metadata" in parameters:
+            parameters["Metadata"] = {**extras.get("Metadata", {}), **parameters["Metadata"]}
+        answer: dict[str, Any] = await getattr(s3, operation)(**{**extras, **parameters})
+        return answer
+
+    def _configure(self) -> Any:
+        config = {
+            "max_pool_connections": _CONNECTIONS,
+            "connect_timeout": 10,
+            "read_timeout": _STALLED_SECONDS,
+            "response_checksum_validation": "when_required",  # every chunk has its own
+            **(self._settings.get("config_kwargs") or {}),
+            # A retry that we did not see could hide that a commit took effect.
+            "retries": {"total_max_attempts": 1, "mode": "standard"},
+        }
+        # Uploads carry a signed CRC32 instead, which costs a fraction of SHA-256.
+        config["s3"] = {"payload_signing_enabled": False, **(config.get("s3") or {})}
+        forced = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
+        return s3fs.S3FileSystem(**{**self._settings, **forced, "loop": None})
+
+
+def _disconnect(connected: list[Any], pid: int) -> None:
+    async def close() -> None:
+        for s3 in connected:
+            await s3.close()
+
+    if pid == os.getpid() and connected:
+        with suppress(Exception):
+            wait([loop.submit(close())], 1.0)
+
+
+class Requests:
+    """Requests about one key, whose errors say what could not be done to it."""
+
+    def __init__(
+        self, client: Client, bucket: str, key: str, action: str, timeout: float | None
+    ) -> None:
+        self.client, self.bucket, self.key = client, bucket, key
+        self.action, self.timeout = action, timeout
+        self.name = f"s3://{bucket}/{key}".rstrip("/")
+
+    def limited_to(self, seconds: float) -> Requests:
+        timeout = min(deadline.bounded(self.timeout), seconds)
+        return Requests(self.client, self.bucket, self.key, self.action, timeout)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return loop.run(work, self.action, self.name, self.timeout)
+
+    async def once(self, operation: str, **parameters: Any) -> dict[str, Any]:
+        if not operation.startswith("list_objects"):
+            parameters.setdefault("Key", self.key)
+        return await self.client.call(operation, Bucket=self.bucket, **parameters)
+
+    async def call(self, operation: str, **parameters: Any) -> dict[str, Any]:
+        return await self.retry(lambda _: self.once(operation, **parameters))
+
+    async def retry(
+        self,
+        attempt: Callable[[Pulse], Coroutine[Any, Any, T]],
+        recover: Callable[[Fault], Awaitable[T | None]] | None = None,
+    ) -> T:
+        """Repeat ``attempt`` while its faults are transient and the timeout has not passed.
+
+        ``recover`` sees each fault first, and may end the matter by returning a result.
+        """
+        with suppress(Exception):  # set-up is not the store's time; the attempt reports faults
+            patience = deadline.bounded(self.timeout) + _STALLED_SECONDS
+            if not self.client.answered:
+                await asyncio.wait_for(self.client.connect(self.bucket), patience)
+        pulse, limit = Pulse(), deadline.bounded(self.timeout)
+        tries, pause, reported = 0, FIRST_PAUSE, None
+        while True:
+            advanced = pulse.advanced
+            outcome = await _watch(attempt, pulse, limit)
+            if not isinstance(outcome, Fault):
+                self.client.answered = True
+                return outcome
+            self.client.answered |= outcome.status != 0
+            if recover is not None and (recovered := await recover(outcome)) is not None:
+                return recovered
+            # An attempt cut short by the deadline says less than the one before it.
+            reported = reported if outcome.errno == errno.ETIMEDOUT and reported else outcome
+            tries += 1
+            if not outcome.transient or (
+                not self.client.answered
+                and outcome.errno == errno.ECONNREFUSED
+                and tries >= _FIRST_CONTACT_TRIES
+            ):
+                raise self._error(outcome, outcome.errno, "")
+            if pulse.advanced > advanced:
+                pause = FIRST_PAUSE
+            rest = _jitter.uniform(pause / 2, pause)
+            if time.monotonic() + rest - pulse.advanced >= limit:
+                after = f", and there was no progress for {limit:g} s"
+                raise self._error(reported, errno.ETIMEDOUT, after)
+            level = logging.WARNING if tries > _QUIET_RETRIES else logging.DEBUG
+            cause = self.client.scrub(outcome.cause)
+            _log.log(level, "Trying again to %s %s: %s.", self.action, self.name, cause)
+            await asyncio.sleep(rest)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _error(self, fault: Fault, number: int, after: str) -> RequestError:
+        cause = self.client.scrub(fault.cause)
+        error = RequestError(
+            number, f"Cannot {self.action} {self.name}: {cause}{after}. {fault.remedy}"
+        )
+        error.fault = replace(fault, cause=cause)
+        return error
+
+
+async def _watch(
+    attempt: Callable[[Pulse], Coroutine[Any, Any, T]], pulse: Pulse, limit: float
+) -> T | Fault:
+    """One attempt, given up when it stalls."""
+    pulse.reach(0)
+    task = asyncio.ensure_future(attempt(pulse))
+    try:
+        while not task.done():
+            left = min(pulse.moved + _STALLED_SECONDS, pulse.advanced + limit) - time.monotonic()
+            if left <= 0:
+                remedy = "Check that it is reachable, or raise timeout=."
+                return Fault(
+                    errno.ETIMEDOUT, "the store is silent", remedy, transient=True, maybe_done=True
+                )
+            await asyncio.wait([task], timeout=left)
+        return task.result()
+    except CheckpointError:
+        raise
+    except Exception as error:
+        return diagnose(error)
+    finally:
+        task.cancel()
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())

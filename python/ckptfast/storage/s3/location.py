@@ -1,0 +1,157 @@
+"""Keys in a bucket, seen as files and folders. Nothing is cached."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
+from ckptfast.errors import StorageError
+from ckptfast.storage import lease
+from ckptfast.storage.base import Location, ReadHandle, WriteHandle
+from ckptfast.storage.failures import is_a_folder
+from ckptfast.storage.s3 import writer
+from ckptfast.storage.s3.client import Client, RequestError, Requests, client_for
+from ckptfast.storage.s3.reader import S3Reader
+
+_BUCKET_AND_KEY = re.compile(r"(arn:[^/]*accesspoint/[^/]+|[^/]*)/*(.*?)/*", re.DOTALL)
+_BUCKET = re.compile(r"arn:[^@]+|[\w.-]+")
+_QUERY = re.compile(r"\?\w[\w-]*=")
+
+
+def locate_s3(url: str, timeout: float | None, options: Mapping[str, Any]) -> S3Location:
+    match = _BUCKET_AND_KEY.fullmatch(url.partition("://")[2])
+    assert match is not None
+    bucket, key = match.groups()
+    if not _BUCKET.fullmatch(bucket) or _QUERY.search(key):
+        raise StorageError(
+            errno.EINVAL,
+            "Write an S3 URL as s3://bucket/key, with no query, and give credentials in the "
+            "environment or in storage_options. (This one is not shown, as it may hold some.)",
+        )
+    return S3Location(client_for(options), bucket, key, timeout)
+
+
+class S3Location(Location):
+    def __init__(self, client: Client, bucket: str, key: str, timeout: float | None) -> None:
+        self._client, self._bucket, self._key = client, bucket, key
+        self._prefix = f"{key}/" if key else ""
+        self._timeout = timeout
+
+    def __str__(self) -> str:
+        return f"s3://{self._bucket}/{self._key}".rstrip("/")
+
+    def __truediv__(self, name: str) -> S3Location:
+        return S3Location(self._client, self._bucket, self._prefix + name, self._timeout)
+
+    @property
+    def name(self) -> str:
+        return self._key.rpartition("/")[2] or self._bucket
+
+    @property
+    def parent(self) -> S3Location:
+        return S3Location(self._client, self._bucket, self._key.rpartition("/")[0], self._timeout)
+
+    @property
+    def identity(self) -> str:
+        return str(self)  # without the endpoint: ranks may reach one store by different addresses
+
+    def kind(self) -> Literal["file", "folder"] | None:
+        requests = self._requests("look at")
+
+        async def look() -> Literal["file", "folder"] | None:
+            unexplained = None
+            if self._key:
+                try:
+                    await requests.call("head_object")
+                    return "file"
+                except RequestError as error:
+                    if error.errno not in (errno.ENOENT, errno.EACCES, errno.EIO):
+                        raise
+                    # The answer to a HEAD has no body, so let the listing give the reason.
+                    unexplained = None if error.fault.status == 404 else error
+            if await self._has_children(requests) or not self._key:
+                return "folder"
+            if unexplained is not None:
+                raise unexplained
+            return None
+
+        return requests.run(look())
+
+    def children(self) -> list[str]:
+        requests = self._requests("list")
+
+        async def list_pages() -> list[str]:
+            keys: list[str] = []
+            resume: dict[str, str] = {}
+            while True:
+                page = await requests.call(
+                    "list_objects_v2", Prefix=self._prefix, Delimiter="/", **resume
+                )
+                keys += (entry["Key"] for entry in page.get("Contents", ()))
+                keys += (entry["Prefix"] for entry in page.get("CommonPrefixes", ()))
+                if not page.get("IsTruncated"):
+                    return keys
+                following = {"ContinuationToken": page.get("NextContinuationToken", "")}
+                if following in (resume, {"ContinuationToken": ""}):
+                    raise StorageError(
+                        errno.EPROTO, f"Cannot list {self}: the store does not give the next page."
+                    )
+                resume = following
+
+        keys = requests.run(list_pages())
+        return sorted({key[len(self._prefix) :].rstrip("/") for key in keys} - {""})
+
+    def open(self) -> ReadHandle:
+        if not self._key:
+            raise StorageError(errno.EISDIR, f"Cannot read {self}: it is a bucket.")
+        return S3Reader(self._requests("read"))
+
+    def create(self, expected_size: int = 0) -> WriteHandle:
+        requests = self._requests("save")
+
+        async def prepare() -> None:
+            try:
+                if not self._key or await self._has_children(requests):
+                    raise is_a_folder(self)
+            except RequestError as error:
+                if error.fault.code != "AccessDenied":  # a writer need not be allowed to list
+                    raise
+            await writer.sweep(requests)
+
+        requests.run(prepare())
+        return writer.S3Writer(requests, expected_size)
+
+    def remove(self) -> None:
+        requests = self._requests("remove")
+        try:
+            if self._key:
+                requests.run(requests.call("delete_object"))
+        except RequestError as error:
+            # Stores that keep real folders answer 409 for one that is not empty.
+            if error.fault.status not in (404, 409) or error.fault.code == "NoSuchBucket":
+                raise
+
+    def sweep(self) -> None:
+        requests = self._requests("sweep")
+
+        async def sweep() -> None:
+            await requests.retry(lambda _: self._client.connect(self._bucket))
+            await writer.sweep(requests)
+
+        requests.run(sweep())
+
+    def sync(self) -> None:
+        """A deletion is durable once the store has answered."""
+
+    def lock(self) -> AbstractContextManager[None]:
+        return lease.hold(self)
+
+    def _requests(self, action: str) -> Requests:
+        return Requests(self._client, self._bucket, self._key, action, self._timeout)
+
+    async def _has_children(self, requests: Requests) -> bool:
+        page = await requests.call("list_objects_v2", Prefix=self._prefix, MaxKeys=1)
+        return bool(page.get("Contents") or page.get("IsTruncated"))

@@ -1,0 +1,119 @@
+"""The thread that makes every S3 request, and how other threads wait for it.
+
+fsspec's own loop will not do: it stops resolving host names once the interpreter begins to exit,
+which is when a last background save is still running, and it does not survive a fork.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import logging
+import os
+import selectors
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from ckptfast import deadline
+from ckptfast.errors import StorageError
+from ckptfast.storage.failures import timed_out
+
+T = TypeVar("T")
+
+_THREAD_NAME = "ckptfast-s3"
+# Making a client holds the loop for a moment, which is not the storage's fault.
+_SHORTEST_PATIENCE = 5.0
+
+_guard = threading.Lock()
+_loop: asyncio.AbstractEventLoop | None = None
+_inherited: list[object] = []
+
+
+class _Workers(ThreadPoolExecutor):
+    """The loop's executor. Only this class is accepted there, so it is a subclass in name only."""
+
+    def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        deadline.start(run)
+        return future
+
+
+def running() -> asyncio.AbstractEventLoop:
+    """This process's loop, started on first use."""
+    global _loop
+    with _guard:
+        if _loop is None:
+            # Not epoll, whose state a forked child shares and could change.
+            loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+            loop.set_default_executor(_Workers())
+            try:
+                threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
+            except RuntimeError as error:
+                loop.close()
+                raise StorageError(
+                    errno.EAGAIN,
+                    f"Cannot start the thread that talks to S3: {error}. "
+                    "Make the first S3 call before the interpreter begins to exit.",
+                ) from error
+            _loop = loop
+        return _loop
+
+
+def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, running())
+
+
+def first_done(
+    futures: list[Future[T]], action: str, name: object, timeout: float | None
+) -> Future[T]:
+    """Wait for any of ``futures``, whose work keeps its own deadline."""
+    patience, probe = max(deadline.bounded(timeout), _SHORTEST_PATIENCE), None
+    while not (done := wait(futures, patience, FIRST_COMPLETED).done):
+        if probe is not None and not probe.done():  # the loop itself is stuck
+            raise timed_out(action, name, timeout)
+        probe = submit(asyncio.sleep(0))
+    return done.pop()
+
+
+def run(work: Coroutine[Any, Any, T], action: str, name: object, timeout: float | None) -> T:
+    """Do ``work`` on the loop. Ctrl-C cancels it."""
+    future = submit(work)
+    try:
+        return first_done([future], action, name, timeout).result()
+    finally:
+        future.cancel()
+
+
+def _not_our_debugging(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.DEBUG or threading.current_thread().name != _THREAD_NAME
+
+
+def mute_request_logs() -> None:
+    """botocore logs whole requests at DEBUG, session token included. Drop those that are ours."""
+    for name, logger in list(logging.Logger.manager.loggerDict.items()):
+        if name.startswith(("botocore", "aiobotocore")) and isinstance(logger, logging.Logger):
+            logger.addFilter(_not_our_debugging)
+
+
+def keep_from_parent(value: object) -> None:
+    """Never finalise ``value``, a forked child's copy of the parent's connections."""
+    _inherited.append(value)
+
+
+def _reset_in_child() -> None:
+    global _guard, _loop
+    keep_from_parent(_loop)
+    _guard, _loop = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -1,0 +1,153 @@
+"""Range reads of one version of one object."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import threading
+from typing import Any
+
+from ckptfast.errors import StorageError
+from ckptfast.storage.base import ReadHandle, ReplacedError, byte_view
+from ckptfast.storage.failures import not_found
+from ckptfast.storage.s3.client import Pulse, RequestError, Requests
+
+# Opening fetches the end of the object, which is where a checkpoint's index is.
+_TAIL = 32 << 10
+_LARGEST_RANGE = 16 << 20
+_RANGES_AT_ONCE = 8
+
+
+class _Destination:
+    """The caller's buffer, which the loop stops touching the moment the caller leaves."""
+
+    def __init__(self, view: memoryview, offset: int) -> None:
+        self._view: memoryview | None = view
+        self._offset = offset
+        self._guard = threading.Lock()
+
+    def put(self, position: int, data: bytes) -> None:
+        with self._guard:
+            if self._view is not None:
+                start = position - self._offset
+                self._view[start : start + len(data)] = data
+
+    def withdraw(self) -> None:
+        with self._guard:
+            self._view = None
+
+
+class S3Reader(ReadHandle):
+    remote = True
+
+    def __init__(self, requests: Requests) -> None:
+        self.name = requests.name
+        self._requests = requests
+        self.size, self._etag, self._tail = requests.run(self._open())
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        end, tail_start = offset + buffer.nbytes, self.size - len(self._tail)
+        if end == offset:
+            return
+        if end > self.size:
+            raise StorageError(errno.EIO, f"Cannot read {self.name}: it ends before byte {end}.")
+        with byte_view(buffer) as view:
+            if offset >= tail_start:
+                view[:] = self._tail[offset - tail_start : end - tail_start]
+                return
+            destination = _Destination(view, offset)
+            try:
+                self._requests.run(self._fetch_all(offset, end, destination))
+            finally:
+                destination.withdraw()
+
+    def close(self) -> None:
+        """Connections belong to the client, so there is nothing to release."""
+
+    async def _open(self) -> tuple[int, str | None, bytes]:
+        async def attempt(pulse: Pulse) -> tuple[int, str | None, bytes]:
+            answer = await self._requests.once("get_object", Range=f"bytes=-{_TAIL}")
+            try:
+                if answer["ContentLength"] > _TAIL:
+                    raise self._ignores_ranges()
+                tail = await answer["Body"].read()
+            finally:
+                answer["Body"].close()
+            total = answer.get("ContentRange", "").rpartition("/")[2]
+            return int(total) if total.isdigit() else len(tail), answer.get("ETag"), tail
+
+        try:
+            try:
+                return await self._requests.retry(attempt)
+            except RequestError as error:
+                if error.fault.status != 416:  # an empty object has no last bytes
+                    raise
+            head = await self._requests.call("head_object")
+            return head["ContentLength"], head.get("ETag"), b""
+        except RequestError as error:
+            if error.fault.status != 404 or error.fault.code == "NoSuchBucket":
+                raise
+            raise not_found(self.name) from None
+
+    async def _fetch_all(self, offset: int, end: int, destination: _Destination) -> None:
+        starts = iter(range(offset, end, _LARGEST_RANGE))
+
+        async def drain() -> None:
+            for start in starts:
+                await self._fetch(start, min(start + _LARGEST_RANGE, end), destination)
+
+        count = min(_RANGES_AT_ONCE, -(-(end - offset) // _LARGEST_RANGE))
+        tasks = [asyncio.ensure_future(drain()) for _ in range(count)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _fetch(self, start: int, end: int, destination: _Destination) -> None:
+        position = start
+        pinned = self._etag is not None and self._requests.client.conditional_reads
+        condition = {"IfMatch": self._etag} if pinned else {}
+
+        async def attempt(pulse: Pulse) -> bool:
+            nonlocal position  # a dropped connection resumes where it stopped
+            wanted = f"{position}-{end - 1}"
+            answer = await self._requests.once("get_object", Range=f"bytes={wanted}", **condition)
+            body = answer["Body"]
+            try:
+                self._check(answer, wanted)
+                while position < end:
+                    data = await body.read(end - position)
+                    if not data:
+                        raise ConnectionResetError
+                    destination.put(position, data)
+                    position += len(data)
+                    pulse.reach(position - start)
+            finally:
+                body.close()
+            return True
+
+        try:
+            await self._requests.retry(attempt)
+        except RequestError as error:
+            if error.fault.status not in (404, 412, 416):
+                raise
+            raise self._replaced() from None
+
+    def _check(self, answer: dict[str, Any], wanted: str) -> None:
+        if answer.get("ETag", self._etag) != self._etag:  # not every store honours If-Match
+            raise self._replaced()
+        if "ContentRange" not in answer:
+            if wanted != f"0-{self.size - 1}":
+                raise self._ignores_ranges()
+        elif answer["ContentRange"] != f"bytes {wanted}/{self.size}":
+            raise self._replaced()
+
+    def _replaced(self) -> ReplacedError:
+        return ReplacedError(f"{self.name} was replaced or removed while being read.")
+
+    def _ignores_ranges(self) -> StorageError:
+        return StorageError(
+            errno.ENOTSUP,
+            f"Cannot read {self.name}: the store ignores range requests. Download it first.",
+        )

@@ -1,0 +1,111 @@
+"""fsspec file systems other than S3."""
+
+import errno
+import secrets
+import threading
+import traceback
+import zipfile
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from ckptfast.errors import (
+    CheckpointNotFoundError,
+    CommitUnknownError,
+    CoordinationError,
+    StorageError,
+)
+from ckptfast.storage import ReplacedError, locate
+from ckptfast.storage.owners import this_process
+from tests.support.storage import get, put
+
+
+@pytest.fixture
+def folder():
+    url = f"memory://{secrets.token_hex(4)}"
+    put(locate(f"{url}/x"), b"old")
+    yield locate(url)
+    fsspec.filesystem("memory").rm(url, recursive=True)
+
+
+def test_a_file_appears_only_at_commit(folder):
+    for end, content in [("abort", b"old"), ("commit", b"new")]:
+        writer = (folder / "x").create()
+        writer.write(memoryview(b"new"))
+        assert get(folder / "x") == b"old"
+        getattr(writer, end)()
+        assert (folder.children(), get(folder / "x")) == (["x"], content)
+
+
+def test_files_and_folders_come_and_go(folder):
+    file = folder / "run[1]" / "*"
+    put(file, b"")
+    assert locate(f"{file}/") == file
+    assert (file.kind(), file.parent.kind(), file.children()) == ("file", "folder", [])
+    with pytest.raises(StorageError, match="is a folder"):
+        file.parent.create()
+    for location in (file.parent, file, file, file.parent):
+        location.remove()
+    assert folder.children() == ["x"]
+    with pytest.raises(CheckpointNotFoundError):
+        file.open()
+
+
+def test_a_reader_notices_a_replacement_of_the_same_size(folder):
+    reader = (folder / "x").open()
+    put(folder / "x", b"new")
+    with pytest.raises(ReplacedError):
+        reader.read(0, 3)
+
+
+def test_only_dead_writers_are_swept(folder):
+    me = this_process()
+    kept = f".{'0' * 12}-{me.namespace}-{me.pid}-1.00000000.ckptfast-tmp"
+    for name in (kept, f".{me.boot}-{me.namespace}-{me.pid}-1.00000000.ckptfast-tmp"):
+        fsspec.filesystem("memory").pipe_file(str(folder / name), b"")
+    put(folder / "x", b"new")
+    assert folder.children() == [kept, "x"]
+
+
+def test_a_lock_has_one_holder(folder):
+    lock = folder / ".lock"
+    with lock.lock(), pytest.raises(CoordinationError), lock.lock():
+        pass
+    assert folder.children() == ["x"]
+
+
+def test_a_failed_publication_is_an_unknown_commit_that_shows_no_secret(folder, monkeypatch):
+    def fail(self, source, destination):
+        raise RuntimeError(f"bad token {self.storage_options['token']}")
+
+    monkeypatch.setattr(MemoryFileSystem, "cp_file", fail)
+    secret = secrets.token_hex(8)
+    with pytest.raises(CommitUnknownError, match="bad token") as caught:
+        put(locate(f"{folder}/x", storage_options={"token": secret}), b"new")
+    assert secret not in "".join(traceback.format_exception(caught.value))
+    assert folder.children() == ["x"]
+
+
+def test_a_stuck_call_times_out(folder, monkeypatch):
+    location, release = locate(str(folder), timeout=0.3), threading.Event()
+    monkeypatch.setattr(MemoryFileSystem, "ls", lambda *_, **__: release.wait())
+    with pytest.raises(StorageError) as caught:
+        location.children()
+    release.set()
+    assert caught.value.errno == errno.ETIMEDOUT
+
+
+def test_storage_with_no_atomic_replacement_is_read_but_not_written(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("x", b"old")
+    location = locate(f"zip://x::{tmp_path}/a.zip")
+    assert get(location) == b"old"
+    with pytest.raises(StorageError, match="atomically"):
+        location.create()
+
+
+def test_an_unknown_scheme_is_named_without_its_password():
+    with pytest.raises(StorageError, match=r"nonesuch://host/x.*install") as caught:
+        locate("nonesuch://me:hidden@host/x")
+    assert "hidden" not in str(caught.value)
