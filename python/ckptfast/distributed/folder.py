@@ -1,0 +1,230 @@
+"""The folder of a collective checkpoint: claiming it, committing to it, and clearing it."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TypeVar
+
+from ckptfast import deadline
+from ckptfast.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CoordinationError,
+    CorruptCheckpointError,
+    StorageError,
+    UnsupportedFormatError,
+)
+from ckptfast.format.container import MAGIC, Container, Role
+from ckptfast.format.names import ROOT_NAME, parse_shard_name, shard_name
+from ckptfast.storage.base import Location
+
+T = TypeVar("T")
+
+_log = logging.getLogger("ckptfast")
+
+_LOCK_NAME = ".save-lock"
+_NONCE = re.compile(r"\.[0-9a-f]{32}\.nonce")
+_INCIDENTAL = re.compile(
+    rf"{re.escape(_LOCK_NAME)}.*|\..*\.ckptfast-\w+|\.nfs\w+|\.fuse_hidden\w+|\.DS_Store", re.DOTALL
+)
+_VISIBLE_WITHIN = 10.0  # A network mount may cache that a name does not exist.
+_PARALLEL = 16
+
+
+def _is_part(name: str) -> bool:
+    return bool(parse_shard_name(name) or _NONCE.fullmatch(name))
+
+
+def _nonce(folder: Location, save_id: bytes) -> Location:
+    return folder / f".{save_id.hex()}.nonce"
+
+
+def publish(place: Location, data: bytes, before_commit: Callable[[], None] | None = None) -> None:
+    handle = place.create(len(data))
+    try:
+        handle.write(data)
+        if before_commit is not None:
+            before_commit()
+        handle.commit()
+    finally:
+        handle.abort()
+
+
+def read_root(folder: Location) -> Container | None:
+    """The header and summary of the folder's root, if it has one. Its file is closed again."""
+    try:
+        with closing((folder / ROOT_NAME).open()) as handle:
+            return Container(handle)
+    except CheckpointNotFoundError:
+        return None
+
+
+def committed_id(folder: Location) -> bytes | None:
+    root = read_root(folder)
+    return None if root is None else root.save_id
+
+
+def _refusal(folder: Location, code: int, cause: str) -> StorageError:
+    return StorageError(
+        code,
+        f"Cannot save to {folder}: {cause}. A collective checkpoint is a folder of its own. "
+        "Nothing was changed; use another path, or move what is there.",
+    )
+
+
+def _check_replaceable(folder: Location) -> None:
+    if folder.kind() == "file":
+        raise _refusal(folder, errno.ENOTDIR, "it is a file")
+    names = folder.children()
+    foreign = [n for n in names if not (n == ROOT_NAME or _is_part(n) or _INCIDENTAL.fullmatch(n))]
+    if ROOT_NAME in names and not foreign:
+        with suppress(CheckpointNotFoundError), closing((folder / ROOT_NAME).open()) as handle:
+            try:
+                ours = Container(handle).role == Role.ROOT
+            except (CorruptCheckpointError, UnsupportedFormatError):
+                start = handle.read(0, min(handle.size, len(MAGIC)))
+                ours = MAGIC.startswith(start) or any(map(_is_part, names))
+            foreign = [] if ours else [ROOT_NAME]
+    if foreign:
+        raise _refusal(folder, errno.ENOTEMPTY, f"it holds other files, such as {foreign[0]!r}")
+
+
+@contextmanager
+def claimed(
+    folder: Location, save_id: bytes, timeout: float, beat: Callable[[], None]
+) -> Iterator[None]:
+    """Rank 0's hold on a folder for one save. Holding it proves that earlier writers are gone."""
+    _check_replaceable(folder)
+    with ExitStack() as stack:
+        stack.callback(_quietly, folder.remove)  # Only if it is empty.
+        give_up = time.monotonic() + timeout
+        while True:
+            try:
+                stack.enter_context((folder / _LOCK_NAME).lock())
+                break
+            except CoordinationError as error:
+                if time.monotonic() > give_up:
+                    raise CoordinationError(
+                        f"Another job has been saving to {folder} for {timeout:g} s: {error}"
+                    ) from None
+            beat()
+            time.sleep(0.05)
+        _quietly(lambda: _sweep_before(folder, beat))
+        stack.callback(_quietly, _nonce(folder, save_id).remove)
+        publish(_nonce(folder, save_id), b"")
+        yield
+
+
+def _sweep_before(folder: Location, beat: Callable[[], None]) -> None:
+    try:
+        current = committed_id(folder)
+    except (CorruptCheckpointError, UnsupportedFormatError):
+        return  # Its shards may be worth salvaging, until something replaces them.
+    if stale := _parts_except(folder, current):
+        folder.sync()  # The commit that made them stale may not have been durable.
+        _for_each(lambda name: (folder / name).remove(), stale, beat)
+
+
+def _parts_except(folder: Location, save_id: bytes | None) -> list[str]:
+    kept = f"{save_id.hex()}-" if save_id else "/"
+    return [name for name in folder.children() if _is_part(name) and not name.startswith(kept)]
+
+
+def sweep_replaced(folder: Location, save_id: bytes, beat: Callable[[], None]) -> None:
+    """After a durable commit, and still under the claim, delete every other generation."""
+
+    def sweep() -> None:
+        _for_each(lambda name: (folder / name).remove(), _parts_except(folder, save_id), beat)
+
+    _quietly(sweep)
+
+
+def discard(folder: Location, save_id: bytes) -> None:
+    """Delete the shards of a save whose root will never be published."""
+
+    def sweep() -> None:
+        names = [name for name in folder.children() if name.startswith(f"{save_id.hex()}-")]
+        _for_each(lambda name: (folder / name).remove(), names, lambda: None)
+
+    _quietly(sweep)
+
+
+def _quietly(clean: Callable[[], None]) -> None:
+    try:
+        clean()
+    except CheckpointError as error:
+        _log.warning("Could not tidy a checkpoint's folder; the next save will: %s", error)
+
+
+def check_shared(folder: Location, save_id: bytes, rank: int, timeout: float) -> None:
+    """Prove that this rank sees the folder that rank 0 has claimed."""
+    give_up = time.monotonic() + min(timeout / 2, _VISIBLE_WITHIN)
+    while _nonce(folder, save_id).kind() is None:
+        if time.monotonic() > give_up:
+            raise CoordinationError(
+                f"rank {rank} cannot see a file that rank 0 has just put in {folder}, so they do "
+                "not share that storage. Save to a shared file system or an object store."
+            )
+        time.sleep(0.05)
+
+
+def check_shards(
+    folder: Location, save_id: bytes, sizes: Sequence[int], beat: Callable[[], None]
+) -> None:
+    """Prove that every shard is there, with the size that its rank reported."""
+
+    def check(rank: int) -> None:
+        place = folder / shard_name(save_id, rank)
+        try:
+            with closing(place.open()) as handle:
+                found = None if handle.size == sizes[rank] else f"has {handle.size} bytes"
+        except CheckpointNotFoundError:
+            found = "is missing"
+        if found:
+            raise StorageError(
+                errno.EIO,
+                f"Rank {rank} wrote {sizes[rank]} bytes to {place}, but on rank 0 it {found}. "
+                "Nothing was committed. Check that nothing else writes to or cleans this folder.",
+            )
+
+    _for_each(check, range(len(sizes)), beat)
+
+
+def _for_each(call: Callable[[T], None], items: Sequence[T], beat: Callable[[], None]) -> None:
+    """Make slow storage calls several at a time. Each has its own deadline."""
+
+    def call_all(some: Iterable[T]) -> None:
+        for item in some:
+            call(item)
+
+    step = 8 * _PARALLEL
+    for batch in (items[start : start + step] for start in range(0, len(items), step)):
+        tasks = [
+            deadline.start(lambda some=batch[lane::_PARALLEL]: call_all(some))  # type: ignore[misc]
+            for lane in range(min(_PARALLEL, len(batch)))
+        ]
+        for task in tasks:
+            task.wait(None)
+        for task in tasks:
+            task.result(None)
+        beat()
+
+
+def remove_checkpoint(location: Location) -> None:
+    """Delete a file, or a collective checkpoint: its root first, durably, and only its own files."""
+    if location.kind() != "folder":
+        location.remove()
+        return
+    names = location.children()
+    if ROOT_NAME in names:
+        (location / ROOT_NAME).remove()
+        location.sync()
+    ours = [name for name in names if _is_part(name) or name.startswith(_LOCK_NAME)]
+    _for_each(lambda name: (location / name).remove(), ours, lambda: None)
+    location.sweep()
+    location.remove()

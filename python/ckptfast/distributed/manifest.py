@@ -1,0 +1,236 @@
+"""The sections that roots and shards add to the container. docs/format-sharded.md has the bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from ckptfast.distributed.layout import Layout, Portion
+from ckptfast.distributed.planner import Plan
+from ckptfast.distributed.runs import Runs, to_runs
+from ckptfast.format import limits
+from ckptfast.format.container import Container, encode_json
+from ckptfast.format.nodes import RANKED, Node
+from ckptfast.format.schema import MalformedError, TensorEntry, parse_entries
+from ckptfast.tree import merge, walk
+
+SHARD = np.dtype([("size", "<u8"), ("digest", "V16")])
+SLOT = np.dtype(
+    [("before", "<u8"), ("total", "<u8"), ("layout", "<u4"), ("tensor", "<i4"), ("apart", "u1")]
+)
+EXTENT = np.dtype([("origin", "<u8"), ("tensor", "<u4"), ("first", "<u4"), ("chunks", "<u4")])
+_SLOT_NUMBER = np.dtype("<i4")
+
+
+class Stored(NamedTuple):
+    """Consecutive chunks of one box, as a shard's ``extents`` section lists them."""
+
+    origin: int
+    tensor: int
+    first: int
+    chunks: int
+
+
+class Report(NamedTuple):
+    """What a rank tells rank 0 once its shard is durable."""
+
+    size: int
+    digest: str
+    raw_bytes: int
+    finite: bool
+    outline: str
+    """The digest under which the outline of its tree has been posted."""
+
+
+def shard_sections(
+    tree: Node, entries: list[TensorEntry], slots: Sequence[int], stored: list[Stored]
+) -> dict[str, bytes]:
+    return {
+        "tree": encode_json(tree),
+        "tensors": encode_json(entries),
+        "slots": np.array(slots, _SLOT_NUMBER).tobytes(),
+        "extents": np.array([*map(tuple, stored)], EXTENT).tobytes(),
+    }
+
+
+def root_sections(
+    plan: Plan, diverged: Collection[int], reports: Sequence[Report], outlines: Mapping[str, Node]
+) -> dict[str, bytes]:
+    """``outlines`` is by digest, and refers to tensors by slot."""
+    members: dict[str, list[int]] = {}
+    for rank, report in enumerate(reports):
+        members.setdefault(report.outline, []).append(rank)
+    ranks = list(members.values())
+    rank_sets: dict[tuple[int, ...], int] = {}
+    tree = merge.merge(
+        [outlines[digest] for digest in members],
+        lambda slot: plan.slots[slot].entry.kind == "buffer",
+        lambda sources: rank_sets.setdefault(sources, len(rank_sets)),
+    )
+    ids = {slot: number for number, slot in enumerate(sorted(walk.tensor_ids(tree)))}
+    slots = [
+        (before, total, layout, ids.get(n, -1), apart or n in diverged)
+        for n, (_, layout, (before, _, total), apart) in enumerate(plan.slots)
+    ]
+    shards = [(report.size, bytes.fromhex(report.digest)) for report in reports]
+    return {
+        "chunks": b"",
+        "shards": np.array(shards, SHARD).tobytes(),
+        "tree": encode_json(walk.renumber(tree, ids.__getitem__)),
+        "tensors": encode_json([plan.slots[slot].entry for slot in ids]),
+        "slots": np.array(slots, SLOT).tobytes(),
+        "layouts": encode_json(plan.layouts),
+        "ranks": encode_json(
+            [to_runs(sorted(r for s in sources for r in ranks[s])) for sources in rank_sets]
+        ),
+    }
+
+
+def _table(container: Container, name: str, row: np.dtype[Any], most: int) -> npt.NDArray[Any]:
+    count, rest = divmod(container.section_size(name), row.itemsize)
+    if rest or count > most:
+        raise MalformedError(f"its section {name!r} has an impossible size")
+    return np.frombuffer(container.section(name), row)
+
+
+def _list(container: Container, name: str) -> list[Any]:
+    items = container.json(name)
+    if type(items) is not list:
+        raise MalformedError(f"its section {name!r} is not a list")
+    return items
+
+
+class RootIndex:
+    """A root's tables. Its methods raise ``MalformedError``, as its constructor does."""
+
+    def __init__(self, root: Container) -> None:
+        self._root = root
+        self.world_size = root.summary.world_size
+        if root.section_size("shards") != self.world_size * SHARD.itemsize or root.chunk_count:
+            raise MalformedError("it does not list one shard for each rank")
+        self.entries = parse_entries(root.json("tensors"))
+        self._slots = _table(root, "slots", SLOT, limits.TENSORS)
+        self._layouts = _list(root, "layouts")
+        self._rank_sets = _list(root, "ranks")
+        self._parsed_layouts: dict[int, Layout] = {}
+        self._parsed_sets: dict[int, Runs] = {}
+        self._shards: npt.NDArray[Any] | None = None
+        visible = np.flatnonzero(self._slots["tensor"] != -1)
+        if (
+            not np.array_equal(self._slots["tensor"][visible], np.arange(len(self.entries)))
+            or self._slots["apart"][visible].any()
+            or (self._slots["layout"] >= len(self._layouts)).any()
+        ):
+            raise MalformedError("its slots do not match its tensor index and layouts")
+        self.slot_of_tensor: list[int] = visible.tolist()
+
+    @property
+    def slot_count(self) -> int:
+        return len(self._slots)
+
+    def shard(self, rank: int) -> tuple[int, bytes]:
+        """Its size and digest."""
+        if self._shards is None:
+            self._shards = _table(self._root, "shards", SHARD, self.world_size)
+        size, digest = self._shards[rank].item()
+        return size, digest
+
+    def tensor_of(self, slot: int) -> int | None:
+        tensor = int(self._slots["tensor"][slot])
+        return None if tensor < 0 else tensor
+
+    def portion(self, slot: int, nbytes: int) -> Portion | None:
+        """How holders divide a slot, or ``None`` if each of them stores all that it holds."""
+        before, total, _, _, apart = self._slots[slot].item()
+        if before + nbytes > total:
+            raise MalformedError("a tensor lies outside its pool")
+        return None if apart else Portion(before, nbytes, total)
+
+    def is_apart(self, slot: int) -> bool:
+        return bool(self._slots["apart"][slot])
+
+    def layout(self, slot: int) -> Layout:
+        number = int(self._slots["layout"][slot])
+        if number not in self._parsed_layouts:
+            self._parsed_layouts[number] = Layout(self._layouts[number], self.world_size)
+        return self._parsed_layouts[number]
+
+    def ranked(self, node: Node) -> tuple[Runs, merge.Address]:
+        """The ranks that have a value for a ``RANKED`` node, and where it is in their trees."""
+        match node:
+            case {"t": tag, "a": {"ranks": int(number), "at": list(at)}} if (
+                tag == RANKED and 0 <= number < len(self._rank_sets)
+            ):
+                if number not in self._parsed_sets:
+                    runs = self._rank_sets[number]
+                    self._parsed_sets[number] = Runs(runs, self.world_size, increasing=True)
+                return self._parsed_sets[number], at
+        raise MalformedError("a 'ranked' node does not say where its values are")
+
+
+class ShardIndex:
+    """A shard's tables. Its methods raise ``MalformedError``, as its constructor does."""
+
+    def __init__(self, container: Container, slot_count: int) -> None:
+        self.container = container
+        self.slots = _table(container, "slots", _SLOT_NUMBER, limits.TENSORS)
+        """By the shard's own tensor ids; -1 for a private tensor."""
+        if ((self.slots < -1) | (self.slots >= slot_count)).any():
+            raise MalformedError("it names a slot that the root lacks")
+        self._tensors = np.full(int(self.slots.max(initial=0)) + 2, -1, np.int32)
+        self._tensors[self.slots] = np.arange(len(self.slots))
+        extents = _table(container, "extents", EXTENT, container.chunk_count)
+        ends = np.cumsum(extents["chunks"], dtype=np.int64)
+        if int(ends.max(initial=0)) != container.chunk_count or not extents["chunks"].all():
+            raise MalformedError("its extents do not match its chunk table")
+        order = np.lexsort((extents["first"], extents["origin"], extents["tensor"]))
+        self._extents, self._rows = extents[order], (ends - extents["chunks"])[order]
+        self._starts = np.searchsorted(self._extents["tensor"], np.arange(len(self.slots) + 1))
+        self._entries: list[TensorEntry] | None = None
+        self._finder: merge.Finder | None = None
+
+    @property
+    def entries(self) -> list[TensorEntry]:
+        if self._entries is None:
+            entries = parse_entries(self.container.json("tensors"))
+            if len(entries) != len(self.slots):
+                raise MalformedError("its slots do not match its tensor index")
+            self._entries = entries
+        return self._entries
+
+    def node_at(self, at: merge.Address) -> Node:
+        if self._finder is None:
+            tree = self.container.json("tree")
+            walk.validate(tree, len(self.slots))
+            if merge.has_ranked(tree):
+                raise MalformedError("its tree refers to other shards")
+            self._finder = merge.Finder(tree)
+        return self._finder.find(at)
+
+    def tensors_outside(self, slots: Sequence[int]) -> list[int]:
+        tensors: list[int] = np.flatnonzero(~np.isin(self.slots, slots)).tolist()
+        return tensors
+
+    def tensor_of(self, slot: int) -> int:
+        if slot + 1 >= len(self._tensors) or self._tensors[slot] < 0:
+            raise MalformedError("it lacks a tensor that the root says it has")
+        return int(self._tensors[slot])
+
+    def rows(self, tensor: int, origin: int, chunks: range) -> Iterable[tuple[int, int, int]]:
+        """Runs of (row of the chunk table, first chunk, count) that make up these chunks of a box."""
+        start, stop = self._starts[tensor : tensor + 2].tolist()
+        if stop - start > 8:
+            start += int(np.searchsorted(self._extents["origin"][start:stop], np.uint64(origin)))
+        at = chunks.start
+        for number in range(start, stop):
+            found, _, first, count = self._extents[number].item()
+            if found == origin and first <= at < first + count:
+                taken = min(first + count, chunks.stop) - at
+                yield int(self._rows[number]) + at - first, at, taken
+                at += taken
+            if at == chunks.stop:
+                return
+        raise MalformedError("it lacks chunks that the root says it has")
