@@ -70,6 +70,10 @@ _SIGNATURES: tuple[tuple[bytes, str, str], ...] = (
 )
 
 
+class CutOffArchiveError(CorruptCheckpointError):
+    """A zip archive has lost its directory. Its first members may still be whole."""
+
+
 def identify(source: ByteSource) -> FileKind:
     """The kind of a file that ckptfast can read. For any other, raise and say what it is."""
     name, size = source.name, source.size
@@ -143,7 +147,7 @@ def _check_zip(source: ByteSource, head: bytes) -> None:
     end = source.read(start, source.size - start)
     if _ZIP_END not in end[:-18]:
         what = "a torch.save file" if from_torch else "a zip archive"
-        raise cut_off(source.name, what, source.size)
+        raise CutOffArchiveError(*cut_off(source.name, what, source.size).args)
     if from_torch:
         return
     names = [member.filename for member in list_zip(source)]

@@ -1,0 +1,203 @@
+"""Reads a pickle as inert records, and writes such records back. Nothing is imported or called."""
+
+from __future__ import annotations
+
+import _compat_pickle
+import io
+import pickle
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import IO, Any, ClassVar, NamedTuple
+
+from ckptfast.errors import CheckpointError
+from ckptfast.format.schema import MalformedError
+
+
+@dataclass(frozen=True, repr=False)
+class Global:
+    """A class or function that the pickle names."""
+
+    module: str
+    name: str
+
+    def __repr__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Call:
+    """An object that the pickle would make, with all that it would then put into it."""
+
+    maker: Global | Call
+    args: tuple[Any, ...]
+    new: bool = False
+    """Whether it is made by ``__new__`` alone."""
+    state: Any = None
+    elements: list[Any] = field(default_factory=list)
+    pairs: list[tuple[Any, Any]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return str(self.maker) if isinstance(self.maker, Global) else ""
+
+    def __repr__(self) -> str:
+        return f"{self.maker}{self.args}"
+
+    def append(self, element: Any) -> None:
+        self.elements.append(element)
+
+    def extend(self, elements: Iterable[Any]) -> None:
+        self.elements.extend(elements)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.pairs.append((key, value))
+
+
+def as_bytes(value: Any) -> bytes | None:
+    """The bytes that a record stands for. Protocol 2 has no instruction for them."""
+    match value:
+        case bytes():
+            return value
+        case Call(Global("builtins", "bytes"), ()):
+            return b""
+        case Call(Global("_codecs", "encode"), (str(text), "latin1")):
+            try:
+                return text.encode("latin1")
+            except UnicodeEncodeError:
+                raise MalformedError("a byte string of its pickle is malformed") from None
+    return None
+
+
+class _Reader(pickle._Unpickler):
+    """The standard unpickler, less every instruction that would run something.
+
+    It is the Python one, since the C one cannot be changed, and sizes its memo as a file says.
+    """
+
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    stack: list[Any]
+    read: Callable[[int], bytes]
+
+    def find_class(self, module: str, name: str) -> Global:
+        module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
+        return Global(_compat_pickle.IMPORT_MAPPING.get(module, module), name)
+
+    def _call(self, maker: Any, args: Any, new: bool = False) -> None:
+        if not isinstance(maker, Global | Call) or type(args) is not tuple:
+            raise pickle.UnpicklingError("it calls something that is not callable")
+        self.stack.append(Call(maker, args, new))
+
+    def _instantiate(self, maker: Any, args: list[Any]) -> None:
+        self._call(maker, tuple(args))
+
+    def _reduce(self) -> None:
+        args = self.stack.pop()
+        self._call(self.stack.pop(), args)
+
+    def _new(self) -> None:
+        args = self.stack.pop()
+        self._call(self.stack.pop(), args, new=True)
+
+    def _new_with_keywords(self) -> None:
+        keywords, args, cls = self.stack.pop(), self.stack.pop(), self.stack.pop()
+        self._call(Global("copyreg", "__newobj_ex__"), (cls, args, keywords))
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        if not isinstance(self.stack[-1], Call):
+            raise pickle.UnpicklingError("it sets the state of something that has none")
+        self.stack[-1].state = state
+
+    def _bytearray(self) -> None:
+        self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+    def _extension(self) -> None:
+        raise pickle.UnpicklingError("it uses the extension registry")
+
+    dispatch[pickle.REDUCE[0]] = _reduce
+    dispatch[pickle.NEWOBJ[0]] = _new
+    dispatch[pickle.NEWOBJ_EX[0]] = _new_with_keywords
+    dispatch[pickle.BUILD[0]] = _build
+    dispatch[pickle.BYTEARRAY8[0]] = _bytearray
+    dispatch.update(dict.fromkeys(pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _extension))
+
+
+class _Clamped:
+    """Keeps a damaged length from becoming an allocation."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self._size = file, size
+        self.readline = file.readline
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(size if size < self._size else self._size)
+
+
+def read_pickle(file: IO[bytes], size: int, persistent: Callable[[Any], Any] | None = None) -> Any:
+    """The next pickle of a file of ``size`` bytes: plain values, ``Call``s and ``Global``s."""
+    reader = _Reader(_Clamped(file, size), encoding="utf-8", errors="surrogateescape")
+    if persistent is not None:
+        reader.persistent_load = persistent  # type: ignore[method-assign,assignment]
+    try:
+        return reader.load()
+    except (CheckpointError, MalformedError):
+        raise
+    except (EOFError, struct.error):
+        raise MalformedError("its pickle is cut off") from None
+    except Exception as error:  # Bad opcodes surface as nearly any built-in exception.
+        raise MalformedError(f"its pickle is malformed ({type(error).__name__}: {error})") from None
+
+
+class Repickled(NamedTuple):
+    data: bytes
+    names: list[str]
+    """The globals that it refers to, in order of first use."""
+
+
+class _Writer(pickle._Pickler):
+    dispatch: ClassVar[dict[type, Any]] = dict(pickle._Pickler.dispatch)
+    names: dict[str, None]
+    write: Callable[[bytes], object]
+    save: Callable[[Any], None]
+    memoize: Callable[[Any], None]
+    get: Callable[[int], bytes]
+    memo: dict[int, tuple[int, Any]]
+
+    def _global(self, value: Global) -> None:
+        self.names[str(value)] = None
+        self.save(value.module)
+        self.save(value.name)
+        self.write(pickle.STACK_GLOBAL)
+
+    def _call(self, call: Call) -> None:
+        self.save(call.maker)
+        self.save(call.args)
+        self.write(pickle.NEWOBJ if call.new else pickle.REDUCE)
+        if id(call) in self.memo:  # Its arguments led back to it.
+            self.write(pickle.POP + self.get(self.memo[id(call)][0]))
+            return
+        self.memoize(call)
+        for element in call.elements:
+            self.save(element)
+            self.write(pickle.APPEND)
+        for key, value in call.pairs:
+            self.save(key)
+            self.save(value)
+            self.write(pickle.SETITEM)
+        if call.state is not None:
+            self.save(call.state)
+            self.write(pickle.BUILD)
+
+    dispatch[Global] = _global
+    dispatch[Call] = _call
+
+
+def write_pickle(value: Any, persistent: Callable[[Any], Any]) -> Repickled:
+    """A pickle that, if it is ever loaded, does what the records say."""
+    buffer = io.BytesIO()
+    writer = _Writer(buffer, protocol=4)
+    writer.names = {}
+    writer.persistent_id = persistent  # type: ignore[method-assign,assignment]
+    writer.dump(value)
+    return Repickled(buffer.getvalue(), list(writer.names))
