@@ -23,7 +23,7 @@ from ckptfast.format.schema import IS_PARAMETER, REQUIRES_GRAD, parse_entries
 from ckptfast.tree.build import build
 from ckptfast.tree.flatten import flatten
 from ckptfast.tree.select import prune
-from ckptfast.tree.walk import validate
+from ckptfast.tree.walk import path_keys, validate
 
 DTYPES = [
     getattr(torch, name)
@@ -220,7 +220,7 @@ def _parts(value):
             "<keys>": list(value),
             "<metadata>": getattr(value, "_metadata", None),
             "<factory>": getattr(value, "default_factory", None),
-            **{f"{at}:{key!s:.40}": item for at, (key, item) in enumerate(value.items())},
+            **dict(zip(path_keys(value), value.values(), strict=True)),
         }
     if isinstance(value, list | tuple | deque):
         return {"<maxlen>": getattr(value, "maxlen", None), **dict(enumerate(value))}

@@ -122,6 +122,8 @@ class _Builder:
         return value
 
     def _mapping(self, node: dict[str, Any], keys: list[Any], values: list[Any]) -> Any:
+        if dict in map(type, node["k"]):
+            _check_hashes(keys)
         items = dict(zip(keys, values, strict=True))
         if len(items) != len(keys):
             raise ValueError("it has the same key twice")
@@ -199,10 +201,9 @@ class _Builder:
                 raise ValueError("it has the wrong parts")
             return atom.join(*parts)
         match tag, parts, attributes:
-            case tags.SET, _, _:
-                return set(parts)
-            case tags.FROZENSET, _, _:
-                return frozenset(parts)
+            case tags.SET | tags.FROZENSET, _, _:
+                _check_hashes(parts)
+                return set(parts) if tag == tags.SET else frozenset(parts)
             case tags.NAME, [str(name)], _:
                 return registry.resolve(name)
             case tags.BYTES, [data], _:
@@ -236,6 +237,11 @@ def _attempt(make: Callable[..., Any], node: dict[str, Any], *parts: Any) -> Any
         raise _Failure(str(error), unsupported=True) from error.__cause__
     except Exception as error:
         raise _Failure(f"not a valid {node['t']} ({str(error)[:300]})") from error
+
+
+def _check_hashes(keys: list[Any]) -> None:
+    if walk.hashes_collide(keys):
+        raise ValueError("too many of its keys have the same hash")
 
 
 def _deque(node: dict[str, Any], values: list[Any]) -> deque[Any]:

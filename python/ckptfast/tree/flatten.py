@@ -96,7 +96,7 @@ class _Flattener:
 
     def node(self, value: Any, path: KeyPath, kind: Kind) -> Node:
         cls = type(value)
-        if (
+        if cls is not dict and (
             value is None
             or cls is bool
             or (cls is int and -INT_LIMIT <= value < INT_LIMIT)
@@ -162,6 +162,7 @@ class _Flattener:
             return keys, keys
         if all(map(walk.is_plain_key, keys)):
             return keys, keys
+        leaves.check_hashes(keys)
         labels = walk.path_keys(keys)
         return [
             key
@@ -218,6 +219,7 @@ class _Flattener:
         return {"t": tags.LIST if type(value) is list else tags.TUPLE, "v": items}
 
     def _set(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        leaves.check_hashes(value)
         parts = self._inline_nodes(value, path)
         # Equal sets must give equal nodes, whatever the hash seed of the process.
         parts.sort(key=None if {type(part) for part in parts} in ({int}, {str}) else json.dumps)

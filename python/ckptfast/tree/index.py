@@ -111,6 +111,8 @@ class TensorIndex:
         self.per_rank: set[int] = set()
         self._shared, self._own = _Ties(), _Ties()
         self.ties = self._shared
+        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
+        """Those that are known to be within the limits for every dtype."""
         self._devices: dict[torch.device, str] = {}
 
     @property
@@ -131,7 +133,7 @@ class TensorIndex:
         try:
             address = tensor.data_ptr()
             dtype = _DTYPE_NAMES[tensor.dtype]
-            shape = tuple(tensor.shape)
+            size = tensor.shape
         except (RuntimeError, KeyError):
             return None
         offset = tensor.storage_offset()
@@ -146,8 +148,13 @@ class TensorIndex:
                 return self._again(first, kind, flags)
             if ties.by_key.setdefault(key, number) != number:
                 return self._again(ties.by_key[key], kind, flags)
-        if not address or len(shape) > limits.DIMENSIONS or tensor.nbytes > limits.TENSOR_BYTES:
-            _check_shape(shape, dtype)
+        shape = self._shapes.get(size)
+        if shape is None:
+            shape = tuple(size)
+            if shape_fits(shape, "complex128"):
+                self._shapes[shape] = shape
+            else:
+                _check_shape(shape, dtype)
         if number >= limits.TENSORS:
             raise _too_many()
         device = "cpu" if tensor.is_cpu else self._device_name(tensor.device)

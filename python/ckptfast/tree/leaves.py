@@ -23,7 +23,7 @@ from ckptfast.tree import arrays, layouts, tags
 from ckptfast.tree.index import TensorIndex, check_dense, view_key
 from ckptfast.tree.refusal import NeedsPickle, Refusal
 from ckptfast.tree.registry import UnresolvedName, qualified_name, registration_of
-from ckptfast.tree.walk import INT_LIMIT
+from ckptfast.tree.walk import COLLISIONS, INT_LIMIT, hashes_collide
 from ckptfast.tree.wrappers import loaded_class
 
 INLINE_BYTES = 1024
@@ -39,6 +39,11 @@ def are_own_nodes(items: Collection[Any]) -> bool:
     if int in classes and not -INT_LIMIT <= min(items) <= max(items) < INT_LIMIT:
         return False
     return float not in classes or math.isfinite(sum(items))
+
+
+def check_hashes(keys: Collection[Any]) -> None:
+    if hashes_collide(keys):
+        raise Refusal(f"more than {COLLISIONS} of its keys have the same hash. Save it as a list.")
 
 
 def is_stateful(value: Any) -> bool:

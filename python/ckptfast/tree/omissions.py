@@ -60,9 +60,9 @@ def warn_of_omissions(
             )
     for path, optimizer in optimizers:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        missing = list(filter(left_out, parameters))
-        # An optimizer that is saved with no weights at all is saved alone on purpose.
-        if missing and (modules or any(map(is_stored, parameters))):
+        if not modules and not any(map(is_stored, parameters)):
+            continue  # With no weights at all, it is saved alone on purpose.
+        if missing := list(filter(left_out, parameters)):
             warn(
                 f"The optimizer {key_name(path)!r} trains {len(missing)} of {len(parameters)} "
                 "parameters that are in none of the saved modules, so their values are not saved "

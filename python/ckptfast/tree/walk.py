@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from ckptfast.tree import tags
 
 SCALARS = frozenset((type(None), bool, int, float, str))
 INT_LIMIT = 1 << 63
+COLLISIONS = 256
 SURROGATE = re.compile("[\ud800-\udfff]")
 """JSON would join two of these into one character."""
 
@@ -89,8 +91,15 @@ def _validate_keys(keys: Any, length: int, room: int) -> None:
             ):
                 raise MalformedError("a mapping of the tree has a malformed key")
         keys = labels(keys)
+    if int in map(type, keys) and not all(type(key) is str or is_plain_key(key) for key in keys):
+        raise MalformedError("a mapping of the tree has an oversized integer as a key")
     if len(set(keys)) != length:
         raise MalformedError("a mapping of the tree has the same key twice")
+
+
+def hashes_collide(keys: Collection[Any]) -> bool:
+    """Whether a dict or set of these would take quadratic time to build."""
+    return len(keys) > COLLISIONS and max(Counter(map(hash, keys)).values()) > COLLISIONS
 
 
 def labels(key_nodes: Iterable[Node]) -> list[str | int]:

@@ -1,0 +1,183 @@
+import argparse
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ckptfast import PerRank, UnsupportedTypeError
+from ckptfast.tree import walk
+from ckptfast.tree.build import build
+from ckptfast.tree.flatten import flatten
+from ckptfast.tree.optimizers import parameter_names
+from tests.support.ranks import shared_ranks
+from tests.support.values import assert_same, round_trip
+
+pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
+
+
+def stepped(groups, **options):
+    optimizer = torch.optim.AdamW(groups, **options)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = torch.rand_like(parameter)
+    optimizer.step()
+    return optimizer
+
+
+def names_in(tree, *path):
+    return [name for name, _ in walk.children(walk.find(tree, (*path, "state")))]
+
+
+def test_state_is_stored_by_name_and_loads_in_torchs_layout():
+    model = nn.Linear(2, 2)
+    optim = stepped([{"params": [model.bias], "lr": torch.tensor(0.1)}, {"params": [model.weight]}])
+    state = {"optim": optim, "model": nn.DataParallel(model).cpu()}  # The optimizer comes first.
+    flat = flatten(state)
+    assert names_in(flat.tree, "optim") == ["model/bias", "model/weight"]
+    kinds = {entry.path: entry.kind for entry in flat.entries}
+    assert kinds["optim", "state", "model/bias", "step"] == "optimizer"
+    assert kinds["optim", "param_groups", 0, "lr"] == "other"
+    assert_same(round_trip(state)["optim"], optim.state_dict())
+
+
+def test_parameters_outside_modules_keep_their_numbers():
+    model, loose = nn.Linear(2, 2, bias=False), nn.Parameter(torch.ones(1))
+    optim = stepped([model.weight, loose])
+    state = {"model": model, "loose": loose, "optim": optim}
+    assert names_in(flatten(state).tree, "optim") == ["model/weight", 1]
+    assert_same(round_trip(state)["optim"], optim.state_dict())
+    assert_same(round_trip(optim), optim.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_tied_parameter_has_one_name_even_if_listed_twice():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    optim = stepped([*model[0].parameters(), *model[1].parameters()])
+    state = {"model": model, "optim": optim}
+    expected = ["model/0.weight", "model/0.bias", "model/1.bias"]
+    assert names_in(flatten(state).tree, "optim") == expected
+    assert_same(round_trip(state)["optim"], optim.state_dict())
+
+
+def test_a_hook_that_copies_weights_does_not_lose_their_names():
+    model = nn.Linear(2, 2)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"] + 0))
+    tree = flatten({"model": model, "optim": stepped(model.parameters())}).tree
+    assert names_in(tree, "optim") == ["model/weight", "model/bias"]
+
+
+def test_live_names_are_those_that_a_save_uses():
+    class Holder:
+        def state_dict(self):
+            return {"inner": parts[0], "optim": optim}
+
+    parts = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(6))
+    optim = stepped(parts.parameters())
+    state = {
+        "holder": Holder(),
+        None: [PerRank(parts[1])],
+        "args": argparse.Namespace(net=parts[2]),
+        "a/b": parts[3],
+        "a": {"b": parts[4]},
+        "rest": (parts[0], parts[5]),
+    }
+    names = parameter_names(state)
+    expected = [names.get(id(p), at) for at, p in enumerate(parts.parameters())]
+    assert expected[:2] == ["holder/inner/weight", "None/0/weight"]
+    assert len(set(expected)) == 6
+    assert names_in(flatten(state).tree, "holder", "optim") == expected
+
+
+def test_the_groups_of_pipeline_stages_are_numbered_in_turn():
+    groups = [{"params": ["m/a", "m/b"], "lr": 1}, {"params": ["m/c"], "lr": 2}]
+    merged = flatten({"state": {"m/c": {"step": 3}, "m/a": {"step": 1}}, "param_groups": groups})
+    assert build({"t": "optimizer", "w": merged.tree}, None) == {
+        "state": {2: {"step": 3}, 0: {"step": 1}},
+        "param_groups": [{"params": [0, 1], "lr": 1}, {"params": [2], "lr": 2}],
+    }
+
+
+def test_a_selected_part_keeps_torchs_numbers():
+    model = nn.Linear(2, 2)
+    optim = stepped([{"params": [model.weight]}, {"params": [model.bias]}])
+    state, expected = {"model": model, "optim": optim}, optim.state_dict()
+    loaded = round_trip(state, select=["optim/state/model/bias", "optim/param_groups/1"])
+    assert_same(loaded["optim"]["state"], {1: expected["state"][1]})
+    assert_same(loaded["optim"]["param_groups"], {1: expected["param_groups"][1]})
+
+
+def test_an_optimizer_with_its_own_layout_is_saved_as_it_is():
+    class Wrapped(torch.optim.SGD):
+        def state_dict(self):
+            return {"inner": super().state_dict(), "k": 5}
+
+    model = nn.Linear(2, 2)
+    optim = Wrapped(model.parameters())
+    assert_same(round_trip([model, optim])[1], optim.state_dict())
+
+
+def test_lbfgs_keeps_its_history():
+    model = nn.Linear(2, 1)
+    optim = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def closure():
+        optim.zero_grad()
+        loss = model(torch.eye(2)).pow(4).sum()
+        loss.backward()
+        return loss
+
+    optim.step(closure)
+    assert_same(round_trip([model, optim])[1], optim.state_dict())
+
+
+def flatten_fsdp2():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in range(3)))
+    model[2].weight = model[0].weight  # One row each, so rank 1 holds only empty shards.
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    optim = torch.optim.AdamW(model.parameters())
+    model(torch.ones(1, 1)).sum().backward()
+    optim.step()
+    with torch.no_grad():
+        model(torch.ones(1, 1))  # Leaves the root's parameters gathered.
+    flat = flatten({"model": model, "optim": optim, "copy": model.state_dict()})
+    return flat.tree, flat.entries
+
+
+def test_fsdp2_gives_one_tree_on_every_rank_even_with_empty_shards():
+    (tree, entries), other = shared_ranks(2).run(flatten_fsdp2)
+    assert (tree, entries) == other
+    assert names_in(tree, "optim") == ["model/0.weight", "model/1.weight"]
+    for key in ("model", "copy"):
+        assert [node for _, node in walk.children(walk.find(tree, (key,)))] == [[0], [1], [0]]
+    assert (entries[0].shape, entries[0].kind, entries[0].flags) == ((1, 1), "weight", 0)
+
+
+def flatten_other_strategies():
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = nn.Linear(2, 2)
+    ddp = nn.parallel.DistributedDataParallel(model)
+    assert_same(round_trip(ddp), model.state_dict())
+    zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    assert_same(round_trip([ddp, PerRank(zero.optim)])[1].value, zero.optim.state_dict())
+    spec = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+    legacy = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    for value, way_out in (
+        (zero, r"PerRank\(optimizer.optim\)"),
+        (sharded_tensor.ones(spec, 4, 2), "ckptfast.Sharded"),
+        (nn.Sequential(legacy), "fully_shard"),
+    ):
+        with pytest.raises(UnsupportedTypeError, match=f"'x'.*{way_out}"):
+            flatten({"x": value}, allow_pickle=True)
+    return True
+
+
+def test_ddp_is_seen_through_and_legacy_sharding_is_refused():
+    assert shared_ranks(2).run(flatten_other_strategies) == [True, True]

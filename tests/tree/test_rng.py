@@ -1,0 +1,72 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from ckptfast import CheckpointWarning, RNGState, StateMismatchError
+from ckptfast.tree.flatten import flatten
+from tests.support.values import assert_same, round_trip
+
+
+def draw():
+    return [random.gauss(0, 1), np.random.normal(), torch.randn(3)]
+
+
+def test_every_generator_continues_where_it_was():
+    draw()  # Leaves a spare normal value in Python's and NumPy's.
+    state = round_trip(RNGState())
+    expected = draw()
+    RNGState().load_state_dict(state)
+    assert_same(draw(), expected)
+
+
+def test_its_tensors_belong_to_the_rank():
+    flat = flatten({"rng": RNGState()})
+    assert flat.per_rank == set(range(len(flat.entries)))
+    assert (flat.tree["v"][0]["t"], flat.tree["v"][0]["w"]["t"]) == ("per_rank", "rng")
+
+
+def test_cuda_is_left_alone_until_it_is_initialised(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert RNGState().state_dict()["cuda"] == []
+
+
+def test_fewer_gpus_give_a_warning_and_the_rest_is_restored(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    state = {**RNGState().state_dict(), "cuda": [torch.zeros(16, dtype=torch.uint8)] * 2}
+    expected = draw()
+    with pytest.warns(CheckpointWarning, match="2 CUDA devices, but this process has 0"):
+        RNGState().load_state_dict(state)
+    assert_same(draw(), expected)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda state: state.update(torch=torch.zeros(3, dtype=torch.uint8)),
+        lambda state: state.pop("cuda"),
+        lambda state: state["numpy"]["state"].update(pos=1 << 30),
+    ],
+)
+def test_a_bad_state_changes_nothing(damage):
+    state = RNGState().state_dict()
+    damage(state)
+    draw()
+    before = RNGState().state_dict()
+    with pytest.raises(StateMismatchError, match="random number generators"):
+        RNGState().load_state_dict(state)
+    assert_same(RNGState().state_dict(), before)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_generators_continue_where_they_were():
+    torch.rand(1, device="cuda")
+    own = torch.Generator("cuda").manual_seed(3)
+    state = round_trip({"rng": RNGState(), "own": own})
+    expected = [torch.rand(3, device="cuda"), torch.rand(3, device="cuda", generator=own)]
+    RNGState().load_state_dict(state["rng"])
+    again = [torch.rand(3, device="cuda"), torch.rand(3, device="cuda", generator=state["own"])]
+    assert_same(again, expected)
