@@ -27,7 +27,8 @@ test-gpu:
 	cmake --build build/gpu --parallel $$(nproc)
 	cmake --install build/gpu --prefix python
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	PYTHONPATH="$(CURDIR)/python:$$PYTHONPATH" $(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+	PYTHONPATH="$(CURDIR)/python:$$PYTHONPATH" $(PYTHON) -m pytest -m gpu $(ARGS) \
+	  $$(grep -rl --include="test_*.py" mark.gpu tests)
 
 lint: $(VENV)/.tests
 	ruff check .

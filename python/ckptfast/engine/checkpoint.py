@@ -109,7 +109,7 @@ class NativeCheckpoint(Checkpoint):
         """
 
     def all_tensors(self) -> list[TensorEntry]:
-        """``tensors``, with those that single ranks keep appended, so that it covers every chunk."""
+        """``tensors``, with those that single ranks keep appended: it covers every chunk."""
         return self.tensors
 
     def check_files(self) -> Iterable[Container | Problem]:

@@ -29,16 +29,18 @@ class Reads:
     """Reads that are waiting to be run. Each carries a tag, by which its damage is reported."""
 
     def __init__(self) -> None:
-        self._files: dict[Container, tuple[list[Target], list[int]]] = {}
+        self._files: dict[Container, tuple[list[Target], list[int], list[int]]] = {}
         self.in_use: list[object] = []
         """The owners of the targets' memory."""
 
-    def add(self, container: Container, target: Target, tag: int) -> None:
+    def add(self, container: Container, target: Target, held: int, tag: int) -> None:
+        """``held`` is how many bytes the chunks that the target touches must decode to."""
         lists = self._files.get(container)
         if lists is None:
-            lists = self._files[container] = [], []
+            lists = self._files[container] = [], [], []
         lists[0].append(target)
-        lists[1].append(tag)
+        lists[1].append(held)
+        lists[2].append(tag)
 
     def run(self, streams: Mapping[int, int], meter: Meter) -> list[tuple[int, Problem]]:
         """Fill the targets and forget them. The problems have no key yet."""
@@ -47,9 +49,9 @@ class Reads:
         for at in range(0, len(containers), _FILES_AT_ONCE):
             batch = []
             for container in containers[at : at + _FILES_AT_ONCE]:
-                targets, tags = self._files.pop(container)
+                targets, held, tags = self._files.pop(container)
                 records = np.array(targets, TARGET)
-                for index, error in _read_tables(container, records):
+                for index, error in _read_tables(container, records["row"], held):
                     problems.append((tags[index], problem_of(error, container.name)))
                     records["size"][index] = 0
                 batch.append((container, records, tags))
@@ -91,18 +93,17 @@ class Reads:
 
 
 def _read_tables(
-    container: Container, records: np.ndarray[Any, Any]
+    container: Container, rows: np.ndarray[Any, Any], held: list[int]
 ) -> Iterator[tuple[int, CorruptCheckpointError]]:
     """Read the rows that the targets need, and yield the targets whose rows are damaged."""
-    starts = records["row"].astype(np.int64)
-    ends = (records["skip"] + records["size"]).astype(np.int64)
-    stops = starts + -(-ends // CHUNK_SIZE)
-    breaks = [0, *(np.flatnonzero(starts[1:] != stops[:-1]) + 1).tolist(), len(records)]
+    starts, sizes = rows.astype(np.int64), np.array(held, np.int64)
+    stops = starts + -(-sizes // CHUNK_SIZE)
+    breaks = [0, *(np.flatnonzero(starts[1:] != stops[:-1]) + 1).tolist(), len(rows)]
     runs = list(pairwise(breaks))
     while runs:
         first, last = runs.pop()
         try:
-            container.check_sizes(int(starts[first]), ends[first:last])
+            container.check_sizes(int(starts[first]), sizes[first:last])
         except CorruptCheckpointError as error:
             if last - first == 1:
                 yield first, error

@@ -29,8 +29,8 @@ def place(saved: Iterable[str], map_location: MapLocation, name: str) -> dict[st
         devices[tag] = device or CPU
     if absent:
         warn(
-            f"{name} holds tensors from {', '.join(absent)}, which this machine lacks, so they were "
-            "loaded to the CPU. Pass map_location to choose a device."
+            f"{name} holds tensors from {', '.join(absent)}, which this machine lacks, so they "
+            "were loaded to the CPU. Pass map_location to choose a device."
         )
     return devices
 

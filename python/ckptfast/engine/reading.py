@@ -117,23 +117,25 @@ class _Filler:
             return
         device = dense_device(into) if into.dtype == dtype and high - low == into.numel() else None
         if device is not None:
-            self._queue(tag, extent, start, stop, into.data_ptr() + start - low * item, device)
+            self._queue(
+                tag, extent, item, start, stop, into.data_ptr() + start - low * item, device
+            )
             self._reads.in_use.append(into)
             return
         wanted = wanted or ((0,) * into.dim(), extent.shape)
         for first, last in _needed_runs(extent.shape, wanted, item, start, stop):
             elements = self._reserve(last - first).view(dtype)
-            self._queue(tag, extent, first, last, elements.data_ptr(), HOST)
+            self._queue(tag, extent, item, first, last, elements.data_ptr(), HOST)
             self._reads.in_use.append(elements)
             self._staged.append(_Staged(tag, elements, extent.shape, first // item, wanted, into))
 
     def _queue(
-        self, tag: int, extent: Extent, start: int, stop: int, address: int, device: int
+        self, tag: int, extent: Extent, item: int, start: int, stop: int, address: int, device: int
     ) -> None:
-        row = extent.row + start // CHUNK_SIZE - extent.first
-        self._reads.add(
-            extent.container, (address, stop - start, row, start % CHUNK_SIZE, device), tag
-        )
+        chunk, skip = divmod(start, CHUNK_SIZE)
+        end = min(stop + -stop % CHUNK_SIZE, math.prod(extent.shape) * item)
+        target = address, stop - start, extent.row + chunk - extent.first, skip, device
+        self._reads.add(extent.container, target, end - start + skip, tag)
         self._devices.add(device)
 
     def _reserve(self, size: int) -> torch.Tensor:

@@ -113,7 +113,7 @@ class _SingleFileJob(Job):
             if is_sharded(value):
                 raise UnsupportedTypeError(
                     f"Cannot save {key_name(entry.path)!r} to {target}: this process holds only a "
-                    "shard of it. Call save on every rank, with group=torch.distributed.group.WORLD."
+                    "shard of it. Call save on all ranks, with group=torch.distributed.group.WORLD."
                 )
             tensor = local_tensor(value)
             self.parts.append(Part(tensor, 0, tensor.nbytes, entry.kind))

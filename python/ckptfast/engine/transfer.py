@@ -31,7 +31,7 @@ _GRACE_SECONDS = 2.0
 
 Native = TypeVar("Native", "_native.Writer", "_native.Reader", "_native.Snapshot")
 
-# Transfers with a worker that is stuck in the kernel or the driver, each with the memory it may touch.
+# Transfers with a worker stuck in the kernel or the driver, each with the memory it may touch.
 _stuck: list[tuple[Callable[[float], bool], list[object]]] = []
 
 

@@ -107,7 +107,7 @@ def _check_chunks(file: Container, meter: Meter) -> dict[int, Problem]:
     sizes = file.chunks()["raw_size"]
     for start in range(0, len(sizes), _ROWS_AT_ONCE):
         for row, size in enumerate(sizes[start : start + _ROWS_AT_ONCE].tolist(), start):
-            reads.add(file, (0, size, row, 0, HOST), row)
+            reads.add(file, (0, size, row, 0, HOST), size, row)
         problems.update(reads.run({}, meter))
     return problems
 

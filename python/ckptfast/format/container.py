@@ -279,13 +279,13 @@ class Container:
         return self.table[start:stop]
 
     def check_sizes(self, row: int, sizes: npt.NDArray[np.int64]) -> None:
-        """Read the rows from ``row`` on, and check that they hold runs of these sizes in turn."""
+        """Read the rows from ``row`` on, and check that they hold these many bytes in turn."""
         counts = -(-sizes // CHUNK_SIZE)
         held = self.chunks(row, row + int(counts.sum()))["raw_size"]
         needed = np.full(len(held), CHUNK_SIZE)
         needed[np.cumsum(counts)[counts > 0] - 1] = (sizes[counts > 0] - 1) % CHUNK_SIZE + 1
-        if (held < needed).any():
-            raise damaged(self.name, "its chunks are shorter than its tensors")
+        if (held != needed).any():
+            raise damaged(self.name, "the sizes of its chunks do not match its tensors")
 
     def _check_chunks(self, rows: ChunkTable) -> None:
         offset, stored = rows["offset"], rows["stored_size"]

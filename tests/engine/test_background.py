@@ -1,0 +1,179 @@
+import copy
+import errno
+import io
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import ckptfast
+from ckptfast.engine import snapshot
+from ckptfast.engine.background import start_save
+from ckptfast.engine.job import SaveOptions
+from ckptfast.storage import locate
+from tests.support.files import GatedFile
+from tests.support.values import assert_same
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.ckpt"
+
+
+@pytest.fixture
+def unwritable(tmp_path):
+    (tmp_path / "file").touch()
+    return tmp_path / "file" / "model.ckpt"
+
+
+class Pause:
+    """A progress function that holds the save until it is resumed."""
+
+    def __init__(self):
+        self.reached, self.resume = threading.Event(), threading.Event()
+
+    def __call__(self, done, total):
+        self.reached.set()
+        assert self.resume.wait(60)
+
+
+def test_values_are_those_of_the_call_while_the_optimizer_steps_on():
+    model = torch.nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)
+    optim, losses = torch.optim.AdamW(model.parameters()), []
+
+    def step():
+        loss = model(torch.randn(1, 4, 3, 3)).sum()
+        loss.backward()
+        optim.step()
+        losses.append(loss.item())
+
+    step()
+    expected = copy.deepcopy([model.state_dict(), optim.state_dict(), losses])
+    file = GatedFile()
+    pending = ckptfast.save_async([model, optim, losses], file)
+    assert file.reached.wait(60)
+    step()
+    assert not pending.done()
+    with pytest.raises(TimeoutError):
+        pending.result(timeout=0)
+    file.gate.set()
+    assert pending.result().stored_bytes == len(file.getvalue())
+    assert_same(ckptfast.load(io.BytesIO(file.getvalue())), expected)
+
+
+def test_an_unsupported_value_is_refused_by_the_call_itself(path):
+    with pytest.raises(ckptfast.UnsupportedTypeError, match="lock"):
+        ckptfast.save_async({"lock": threading.Lock()}, path)
+
+
+def test_saves_commit_in_call_order(path):
+    for number in range(5):
+        ckptfast.save_async(torch.full((1 << (22 - 4 * number),), number), path)
+    ckptfast.save("last", path)
+    assert ckptfast.load(path) == "last"
+
+
+def test_a_load_waits_for_a_save_to_its_path_but_not_to_another(path, tmp_path):
+    ckptfast.save("old", path)
+    ckptfast.save("other", tmp_path / "other")
+    pause, loaded = Pause(), []
+    ckptfast.save_async(torch.ones(3), path, progress=pause)
+    assert pause.reached.wait(60)
+    reader = threading.Thread(target=lambda: loaded.append(ckptfast.load(path)))
+    reader.start()
+    assert ckptfast.load(tmp_path / "other") == "other"
+    pause.resume.set()
+    reader.join()
+    assert_same(loaded, [torch.ones(3)])
+
+
+def test_a_failure_is_logged_and_raised_by_result_and_then_saves_go_on(unwritable, path, caplog):
+    pending = ckptfast.save_async({}, unwritable)
+    with pytest.raises(ckptfast.StorageError, match=r"model\.ckpt") as caught:
+        pending.result()
+    assert caught.value.errno == errno.ENOTDIR
+    assert "background save failed" in caplog.text
+    ckptfast.save(1, path)
+    assert ckptfast.load(path) == 1
+
+
+@pytest.mark.parametrize("following", [ckptfast.save, ckptfast.save_async])
+def test_a_failure_that_nobody_collects_is_raised_once_by_the_next_save(
+    unwritable, path, following
+):
+    ckptfast.save_async({}, unwritable)
+    with pytest.raises(ckptfast.StorageError):
+        following(1, path)
+    following(2, path)
+    assert ckptfast.load(path) == 2
+
+
+def test_the_arena_is_reused(path):
+    ckptfast.save_async(torch.ones(1 << 20), path).result()
+    (arena,) = snapshot._spare
+    ckptfast.save_async(torch.ones(1 << 19), path).result()
+    assert snapshot._spare == [arena]
+
+
+def test_past_the_memory_limit_the_save_blocks_instead(path, monkeypatch):
+    monkeypatch.setenv("CKPTFAST_SNAPSHOT_BYTES", "1000")
+    monkeypatch.setattr(snapshot, "_spare", [])
+    with pytest.warns(ckptfast.CheckpointWarning, match="CKPTFAST_SNAPSHOT_BYTES"):
+        pending = ckptfast.save_async(torch.ones(1000), path)
+    assert path.exists()
+    assert pending.result().raw_bytes == 4000
+
+
+def test_a_deferred_tensor_that_changes_before_the_fence_fails_the_save(path, monkeypatch):
+    tensor, finish = torch.ones(10), snapshot.Snapshot.finish
+    monkeypatch.setattr(snapshot.Snapshot, "finish", lambda self: (tensor.add_(1), finish(self))[1])
+    pending = start_save(tensor, locate(path), SaveOptions(), overlap=lambda part: True)
+    with pytest.raises(ckptfast.CheckpointError, match="changed outside"):
+        pending.result()
+    assert not path.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_during_a_save_harms_neither_side(path, tmp_path):
+    pause, tensor = Pause(), torch.arange(1 << 14)
+    pending = ckptfast.save_async(tensor, path, progress=pause)
+    assert pause.reached.wait(60)
+    batches = list(torch.utils.data.DataLoader(range(8), batch_size=2, num_workers=2))
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            ckptfast.save_async(tensor + 1, tmp_path / "child").result()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    pause.resume.set()
+    pending.result()
+    assert len(batches) == 4
+    assert_same([ckptfast.load(path), ckptfast.load(tmp_path / "child")], [tensor, tensor + 1])
+
+
+EXIT_MID_SAVE = """
+import sys, threading, torch, ckptfast
+def after_the_script_ends(done, total):
+    threading.main_thread().join()
+    if sys.argv[2] == "fail":
+        raise OSError("the disk is on fire")
+ckptfast.save_async(torch.ones(1000), sys.argv[1], progress=after_the_script_ends)
+"""
+
+
+@pytest.mark.parametrize("outcome", ["commit", "fail"])
+def test_a_script_that_ends_mid_save_commits_or_fails_loudly(path, outcome):
+    command = [sys.executable, "-c", EXIT_MID_SAVE, path, outcome]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    if outcome == "commit":
+        assert run.returncode == 0, run.stderr
+        assert ckptfast.load(path).eq(1).all()
+    else:
+        assert run.returncode == 1
+        assert "the disk is on fire" in run.stderr
+        assert not os.listdir(path.parent)

@@ -1,0 +1,70 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import ckptfast
+from tests.support import reference_reader
+from tests.support.golden import compressible
+from tests.support.values import assert_same, every_value, raw_bytes
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "v1"
+
+
+def test_every_kind_of_value_still_loads():
+    loaded, expected = ckptfast.load(GOLDEN / "values.ckpt"), every_value()
+    assert len(loaded) >= 11
+    assert_same(loaded, {key: expected[key] for key in loaded})
+
+
+@pytest.mark.parametrize("name", ["fast", "max"])
+def test_every_codec_still_loads(name):
+    assert_same(ckptfast.load(GOLDEN / f"{name}.ckpt"), compressible())
+    assert ckptfast.verify(GOLDEN / f"{name}.ckpt").ok
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_checkpoint_from_a_gpu_and_another_torch_loads_without_one():
+    assert ckptfast.inspect(GOLDEN / "cuda.ckpt").writer["torch"] == "2.11.0+cu130"
+    with pytest.warns(ckptfast.CheckpointWarning, match="cuda:0") as warned:
+        assert_same(ckptfast.load(GOLDEN / "cuda.ckpt"), compressible())
+    assert len(warned) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "where", ["cpu", torch.device("cpu"), {"cuda:0": "cpu"}, lambda storage, tag: storage]
+)
+def test_map_location_takes_the_forms_that_torch_load_does(where):
+    assert_same(ckptfast.load(GOLDEN / "cuda.ckpt", where), compressible())
+
+
+@pytest.mark.parametrize("name", ["fast", "max", "cuda"])
+def test_a_reader_written_from_the_specification_agrees(name):
+    summary, tree, tensors, codecs = reference_reader.read((GOLDEN / f"{name}.ckpt").read_bytes())
+    device = "cuda:0" if name == "cuda" else "cpu"
+    assert tensors == {
+        (key,): (str(t.dtype)[6:], tuple(t.shape), device, raw_bytes(t))
+        for key, t in compressible().items()
+    }
+    assert tree["k"] == list(compressible())
+    assert summary["metadata"] == {"golden": name}
+    assert codecs == ({1, 2} if name == "max" else {2})
+
+
+def test_that_reader_finds_every_dtype():
+    _, _, tensors, codecs = reference_reader.read((GOLDEN / "values.ckpt").read_bytes())
+    for name, tensor in every_value()["dtypes"].items():
+        assert tensors["dtypes", name] == (name, (2, 3), "cpu", raw_bytes(tensor))
+    assert codecs == {0}
+
+
+@pytest.mark.parametrize("mode", ["buffered", "direct"])
+def test_that_reader_reads_what_is_written_today(mode, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKPTFAST_IO", mode)
+    state = compressible() | {str(n): torch.full((3,), n) for n in range(5000)}
+    ckptfast.save(state, tmp_path / "a")
+    _, _, tensors, _ = reference_reader.read((tmp_path / "a").read_bytes())
+    assert {key: raw for (key,), (*_, raw) in tensors.items()} == {
+        key: raw_bytes(tensor) for key, tensor in state.items()
+    }

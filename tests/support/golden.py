@@ -1,0 +1,48 @@
+"""What the golden files hold. `python -m tests.support.golden FOLDER` writes those that it lacks.
+
+A golden file is never rewritten: it stands for the checkpoints that users already have.
+"""
+
+import hashlib
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import ckptfast
+from tests.support.values import every_value
+
+
+def bell(count, name):
+    """Roughly normal numbers that depend on no library's generator or rounding."""
+    noise = np.frombuffer(hashlib.shake_128(name.encode()).digest(8 * count), "<u2")
+    sums = noise.reshape(count, 4).astype(np.int64).sum(axis=1) - 2 * 65535
+    return torch.from_numpy(sums / 2**21)
+
+
+def compressible(device="cpu"):
+    state = {
+        "bfloat16": bell(8200, "a").bfloat16().reshape(82, 100),
+        "float16": bell(8200, "b").half(),
+        "float32": bell(4100, "c").square().float(),
+        "upcast": bell(4100, "d").bfloat16().float(),
+        "float8": (bell(16400, "e") * 64).float().to(torch.float8_e4m3fn),
+        "repeating": torch.arange(9000) % 7,
+        "two chunks": torch.zeros(300_000),
+    }
+    return {name: tensor.to(device) for name, tensor in state.items()}
+
+
+if __name__ == "__main__":
+    files = {
+        "values": (every_value, "none"),
+        "fast": (compressible, "fast"),
+        "max": (compressible, "max"),
+    }
+    if torch.cuda.is_available():
+        files["cuda"] = (lambda: compressible("cuda"), "fast")
+    for name, (make, compression) in files.items():
+        path = Path(sys.argv[1], f"{name}.ckpt")
+        if not path.exists():
+            ckptfast.save(make(), path, compression=compression, metadata={"golden": name})
