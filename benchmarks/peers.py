@@ -90,7 +90,7 @@ def _safetensors_load(path: Path, device: str) -> State:
 
 
 def dcp_writer(path: Path) -> Any:
-    from torch.distributed.checkpoint import FileSystemWriter
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
     return FileSystemWriter(path, thread_count=IO_THREADS, sync_files=True)
 

@@ -10,14 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckptfast.engine.background import run_in_background
-
 import ckptfast
 from benchmarks import files, workloads
 from benchmarks.peers import PEERS, dcp_writer
 from benchmarks.settings import Settings
 from benchmarks.tensors import blank_like, check_identical, copy_into, host_buffers, wait_for_device
 from benchmarks.training import SEQUENCE, State, Training
+from ckptfast.engine.inflight import run_in_background
 
 
 class Saver(ABC):
@@ -64,9 +63,10 @@ class Blocking(Saver):
 class Background(Blocking):
     def __init__(self, run: Training) -> None:
         super().__init__("ckptfast", run)
+        self._save = ckptfast.save_async  # Imports it, as for DCP, before the first stall.
 
     def start(self) -> None:
-        self._pending = ckptfast.save_async(self.run.state(), self.path)
+        self._pending = self._save(self.run.state(), self.path)
 
     def done(self) -> bool:
         return self._pending.done()

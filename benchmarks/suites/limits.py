@@ -73,7 +73,7 @@ def _disk(
             np.frombuffer(destination, np.uint8).fill(0)
             seconds = timed(lambda: _read(path, destination, mode, threads))
             figures["read_gbps"] = gigabytes / seconds
-            if not np.array_equal(*(np.frombuffer(m, np.uint64) for m in (source, destination))):
+            if (np.frombuffer(source, np.uint64) != np.frombuffer(destination, np.uint64)).any():
                 raise OSError(f"{path} did not read back as written")
     return figures
 
