@@ -35,17 +35,21 @@ void UnpackGroup(const uint8_t* packed, uint8_t* codes) {
 }
 
 struct Portable {
+  // Both work on 16-bit pairs and local pointers, which lets a compiler vectorise them.
   template <int kWidth>
-  static void Split(const uint8_t* raw, size_t begin, size_t end, int rotation,
+  static void Split(const uint8_t* __restrict raw, size_t begin, size_t end, int rotation,
                     uint8_t* const* planes) {
-    for (int p = 0; p < kWidth; ++p) {
-      uint8_t* plane = planes[p];
-      if (kWidth > 1 && p >= kWidth - 2) {
-        for (size_t i = begin; i < end; ++i) {
-          plane[i] = raw[i * kWidth + p] << rotation | raw[i * kWidth + (p ^ 1)] >> (8 - rotation);
-        }
-      } else {
-        for (size_t i = begin; i < end; ++i) plane[i] = raw[i * kWidth + p];
+    if constexpr (kWidth == 1) std::memcpy(planes[0] + begin, raw + begin, end - begin);
+    for (int p = 0; p + 1 < kWidth; p += 2) {
+      uint8_t* low = planes[p];
+      uint8_t* high = planes[p + 1];
+      const int by = p + 2 == kWidth ? rotation : 0;
+      for (size_t i = begin; i < end; ++i) {
+        uint16_t pair;
+        std::memcpy(&pair, raw + i * kWidth + p, sizeof(pair));
+        const uint32_t turned = (pair | uint32_t{pair} << 16) >> (16 - by);
+        low[i] = turned;
+        high[i] = turned >> 8;
       }
     }
   }
@@ -53,15 +57,17 @@ struct Portable {
   template <int kWidth>
   static void Join(const uint8_t* const* planes, size_t begin, size_t end, int rotation,
                    uint8_t* __restrict raw) {
-    const uint8_t* from[kWidth];
-    std::memcpy(from, planes, sizeof(from));
-    for (size_t i = begin; i < end; ++i) {
-      for (int p = 0; p < kWidth; ++p) {
-        uint8_t value = from[p][i];
-        if (kWidth > 1 && p >= kWidth - 2) {
-          value = value >> rotation | from[p ^ 1][i] << (8 - rotation);
+    if constexpr (kWidth == 1) {
+      std::memcpy(raw + begin, planes[0] + begin, end - begin);
+    } else {
+      const uint8_t* from[kWidth];
+      std::memcpy(from, planes, sizeof(from));
+      for (size_t i = begin; i < end; ++i) {
+        for (int p = 0; p < kWidth; p += 2) {
+          uint16_t pair = from[p][i] | from[p + 1][i] << 8;
+          if (p + 2 == kWidth) pair = (pair | uint32_t{pair} << 16) >> rotation;
+          std::memcpy(raw + i * kWidth + p, &pair, sizeof(pair));
         }
-        raw[i * kWidth + p] = value;
       }
     }
   }
@@ -102,11 +108,17 @@ struct Portable {
     size_t escaped = 0;
     for (size_t group = 0; group < groups; ++group) {
       uint8_t codes[kGroupSize];
-      for (uint8_t& code : codes) {
-        const uint8_t value = *values++;
-        code = code_of[value];
-        escapes[escaped] = value;
-        escaped += code == 0;
+      for (size_t i = 0; i < kGroupSize; ++i) codes[i] = code_of[values[i]];
+      for (size_t i = 0; i < kGroupSize; i += 8, values += 8) {
+        // Eight at a time, so that no load waits behind a store whose address is not yet known.
+        uint64_t eight_values;
+        uint64_t eight_codes;
+        std::memcpy(&eight_values, values, 8);
+        std::memcpy(&eight_codes, codes + i, 8);
+        for (int shift = 0; shift < 64; shift += 8) {
+          escapes[escaped] = eight_values >> shift;
+          escaped += (eight_codes >> shift & 0xFF) == 0;
+        }
       }
       PackGroup<kBits>(codes, packed + group * kBits * kLanes);
     }

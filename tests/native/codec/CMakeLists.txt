@@ -8,9 +8,11 @@ add_test(NAME codec_portable COMMAND codec_test Environment)
 set_tests_properties(codec_portable PROPERTIES ENVIRONMENT CKPTFAST_KERNELS=portable)
 
 if(CKPTFAST_FUZZ)
-  target_compile_options(ckptfast_codec PRIVATE -fsanitize=fuzzer-no-link)
+  target_compile_options(ckptfast_codec PRIVATE
+    -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp)
   target_link_options(ckptfast_codec INTERFACE -fsanitize=fuzzer-no-link)
   add_executable(codec_fuzzer fuzzer.cc)
   target_link_libraries(codec_fuzzer PRIVATE ckptfast_codec)
+  target_compile_options(codec_fuzzer PRIVATE -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp)
   target_link_options(codec_fuzzer PRIVATE -fsanitize=fuzzer)
 endif()

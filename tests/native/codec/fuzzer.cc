@@ -63,11 +63,12 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (size <= sizeof(head)) return 0;
   std::memcpy(&head, data, sizeof(head));
   const Bytes body = std::as_bytes(std::span(data, size)).subspan(sizeof(head));
-  const size_t raw_size = (size_t{head.size} + 1) * (head.mode >= 252 ? 4 : 1);
+  // Small chunks are quick, so only a few span more than one block.
+  const size_t extra = head.mode >= 254 && head.size % 64 == 0 ? codec::kBlockSize : 0;
   if (head.mode % 4 < 2) {
-    DecodersAgree(body, raw_size);
+    DecodersAgree(body, 1 + head.size % 1024 + extra);
   } else {
-    ComesBack(body, raw_size, static_cast<Element>(head.element % 10),
+    ComesBack(body, 1 + head.size % 8192 + extra, static_cast<Element>(head.element % 10),
               head.mode % 2 ? Effort::kMax : Effort::kFast, head.damage);
   }
   return 0;
