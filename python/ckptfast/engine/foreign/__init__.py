@@ -1,4 +1,4 @@
-"""Opens the checkpoints of other tools. No code from a file runs here, and torch is not imported."""
+"""Opens the checkpoints of other tools. No code from a file runs here. Imports no torch."""
 
 from __future__ import annotations
 

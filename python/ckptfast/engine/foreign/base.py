@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cached_property
 from typing import Any
 
 from ckptfast.engine.checkpoint import Checkpoint, Request
@@ -14,7 +15,25 @@ from ckptfast.format.container import damaged, digest, encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, NewerFormatError, Summary, TensorEntry
 from ckptfast.records import Problem
-from ckptfast.storage.base import Location, ReadHandle
+from ckptfast.storage.base import Location, ReadHandle, ReplacedError
+
+_KEPT_OPEN = 64
+
+
+class _Reopened(ReadHandle):
+    """Holds no descriptor between reads, since a folder may have thousands of shards."""
+
+    def __init__(self, location: Location, name: str, size: int) -> None:
+        self._location, self.name, self.size = location, name, size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with closing(self._location.open()) as handle:
+            if handle.size != self.size:
+                raise ReplacedError(f"{self.name} was replaced while it was being read.")
+            handle.read_into(offset, buffer)
+
+    def close(self) -> None:
+        pass
 
 
 class ForeignCheckpoint(Checkpoint):
@@ -44,7 +63,7 @@ class ForeignCheckpoint(Checkpoint):
     def tensors(self) -> list[TensorEntry]:
         return self.entries
 
-    @property
+    @cached_property
     def summary(self) -> Summary:  # type: ignore[override]
         return Summary(metadata=self.metadata, raw_bytes=sum(e.nbytes for e in self.entries))
 
@@ -63,8 +82,12 @@ class ForeignCheckpoint(Checkpoint):
 
     def open_file(self, location: Location) -> ReadHandle:
         self.locations.append(location)
-        self.handles.append(location.open())
-        return self.handles[-1]
+        handle = location.open()
+        if len(self.handles) >= _KEPT_OPEN and not handle.remote:
+            handle.close()
+            handle = _Reopened(location, handle.name, handle.size)
+        self.handles.append(handle)
+        return handle
 
     def read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
         from ckptfast.engine.foreign.filling import fill  # It imports torch; inspect must not.
@@ -92,9 +115,10 @@ def parsing(name: str) -> Iterator[None]:
     except (MalformedError, DamageError) as error:
         cause = error.cause if isinstance(error, DamageError) else error
         raise damaged(name, str(cause)) from None
-    except NewerFormatError as error:
+    except (NewerFormatError, RecursionError) as error:
+        reason = error if isinstance(error, NewerFormatError) else "it is nested too deeply"
         raise UnsupportedFormatError(
-            f"ckptfast cannot read {name}: {error}. Read it with the tool that wrote it."
+            f"ckptfast cannot read {name}: {reason}. Read it with the tool that wrote it."
         ) from None
 
 

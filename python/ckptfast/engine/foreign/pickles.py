@@ -13,6 +13,8 @@ from typing import IO, Any, ClassVar, NamedTuple
 from ckptfast.errors import CheckpointError
 from ckptfast.format.schema import MalformedError
 
+_UNSUPPORTED = pickle.EXT1 + pickle.EXT2 + pickle.EXT4 + pickle.READONLY_BUFFER
+
 
 @dataclass(frozen=True, repr=False)
 class Global:
@@ -112,15 +114,15 @@ class _Reader(pickle._Unpickler):
     def _bytearray(self) -> None:
         self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
 
-    def _extension(self) -> None:
-        raise pickle.UnpicklingError("it uses the extension registry")
+    def _unsupported(self) -> None:
+        raise pickle.UnpicklingError("it uses the extension registry or outside buffers")
 
     dispatch[pickle.REDUCE[0]] = _reduce
     dispatch[pickle.NEWOBJ[0]] = _new
     dispatch[pickle.NEWOBJ_EX[0]] = _new_with_keywords
     dispatch[pickle.BUILD[0]] = _build
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
-    dispatch.update(dict.fromkeys(pickle.EXT1 + pickle.EXT2 + pickle.EXT4, _extension))
+    dispatch.update(dict.fromkeys(_UNSUPPORTED, _unsupported))
 
 
 class _Clamped:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptfast.engine.foreign.archive import Archive
 from ckptfast.engine.foreign.base import ForeignCheckpoint, parsing
 from ckptfast.engine.foreign.pickles import Call, Global, read_pickle
-from ckptfast.engine.foreign.views import Blob, MissingBlob, View
+from ckptfast.engine.foreign.views import Blob, DamageError, MissingBlob, View
 from ckptfast.format.schema import (
     IS_PARAMETER,
     ITEM_SIZES,
@@ -111,6 +111,19 @@ def _storage_dtype(kind: Global) -> tuple[str, str | None]:
     return STORAGE_DTYPES[name], None
 
 
+class _LegacyBlob(Blob):
+    """Its place follows from the sizes before it, so the length in front of it is checked."""
+
+    def __init__(self, handle: ReadHandle, count: int, dtype: str) -> None:
+        super().__init__(handle, 0, count * ITEM_SIZES[dtype])
+        self._count = count
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        super().read_into(offset, buffer)
+        if int.from_bytes(self.handle.read(self.start - 8, 8), "little") != self._count:
+            raise DamageError(self.handle.name, "its data has the wrong size", self.start - 8)
+
+
 def _parse_legacy(handle: ReadHandle) -> Parsed:
     """Five pickles, and then each storage after its length."""
     blobs: dict[str, Blob] = {}
@@ -123,7 +136,7 @@ def _parse_legacy(handle: ReadHandle) -> Parsed:
                 count >= 0
             ):
                 dtype, quantized = _storage_dtype(kind)
-                blob = blobs.setdefault(key, Blob(handle, -1, count * ITEM_SIZES[dtype]))
+                blob = blobs.setdefault(key, _LegacyBlob(handle, count, dtype))
                 match part:
                     case None:
                         return Storage(blob, dtype, device, count, 0, quantized)
@@ -142,14 +155,7 @@ def _parse_legacy(handle: ReadHandle) -> Parsed:
     for key in map(str, keys):
         blobs[key].start = offset + 8
         offset += 8 + blobs[key].size
-    if offset < handle.size and _is_alone(handle, offset):
-        raise MalformedError(f"{handle.size - offset} stray bytes follow its last storage")
     return Parsed(value, [*blobs.values()], pickle_size)
-
-
-def _is_alone(handle: ReadHandle, end: int) -> bool:
-    """torch allows several saves in one file, one after another."""
-    return handle.read(end, 1) != b"\x80"
 
 
 def account(checkpoint: ForeignCheckpoint, handle: ReadHandle, parsed: Parsed) -> None:
@@ -157,7 +163,7 @@ def account(checkpoint: ForeignCheckpoint, handle: ReadHandle, parsed: Parsed) -
     blobs = [blob for blob in parsed.blobs if not isinstance(blob, MissingBlob)]
     checkpoint.checksummed &= all(blob.crc is not None or not blob.size for blob in blobs)
     checkpoint.fingerprint += repr([blob.crc for blob in blobs]).encode()
-    if any(type(blob) is Blob and blob.start + blob.size > handle.size for blob in blobs):
+    if any(type(blob) is _LegacyBlob and blob.start + blob.size > handle.size for blob in blobs):
         checkpoint.incomplete.append(cut_off(handle.name, "a torch.save file", handle.size))
 
 

@@ -71,10 +71,7 @@ class _HasNoNode(Exception):
 
 
 def translate(checkpoint: ForeignCheckpoint, value: Any, pickle_size: int) -> None:
-    try:
-        checkpoint.root = _Translator(checkpoint, pickle_size).node(value, ())
-    except RecursionError:
-        raise MalformedError("its pickle is nested too deeply") from None
+    checkpoint.root = _Translator(checkpoint, pickle_size).node(value, ())
     walk.validate(checkpoint.root, len(checkpoint.entries))
 
 

@@ -1,0 +1,28 @@
+"""The ``ckptfast`` command. Each subcommand imports the engine when it runs, and no sooner."""
+
+import click
+
+from ckptfast.cli.bench import bench
+from ckptfast.cli.convert import convert
+from ckptfast.cli.diff import diff
+from ckptfast.cli.inspect import inspect
+from ckptfast.cli.ls import ls
+from ckptfast.cli.salvage import salvage
+from ckptfast.cli.verify import verify
+from ckptfast.version import __version__
+
+
+@click.group(
+    commands=[inspect, verify, ls, diff, convert, salvage, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, message="ckptfast %(version)s")
+def main() -> None:
+    """Look into, check, compare and convert PyTorch checkpoints.
+
+    A path may be a URL. It may hold a ckptfast checkpoint or run, a torch.save or safetensors file,
+    or a Hugging Face or torch.distributed.checkpoint folder.
+
+    The exit code is 0 if all is fine, 1 for damage, a difference or a storage failure, and 2 for a
+    mistake in the command.
+    """

@@ -1,0 +1,98 @@
+"""``ckptfast bench``."""
+
+from __future__ import annotations
+
+import errno
+import re
+from typing import TYPE_CHECKING
+
+import click
+
+from ckptfast.cli import output
+from ckptfast.cli.output import say, size
+from ckptfast.cli.session import FINE, Session, with_session
+from ckptfast.errors import CheckpointNotFoundError
+
+if TYPE_CHECKING:
+    from ckptfast.cli.trials import Measurements
+
+_UNITS = {"": 10**6, "k": 10**3, "m": 10**6, "g": 10**9}
+
+
+def _size(context: click.Context, _: click.Parameter, text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmg])b?)?", text.lower())
+    nbytes = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    if nbytes < 10**6:
+        raise click.BadParameter("it takes a size of at least 1MB, such as 500MB or 2GB", context)
+    return nbytes
+
+
+@click.command(short_help="Measure a disk and a device, and suggest settings.")
+@click.argument("folder", metavar="DIR")
+@click.option(
+    "--size",
+    "nbytes",
+    default="512MB",
+    show_default=True,
+    callback=_size,
+    metavar="SIZE",
+    help="How much to save in each trial.",
+)
+@click.option("--device", help="Where the tensors live.  [default: the accelerator, or else cpu]")
+@click.option(
+    "--repeats",
+    type=click.IntRange(1),
+    default=3,
+    metavar="N",
+    help="Trials of each.  [default: 3]",
+)
+@with_session
+def bench(session: Session, folder: str, nbytes: int, device: str | None, repeats: int) -> int:
+    """Time durable saves and cold loads in DIR under several settings, and suggest the best.
+
+    The data is random, with the spread of trained weights. One file at a time is written to DIR,
+    and removed. Run it while the machine is otherwise idle.
+    """
+    from ckptfast.cli import trials
+    from ckptfast.storage.local import LocalLocation
+
+    location = session.locate(folder)
+    kind = location.kind()
+    if kind == "file" or (kind is None and isinstance(location, LocalLocation)):
+        raise CheckpointNotFoundError(
+            errno.ENOENT, f"There is no folder {location}. Check the path."
+        )
+    found = trials.run(location, nbytes, device, repeats, session.timeout, session.progress)
+    suggestions = trials.suggest(found.trials)
+    if session.json:
+        rows = [trial.to_json() for trial in found.trials]
+        output.say_json({**vars(found), "trials": rows, "suggestions": suggestions})
+        return FINE
+    _show(found, repeats)
+    say()
+    for suggestion in suggestions or ["Keep the defaults: no other setting was clearly faster."]:
+        say(suggestion, "bold")
+    return FINE
+
+
+def _show(found: Measurements, repeats: int) -> None:
+    def rate(nbytes: int, seconds: float) -> str:
+        return f"{size(int(nbytes / seconds))}/s"
+
+    say(f"{found.path}: {size(found.raw_bytes)} from {found.device}, median of {repeats}", "bold")
+    facts = [("threads", str(found.threads))]
+    facts += [(name, rate(found.raw_bytes, time)) for name, time in found.plain_seconds.items()]
+    for line in output.aligned(facts):
+        say(f"  {line}")
+    say()
+    rows = [
+        (
+            trial.name,
+            rate(found.raw_bytes, trial.save_seconds),
+            rate(found.raw_bytes, trial.load_seconds),
+            f"{trial.stored_bytes / found.raw_bytes:.1%}",
+        )
+        for trial in found.trials
+    ]
+    load = "cold load" if found.cold else "load"
+    output.say_table(("setting", "durable save", load, "size"), rows, right=(1, 2, 3))

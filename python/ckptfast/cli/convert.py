@@ -1,0 +1,129 @@
+"""``ckptfast convert``."""
+
+from __future__ import annotations
+
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
+
+import click
+
+from ckptfast.cli import output
+from ckptfast.cli.output import count, say, size
+from ckptfast.cli.session import (
+    FINE,
+    Session,
+    exclude_option,
+    pickle_option,
+    select_option,
+    with_session,
+)
+
+if TYPE_CHECKING:
+    from ckptfast.engine.converting import Converted
+    from ckptfast.engine.job import Compression
+    from ckptfast.storage.base import Location
+
+_SUFFIXES = {
+    ".ckpt": "ckptfast",
+    ".ckptfast": "ckptfast",
+    ".pt": "torch",
+    ".pth": "torch",
+    ".bin": "torch",
+    ".safetensors": "safetensors",
+}
+_LISTED = 12
+
+to_option = click.option(
+    "--to",
+    type=click.Choice(["ckptfast", "torch", "safetensors"]),
+    help="The format of DST. By default its suffix decides: .ckpt, .pt, .pth, .bin, .safetensors.",
+)
+
+
+@click.command(short_help="Convert between ckptfast, torch.save, safetensors and DCP.")
+@click.argument("src")
+@click.argument("dst")
+@to_option
+@select_option
+@exclude_option
+@click.option(
+    "--compression",
+    type=click.Choice(["auto", "none", "fast", "max"]),
+    help="For ckptfast output.  [default: auto]",
+)
+@click.option(
+    "--strip-prefix", default="", metavar="TEXT", help="For safetensors: take this off the names."
+)
+@pickle_option
+@with_session
+def convert(
+    session: Session,
+    src: str,
+    dst: str,
+    to: str | None,
+    select: tuple[str, ...],
+    exclude: tuple[str, ...],
+    compression: Compression | None,
+    strip_prefix: str,
+) -> int:
+    """Write the checkpoint SRC as the single file DST, a slab at a time.
+
+    DST is replaced atomically, and SRC is never changed. For a file that from_pretrained opens:
+
+    \b
+        ckptfast convert runs/a export/model.safetensors --select model
+    """
+    from ckptfast.engine import converting
+
+    source, target = session.locate(src), session.locate(dst)
+    to = to or format_of(target)
+    if to is None:
+        raise ValueError(
+            f"The name {target.name!r} does not say which format to write. End it with one of "
+            f"{', '.join(_SUFFIXES)}, or pass --to."
+        )
+    for flag, given, only in (
+        ("--compression", compression, "ckptfast"),
+        ("--strip-prefix", strip_prefix, "safetensors"),
+    ):
+        if given and to != only:
+            raise ValueError(f"{flag} is for {only} output, and {target} is to be {to}.")
+    settings = converting.Settings(
+        format=to,
+        compression=compression or "auto",
+        strip_prefix=strip_prefix,
+        allow_pickle=session.allow_pickle,
+        timeout=session.timeout,
+        progress=session.progress,
+    )
+    patterns = list(select) or None, list(exclude)
+    written = session.read(
+        source, lambda found: converting.convert(found, source, target, settings, *patterns)
+    )
+    if session.json:
+        output.say_json(vars(written))
+    else:
+        show_written(written)
+    return FINE
+
+
+def format_of(target: Location) -> str | None:
+    if target.kind() == "folder":
+        raise ValueError(
+            f"{target} is a folder. Name a file, such as {target / 'model.safetensors'}."
+        )
+    return _SUFFIXES.get(PurePosixPath(target.name).suffix.lower())
+
+
+def show_written(written: Converted) -> None:
+    facts = f"{written.format}, {count(written.tensors, 'tensor')}, {size(written.stored_bytes)}"
+    say(f"Wrote {written.path} ({facts}) from {written.source}.", "green")
+    for note in written.notes:
+        say(note)
+    if written.left_out:
+        amount = count(len(written.left_out), "value")
+        say(f"Left out {amount} that {written.format} cannot hold:", "yellow")
+        for name in written.left_out[:_LISTED]:
+            say(f"  {name}")
+        if len(written.left_out) > _LISTED:
+            say(f"  ... and {len(written.left_out) - _LISTED:,} more, which --json lists")

@@ -1,0 +1,150 @@
+"""``ckptfast ls``."""
+
+from __future__ import annotations
+
+import errno
+import re
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+from ckptfast.cli import output
+from ckptfast.cli.output import count, say, size
+from ckptfast.cli.session import DAMAGED, FINE, Session, message_of, with_session
+from ckptfast.errors import CheckpointNotFoundError
+
+if TYPE_CHECKING:
+    from ckptfast.engine.runs import RunEntry
+    from ckptfast.storage.base import Location
+
+Mode = Literal["min", "max"]
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss|err|ppl|perplexity|nll|(^|[^a-z])(r?mse|mae|[wc]er|fid)($|[^a-z])"
+)
+_HIGHER_IS_BETTER = re.compile(r"acc|f1|auc|bleu|rouge|reward|precision|recall|iou|psnr")
+_HELD_OUT = re.compile(r"val|dev|test")
+
+
+@click.command(short_help="List the checkpoints of a run, and mark the latest and the best.")
+@click.argument("run")
+@click.option("--metric", help="What 'best' goes by. By default, a metric with a well-known name.")
+@click.option(
+    "--mode", type=click.Choice(["min", "max"]), help="Whether lower or higher is better."
+)
+@with_session
+def ls(session: Session, run: str, metric: str | None, mode: Mode | None) -> int:
+    """List the checkpoints of a run folder, in the order in which they were committed.
+
+    Only their summaries are read: `ckptfast verify RUN` checks the rest.
+    """
+    from ckptfast.engine.runs import list_run
+    from ckptfast.training.retention import Commit, Retention
+
+    folder = session.locate(run)
+    _check_folder(folder)
+    entries = list_run(folder)
+    commits = [
+        Commit(entry.step, summary.sequence, summary.finite, summary.metrics)
+        for entry in entries
+        if (summary := entry.summary) is not None
+    ]
+    names = list(dict.fromkeys(name for commit in commits for name in commit.metrics))
+    metric, mode = _ranking(names, metric, mode)
+    ranked = Retention(metric=metric, mode=mode or "min").ranked(commits)
+    marks = {
+        "latest": commits[-1].step if commits else None,
+        "best": ranked[0].step if ranked else None,
+    }
+    rows = [_describe(entry, marks) for entry in entries]
+    if session.json:
+        output.say_json(
+            {"path": str(folder), **marks, "metric": metric, "mode": mode, "checkpoints": rows}
+        )
+    else:
+        _show(folder, rows, names, metric, mode)
+    return DAMAGED if len(commits) < len(entries) else FINE
+
+
+def _check_folder(folder: Location) -> None:
+    from ckptfast.format.names import ROOT_NAME
+
+    kind = folder.kind()
+    if kind is None:
+        raise CheckpointNotFoundError(errno.ENOENT, f"There is no folder {folder}. Check the path.")
+    if kind == "file" or (folder / ROOT_NAME).kind():
+        raise ValueError(
+            f"{folder} is not the folder of a run. Look into it with `ckptfast inspect`."
+        )
+
+
+def _ranking(
+    names: list[str], metric: str | None, mode: Mode | None
+) -> tuple[str | None, Mode | None]:
+    """A run does not record how it ranks, so go by the options, and then by the names."""
+
+    def usual(name: str) -> Mode | None:
+        if _LOWER_IS_BETTER.search(name.lower()):
+            return "min"
+        return "max" if _HIGHER_IS_BETTER.search(name.lower()) else None
+
+    if metric is not None:
+        if metric not in names:
+            raise ValueError(f"No checkpoint has the metric {metric!r}. The run has {names}.")
+        return metric, mode or usual(metric) or "min"
+    known = [name for name in names if usual(name) and mode in (None, usual(name))]
+    known.sort(key=lambda name: (not _HELD_OUT.search(name.lower()), usual(name) == "max"))
+    if known:
+        return known[0], usual(known[0])
+    return (names[0], mode or "min") if len(names) == 1 else (None, None)
+
+
+def _describe(entry: RunEntry, marks: dict[str, int | None]) -> dict[str, Any]:
+    summary = entry.summary
+    return {
+        "step": entry.step,
+        "path": str(entry.location),
+        "created": summary and datetime.fromtimestamp(summary.created, timezone.utc),
+        "stored_bytes": summary and entry.stored_bytes,
+        "raw_bytes": summary and summary.raw_bytes,
+        "world_size": summary and summary.world_size,
+        "finite": summary and summary.finite,
+        "metrics": summary.metrics if summary else {},
+        **{mark: step == entry.step for mark, step in marks.items()},
+        "error": entry.error and message_of(entry.error),
+    }
+
+
+def _show(
+    folder: Location,
+    rows: list[dict[str, Any]],
+    names: list[str],
+    metric: str | None,
+    mode: Mode | None,
+) -> None:
+    if not rows:
+        say(f"{folder} holds no checkpoint of a run. Those are named like step-00000100.ckpt.")
+        return
+    table = []
+    for row in rows:
+        if row["error"]:
+            table.append([str(row["step"]), *[""] * (3 + len(names)), "UNREADABLE"])
+            continue
+        marks = [mark for mark in ("latest", "best") if row[mark]]
+        metrics = [output.number(row["metrics"][n]) if n in row["metrics"] else "" for n in names]
+        facts = output.when(row["created"]), size(row["stored_bytes"]), str(row["world_size"])
+        notes = ", ".join(marks + ["not finite"] * (not row["finite"]))
+        table.append([str(row["step"]), *facts, *metrics, notes])
+    header = ("step", "saved", "size", "ranks", *names, "")
+    output.say_table(header, table, right={0, *range(2, 4 + len(names))})
+    total = f"{count(len(rows), 'checkpoint')}, {size(sum(r['stored_bytes'] or 0 for r in rows))}."
+    if metric is not None:
+        total += f" The best has the {'lowest' if mode == 'min' else 'highest'} {metric}."
+    elif names:
+        total += " Pass --metric to mark the best."
+    say()
+    say(total)
+    for row in rows:
+        if row["error"]:
+            say(row["error"], "red")

@@ -1,0 +1,104 @@
+"""Everything that is printed goes through here, since a file's names are not to be trusted."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+from rich.cells import cell_len
+from rich.filesize import decimal
+
+from ckptfast.records import Problem, key_name
+
+_WIDEST_COLUMN = 72  # A longer cell pushes its own row aside, and not all the others.
+
+
+def printable(text: str) -> str:
+    """With escapes in place of control characters, line breaks and bidirectional marks."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(line: str = "", color: str | None = None, *, error: bool = False) -> None:
+    encoding = getattr(sys.stderr if error else sys.stdout, "encoding", None) or "utf-8"
+    line = printable(line).encode(encoding, "backslashreplace").decode(encoding)
+    if color is not None:
+        line = click.style(line, bold=True) if color == "bold" else click.style(line, fg=color)
+    click.echo(line, err=error)
+
+
+def aligned(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """Rows as lines, in columns. ``right`` are the positions of those that align to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths: dict[int, int] = defaultdict(int)
+    for row in cells:
+        for position, width in enumerate(map(cell_len, row)):
+            if width <= _WIDEST_COLUMN and (position in right or any(row[position + 1 :])):
+                widths[position] = max(widths[position], width)
+
+    def pad(position: int, cell: str) -> str:
+        space = " " * (widths[position] - cell_len(cell))
+        return space + cell if position in right else cell + space
+
+    return ["  ".join(pad(*cell) for cell in enumerate(row)).rstrip() for row in cells]
+
+
+def say_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()
+) -> None:
+    first, *others = aligned([header, *rows], right)
+    say(first, "bold")
+    for line in others:
+        say(line)
+
+
+def say_json(value: Any) -> None:
+    click.echo(json.dumps(_strict(value), indent=2, allow_nan=False))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become the strings that ``float()`` reads."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_strict, value))
+    return value.isoformat() if isinstance(value, datetime) else value
+
+
+def problem_json(problem: Problem) -> dict[str, Any]:
+    name = None if problem.key is None else key_name(problem.key)
+    return {"name": name, **vars(problem)}
+
+
+def problem_text(problem: Problem, checkpoint: str) -> str:
+    """The key first, and of the file's name only what the reader does not know yet."""
+    file = problem.file.removeprefix(checkpoint).lstrip("/")
+    offset = None if problem.offset is None else f"at byte {problem.offset}"
+    place = ", ".join(filter(None, (file, offset)))
+    key = "" if problem.key is None else f"{key_name(problem.key)}: "
+    return f"{key}{problem.cause}" + (f" ({place})" if place else "")
+
+
+def size(nbytes: int) -> str:
+    return f"{nbytes} B" if nbytes < 1000 else decimal(min(nbytes, 10**27))
+
+
+def number(value: float) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def when(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

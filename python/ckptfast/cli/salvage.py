@@ -1,0 +1,77 @@
+"""``ckptfast salvage``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from ckptfast.cli import output
+from ckptfast.cli.convert import format_of, show_written, to_option
+from ckptfast.cli.output import count, say
+from ckptfast.cli.session import DAMAGED, FINE, Session, pickle_option, with_session
+from ckptfast.errors import CorruptCheckpointError
+
+if TYPE_CHECKING:
+    from ckptfast.engine.checkpoint import Checkpoint
+    from ckptfast.engine.salvage import Salvaged
+
+
+@click.command(short_help="Keep every intact tensor of a damaged checkpoint.")
+@click.argument("src")
+@click.argument("dst")
+@to_option
+@pickle_option
+@with_session
+def salvage(session: Session, src: str, dst: str, to: str | None) -> int:
+    """Write all that is intact in SRC to the single file DST, and list what is lost.
+
+    SRC may have damaged bytes or lack a shard, and is never changed. The exit code is 1 if anything
+    was lost, though DST is written.
+    """
+    from ckptfast.engine import salvage as engine
+    from ckptfast.engine.converting import Settings
+    from ckptfast.engine.foreign import ForeignCheckpoint
+
+    source, target = session.locate(src), session.locate(dst)
+    settings = Settings(
+        format=to or format_of(target) or "ckptfast",
+        allow_pickle=session.allow_pickle,
+        timeout=session.timeout,
+        progress=session.progress,
+    )
+
+    def use(checkpoint: Checkpoint) -> tuple[str, Salvaged]:
+        result = engine.salvage(checkpoint, source, target, settings)
+        unchecked = isinstance(checkpoint, ForeignCheckpoint) and not checkpoint.checksummed
+        if unchecked and result.written:
+            result.written.notes.append(
+                "The source has no checksums: a changed bit in what was kept would go unnoticed."
+            )
+        return checkpoint.name, result
+
+    try:
+        name, result = session.read_remains(source, use)
+    except CorruptCheckpointError as error:
+        raise CorruptCheckpointError(
+            f"Nothing can be salvaged, since what says where the tensors are is lost. {error}"
+        ) from None
+    if session.json:
+        lost = list(map(output.problem_json, result.lost))
+        output.say_json({"written": result.written and vars(result.written), "lost": lost})
+    else:
+        _show(name, result)
+    return DAMAGED if result.lost else FINE
+
+
+def _show(name: str, result: Salvaged) -> None:
+    if result.written is None:
+        say(f"Nothing in {name} is intact, so no file was written.", "red")
+    else:
+        show_written(result.written)
+    if not result.lost:
+        say("Nothing was lost.")
+        return
+    say(f"Lost {count(len(result.lost), 'value')}:", "red")
+    for problem in result.lost:
+        say(f"  {output.problem_text(problem, name)}")

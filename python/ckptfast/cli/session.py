@@ -1,0 +1,171 @@
+"""The options that all subcommands share, and how errors become messages and exit codes."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import json
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ckptfast import errors
+from ckptfast.cli.output import say, say_json
+
+if TYPE_CHECKING:
+    from ckptfast.engine.checkpoint import Checkpoint
+    from ckptfast.storage.base import Location
+
+T = TypeVar("T")
+FINE, DAMAGED, USAGE, INTERRUPTED = 0, 1, 2, 130
+
+_MISTAKES = (
+    errors.CheckpointNotFoundError,
+    errors.StateMismatchError,
+    errors.UnsupportedFormatError,
+    errors.UnsupportedTypeError,
+    ValueError,
+)
+_AS_FLAGS = {
+    r"allow_pickle=True( \(--allow-pickle\))?": "--allow-pickle",
+    r"out with select=": "out with --exclude",
+    r"\b(select|exclude)=(?=['\"])": r"--\1 ",
+}
+_TEXT_OPTIONS = re.compile(r"key|secret|token|pass|user|name|profile|project")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Session:
+    json: bool
+    timeout: float
+    storage_options: dict[str, Any]
+    allow_pickle: bool = False
+
+    @property
+    def progress(self) -> bool:
+        return sys.stderr.isatty()
+
+    def locate(self, path: str) -> Location:
+        from ckptfast.storage import locate
+
+        return locate(path, timeout=self.timeout, storage_options=self.storage_options)
+
+    def read(self, location: Location, use: Callable[[Checkpoint], T]) -> T:
+        from ckptfast.engine.opening import with_checkpoint
+
+        return with_checkpoint(location, use, timeout=self.timeout, allow_pickle=self.allow_pickle)
+
+    def read_remains(self, location: Location, use: Callable[[Checkpoint], T]) -> T:
+        """Like ``read``, but a foreign checkpoint may be cut off or lack a shard."""
+        from ckptfast.engine.foreign import open_incomplete
+
+        try:
+            return self.read(location, use)
+        except (errors.CorruptCheckpointError, errors.UnsupportedFormatError):
+            if (remains := open_incomplete(location, self.allow_pickle)) is None:
+                raise
+        with closing(remains):
+            return use(remains)
+
+
+def _storage_options(
+    context: click.Context, _: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, options[pair.partition("=")[0]] = pair.partition("=")
+        if not key or not equals:  # It is not quoted, since it may be a secret.
+            raise click.BadParameter("it takes KEY=VALUE", context)
+        if options[key].startswith("{") or not _TEXT_OPTIONS.search(key):
+            value = options[key]
+            with suppress(ValueError):
+                options[key] = json.loads(value.lower() if value in ("True", "False") else value)
+    return options
+
+
+pickle_option = click.option(
+    "--allow-pickle",
+    is_flag=True,
+    help="Accept a torch.distributed.checkpoint folder, and unpickle objects where that is needed. "
+    "Only for files that you trust.",
+)
+select_option = click.option(
+    "--select", "-s", multiple=True, metavar="GLOB", help="Only these keys. Repeatable."
+)
+exclude_option = click.option(
+    "--exclude", "-x", multiple=True, metavar="GLOB", help="Not these keys. Repeatable."
+)
+
+
+def with_session(run: Callable[..., int]) -> Callable[..., None]:
+    """Add the shared options to a function that takes a ``Session`` and returns an exit code."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+    @click.option(
+        "--storage-option",
+        "-o",
+        "storage_options",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_storage_options,
+        help="For URLs, as in fsspec: -o endpoint_url=http://host:9000 -o anon=true.",
+    )
+    @click.option(
+        "--timeout",
+        type=click.FloatRange(0, min_open=True),
+        default=600.0,
+        metavar="SECONDS",
+        help="Give up after this long without progress.  [default: 600]",
+    )
+    @functools.wraps(run)
+    def command(
+        as_json: bool,
+        storage_options: dict[str, Any],
+        timeout: float,
+        allow_pickle: bool = False,
+        **arguments: Any,
+    ) -> None:
+        session = Session(
+            json=as_json,
+            timeout=min(timeout, 1e9),
+            storage_options=storage_options,
+            allow_pickle=allow_pickle,
+        )
+        sys.exit(_guarded(session, lambda: run(session, **arguments)))
+
+    return command
+
+
+def _guarded(session: Session, run: Callable[[], int]) -> int:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(
+                f"Warning: {message}", "yellow", error=True
+            )
+            return run()
+    except KeyboardInterrupt:
+        say("Interrupted.", error=True)
+        return INTERRUPTED
+    except (errors.CheckpointError, OSError, ValueError, MemoryError) as error:
+        if isinstance(error, BrokenPipeError) and error.errno == errno.EPIPE:
+            raise  # As after `| head`. click ends quietly.
+        if session.json:
+            say_json({"error": message_of(error), "type": type(error).__name__})
+        say(f"Error: {message_of(error)}", "red", error=True)
+        return USAGE if isinstance(error, _MISTAKES) else DAMAGED
+
+
+def message_of(error: BaseException) -> str:
+    """The library's message, with the command's flags for its keyword arguments."""
+    from ckptfast.storage.redaction import without_credentials
+
+    text = re.sub(r"^\[Errno \d+\] ", "", str(error)) or type(error).__name__
+    for pattern, flag in _AS_FLAGS.items():
+        text = re.sub(pattern, flag, text)
+    return without_credentials(text)

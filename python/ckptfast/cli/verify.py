@@ -1,0 +1,138 @@
+"""``ckptfast verify``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ckptfast.cli import output
+from ckptfast.cli.output import count, say
+from ckptfast.cli.session import (
+    DAMAGED,
+    FINE,
+    USAGE,
+    Session,
+    message_of,
+    pickle_option,
+    with_session,
+)
+from ckptfast.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UnsupportedTypeError,
+)
+from ckptfast.records import Problem
+
+if TYPE_CHECKING:
+    from ckptfast.engine.checkpoint import Checkpoint
+    from ckptfast.storage.base import Location
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    path: str
+    format: str | None = None
+    checksummed: bool | None = None
+    problems: tuple[Problem, ...] = ()
+    error: Exception | None = None
+    """Why it could not be checked at all."""
+
+    @property
+    def code(self) -> int:
+        if isinstance(self.error, CheckpointNotFoundError | UnsupportedTypeError | ValueError):
+            return USAGE
+        return DAMAGED if self.problems or self.error else FINE
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "ok": self.code == FINE,
+            "problems": list(map(output.problem_json, self.problems)),
+            "error": self.error and message_of(self.error),
+        }
+
+
+@click.command(short_help="Read every byte of checkpoints or runs, and name what is damaged.")
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@pickle_option
+@with_session
+def verify(session: Session, paths: tuple[str, ...]) -> int:
+    """Read every byte of each checkpoint, and name every damaged tensor.
+
+    A run folder stands for all of its checkpoints. Where another tool's format has no checksums,
+    only its structure can be checked, and the output says so.
+    """
+    outcomes = []
+    for path in paths:
+        for outcome in _check_path(session, path):
+            outcomes.append(outcome)
+            if not session.json:
+                _show(outcome)
+    code = min({outcome.code for outcome in outcomes} - {FINE}, default=FINE)  # Damage comes first.
+    if session.json:
+        output.say_json({"ok": code == FINE, "checkpoints": [o.to_json() for o in outcomes]})
+    elif len(outcomes) > 1:
+        failed = sum(outcome.code != FINE for outcome in outcomes)
+        say(f"{count(len(outcomes), 'checkpoint')}, {failed or 'none'} with problems.", "bold")
+    return code
+
+
+def _check_path(session: Session, path: str) -> Iterator[_Outcome]:
+    from ckptfast.engine.runs import list_run
+    from ckptfast.storage.redaction import without_credentials
+
+    try:
+        location = session.locate(path)
+        run = list_run(location) if location.kind() == "folder" else []
+    except (CheckpointError, ValueError) as error:
+        yield _Outcome(without_credentials(path), error=error)
+        return
+    if not run:
+        yield _check(session, location)
+    for entry in run:
+        outcome = _check(session, entry.location)
+        if not isinstance(outcome.error, CheckpointNotFoundError):  # Or it was pruned meanwhile.
+            yield outcome
+
+
+def _check(session: Session, location: Location) -> _Outcome:
+    from ckptfast.engine.chunk_reader import problem_of
+    from ckptfast.engine.foreign import ForeignCheckpoint
+    from ckptfast.engine.verify import check
+
+    def use(checkpoint: Checkpoint) -> _Outcome:
+        problems = check(checkpoint, session.progress, session.timeout).problems
+        if not isinstance(checkpoint, ForeignCheckpoint):
+            return _Outcome(checkpoint.name, checkpoint.format, True, problems)
+        known = tuple(
+            Problem(file=checkpoint.name, cause=str(e)) for e in checkpoint.incomplete[:1]
+        )
+        return _Outcome(
+            checkpoint.name, checkpoint.format, checkpoint.checksummed, known + problems
+        )
+
+    try:
+        return session.read_remains(location, use)
+    except CorruptCheckpointError as error:
+        return _Outcome(str(location), problems=(problem_of(error, str(location)),))
+    except CheckpointError as error:
+        return _Outcome(str(location), error=error)
+
+
+def _show(outcome: _Outcome) -> None:
+    if outcome.error is not None:
+        say(f"FAILED   {outcome.path}", "red")
+        say(f"  {message_of(outcome.error)}")
+    elif outcome.problems:
+        say(f"DAMAGED  {outcome.path}", "red")
+        for problem in outcome.problems:
+            say(f"  {output.problem_text(problem, outcome.path)}")
+    elif outcome.checksummed:
+        say(f"ok       {outcome.path}", "green")
+    else:
+        say(f"readable {outcome.path}", "yellow")
+        say("  It is complete, but it has no checksums: a changed bit would go unnoticed.")
