@@ -21,18 +21,20 @@ from ckptfast.format.names import step_name
 from ckptfast.records import SaveResult
 from ckptfast.storage import locate
 from ckptfast.training.keeper import Keeper, logger
-from ckptfast.training.listing import nothing_whole, read_listing
+from ckptfast.training.listing import Listing, nothing_whole, read_listing
 from ckptfast.training.overlap import StepFence, deferrable
 from ckptfast.training.peers import Peers
 from ckptfast.training.resuming import Resumer, describe_steps, warn
-from ckptfast.training.retention import Commit, Mode, Retention, newest_first, whole_number
+from ckptfast.training.retention import Commit, Mode, Retention, whole_number
 from ckptfast.training.schedule import Schedule
 from ckptfast.tree import refusal
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+    from ckptfast.engine.restoring.renaming import Rename
     from ckptfast.restore_report import RestoreReport
+    from ckptfast.tree.select import Patterns
 
 
 class Checkpointer:
@@ -195,9 +197,9 @@ class Checkpointer:
         step: int | Literal["best"] | None = None,
         *,
         strict: bool = True,
-        select: Any = None,
-        exclude: Any = None,
-        rename: Any = None,
+        select: Patterns = None,
+        exclude: Patterns = None,
+        rename: Rename = None,
     ) -> int | None:
         """Restore ``state`` in place, and return the step; ``None`` if the run has no checkpoint.
 
@@ -272,18 +274,18 @@ class Checkpointer:
 
     def steps(self) -> list[int]:
         """The steps in the folder, in the order of their commits."""
-        return [commit.step for commit in self._commits()]
+        return [commit.step for commit in self._listing().commits]
 
     @property
     def latest(self) -> str | None:
         """The path of the checkpoint committed last, or ``None`` if the run has none."""
-        return self._first_path(newest_first(self._commits()))
+        return self._first_path(self._listing().newest_first)
 
     @property
     def best(self) -> str | None:
         """The path of the best checkpoint by ``metric``, or ``None`` if none has that metric."""
         self._require_metric()
-        return self._first_path(self._retention.ranked(self._commits()))
+        return self._first_path(self._retention.ranked(self._listing().commits))
 
     @property
     def last_restore(self) -> RestoreReport | None:
@@ -380,7 +382,7 @@ class Checkpointer:
         if self._retention.metric is None:
             raise ValueError("to find the best checkpoint, give the Checkpointer metric= and mode=")
 
-    def _commits(self) -> list[Commit]:
+    def _listing(self) -> Listing:
         if self._pending is not None:
             # Wait without collecting a failure: one rank alone may be asking.
             finished = threading.Event()
@@ -391,7 +393,7 @@ class Checkpointer:
             raise nothing_whole(self._folder, listing.damaged.values())
         for step, cause in listing.damaged.items():
             self._warn_once(f"Leaving out the damaged step {step}: {cause}")
-        return listing.commits
+        return listing
 
     def _first_path(self, commits: list[Commit]) -> str | None:
         return str(self._folder / step_name(commits[0].step)) if commits else None

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from ckptfast.engine.runs import list_run
 from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError
 from ckptfast.storage.base import Location
-from ckptfast.training.retention import Commit
+from ckptfast.training.retention import Commit, newest_first
 
 
 @dataclass(frozen=True)
 class Listing:
     commits: list[Commit]
     """In commit order, oldest first."""
+    newest_first: list[Commit]
+    """The same, in the order in which to try resuming."""
     damaged: dict[int, str]
     """The cause, by step."""
     next_sequence: int
@@ -38,17 +40,22 @@ def read_listing(folder: Location, damaged: Collection[Commit] = ()) -> Listing:
         if (summary := entry.summary) is not None:
             commit = Commit(entry.step, summary.sequence, summary.finite, summary.metrics)
             highest = max(highest, summary.sequence or 0)
+            commits.append(commit)
             if commit in damaged:
                 causes[entry.step] = f"{entry.location} could not be restored."
-            else:
-                commits.append(commit)
         elif isinstance(entry.error, CorruptCheckpointError):
             causes[entry.step] = str(entry.error)
             unknown += 1
         elif entry.error is not None:
             raise entry.error
-    # Skip the numbers that unreadable checkpoints may hold, in case they are repaired.
-    return Listing(commits, causes, highest + unknown + 1)
+    return Listing(
+        [commit for commit in commits if commit not in damaged],
+        # A damaged checkpoint still shows which others a rollback undid.
+        [commit for commit in newest_first(commits) if commit not in damaged],
+        causes,
+        # Skip the numbers that unreadable checkpoints may hold, in case they are repaired.
+        highest + unknown + 1,
+    )
 
 
 def nothing_whole(folder: object, causes: Collection[str]) -> CorruptCheckpointError:

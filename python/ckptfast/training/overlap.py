@@ -22,9 +22,9 @@ class StepFence:
 
     def __init__(self) -> None:
         self.pending: PendingSave | None = None
-        self.remove = register_optimizer_step_pre_hook(self._before_step).remove
+        hook = torch.compiler.disable(self._before_step)  # A compiled step must really call it.
+        self.remove = register_optimizer_step_pre_hook(hook).remove
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_step(self, *_: Any) -> None:
         if (pending := self.pending) is not None:
             pending._fence()

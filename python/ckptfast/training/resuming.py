@@ -16,7 +16,7 @@ from ckptfast.format.names import step_name
 from ckptfast.storage.base import Location
 from ckptfast.training.listing import nothing_whole, read_listing
 from ckptfast.training.peers import Peers
-from ckptfast.training.retention import Commit, Retention, newest_first
+from ckptfast.training.retention import Commit, Retention
 from ckptfast.tree import refusal
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Resumer:
             for commit, cause in self.damaged.items()
             if commit.step in listing.damaged
         }
-        order = newest_first(listing.commits)
+        order = listing.newest_first
         if isinstance(wanted, int):
             if wanted in causes:
                 raise CorruptCheckpointError(causes[wanted])
