@@ -11,11 +11,15 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
+
+# Waits are cut this short because a signal that lands on another thread does not wake them.
+SIGNAL_SECONDS = 0.1
 
 
 class DeadlineExceeded(Exception):
@@ -42,8 +46,10 @@ class Task(Generic[T]):
 
     def wait(self, timeout: float | None) -> bool:
         """Whether the call ended within ``timeout``."""
-        if not self._finished and self._running.acquire(timeout=bounded(timeout)):
-            self._running.release()
+        expiry = time.monotonic() + bounded(timeout)
+        while not self._finished and (left := expiry - time.monotonic()) > 0:
+            if self._running.acquire(timeout=min(left, SIGNAL_SECONDS)):
+                self._running.release()
         return self._finished
 
     def result(self, timeout: float | None) -> T:

@@ -70,6 +70,7 @@ def moto_server():
     return _serving([sys.executable, "-c", code], port, env={**os.environ, **ENVIRONMENT})
 
 
+@contextmanager
 def seaweed_server(folder):
     """A context that gives the port of a SeaweedFS that keeps its data in `folder`."""
     names = [
@@ -80,11 +81,22 @@ def seaweed_server(folder):
     ports = free_ports(len(names))
     command = [shutil.which("weed"), "server", "-s3", f"-dir={folder}"]
     command += [f"-ip={HOST}", f"-ip.bind={HOST}", f"-s3.ip.bind={HOST}", "-s3.port.iceberg=0"]
-    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=4096", "-volume.max=32"]
+    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=4096", "-volume.max=2000"]
     command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
     command += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")]
     keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-    return _serving(command, ports[0], cwd=folder, env={**os.environ, **ENVIRONMENT, **keys})
+    with _serving(command, ports[0], cwd=folder, env={**os.environ, **ENVIRONMENT, **keys}) as port:
+        client = direct_client(port)
+        client.create_bucket(Bucket="ready")
+        for tries_left in reversed(range(30)):  # it listens before it can store
+            try:
+                client.put_object(Bucket="ready", Key="ready", Body=bytes(1 << 20))
+                break
+            except client.exceptions.ClientError:
+                if not tries_left:
+                    raise
+                time.sleep(1)
+        yield port
 
 
 @dataclass
@@ -270,6 +282,7 @@ def direct_client(port):
 
     return botocore.session.get_session().create_client(
         "s3",
+        region_name="us-east-1",
         endpoint_url=f"http://{HOST}:{port}",
         aws_access_key_id=KEY,
         aws_secret_access_key=SECRET,
@@ -289,7 +302,7 @@ class Bucket:
     def url(self, key=""):
         return f"s3://{self.name}/{key}".rstrip("/")
 
-    def keys(self):
+    def objects(self):
         listing = self.client.list_objects_v2(Bucket=self.name)
         return [entry["Key"] for entry in listing.get("Contents", [])]
 

@@ -136,5 +136,7 @@ class Location(ABC):
     def lock(self) -> AbstractContextManager[None]:
         """Hold this path as a lock while the context lasts, or raise ``CoordinationError``.
 
-        A holder that is killed does not keep it, and a forked child does not inherit it.
+        A holder that is killed does not keep it, and a forked child does not inherit it. Where the
+        storage has no locks, judging a holder on another host takes up to 30 s, and one that was
+        frozen for that long loses it: its commits and removals in this folder then raise.
         """

@@ -164,6 +164,7 @@ class GenericLocation(Location):
         return _Writer(self._backend, self._path, self._shown, publisher)
 
     def remove(self) -> None:
+        lease.confirm(self._shown)
         kind, fs = self.kind(), self._backend.fs
 
         def delete() -> None:
@@ -248,6 +249,7 @@ class _Writer(WriteHandle):
         file = self._open_file()
         try:
             self._backend.call(file.close, "save", self.name)
+            lease.confirm(self.name)
             try:
                 self._backend.call(lambda: publish(self._temporary, self._path), "save", self.name)
             except StorageError as error:

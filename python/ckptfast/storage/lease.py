@@ -3,6 +3,9 @@
 A contender publishes a claim beside the lock's path and then looks for others, so of two that
 race at least one sees the other. A claim is void once its process is known to have ended or,
 where that cannot be known, once it has stayed unchanged for a whole lease. No clocks are compared.
+
+A holder that was frozen or cut off may therefore have been replaced. Every commit and removal
+calls ``confirm`` first, so that it stops changing the folder.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from ckptfast.errors import CheckpointError, CheckpointNotFoundError, CoordinationError
 from ckptfast.storage.base import Location, ReplacedError
@@ -23,9 +26,13 @@ from ckptfast.storage.owners import OWNER_PATTERN, Owner, this_process
 
 RENEW_SECONDS = 5.0
 LEASE_SECONDS = 30.0
+_TRUSTED_SHARE = 2 / 3  # of a lease; the rest is for requests already on their way
+
+_CLAIM = re.compile(rf"(.*)\.({OWNER_PATTERN})\.[0-9a-f]{{8}}", re.DOTALL)
 
 _log = logging.getLogger("ckptfast")
-_claimed_here: set[str] = set()
+_held: dict[str, _Lease] = {}
+os.register_at_fork(after_in_child=_held.clear)
 
 
 def taken(lock: object, holder: str) -> CoordinationError:
@@ -36,92 +43,140 @@ def taken(lock: object, holder: str) -> CoordinationError:
 
 @contextmanager
 def hold(lock: Location) -> Iterator[None]:
-    me = this_process()
-    claim = lock.parent / f"{lock.name}.{me}.{secrets.token_hex(4)}"
-    released = threading.Event()
-    renewer = threading.Thread(
-        target=_keep_renewing, args=(claim, released), name="ckptfast-lease", daemon=True
-    )
-    _claimed_here.add(claim.name)
+    lease = _Lease(lock)
+    name = lease.claim.name
+    _held[name] = lease
     try:
-        _renew(claim)
-        renewer.start()
-        _outlast_others(lock, claim)
+        lease.acquire()
         yield
     finally:
-        if os.getpid() == me.pid:
-            _claimed_here.discard(claim.name)
-            released.set()
-            if renewer.is_alive():
-                renewer.join(CLEANUP_SECONDS)
-            with suppress(CheckpointError):
-                claim.remove()
+        if _held.pop(name, None):  # not in a forked child
+            lease.release()
 
 
-def _outlast_others(lock: Location, mine: Location) -> None:
-    pattern = re.compile(rf"{re.escape(lock.name)}\.({OWNER_PATTERN})\.[0-9a-f]{{8}}")
-    watched: dict[Location, bytes] = {}
-    for match in filter(None, map(pattern.fullmatch, lock.parent.children())):
-        claim, owner = lock.parent / match[0], Owner.parse(match[1])
-        if claim == mine:
-            continue
-        alive = owner.alive()
-        if owner == this_process():
-            alive = claim.name in _claimed_here  # if not, it could not be removed on release
-        if alive is False:
-            claim.remove()
-        elif (content := _read(claim)) is not None:
-            if alive:
-                raise taken(lock, f"process {owner.pid}")
-            watched[claim] = content
-    if watched:
-        _log.warning("Waiting up to %g s to see if the holder of %s is alive.", LEASE_SECONDS, lock)
-    expiry = time.monotonic() + LEASE_SECONDS
-    while watched:
-        expired = time.monotonic() >= expiry
-        for claim, content in list(watched.items()):
-            now = _read(claim)
-            if now not in (None, content):
-                raise taken(lock, "a process on another host")
-            if now is None or expired:
-                claim.remove()
-                del watched[claim]
-        if watched:
-            time.sleep(RENEW_SECONDS / 5)
+def confirm(path: str) -> None:
+    """Raise ``CoordinationError`` if ``path`` is in a folder whose lock this process has lost."""
+    for lease in list(_held.values()):
+        if lease.covers(path):
+            lease.confirm()
 
 
-def _keep_renewing(claim: Location, released: threading.Event) -> None:
-    while not released.wait(RENEW_SECONDS):
+def _now() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)  # goes on while the machine is suspended
+
+
+class _Lease:
+    def __init__(self, lock: Location) -> None:
+        self.claim = lock.parent / f"{lock.name}.{this_process()}.{secrets.token_hex(4)}"
+        self._lock = lock
+        self._renewed = _now()
+        self._acquired = self._lost = False
+        self._renewing = threading.Lock()
+        self._released = threading.Event()
+        self._renewer = threading.Thread(target=self._keep, name="ckptfast-lease", daemon=True)
+
+    def acquire(self) -> None:
+        self._publish()
+        with suppress(RuntimeError):  # no new threads at exit; confirm() then renews as needed
+            self._renewer.start()
+        self._outlast_rivals()
+        self._acquired = True
+
+    def release(self) -> None:
+        self._released.set()
+        if self._renewer.is_alive():
+            self._renewer.join(CLEANUP_SECONDS)
+        with suppress(CheckpointError):
+            self.claim.remove()
+
+    def covers(self, path: str) -> bool:
+        inside = path.startswith(f"{str(self._lock.parent).rstrip('/')}/")
+        return self._acquired and inside and not _CLAIM.fullmatch(path)
+
+    def confirm(self) -> None:
+        if self._lapsed():
+            self._renew()
+        if self._lost:
+            raise CoordinationError(
+                "This process was paused or cut off for so long that another took over "
+                f"{self._lock}. It will change nothing more in that folder. Restart it."
+            )
+
+    def _lapsed(self) -> bool:
+        return _now() - self._renewed > _TRUSTED_SHARE * LEASE_SECONDS
+
+    def _keep(self) -> None:
+        while not self._released.wait(RENEW_SECONDS) and not self._lost:
+            try:
+                self._renew()
+                if self._released.is_set():  # and release() may have given up waiting
+                    self.claim.remove()
+            except CheckpointError as error:
+                _log.warning("Cannot renew the lock %s: %s", self._lock, error)
+
+    def _renew(self) -> None:
+        with self._renewing:
+            if self._lost:
+                return
+            began = _now()
+            # A successor removes our claim first, and has one of its own for as long as it runs.
+            self._lost = self._lapsed() and self.claim.kind() is None
+            if not self._lost:
+                self._publish()
+                self._lost = self._acquired and self._lapsed() and bool(self._rivals())
+            if self._lost:
+                _log.error("Another process has taken over the lock %s.", self._lock)
+                self.claim.remove()
+            else:
+                self._renewed = began
+
+    def _publish(self) -> None:
+        writer = self.claim.create()
         try:
-            if claim.kind() is None and not released.is_set():
-                _log.error(
-                    "The lock %s was taken over or deleted; another process may be writing to "
-                    "this folder too.",
-                    claim,
-                )
-            _renew(claim)
-            if released.is_set():
+            writer.write(secrets.token_hex(8).encode())
+            writer.commit()
+        finally:
+            writer.abort()
+
+    def _rivals(self) -> list[tuple[Location, Owner]]:
+        folder = self._lock.parent
+        matches = filter(None, map(_CLAIM.fullmatch, folder.children()))
+        return [
+            (folder / match[0], Owner.parse(match[2]))
+            for match in matches
+            if match[1] == self._lock.name and match[0] != self.claim.name
+        ]
+
+    def _outlast_rivals(self) -> None:
+        watched: dict[Location, bytes] = {}
+        for claim, owner in self._rivals():
+            alive = claim.name in _held if owner == this_process() else owner.alive()
+            if alive is False:
                 claim.remove()
-        except CheckpointError as error:
-            _log.warning("Cannot renew the lock %s: %s", claim, error)
-
-
-def _renew(claim: Location) -> None:
-    writer = claim.create()
-    try:
-        writer.write(secrets.token_hex(8).encode())
-        writer.commit()
-    finally:
-        writer.abort()
+            elif (content := _read(claim)) is not None:
+                if alive:
+                    raise taken(self._lock, f"process {owner.pid}")
+                watched[claim] = content
+        if watched:
+            message = "Waiting up to %g s to see whether the holder of %s is still running."
+            _log.warning(message, LEASE_SECONDS, self._lock)
+        expiry = _now() + LEASE_SECONDS
+        while watched:
+            time.sleep(RENEW_SECONDS / 5)
+            expired = _now() >= expiry
+            for claim, content in list(watched.items()):
+                latest = _read(claim)
+                if latest not in (None, content):
+                    raise taken(self._lock, "a process on another host")
+                if latest is None or expired:
+                    claim.remove()
+                    del watched[claim]
 
 
 def _read(claim: Location) -> bytes | None:
     try:
-        reader = claim.open()
-        try:
+        with closing(claim.open()) as reader:
             return reader.read(0, min(reader.size, 64))
-        finally:
-            reader.close()
     except CheckpointNotFoundError:
         return None
     except ReplacedError:

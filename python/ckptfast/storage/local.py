@@ -82,6 +82,7 @@ class LocalLocation(Location):
                 ):
                     raise
 
+        lease.confirm(self._path)
         self._guarded("remove", delete)
 
     def sweep(self) -> None:

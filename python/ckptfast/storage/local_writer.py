@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from ckptfast import deadline
 from ckptfast.errors import CheckpointWarning, StorageError
-from ckptfast.storage import temporaries
+from ckptfast.storage import lease, temporaries
 from ckptfast.storage.base import WriteHandle
 from ckptfast.storage.failures import already_ended, clean_up, commit_unknown, guarded, is_a_folder
 from ckptfast.storage.posix import UNSUPPORTED, Descriptor, ensure_folder, sync_folder
@@ -99,6 +99,7 @@ class LocalWriter(WriteHandle):
 
     def commit(self) -> None:
         self._check_open()
+        lease.confirm(self.name)
         try:
             guarded(self._commit, "save", self.name, self._timeout)
         except BaseException as error:

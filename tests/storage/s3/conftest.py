@@ -5,7 +5,7 @@ import pytest
 
 from ckptfast.storage import locate
 from ckptfast.storage.s3 import client, parts
-from tests.support.s3 import ENVIRONMENT, Bucket, Proxy, direct_client, moto_server
+from tests.support.s3 import ENVIRONMENT, Bucket, Proxy, direct_client, moto_server, seaweed_server
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -19,8 +19,10 @@ def isolated_environment():
 
 
 @pytest.fixture(scope="session")
-def s3_proxy():
-    with moto_server() as port, Proxy(port) as proxy:
+def s3_proxy(tmp_path_factory):
+    seaweed = os.environ.get("CKPTFAST_TEST_S3") == "seaweedfs"
+    server = seaweed_server(tmp_path_factory.mktemp("s3")) if seaweed else moto_server()
+    with server as port, Proxy(port) as proxy:
         yield proxy
 
 

@@ -31,7 +31,7 @@ def test_every_request_is_retried(s3, at, fault):
     put(at("small"), b"new")
     assert (get(at("large")), get(at("small")), at("small").kind()) == (LARGE, b"new", "file")
     at("small").remove()
-    assert (s3.keys(), s3.open_uploads()) == (["large"], [])
+    assert (s3.objects(), s3.open_uploads()) == (["large"], [])
     assert [rule.hits for rule in rules] == [2] * len(operations)
 
 

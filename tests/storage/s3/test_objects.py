@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
@@ -38,7 +39,7 @@ def test_a_large_file_goes_in_parts_and_appears_only_at_commit(s3, at):
     writer.commit()
     writer.abort()
     assert s3.get("x") == DATA
-    assert (s3.proxy.count("part"), s3.open_uploads(), s3.keys()) == (3, [], ["x"])
+    assert (s3.proxy.count("part"), s3.open_uploads(), s3.objects()) == (3, [], ["x"])
 
 
 def test_parts_are_sent_together_and_the_writer_waits_when_its_buffers_are_full(
@@ -58,13 +59,17 @@ def test_parts_are_sent_together_and_the_writer_waits_when_its_buffers_are_full(
     assert s3.get("x") == DATA
 
 
-def test_abort_publishes_nothing_and_leaves_no_upload(s3, at):
+def test_abort_ends_a_blocked_write_and_leaves_no_upload(s3, at, monkeypatch):
+    monkeypatch.setattr(parts, "MEMORY_BUDGET", 10 * MIB)
     s3.put("x", b"old")
-    started = s3.proxy.inject("hang", "part", after=1)
+    s3.proxy.inject("hang", "part")
+    second = s3.proxy.inject("hang", "part")
     writer = at("x").create()
-    writer.write(DATA)
-    assert started.reached.wait(30)
-    writer.abort()
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(writer.write, DATA)
+        assert second.reached.wait(30)
+        writer.abort()
+        assert "already ended" in str(writing.exception(30))
     assert (s3.get("x"), s3.open_uploads()) == (b"old", [])
     with pytest.raises(StorageError, match="already ended"):
         writer.commit()
@@ -178,12 +183,12 @@ def test_a_killed_writer_leaves_the_old_object_and_is_cleaned_up_after(s3, at):
     assert get(at("run/x")) == b"old"
     with at("run/.lock").lock():
         pass
-    assert (s3.open_uploads(), s3.keys()) == ([], ["run/x"])
+    assert (s3.open_uploads(), s3.objects()) == ([], ["run/x"])
 
 
 def test_a_lock_from_another_host_holds_only_while_it_is_renewed(s3, at, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.25)
-    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.5)
     claim = f"run/.lock.{'0' * 12}-{'0' * 8}-1-1.{'0' * 8}"
     s3.put(claim, b"first")
     s3.proxy.inject(
@@ -195,16 +200,33 @@ def test_a_lock_from_another_host_holds_only_while_it_is_renewed(s3, at, monkeyp
         assert at(claim).kind() is None
 
 
+@pytest.mark.parametrize("successor", ["none", "came and went", "racing"])
+def test_a_holder_that_was_frozen_goes_on_only_if_nobody_took_over(s3, at, monkeypatch, successor):
+    s3.put("run/x", b"old")
+    with at("run/.lock").lock():
+        if successor == "came and went":
+            at(s3.objects()[0]).remove()
+        elif successor == "racing":
+            s3.put(f"run/.lock.{'0' * 12}-{'0' * 8}-1-1.{'0' * 8}", b"")
+        now = lease._now
+        monkeypatch.setattr(lease, "_now", lambda: now() + lease.LEASE_SECONDS)
+        for change in (at("run/x").remove, lambda: put(at("run/x"), b"new")):
+            with nullcontext() if successor == "none" else pytest.raises(CoordinationError):
+                change()
+        put(at("runs"), b"outside the folder")
+    assert s3.get("run/x") == (b"new" if successor == "none" else b"old")
+
+
 def test_a_holder_keeps_renewing_its_lock(s3, at, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.01)
     third = s3.proxy.inject(None, "put", after=2)
     with at(".lock").lock():
-        (claim,) = s3.keys()
+        (claim,) = s3.objects()
         assert third.reached.wait(30)
         with pytest.raises(CoordinationError, match=str(os.getpid())), at(".lock").lock():
             pass
-        assert s3.keys() == [claim]
-    assert s3.keys() == []
+        assert s3.objects() == [claim]
+    assert s3.objects() == []
 
 
 def test_a_forked_child_and_a_thread_that_outlives_main_can_both_save(s3):
@@ -239,4 +261,4 @@ def test_a_forked_child_and_a_thread_that_outlives_main_can_both_save(s3):
     }
     ended = subprocess.run(script(code), capture_output=True, env=environment, timeout=60)
     assert (ended.returncode, ended.stderr.decode()) == (0, "")
-    assert s3.keys() == ["before", "child", "large", "late"]
+    assert s3.objects() == ["before", "child", "large", "late"]

@@ -125,6 +125,7 @@ class S3Location(Location):
         return writer.S3Writer(requests, expected_size)
 
     def remove(self) -> None:
+        lease.confirm(str(self))
         requests = self._requests("remove")
         try:
             if self._key:

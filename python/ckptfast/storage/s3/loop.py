@@ -12,6 +12,7 @@ import logging
 import os
 import selectors
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -78,10 +79,12 @@ def first_done(
 ) -> Future[T]:
     """Wait for any of ``futures``, whose work keeps its own deadline."""
     patience, probe = max(deadline.bounded(timeout), _SHORTEST_PATIENCE), None
-    while not (done := wait(futures, patience, FIRST_COMPLETED).done):
-        if probe is not None and not probe.done():  # the loop itself is stuck
-            raise timed_out(action, name, timeout)
-        probe = submit(asyncio.sleep(0))
+    expiry = time.monotonic() + patience
+    while not (done := wait(futures, deadline.SIGNAL_SECONDS, FIRST_COMPLETED).done):
+        if time.monotonic() > expiry:
+            if probe is not None and not probe.done():  # the loop itself is stuck
+                raise timed_out(action, name, timeout)
+            probe, expiry = submit(asyncio.sleep(0)), time.monotonic() + patience
     return done.pop()
 
 

@@ -14,6 +14,7 @@ from ckptfast.storage.s3.client import Pulse, RequestError, Requests
 
 # Opening fetches the end of the object, which is where a checkpoint's index is.
 _TAIL = 32 << 10
+_HEAD = 4 << 10  # kept once read: recognising a file takes several small looks at its start
 _LARGEST_RANGE = 16 << 20
 _RANGES_AT_ONCE = 8
 
@@ -43,6 +44,7 @@ class S3Reader(ReadHandle):
     def __init__(self, requests: Requests) -> None:
         self.name = requests.name
         self._requests = requests
+        self._head = b""
         self.size, self._etag, self._tail = requests.run(self._open())
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -55,11 +57,21 @@ class S3Reader(ReadHandle):
             if offset >= tail_start:
                 view[:] = self._tail[offset - tail_start : end - tail_start]
                 return
-            destination = _Destination(view, offset)
-            try:
-                self._requests.run(self._fetch_all(offset, end, destination))
-            finally:
-                destination.withdraw()
+            if end <= _HEAD:
+                if not self._head:
+                    head = bytearray(min(_HEAD, self.size))
+                    self._fill(memoryview(head), 0)
+                    self._head = bytes(head)
+                view[:] = self._head[offset:end]
+                return
+            self._fill(view, offset)
+
+    def _fill(self, view: memoryview, offset: int) -> None:
+        destination = _Destination(view, offset)
+        try:
+            self._requests.run(self._fetch_all(offset, offset + view.nbytes, destination))
+        finally:
+            destination.withdraw()
 
     def close(self) -> None:
         """Connections belong to the client, so there is nothing to release."""

@@ -8,12 +8,14 @@ import hashlib
 import logging
 import os
 import secrets
+import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from ckptfast.errors import CheckpointError, StorageError
+from ckptfast.storage import lease
 from ckptfast.storage.base import WriteHandle, byte_view
 from ckptfast.storage.failures import CLEANUP_SECONDS, already_ended, commit_unknown
 from ckptfast.storage.s3 import journal, loop, parts
@@ -36,6 +38,7 @@ class S3Writer(WriteHandle):
         self._pid = os.getpid()
         self._mark = secrets.token_hex(16)
         self._ended = False
+        self._ending = threading.Lock()  # abort() may come while another thread is in write()
         self._written = self._count = 0
         self._part: Part | None = Part(parts.part_size(expected_size, 0))
         self._sending: list[Future[Part]] = []
@@ -65,9 +68,8 @@ class S3Writer(WriteHandle):
                 self._send(part)
                 while self._sending:
                     self._collect()
-                self._requests.run(self._complete())
-            else:
-                self._requests.run(self._put(part))
+            lease.confirm(self.name)
+            self._requests.run(self._complete() if self._count else self._put(part))
         except StorageError as error:
             self.abort()
             if not self._in_doubt:
@@ -76,12 +78,15 @@ class S3Writer(WriteHandle):
         self._ended, self._part = True, None
 
     def abort(self) -> None:
-        if self._ended or self._pid != os.getpid():
+        if self._pid != os.getpid():
             return
-        self._ended, self._part = True, None
-        for future in self._sending:
+        with self._ending:
+            if self._ended:
+                return
+            self._ended, self._part = True, None
+            sending, self._sending = self._sending, []
+        for future in list(sending):
             future.cancel()
-        self._sending.clear()
         if self._count:
             with suppress(Exception):  # if this takes longer, it carries on in the background
                 loop.submit(self._abort()).result(2 * CLEANUP_SECONDS)
@@ -109,16 +114,21 @@ class S3Writer(WriteHandle):
                 f"Cannot save {self.name}: it needs more than S3's {parts.MAX_PARTS:,} parts. "
                 "Save it from several ranks with group=.",
             )
-        self._count += 1
-        self._written += part.size
-        self._part = None
-        self._sending.append(loop.submit(self._upload_part(self._count, part)))
+        with self._ending:
+            self._check_open()
+            self._count += 1
+            self._written += part.size
+            self._part = None
+            self._sending.append(loop.submit(self._upload_part(self._count, part)))
 
     def _collect(self) -> Part:
         """Wait for any part to be stored. If one failed, the upload is over."""
         try:
-            future = loop.first_done(self._sending, "save", self.name, self._requests.timeout)
-            self._sending.remove(future)
+            sending = self._sending
+            self._check_open()
+            future = loop.first_done(sending, "save", self.name, self._requests.timeout)
+            sending.remove(future)
+            self._check_open()
             return future.result()
         except BaseException:
             self.abort()
