@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import IO, TYPE_CHECKING, Any
 
+from ckptfast.distributed.channel import failing_together
 from ckptfast.engine.inflight import Task, run_in_background, wait_for_saves
 from ckptfast.engine.job import Compression, Job, Part, Replicas, SaveOptions
 from ckptfast.engine.progress import Progress
-from ckptfast.engine.save import Target, find_target, prepare
+from ckptfast.engine.save import Target, find_target, prepare, wait_for_turn
 from ckptfast.engine.snapshot import Snapshot, take_snapshot
 from ckptfast.records import SaveResult
 from ckptfast.storage.base import Location
@@ -81,15 +82,17 @@ def save_async(
     One save is in flight at a time: the next waits for it, and so does the end of the program. A
     failure is logged at once, and raised by ``result()`` or else by the next save.
     """
-    options = SaveOptions(
-        compression=compression,
-        metadata=metadata,
-        timeout=timeout,
-        allow_pickle=allow_pickle,
-        progress=progress,
-        replicas=replicas,
-    )
-    return start_save(obj, find_target(path, options, storage_options), options, group)
+    with failing_together(group, "save"):
+        options = SaveOptions(
+            compression=compression,
+            metadata=metadata,
+            timeout=timeout,
+            allow_pickle=allow_pickle,
+            progress=progress,
+            replicas=replicas,
+        )
+        target = find_target(path, options, storage_options)
+    return start_save(obj, target, options, group)
 
 
 def start_save(
@@ -107,7 +110,7 @@ def start_save(
     until ``PendingSave._fence()`` has returned. ``after`` runs once the commit is durable.
     """
     with _turn:
-        wait_for_saves()
+        wait_for_turn(group)
         began = time.perf_counter()
         job = prepare(obj, target, dataclasses.replace(options, background=True), group)
         pending = PendingSave()

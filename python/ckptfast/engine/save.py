@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
+from ckptfast.distributed.channel import failing_together
 from ckptfast.distributed.geometry import is_sharded, local_tensor
 from ckptfast.engine.devices import refuse_capture
 from ckptfast.engine.inflight import wait_for_saves
@@ -58,15 +59,17 @@ def save(
         replicas: With ``group``, whether replicated state is compared between ranks or trusted.
         storage_options: Passed to fsspec for a URL.
     """
-    options = SaveOptions(
-        compression=compression,
-        metadata=metadata,
-        timeout=timeout,
-        allow_pickle=allow_pickle,
-        progress=progress,
-        replicas=replicas,
-    )
-    return save_to(obj, find_target(path, options, storage_options), options, group)
+    with failing_together(group, "save"):
+        options = SaveOptions(
+            compression=compression,
+            metadata=metadata,
+            timeout=timeout,
+            allow_pickle=allow_pickle,
+            progress=progress,
+            replicas=replicas,
+        )
+        target = find_target(path, options, storage_options)
+    return save_to(obj, target, options, group)
 
 
 def find_target(
@@ -81,15 +84,20 @@ def find_target(
 def save_to(
     obj: object, target: Target, options: SaveOptions, group: ProcessGroup | None = None
 ) -> SaveResult:
-    wait_for_saves()
+    wait_for_turn(group)
     job = prepare(obj, target, options, group)
     return job.run(job.parts)
+
+
+def wait_for_turn(group: ProcessGroup | None) -> None:
+    with failing_together(group, "save"):
+        refuse_capture()
+        wait_for_saves()
 
 
 def prepare(
     obj: object, target: Target, options: SaveOptions, group: ProcessGroup | None = None
 ) -> Job:
-    refuse_capture()
     if group is None:
         return _SingleFileJob(obj, target, options)
     if not isinstance(target, Location):
