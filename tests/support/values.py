@@ -184,7 +184,7 @@ def raw_bytes(tensor):
         return b""
     if not tensor.is_complex():  # Not every dtype can be copied.
         tensor = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
     return dense.reshape(-1).view(torch.uint8).numpy().tobytes()
 
 

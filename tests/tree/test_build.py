@@ -71,6 +71,7 @@ BAD = {
     "integers that need grad": {"t": "variable", "w": [0], "a": 2},
     "overfull deque": {"t": "deque", "v": [1, 2], "a": 1},
     "config from YAML": {"t": "omegaconf", "w": "a: 1", "a": {"struct": None, "readonly": None}},
+    "config flag": {"t": "omegaconf", "w": mapping([], []), "a": {"struct": 3, "readonly": None}},
     "tensor in metadata": mapping([], [], "ordered_dict", {"metadata": {"": [0]}}),
     "ranked in a single file": atom("ranked", a={"why": "rng"}),
     "ranked without a reason": atom("ranked"),

@@ -177,6 +177,16 @@ def test_a_config_loads_as_plain_data_without_omegaconf(monkeypatch):
         assert_same(build(tree, None), {"a": [1]})
 
 
+def test_the_default_device_and_inference_mode_change_nothing():
+    expected = every_value()
+    tree, tensors = stored(flatten(expected))
+    with torch.device("meta"), torch.inference_mode():
+        assert flatten(expected).tree == tree
+        assert all(tensor.is_cpu for tensor in flatten(RNGState()).tensors)
+        loaded = build(tree, tensors.__getitem__)
+    assert_same(loaded, expected)
+
+
 def test_equal_sets_give_equal_nodes():
     assert list({0, 8}) != list({8, 0})
     assert flatten({0, 8}).tree == flatten({8, 0}).tree

@@ -34,6 +34,8 @@ def split_config(config: Any) -> tuple[Any, dict[str, Any]]:
 def join_config(plain: Any, flags: dict[str, Any]) -> Any:
     if type(plain) not in (dict, list, tuple):  # A string would be parsed as YAML.
         raise ValueError("it does not wrap a container")
+    if not all(isinstance(flags[flag], bool | None) for flag in _FLAGS):
+        raise ValueError("its flags are not booleans")
     try:
         from omegaconf import OmegaConf
     except ImportError:
