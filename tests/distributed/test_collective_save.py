@@ -54,7 +54,7 @@ def test_one_process_reads_what_many_saved(tmp_path, strategy, replicas):
 
 
 def shared_values():
-    return {key: value for key, value in every_value().items() if key not in ("per_rank", "rng")}
+    return {key: value for key, value in every_value().items() if key != "per_rank"}
 
 
 def save_every_value(path):

@@ -120,7 +120,7 @@ def die():
 
 
 def freeze():
-    os.kill(os.getpid(), signal.SIGSTOP)
+    signal.raise_signal(signal.SIGSTOP)  # Unlike kill(), it stops this thread before it goes on.
 
 
 def _host_store():

@@ -24,7 +24,7 @@ class ThreadGroup:
 
 
 def save_from_threads(states, path, **options):
-    """Save ``states[rank]`` collectively, and return rank 0's result."""
+    """Save ``states[rank]`` collectively, and return each rank's result."""
     store = dist.HashStore()
 
     def save(rank):
@@ -32,4 +32,4 @@ def save_from_threads(states, path, **options):
         return ckptfast.save(states[rank], path, group=group, timeout=60, **options)
 
     with ThreadPoolExecutor(len(states)) as pool:
-        return [*pool.map(save, range(len(states)))][0]
+        return list(pool.map(save, range(len(states))))

@@ -227,8 +227,7 @@ class Channel:
         """
         number = self._call + self.session.skipped
         self._prefix = f"ckptfast/{self.session.name}/{number}/"
-        if self.rank < 2:
-            self._link.put_first(self._key("subject"), self._subject)
+        self._link.put_first(self._key("subject"), self._subject)
         for failure in self._link.peek(self._key("error"))[0]:
             if "absent" in failure and failure["round"] == 1:
                 if failure["subject"] != self._subject:
@@ -279,7 +278,10 @@ class Channel:
             if now != progress:
                 progress, progress_at, log_at = now, waited, self._first_log()
             elif waited - progress_at > limit:
-                raise self._give_up(missing())
+                # Of several, some may only be waiting for the one at fault, and about to name it.
+                ranks = missing()
+                if len(ranks) == 1 or waited - progress_at > limit + min(limit / 5, 3.0):
+                    raise self._give_up(ranks)
             elif waited - progress_at > log_at:
                 log_at *= 2
                 self._log_wait(missing(), waited - progress_at)
@@ -345,6 +347,17 @@ class Channel:
         if self._link.add(left, 1) == self.size:
             keys = self._link.call(lambda s: s.get(litter) if s.check([litter]) else b"")
             self._link.delete([*keys.decode().split(), *map(self._key, _SHARED_KEYS)])
+
+
+@contextlib.contextmanager
+def failing_together(group: Any | None, purpose: str) -> Iterator[None]:
+    """For the steps of a collective call that come before its channel is built."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(group, "get_group_store"):
+            Channel(group, purpose, 6 * _LINGER).close(error)
+        raise
 
 
 def disagreement(values: Sequence[Any], what: str) -> str | None:

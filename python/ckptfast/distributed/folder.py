@@ -216,7 +216,7 @@ def _for_each(call: Callable[[T], None], items: Sequence[T], beat: Callable[[], 
 
 
 def remove_checkpoint(location: Location) -> None:
-    """Delete a file, or a collective checkpoint: its root first, durably, and only its own files."""
+    """Delete a file or a collective checkpoint: its root first, durably, and no foreign file."""
     if location.kind() != "folder":
         location.remove()
         return

@@ -48,7 +48,7 @@ class Assignment:
     leader: int
     """The first rank with the same description."""
     seats: dict[int, Seat]
-    """By tensor id. A tensor without one is private: it is written whole, and compared with none."""
+    """By tensor id. A tensor without one is private: written whole, and compared with none."""
 
 
 class Holdings:

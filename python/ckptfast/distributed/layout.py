@@ -26,7 +26,7 @@ class Portion(NamedTuple):
     total: int
 
     def holder_of(self, chunk: int, nbytes: int, copies: int) -> int:
-        """Which of ``copies`` holders writes a chunk of a box of ``nbytes``: it goes by its middle."""
+        """Which of ``copies`` holders writes a chunk of a box of ``nbytes``."""
         twice_middle = chunk * CHUNK_SIZE + min((chunk + 1) * CHUNK_SIZE, nbytes)
         place = 2 * nbytes * self.before + twice_middle * self.size
         return copies * place // (2 * nbytes * self.total)

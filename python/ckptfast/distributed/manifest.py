@@ -220,7 +220,7 @@ class ShardIndex:
         return int(self._tensors[slot])
 
     def rows(self, tensor: int, origin: int, chunks: range) -> Iterable[tuple[int, int, int]]:
-        """Runs of (row of the chunk table, first chunk, count) that make up these chunks of a box."""
+        """Runs of (row of the chunk table, first chunk, count) that hold these chunks of a box."""
         start, stop = self._starts[tensor : tensor + 2].tolist()
         if stop - start > 8:
             start += int(np.searchsorted(self._extents["origin"][start:stop], np.uint64(origin)))

@@ -67,7 +67,7 @@ class _Arrangement(NamedTuple):
     bounds: Ints
 
     def seats(self, world_size: int) -> Ints:
-        """For each rank: its position among the holders of its cell, their number, and the first."""
+        """For each rank: its place among the holders of its cell, their number, the first."""
         copies = np.diff(self.bounds)
         first = np.repeat(self.bounds[:-1], copies)
         seats = np.zeros((world_size, 3), np.int64)
@@ -124,7 +124,7 @@ def make_plan(
 def _find_slots(
     classes: list[_Class],
 ) -> tuple[list[TensorEntry], list[bool], list[tuple[tuple[int, int], ...]], list[list[int]]]:
-    """Each slot's entry, ``apart`` and (class, pattern) pairs, and the slots of each class's tensors."""
+    """Each slot's entry, ``apart`` and (class, pattern) pairs; then each class's slots."""
     numbers: dict[Any, int] = {}
     entries: list[TensorEntry] = []
     sources: list[list[tuple[int, int]]] = []

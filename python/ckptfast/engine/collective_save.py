@@ -1,4 +1,4 @@
-"""A save by every rank of a group: each writes a shard, and rank 0 commits a root that binds them."""
+"""A save by every rank of a group: each writes a shard, and rank 0 a root that binds them."""
 
 from __future__ import annotations
 
