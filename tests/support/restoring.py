@@ -49,6 +49,8 @@ def state_of(value):
     """A copy of everything that a restore could change."""
     if type(value) is dict:
         return {key: state_of(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(state_of, value))
     return copy.deepcopy(value.state_dict() if hasattr(value, "state_dict") else value)
 
 
@@ -65,3 +67,10 @@ def refusal(targets, path, match=None, kind=ckptfast.StateMismatchError, **optio
     assert not caught.value.report.changed
     assert not caught.value.report.complete
     return caught.value
+
+
+def flip_a_bit_of(tensor, path):
+    """Damage a tensor that is small enough to be stored as it is."""
+    data = bytearray(path.read_bytes())
+    data[data.index(tensor.detach().numpy().tobytes())] ^= 1
+    path.write_bytes(data)

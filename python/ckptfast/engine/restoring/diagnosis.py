@@ -123,7 +123,7 @@ def _candidates(lacking: list[str], spare: list[str]) -> set[tuple[str, str]]:
         words = _words(name)
         for start in range(len(words)):
             by_ending["".join(words[start:])].append("".join(words[:start]))
-    pairs = set()
+    pairs: set[tuple[str, str]] = set()
     for name in lacking[:: max(1, len(lacking) // _SAMPLES)]:
         words = _words(name)
         for start in range(len(words)):  # The longest ending that a spare name shares.

@@ -92,9 +92,10 @@ class ModuleMatch:
         elif (fill := tensors.fill_target(plan, here, live, inner[0])) is not None:
             self._values[key] = fill.value
             self._filled.append(fill)
-            if key in self._survey.parameters:
-                parameter = self._survey.parameters[key]
-                plan.parameters[key_name(here)] = NamedParameter(here, parameter, fill)
+            if self._survey.parameters.get(key) is live:
+                plan.parameters[key_name(here)] = NamedParameter(here, live, fill)
+            else:
+                fill.maybe_copy = id(live) not in self._buffers
 
     def _sizes_itself(self, key: str, live: Target, node: Node) -> bool:
         """Whether the module takes whatever was saved: extra state, or an observer's range."""
@@ -107,6 +108,10 @@ class ModuleMatch:
         return not live.numel() or type(self._owners(key)[-1].module).__module__.startswith(
             "torch.ao.quantization"
         )
+
+    @functools.cached_property
+    def _buffers(self) -> set[int]:
+        return {id(t) for place in self._survey.places for t in place.module._buffers.values()}
 
     @functools.cached_property
     def _places(self) -> dict[str, Place]:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ckptfast.distributed.geometry import is_dtensor, local_tensor
-from ckptfast.engine.placement import CPU
+from ckptfast.distributed.geometry import local_tensor
 from ckptfast.engine.restoring import objects, tensors
+from ckptfast.engine.restoring.optimizer_state import (
+    SettingComposer,
+    StateComposer,
+    parameters_of,
+    without_copies,
+)
 from ckptfast.engine.restoring.pairing import Label, Pair, SavedGroup, fits, pair_parameters
-from ckptfast.engine.restoring.plan import NOTHING, Claim, Later, NamedParameter, Plan, Stage
+from ckptfast.engine.restoring.plan import NOTHING, Later, NamedParameter, Plan, Stage
 from ckptfast.engine.restoring.source import tags_of
 from ckptfast.engine.restoring.values import Composer, refuse_kind
 from ckptfast.format.nodes import STATEFUL, Node
-from ckptfast.format.schema import TensorEntry
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree.optimizers import check_supported
 from ckptfast.tree.refusal import Refusal
@@ -29,58 +31,6 @@ from ckptfast.tree.walk import SCALARS, children, unwrap
 _HOW_IT_RUNS = frozenset(("fused", "foreach", "capturable", "differentiable"))
 """Settings that suit this machine and script. They are not state, so the live ones stay."""
 _LISTS = frozenset(("params", "param_names"))
-_COUNTERS = frozenset(("step", "mu_product"))
-"""Kept on the CPU unless the optimizer is fused or capturable."""
-
-
-class _SettingComposer(Composer):
-    claim = Claim.OPTIMIZER
-
-
-class _StateComposer(_SettingComposer):
-    """Allocates a parameter's state beside it, and sharded like it."""
-
-    def __init__(
-        self, plan: Plan, parameter: torch.Tensor, known: NamedParameter | None, on_device: bool
-    ) -> None:
-        super().__init__(plan)
-        self._parameter, self._on_device = parameter, on_device
-        self._fill = None if known is None else known.fill
-
-    def dtype(self, entry: TensorEntry, path: KeyPath) -> torch.dtype:
-        saved = dtype = tensors.dtype_of(self.plan, entry)
-        if path[-1] == "step":
-            dtype = torch.float32 if self._on_device else saved
-        elif (
-            self._fill is not None
-            and (entry.shape or not self._parameter.dim())
-            and entry.dtype == self.plan.source.entry(self._fill.tensor).dtype
-        ):
-            dtype = self._parameter.dtype  # It had its parameter's dtype, so it follows a cast.
-        if dtype != saved:
-            self.plan.casts[key_name(path)] = entry.dtype, tensors.dtype_name(dtype)
-        return dtype
-
-    def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
-        if path[-1] in _COUNTERS and not self._on_device:
-            return CPU
-        entry = self.plan.source.entry(number if self._fill is None else self._fill.tensor)
-        return tensors.device_for(self.plan, entry, self._parameter)
-
-    def new_tensor(self, number: int, dtype: torch.dtype, path: KeyPath) -> int:
-        shape, device = self.plan.source.entry(number).shape, self.device(number, None, path)
-        parameter = self._parameter
-        if shape:
-            tensors.check_geometry(parameter, path)
-
-        def allocate() -> tensors.Target:
-            if is_dtensor(parameter) and shape and shape != parameter.shape:
-                return parameter.new_empty(shape, dtype=dtype, device=device)
-            if path[-1] in _COUNTERS and not shape:
-                return torch.empty((), dtype=dtype, device=device)
-            return tensors.allocate_like(parameter, shape, dtype, device)
-
-        return self.once((number, dtype, device), number, path, allocate)
 
 
 class OptimizerMatch:
@@ -147,7 +97,7 @@ class OptimizerMatch:
         self, entries: dict[Label, Node], saved: list[SavedGroup], pairs: dict[int, Pair]
     ) -> None:
         plan, source, path = self._plan, self._plan.source, (*self._path, "state")
-        for position, (group, parameter) in enumerate(_parameters(self._optimizer)):
+        for position, (group, parameter) in enumerate(parameters_of(self._optimizer)):
             if id(parameter) in self._states:
                 continue
             pair, known = pairs.get(id(parameter)), self._known.get(id(parameter))
@@ -160,13 +110,15 @@ class OptimizerMatch:
                 continue
             if pair is None:
                 plan.lack(here, None)
-            elif pair.label not in entries:
+            elif pair.label not in entries or plan.is_elsewhere(entries[pair.label]):
                 if source.keeps(here):
                     self._states[id(parameter)] = functools.partial(_same, NOTHING)
             elif (entry := plan.resolve(entries[pair.label], here, live)) is not NOTHING:
                 on_device = bool(group.get("fused") or group.get("capturable"))
-                composer = _StateComposer(plan, parameter, known, on_device)
-                if self._check_shapes(parameter, known, entry, here, pair):
+                composer = StateComposer(plan, parameter, known, on_device)
+                if self._is_whole(entry, here) and self._check_shapes(
+                    parameter, known, entry, here, pair
+                ):
                     self._states[id(parameter)] = composer.value(entry, live, here)
                     plan.matched.append(here)
         paired = {pair.label for pair in pairs.values()}
@@ -181,6 +133,11 @@ class OptimizerMatch:
         if not isinstance(label, str):
             return False
         return source.excludes(tuple(source.new_names.get(label, label).split("/")))
+
+    def _is_whole(self, entry: Node, path: KeyPath) -> bool:
+        """Moments are of no use without their step, which may have differed by rank."""
+        parts = [self._plan.own(node, (*path, key), None) for key, node in children(entry)]
+        return not any(part is NOTHING for part in parts)
 
     def _check_shapes(
         self,
@@ -243,7 +200,7 @@ class OptimizerMatch:
                 if type(node) in SCALARS and bool(node) != bool(live):
                     plan.skipped[name] = f"saved as {node}, but the optimizer's {live} stays"
                 continue
-            values[key] = _SettingComposer(plan).value(node, live, (*there, key))
+            values[key] = SettingComposer(plan).value(node, live, (*there, key))
             if live is not NOTHING:
                 note = functools.partial(self._note_change, name, _snapshot(live), values[key])
                 plan.act(Stage.OPTIMIZERS, here, note)
@@ -320,54 +277,17 @@ class OptimizerMatch:
             if isinstance(key, str) and not self._plan.source.keeps((*self._path, "state", key))
         }
         state |= {key: value() for key, value in self._other_state.items()}
-        groups = []
+        groups: list[dict[Any, Any]] = []
         for group, settings in zip(optimizer.param_groups, self._settings, strict=True):
             positions = [next(numbers) for _ in group["params"]]
             for position, parameter in zip(positions, group["params"], strict=True):
                 if (entry := self._states[id(parameter)]()) is not NOTHING:
                     state[position] = entry
-            restored = {key: value() for key, value in settings.items()}
+            restored: dict[Any, Any] = {key: value() for key, value in settings.items()}
             groups.append({**group, **restored, "params": positions})
-        extras = {key: value() for key, value in self._extras.items()}
-        with _without_copies(optimizer):
+        extras: dict[Any, Any] = {key: value() for key, value in self._extras.items()}
+        with without_copies(optimizer):
             optimizer.load_state_dict({"state": state, "param_groups": groups, **extras})
-
-
-@contextlib.contextmanager
-def _without_copies(optimizer: Any) -> Iterator[None]:
-    """Keep ``Optimizer.load_state_dict`` from casting the state and copying tensor settings.
-
-    It takes state as it is unless the key is a parameter's number. So after the user's pre-hooks
-    have seen torch's layout, a last one keys the state by the parameters themselves.
-    """
-    while not hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks"):
-        optimizer = getattr(optimizer, "optimizer", None)  # A wrapper, such as Accelerate's.
-        if optimizer is None:
-            yield
-            return
-    settings: list[dict[str, Any]] = []
-
-    def before(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        groups = saved["param_groups"]
-        numbers = [number for group in groups for number in group["params"]]
-        owners = dict(zip(numbers, (p for _, p in _parameters(optimizer)), strict=False))
-        settings[:] = [{k: v for k, v in g.items() if torch.is_tensor(v)} for g in groups]
-        return {**saved, "state": {owners.get(k, k): v for k, v in saved["state"].items()}}
-
-    def after(optimizer: Optimizer) -> None:
-        # A captured graph or a compiled step refers to the very tensor that holds a learning rate.
-        for group, originals in zip(optimizer.param_groups, settings, strict=True):
-            group.update(originals)
-
-    with (
-        optimizer.register_load_state_dict_pre_hook(before),
-        optimizer.register_load_state_dict_post_hook(after, prepend=True),
-    ):
-        yield
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
-    return ((group, p) for group in optimizer.param_groups for p in group["params"])
 
 
 def _same(value: Any) -> Any:

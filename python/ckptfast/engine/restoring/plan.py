@@ -41,6 +41,8 @@ class Fill:
     claim: Claim = Claim.REQUIRED
     allocate: Callable[[], torch.Tensor | Sharded] | None = None
     """Set together with ``live`` for a meta or lazy tensor, which then adopts the new memory."""
+    maybe_copy: bool = False
+    """``live`` may be a copy, whose value only ``load_state_dict`` takes to its owner."""
     leader: Fill | None = None
     """Another fill that does the reading, since their targets are tied."""
     new: torch.Tensor | Sharded | None = None

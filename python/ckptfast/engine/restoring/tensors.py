@@ -127,7 +127,7 @@ def fill_target(plan: Plan, path: KeyPath, live: Target, number: int) -> Fill | 
     check_geometry(live, path)
     fill = Fill(path, number, live)
     if is_placeholder(live):
-        tensor = live.local if isinstance(live, Sharded) else live
+        tensor: Any = live.local if isinstance(live, Sharded) else live
         if not is_lazy(tensor) and (weakref.getweakrefs(tensor) or tensor._use_count() > 1):
             why = "it is on the meta device, and a view, graph or weak reference holds on to it"
             plan.refuse(path, why, "Call to_empty() on the module before you restore it.")

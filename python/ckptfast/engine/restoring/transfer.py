@@ -108,7 +108,7 @@ class Transfer:
             torch.autograd.graph.increment_version(written)
         failed = {owners[position] for position in problems}
         for fill in touched:
-            if (fill.leader or fill) not in failed:
+            if (fill.leader or fill) not in failed and not fill.maybe_copy:
                 self._changes.finish(fill.path)
         if problems:
             raise damage_error(problems.values())
@@ -134,6 +134,7 @@ class Transfer:
                     "Check that it is built as it was when saved, or leave it out with exclude=."
                 ) from error
             self._changes.finish(path)
+        self._changes.damaged.clear()  # The copies have now been taken up.
 
     def _requests(self, fill: Fill) -> Iterator[Request]:
         shape = self._plan.source.entry(fill.tensor).shape

@@ -81,7 +81,7 @@ class Composer:
         if "v" in node:
             return self._container(node, live, path)
         if (view := tensors.view_of_array(self.plan, live, node)) is not None:
-            self.plan.add(Fill(path, node["p"][0][0], view, Claim.REQUIRED))
+            self.plan.add(Fill(path, node["p"][0][0], view, maybe_copy=True))
             return self._keep(live)
         if tag == tags.NAME and hasattr(live, "__qualname__"):
             if node.get("p") == [qualified_name(live)]:
@@ -100,7 +100,7 @@ class Composer:
         if not mapping and not plan.source.selective and SCALARS.issuperset(map(type, node["v"])):
             return node
         items = containers.items_of(live) or {}
-        result = {**node, "v": []} | ({"k": []} if mapping else {})
+        result: dict[str, Any] = {**node, "v": []} | ({"k": []} if mapping else {})
 
         def put(key: Node, value: Node) -> None:
             result["v"].append(value)
@@ -146,13 +146,13 @@ class Composer:
     def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
         return tensors.device_for(self.plan, self.plan.source.entry(number), live)
 
-    def dtype(self, entry: TensorEntry, path: KeyPath) -> torch.dtype:
+    def dtype(self, entry: TensorEntry, live: Any, path: KeyPath) -> torch.dtype:
         return tensors.dtype_of(self.plan, entry)
 
     def _tensor(self, number: int, live: Any, path: KeyPath) -> int:
         plan = self.plan
         entry = plan.source.entry(number)
-        dtype = self.dtype(entry, path)
+        dtype = self.dtype(entry, live, path)
         if not tensors.is_dense(live) or nn.parameter.is_lazy(live):
             return self.new_tensor(number, dtype, path)
         if tensors.shape_of(live) != entry.shape:
@@ -165,7 +165,9 @@ class Composer:
             if tensors.fill_target(plan, path, live, number) is not None:
                 return len(plan.fills) - 1
         elif local_tensor(live).dtype == dtype and not tensors.overlaps_itself(live):
-            return plan.add(Fill(path, number, live, self.claim))
+            return plan.add(
+                Fill(path, number, live, self.claim, maybe_copy=self.claim == Claim.OBJECT)
+            )
         device = self.device(number, live, path)
         allocate = functools.partial(tensors.allocate_like, live, entry.shape, dtype, device)
         return plan.add(Fill(path, number, allocate=allocate))
