@@ -1,0 +1,188 @@
+"""A checkpoint plugin for Lightning's ``Trainer`` and ``Fabric``."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from lightning.fabric import plugins
+from lightning.fabric.utilities.data import AttributeDict
+from lightning.pytorch import LightningDataModule, LightningModule, strategies
+from lightning.pytorch.core.saving import _load_state
+from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
+
+from ckptfast.engine.background import run_in_background, start_save, wait_for_saves
+from ckptfast.engine.checkpoint import Checkpoint
+from ckptfast.engine.job import Compression, SaveOptions
+from ckptfast.engine.load import load
+from ckptfast.engine.opening import with_checkpoint
+from ckptfast.engine.save import save_to
+from ckptfast.engine.sharded import remove_checkpoint
+from ckptfast.errors import UnsupportedTypeError
+from ckptfast.format.nodes import MODULE, OPTIMIZER, STATEFUL
+from ckptfast.storage import locate
+from ckptfast.storage.base import Location
+from ckptfast.tree import walk
+from ckptfast.tree.registry import UnresolvedName, register
+
+__all__ = ["CheckpointIO", "load_from_checkpoint"]
+
+PathLike = str | os.PathLike[str]
+M = TypeVar("M", bound=LightningModule | LightningDataModule)
+
+logger = logging.getLogger("ckptfast")
+
+register(AttributeDict, name="lightning.AttributeDict", encode=dict, decode=AttributeDict)
+
+
+class CheckpointIO(plugins.CheckpointIO):
+    """For ``Trainer(plugins=[CheckpointIO()])``. The options are those of ``ckptfast.save``.
+
+    Saves go on in the background, and a failure is raised by the next one or at the end of ``fit``.
+    An old checkpoint is deleted only once the save that replaces it has been committed.
+    """
+
+    def __init__(
+        self,
+        *,
+        asynchronous: bool = True,
+        compression: Compression = "auto",
+        allow_pickle: bool = False,
+        timeout: float = 600.0,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._asynchronous = asynchronous
+        self._options = SaveOptions(
+            compression=compression, allow_pickle=allow_pickle, timeout=timeout
+        )
+        self._storage_options = storage_options
+        self._committed: threading.Event | None = None  # Of the last save, if there was one.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Spawned processes get a copy of the trainer, with no save in flight."""
+        return vars(self) | {"_committed": None}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
+    ) -> None:
+        _check_strategy()
+        self.wait()
+        target = self._locate(path, storage_options)
+        committed = self._committed = threading.Event()
+        # Lightning asks SLURM to requeue the job as soon as an "hpc" save returns.
+        if self._asynchronous and not target.name.startswith("hpc_ckpt_"):
+            start_save(checkpoint, target, self._options, after=lambda _: committed.set())
+        else:
+            save_to(checkpoint, target, self._options)
+            committed.set()
+
+    def load_checkpoint(
+        self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = load(
+            path,
+            "cpu" if map_location is None else map_location,
+            allow_pickle=self._options.allow_pickle if weights_only is None else not weights_only,
+            timeout=self._options.timeout,
+            storage_options=self._storage_options,
+        )
+        return checkpoint
+
+    def remove_checkpoint(self, path: PathLike) -> None:
+        _check_strategy()
+        target, committed = self._locate(path), self._committed
+
+        def remove() -> None:
+            if committed is None or committed.is_set():
+                remove_checkpoint(target)
+            else:
+                logger.warning("Keeping %s, because the save that was to replace it failed", target)
+
+        if committed is None or committed.is_set():
+            remove()
+        else:
+            run_in_background(remove)
+
+    def wait(self) -> None:
+        """Wait for the save and the deletions in flight, and raise if one failed."""
+        wait_for_saves()
+
+    def teardown(self) -> None:
+        ending_with_error = sys.exc_info()[1] is not None
+        try:
+            self.wait()
+        except Exception as error:
+            if not ending_with_error:
+                raise
+            logger.error("The last checkpoint also failed: %s", error)
+
+    def _locate(self, path: PathLike, storage_options: Any = None) -> Location:
+        return locate(
+            path,
+            timeout=self._options.timeout,
+            storage_options=storage_options or self._storage_options,
+        )
+
+
+def _check_strategy() -> None:
+    """Refuse strategies that save through the plugin but load around it, so could not resume.
+
+    Lightning tells a plugin nothing about its strategy, but the strategy is the caller.
+    """
+    method = (frame := inspect.currentframe()) and frame.f_back
+    caller = method.f_back.f_locals.get("self") if method and method.f_back else None
+    if isinstance(caller, strategies.FSDPStrategy | strategies.ModelParallelStrategy):
+        raise UnsupportedTypeError(
+            f"{type(caller).__name__} loads checkpoints without asking the CheckpointIO plugin, so "
+            "it could not resume from ckptfast's. Remove the plugin."
+        )
+
+
+def load_from_checkpoint(
+    cls: type[M],
+    path: PathLike,
+    /,
+    map_location: Any = None,
+    *,
+    strict: bool | None = None,
+    allow_pickle: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    **hyperparameters: Any,
+) -> M:
+    """``cls.load_from_checkpoint(path)``, which itself bypasses the plugin.
+
+    Keyword arguments override the saved hyperparameters.
+    """
+    if "hparams_file" in hyperparameters:
+        raise TypeError("hparams_file is not supported: pass its values as keyword arguments")
+    key = cls.CHECKPOINT_HYPER_PARAMS_KEY
+
+    def check(stored: Checkpoint) -> None:
+        for name, node in walk.children(dict(walk.children(stored.tree)).get(key)):
+            is_state = type(node) is dict and node["t"] in (MODULE, OPTIMIZER, STATEFUL)
+            if is_state and name not in hyperparameters:
+                raise UnsupportedTypeError(
+                    f"{stored.name} holds only the state_dict() of the hyperparameter {name!r}. "
+                    f"Build that object, and pass it as {name}=."
+                )
+
+    options: dict[str, Any] = {"allow_pickle": allow_pickle, "storage_options": storage_options}
+    with_checkpoint(path, check, timeout=SaveOptions.timeout, **options)
+    checkpoint = _pl_migrate_checkpoint(load(path, map_location, **options))
+    checkpoint.setdefault(key, {}).update(hyperparameters)
+    if isinstance(checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE), UnresolvedName):
+        checkpoint[cls.CHECKPOINT_HYPER_PARAMS_TYPE] = type(checkpoint[key])  # OmegaConf's.
+    built: Any = _load_state(cls, checkpoint, strict=strict, **hyperparameters)
+    if isinstance(built, LightningModule):
+        for value in checkpoint["state_dict"].values():
+            if isinstance(value, torch.Tensor):
+                built.to(value.device)
+                break
+    result: M = built
+    return result

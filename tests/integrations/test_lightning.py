@@ -1,0 +1,191 @@
+import contextlib
+import errno
+import pickle
+from unittest import mock
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from omegaconf import DictConfig, OmegaConf
+from torch.utils.data import DataLoader
+
+import ckptfast
+from ckptfast.integrations.lightning import CheckpointIO, load_from_checkpoint
+from tests.support.training import assert_same, failing_commits, marked, paused_commits
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*LeafSpec")
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, width=3, optimizer=torch.optim.AdamW, activation=None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, width), activation or torch.nn.Tanh())
+
+    def training_step(self, batch):
+        loss = self.layers(batch).square().mean()
+        self.log("train/loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = self.hparams.optimizer(self.parameters(), lr=0.1)
+        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])]
+
+
+def fit(folder, epochs, *, seed=0, plugin=(), resume=None, callbacks=(), model=None, **options):
+    data = DataLoader(torch.randn(6, 4, generator=torch.Generator().manual_seed(0)), batch_size=2)
+    torch.manual_seed(seed)
+    model = model or Model()
+    keeper = ModelCheckpoint(folder, "{epoch}", save_last=True, monitor="train/loss")
+    trainer = lightning.Trainer(
+        max_epochs=epochs,
+        plugins=None if plugin is False else [CheckpointIO(**dict(plugin))],
+        callbacks=[keeper, *callbacks],
+        accelerator="cpu",
+        default_root_dir=folder,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+    trainer.fit(model, data, ckpt_path=resume)
+    return trainer
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_a_stopped_run_resumes_to_identical_weights(tmp_path):
+    unbroken = fit(tmp_path / "unbroken", 4, plugin=False)
+    fit(tmp_path / "run", 2)
+    assert ckptfast.inspect(tmp_path / "run" / "last.ckpt").format == "ckptfast"
+    resumed = fit(tmp_path / "run", 4, seed=1, resume="last")
+    assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+    assert names(tmp_path / "run") == names(tmp_path / "unbroken")
+
+
+def test_a_run_of_the_stock_plugin_can_switch_midway(tmp_path):
+    unbroken = fit(tmp_path / "unbroken", 4)
+    fit(tmp_path / "run", 2, plugin=False)
+    with pytest.raises(ckptfast.UnsupportedTypeError, match="allow_pickle"):
+        fit(tmp_path / "run", 4, resume="last")  # Its hyperparameters hold a pickled class.
+    resumed = fit(tmp_path / "run", 4, seed=1, resume="last", plugin={"allow_pickle": True})
+    assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_the_plugin_works_on_after_the_end_of_fit(tmp_path):
+    trainer = fit(tmp_path, 1, model=Model(width=5))
+    trainer.save_checkpoint(tmp_path / "final.ckpt")
+    model = load_from_checkpoint(Model, tmp_path / "final.ckpt", optimizer=torch.optim.SGD)
+    assert_same(model.state_dict(), trainer.model.state_dict())
+    assert (model.hparams.width, model.hparams.optimizer) == (5, torch.optim.SGD)
+
+
+def test_a_class_among_the_hyperparameters_is_not_imported(tmp_path):
+    fit(tmp_path, 1)
+    with pytest.raises(ckptfast.UnsupportedTypeError, match="register"):
+        load_from_checkpoint(Model, tmp_path / "last.ckpt").configure_optimizers()
+
+
+def test_a_module_among_the_hyperparameters_must_be_passed_again(tmp_path):
+    trainer = fit(tmp_path, 1, model=Model(activation=torch.nn.PReLU()))
+    with pytest.raises(ckptfast.UnsupportedTypeError, match="pass it as activation="):
+        load_from_checkpoint(Model, tmp_path / "last.ckpt")
+    model = load_from_checkpoint(Model, tmp_path / "last.ckpt", activation=torch.nn.PReLU())
+    assert_same(model.state_dict(), trainer.model.state_dict())
+
+
+class Configured(lightning.LightningModule):
+    training_step = Model.training_step
+
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config)
+        self.layers = torch.nn.Linear(4, config.size.width)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def test_omegaconf_hyperparameters_keep_their_type(tmp_path):
+    fit(tmp_path, 1, model=Configured(OmegaConf.create({"size": {"width": 7}})))
+    model = load_from_checkpoint(Configured, tmp_path / "last.ckpt")
+    assert isinstance(model.hparams, DictConfig)
+    assert model.layers.out_features == 7
+
+
+def test_an_old_checkpoint_goes_only_after_its_replacement_is_committed(tmp_path):
+    plugin = CheckpointIO()
+    plugin.save_checkpoint(marked(0), tmp_path / "old")
+    plugin.wait()
+    with paused_commits() as reached:
+        plugin.save_checkpoint(marked(1), tmp_path / "new")
+        plugin.remove_checkpoint(tmp_path / "old")
+        reached.wait()
+        assert (tmp_path / "old").exists()
+        assert isinstance(pickle.loads(pickle.dumps(plugin)), CheckpointIO)
+    plugin.teardown()
+    assert names(tmp_path) == ["new"]
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_a_failed_save_ends_the_fit_and_deletes_nothing(tmp_path, epochs):
+    with contextlib.ExitStack() as stack:
+
+        def fill_the_disk(trainer, _):
+            if trainer.current_epoch == 1:
+                trainer.strategy.checkpoint_io.wait()
+                trainer.checkpoint_callback.save_last = False
+                stack.enter_context(failing_commits())
+
+        with pytest.raises(ckptfast.StorageError, match="epoch=1"):
+            fit(tmp_path, epochs, callbacks=[LambdaCallback(on_train_epoch_start=fill_the_disk)])
+    assert names(tmp_path) == ["epoch=0.ckpt", "last.ckpt"]
+
+
+def test_a_failed_save_does_not_mask_the_error_that_ended_the_fit(tmp_path, caplog):
+    def fail(trainer, *_):
+        trainer.save_checkpoint(tmp_path / "doomed.ckpt")
+        raise KeyError("mine")
+
+    with failing_commits(), pytest.raises(KeyError, match="mine"):
+        fit(tmp_path, 1, callbacks=[LambdaCallback(on_train_epoch_start=fail)])
+    assert "No space left" in caplog.text
+
+
+def test_a_failed_deletion_is_raised(tmp_path):
+    plugin = CheckpointIO()
+    plugin.save_checkpoint(marked(0), tmp_path / "old")
+    plugin.wait()
+    with mock.patch("os.unlink", side_effect=OSError(errno.EIO, "Input/output error")):
+        with paused_commits():
+            plugin.save_checkpoint(marked(1), tmp_path / "new")
+            plugin.remove_checkpoint(tmp_path / "old")
+        with pytest.raises(ckptfast.StorageError, match="old"):
+            plugin.teardown()
+
+
+@pytest.mark.parametrize(("name", "asynchronous"), [("a.ckpt", False), ("hpc_ckpt_1.ckpt", True)])
+def test_a_synchronous_or_requeue_save_ends_before_it_returns(tmp_path, name, asynchronous):
+    with failing_commits(), pytest.raises(ckptfast.StorageError):
+        CheckpointIO(asynchronous=asynchronous).save_checkpoint(marked(0), tmp_path / name)
+
+
+@pytest.mark.parametrize("kind", [FSDPStrategy, ModelParallelStrategy])
+def test_a_strategy_that_could_not_resume_is_refused(tmp_path, kind):
+    strategy = kind(**({} if kind is FSDPStrategy else {"save_distributed_checkpoint": False}))
+    strategy.checkpoint_io = CheckpointIO()
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=kind.__name__):
+        strategy.save_checkpoint(marked(0), tmp_path / "a.ckpt")
+
+
+def test_fabric_saves_and_loads_through_the_plugin(tmp_path):
+    fabric = lightning.Fabric(accelerator="cpu", plugins=[CheckpointIO()])
+    saved, fresh = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    fabric.save(tmp_path / "a.ckpt", {"model": saved})
+    fabric.load(tmp_path / "a.ckpt", {"model": fresh})
+    assert_same(fresh.state_dict(), saved.state_dict())
+    assert ckptfast.inspect(tmp_path / "a.ckpt").format == "ckptfast"
