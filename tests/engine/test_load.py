@@ -144,3 +144,10 @@ def test_a_thin_box_reads_only_the_chunks_that_it_touches(stored):
     with closing(open_checkpoint(file)) as opened:
         opened.read([Request(0, torch.zeros(3, 1, 10, dtype=torch.int64), (0, 2, 0))], Meter(60))
     assert 3 << 20 < file.count < 4 << 20
+
+
+def test_errors_about_a_key_name_the_file_too(path):
+    with pytest.raises(ckptfast.StateMismatchError, match=r"model\.ckpt.*'z'"):
+        ckptfast.load(path, select="z")
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"model\.ckpt.*'z'"):
+        ckptfast.save({"z": object()}, path)

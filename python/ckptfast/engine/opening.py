@@ -11,6 +11,7 @@ from typing import IO, Any, TypeVar
 
 from ckptfast.engine.checkpoint import Checkpoint
 from ckptfast.engine.inflight import wait_for_saves
+from ckptfast.engine.messages import naming
 from ckptfast.engine.progress import check_timeout
 from ckptfast.engine.runs import list_run, read_summary
 from ckptfast.engine.single import SingleCheckpoint
@@ -43,7 +44,7 @@ def with_checkpoint(
         checkpoint = open_checkpoint(
             path, timeout=timeout, storage_options=storage_options, allow_pickle=allow_pickle
         )
-        with closing(checkpoint):
+        with closing(checkpoint), naming(checkpoint.name):
             return use(checkpoint)
 
     for _ in range(_ATTEMPTS - 1):

@@ -12,6 +12,7 @@ from ckptfast.distributed.geometry import is_sharded, local_tensor
 from ckptfast.engine.devices import refuse_capture
 from ckptfast.engine.inflight import wait_for_saves
 from ckptfast.engine.job import Compression, Job, Part, Replicas, SaveOptions
+from ckptfast.engine.messages import naming
 from ckptfast.engine.progress import Progress, metered
 from ckptfast.engine.writing import ContainerWriter, is_finite
 from ckptfast.errors import UnsupportedTypeError
@@ -99,14 +100,16 @@ def prepare(
     obj: object, target: Target, options: SaveOptions, group: ProcessGroup | None = None
 ) -> Job:
     if group is None:
-        return _SingleFileJob(obj, target, options)
+        with naming(str(target)):
+            return _SingleFileJob(obj, target, options)
     if not isinstance(target, Location):
         raise ValueError(
             "A collective save writes a folder, so it needs a path, not a file object."
         )
     from ckptfast.engine.collective_save import prepare_collective
 
-    return prepare_collective(obj, target, options, group)
+    with naming(str(target)):
+        return prepare_collective(obj, target, options, group)
 
 
 class _SingleFileJob(Job):

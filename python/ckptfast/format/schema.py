@@ -85,7 +85,7 @@ def parse_entries(rows: Any) -> list[TensorEntry]:
     """Validate a tensor index, which is ``list[TensorEntry]`` as JSON gives it back."""
     if type(rows) is not list or len(rows) > limits.TENSORS:
         raise MalformedError(f"the tensor index is not a list of at most {limits.TENSORS} entries")
-    entries = []
+    entries: list[TensorEntry] = []
     for row in rows:
         match row:
             case [list(path), str(dtype), list(shape), str(device), str(kind), int(flags)] if (
