@@ -6,7 +6,9 @@ A first save is then really the first, and a crash, a hang or a GPU fault costs 
 from __future__ import annotations
 
 import dataclasses
+import gc
 import multiprocessing
+import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -81,6 +83,8 @@ def run_isolated(suite: str, workload: str, settings: Settings, timeout: float) 
 
 def _run(suite: str, workload: str, settings: Settings, sender: Connection) -> None:
     warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    gc.freeze()  # Or a collection that walks all of torch lands in some contestant's time.
     failure = Result()
     with recording_failure(suite, failure):
         outcome = SUITES[suite](settings, workload)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 from functools import partial
 
-from benchmarks.measure import Figures, interleave
+from benchmarks.measure import Figures, interleave, timed
 from benchmarks.savers import Session
 from benchmarks.settings import Outcome, Settings
 from benchmarks.tensors import wait_for_stream
 
 _BASELINE_STEPS = 2
+_BLOCKING = ("ckptfast.save", "torch.save")
 
 
 def run(settings: Settings, workload: str) -> Outcome:
@@ -21,7 +22,10 @@ def run(settings: Settings, workload: str) -> Outcome:
         wait_for_stream(settings.device)
 
     def figures(name: str) -> Figures:
-        if not session.has_used(name) and name not in ("ckptfast.save", "torch.save"):
+        if name in _BLOCKING:
+            with session.checkpoint(name) as saver:
+                return {"lost_s": timed(saver.start)}
+        if not session.has_used(name):
             with session.checkpoint(name) as saver:
                 saver.start()
         start = time.perf_counter()
@@ -41,11 +45,7 @@ def run(settings: Settings, workload: str) -> Outcome:
         return {"lost_s": seconds - steps * usual, "step_s": usual, "steps": steps}
 
     names = session.chosen(
-        "ckptfast.save_async",
-        "ckptfast overlapped",
-        "ckptfast.save",
-        "dcp.async_save",
-        "torch.save",
+        "ckptfast.save_async", "ckptfast overlapped", "dcp.async_save", *_BLOCKING
     )
     rows = interleave({name: partial(figures, name) for name in names}, settings.repeats)
     note = (
