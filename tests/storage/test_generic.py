@@ -5,6 +5,7 @@ import secrets
 import threading
 import traceback
 import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import fsspec
 import pytest
@@ -103,6 +104,34 @@ def test_storage_with_no_atomic_replacement_is_read_but_not_written(tmp_path):
     assert get(location) == b"old"
     with pytest.raises(StorageError, match="atomically"):
         location.create()
+
+
+class Ranges(BaseHTTPRequestHandler):
+    def do_GET(self):
+        status = {"/x": 206, "/private": 403}.get(self.path.partition("?")[0], 404)
+        first, _, last = self.headers.get("Range", "bytes=0-9")[6:].partition("-")
+        body = b"0123456789"[int(first) : int(last) + 1]
+        self.send_response_only(status)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+def test_a_signed_http_url_is_read_and_a_refusal_is_not_taken_for_absence():
+    with HTTPServer(("127.0.0.1", 0), Ranges) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        site, signature = f"http://127.0.0.1:{server.server_port}", secrets.token_hex(8)
+        try:
+            location = locate(f"{site}/x?signature={signature}")
+            assert (str(location), location.open().read(2, 3)) == (f"{site}/x", b"234")
+            assert locate(f"{site}/missing").kind() is None
+            with pytest.raises(StorageError, match="403") as caught:
+                locate(f"{site}/private?signature={signature}").kind()
+        finally:
+            server.shutdown()
+    assert signature not in "".join(traceback.format_exception(caught.value))
 
 
 def test_an_unknown_scheme_is_named_without_its_password():

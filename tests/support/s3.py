@@ -145,7 +145,7 @@ class Proxy:
 
         `when` is an operation or a predicate. A fault is `(status, code)` or `(status, code,
         message)` to answer with; "drop" or "hang" before the server sees the request; "lose" the
-        server's answer; "cut" the answer's body in half; or a function that edits the request.
+        server's answer; "cut" the answer's body in half; or a function to call with the request.
         """
         matches = when if callable(when) else lambda request: when in (None, request.operation)
         rule = Rule(fault, matches, times, after)

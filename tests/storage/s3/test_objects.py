@@ -89,7 +89,7 @@ def test_a_terabyte_fits_the_limits_with_or_without_an_estimate(expected):
 def test_parts_are_equal_and_fit_in_memory_up_to_a_terabyte(expected):
     size = parts.part_size(expected, 0)
     assert parts.part_size(expected, expected) == size
-    assert size * parts.buffer_count(size) <= 384 * MIB
+    assert size * parts.buffer_count(size) <= 256 * MIB
 
 
 def test_ranges_are_read_exactly_from_many_threads(s3, at, monkeypatch):
@@ -104,16 +104,14 @@ def test_ranges_are_read_exactly_from_many_threads(s3, at, monkeypatch):
         handle.read(MIB - 1, 2)
 
 
-@pytest.mark.parametrize("change", ["replace", "remove", "replace, If-Match ignored"])
+@pytest.mark.parametrize("change", ["replace", "remove", "replace, without If-Match"])
 def test_a_reader_notices_that_its_object_has_changed(s3, at, change):
     s3.put("x", DATA[:100_000])
-    handle = at("x").open()
+    handle = at("x", local_expiry_check="without" in change).open()
     if change == "remove":
         at("x").remove()
     else:
         s3.put("x", DATA[1:100_001])
-    if "ignored" in change:
-        s3.proxy.inject(lambda request: request.headers.pop("if-match"), "get")
     with pytest.raises(ReplacedError):
         handle.read(0, 10)
 

@@ -133,7 +133,7 @@ class Client:
         config = {
             "max_pool_connections": _CONNECTIONS,
             "connect_timeout": 10,
-            "read_timeout": _STALLED_SECONDS,
+            "read_timeout": None,  # retry() watches for silence, in both directions
             "response_checksum_validation": "when_required",  # every chunk has its own
             **(self._settings.get("config_kwargs") or {}),
             # A retry that we did not see could hide that a commit took effect.
@@ -152,7 +152,7 @@ def _disconnect(connected: list[Any], pid: int) -> None:
 
     if pid == os.getpid() and connected:
         with suppress(Exception):
-            wait([loop.submit(close())], 1.0)
+            wait([loop.submit(close())], 0 if loop.is_this_thread() else 1.0)
 
 
 class Requests:
@@ -194,10 +194,10 @@ class Requests:
             if not self.client.answered:
                 await asyncio.wait_for(self.client.connect(self.bucket), patience)
         pulse, limit = Pulse(), deadline.bounded(self.timeout)
-        tries, pause, reported = 0, FIRST_PAUSE, None
+        tries, pause, silence, reported = 0, FIRST_PAUSE, _STALLED_SECONDS, None
         while True:
             advanced = pulse.advanced
-            outcome = await _watch(attempt, pulse, limit)
+            outcome = await _watch(attempt, pulse, silence, limit)
             if not isinstance(outcome, Fault):
                 self.client.answered = True
                 return outcome
@@ -213,6 +213,8 @@ class Requests:
                 and tries >= _FIRST_CONTACT_TRIES
             ):
                 raise self._error(outcome, outcome.errno, "")
+            if outcome.errno == errno.ETIMEDOUT:
+                silence *= 2  # it may only be slow, as when joining thousands of parts
             if pulse.advanced > advanced:
                 pause = FIRST_PAUSE
             rest = _jitter.uniform(pause / 2, pause)
@@ -235,14 +237,14 @@ class Requests:
 
 
 async def _watch(
-    attempt: Callable[[Pulse], Coroutine[Any, Any, T]], pulse: Pulse, limit: float
+    attempt: Callable[[Pulse], Coroutine[Any, Any, T]], pulse: Pulse, silence: float, limit: float
 ) -> T | Fault:
     """One attempt, given up when it stalls."""
     pulse.reach(0)
     task = asyncio.ensure_future(attempt(pulse))
     try:
         while not task.done():
-            left = min(pulse.moved + _STALLED_SECONDS, pulse.advanced + limit) - time.monotonic()
+            left = min(pulse.moved + silence, pulse.advanced + limit) - time.monotonic()
             if left <= 0:
                 remedy = "Check that it is reachable, or raise timeout=."
                 return Fault(

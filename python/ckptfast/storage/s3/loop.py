@@ -52,6 +52,8 @@ class _Workers(ThreadPoolExecutor):
 def running() -> asyncio.AbstractEventLoop:
     """This process's loop, started on first use."""
     global _loop
+    if _loop is not None:
+        return _loop
     with _guard:
         if _loop is None:
             # Not epoll, whose state a forked child shares and could change.
@@ -68,6 +70,10 @@ def running() -> asyncio.AbstractEventLoop:
                 ) from error
             _loop = loop
         return _loop
+
+
+def is_this_thread() -> bool:
+    return threading.current_thread().name == _THREAD_NAME
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -98,7 +104,7 @@ def run(work: Coroutine[Any, Any, T], action: str, name: object, timeout: float 
 
 
 def _not_our_debugging(record: logging.LogRecord) -> bool:
-    return record.levelno > logging.DEBUG or threading.current_thread().name != _THREAD_NAME
+    return record.levelno > logging.DEBUG or not is_this_thread()
 
 
 def mute_request_logs() -> None:

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 MAX_PARTS = 10_000
 MAX_PART_SIZE = 5 << 30
 PART_SIZE = 16 << 20
-MEMORY_BUDGET = 352 << 20
+MEMORY_BUDGET = 256 << 20  # with the engine's own buffers, a save stays under 512 MB
 _MOST_BUFFERS = 10
 _PLANNED_PARTS = 9_900
 _SEND_STEP = 1 << 20
