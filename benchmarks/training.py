@@ -85,8 +85,8 @@ class _Block(nn.Module):
         query, key, value = heads.permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        update: torch.Tensor = self.down(F.gelu(self.up(self.mlp_norm(x))))
-        return x + update
+        out: torch.Tensor = x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+        return out
 
 
 class Transformer(nn.Module):
