@@ -16,6 +16,7 @@ const Kernels& NativeKernels() {
 
 const Kernels& ActiveKernels() {
   static const Kernels* const active = [] {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): read once, and never written by this library.
     const char* wanted = std::getenv("CKPTFAST_KERNELS");
     const bool portable = wanted != nullptr && std::string_view(wanted) == "portable";
     return portable ? &kPortableKernels : &NativeKernels();

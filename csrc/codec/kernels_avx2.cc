@@ -27,10 +27,10 @@ struct Avx2 {
   template <int kCount>
   static void StoreHalves(uint8_t* out, const Avx2* a) {
     if constexpr (kCount == 1) Store(out, a[0]);
-    for (int i = 0; i + 1 < kCount; i += 2) {
+    for (size_t i = 0; i + 1 < kCount; i += 2) {
       Store(out + 16 * i, {_mm256_inserti128_si256(a[i].v, _mm256_castsi256_si128(a[i + 1].v), 1)});
     }
-    for (int i = 0; i + 1 < kCount; i += 2) {
+    for (size_t i = 0; i + 1 < kCount; i += 2) {
       Store(out + 16 * (kCount + i), {_mm256_permute2x128_si256(a[i].v, a[i + 1].v, 0x31)});
     }
   }

@@ -102,7 +102,7 @@ auto Specialise(size_t value, Body body) {
 
 // `Set` supplies the kernels that are written for an instruction set.
 template <typename Set>
-constexpr Kernels MakeKernels(const char* name) {
+constexpr Kernels MakeKernels(const char* name) noexcept {
   return {
       .name = name,
       .hash128 = HashOnce128,

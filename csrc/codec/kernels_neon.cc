@@ -1,4 +1,6 @@
 // AArch64 only. kernels_vector.h describes the operations.
+#if defined(__aarch64__)
+
 #include <arm_neon.h>
 
 #include "codec/kernels_vector.h"
@@ -118,3 +120,5 @@ struct Neon {
 constinit const Kernels kNeonKernels = MakeKernels<VectorKernels<Neon>>("neon");
 
 }  // namespace ckptfast::codec
+
+#endif  // defined(__aarch64__)

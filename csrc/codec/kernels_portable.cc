@@ -61,7 +61,7 @@ struct Portable {
       std::memcpy(raw + begin, planes[0] + begin, end - begin);
     } else {
       const uint8_t* from[kWidth];
-      std::memcpy(from, planes, sizeof(from));
+      for (int p = 0; p < kWidth; ++p) from[p] = planes[p];
       for (size_t i = begin; i < end; ++i) {
         for (int p = 0; p < kWidth; p += 2) {
           uint16_t pair = from[p][i] | from[p + 1][i] << 8;

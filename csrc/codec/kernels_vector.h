@@ -37,9 +37,9 @@ constexpr CompactionTable kCompactHigh(8);
 
 // Called once a group. More lines than this would stall the kernel behind memory.
 inline void Prefetch(const uint8_t*& next, const uint8_t* end) {
-  constexpr int kLines = 6;
+  constexpr ptrdiff_t kLines = 6;
   if (end - next < kLines * 64) return;
-  for (int line = 0; line < kLines; ++line) __builtin_prefetch(next + line * 64, 0, 2);
+  for (ptrdiff_t line = 0; line < kLines; ++line) __builtin_prefetch(next + line * 64, 0, 2);
   next += kLines * 64;
 }
 
@@ -86,7 +86,7 @@ struct VectorKernels {
     } else if constexpr (kCount > 2) {
       constexpr int kHalf = kCount / 2;
       V parts[kCount];
-      for (int i = 0; i < kHalf; ++i) {
+      for (ptrdiff_t i = 0; i < kHalf; ++i) {
         parts[i] = v[2 * i];
         parts[kHalf + i] = v[2 * i + 1];
         V::template Unzip<kHalf>(parts[i], parts[kHalf + i]);
@@ -108,7 +108,7 @@ struct VectorKernels {
       for (int i = 0; i < kCount; ++i) parts[i] = v[i];
       Untranspose<kHalf, false>(parts, rotation);
       Untranspose<kHalf, kTop>(parts + kHalf, rotation);
-      for (int i = 0; i < kHalf; ++i) {
+      for (ptrdiff_t i = 0; i < kHalf; ++i) {
         V::template Zip<kHalf>(parts[i], parts[kHalf + i]);
         v[2 * i] = parts[i];
         v[2 * i + 1] = parts[kHalf + i];
@@ -124,8 +124,9 @@ struct VectorKernels {
     for (; begin + kLanes <= end; begin += kLanes) {
       const uint8_t* from = raw + begin * kWidth;
       V v[kWidth];
-      for (int p = 0; p < kWidth; ++p)
+      for (size_t p = 0; p < kWidth; ++p) {
         v[p] = V::LoadHalves(from + 16 * p, from + 16 * (kWidth + p));
+      }
       Transpose<kWidth>(v, rotation);
       for (int p = 0; p < kWidth; ++p) V::Store(to[p] + begin, v[p]);
     }

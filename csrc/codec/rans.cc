@@ -131,7 +131,7 @@ void EncodeRans(const uint8_t* values, const Histogram& histogram, Writer& out) 
     uint32_t state = states[i % kStates];
     const uint32_t spill = state >> (32 - kScaleBits) >= range.frequency;
     std::memcpy(words - 2, &state, 2);
-    words -= 2 * spill;
+    words -= size_t{2} * spill;
     state >>= 16 * spill;
     states[i % kStates] =
         (state / range.frequency << kScaleBits) + state % range.frequency + range.start;

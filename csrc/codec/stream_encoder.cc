@@ -84,12 +84,10 @@ void StreamEncoder::Write(uint8_t* values, size_t count, Field noise, int depth,
     out.Write(values[0]);
     return;
   }
-  if (depth < kMaxDepth && count >= kGroupSize) {
-    if (effort_ == Effort::kMax ? TryRans(values, count, noise, depth, out)
-                                : TryTiers(values, count, noise, depth, out)) {
-      return;
-    }
-  }
+  const auto try_coding =
+      effort_ == Effort::kMax ? &StreamEncoder::TryRans : &StreamEncoder::TryTiers;
+  const bool may_code = depth < kMaxDepth && count >= kGroupSize;
+  if (may_code && (this->*try_coding)(values, count, noise, depth, out)) return;
   out.Write(Method::kVerbatim);
   out.Write(values, count);
 }

@@ -8,8 +8,12 @@ namespace {
 
 constexpr int kMaxSymbols = 40;
 
-// A pass over a value must save this many 64ths of a bit to be worth its time.
-constexpr size_t kPassCost = 8;
+// Costs are in 64ths of a bit.
+constexpr size_t kBit = 64;
+constexpr size_t kByte = 8 * kBit;
+
+// What a pass over a value must save to be worth its time.
+constexpr size_t kPassCost = kBit / 8;
 
 // A symbol in the low byte and its count above, so that sorting orders by count.
 using Entry = uint32_t;
@@ -47,8 +51,8 @@ TierPlan PlanTiers(const Histogram& sample, size_t count) {
   std::sort(entries, entries + symbols, std::greater());
   symbols = std::min(symbols, kMaxSymbols);
 
-  // With the first i symbols coded, left[i] values remain. They cost cost[i] 64ths of a bit, and
-  // the best next tier has bits[i] bits.
+  // With the first i symbols coded, left[i] values remain. They cost cost[i], and the best next
+  // tier has bits[i] bits.
   size_t left[kMaxSymbols + 1];
   size_t cost[kMaxSymbols + 1];
   int bits[kMaxSymbols + 1] = {};
@@ -58,19 +62,19 @@ TierPlan PlanTiers(const Histogram& sample, size_t count) {
     if (i < symbols) uncoded -= entries[i] >> 8;
   }
   for (int i = symbols; i >= 0; --i) {
-    cost[i] = left[i] * 8 * 64;
+    cost[i] = left[i] * kByte;
     // One symbol alone is likely to make a constant stream.
     if (i > 0 && i == symbols - 1 && uncoded == 0 && left[i] > count / 16) cost[i] = 0;
     for (int b = 1; b <= kMaxTierBits && i < symbols; ++b) {
       const size_t overhead = 5 + (1 << b) + kLanes * b / 2;  // Header and mean padding.
-      const size_t total = left[i] * (b * 64 + kPassCost) + overhead * 8 * 64 +
+      const size_t total = left[i] * (b * kBit + kPassCost) + overhead * kByte +
                            cost[std::min(i + (1 << b) - 1, symbols)];
       if (total < cost[i]) cost[i] = total, bits[i] = b;
     }
   }
 
   TierPlan plan;
-  plan.cost = cost[0] / (8 * 64);
+  plan.cost = cost[0] / kByte;
   int waiting = symbols;
   while (plan.count < kMaxDepth && bits[symbols - waiting] != 0) {
     plan.tiers[plan.count++] = TakeTier(bits[symbols - waiting], entries, waiting);
