@@ -254,6 +254,7 @@ def test_a_failed_self_test_falls_back_to_torch_copies(save, path, monkeypatch, 
 
 def test_a_tensor_over_4_gib_round_trips_without_extra_gpu_memory(path):
     tensor = torch.arange((1 << 30) + 12345, dtype=torch.int32, device="cuda")
+    devices.native_device(tensor)  # Its one-off self-test takes a few kilobytes.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     ckptfast.save(tensor, path)
