@@ -69,9 +69,10 @@ def test_a_shape_that_would_broadcast_is_refused_before_anything_changes(path):
 
 def test_a_mismatch_lists_every_kind_of_fault(path):
     ckptfast.save({"m": holder(a=torch.ones(2), b=torch.ones(2))}, path)
+    refusal({"m": holder(a=torch.ones(2))}, path, "strict=False")
     error = refusal({"m": holder(a=torch.ones(3), c=torch.ones(5))}, path)
     assert (error.report.missing, error.report.unexpected) == (("m/c",), ("m/b",))
-    for text in (str(path), "m/a: shape (2,)", "m/b", "m/c", "strict=False"):
+    for text in (str(path), "m/a: shape (2,)", "m/b", "m/c", "another size"):
         assert text in str(error)
 
 

@@ -329,3 +329,34 @@ def test_a_restore_under_inference_mode_can_be_trained_on(path):
         ckptfast.restore(resumed, path)
     train(*resumed.values(), range(3, 6))
     assert_same_state(resumed, run(0, steps=6))
+
+
+def test_state_that_belongs_to_no_listed_parameter_is_unexpected(path):
+    state = state_of(run(0, steps=1))
+    state["optim"]["state"] = {str(key): entry for key, entry in state["optim"]["state"].items()}
+    ckptfast.save(state, path)
+    assert "optim/state/0" in refusal(run(1), path).report.unexpected
+
+
+class Delegating(optim.Optimizer):
+    """Like the wrappers of Accelerate, it skips the base class's constructor."""
+
+    state = property(lambda self: self.optimizer.state)
+    param_groups = property(lambda self: self.optimizer.param_groups)
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state)
+
+
+def test_a_wrapped_optimizer_keeps_the_bits_of_its_state(path):
+    saved, live = (MasterWeights([nn.Parameter(torch.zeros(3).bfloat16())]) for _ in range(2))
+    saved.step()
+    ckptfast.save(Delegating(saved), path)
+    ckptfast.restore(Delegating(live), path)
+    assert_same_state(live, saved)

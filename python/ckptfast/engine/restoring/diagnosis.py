@@ -46,7 +46,7 @@ def mismatch_error(plan: Plan) -> StateMismatchError:
         )
     if cause is not None:
         lines.append(cause)
-    elif plan.source.options.strict and not empty and (plan.missing or plan.unexpected):
+    elif plan.source.options.strict and not (empty or plan.mismatched or plan.unmatched):
         lines.append(
             "If the model has changed on purpose, map its keys with rename=, or pass strict=False "
             "to restore those that match."

@@ -23,7 +23,7 @@ from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import tags
 from ckptfast.tree.build import build
 from ckptfast.tree.leaves import is_stateful
-from ckptfast.tree.walk import SCALARS, children, tensor_ids, unwrap
+from ckptfast.tree.walk import SCALARS, children, host_tensor_ids, tensor_ids, unwrap
 
 _STATES = frozenset((MODULE, OPTIMIZER, STATEFUL, RNG))
 
@@ -229,4 +229,6 @@ class Matcher:
 
 def _is_structure(node: Node) -> bool:
     """Whether a saved value needs a target of its own, unlike plain data."""
-    return bool(tensor_ids(node)) or not (_STATES | {RANKED}).isdisjoint(tags_of(node))
+    if not host_tensor_ids(node).issuperset(tensor_ids(node)):
+        return True
+    return not (_STATES | {RANKED}).isdisjoint(tags_of(node))

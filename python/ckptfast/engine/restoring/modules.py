@@ -17,6 +17,7 @@ from ckptfast.engine.restoring.plan import NOTHING, Fill, Later, NamedParameter,
 from ckptfast.engine.restoring.source import is_mapping, tags_of
 from ckptfast.engine.restoring.tensors import Target
 from ckptfast.engine.restoring.values import Composer, refuse_kind
+from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format.nodes import OPTIMIZER, Node
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import tags
@@ -30,7 +31,7 @@ def look_at(plan: Plan, module: nn.Module, path: KeyPath) -> Survey:
     try:
         found = survey(module)
     except Refusal as refusal:
-        raise Refusal(f"Cannot restore {key_name(path)!r}: {refusal}") from None
+        raise UnsupportedTypeError(f"Cannot restore {key_name(path)!r}: {refusal}") from None
     for key, parameter in found.parameters.items():
         here = (*path, key)
         plan.parameters.setdefault(key_name(here), NamedParameter(here, parameter, None))
@@ -170,6 +171,8 @@ class ModuleMatch:
             ):
                 if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in filled:
                     here = (*self._path, place.canonical + name)
+                    if key_name(here) in self._plan.mismatched:
+                        continue
                     if here[-1] in self._survey.state:
                         why = "it is on the meta device, and nothing would be restored into it"
                     else:

@@ -22,6 +22,7 @@ from ckptfast.engine.restoring.pairing import Label, Pair, SavedGroup, fits, pai
 from ckptfast.engine.restoring.plan import NOTHING, Later, NamedParameter, Plan, Stage
 from ckptfast.engine.restoring.source import tags_of
 from ckptfast.engine.restoring.values import Composer, refuse_kind
+from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format.nodes import STATEFUL, Node
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree.optimizers import check_supported
@@ -51,7 +52,7 @@ class OptimizerMatch:
         try:
             check_supported(optimizer)
         except Refusal as refusal:
-            raise Refusal(f"Cannot restore {key_name(path)!r}: {refusal}") from None
+            raise UnsupportedTypeError(f"Cannot restore {key_name(path)!r}: {refusal}") from None
         parts = dict(children(node))
         if STATEFUL in tags_of(node) or not {"state", "param_groups"} <= parts.keys():
             if type(optimizer).state_dict is Optimizer.state_dict and STATEFUL not in tags_of(node):
@@ -126,7 +127,13 @@ class OptimizerMatch:
             entry = entries.pop(label, None)
             if label not in paired and not self._is_excluded(label):
                 plan.leave_over((*path, label), entry)
+        for label in filter(self._names_a_parameter, list(entries)):  # One that no group lists.
+            plan.leave_over((*path, label), entries.pop(label))
         self._take_rest(entries, path, self._other_state)
+
+    def _names_a_parameter(self, label: Label) -> bool:
+        """Some optimizers also keep state of their own, under plain words."""
+        return not isinstance(label, str) or label.isdecimal() or "." in label or "/" in label
 
     def _is_excluded(self, label: Label) -> bool:
         source = self._plan.source
