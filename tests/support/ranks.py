@@ -9,6 +9,7 @@ group initialised. ``shared_ranks(n)`` keeps one pool of each size for the whole
 
 import atexit
 import datetime
+import gc
 import importlib.util
 import inspect
 import multiprocessing
@@ -22,7 +23,10 @@ import traceback
 import torch
 import torch.distributed as dist
 
-_PRELOAD = ["torch", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch._dynamo"]
+_PRELOAD = [
+    *("pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
+    *("ckptfast.engine.collective_save", "ckptfast.training.checkpointer"),
+]
 _shared = {}
 
 
@@ -130,6 +134,7 @@ def _host_store():
 def _serve(pipe, rank, size):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(size), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    gc.freeze()  # A collection would copy every page inherited from the fork server.
     port = pipe.recv()
     if port is None:
         store = _host_store()

@@ -15,7 +15,7 @@ import numpy as np
 from ckptfast.distributed.runs import Runs
 from ckptfast.distributed.splits import Box, Shape, Split, cell_count, cells_meeting
 from ckptfast.format import limits
-from ckptfast.format.schema import CHUNK_SIZE, MalformedError, chunk_count
+from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, MalformedError, TensorEntry, chunk_count
 
 
 class Portion(NamedTuple):
@@ -176,3 +176,13 @@ def origin(offsets: Shape, shape: Shape) -> int:
     for offset, size in zip(offsets, shape, strict=True):
         index = index * size + offset
     return index
+
+
+def chunks_meeting(entry: TensorEntry, stored: Box, wanted: Box) -> range:
+    """The chunks of a stored box from the first that holds a wanted element to the last."""
+    first = last = 0
+    for start, size, low, length in zip(*stored, *wanted, strict=True):
+        first = first * size + max(low - start, 0)
+        last = last * size + min(low + length - start, size) - 1
+    item = ITEM_SIZES[entry.dtype]
+    return range(first * item // CHUNK_SIZE, last * item // CHUNK_SIZE + 1)

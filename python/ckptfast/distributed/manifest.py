@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from ckptfast.distributed.layout import Layout, Portion
+from ckptfast.distributed.layout import Layout, Portion, chunks_meeting
 from ckptfast.distributed.planner import Plan
 from ckptfast.distributed.runs import Runs, to_runs
+from ckptfast.distributed.splits import Box
 from ckptfast.format import limits
 from ckptfast.format.container import Container, encode_json
 from ckptfast.format.nodes import RANKED, Node
-from ckptfast.format.schema import MalformedError, TensorEntry, parse_entries
+from ckptfast.format.schema import ITEM_SIZES, MalformedError, TensorEntry, parse_entries
 from ckptfast.tree import merge, walk
 
 SHARD = np.dtype([("size", "<u8"), ("digest", "V16")])
@@ -142,12 +144,26 @@ class RootIndex:
         tensor = int(self._slots["tensor"][slot])
         return None if tensor < 0 else tensor
 
-    def portion(self, slot: int, nbytes: int) -> Portion | None:
-        """How holders divide a slot, or ``None`` if each of them stores all that it holds."""
+    def writers(
+        self, slot: int, copy: int, entry: TensorEntry, wanted: Box
+    ) -> Iterator[tuple[int, Box, range]]:
+        """Which rank stored which chunks of which box. ``copy`` picks among copies kept apart."""
+        layout = self.layout(slot)
         before, total, _, _, apart = self._slots[slot].item()
-        if before + nbytes > total:
+        if before + entry.nbytes > total:
             raise MalformedError("a tensor lies outside its pool")
-        return None if apart else Portion(before, nbytes, total)
+        portion = Portion(before, entry.nbytes, total)
+        for cell, stored in layout.boxes(entry.shape, wanted):
+            chunks, copies = chunks_meeting(entry, stored, wanted), layout.copies(cell)
+            if apart or copies == 1:
+                yield layout.holder(cell, copy % copies), stored, chunks
+                continue
+            nbytes = math.prod(stored[1]) * ITEM_SIZES[entry.dtype]
+            while chunks:
+                holder = portion.holder_of(chunks.start, nbytes, copies)
+                stop = min(portion.share(holder, nbytes, copies).stop, chunks.stop)
+                yield layout.holder(cell, holder), stored, range(chunks.start, stop)
+                chunks = range(stop, chunks.stop)
 
     def is_apart(self, slot: int) -> bool:
         return bool(self._slots["apart"][slot])

@@ -26,6 +26,10 @@ from ckptfast.records import key_name
 
 Ints = npt.NDArray[np.int64]
 
+# Every holder reads all shares on a load, so these bound the files that a rank has to open.
+_MOST_WRITERS = 256
+_LEAST_SHARE = 64 << 10
+
 
 class Slot(NamedTuple):
     """A tensor of one path, dtype, shape and pattern, whichever ranks hold it."""
@@ -66,6 +70,11 @@ class _Arrangement(NamedTuple):
     holders: Ints
     bounds: Ints
 
+    def padded(self, total: int) -> int:
+        """The size to divide a pool by. What it adds leaves the last holders nothing to write."""
+        copies, cells = int(np.diff(self.bounds).max()), len(self.bounds) - 1
+        return max(total, total * copies // _MOST_WRITERS, _LEAST_SHARE * cells * copies)
+
     def seats(self, world_size: int) -> Ints:
         """For each rank: its place among the holders of its cell, their number, the first."""
         copies = np.diff(self.bounds)
@@ -96,7 +105,7 @@ def make_plan(
             by_source[source] = by_text.setdefault(encode_json(arrangement.fields), len(by_text))
             if by_source[source] == len(arrangements):
                 arrangements.append(arrangement)
-    slots = _pool(entries, apart, [by_source[source] for source in sources])
+    slots = _pool(entries, apart, [by_source[source] for source in sources], arrangements)
 
     probes: dict[tuple[int, str, bool], int] = {}
     for number in sorted(range(len(slots)), key=lambda number: -slots[number].portion.size):
@@ -143,7 +152,12 @@ def _find_slots(
     return entries, [key[-2] for key in numbers], [tuple(source) for source in sources], by_class
 
 
-def _pool(entries: list[TensorEntry], apart: list[bool], layouts: list[int]) -> list[Slot]:
+def _pool(
+    entries: list[TensorEntry],
+    apart: list[bool],
+    layouts: list[int],
+    arrangements: list[_Arrangement],
+) -> list[Slot]:
     # Tensors of one dtype and kind compress alike, so even raw shares make even files.
     pools = [(n, own, e.dtype, e.kind) for e, own, n in zip(entries, apart, layouts, strict=True)]
     totals: Counter[Any] = Counter()
@@ -151,8 +165,9 @@ def _pool(entries: list[TensorEntry], apart: list[bool], layouts: list[int]) -> 
     for entry, pool in zip(entries, pools, strict=True):
         befores.append(totals[pool])
         totals[pool] += entry.nbytes
+    padded = {pool: arrangements[pool[0]].padded(total) for pool, total in totals.items()}
     return [
-        Slot(entry, pool[0], Portion(before, entry.nbytes, totals[pool]), pool[1])
+        Slot(entry, pool[0], Portion(before, entry.nbytes, padded[pool]), pool[1])
         for entry, pool, before in zip(entries, pools, befores, strict=True)
     ]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 from ckptfast.distributed.folder import remove_checkpoint
-from ckptfast.distributed.layout import origin
+from ckptfast.distributed.layout import chunks_meeting, origin
 from ckptfast.distributed.manifest import RootIndex, ShardIndex
 from ckptfast.distributed.splits import Box
 from ckptfast.engine.checkpoint import Extent, NativeCheckpoint
@@ -16,7 +16,7 @@ from ckptfast.engine.shard_files import ShardFiles, ShardHandle
 from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format.container import Container, Role, damaged
 from ckptfast.format.nodes import Node
-from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, TensorEntry
+from ckptfast.format.schema import TensorEntry
 from ckptfast.records import Problem
 from ckptfast.storage.base import Location, ReadHandle
 from ckptfast.tree import walk
@@ -112,34 +112,16 @@ class ShardedCheckpoint(NativeCheckpoint):
         if not math.prod(wanted[1]):
             return []
         if isinstance(source, _Private):
-            chunks = _chunks_meeting(entry, whole, wanted)
+            chunks = chunks_meeting(entry, whole, wanted)
             return self._stored(self._shard(source.rank), source.tensor, entry, whole, chunks)
         found = []
         with self.container.parsing():
-            for rank, stored, chunks in self._writers(source, entry, wanted):
+            for rank, stored, chunks in self._index.writers(*source, entry, wanted):
                 shard = self._shard(rank)
                 with shard.container.parsing():
                     own = shard.tensor_of(source.slot)
                 found += self._stored(shard, own, entry, stored, chunks)
         return found
-
-    def _writers(
-        self, source: _Planned, entry: TensorEntry, wanted: Box
-    ) -> Iterator[tuple[int, Box, range]]:
-        """Which rank stored which chunks of which box, from the root alone."""
-        layout = self._index.layout(source.slot)
-        portion = self._index.portion(source.slot, entry.nbytes)
-        for cell, stored in layout.boxes(entry.shape, wanted):
-            chunks, copies = _chunks_meeting(entry, stored, wanted), layout.copies(cell)
-            if portion is None or copies == 1:
-                yield layout.holder(cell, source.copy % copies), stored, chunks
-                continue
-            nbytes = math.prod(stored[1]) * ITEM_SIZES[entry.dtype]
-            while chunks:
-                holder = portion.holder_of(chunks.start, nbytes, copies)
-                stop = min(portion.share(holder, nbytes, copies).stop, chunks.stop)
-                yield layout.holder(cell, holder), stored, range(chunks.start, stop)
-                chunks = range(stop, chunks.stop)
 
     def _stored(
         self, shard: ShardIndex, tensor: int, entry: TensorEntry, box: Box, chunks: range
@@ -199,13 +181,3 @@ class ShardedCheckpoint(NativeCheckpoint):
     def close(self) -> None:
         self._files.close()
         cast(ReadHandle, self.container.source).close()
-
-
-def _chunks_meeting(entry: TensorEntry, stored: Box, wanted: Box) -> range:
-    """The chunks of a stored box from the first that holds a wanted element to the last."""
-    first = last = 0
-    for start, size, low, length in zip(*stored, *wanted, strict=True):
-        first = first * size + max(low - start, 0)
-        last = last * size + min(low + length - start, size) - 1
-    item = ITEM_SIZES[entry.dtype]
-    return range(first * item // CHUNK_SIZE, last * item // CHUNK_SIZE + 1)

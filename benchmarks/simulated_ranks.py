@@ -1,0 +1,233 @@
+"""A simulation of thousands of ranks: the real planner and manifest code, in one process.
+
+Run it with ``python -m benchmarks.simulated_ranks``. It involves no tensor, shard, store or
+network. It times rank 0's work, and works out from the root which files a rank would open to load
+its part. Store traffic is an estimate: the payloads that would pass, without keys or polling.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.tables import print_table
+from ckptfast.distributed.holdings import Holdings
+from ckptfast.distributed.link import pack, unpack
+from ckptfast.distributed.manifest import Report, RootIndex, root_sections
+from ckptfast.distributed.planner import make_plan
+from ckptfast.distributed.splits import Box, Split, boxes_of_cell
+from ckptfast.format.container import Container, Role, encode_header, encode_manifest
+from ckptfast.format.schema import Summary, TensorEntry
+from ckptfast.tree import merge
+
+ROWS, WIDTHS = 120_000, range(64, 64 * 21, 64)
+STAGES, SHARDS, PARALLEL = 4, 16, 2
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's pipeline stage, and its place in the sharding of that stage's tensors."""
+
+    stage: int
+    splits: tuple[Split, ...]
+    cell: int
+    replica: int = 0
+    by_hand: bool = False
+
+    def boxes(self, entry: TensorEntry) -> list[Box]:
+        splits, cell = (self.splits, self.cell) if entry.shape else ((), 0)
+        return [box for box, _ in boxes_of_cell(entry.shape, splits, cell)]
+
+
+def _pipeline(rank: int, size: int) -> Seat:
+    stage, cell = divmod(rank, size // STAGES)
+    return Seat(stage, (Split(0, size // STAGES // PARALLEL), Split(1, PARALLEL)), cell)
+
+
+LAYOUTS: dict[str, Callable[[int, int], Seat]] = {
+    "FSDP": lambda rank, size: Seat(0, (Split(0, size),), rank),
+    "Sharded boxes": lambda rank, size: Seat(0, (Split(0, size),), rank, by_hand=True),
+    "pipeline x FSDP x TP": _pipeline,
+    "HSDP": lambda rank, _: Seat(0, (Split(0, SHARDS),), rank % SHARDS, rank // SHARDS),
+    "DDP": lambda rank, _: Seat(0, (), 0),
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan_seconds: float
+    commit_seconds: float
+    root_bytes: int
+    open_seconds: float
+    first_save_traffic: int
+    later_save_traffic: int
+    most_read_by_a_rank: int
+    """On a first save, by a rank other than 0."""
+    files_same_size: int
+    files_half_size: int
+
+
+class _Bytes:
+    name = "root"
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self.size = data, len(data)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size]
+
+
+def _entries(stage: int, count: int) -> list[TensorEntry]:
+    """``count`` matrices, and a replicated step counter for every third, as AdamW has."""
+    shapes = [(ROWS, WIDTHS[number % len(WIDTHS)]) for number in range(count)]
+    return [
+        TensorEntry((f"stage{stage}.layers.{number}",), "float32", shape, "cuda:0", kind)
+        for kind, some in (
+            ("weight", enumerate(shapes)),
+            ("optimizer", enumerate([()] * (count // 3), count)),
+        )
+        for number, shape in some
+    ]
+
+
+def _holdings(seat: Seat, entries: list[TensorEntry]) -> Holdings:
+    holdings = Holdings()
+    for number, entry in enumerate(entries):
+        pattern: Any = (False, seat.splits if entry.shape else ())
+        holding = (seat.cell, seat.replica) if entry.shape else (0, 0)
+        if seat.by_hand and entry.shape:
+            offsets, sizes = next(iter(seat.boxes(entry)), ((0, 0), (0, 0)))
+            pattern, holding = (True, entry.shape), (*offsets, *sizes)
+        holdings.add(number, entry, pattern, holding, False)
+    return holdings
+
+
+def simulate(layout: str, size: int, tensors: int) -> Outcome:
+    seats = [LAYOUTS[layout](rank, size) for rank in range(size)]
+    stages = {seat.stage: seat for seat in seats}
+    entries = {stage: _entries(stage, tensors) for stage in stages}
+    # The ranks of a stage describe themselves alike, and their holdings depend only on the shapes.
+    described = {stage: _holdings(seat, entries[stage]) for stage, seat in stages.items()}
+    digests = {stage: holdings.digests()[0] for stage, holdings in described.items()}
+    descriptions = {digests[stage]: pack(h.description) for stage, h in described.items()}
+    shapes = list({entry.shape: entry for entry in entries[0]}.values())
+    sent = [pack([digests[seat.stage], _holdings(seat, shapes).holdings]) for seat in seats]
+
+    start = time.perf_counter()
+    plan, orders = make_plan(
+        *zip(*map(unpack, sent), strict=True),
+        {digest: unpack(data) for digest, data in descriptions.items()},
+    )
+    by_rank = [len(pack([os.urandom(8).hex(), row])) for row in orders.by_rank]
+    by_class = {digest: len(pack(value)) for digest, value in orders.by_class.items()}
+    plan_seconds = time.perf_counter() - start
+
+    outlines = {}
+    for stage, digest in digests.items():
+        slots = [[row[0]] for row in orders.by_class[digest][2]]
+        keys = [entry.path[0] for entry in entries[stage]]
+        outline = {"t": "dict", "k": [*keys, "rng"], "v": [*slots, merge.marker("rng")]}
+        outlines[digest] = pack(outline)
+    reports = [
+        pack(Report(2**30 + rank, os.urandom(16).hex(), 2**31, True, digests[seat.stage]))
+        for rank, seat in enumerate(seats)
+    ]
+    start = time.perf_counter()
+    header = encode_header(Role.ROOT, os.urandom(16))
+    sections = root_sections(
+        plan,
+        (),
+        [Report(*unpack(report)) for report in reports],
+        {digest: unpack(data) for digest, data in outlines.items()},
+    )
+    root = header + encode_manifest(header, len(header), Summary(world_size=size), sections)[0]
+    commit_seconds = time.perf_counter() - start
+
+    start = time.perf_counter()
+    index = RootIndex(Container(_Bytes(root)))
+    index.shard(0)
+    open_seconds = time.perf_counter() - start
+
+    def files_opened(readers: int) -> int:
+        most = 0
+        for rank in 0, readers // 2 + 1, readers - 1:
+            seat = LAYOUTS[layout](rank, readers)
+            own = set(entries[seat.stage])
+            ranks = {
+                writer
+                for entry, slot in zip(index.entries, index.slot_of_tensor, strict=True)
+                for box in (seat.boxes(entry) if entry in own else [])
+                for writer, _, _ in index.writers(slot, 0, entry, box)
+            }
+            most = max(most, 1 + len(ranks | ({rank} if readers == size else set())))
+        return most
+
+    # Small messages of every save, as `rounds` words them: the opening, and the comparisons.
+    digest = os.urandom(16).hex()
+    opening = len(pack(["save", ["/runs/a/step-00001000.ckpt", 1000, "verify"], digest[:16]]))
+    sums = {"0-weight": digest, "1-optimizer": digest}
+    answers = sum(len(pack(a)) for a in ([digest, True], sums, "0x0", digest, [2**40, 2**40, True]))
+    hashes = len(pack([[n, os.urandom(16).hex()] for n in range(len(entries[0]))]))
+    leaders = {"HSDP": SHARDS, "DDP": 1}.get(layout, len(stages) / 4)  # In whole lists of hashes.
+    later = (
+        2 * (size * (opening + len(pack("0x0"))) + sum(map(len, [*reports, *outlines.values()])))
+        + size * answers
+        + int(leaders * hashes)
+    )
+    planning = 2 * (sum(map(len, [*sent, *descriptions.values()])) + sum(by_rank))
+    planning += sum(by_class[digests[seat.stage]] for seat in seats)
+    return Outcome(
+        plan_seconds,
+        commit_seconds,
+        len(root),
+        open_seconds,
+        later + planning,
+        later,
+        answers + max(by_rank) + max(by_class.values()),
+        files_opened(size),
+        files_opened(size // 2),
+    )
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--ranks", type=int, nargs="+", default=[1024, 10_000], help="multiples of 16"
+    )
+    parser.add_argument("--tensors", type=int, default=1000, help="sharded tensors on each rank")
+    parser.add_argument("--json", type=Path, help="write the figures here")
+    args = parser.parse_args(argv)
+
+    outcomes = {
+        (layout, size): simulate(layout, size, args.tensors)
+        for layout in LAYOUTS
+        for size in args.ranks
+    }
+    header = [
+        *("layout", "ranks", "plan, s", "merge and root, s", "root, KB", "open root, ms"),
+        *("store, first save, MB", "later saves, MB", "read by a rank, KB"),
+        *("files a rank opens", "on half the ranks"),
+    ]
+    rows = [
+        [
+            *(layout, f"{size:,}", f"{o.plan_seconds:.3f}", f"{o.commit_seconds:.3f}"),
+            *(f"{o.root_bytes / 1e3:.0f}", f"{o.open_seconds * 1e3:.1f}"),
+            *(f"{o.first_save_traffic / 1e6:.1f}", f"{o.later_save_traffic / 1e6:.2f}"),
+            *(f"{o.most_read_by_a_rank / 1e3:.1f}", str(o.files_same_size), str(o.files_half_size)),
+        ]
+        for (layout, size), o in outcomes.items()
+    ]
+    print_table(f"Simulation, with {args.tensors:,} large tensors on each rank", header, rows)
+    if args.json:
+        listed = [{"layout": name, "ranks": n, **asdict(o)} for (name, n), o in outcomes.items()]
+        args.json.write_text(json.dumps(listed, indent=1))
+
+
+if __name__ == "__main__":
+    main()
