@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import os
 import pickle
 from unittest import mock
 
@@ -13,7 +14,13 @@ from torch.utils.data import DataLoader
 
 import ckptfast
 from ckptfast.integrations.lightning import CheckpointIO, load_from_checkpoint
-from tests.support.training import assert_same, failing_commits, marked, paused_commits
+from tests.support.training import (
+    assert_same,
+    child_process,
+    failing_commits,
+    marked,
+    paused_commits,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*LeafSpec")
 
@@ -64,6 +71,22 @@ def test_a_stopped_run_resumes_to_identical_weights(tmp_path):
     assert ckptfast.inspect(tmp_path / "run" / "last.ckpt").format == "ckptfast"
     resumed = fit(tmp_path / "run", 4, seed=1, resume="last")
     assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+    assert names(tmp_path / "run") == names(tmp_path / "unbroken")
+
+
+def stop_and_resume_on_two_ranks(pipe, folder):
+    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    ddp = {"strategy": "ddp_fork", "devices": 2}
+    unbroken = fit(folder / "unbroken", 4, plugin=False, **ddp)
+    fit(folder / "run", 2, **ddp)
+    resumed = fit(folder / "run", 4, seed=1, resume="last", **ddp)
+    assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+    pipe.send("identical")
+
+
+def test_a_stopped_ddp_run_resumes_to_identical_weights(tmp_path):
+    with child_process(stop_and_resume_on_two_ranks, tmp_path) as (_, pipe):
+        assert pipe.recv() == "identical"
     assert names(tmp_path / "run") == names(tmp_path / "unbroken")
 
 

@@ -5,11 +5,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import ckptfast
 from ckptfast import Checkpointer
+from ckptfast.engine.job import Part
 from ckptfast.format.names import shard_name
 from ckptfast.training import peers, schedule
+from ckptfast.training.overlap import deferrable
 from tests.support.ranks import shared_ranks
 from tests.support.training import damage_tensor, failing_commits, marked, path_of
 
@@ -98,6 +102,31 @@ def test_a_failure_is_raised_at_the_same_step_on_all_and_the_next_save_works(tmp
     assert list(tmp_path.iterdir()) == [path_of(tmp_path, 6)]
 
 
+def pass_bad_input_on_rank_1(folder, state, metrics):
+    failed = []
+    with Checkpointer(folder, timeout=30) as ckpt:
+        for step in range(4):
+            bad = step == 1 and dist.get_rank() == 1
+            try:
+                ckpt.save(
+                    step, marked(step) | (state if bad else {}), metrics=metrics if bad else {}
+                )
+            except (TypeError, ckptfast.CheckpointError) as error:
+                failed.append(str(error))
+    return failed
+
+
+@pytest.mark.parametrize(
+    ("state", "metrics", "kept"),
+    [({}, {"odd": "text"}, [0, 2, 3]), ({"odd": object()}, {}, [0, 3])],
+    ids=["metric", "value"],
+)
+def test_bad_input_on_one_rank_reaches_all_and_saving_recovers(tmp_path, state, metrics, kept):
+    for failed in shared_ranks(2).run(pass_bad_input_on_rank_1, tmp_path, state, metrics):
+        assert "'odd'" in failed[0]
+    assert Checkpointer(tmp_path).steps() == kept
+
+
 def run_on_skewed_clocks(folder, signal_at):
     """Steps of 10 ms on rank 0's clock, and of 30 ms on the other's."""
     step, saved = 0, []
@@ -127,6 +156,32 @@ def test_ranks_agree_on_time_and_on_one_ranks_sigterm_without_meeting_at_every_s
     assert 1000 <= saved[2] <= 1064
     assert meetings < 70
     assert Checkpointer(tmp_path).steps() == saved
+
+
+def save_fsdp_with_overlap(folder):
+    mesh = init_device_mesh("cpu", (2,))
+    model = fully_shard(torch.nn.Linear(4, 6), mesh=mesh)
+    optim = torch.optim.AdamW(model.parameters())
+    state = {"model": model, "optim": optim}
+
+    def step():
+        model(torch.ones(1, 4)).sum().backward()
+        optim.step()
+        return model.weight.full_tensor()
+
+    saved = step()
+    defer = deferrable(state)
+    for tensor, kind in (model.weight, "weight"), (optim.state[model.bias]["exp_avg"], "optimizer"):
+        assert defer(Part(tensor.to_local(), 0, 4, kind))
+    with Checkpointer(folder, overlap=True, timeout=30) as ckpt:
+        ckpt.save(0, state)
+        assert not torch.equal(step(), saved)
+    return saved.detach()
+
+
+def test_overlap_covers_the_shards_of_fsdp(tmp_path):
+    saved, _ = shared_ranks(2).run(save_fsdp_with_overlap, tmp_path)
+    assert torch.equal(ckptfast.load(tmp_path)["model"]["weight"], saved)
 
 
 def save_apart(folder):

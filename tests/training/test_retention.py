@@ -147,6 +147,18 @@ def test_a_rollback_keeps_the_abandoned_steps_without_counting_them(tmp_path):
         assert ckpt.steps() == [40, 22, 35]
 
 
+def test_a_rollback_within_one_checkpointer_warns_once(tmp_path):
+    with Checkpointer(tmp_path, keep_last=3) as ckpt:
+        for step in 10, 20, 30:
+            ckpt.save(step, marked(step))
+        ckpt.resume(marked(0), step=10)
+        with pytest.warns(CheckpointWarning, match="already has steps 20, 30"):
+            ckpt.save(11, marked(11))
+        for step in 12, 20:
+            ckpt.save(step, marked(step))
+        assert ckpt.steps() == [30, 11, 12, 20]
+
+
 def test_replacing_an_abandoned_step_is_announced(tmp_path):
     run(tmp_path, [1, 2])
     with Checkpointer(tmp_path) as ckpt:

@@ -13,8 +13,17 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
+    LoadPlan,
+    LoadPlanner,
+    SavePlan,
+    SavePlanner,
+    WriteItem,
+    WriteItemType,
+)
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -46,7 +55,7 @@ def _finished(value: T) -> Future[T]:
     return future
 
 
-class StorageWriter(dcp.StorageWriter):
+class StorageWriter(storage.StorageWriter):
     """For ``dcp.save(state, storage_writer=StorageWriter(path))`` and ``dcp.async_save``.
 
     ``group`` must be the ``process_group`` given to DCP. The rest is as for ``ckptfast.save``.
@@ -83,10 +92,10 @@ class StorageWriter(dcp.StorageWriter):
                 "use_collectives=False."
             )
 
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         group = self._group or default_group()
         size = 1 if group is None else group.size()
         if len(plans) not in (1, size):
@@ -96,7 +105,7 @@ class StorageWriter(dcp.StorageWriter):
             )
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         group = (self._group or default_group()) if plan.storage_data > 1 else None
         paths = getattr(planner, "mappings", {})
         state: dict[Any, Any] = {}
@@ -115,7 +124,7 @@ class StorageWriter(dcp.StorageWriter):
         save_to(state, self._where(), options, group)
         return _finished(results)
 
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """``write_data`` has committed, on all ranks or on none."""
 
     def _where(self) -> Location:
@@ -124,13 +133,13 @@ class StorageWriter(dcp.StorageWriter):
         )
 
 
-def _is_spare(item: dcp.WriteItem) -> bool:
+def _is_spare(item: WriteItem) -> bool:
     """Whether it is an empty shard of a tensor that other ranks hold."""
     box = item.tensor_data
     return box is not None and 0 in box.chunk.sizes and 0 not in box.size
 
 
-def _value(item: dcp.WriteItem, data: torch.Tensor | io.BytesIO) -> Any:
+def _value(item: WriteItem, data: torch.Tensor | io.BytesIO) -> Any:
     if isinstance(data, torch.Tensor):
         box = item.tensor_data
         if item.type != WriteItemType.SHARD or box is None or data.shape == box.size:
@@ -145,7 +154,7 @@ def _value(item: dcp.WriteItem, data: torch.Tensor | io.BytesIO) -> Any:
     return torch.load(data, weights_only=False)  # This process has only just pickled it.
 
 
-class StorageReader(dcp.StorageReader):
+class StorageReader(storage.StorageReader):
     """For ``dcp.load(state, storage_reader=StorageReader(path))``, on any number of ranks.
 
     It reads whatever ``ckptfast.load`` does, and takes the same options.
@@ -172,23 +181,23 @@ class StorageReader(dcp.StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
         return isinstance(checkpoint_id, str | os.PathLike)
 
-    def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         # With **kwargs, DCP would answer an error by asking for per-rank metadata instead.
-        def use(checkpoint: Checkpoint) -> dcp.Metadata:
+        def use(checkpoint: Checkpoint) -> Metadata:
             self._identity = checkpoint.identity
             return describe(checkpoint)
 
         return self._with_checkpoint(use)
 
     def set_up_storage_reader(
-        self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         """The checkpoint is opened only while it is read, so a failed load leaves nothing open."""
 
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return dataclasses.replace(plan, storage_data=self._identity)
 
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         for rank, plan in enumerate(plans):
             if plan.storage_data != plans[0].storage_data:
                 raise CoordinationError(
@@ -197,11 +206,11 @@ class StorageReader(dcp.StorageReader):
                 )
         return plans
 
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         self._with_checkpoint(lambda checkpoint: self._read(checkpoint, plan, planner))
         return _finished(None)
 
-    def _read(self, checkpoint: Checkpoint, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> None:
+    def _read(self, checkpoint: Checkpoint, plan: LoadPlan, planner: LoadPlanner) -> None:
         if checkpoint.identity != self._identity:
             raise StateMismatchError(f"{checkpoint.name} was replaced during the load. Load again.")
         stored = find_items(checkpoint)

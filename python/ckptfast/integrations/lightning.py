@@ -178,7 +178,7 @@ def load_from_checkpoint(
     checkpoint.setdefault(key, {}).update(hyperparameters)
     if isinstance(checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE), UnresolvedName):
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_TYPE] = type(checkpoint[key])  # OmegaConf's.
-    built: Any = _load_state(cls, checkpoint, strict=strict, **hyperparameters)
+    built: Any = _load_state(cls, checkpoint, strict, **hyperparameters)  # type: ignore[arg-type]
     if isinstance(built, LightningModule):
         for value in checkpoint["state_dict"].values():
             if isinstance(value, torch.Tensor):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 import os
 import threading
 import weakref
@@ -20,12 +19,13 @@ from ckptfast.engine.save import save_to
 from ckptfast.format.names import step_name
 from ckptfast.records import SaveResult
 from ckptfast.storage import locate
+from ckptfast.training.arguments import plain_metrics, whole_number
 from ckptfast.training.keeper import Keeper, logger
 from ckptfast.training.listing import Listing, nothing_whole, read_listing
 from ckptfast.training.overlap import StepFence, deferrable
 from ckptfast.training.peers import Peers
 from ckptfast.training.resuming import Resumer, describe_steps, warn
-from ckptfast.training.retention import Commit, Mode, Retention, whole_number
+from ckptfast.training.retention import Commit, Mode, Retention
 from ckptfast.training.schedule import Schedule
 from ckptfast.tree import refusal
 
@@ -140,22 +140,25 @@ class Checkpointer:
         self._answer = None
         peers = self._peers()
         sequence = self._take_folder(peers) if self._sequence is None else self._sequence
-        # Ranks finish at different moments, so they look only where all of them must wait anyway.
-        if due or (peers.group is None and self._pending is not None and self._pending.done()):
-            self._collect()
         if not due:
+            # Ranks finish at different moments, so they wait for a step at which all can raise.
+            if peers.group is None and self._pending is not None and self._pending.done():
+                self._collect()
             return False
 
+        with peers.meet("Checkpointer.save") as channel:  # What fails here fails on all ranks.
+            self._collect()
+            options = dataclasses.replace(
+                self._options,
+                metadata=metadata,
+                step=step,
+                sequence=sequence,
+                metrics=plain_metrics(metrics),
+            )
+            self._check(step, options.metrics)
+            channel.agree(step, "the step to save")
         self._sequence = sequence + 1
         blocking = blocking or self._schedule.stopping
-        options = dataclasses.replace(
-            self._options,
-            metadata=metadata,
-            step=step,
-            sequence=sequence,
-            metrics=_plain_metrics(metrics),
-        )
-        self._check(step, options.metrics)
         target, keeper = self._folder / step_name(step), self._keeper
 
         def after(result: SaveResult) -> None:
@@ -212,8 +215,10 @@ class Checkpointer:
             self._require_metric()
         elif step is not None:
             step = whole_number("step", step, 0)
-        self._collect()  # A save in flight may still be reading the tensors.
         peers = self._peers()
+        with peers.meet("Checkpointer.resume") as channel:
+            self._collect()  # A save in flight may still be reading the tensors.
+            channel.agree([str(self._folder), step], "the run folder and the step to resume")
         try:
             outcome = Resumer(self._folder, self._retention, peers, self._damaged).resume(
                 step,
@@ -305,7 +310,7 @@ class Checkpointer:
     def _take_folder(self, peers: Peers) -> int:
         keeper = None
         try:
-            with peers.meet("Checkpointer.save") as channel:
+            with peers.meet("Locking the run folder") as channel:
                 channel.agree(str(self._folder), "the run folder")
                 if channel.rank == 0:
                     keeper = Keeper(self._folder, self._retention, self._damaged)
@@ -397,18 +402,3 @@ class Checkpointer:
 
     def _first_path(self, commits: list[Commit]) -> str | None:
         return str(self._folder / step_name(commits[0].step)) if commits else None
-
-
-def _plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    if not isinstance(metrics, Mapping | None):
-        raise TypeError(f"metrics must map names to numbers, not be a {type(metrics).__name__}")
-    plain = {}
-    for name, value in (metrics or {}).items():
-        if value is None:
-            continue
-        single = hasattr(value, "item") and all(size == 1 for size in getattr(value, "shape", [0]))
-        number = value.item() if single else value
-        if not isinstance(name, str) or not isinstance(number, numbers.Real):
-            raise TypeError(f"metrics must map names to single numbers, but {name!r} is {value!r}")
-        plain[name] = float(number)
-    return plain

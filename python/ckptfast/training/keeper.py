@@ -32,7 +32,6 @@ class Keeper:
         """Set when the folder may differ from what is remembered, as after a failed save."""
         self.complaints: list[str] = []
         """Warnings that wait for the training thread, where the user's filters can act on them."""
-        self._highest = -1
         with ExitStack() as stack:
             if folder.kind() == "file":
                 read_listing(folder)  # It explains the mistake.
@@ -44,6 +43,7 @@ class Keeper:
                     f"Ranks share a folder by saving collectively. ({error})"
                 ) from None
             self.first_sequence = self._read()
+            self._highest = max(self._steps, default=-1)  # Since the last rollback.
             self._sweep()
             self.release = weakref.finalize(self, stack.pop_all().close)
 
@@ -51,7 +51,6 @@ class Keeper:
         listing = read_listing(self._folder, self._damaged)
         self._open = listing.commits  # Those whose fate is still open.
         self._steps = {commit.step for commit in listing.commits}
-        self._highest = max(self._steps, default=-1)
         self.stale = False
         return listing.next_sequence
 
@@ -80,7 +79,8 @@ class Keeper:
         if first > self._highest:
             return []
         self._highest = -1
-        return sorted(known for known in self._steps if known >= first)
+        whole = self._steps - {commit.step for commit in self._damaged}
+        return sorted(known for known in whole if known >= first)
 
     def committed(self, commit: Commit) -> None:
         """Note a durable commit, and delete what it makes surplus. Failing to is only a warning."""

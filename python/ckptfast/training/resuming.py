@@ -86,7 +86,6 @@ class Resumer:
 
     def _agree_on(self, wanted: Wanted) -> tuple[Commit, list[str]] | None:
         with self.peers.meet("Checkpointer.resume") as channel:
-            channel.agree([str(self.folder), wanted], "the run folder and the step to resume")
             choice = channel.broadcast(self._choose(wanted) if channel.rank == 0 else None)
             if choice is not None:
                 return Commit(*choice["commit"]), choice["notes"]

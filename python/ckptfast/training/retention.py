@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, SupportsIndex
+from typing import Literal
+
+from ckptfast.training.arguments import whole_number
 
 Mode = Literal["min", "max"]
 
@@ -20,14 +21,6 @@ class Commit:
     """``None`` if no ``Checkpointer`` wrote it. Such a checkpoint is never deleted."""
     finite: bool = True
     metrics: Mapping[str, float] = field(default_factory=dict, compare=False)
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if (number := operator.index(value)) < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
-    return number
 
 
 def split_abandoned(commits: Sequence[Commit]) -> tuple[list[Commit], list[Commit]]:

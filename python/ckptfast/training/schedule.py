@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from time import monotonic
 
+from ckptfast.training.arguments import whole_number
 from ckptfast.training.peers import Peers
 from ckptfast.training.preemption import SigtermFlag
-from ckptfast.training.retention import whole_number
 
 _SIGNAL_DELAY = 1.0
 """Seconds that ranks aim to leave between two looks at one another's signal flags."""
@@ -29,16 +29,16 @@ class Schedule:
             isinstance(every_seconds, int | float) and every_seconds > 0
         ):
             raise ValueError(f"every_seconds must be a positive number, not {every_seconds!r}")
-        self._every_steps = every_steps
+        self._every_steps: int | None = every_steps
         self._every_seconds = every_seconds
         self._signal = SigtermFlag() if on_sigterm else None
-        self.stopping = False
+        self.stopping: bool = False
         """Whether the ranks have agreed that one of them got SIGTERM."""
         self.restart(None)
 
     def restart(self, step: int | None) -> None:
         """Begin the intervals anew, with the run at ``step``."""
-        self._step = step
+        self._step: int | None = step
         self._saved_at = self._looked_at = monotonic()
         self._stride = self._countdown = 1
 
@@ -48,6 +48,7 @@ class Schedule:
     def due(self, step: int, peers: Peers) -> bool:
         previous, self._step = self._step, step
         time_is_up = self._look(peers)
+        by_step: bool
         if every := self._every_steps:
             skipped_over = previous is not None and step // every > previous // every
             by_step = step % every == 0 or skipped_over
