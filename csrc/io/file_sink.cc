@@ -106,7 +106,7 @@ class DirectSink final : public Sink {
   }
 
   void AppendExactly(Bytes bytes) override {
-    SetDirect(file_.get(), false);
+    if (!SetDirect(file_.get(), false)) ThrowErrno("fcntl");
     flagged_ = false;
     WriteOrThrow(file_.get(), bytes, position_);
     position_ += bytes.size();

@@ -1,4 +1,4 @@
-"""Rewrites a single-file checkpoint with its checksums recomputed, to get a change past them."""
+"""Rewrites a file of a checkpoint with its checksums recomputed, to get a change past them."""
 
 import json
 import struct
@@ -6,6 +6,8 @@ import struct
 import zstandard
 
 from tests.support.reference_reader import digest, read_manifest
+
+TABLES = ("chunks", "shards", "slots", "extents")
 
 
 def forge(data, *, version=1, summary=None, **sections):
@@ -16,7 +18,7 @@ def forge(data, *, version=1, summary=None, **sections):
     body = header + data[48:start]
     for name, raw in old.items():
         if name in sections:
-            raw = sections[name](raw if name == "chunks" else json.loads(raw))
+            raw = sections[name](raw if name in TABLES else json.loads(raw))
             raw = raw if isinstance(raw, bytes) else json.dumps(raw).encode()
         frames = [zstandard.compress(raw[at : at + 196_608]) for at in range(0, len(raw), 196_608)]
         listed = [[len(frame), digest(frame).hex()] for frame in frames]

@@ -21,7 +21,7 @@ def digest(data):
 def read_manifest(data):
     """The summary, the sections by name, and the offset at which they begin."""
     header, footer = data[:48], data[-40:]
-    assert header[:11] == b"\x89CKPTF\r\n\x01\x00\x00"
+    assert header[:10] == b"\x89CKPTF\r\n\x01\x00"
     assert digest(header[:32]) == header[32:]
     offset, size = struct.unpack_from("<QQ", footer)
     assert offset + size + 40 == len(data)
@@ -44,6 +44,7 @@ def read_manifest(data):
 
 def read(data):
     """The summary, the tree, {path: (dtype, shape, device, raw bytes)}, and the codecs met."""
+    assert data[10] == 0
     summary, sections, end = read_manifest(data)
     unread = np.frombuffer(data[:end], np.uint8).copy()
     rows, tensors, codecs = ROW.iter_unpack(sections["chunks"]), {}, set()

@@ -14,6 +14,7 @@ import torch
 
 from ckptfast.engine.progress import Progress, check_timeout
 from ckptfast.errors import UnsupportedTypeError
+from ckptfast.format import limits
 from ckptfast.format.schema import Kind, Summary
 from ckptfast.records import SaveResult
 from ckptfast.version import __version__
@@ -93,12 +94,20 @@ def _copy_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         if not isinstance(metadata, Mapping | None):
             raise TypeError(f"it is a {type(metadata).__qualname__}")
         copy: dict[str, Any] = json.loads(json.dumps(dict(metadata or {}), default=number))
+        if _depth(copy) > limits.NESTING:  # A reader may have less room on its stack.
+            raise ValueError(f"it is nested more than {limits.NESTING} deep")
     except (TypeError, ValueError, RecursionError) as error:
         raise UnsupportedTypeError(
             f"metadata must be a mapping of JSON values, but {error}. Put other values in the "
             "saved object itself."
         ) from None
     return copy
+
+
+def _depth(value: object) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 class Job(ABC):

@@ -79,7 +79,17 @@ def digest(data: bytes | memoryview) -> bytes:
 
 
 def encode_json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), check_circular=False).encode()
+    text = json.dumps(value, separators=(",", ":"), check_circular=False).encode()
+    if _too_many_brackets(text):
+        raise UnsupportedTypeError(
+            f"the manifest would hold over {limits.BRACKETS} lists and mappings, which is the "
+            "limit. Keep bulk data in tensors or NumPy arrays, or split the checkpoint."
+        )
+    return text
+
+
+def _too_many_brackets(text: bytes) -> bool:
+    return len(text) > limits.BRACKETS and text.count(b"[") + text.count(b"{") > limits.BRACKETS
 
 
 def encode_header(role: Role, save_id: bytes) -> bytes:
@@ -91,15 +101,11 @@ def encode_manifest(
     header: bytes, offset: int, summary: Summary, sections: Mapping[str, bytes]
 ) -> tuple[bytes, bytes]:
     """The bytes that end a file whose chunks end at ``offset``, and the digest of that file."""
-    compressor = zstandard.ZstdCompressor(level=1)
     frames: list[bytes] = []
     table = {}
     for name, data in sections.items():
         _check_writable(name, len(data), _section_limit(name))
-        own = [
-            compressor.compress(data[start : start + FRAME_SIZE])
-            for start in range(0, len(data), FRAME_SIZE)
-        ]
+        own = _encode_frames(name, data)
         table[name] = {"size": len(data), "frames": [[len(f), digest(f).hex()] for f in own]}
         frames += own
     text = encode_json({**summary.to_json(), "features": [], "sections": table})
@@ -107,6 +113,36 @@ def encode_manifest(
     locator = _LOCATOR.pack(offset + sum(map(len, frames)), len(text))
     file_digest = digest(header + text + locator)
     return b"".join([*frames, text, locator, file_digest, END_MAGIC]), file_digest
+
+
+def _encode_frames(name: str, data: bytes) -> list[bytes]:
+    """Compress a section, but no further than a reader accepts."""
+    compressor = zstandard.ZstdCompressor(level=1)
+    starts = range(0, len(data), FRAME_SIZE)
+    frames = [compressor.compress(data[start : start + FRAME_SIZE]) for start in starts]
+    stored = sum(map(len, frames))
+    for number, start in enumerate(starts):
+        if not _expands_too_far(name, len(data), stored):
+            break
+        plain = _plain_frame(data[start : start + FRAME_SIZE])
+        stored += len(plain) - len(frames[number])
+        frames[number] = plain
+    return frames
+
+
+def _plain_frame(data: bytes) -> bytes:
+    """A Zstandard frame of raw blocks, which the library has no setting for."""
+    parts = [zstandard.FRAME_HEADER, b"\xa0", struct.pack("<I", len(data))]  # One sized segment.
+    for start in range(0, len(data), zstandard.BLOCKSIZE_MAX):
+        block = data[start : start + zstandard.BLOCKSIZE_MAX]
+        is_last = start + len(block) == len(data)
+        parts += [(len(block) << 3 | is_last).to_bytes(3, "little"), block]
+    return b"".join(parts)
+
+
+def _expands_too_far(name: str, size: int, stored: int) -> bool:
+    """The chunk table is exempt: it is bounded by the chunks that the file has bytes for."""
+    return name != "chunks" and size > limits.EXPANSION_GRACE + limits.EXPANSION * stored
 
 
 def _section_limit(name: str) -> int:
@@ -209,6 +245,8 @@ class Container:
                         raise MalformedError(f"a frame of its section {name!r} is malformed")
             if len(frames) != -(-size // FRAME_SIZE) or end < HEADER_SIZE:
                 raise MalformedError(f"the frames of its section {name!r} do not match its size")
+            if _expands_too_far(name, size, sum(stored for _, stored, _ in located)):
+                raise MalformedError(f"its section {name!r} is over the limit for its stored size")
             self._sections[name] = _Section(size, located[::-1])
         self.data_end = end
 
@@ -313,6 +351,8 @@ def _decode_frame(frame: memoryview, checksum: str, size: int, what: str) -> byt
 
 
 def _decode_json(text: bytes, what: str) -> Any:
+    if _too_many_brackets(text):
+        raise MalformedError(f"its {what} is over the limit of {limits.BRACKETS} lists and objects")
     try:
         return json.loads(text.decode())
     except (ValueError, RecursionError):

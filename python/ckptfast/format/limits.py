@@ -3,9 +3,14 @@
 SUMMARY_BYTES = 16 << 20
 SECTION_BYTES = 256 << 20
 """A section that is read whole: the tree or the tensor index. About two million tensors."""
+EXPANSION = 64
+EXPANSION_GRACE = 4 << 20
+"""Such a section decodes to at most the grace plus ``EXPANSION`` times its stored size."""
 CHUNKS = 1 << 24
 """Per file: 16 TiB of large tensors."""
 TENSORS = 1 << 21
+BRACKETS = 3 * TENSORS + 1
+"""The bytes ``[`` and ``{`` in a JSON section: what a full index has, counted before parsing."""
 TENSOR_BYTES = 1 << 44
 DIMENSIONS = 64
 NESTING = 100
