@@ -6,7 +6,6 @@ import pty
 import subprocess
 import sys
 
-import fsspec
 import pytest
 import safetensors.torch
 import torch
@@ -14,6 +13,7 @@ import torch
 import ckptfast
 from ckptfast.cli import main, session
 from ckptfast.engine import opening
+from ckptfast.storage import urls
 from tests.support.command import flip_in, make_run, run, weights
 from tests.support.threaded_ranks import save_from_threads
 from tests.support.values import assert_same
@@ -148,30 +148,20 @@ def test_paths_may_hold_a_tilde_spaces_accents_and_a_trailing_slash(tmp_path, mo
     assert_same(torch.load(tmp_path / "new folder" / "é.pt"), weights(1))
 
 
-def test_urls_work_and_get_their_storage_options(tmp_path):
-    class Recording(type(fsspec.filesystem("memory"))):
-        protocol = "recording"
-        cachable = False
+def test_urls_work_and_get_their_storage_options(tmp_path, monkeypatch):
+    def recording(url, timeout, options):
+        seen.append(options)
+        return locate_url(url, timeout, {})
 
-        def __init__(self, **options):
-            super().__init__()
-            seen.append(options)
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.replace("recording://", "memory://"))
-
-    seen = []
-    fsspec.register_implementation("recording", Recording, clobber=True)
+    seen, locate_url = [], urls.locate_url
+    monkeypatch.setattr(urls, "locate_url", recording)
     ckptfast.save(weights(), tmp_path / "a.ckpt")
-    options = ["-o", "anon=true", "-o", "secret=123", "-o", 'more={"n": 1}', "-o", "url=a=b"]
+    options = ["-o", "anon=true", "-o", "secret=123", "-o", 'more={"n": 1}', "-o", "tag=a=b"]
     for suffix in "ckpt", "pt", "safetensors":
-        url = f"recording://{tmp_path.name}/a.{suffix}"
+        url = f"memory://{tmp_path.name}/a.{suffix}"
         run("convert", tmp_path / "a.ckpt", url, *options)
         run("diff", url, tmp_path / "a.ckpt", *options)
-    assert {"anon": True, "secret": "123", "more": {"n": 1}, "url": "a=b"}.items() <= seen[
-        0
-    ].items()
+    assert seen == 6 * [{"anon": True, "secret": "123", "more": {"n": 1}, "tag": "a=b"}]
 
 
 def test_messages_hide_the_credentials_of_a_url():

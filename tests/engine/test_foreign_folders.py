@@ -140,6 +140,16 @@ def test_a_dcp_folder_loads_only_with_the_opt_in(tmp_path):
         ckptfast.load(tmp_path)
 
 
+def test_an_optimizer_gets_its_state_back_from_dcp(tmp_path):
+    model = torch.nn.Linear(3, 3)
+    old, new = (torch.optim.AdamW(model.parameters()) for _ in range(2))
+    model(torch.ones(3)).sum().backward()
+    old.step()
+    dcp.save({"optim": old.state_dict()}, checkpoint_id=tmp_path, no_dist=True)
+    assert ckptfast.restore({"optim": new}, tmp_path, allow_pickle=True).complete
+    assert_same(new.state[model.bias], old.state[model.bias])
+
+
 def test_the_chunks_of_a_dcp_tensor_are_joined_and_checked(tmp_path):
     whole = torch.arange(400_000.0).reshape(400, 1000)
     for dim in 0, 1:

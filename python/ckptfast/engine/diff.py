@@ -124,7 +124,7 @@ class _Walker:
             return False
         if type(old) is list:
             pairs.append((old[0], new[0]))
-            return self._first.tensors[old[0]].shape == self._second.tensors[new[0]].shape
+            return bool(self._first.tensors[old[0]].shape == self._second.tensors[new[0]].shape)
         if type(old) is not dict:
             return repr(old) == repr(new)
         if "v" in old and "v" in new:  # The class of a container is not compared.

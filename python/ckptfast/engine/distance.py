@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from ckptfast.engine.checkpoint import Checkpoint
@@ -93,7 +94,7 @@ def measure(
             for slab, old, new in zip(batch, olds, news, strict=True):
                 distance = distances[slab.tensor]
                 whole = old.numel() == distance.elements and distance.same_dtype
-                if whole and not (old.numel() and _bits_differ(old, new).any()):
+                if whole and np.array_equal(*(t.view(torch.uint8).numpy() for t in (old, new))):
                     continue
                 for start in range(0, old.numel(), _STEP):
                     distance.add(old[start : start + _STEP], new[start : start + _STEP])

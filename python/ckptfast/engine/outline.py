@@ -55,7 +55,7 @@ def _text(node: Node, entries: Sequence[TensorEntry]) -> str:
     with suppress(ValueError, TypeError, SyntaxError, struct.error):  # Nothing has checked atoms.
         if (text := _atom_text(node)) is not None:
             return text
-    items = node.get("v", node.get("p", []))
+    items = node.get("v") or node.get("p") or []
     shown = ", ".join(_text(unwrap(item), entries) for item in items[:8])
     shown += f", ... {len(items)} items" if len(items) > 8 else ""
     forms = {tags.LIST: "[{}]", tags.TUPLE: "({})", tags.DICT: "{{{}}}"}

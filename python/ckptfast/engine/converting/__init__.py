@@ -18,7 +18,11 @@ from ckptfast.tree.tags import PICKLE
 
 __all__ = ["Conversion", "Converted", "Settings", "check_target", "convert", "write"]
 
-_WRITERS = {"ckptfast": to_native, "torch": to_torch, "safetensors": to_safetensors}
+_WRITERS = {
+    "ckptfast": to_native.write,
+    "torch": to_torch.write,
+    "safetensors": to_safetensors.write,
+}
 
 
 def convert(
@@ -60,7 +64,7 @@ def _check_pickles(conversion: Conversion, tree: Node) -> None:
 def write(conversion: Conversion, tree: Node) -> Converted:
     """Write and commit a tree that has no ``RANKED`` node."""
     with conversion.checkpoint.parsing():
-        return _WRITERS[conversion.settings.format].write(conversion, tree)
+        return _WRITERS[conversion.settings.format](conversion, tree)
 
 
 def check_target(checkpoint: Checkpoint, source: Location, target: Location) -> None:

@@ -66,7 +66,17 @@ def _with_lists(branch: dict[Any, Any]) -> Any:
     built = {k: _with_lists(v) if type(v) is _Branch else v for k, v in branch.items()}
     if built and all(type(key) is int for key in built):
         return [built.get(position) for position in range(max(built) + 1)]
+    match built:
+        case {"state": dict(state), "param_groups": list(groups)}:
+            built["state"] = _renumbered(state, groups)
     return built
+
+
+def _renumbered(state: dict[Any, Any], groups: list[Any]) -> dict[Any, Any]:
+    """DCP makes strings of an optimizer's numbers, and under those its state would go unused."""
+    lists = [group.get("params") for group in groups if type(group) is dict]
+    numbers = {str(n): n for own in lists if type(own) is list for n in own if type(n) is int}
+    return {numbers.get(key, key): value for key, value in state.items()}
 
 
 class _Items:
