@@ -31,7 +31,8 @@ def test_only_a_clear_and_steady_gain_is_suggested():
     steady = Trial("auto", {"CKPTFAST_IO": "direct"}, [0.5, 0.55, 0.6], [1.0], 100)
     noisy = Trial("auto", {"CKPTFAST_THREADS": "4"}, [0.5, 0.5, 1.5], [1.0], 100)
     slight = Trial("none", {}, [0.99, 1.05, 1.06], [1.0], 100)
-    assert suggest([default, noisy, slight]) == []
+    slow_to_load = Trial("auto", {"CKPTFAST_IO": "buffered"}, [0.8, 0.8, 0.8], [2.5], 100)
+    assert suggest([default, noisy, slight, slow_to_load]) == []
     (advice,) = suggest([default, steady, noisy, slight])
     assert advice.startswith("Set CKPTFAST_IO=direct: saves run at 2.00x")
 

@@ -120,6 +120,8 @@ def suggest(trials: list[Trial]) -> list[str]:
             if trial.name.startswith(knob)
             and trial.save_seconds * _CLEARLY < default.save_seconds
             and max(trial.saves) < min(default.saves)
+            and trial.save_seconds + trial.load_seconds
+            < default.save_seconds + default.load_seconds
         ]
         if faster:
             best = min(faster, key=lambda trial: trial.save_seconds)

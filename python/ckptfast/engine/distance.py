@@ -94,7 +94,9 @@ def measure(
             for slab, old, new in zip(batch, olds, news, strict=True):
                 distance = distances[slab.tensor]
                 whole = old.numel() == distance.elements and distance.same_dtype
-                if whole and np.array_equal(*(t.view(torch.uint8).numpy() for t in (old, new))):
+                if whole and np.array_equal(
+                    old.view(torch.uint8).numpy(), new.view(torch.uint8).numpy()
+                ):
                     continue
                 for start in range(0, old.numel(), _STEP):
                     distance.add(old[start : start + _STEP], new[start : start + _STEP])
