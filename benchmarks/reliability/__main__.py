@@ -25,7 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 server, options.dir.resolve(), options.seed, options.share, options.python
             )
             header, part = PARTS[name]
-            began, rows = time.monotonic(), []
+            began = time.monotonic()
+            rows: list[Sequence[str]] = []
             try:
                 rows.extend(part(session))
             except RuntimeError as error:

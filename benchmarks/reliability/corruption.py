@@ -19,7 +19,7 @@ from ckptfast.format.names import ROOT_NAME
 
 class _Sample(NamedTuple):
     compression: Any
-    count: int
+    length: int
     compressible: bool = False
     io: str = "buffered"
     file: str = ""
@@ -40,15 +40,18 @@ SAMPLES = {
 def write_sample(name: str, path: Path) -> tuple[dict[str, torch.Tensor], Path]:
     """Returns the state, and the file to damage."""
     sample = SAMPLES[name]
-    weights = torch.randn(sample.count, generator=torch.Generator().manual_seed(0)).bfloat16()
-    state = {"w": torch.arange(sample.count) % 7 if name == "zstd" else weights, "n": torch.ones(2)}
+    weights = torch.randn(sample.length, generator=torch.Generator().manual_seed(0)).bfloat16()
+    state = {
+        "w": torch.arange(sample.length) % 7 if name == "zstd" else weights,
+        "n": torch.ones(2),
+    }
     os.environ["CKPTFAST_IO"] = sample.io
 
     def save(group: Any) -> None:
         own: dict[str, Any] = dict(state)
         if group is not None:
             half = state["w"].chunk(2)[group.rank()]
-            own["w"] = ckptfast.Sharded(half, (sample.count,), (len(half) * group.rank(),))
+            own["w"] = ckptfast.Sharded(half, (sample.length,), (len(half) * group.rank(),))
         ckptfast.save(own, path, compression=sample.compression, group=group)
 
     for error in filter(None, on_ranks(2 if sample.file else 0, save)):

@@ -188,21 +188,17 @@ def _peers(session: Session) -> Rows:
     flips, count = session.count(200), session.count(20)
     for name in rivals.MODULES:
         try:
-            result = session.server.run(
+            wrong, lost, survived = session.server.run(
                 rivals.run, name, session.folder, flips, count, session.seed
             )
         except RuntimeError as error:
-            result = None
+            if name == "ckptfast":
+                raise
             yield name, str(error).strip().splitlines()[-1], "", ""
-        else:
-            yield (
-                name,
-                f"{result[0]} of {flips}",
-                f"{result[1]} of {count}",
-                ("no", "yes")[result[2]],
-            )
-        if name == "ckptfast" and result != (0, 0, True):
-            session.violations.append(f"among its peers, ckptfast gave {result}")
+            continue
+        yield name, f"{wrong} of {flips}", f"{lost} of {count}", "yes" if survived else "no"
+        if name == "ckptfast" and (wrong or lost or not survived):
+            session.violations.append("ckptfast failed a test that it shares with its peers")
 
 
 def _portability(session: Session) -> Rows:

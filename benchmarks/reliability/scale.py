@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -47,7 +48,7 @@ def by_count(count: int, parent: Path) -> dict[str, float]:
     seconds: dict[str, float] = {}
     with scratch(parent) as folder:
         path = folder / "many.ckpt"
-        calls = {
+        calls: dict[str, Callable[[], object]] = {
             "save": lambda: ckptfast.save(state, path),
             "load": lambda: ckptfast.load(path),
             "restore": lambda: ckptfast.restore(targets, path),

@@ -50,7 +50,7 @@ def version_of(state: dict[str, torch.Tensor], size: int) -> int:
 def on_ranks(count: int, call: Callable[[Any], object], store: Any = None) -> Errors:
     """What ``call(group)`` raised on each rank, played by a thread. With 0, there is no group."""
     store = store or dist.HashStore()
-    groups = [ThreadGroup(store, rank, count) for rank in range(count)]
+    groups: list[Any] = [ThreadGroup(store, rank, count) for rank in range(count)]
     with ThreadPoolExecutor(max(count, 1)) as pool:
         return [task.exception() for task in [pool.submit(call, g) for g in groups or [None]]]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 from torch.utils.data import DataLoader, TensorDataset
 
 import ckptfast
@@ -43,9 +43,10 @@ def run(parent: Path, saves: int, ranks: int = 0) -> tuple[Census, Census]:
     each with its own connection to a TCPStore.
     """
     with scratch(parent) as folder, ExitStack() as stack:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        clients = [dist.TCPStore("127.0.0.1", store.port) for _ in range(ranks)]
-        groups = [ThreadGroup(client, n, ranks) for n, client in enumerate(clients)] or [None]
+        store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        clients = [TCPStore("127.0.0.1", store.port) for _ in range(ranks)]
+        groups: list[Any] = [ThreadGroup(client, n, ranks) for n, client in enumerate(clients)]
+        groups = groups or [None]
         runs = [ckptfast.Checkpointer(folder / "run", keep_last=2, group=g) for g in groups]
         pool = stack.enter_context(ThreadPoolExecutor(len(groups)))
         for run in runs:
