@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -181,6 +182,7 @@ def main(argv: list[str] | None = None) -> int:
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ.update(s3.ENVIRONMENT)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
     workload = args.workload
     state = workloads.load(workload, size=args.size)
     targets: list[Target] = []

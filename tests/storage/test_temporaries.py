@@ -80,6 +80,15 @@ def test_a_forked_child_leaves_its_parents_file_alone(tmp_path):
     assert (tmp_path / "x").read_bytes() == b"unfinished"
 
 
+def test_a_file_that_could_not_be_deleted_is_swept_by_its_own_process(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", lambda _: os.close(-1))
+        locate(tmp_path / "x").create().abort()
+    assert len(os.listdir(tmp_path)) == 1
+    put(locate(tmp_path / "x"), b"new")
+    assert os.listdir(tmp_path) == ["x"]
+
+
 def test_writers_in_one_process_leave_each_other_alone(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -2,7 +2,8 @@
 
 A temporary is called ``.<target>.<target hash>-<owner>-<reach><random>.ckptfast-tmp``. Its writer
 is provably gone if it ran in this container and its process has ended, or if it promised a lock
-(``reach``) that this process would see, and that lock is free. Age proves nothing.
+(``reach``) that this process would see, and that lock is free. Age proves nothing. A process
+also sweeps those of its own that it has given up, but could not delete at the time.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ _LISTING_SHARE = 0.01
 _next_listing: dict[str, float] = {}
 
 _replace_works: set[int] = set()
+_in_use: set[str] = set()
 _log = logging.getLogger("ckptfast")
 
 
@@ -44,22 +46,33 @@ class Temporary:
 
     def __init__(self, target: str, mode: int, device: int) -> None:
         self.mount = mount_of(os.path.dirname(target), device)
-        self.path = _new_path(target, _NO_LOCK)
-        self.file = Descriptor(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        self._names: list[str] = []
+        self.path = self._claim(target, _NO_LOCK)
+        try:
+            self.file = Descriptor(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        except BaseException:
+            _in_use.difference_update(self._names)
+            raise
         self._holder: Descriptor | None = None
         try:
             # The name promises a lock only once it is held, and this rename is also the test of
             # whether the mount can commit.
-            path = _new_path(target, self._lock())
+            path = self._claim(target, self._lock())
             _rename(self.path, path, target)
             self.path = path
             if not self.mount.local and device not in _replace_works:
-                _try_replacing(target)
+                _try_replacing(target, [self._claim(target, _NO_LOCK) for _ in range(2)])
                 _replace_works.add(device)
         except BaseException:
             self.unlink()
             self.release()
             raise
+
+    def _claim(self, target: str, reach: str) -> str:
+        path = _new_path(target, reach)
+        self._names.append(os.path.basename(path))
+        _in_use.add(self._names[-1])
+        return path
 
     def _lock(self) -> str:
         # A descriptor of its own: the data's is closed before the rename, and is duplicated
@@ -78,6 +91,7 @@ class Temporary:
             os.unlink(self.path)
 
     def release(self) -> None:
+        _in_use.difference_update(self._names)
         self.file.discard()
         if self._holder is not None:
             self._holder.discard()
@@ -108,8 +122,7 @@ def _rename(source: str, destination: str, target: str) -> None:
         raise
 
 
-def _try_replacing(target: str) -> None:
-    paths = [_new_path(target, _NO_LOCK) for _ in range(2)]
+def _try_replacing(target: str, paths: list[str]) -> None:
     try:
         for path in paths:
             Descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL).close()
@@ -146,7 +159,8 @@ def sweep(folder: str, mount: Mount) -> set[str]:
     for match in filter(None, found):
         path, owner = os.path.join(folder, match[0]), Owner.parse(match["owner"])
         with suppress(OSError):  # another sweeper was first, or the file is not ours to delete
-            if match["suffix"] == _SWEPT_SUFFIX:
+            given_up = owner == this_process() and match[0] not in _in_use
+            if given_up or match["suffix"] == _SWEPT_SUFFIX:
                 os.unlink(path)
             elif owner != this_process():
                 alive = _writer_alive(path, owner, match["reach"], mount)
