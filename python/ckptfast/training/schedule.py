@@ -48,7 +48,6 @@ class Schedule:
     def due(self, step: int, peers: Peers) -> bool:
         previous, self._step = self._step, step
         time_is_up = self._look(peers)
-        by_step: bool
         if every := self._every_steps:
             skipped_over = previous is not None and step // every > previous // every
             by_step = step % every == 0 or skipped_over
@@ -66,10 +65,9 @@ class Schedule:
         with peers.meet("Checkpointer.should_save") as channel:
             if self._signal is not None and channel.any(self._signal.raised):
                 self.stopping = True
-            time_is_up: bool
             time_is_up, self._stride = channel.broadcast(self._plan())
         self._countdown = self._stride
-        return time_is_up
+        return bool(time_is_up)
 
     def _plan(self) -> list[bool | int]:
         now = monotonic()
