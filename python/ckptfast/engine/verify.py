@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ckptfast.engine.checkpoint import Checkpoint, NativeCheckpoint, Request
+from ckptfast.engine.checkpoint import Checkpoint, NativeCheckpoint
 from ckptfast.engine.chunk_reader import Reads, problem_of
 from ckptfast.engine.opening import with_checkpoint
 from ckptfast.engine.progress import Meter, Progress, check_timeout, metered
@@ -130,10 +130,9 @@ def _check_padding(file: Container) -> None:
 
 def _check_foreign(checkpoint: Checkpoint, meter: Meter) -> Iterator[Problem]:
     """Read each tensor, which applies whatever checks its format has."""
-    import torch
+    from ckptfast.engine.slabs import SlabReader  # It imports torch.
 
-    from ckptfast.engine.reading import torch_dtype
-
-    for id_, entry in enumerate(checkpoint.tensors):
-        into = torch.empty(entry.shape, dtype=torch_dtype(entry, checkpoint.name), device="cpu")
-        yield from checkpoint.read([Request(id_, into)], meter).values()
+    reader, problems = SlabReader(checkpoint, meter), dict[int, Problem]()
+    for batch in reader.batches(range(len(checkpoint.tensors))):
+        problems = reader.attempt(batch)[1] | problems
+    yield from (problems[id_] for id_ in sorted(problems))
