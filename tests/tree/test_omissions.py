@@ -53,8 +53,8 @@ def test_an_optimizer_that_trains_unsaved_parameters_is_reported(saved):
 
 
 def test_transformers_and_lightning_models_raise_no_alarm():
-    import lightning
-    import transformers
+    lightning = pytest.importorskip("lightning")
+    transformers = pytest.importorskip("transformers")
 
     class Task(lightning.LightningModule):
         def __init__(self, backbone):
