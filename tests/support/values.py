@@ -99,6 +99,9 @@ def _tensors():
     holes = grid * (grid % 5 == 0)
     tied = torch.arange(5.0)
     scales, zeros = torch.tensor([0.5, 1, 2, 4], dtype=torch.float64), torch.arange(4)
+    # Spelt out, since versions of torch round halves differently when they quantize.
+    rows = [[0, 2, 4, 6, 8, 10], [7, 8, 9, 10, 11, 12], [8, 8, 9, 10, 10, 10], [8, 8, 8, 8, 8, 9]]
+    levels = torch.tensor(rows, dtype=torch.int8)
     return {
         "scalar": torch.tensor(2.5),
         "empty": torch.empty(0, 3),
@@ -115,7 +118,7 @@ def _tensors():
         "csr": holes.to_sparse_csr(),
         "bsc": holes.to_sparse_bsc((2, 2)),
         "quantized": torch.quantize_per_tensor(grid, 0.25, 3, torch.quint8),
-        "per_channel": torch.quantize_per_channel(grid, scales, zeros, 0, torch.qint8),
+        "per_channel": torch._make_per_channel_quantized_tensor(levels, scales, zeros, 0),
     }
 
 
