@@ -2,7 +2,8 @@
 
 Run it with ``python -m benchmarks.ranks``. A time is that of the slowest rank, from a barrier. Both
 libraries sync what they write. Loads go into live tensors on another number of ranks, and are
-checked bit for bit.
+checked bit for bit. Sizes are compared with one process's under ``compression="fast"``, since what
+the default compresses depends on the moment.
 """
 
 from __future__ import annotations
@@ -72,6 +73,11 @@ def save(library: str, path: Path) -> float:
     return _timed(lambda: dcp.save(_live["state"], storage_writer=writer, planner=planner))
 
 
+def size_when_compressed(path: Path) -> int:
+    state, group = _live["state"], dist.group.WORLD
+    return ckptfast.save(state, path, group=group, compression="fast").stored_bytes
+
+
 def load(library: str, path: Path) -> float:
     targets = _live["targets"]
     for tensor in _local(targets).values():
@@ -103,14 +109,14 @@ def _prepared(name: str, size: float, parent: Path) -> Iterator[tuple[Path, int]
     """The workload as a file for the ranks to map, and its size as one process saves it."""
     with files.scratch(parent) as folder:
         state = workloads.load(name, size=size)
-        single = ckptfast.save(state, folder / "single").stored_bytes
+        single = ckptfast.save(state, folder / "single", compression="fast").stored_bytes
         torch.save(state, folder / "source")
         del state
         files.make_durable(folder)
         yield folder / "source", single
 
 
-def _print(title: str, results: dict[str, Result], single: int) -> None:
+def _print(title: str, results: dict[str, Result]) -> None:
     def cell(result: Result, metric: str, spec: str, scale: float = 1) -> str:
         value = result.median(metric)
         return "" if value is None else format(value / scale, spec)
@@ -119,7 +125,7 @@ def _print(title: str, results: dict[str, Result], single: int) -> None:
         [
             name,
             *(with_spread(result.samples.get(metric)) for metric in TIMES),
-            cell(result, "bytes", ".2%", single),
+            cell(result, "bytes", ",.0f", 1e6),
             cell(result, "imbalance", ".1%") or str(result.error),
         ]
         for name, result in results.items()
@@ -129,7 +135,7 @@ def _print(title: str, results: dict[str, Result], single: int) -> None:
     header = [
         "",
         *(f"{metric}, s" for metric in TIMES),
-        "size / one process",
+        "MB",
         "largest / smallest - 1",
     ]
     print_table(title, header, rows)
@@ -163,10 +169,14 @@ def main(argv: list[str] | None = None) -> None:
                 results = interleave(trials, args.repeats)
                 title = f"{args.workload}, {layout}: saved by {savers.size} ranks"
                 title += f", loaded by {others.size}" * (loaders is not None)
-                _print(title, results, single)
-                report["cases"][title] = {name: r.to_json() for name, r in results.items()}
+                _print(title, results)
+                with files.scratch(args.dir) as folder:
+                    ratio = savers.run(size_when_compressed, folder / "checkpoint")[0] / single
+                print(f"Compressed, it is {ratio:.2%} of the size that one process saves.")
+                samples = {name: result.to_json() for name, result in results.items()}
+                report["cases"][title] = {**samples, "size_ratio": ratio}
     if args.json:
-        args.json.write_text(json.dumps(report | {"single_bytes": single}, indent=1))
+        args.json.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

@@ -146,7 +146,8 @@ def simulate(layout: str, size: int, tensors: int) -> Outcome:
         [Report(*unpack(report)) for report in reports],
         {digest: unpack(data) for digest, data in outlines.items()},
     )
-    root = header + encode_manifest(header, len(header), Summary(world_size=size), sections)[0]
+    summary = Summary(world_size=size, raw_bytes=sum(slot.entry.nbytes for slot in plan.slots))
+    root = header + encode_manifest(header, len(header), summary, sections)[0]
     commit_seconds = time.perf_counter() - start
 
     start = time.perf_counter()

@@ -270,6 +270,14 @@ def test_other_peoples_files_are_never_replaced(tmp_path, name, code):
     assert ckptfast.load(tmp_path / name) == "mine"
 
 
+def test_a_link_to_a_folder_is_followed_and_kept(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    shared_ranks(2).run(save_number, tmp_path / "link", 1)
+    assert (tmp_path / "link").is_symlink()
+    assert ckptfast.verify(tmp_path / "real").ok
+
+
 def test_a_damaged_checkpoint_can_be_replaced(tmp_path):
     ranks, path = shared_ranks(2), tmp_path / "ckpt"
     ranks.run(save_number, path, 1)

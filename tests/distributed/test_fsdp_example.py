@@ -28,6 +28,7 @@ def finish_or_die(self, summary, sections):
     return finish(self, summary, sections)
 
 ContainerWriter.finish = finish_or_die
+os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 torch.distributed.run.main()
 """
 

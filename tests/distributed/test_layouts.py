@@ -126,6 +126,20 @@ def test_there_may_be_more_shards_than_descriptors(tmp_path):
     assert whole.tolist() == list(by_rank.values()) == list(range(size))
 
 
+def test_shards_on_an_object_store_read_back(tmp_path):
+    url = f"memory://{tmp_path.name}/ckpt"
+    save_from_threads([Sharded(torch.tensor([rank]), [5], [rank]) for rank in range(5)], url)
+    assert ckptfast.load(url).tolist() == [0, 1, 2, 3, 4]
+    assert ckptfast.verify(url).ok
+
+
+def test_small_replicated_tensors_stay_in_one_shard(tmp_path):
+    save_from_threads([[torch.tensor(n) for n in range(9)]] * 4, tmp_path / "ckpt")
+    for shard in sorted((tmp_path / "ckpt").glob("*.shard"))[1:]:
+        shard.unlink()
+    assert ckptfast.load(tmp_path / "ckpt") == list(range(9))
+
+
 @given(st.lists(st.integers(0, 40), min_size=1, unique=True))
 def test_runs_give_back_their_values(values):
     runs = Runs(to_runs(values), 41)

@@ -1,7 +1,9 @@
 import errno
+import gc
 import os
 import shutil
 import signal
+import threading
 from contextlib import ExitStack
 from unittest import mock
 
@@ -245,3 +247,29 @@ def test_shards_are_not_swept_while_another_job_holds_the_folder(tmp_path):
         assert theirs.exists()
     ranks.run(save, path, 3)
     assert not theirs.exists()
+
+
+def destroy_the_group_during_a_save(path):
+    destroyed = threading.Event()
+    pending = ckptfast.save_async(
+        torch.ones(3), path, group=dist.group.WORLD, progress=lambda *_: destroyed.wait(30)
+    )
+    dist.destroy_process_group()
+    gc.collect()
+    destroyed.set()
+    pending.result()
+
+
+def test_a_background_save_outlives_its_process_group(tmp_path):
+    with Ranks(2, hosted=True) as ranks:
+        ranks.run(destroy_the_group_during_a_save, tmp_path / "ckpt")
+    assert ckptfast.load(tmp_path / "ckpt").tolist() == [1, 1, 1]
+
+
+def test_a_group_that_meets_in_a_file_saves_fails_and_recovers(tmp_path):
+    path = tmp_path / "ckpt"
+    with Ranks(2, file=tmp_path / "store") as ranks:
+        ranks.run(save, path, 1)
+        assert "rank 1" in str(ranks.attempt(save_unsupported_on, 1, path)[0])
+        ranks.run(save, path, 3)
+    assert number_in(path) == 3

@@ -35,13 +35,13 @@ class Died(Exception):
 
 
 class Ranks:
-    """``hosted=True`` puts the store in rank 0; otherwise it outlives them, as under torchrun."""
+    """The store outlives the ranks, as under torchrun, unless rank 0 hosts it or it is a file."""
 
-    def __init__(self, size, *, hosted=False):
+    def __init__(self, size, *, hosted=False, file=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOAD)
         self.size = size
-        self.store = None if hosted else _host_store()
+        self.store = None if hosted or file else _host_store()
         self.usable = True
         self._pipes, self.processes = [], []
         for rank in range(size):
@@ -53,7 +53,7 @@ class Ranks:
             self.processes.append(process)
         if hosted:
             self._pipes[0].send(None)
-        port = self._pipes[0].recv() if hosted else self.store.port
+        port = self._pipes[0].recv() if hosted else file or self.store.port
         for pipe in self._pipes[hosted:]:
             pipe.send(port)
 
@@ -139,8 +139,10 @@ def _serve(pipe, rank, size):
     if port is None:
         store = _host_store()
         pipe.send(store.port)
-    else:
+    elif isinstance(port, int):
         store = dist.TCPStore("127.0.0.1", port)
+    else:
+        store = dist.FileStore(str(port), size)
     dist.init_process_group(
         "gloo",
         store=store,
@@ -148,6 +150,7 @@ def _serve(pipe, rank, size):
         world_size=size,
         timeout=datetime.timedelta(seconds=60),
     )
+    del store
     while True:
         try:
             call, arguments = pipe.recv()

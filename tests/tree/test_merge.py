@@ -93,6 +93,17 @@ def test_optimizers_that_disagree_about_a_parameter_stay_apart(merged):
     assert {rank: own["param_groups"][0]["lr"] for rank, own in optim.items()} == {0: 0.1, 1: 0.2}
 
 
+def test_the_numbered_state_dicts_of_unlike_optimizers_stay_apart(merged):
+    saved = [
+        {
+            "state": {n: {"step": 1} for n in range(size)},
+            "param_groups": [{"params": [*range(size)]}],
+        }
+        for size in (1, 2)
+    ]
+    assert merged(*({"optim": own} for own in saved)) == {"optim": dict(enumerate(saved))}
+
+
 def test_ranks_that_differ_only_in_values_share_one_outline():
     leader, *others = (flatten({"step": 1, "loss": loss}).tree for loss in (0.1, 0.2, 0.3))
     assert len({encode_json(merge.mask(tree, leader)) for tree in others}) == 1

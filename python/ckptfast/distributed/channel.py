@@ -64,7 +64,9 @@ class Channel:
         self._subject = f"{purpose} {subject}"
         self._timeout = timeout
         self._call = self.session.count_call()
-        self._link: Link = self.session.borrow_link(group)
+        # Rank 0's may be the server, which a background save needs after destroy_process_group().
+        self._store = group.get_group_store()
+        self._link: Link = self.session.borrow_link(self._store)
         self._link.patience = max(timeout, 1.0)
         self._prefix: str | None = None
         self._round = 0
@@ -186,6 +188,7 @@ class Channel:
             if self._prefix is not None:
                 self._leave(failed=error is not None)
         self.session.return_link(self._link)
+        self._store = None
 
     def _key(self, name: str) -> str:
         return f"{self._prefix}{name}"

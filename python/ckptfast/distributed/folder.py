@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import logging
 import re
 import time
@@ -78,8 +79,6 @@ def _refusal(folder: Location, code: int, cause: str) -> StorageError:
 
 
 def _check_replaceable(folder: Location) -> None:
-    if folder.kind() == "file":
-        raise _refusal(folder, errno.ENOTDIR, "it is a file")
     names = folder.children()
     foreign = [n for n in names if not (n == ROOT_NAME or _is_part(n) or _INCIDENTAL.fullmatch(n))]
     if ROOT_NAME in names and not foreign:
@@ -99,9 +98,14 @@ def claimed(
     folder: Location, save_id: bytes, timeout: float, beat: Callable[[], None]
 ) -> Iterator[None]:
     """Rank 0's hold on a folder for one save. Holding it proves that earlier writers are gone."""
-    _check_replaceable(folder)
+    kind = folder.kind()
+    if kind == "file":
+        raise _refusal(folder, errno.ENOTDIR, "it is a file")
     with ExitStack() as stack:
-        stack.callback(_quietly, folder.remove)  # Only if it is empty.
+        if kind is None:
+            stack.callback(_quietly, lambda: None if folder.children() else folder.remove())
+        else:
+            _check_replaceable(folder)
         give_up = time.monotonic() + timeout
         while True:
             try:
@@ -127,7 +131,7 @@ def _sweep_before(folder: Location, beat: Callable[[], None]) -> None:
         return  # Its shards may be worth salvaging, until something replaces them.
     if stale := _parts_except(folder, current):
         folder.sync()  # The commit that made them stale may not have been durable.
-        _for_each(lambda name: (folder / name).remove(), stale, beat)
+        for_each(lambda name: (folder / name).remove(), stale, beat)
 
 
 def _parts_except(folder: Location, save_id: bytes | None) -> list[str]:
@@ -139,7 +143,7 @@ def sweep_replaced(folder: Location, save_id: bytes, beat: Callable[[], None]) -
     """After a durable commit, and still under the claim, delete every other generation."""
 
     def sweep() -> None:
-        _for_each(lambda name: (folder / name).remove(), _parts_except(folder, save_id), beat)
+        for_each(lambda name: (folder / name).remove(), _parts_except(folder, save_id), beat)
 
     _quietly(sweep)
 
@@ -149,7 +153,7 @@ def discard(folder: Location, save_id: bytes) -> None:
 
     def sweep() -> None:
         names = [name for name in folder.children() if name.startswith(f"{save_id.hex()}-")]
-        _for_each(lambda name: (folder / name).remove(), names, lambda: None)
+        for_each(lambda name: (folder / name).remove(), names)
 
     _quietly(sweep)
 
@@ -192,10 +196,12 @@ def check_shards(
                 "Nothing was committed. Check that nothing else writes to or cleans this folder.",
             )
 
-    _for_each(check, range(len(sizes)), beat)
+    for_each(check, range(len(sizes)), beat)
 
 
-def _for_each(call: Callable[[T], None], items: Sequence[T], beat: Callable[[], None]) -> None:
+def for_each(
+    call: Callable[[T], None], items: Sequence[T], beat: Callable[[], None] = lambda: None
+) -> None:
     """Make slow storage calls several at a time. Each has its own deadline."""
 
     def call_all(some: Iterable[T]) -> None:
@@ -205,7 +211,7 @@ def _for_each(call: Callable[[T], None], items: Sequence[T], beat: Callable[[], 
     step = 8 * _PARALLEL
     for batch in (items[start : start + step] for start in range(0, len(items), step)):
         tasks = [
-            deadline.start(lambda some=batch[lane::_PARALLEL]: call_all(some))  # type: ignore[misc]
+            deadline.start(functools.partial(call_all, batch[lane::_PARALLEL]))
             for lane in range(min(_PARALLEL, len(batch)))
         ]
         for task in tasks:
@@ -225,6 +231,6 @@ def remove_checkpoint(location: Location) -> None:
         (location / ROOT_NAME).remove()
         location.sync()
     ours = [name for name in names if _is_part(name) or name.startswith(_LOCK_NAME)]
-    _for_each(lambda name: (location / name).remove(), ours, lambda: None)
+    for_each(lambda name: (location / name).remove(), ours)
     location.sweep()
     location.remove()

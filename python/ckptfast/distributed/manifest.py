@@ -13,6 +13,7 @@ from ckptfast.distributed.layout import Layout, Portion, chunks_meeting
 from ckptfast.distributed.planner import Plan
 from ckptfast.distributed.runs import Runs, to_runs
 from ckptfast.distributed.splits import Box
+from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format import limits
 from ckptfast.format.container import Container, encode_json
 from ckptfast.format.nodes import RANKED, Node
@@ -72,6 +73,10 @@ def root_sections(
         lambda slot: plan.slots[slot].entry.kind == "buffer",
         lambda sources: rank_sets.setdefault(sources, len(rank_sets)),
     )
+    try:
+        walk.validate(tree, len(plan.slots))
+    except MalformedError as error:  # A value kept by rank takes one more level than a scalar.
+        raise UnsupportedTypeError(f"Cannot save: {error}. Make the state flatter.") from None
     ids = {slot: number for number, slot in enumerate(sorted(walk.tensor_ids(tree)))}
     slots = [
         (before, total, layout, ids.get(n, -1), apart or n in diverged)
@@ -114,6 +119,7 @@ class RootIndex:
         if root.section_size("shards") != self.world_size * SHARD.itemsize or root.chunk_count:
             raise MalformedError("it does not list one shard for each rank")
         self.entries = parse_entries(root.json("tensors"))
+        self.check_size(sum(entry.nbytes for entry in self.entries))
         self._slots = _table(root, "slots", SLOT, limits.TENSORS)
         self._layouts = _list(root, "layouts")
         self._rank_sets = _list(root, "ranks")
@@ -128,6 +134,11 @@ class RootIndex:
         ):
             raise MalformedError("its slots do not match its tensor index and layouts")
         self.slot_of_tensor: list[int] = visible.tolist()
+
+    def check_size(self, nbytes: int) -> None:
+        """Check that there can be bytes for tensors, before anyone allocates them."""
+        if nbytes > self._root.summary.raw_bytes:
+            raise MalformedError("its tensors are larger than all that the shards hold")
 
     @property
     def slot_count(self) -> int:
@@ -196,8 +207,8 @@ class ShardIndex:
         """By the shard's own tensor ids; -1 for a private tensor."""
         if ((self.slots < -1) | (self.slots >= slot_count)).any():
             raise MalformedError("it names a slot that the root lacks")
-        self._tensors = np.full(int(self.slots.max(initial=0)) + 2, -1, np.int32)
-        self._tensors[self.slots] = np.arange(len(self.slots))
+        self._by_slot = np.argsort(self.slots)
+        self._sorted_slots = self.slots[self._by_slot]
         extents = _table(container, "extents", EXTENT, container.chunk_count)
         ends = np.cumsum(extents["chunks"], dtype=np.int64)
         if int(ends.max(initial=0)) != container.chunk_count or not extents["chunks"].all():
@@ -231,9 +242,10 @@ class ShardIndex:
         return tensors
 
     def tensor_of(self, slot: int) -> int:
-        if slot + 1 >= len(self._tensors) or self._tensors[slot] < 0:
+        index = self._sorted_slots.searchsorted(_SLOT_NUMBER.type(slot))
+        if index == len(self.slots) or self._sorted_slots[index] != slot:
             raise MalformedError("it lacks a tensor that the root says it has")
-        return int(self._tensors[slot])
+        return int(self._by_slot[index])
 
     def rows(self, tensor: int, origin: int, chunks: range) -> Iterable[tuple[int, int, int]]:
         """Runs of (row of the chunk table, first chunk, count) that hold these chunks of a box."""

@@ -7,7 +7,7 @@ import threading
 import weakref
 from typing import Any
 
-from ckptfast.distributed.link import Link
+from ckptfast.distributed.link import Link, Store
 
 _TICKETS, _GREETING = "ckptfast/tickets", "ckptfast/session"
 
@@ -45,9 +45,9 @@ class Session:
             self._calls += 1
             return self._calls
 
-    def borrow_link(self, group: Any) -> Link:
+    def borrow_link(self, store: Store) -> Link:
         with _lock:
-            return self._idle.pop() if self._idle else Link(group.get_group_store())
+            return self._idle.pop() if self._idle else Link(store)
 
     def return_link(self, link: Link) -> None:
         if link.failure is None:

@@ -31,17 +31,22 @@ class ShardFiles:
 
     @contextmanager
     def use(self, rank: int) -> Iterator[ReadHandle]:
+        spare: list[ReadHandle] = []
         with self._lock:
-            if rank not in self._open:
-                self._open[rank] = self._open_shard(rank)
-            self._open.move_to_end(rank)
-            handle = self._open[rank]
             self._busy.append(rank)
-            if len(self._open) > OPEN_AT_ONCE:
-                idle = next((other for other in self._open if other not in self._busy), None)
-                if idle is not None:
-                    self._open.pop(idle).close()
+            handle = self._open.get(rank)
         try:
+            handle = handle or self._open_shard(rank)
+            with self._lock:
+                if self._open.setdefault(rank, handle) is not handle:  # Another thread was faster.
+                    spare.append(handle)
+                    handle = self._open[rank]
+                self._open.move_to_end(rank)
+                if (surplus := len(self._open) - OPEN_AT_ONCE) > 0:
+                    idle = [other for other in self._open if other not in self._busy]
+                    spare += map(self._open.pop, idle[:surplus])
+            for other in spare:
+                other.close()
             yield handle
         finally:
             with self._lock:

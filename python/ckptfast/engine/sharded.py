@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar, cast
 
-from ckptfast.distributed.folder import remove_checkpoint
+from ckptfast.distributed.folder import for_each, remove_checkpoint
 from ckptfast.distributed.layout import chunks_meeting, origin
 from ckptfast.distributed.manifest import RootIndex, ShardIndex
 from ckptfast.distributed.splits import Box
 from ckptfast.engine.checkpoint import Extent, NativeCheckpoint
 from ckptfast.engine.chunk_reader import problem_of
-from ckptfast.engine.shard_files import ShardFiles, ShardHandle
+from ckptfast.engine.shard_files import OPEN_AT_ONCE, ShardFiles, ShardHandle
 from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format.container import Container, Role, damaged
 from ckptfast.format.nodes import Node
@@ -22,6 +24,8 @@ from ckptfast.storage.base import Location, ReadHandle
 from ckptfast.tree import walk
 
 __all__ = ["ShardedCheckpoint", "remove_checkpoint"]
+
+T = TypeVar("T")
 
 
 class _Planned(NamedTuple):
@@ -53,7 +57,7 @@ class ShardedCheckpoint(NativeCheckpoint):
             self._index = RootIndex(root)
         self._tensors = list(self._index.entries)
         self._sources: list[_Planned | _Private] = [*map(_Planned, self._index.slot_of_tensor)]
-        self._appended: dict[tuple[type, int, int], int] = {}
+        self._appended: dict[tuple[type, _Planned | _Private], int] = {}
 
     @property
     def tree(self) -> Node:
@@ -97,9 +101,10 @@ class ShardedCheckpoint(NativeCheckpoint):
                 source = _Planned(slot, self._index.layout(slot).position_of(rank))
         else:
             source = _Planned(slot)
-        key = (type(source), *source)
+        key = (type(source), source)  # As tuples, the two kinds can be equal.
         if key not in self._appended:
             with shard.container.parsing():
+                self._index.check_size(shard.entries[tensor].nbytes)
                 self._tensors.append(shard.entries[tensor])
             self._appended[key] = len(self._sources)
             self._sources.append(source)
@@ -116,7 +121,8 @@ class ShardedCheckpoint(NativeCheckpoint):
             return self._stored(self._shard(source.rank), source.tensor, entry, whole, chunks)
         found = []
         with self.container.parsing():
-            for rank, stored, chunks in self._index.writers(*source, entry, wanted):
+            writers = self._index.writers(*source, entry, wanted)
+            for rank, stored, chunks in self._opening(writers, operator.itemgetter(0)):
                 shard = self._shard(rank)
                 with shard.container.parsing():
                     own = shard.tensor_of(source.slot)
@@ -130,12 +136,23 @@ class ShardedCheckpoint(NativeCheckpoint):
             rows = shard.rows(tensor, origin(box[0], entry.shape), chunks)
             return [Extent(shard.container, *run, *box) for run in rows]
 
+    def _opening(self, items: Iterable[T], rank_of: Callable[[T], int]) -> Iterator[T]:
+        """The items, with their shards opened several at a time where requests are slow."""
+        items, remote = iter(items), cast(ReadHandle, self.container.source).remote
+        while remote and (batch := list(itertools.islice(items, OPEN_AT_ONCE // 2))):
+            for_each(self._try_shard, list(set(map(rank_of, batch)) - self._shards.keys()))
+            yield from batch
+        yield from items
+
+    def _try_shard(self, rank: int) -> None:
+        try:
+            self._shards[rank] = self._open_shard(rank)
+        except CorruptCheckpointError as error:
+            self._shards[rank] = str(error)
+
     def _shard(self, rank: int) -> ShardIndex:
         if rank not in self._shards:
-            try:
-                self._shards[rank] = self._open_shard(rank)
-            except CorruptCheckpointError as error:
-                self._shards[rank] = str(error)
+            self._try_shard(rank)
         shard = self._shards[rank]
         if isinstance(shard, str):
             raise CorruptCheckpointError(shard)
@@ -155,7 +172,7 @@ class ShardedCheckpoint(NativeCheckpoint):
 
     def all_tensors(self) -> list[TensorEntry]:
         shared = self._index.slot_of_tensor
-        for rank in range(self._index.world_size):
+        for rank in self._opening(range(self._index.world_size), int):
             try:
                 shard = self._shard(rank)
                 for tensor in shard.tensors_outside(shared):
@@ -166,7 +183,7 @@ class ShardedCheckpoint(NativeCheckpoint):
 
     def check_files(self) -> Iterator[Container | Problem]:
         yield self.container
-        for rank in range(self._index.world_size):
+        for rank in self._opening(range(self._index.world_size), int):
             try:
                 shard = self._shard(rank)
                 with shard.container.parsing():

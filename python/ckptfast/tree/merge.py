@@ -137,7 +137,7 @@ class _Merger:
             return first
         if not _divisible(nodes, in_object):
             return self._ranked(variants, at)
-        if first["t"] == OPTIMIZER:
+        if first["t"] == OPTIMIZER or all(map(_has_optimizer_layout, nodes)):
             return self._optimizer(variants, at)
         if "w" in first:
             inner = [Variant(node["w"], sources) for node, sources in variants]
@@ -170,10 +170,13 @@ class _Merger:
         return merged
 
     def _optimizer(self, variants: list[Variant], at: Address) -> Node:
-        inner = [Variant(node["w"], sources) for node, sources in variants]
-        groups = _merge_groups([dict(walk.children(variant.node)) for variant in inner])
+        """Merge optimizers, or the dicts that their ``state_dict()`` gave."""
+        groups = _merge_groups([dict(walk.children(variant.node)) for variant in variants])
         if groups is None:
             return self._ranked(variants, at)
+        if "w" not in variants[0].node:
+            return self._container(variants, at, False, {"param_groups": groups})
+        inner = [Variant(node["w"], sources) for node, sources in variants]
         merged = self._container(inner, [*at, None], False, {"param_groups": groups})
         return {**variants[0].node, "w": merged}
 
@@ -194,6 +197,25 @@ def _distinct(variants: Iterable[Variant]) -> list[Variant]:
     for node, sources in variants:
         found.setdefault(encode_json(node), (node, []))[1].extend(sources)
     return [Variant(node, tuple(sources)) for node, sources in found.values()]
+
+
+def _has_optimizer_layout(node: dict[str, Any]) -> bool:
+    if "k" not in node or "state" not in node["k"] or "param_groups" not in node["k"]:
+        return False
+    groups = walk.find(node, ("param_groups",))
+    return has_ranked(groups) or (
+        _is_list(groups)
+        and all(
+            type(group) is dict
+            and "k" in group
+            and _is_list(dict(walk.children(group)).get("params"))
+            for group in groups["v"]
+        )
+    )
+
+
+def _is_list(node: Node) -> bool:
+    return type(node) is dict and node["t"] == tags.LIST
 
 
 def _merge_groups(optimizers: list[dict[Any, Node]]) -> Node | None:
