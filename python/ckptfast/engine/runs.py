@@ -11,6 +11,8 @@ from ckptfast.format.names import ROOT_NAME, parse_step_name
 from ckptfast.format.schema import Summary
 from ckptfast.storage.base import Location, ReplacedError
 
+_LISTINGS = 20
+
 
 @dataclass(frozen=True)
 class RunEntry:
@@ -46,23 +48,34 @@ def list_run(folder: Location) -> list[RunEntry]:
     """
     ordered: list[tuple[int, int, RunEntry]] = []
     unordered: list[RunEntry] = []
-    for name in folder.children():
-        if (step := parse_step_name(name)) is None:
-            continue
-        try:
-            summary, size = read_summary(folder / name)
-        except CheckpointNotFoundError:
-            continue  # Not committed yet, or pruned just now.
-        except CheckpointError as error:
-            unordered.append(RunEntry(folder / name, step, None, 0, error))
-            continue
-        entry = RunEntry(folder / name, step, summary, size, None)
-        if summary.sequence is None:
+    for entry in _read_entries(folder):
+        if entry.summary is None or entry.summary.sequence is None:
             unordered.append(entry)
         else:
-            ordered.append((summary.sequence, step, entry))
+            ordered.append((entry.summary.sequence, entry.step, entry))
     entries = [entry for _, _, entry in sorted(ordered, key=lambda item: item[:2])]
     for entry in sorted(unordered, key=lambda entry: entry.step):
         earlier = (i for i in reversed(range(len(entries))) if entries[i].step < entry.step)
         entries.insert(next(earlier, -1) + 1, entry)
     return entries
+
+
+def _read_entries(folder: Location) -> list[RunEntry]:
+    """A checkpoint that vanishes was pruned for a later one, which the listing may have missed."""
+    known: dict[str, RunEntry] = {}
+    absent: set[str] = set()
+    for _ in range(_LISTINGS):
+        steps = {n: step for n in folder.children() if (step := parse_step_name(n)) is not None}
+        for name in sorted(steps.keys() - known.keys()):
+            try:
+                known[name] = RunEntry(
+                    folder / name, steps[name], *read_summary(folder / name), None
+                )
+            except CheckpointNotFoundError:
+                continue  # Pruned just now, or not committed yet.
+            except CheckpointError as error:
+                known[name] = RunEntry(folder / name, steps[name], None, 0, error)
+        earlier, absent = absent, steps.keys() - known.keys()
+        if absent <= earlier:
+            break
+    return [known[name] for name in steps if name in known]
