@@ -38,10 +38,10 @@ class Reader::Unpacker {
 
   // Called with a core held, which it gives up while it waits for a GPU.
   DecodeStatus Deliver(const Piece& piece, Bytes stored) {
-    const auto& [row, part, target] = piece;
+    const auto& [row, part, target, overlaps] = piece;
     const ChunkInfo info{row.raw_hash, row.stored_sum, row.stored_size, row.codec, row.flags};
     const bool on_host = part.device == kHost;
-    if (on_host && part.address != 0 && part.size == row.raw_size) {
+    if (on_host && part.address != 0 && part.size == row.raw_size && !overlaps) {
       return coder_.Decode(info, stored, HostMemory(part.address, part.size));
     }
     if (in_flight_ + row.raw_size > slot_.size()) {
@@ -99,6 +99,7 @@ void Reader::Submit(std::vector<FileReads> files, const CallerStreams& callers) 
     Group(sources_.size(), begin);
     sources_.push_back(std::move(file.source));
   }
+  MarkOverlaps();
   if (!callers.empty()) raw_.slab().Pin(callers.begin()->first);
   lanes_.Follow(callers);
   crew_.Start(jobs_.size(), budget_.workers, [this](size_t worker) { Work(worker); });
@@ -143,6 +144,24 @@ void Reader::Group(size_t file, size_t begin) {
     ++job.end;
     job.size = std::max<size_t>(job.size, row.offset - job.offset + row.stored_size);
     raw_size += row.raw_size;
+  }
+}
+
+// A decoder uses its output as scratch space and then hashes it, so two must never share any. Views
+// of one buffer do.
+void Reader::MarkOverlaps() {
+  std::vector<Piece*> by_address;
+  for (Piece& piece : pieces_) {
+    if (piece.part.device == kHost && piece.part.address != 0) by_address.push_back(&piece);
+  }
+  std::ranges::sort(by_address, {}, [](const Piece* piece) { return piece->part.address; });
+  const auto end = [](const Piece* piece) { return piece->part.address + piece->part.size; };
+  Piece* furthest = nullptr;
+  for (Piece* piece : by_address) {
+    if (furthest != nullptr && piece->part.address < end(furthest)) {
+      piece->overlaps = furthest->overlaps = true;
+    }
+    if (furthest == nullptr || end(piece) > end(furthest)) furthest = piece;
   }
 }
 

@@ -55,6 +55,7 @@ class Reader {
     ChunkRow row;
     Target part;
     size_t target;
+    bool overlaps = false;  // Another piece goes to some of the same host memory.
   };
 
   struct Job {
@@ -69,6 +70,7 @@ class Reader {
 
   void Split(const FileReads& file);
   void Group(size_t file, size_t begin);
+  void MarkOverlaps();
   void Work(size_t worker);
 
   const Budget budget_;

@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ckptfast
 from ckptfast.engine.single import SingleCheckpoint
@@ -231,3 +233,50 @@ def test_restoring_in_place_allocates_no_second_copy(path):
     allocated = sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
     assert 1000 <= allocated < 100_000
     assert_same_state(live, saved)
+
+
+def resized(start, left):
+    tensor = torch.zeros(start + 1000)[start:]
+    tensor.untyped_storage().resize_(left)
+    return tensor
+
+
+WITHOUT_MEMORY = {
+    "freed": lambda: resized(0, 0),
+    "freed view": lambda: resized(8, 0),
+    "shrunk": lambda: resized(0, 3996),
+    "zero": lambda: torch._efficientzerotensor(1000),
+    "fake": lambda: FakeTensorMode().from_tensor(torch.zeros(1000)),
+    "wrapper": lambda: TwoTensor(torch.zeros(1000), torch.zeros(1000)),
+}
+
+
+@pytest.mark.parametrize("kind", WITHOUT_MEMORY)
+def test_a_target_without_memory_is_refused_and_state_without_it_is_replaced(path, kind):
+    class Average:
+        value = WITHOUT_MEMORY[kind]()
+
+        def state_dict(self):
+            return {"value": self.value}
+
+        def load_state_dict(self, state):
+            self.value = state["value"]
+
+    ckptfast.save({"mean": {"value": torch.ones(1000)}}, path)
+    with pytest.raises(ckptfast.StateMismatchError, match="no memory"):
+        ckptfast.restore({"mean": {"value": WITHOUT_MEMORY[kind]()}}, path)
+    average = Average()
+    ckptfast.restore({"mean": average}, path)
+    assert average.value.tolist() == [1] * 1000
+
+
+def test_views_that_overlap_are_restored_side_by_side(path, monkeypatch):
+    monkeypatch.setenv("CKPTFAST_THREADS", "8")
+    seeded = torch.Generator().manual_seed(0)
+    words = torch.randint(200, (1000,), dtype=torch.uint8, generator=seeded)
+    text = words[torch.randint(990, (1 << 17, 1), generator=seeded) + torch.arange(8)].flatten()
+    ckptfast.save([text[start:] for start in range(100)], path, compression="fast")
+    live = torch.zeros_like(text)
+    for _ in range(4):
+        ckptfast.restore([live[start:] for start in range(100)], path)
+    assert torch.equal(live, text)

@@ -286,10 +286,15 @@ class Level(enum.IntEnum):
 Pair = namedtuple("Pair", "a b")
 
 
-def freed(start):
+def freed(start, left=0):
     tensor = torch.ones(8)[start:]
-    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(left)
     return tensor
+
+
+def shrunk_under(view):
+    view.untyped_storage().resize_(28)
+    return view
 
 
 def cyclic():
@@ -313,6 +318,9 @@ NEVER = {
     "meta": (lambda: torch.empty(2, device="meta"), "meta device"),
     "freed": (lambda: freed(0), "freed"),
     "freed view": (lambda: freed(2), "freed"),
+    "shrunk": (lambda: freed(0, left=28), "shrunk"),
+    "shrunk view": (lambda: freed(2, left=28), "shrunk"),
+    "shrunk strided": (lambda: shrunk_under(torch.ones(8)[::7]), "shrunk"),
     "cycle": (cyclic, "contains itself"),
     "lazy module": (lambda: nn.LazyLinear(2), "forward pass"),
     "lambda": (lambda: lambda: 0, "module level"),

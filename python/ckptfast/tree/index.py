@@ -80,19 +80,35 @@ def check_dense(tensor: torch.Tensor) -> None:
         )
     try:
         tensor.data_ptr()
-        available = tensor.untyped_storage().nbytes() // tensor.itemsize
+        tensor.untyped_storage()
     except RuntimeError as error:
         raise Refusal(
             f"its memory cannot be read ({error}). Save outside torch.func transforms and tracing."
         ) from error
-    if tensor.numel() and (tensor.is_cpu or tensor.is_cuda):
+    if lacks_memory(tensor):
+        raise Refusal(
+            "its storage has been freed or shrunk, as sharding and offloading libraries do. "
+            "Gather it first, or save the module that owns it."
+        )
+
+
+def lacks_memory(tensor: torch.Tensor) -> bool:
+    """Whether a strided tensor that claims to be on a CPU or a GPU has no room for its elements."""
+    if not tensor.numel() or not (tensor.is_cpu or tensor.is_cuda):
+        return False
+    try:
+        storage = tensor.untyped_storage()
+        if (type(tensor) not in PLAIN_TENSORS and storage.device.type == "meta") or (
+            not storage.data_ptr()
+        ):
+            return True
+    except RuntimeError:  # A subclass that wraps other tensors.
+        return True
+    last = tensor.numel() - 1
+    if not tensor.is_contiguous():
         spans = zip(tensor.shape, tensor.stride(), strict=True)
-        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in spans)
-        if last >= available or not tensor.data_ptr():
-            raise Refusal(
-                "its storage has been freed or shrunk, as sharding and offloading libraries do. "
-                "Gather it first, or save the module that owns it."
-            )
+        last = sum((size - 1) * stride for size, stride in spans)
+    return tensor.storage_offset() + last >= storage.nbytes() // tensor.itemsize
 
 
 class _Ties:
@@ -134,10 +150,11 @@ class TensorIndex:
             address = tensor.data_ptr()
             dtype = _DTYPE_NAMES[tensor.dtype]
             size = tensor.shape
+            room = tensor.untyped_storage().nbytes()
         except (RuntimeError, KeyError):
             return None
-        offset = tensor.storage_offset()
-        if not address or (offset and address == offset * tensor.itemsize):  # It has no memory.
+        skip = tensor.storage_offset() * tensor.itemsize
+        if address in (0, skip) or room < skip + tensor.nbytes or not tensor.is_contiguous():
             check_dense(tensor)
         ties = self.ties
         number = len(self.entries)

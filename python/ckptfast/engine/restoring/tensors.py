@@ -23,6 +23,7 @@ from ckptfast.markers import Sharded
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import tags
 from ckptfast.tree.arrays import describe_dtype
+from ckptfast.tree.index import lacks_memory
 from ckptfast.tree.walk import unwrap
 
 Target = torch.Tensor | Sharded
@@ -134,6 +135,14 @@ def fill_target(plan: Plan, path: KeyPath, live: Target, number: int) -> Fill | 
             return None
         device = device_for(plan, entry, live)
         fill.allocate = functools.partial(allocate_like, live, entry.shape, None, device)
+    elif lacks_memory(local_tensor(live)):
+        plan.refuse(
+            path,
+            "the target has no memory for its elements",
+            "If its storage was freed by sharding or offloading, gather it first. If it is a "
+            "subclass of Tensor, restore into a plain tensor and convert that.",
+        )
+        return None
     elif overlaps_itself(live):
         plan.refuse(path, "the target is an expanded view", "Clone expanded targets first.")
         return None

@@ -20,6 +20,7 @@ from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import tags
 from ckptfast.tree.build import build
+from ckptfast.tree.index import PLAIN_TENSORS, lacks_memory
 from ckptfast.tree.registry import qualified_name
 from ckptfast.tree.walk import SCALARS, children, host_tensor_ids, renumber, tensor_ids
 from ckptfast.tree.wrappers import module_state
@@ -164,6 +165,9 @@ class Composer:
         if local_tensor(live).is_meta:
             if tensors.fill_target(plan, path, live, number) is not None:
                 return len(plan.fills) - 1
+        elif lacks_memory(local_tensor(live)):
+            if type(local_tensor(live)) not in PLAIN_TENSORS:  # One like it would have none either.
+                return self.new_tensor(number, dtype, path)
         elif local_tensor(live).dtype == dtype and not tensors.overlaps_itself(live):
             return plan.add(
                 Fill(path, number, live, self.claim, maybe_copy=self.claim == Claim.OBJECT)
