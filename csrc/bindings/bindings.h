@@ -6,11 +6,13 @@
 #include <span>
 #include <stdexcept>
 
+#include "bindings/gil.h"
+
 namespace ckptfast::bindings {
 
 namespace py = pybind11;
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using WithoutGil = py::call_guard<GilReleased>;
 
 void BindTransfers(py::module_& module);
 void BindTiming(py::module_& module);

@@ -20,15 +20,20 @@ class CallbackError : public std::runtime_error {
 
 // Calls function(offset, view), where the view is valid only during the call.
 inline void Call(py::handle function, uint64_t offset, Bytes bytes, bool readonly) {
-  const py::gil_scoped_acquire gil;
-  try {
-    const auto view = py::memoryview::from_memory(const_cast<std::byte*>(bytes.data()),
-                                                  static_cast<ssize_t>(bytes.size()), readonly);
-    if (function(offset, view).cast<bool>()) return;
-  } catch (py::error_already_set& error) {
-    error.discard_as_unraisable("ckptfast");
-  }
-  throw CallbackError();
+  const auto call = [&] {
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject* view = PyMemoryView_FromMemory(
+        reinterpret_cast<char*>(const_cast<std::byte*>(bytes.data())),
+        static_cast<Py_ssize_t>(bytes.size()), readonly ? PyBUF_READ : PyBUF_WRITE);
+    PyObject* result =
+        PyObject_CallFunction(function.ptr(), "KN", static_cast<unsigned long long>(offset), view);
+    const bool succeeded = result == Py_True;
+    if (result == nullptr) PyErr_WriteUnraisable(function.ptr());
+    Py_XDECREF(result);
+    PyGILState_Release(gil);
+    return succeeded;
+  };
+  if (Py_IsInitialized() == 0 || !ParkingAtExit(call)) throw CallbackError();
 }
 
 class CallbackSink final : public SequentialSink {

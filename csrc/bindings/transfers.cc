@@ -62,7 +62,7 @@ py::class_<Owner<Transfer>> BindTransfer(py::module_& module, const char* name) 
 std::unique_ptr<Sink> MakeSink(const py::object& file, IoMode mode, uint64_t expected_size) {
   if (!py::isinstance<py::int_>(file)) return std::make_unique<CallbackSink>(file);
   const int fd = file.cast<int>();
-  const py::gil_scoped_release released;
+  const GilReleased released;
   return OpenFileSink(fd, mode, expected_size);
 }
 
@@ -81,7 +81,7 @@ void BindWriter(py::module_& module) {
       .def("submit",
            [](Self& self, const py::buffer& regions, const CallerStreams& callers) {
              const auto view = View<Region>(regions);
-             const py::gil_scoped_release released;
+             const GilReleased released;
              self->Submit(view, callers);
            })
       .def("submit_bytes", [](Self& self, const py::buffer& bytes,
@@ -109,7 +109,7 @@ void BindReader(py::module_& module) {
                reads.push_back(
                    {MakeSource(file, mode), View<ChunkRow>(rows), View<Target>(targets)});
              }
-             const py::gil_scoped_release released;
+             const GilReleased released;
              self->Submit(std::move(reads), callers);
            })
       .def("damage",

@@ -1,6 +1,7 @@
 import copy
 import errno
 import io
+import itertools
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import ckptfast
-from ckptfast.engine import snapshot
+from ckptfast.engine import background, inflight, snapshot
 from ckptfast.engine.background import start_save
 from ckptfast.engine.job import SaveOptions
 from ckptfast.storage import locate
@@ -127,6 +128,64 @@ def test_past_the_memory_limit_the_save_blocks_instead(path, monkeypatch):
     assert pending.result().raw_bytes == 4000
 
 
+def test_a_save_that_blocks_for_lack_of_memory_fails_where_any_other_would(unwritable, monkeypatch):
+    monkeypatch.setenv("CKPTFAST_SNAPSHOT_BYTES", "0")
+    monkeypatch.setattr(snapshot, "_spare", [])
+    with pytest.warns(ckptfast.CheckpointWarning):
+        pending = ckptfast.save_async(torch.ones(1000), unwritable)
+    with pytest.raises(ckptfast.StorageError):
+        pending.result()
+
+
+def test_a_parameter_may_be_cast_as_soon_as_the_call_returns(path, monkeypatch):
+    weight, finish = torch.nn.Parameter(torch.ones(3).half()), snapshot.Snapshot.finish
+    cast = threading.Event()
+    monkeypatch.setattr(snapshot.Snapshot, "finish", lambda self: cast.wait(60) and finish(self))
+    pending = ckptfast.save_async(weight, path)
+    weight.data = weight.data.float()
+    cast.set()
+    pending.result()
+    assert_same(ckptfast.load(path), torch.nn.Parameter(torch.ones(3).half()))
+
+
+def with_handler_at(point, handler, call):
+    """Run ``handler`` at one of the points where Python runs signal handlers. False past them."""
+    files, points = (background.__file__, inflight.__file__), itertools.count()
+
+    def profile(frame, event, _):
+        ours = frame.f_code.co_filename in files
+        if ours and event in ("call", "c_return") and next(points) == point:
+            handler()
+
+    sys.setprofile(profile)
+    try:
+        call()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return next(points) > point
+
+
+@pytest.mark.parametrize("handler", ["raises", "saves"])
+def test_a_signal_at_any_point_of_a_background_save_blocks_no_later_save(handler):
+    def handle():
+        if handler == "raises":
+            raise KeyboardInterrupt
+        ckptfast.save(0, io.BytesIO())
+
+    def sweep():
+        for point in itertools.count():
+            if not with_handler_at(point, handle, lambda: ckptfast.save_async(1, io.BytesIO())):
+                return reached.append(point)
+            ckptfast.save(2, io.BytesIO())
+
+    reached, thread = [], threading.Thread(target=sweep, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert reached > [10]
+
+
 def test_a_deferred_tensor_that_changes_before_the_fence_fails_the_save(path, monkeypatch):
     tensor, finish = torch.ones(10), snapshot.Snapshot.finish
     monkeypatch.setattr(snapshot.Snapshot, "finish", lambda self: (tensor.add_(1), finish(self))[1])
@@ -177,3 +236,14 @@ def test_a_script_that_ends_mid_save_commits_or_fails_loudly(path, outcome):
         assert run.returncode == 1
         assert "the disk is on fire" in run.stderr
         assert not os.listdir(path.parent)
+
+
+def test_a_save_from_an_exit_handler_commits(path):
+    script = (
+        "import atexit, sys, time, ckptfast\n"
+        "slow = lambda *_: time.sleep(0.5)\n"
+        "atexit.register(lambda: ckptfast.save_async(b'x' * 9999, sys.argv[1], progress=slow))\n"
+        "import torch"
+    )
+    subprocess.run([sys.executable, "-c", script, path], check=True, timeout=120)
+    assert ckptfast.load(path) == b"x" * 9999

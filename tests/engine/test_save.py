@@ -2,13 +2,17 @@ import errno
 import io
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import ckptfast
+from ckptfast import _native
 from ckptfast.engine import devices, reading, snapshot, transfer, writing
 from tests.support.files import GatedFile
 from tests.support.values import assert_same
@@ -181,3 +185,72 @@ def test_a_file_objects_error_keeps_its_errno():
     with pytest.raises(ckptfast.StorageError) as caught:
         ckptfast.save(weights(), Full())
     assert caught.value.errno == errno.ENOSPC
+
+
+def test_memory_outlives_an_assignment_to_data_during_the_save(path):
+    weight = torch.nn.Parameter(torch.ones(1000))
+    memory, expired = StorageWeakRef(weight.untyped_storage()), []
+
+    def offload(done, total):
+        weight.data = torch.zeros(1)
+        expired.append(memory.expired())
+
+    ckptfast.save(weight, path, progress=offload)
+    assert not expired[0]
+    assert ckptfast.load(path).tolist() == [1] * 1000
+
+
+def test_a_cancelled_save_starts_no_more_writes(monkeypatch):
+    monkeypatch.setattr(transfer, "_GRACE_SECONDS", 0)
+    file = GatedFile(after=1)
+
+    def interrupt(self, nbytes):
+        if file.reached.is_set():
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(transfer.Meter, "advance", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        ckptfast.save(weights(8_000_000), file, compression="none")
+    close, _ = transfer._stuck[-1]
+    file.gate.set()
+    assert close(60)
+    assert file.tell() < 5 << 20
+
+
+def test_a_transfer_that_is_never_closed_keeps_what_a_stuck_worker_uses(monkeypatch):
+    monkeypatch.setattr(transfer, "_GRACE_SECONDS", 0)
+    file = GatedFile()
+    sink = transfer.Callback(lambda _, view: file.write(view))
+    mode, budget = _native.IoMode.auto, _native.Budget(1, 1, 1 << 20)
+    writer = _native.Writer(sink, mode, 0, _native.Compression.none, budget)
+    dropped = transfer.Transfer(writer, "write", "file", sink)
+    writer.submit_bytes(b"header", False)
+    assert file.reached.wait(60)
+    del dropped
+    close, (callbacks, _) = transfer._stuck[-1]
+    file.gate.set()
+    assert callbacks == [sink]
+    assert close(60)
+
+
+EXIT_WHILE_STUCK = """
+import signal, sys, threading, time, torch, ckptfast
+class Stuck:
+    def write(self, data):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(100)
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+sys.slow = SlowExit()
+try:
+    threading.Thread(target=ckptfast.save, args=(1, Stuck()), daemon=True).start()
+    time.sleep(100)
+except KeyboardInterrupt:
+    pass
+"""
+
+
+def test_exit_is_clean_while_a_daemon_thread_saves_and_its_worker_is_in_python():
+    run = subprocess.run([sys.executable, "-c", EXIT_WHILE_STUCK], capture_output=True, timeout=120)
+    assert (run.returncode, run.stderr) == (0, b"")

@@ -53,10 +53,10 @@ class PendingSave:
 
     def done(self) -> bool:
         """Whether the save has committed or failed."""
-        return self._task.ended.is_set()
+        return self._task.ended
 
     def _fence(self) -> None:
-        if self._snapshot is not None:
+        if self._snapshot is not None and self._task.process == os.getpid():
             self._snapshot.fence()
 
 
@@ -114,6 +114,22 @@ def start_save(
         began = time.perf_counter()
         job = prepare(obj, target, dataclasses.replace(options, background=True), group)
         pending = PendingSave()
+        snapshot: Snapshot | None = None
+        outcome: SaveResult | Exception | None = None
+
+        def finish() -> None:
+            result = outcome if snapshot is None else _write(job, snapshot)
+            if isinstance(result, Exception):
+                raise result
+            assert result is not None
+            pending._result = dataclasses.replace(
+                result, timings={**result.timings, "stall": stall}
+            )
+            if after is not None:
+                after(pending._result)
+
+        task = pending._task = Task(finish, target if isinstance(target, Location) else None)
+        blocking = False
         try:
             snapshot = pending._snapshot = take_snapshot(
                 job.parts, overlap, str(target), options.timeout
@@ -123,22 +139,19 @@ def start_save(
                     "There is too little memory for a snapshot, so this save will block until it "
                     "has been written. CKPTFAST_SNAPSHOT_BYTES sets the limit."
                 )
+                blocking = True
+                try:
+                    outcome = job.run(job.parts)
+                except Exception as error:  # Raised later, where the ranks with a snapshot raise.
+                    outcome = error
+            stall = time.perf_counter() - began
+            task.start()
         except BaseException as error:
-            job.abandon(error)
+            if not task.accepted and not blocking:
+                job.abandon(error)
+                if snapshot is not None:
+                    snapshot.release()
             raise
-        written = job.run(job.parts) if snapshot is None else None
-        stall = time.perf_counter() - began
-
-        def finish() -> None:
-            result = written if snapshot is None else _write(job, snapshot)
-            assert result is not None
-            pending._result = dataclasses.replace(
-                result, timings={**result.timings, "stall": stall}
-            )
-            if after is not None:
-                after(pending._result)
-
-        pending._task = Task(finish, target if isinstance(target, Location) else None)
         return pending
 
 

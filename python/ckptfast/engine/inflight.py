@@ -5,44 +5,57 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import queue
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
 
 from ckptfast import _native
+from ckptfast.deadline import SIGNAL_SECONDS, bounded
 from ckptfast.storage.base import Location
 
 _log = logging.getLogger("ckptfast")
 
 
 class Task:
-    """Runs on a thread of its own once the task before it has ended. Exit waits for that thread."""
+    """Runs on a thread of its own once the tasks before it have ended. Exit waits for that thread.
+
+    A signal handler may raise, or save and so wait for this task, between any two calls here. So
+    the task is listed only once its thread exists, and its caller holds no lock that it needs.
+    """
 
     def __init__(self, call: Callable[[], object], target: Location | None) -> None:
         self.target = target
         self.error: BaseException | None = None
-        self.ended = threading.Event()
+        self.accepted = False
+        """Whether the call will be made, even if ``start`` has raised."""
+        self.ended = False
+        self.process = os.getpid()
         self._call: Callable[[], object] | None = call
-        self._process = os.getpid()
-        with _lock:
-            earlier = _running[-1].ended if _running else None
-            thread = threading.Thread(
-                target=self._run, args=(earlier,), name="ckptfast-save", daemon=False
-            )
-            _running.append(self)
-            try:
-                thread.start()
-            except RuntimeError:  # The interpreter is exiting, or there are too many threads.
-                started = False
-            else:
-                started = True
-        if not started:
-            self._run(earlier)
+        self._go: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._busy = threading.Lock()
+        self._busy.acquire()
 
-    def _run(self, earlier: threading.Event | None) -> None:
-        if earlier is not None:
-            earlier.wait()
-        _this_thread.in_task = True
+    def start(self) -> None:
         try:
+            threaded = _start_thread(self._run)
+            self.accepted = True
+            _running.append(self)
+        finally:
+            self._go.put(None)
+        if not threaded:
+            self._run()
+
+    def _run(self) -> None:
+        self._go.get()
+        if not self.accepted:
+            return
+        try:
+            for earlier in takewhile(lambda task: task is not self, _running.copy()):
+                earlier.wait()
+            _this_thread.in_task = True
             if self._call is not None:
                 self._call()
         except BaseException as error:
@@ -52,24 +65,43 @@ class Task:
         finally:
             _this_thread.in_task = False
             self._call = None
-            with _lock:
-                _running.remove(self)
-            self.ended.set()
+            self.ended = True
+            _running.remove(self)
+            self._busy.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether the task ended within ``timeout``."""
+        if self._go.empty():
+            self._go.put(None)  # This may be a signal handler that has interrupted ``start``.
+        expiry = time.monotonic() + bounded(timeout)
+        while not self.ended and (left := expiry - time.monotonic()) > 0:
+            if self._busy.acquire(timeout=min(left, SIGNAL_SECONDS)):
+                self._busy.release()
+        return self.ended
 
     def collect(self, timeout: float | None = None) -> None:
         """Wait for the task and raise its failure, which then counts as reported."""
-        if self._process != os.getpid() and not self.ended.is_set():
+        if self.process != os.getpid() and not self.ended:
             raise RuntimeError("This save belongs to the parent process; only it can wait for it.")
-        if not self.ended.wait(timeout):
+        if not self.wait(timeout):
             raise TimeoutError(f"The save is still running after {timeout:g} s.")
         if self.error is not None:
-            with _lock:
-                if self in _uncollected:
-                    _uncollected.remove(self)
+            with suppress(ValueError):
+                _uncollected.remove(self)
             raise self.error
 
 
-_lock = threading.RLock()
+def _start_thread(run: Callable[[], None]) -> bool:
+    main = threading.main_thread()
+    if threading.current_thread() is main and not main.is_alive():
+        return False  # This is an exit handler, and exit has waited for threads already.
+    try:
+        threading.Thread(target=run, name="ckptfast-save", daemon=False).start()
+    except RuntimeError:  # The interpreter is exiting, or there are too many threads.
+        return False
+    return True
+
+
 _running: list[Task] = []
 _uncollected: list[Task] = []
 _this_thread = threading.local()
@@ -77,7 +109,7 @@ _this_thread = threading.local()
 
 def run_in_background(call: Callable[[], None]) -> None:
     """Queue a call behind the save in flight. Its failure is reported as a save's would be."""
-    Task(call, None)
+    Task(call, None).start()
 
 
 def wait_for_saves(reading: Location | None = None) -> None:
@@ -86,7 +118,7 @@ def wait_for_saves(reading: Location | None = None) -> None:
         return  # Everything before this task has ended.
     for task in _running.copy():
         if _concerns(task, reading):
-            task.ended.wait()
+            task.wait()
     for task in _uncollected.copy():
         if _concerns(task, reading):
             task.collect()
@@ -101,8 +133,8 @@ def _concerns(task: Task, reading: Location | None) -> bool:
 
 @atexit.register
 def _report_at_exit() -> None:
-    for task in _running.copy():  # One that another exit handler started.
-        task.ended.wait()
+    for task in _running.copy():  # Ctrl-C has cut short the wait for its thread.
+        task.wait()
     for task in _uncollected:
         _log.error("Exiting with status 1, because a background save failed.", exc_info=task.error)
     if _uncollected:
@@ -110,8 +142,6 @@ def _report_at_exit() -> None:
 
 
 def _forget_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
     _running.clear()
     _uncollected.clear()
 

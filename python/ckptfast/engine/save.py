@@ -126,7 +126,8 @@ class _SingleFileJob(Job):
                     f"Cannot save {key_name(entry.path)!r} to {target}: this process holds only a "
                     "shard of it. Call save on all ranks, with group=torch.distributed.group.WORLD."
                 )
-            tensor = local_tensor(value)
+            # An alias of our own: assigning to the caller's .data must not free what we read.
+            tensor = local_tensor(value).detach()
             self.parts.append(Part(tensor, 0, tensor.nbytes, entry.kind))
         self._planning = time.perf_counter() - self._began
 

@@ -41,8 +41,11 @@ class Callback:
     def __init__(self, function: Callable[[int, memoryview], object]) -> None:
         self._function = function
         self.error: BaseException | None = None
+        self.cancelled = False
 
     def __call__(self, offset: int, view: memoryview) -> bool:
+        if self.cancelled:  # The caller may have its file back by now.
+            return False
         try:
             self._function(offset, view)
         except BaseException as error:
@@ -84,6 +87,10 @@ class Transfer(Generic[Native]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __del__(self) -> None:
+        if getattr(self, "callbacks", None) or getattr(self, "in_use", None):
+            self.close()  # Ctrl-C has skipped the call or cut it short.
+
     def run(self, start: Callable[[], None], meter: Meter) -> None:
         self.start(start)
         self.wait(meter)
@@ -123,6 +130,8 @@ class Transfer(Generic[Native]):
 
     def close(self) -> None:
         """Cancel what is left. It does not wait for a worker that is stuck."""
+        for callback in self.callbacks:
+            callback.cancelled = True
         for entry in _stuck.copy():
             try:
                 _stuck.remove(entry)
