@@ -60,7 +60,7 @@ def _stage(scenario: Scenario, parent: Path) -> Iterator[tuple[Path, Trace]]:
 def _attempt(
     scenario: Scenario, folder: Path, trace: Trace, fault: Fault | None, reading: bool
 ) -> Errors:
-    timeout = _HANG_TIMEOUT if fault and fault.action == "hang" else 30
+    timeout = _HANG_TIMEOUT if fault and fault.action == "hang" else 10
     with trace.watching(fault):
         if not reading:
             return scenario.attempt(folder, 2, timeout)

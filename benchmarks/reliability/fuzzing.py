@@ -117,6 +117,7 @@ def run(role: str, parent: Path, cases: int, seed: int = 0) -> Tally:
         file = min(path.glob("*.shard")) if role == "shard" else root
         data, root_data = file.read_bytes(), root.read_bytes()
         require(_read(path, opened) == "loaded", "the sample does not load")
+        require(str(file) in opened, "the files that it opens are not being seen")
         cap_memory()
         sections = itertools.cycle(["summary", "tree", "tree", *read_manifest(data)[1]])
         for number, section in zip(range(cases), sections, strict=False):

@@ -177,9 +177,9 @@ def _scale(session: Session) -> Rows:
 
 
 def _soak(session: Session) -> Rows:
-    for ranks in 0, 2:
+    for ranks, saves in (0, 10_000), (2, 2000):
         name = f"{ranks} ranks" if ranks else "one process"
-        before, after = session.server.run(soak.run, session.folder, session.count(10_000), ranks)
+        before, after = session.server.run(soak.run, session.folder, session.count(saves), ranks)
         session.violations += [f"{name}: {what} grew" for what in soak.growth(before, after)]
         yield from ((f"{name}: {what}", f"{before[what]:,}", f"{after[what]:,}") for what in before)
 

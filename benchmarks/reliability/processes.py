@@ -22,6 +22,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Generic, TypeVar
 
+import torch
+
 from benchmarks.reliability import interposer
 
 T = TypeVar("T")
@@ -43,6 +45,8 @@ class Child(Generic[T]):
         if not self._pid:
             try:
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+                # torch rebuilds its pool after a fork, and fails if two threads race to do so.
+                torch.set_num_threads(1)
                 theirs.send(_outcome(call))
             finally:
                 os._exit(0)
@@ -117,8 +121,6 @@ class Server:
 
 
 def _serve(pipe: Connection) -> None:
-    import torch
-
     del os.environ["LD_PRELOAD"]
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     for module in _PRELOAD:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import random
 import resource
 import signal
@@ -96,6 +97,7 @@ def run(name: str, parent: Path, flips: int, kills: int, seed: int = 0) -> tuple
 
 
 def _save_under_size_limit(trial: _Trial, path: Path) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Some peers print their threads' tracebacks.
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (_ELEMENTS, _ELEMENTS))
     trial.save(path, 2)

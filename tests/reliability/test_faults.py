@@ -1,0 +1,78 @@
+"""A seeded sample of what `make reliability` tries in full."""
+
+import pytest
+
+from benchmarks.reliability import faults, power
+from benchmarks.reliability.scenarios import Scenario
+
+LARGE = Scenario(size=5 << 20)  # Enough for write-back to begin.
+DIRECT = Scenario(io="direct", first=True)
+COLLECTIVE = Scenario(ranks=2)
+PRUNING = Scenario("Checkpointer", ranks=2, io="direct")
+
+
+def test_the_interposer_sees_the_calls_of_python_and_of_the_extension(server, tmp_path):
+    def calls(scenario, **options):
+        return {fault.call for fault in server.run(faults.plan, scenario, tmp_path, **options)}
+
+    assert calls(PRUNING) >= {"open", "write", "fsync", "close", "rename", "unlink", "mkdir"}
+    assert "read" in calls(LARGE, reading=True)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "sample"),
+    [(LARGE, 15), (DIRECT, None), (COLLECTIVE, 25), (PRUNING, 20)],
+    ids=str,
+)
+def test_a_failed_call_leaves_the_old_or_the_new_and_says_which(
+    outcomes, tmp_path, scenario, sample
+):
+    seen = outcomes(faults.run, scenario, tmp_path, faults.ERRORS, sample=sample)
+    assert seen["old"]
+    assert seen["new"]
+
+
+@pytest.mark.parametrize("scenario", [Scenario("Checkpointer"), COLLECTIVE, PRUNING], ids=str)
+def test_a_crash_at_any_call_leaves_the_old_or_the_new(outcomes, tmp_path, scenario):
+    seen = outcomes(faults.run, scenario, tmp_path, ["crash"], sample=10)
+    assert seen["old"]
+    assert seen["new"]
+
+
+@pytest.mark.parametrize("scenario", [Scenario(io="direct"), COLLECTIVE], ids=str)
+def test_a_failed_read_is_a_storage_error_and_not_damage(outcomes, tmp_path, scenario):
+    seen = outcomes(faults.run, scenario, tmp_path, faults.ERRORS, reading=True, sample=15)
+    assert seen["raised"]
+
+
+@pytest.mark.parametrize("reading", [False, True])
+def test_a_mount_may_reject_o_direct_at_any_stage(outcomes, tmp_path, reading):
+    seen = outcomes(faults.run, Scenario(io="direct"), tmp_path, ["no-direct"], reading=reading)
+    assert set(seen) <= {"loaded", "new", "not reached"}
+
+
+def test_a_call_that_hangs_times_out_and_does_no_harm_when_it_ends(outcomes, tmp_path):
+    assert outcomes(faults.run, Scenario(), tmp_path, ["hang"], sample=6)["old"]
+
+
+@pytest.mark.parametrize("scenario", [Scenario(), DIRECT, COLLECTIVE, PRUNING], ids=str)
+def test_a_power_cut_leaves_the_old_or_the_new_and_keeps_what_returned(
+    outcomes, tmp_path, scenario
+):
+    assert set(outcomes(power.run, scenario, tmp_path)) == {"old", "new"}
+
+
+@pytest.mark.parametrize(
+    ("scenario", "needed"), [(Scenario(first=True), 3), (Scenario("Checkpointer", 1), 6)], ids=str
+)
+def test_leaving_out_any_fsync_is_caught(outcomes, tmp_path, scenario, needed):
+    assert outcomes(power.skip_each_sync, scenario, tmp_path)["caught"] == needed
+
+
+def test_shards_are_swept_only_once_the_root_that_replaced_them_is_durable(
+    server, outcomes, tmp_path
+):
+    scenario = Scenario(ranks=1)
+    crash = server.run(power.crash_at_commit, scenario, tmp_path)
+    assert outcomes(power.run, scenario, tmp_path, before=crash)["new"]
+    assert outcomes(power.skip_each_sync, scenario, tmp_path, crash)["caught"] == 5
