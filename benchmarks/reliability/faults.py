@@ -34,7 +34,8 @@ def _faults(events: Iterable[Event]) -> Iterator[Fault]:
         for nth in range(count):
             yield Fault(call, nth, "fail", errno.EIO)
             yield Fault(call, nth, "down", errno.EIO)
-            yield Fault(call, nth, "hang")
+            if call != "fcntl":  # Copying a descriptor or its flags does not wait for storage.
+                yield Fault(call, nth, "hang")
             if call not in ("stat", "list", "read", "fcntl"):  # These change nothing.
                 yield Fault(call, nth, "crash")
             if call in (*_NEEDS_SPACE, "unlink", "mkdir"):
