@@ -33,12 +33,20 @@ def round_trip_placements(path):
     cases = [
         *itertools.product([(8, 8), (5, 3), (1, 2), (0, 3)], itertools.product(plain, plain)),
         ((16, 2), [_StridedShard(0, split_factor=2)]),
-        ((19, 2), [_StridedShard(0, split_factor=3)]),
         ((8, 8), [_StridedShard(0, split_factor=2), _StridedShard(1, split_factor=2)]),
         ((16, 2), [_StridedShard(0, split_factor=2), Shard(0)]),
         ((16, 2), [_StridedShard(0, split_factor=4), Shard(0)]),
-        ((17, 2), [Shard(0), _StridedShard(0, split_factor=2)]),
     ]
+    for uneven in [
+        ((19, 2), [_StridedShard(0, split_factor=3)]),
+        ((22, 2), [_StridedShard(0, split_factor=2)]),
+        ((17, 2), [Shard(0), _StridedShard(0, split_factor=2)]),
+    ]:
+        if torch.__version__ >= "2.13":
+            cases.append(uneven)
+        elif torch.__version__ < "2.9":
+            with pytest.raises(ckptfast.UnsupportedTypeError, match="needs a newer torch"):
+                save(spread(*uneven), path)
     saved = [spread(*case) for case in cases]
     save(saved, path)
     wholes = [numbered(*shape) for shape, _ in cases]

@@ -50,7 +50,7 @@ class Channel:
     """
 
     def __init__(self, group: Any, purpose: str, timeout: float, subject: str = "") -> None:
-        if not hasattr(group, "get_group_store"):
+        if (store := _store_of(group)) is None:
             raise TypeError(
                 "group must be a torch.distributed process group that this process belongs to, "
                 f"such as torch.distributed.group.WORLD, not {group!r}"
@@ -65,7 +65,7 @@ class Channel:
         self._timeout = timeout
         self._call = self.session.count_call()
         # Rank 0's may be the server, which a background save needs after destroy_process_group().
-        self._store = group.get_group_store()
+        self._store = store
         self._link: Link = self.session.borrow_link(self._store)
         self._link.patience = max(timeout, 1.0)
         self._prefix: str | None = None
@@ -358,9 +358,20 @@ def failing_together(group: Any | None, purpose: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if hasattr(group, "get_group_store"):
+        if _store_of(group) is not None:
             Channel(group, purpose, 6 * _LINGER).close(error)
         raise
+
+
+def _store_of(group: Any) -> Any:
+    """The store of a process group that this process belongs to, or ``None``."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    if c10d is not None and isinstance(group, c10d.ProcessGroup):  # torch 2.8 lacks the method.
+        with contextlib.suppress(KeyError):
+            return c10d._get_process_group_store(group)
+    return None
 
 
 def disagreement(values: Sequence[Any], what: str) -> str | None:

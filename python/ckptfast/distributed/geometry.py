@@ -141,10 +141,19 @@ def _cuts(tensor: DTensor) -> list[tuple[Split, int | None]]:
             pieces = math.prod(split.parts for split, _ in axis) * factor * mesh_shape[mesh_dim]
             if index < len(axis) or (axis and tensor.shape[dim] % pieces):
                 raise _refusal(tensor, "is strided in a way that cannot be stored exactly")
+            if tensor.shape[dim] % (factor * tensor.device_mesh.size()) and not _nests(placement):
+                raise _refusal(tensor, "is strided unevenly, which needs a newer torch")
             axis.append((Split(dim, factor, dealt=False), None))
             index += 1
         axis.insert(index, (Split(dim, mesh_shape[mesh_dim]), mesh_dim))
     return [cut for dim in sorted(axes) for cut in axes[dim]]
+
+
+def _nests(placement: Any) -> bool:
+    """Whether torch cuts a strided shard in two steps. 2.8 takes one, to other uneven pieces."""
+    halves = type(placement)(0, split_factor=2)
+    pieces, _ = halves._split_tensor(torch.arange(6, device="cpu"), 2, with_padding=False)
+    return bool(pieces[0].tolist() == [0, 1, 3, 4])
 
 
 def _refusal(tensor: DTensor, cause: str) -> UnsupportedTypeError:
