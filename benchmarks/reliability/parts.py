@@ -228,7 +228,7 @@ PARTS: dict[str, tuple[Sequence[str], Callable[[Session], Rows]]] = {
     "corruption": (_SERIES, _corruption),
     "fuzzing": (_SERIES, _fuzzing),
     "limits": (("File", "Its bytes", "CPU ms", "Peak extra MB"), _limits),
-    "scale": (("Call", "Seconds", "At ten times that", "Ratio"), _scale),
+    "scale": (("Call", "CPU seconds", "At ten times that", "Ratio"), _scale),
     "soak": (("Held", "After a fifth", "At the end"), _soak),
     "peers": (
         ("Library", "Flips that load wrongly", "Kills that lose it", "Survives a failed write"),

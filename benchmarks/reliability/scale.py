@@ -19,7 +19,7 @@ _LARGEST_SHARE = 0.27
 
 
 def by_bytes(total: int, parent: Path) -> dict[str, float]:
-    """Seconds for bfloat16 noise. The largest tensor is 27% of it, and the rest are its slices."""
+    """CPU seconds for bfloat16 noise. One tensor is 27% of it, and the rest are its slices."""
     count = int(total * _LARGEST_SHARE) // 2
     noise = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)).bfloat16()
     largest = noise.repeat(count // _PERIOD + 1)[:count]
@@ -27,21 +27,23 @@ def by_bytes(total: int, parent: Path) -> dict[str, float]:
     state = {"0": largest} | {str(n): largest[n : n + size] for n in range(1, _TENSORS)}
     with scratch(parent) as folder:
         path = folder / "large.ckpt"
+        began = time.process_time()
         saved = ckptfast.save(state, path, compression="fast")
+        saving = time.process_time() - began
         require(saved.raw_bytes > 0.999 * total, "slices were taken for ties")
         drop_cache(path)
         loading = 0.0
         for key, tensor in state.items():  # One at a time, so that it fits in memory.
-            began = time.perf_counter()
+            began = time.process_time()
             loaded = ckptfast.load(path, select=key)[key]
-            loading += time.perf_counter() - began
+            loading += time.process_time() - began
             require(loaded.view(torch.int16).equal(tensor.view(torch.int16)), f"{key} differs")
             del loaded
-    return {"save": saved.seconds, "load": loading}
+    return {"save": saving, "load": loading}
 
 
 def by_count(count: int, parent: Path) -> dict[str, float]:
-    """The least seconds of three tries, for tensors of 256 bytes."""
+    """The least CPU seconds of three tries, for tensors of 256 bytes."""
     values = torch.randn(count, 64)
     state = {f"layers.{n}.weight": row.clone() for n, row in enumerate(values)}
     targets = {key: torch.zeros(64) for key in state}
@@ -55,8 +57,8 @@ def by_count(count: int, parent: Path) -> dict[str, float]:
             "verify": lambda: ckptfast.verify(path),
         }
         for name, call in [*calls.items()] * 3:
-            began = time.perf_counter()
+            began = time.process_time()
             call()
-            seconds[name] = min(time.perf_counter() - began, seconds.get(name, float("inf")))
+            seconds[name] = min(time.process_time() - began, seconds.get(name, float("inf")))
     require(torch.stack(list(targets.values())).equal(values), "the values differ")
     return seconds
