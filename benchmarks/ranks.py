@@ -20,14 +20,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import ckptfast
 from benchmarks import files, machine, workloads
 from benchmarks.measure import Figures, Result, interleave
 from benchmarks.tables import print_table, with_spread
-from benchmarks.tensors import State, check_identical
+from benchmarks.tensors import check_identical
+from benchmarks.training import State
 from tests.support.parallel import mesh
 from tests.support.ranks import Ranks
 
@@ -68,9 +71,11 @@ def _timed(call: Callable[[], object]) -> float:
 def save(library: str, path: Path) -> float:
     if library == OURS:
         return _timed(lambda: ckptfast.save(_live["state"], path, group=dist.group.WORLD))
-    writer = dcp.FileSystemWriter(path, sync_files=True)
-    planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
-    return _timed(lambda: dcp.save(_live["state"], storage_writer=writer, planner=planner))
+    writer = FileSystemWriter(path, sync_files=True)
+    planner = DefaultSavePlanner(enable_plan_caching=True)
+    return _timed(
+        lambda: state_dict_saver.save(_live["state"], storage_writer=writer, planner=planner)
+    )
 
 
 def size_when_compressed(path: Path) -> int:
@@ -85,7 +90,7 @@ def load(library: str, path: Path) -> float:
     if library == OURS:
         seconds = _timed(lambda: ckptfast.restore(targets, path, group=dist.group.WORLD))
     else:
-        seconds = _timed(lambda: dcp.load(targets, checkpoint_id=path))
+        seconds = _timed(lambda: state_dict_loader.load(targets, checkpoint_id=path))
     check_identical(_local(_live["state"]), _local(targets))
     return seconds
 

@@ -85,22 +85,19 @@ class _Bytes:
 
 def _entries(stage: int, count: int) -> list[TensorEntry]:
     """``count`` matrices, and a replicated step counter for every third, as AdamW has."""
-    shapes = [(ROWS, WIDTHS[number % len(WIDTHS)]) for number in range(count)]
-    return [
-        TensorEntry((f"stage{stage}.layers.{number}",), "float32", shape, "cuda:0", kind)
-        for kind, some in (
-            ("weight", enumerate(shapes)),
-            ("optimizer", enumerate([()] * (count // 3), count)),
-        )
-        for number, shape in some
+    keys = [(f"stage{stage}.layers.{number}",) for number in range(count + count // 3)]
+    weights = [
+        TensorEntry(key, "float32", (ROWS, WIDTHS[number % len(WIDTHS)]), "cuda:0", "weight")
+        for number, key in enumerate(keys[:count])
     ]
+    return weights + [TensorEntry(k, "float32", (), "cuda:0", "optimizer") for k in keys[count:]]
 
 
 def _holdings(seat: Seat, entries: list[TensorEntry]) -> Holdings:
     holdings = Holdings()
     for number, entry in enumerate(entries):
         pattern: Any = (False, seat.splits if entry.shape else ())
-        holding = (seat.cell, seat.replica) if entry.shape else (0, 0)
+        holding: tuple[int, ...] = (seat.cell, seat.replica) if entry.shape else (0, 0)
         if seat.by_hand and entry.shape:
             offsets, sizes = next(iter(seat.boxes(entry)), ((0, 0), (0, 0)))
             pattern, holding = (True, entry.shape), (*offsets, *sizes)
@@ -120,8 +117,10 @@ def simulate(layout: str, size: int, tensors: int) -> Outcome:
     sent = [pack([digests[seat.stage], _holdings(seat, shapes).holdings]) for seat in seats]
 
     start = time.perf_counter()
+    names, held = zip(*map(unpack, sent), strict=True)
     plan, orders = make_plan(
-        *zip(*map(unpack, sent), strict=True),
+        names,
+        held,
         {digest: unpack(data) for digest, data in descriptions.items()},
     )
     by_rank = [len(pack([os.urandom(8).hex(), row])) for row in orders.by_rank]

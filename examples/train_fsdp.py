@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.rendezvous import rendezvous
 from torch.distributed.tensor import DTensor
 
 import ckptfast
@@ -25,7 +26,7 @@ DIGITS, LENGTH, WIDTH, BATCH = 10, 8, 32, 24
 class Sorter(nn.Module):
     """Learns to sort short lists of digits. It returns its loss."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(DIGITS, WIDTH)
         self.position = nn.Parameter(torch.randn(LENGTH, WIDTH))
@@ -34,18 +35,18 @@ class Sorter(nn.Module):
         )
         self.head = nn.Linear(WIDTH, DIGITS)
 
-    def forward(self, digits):
+    def forward(self, digits: torch.Tensor) -> torch.Tensor:
         logits = self.head(self.blocks(self.embed(digits) + self.position))
         return nn.functional.cross_entropy(logits.flatten(0, 1), digits.sort().values.flatten())
 
 
-def batch_at(step, device):
+def batch_at(step: int, device: str) -> torch.Tensor:
     """This rank's part of a batch that depends on the step alone."""
     digits = torch.randint(DIGITS, (BATCH, LENGTH), generator=torch.Generator().manual_seed(step))
     return digits[dist.get_rank() :: dist.get_world_size()].to(device)
 
 
-def fingerprint(model, optim):
+def fingerprint(model: nn.Module, optim: torch.optim.Optimizer) -> str:
     """A hash of all weights and moments, however they are sharded."""
     digest = hashlib.sha256()
     for parameter in model.parameters():
@@ -55,12 +56,12 @@ def fingerprint(model, optim):
     return digest.hexdigest()[:16]
 
 
-def say(message):
+def say(message: str) -> None:
     if dist.get_rank() == 0:
         print(message, flush=True)
 
 
-def train(folder, steps, save_every, device="cpu"):
+def train(folder: str, steps: int, save_every: int, device: str = "cpu") -> str:
     torch.manual_seed(0)
     model = Sorter().to(device)
     mesh = init_device_mesh(device, (dist.get_world_size(),))
@@ -85,7 +86,7 @@ def train(folder, steps, save_every, device="cpu"):
     return fingerprint(model, optim)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", help="where the checkpoints go: a folder or a URL")
     parser.add_argument("--steps", type=int, default=300)
@@ -96,8 +97,8 @@ def main():
     if gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # torchrun keeps its store across restarts, and gloo would dial the addresses of dead ranks.
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    store, rank, size = next(rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)  # type: ignore[attr-defined]
     dist.init_process_group("nccl" if gpus else "gloo", store=store, rank=rank, world_size=size)
     say(f"state: {train(args.folder, args.steps, args.save_every, 'cuda' if gpus else 'cpu')}")
     dist.destroy_process_group()
