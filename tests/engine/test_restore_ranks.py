@@ -42,9 +42,12 @@ def restore_into_sharded_meta_model(path):
     ckptfast.restore({"model": model, "optim": adam}, path, group=dist.group.WORLD)
     assert all(adam.state[p]["exp_avg"].placements == p.placements for p in model.parameters())
     plain = stepped(0)
+    torch.testing.assert_close(model(torch.ones(2, 3)), plain["model"](torch.ones(2, 3)))
     for module, optimizer in ((model, adam), plain.values()):
         optimizer.zero_grad()
         module(torch.ones(2, 3)).sum().backward()
+        for parameter in module.parameters():  # Versions of FSDP reduce differently over gloo.
+            parameter.grad.fill_(1)
         optimizer.step()
     for ours, theirs in zip(model.parameters(), plain["model"].parameters(), strict=True):
         torch.testing.assert_close(ours.full_tensor(), theirs)
