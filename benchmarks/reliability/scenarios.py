@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 import ckptfast
 from benchmarks.reliability.tally import require
@@ -49,7 +49,7 @@ def version_of(state: dict[str, torch.Tensor], size: int) -> int:
 
 def on_ranks(count: int, call: Callable[[Any], object], store: Any = None) -> Errors:
     """What ``call(group)`` raised on each rank, played by a thread. With 0, there is no group."""
-    store = store or dist.HashStore()
+    store = store or HashStore()
     groups: list[Any] = [ThreadGroup(store, rank, count) for rank in range(count)]
     with ThreadPoolExecutor(max(count, 1)) as pool:
         return [task.exception() for task in [pool.submit(call, g) for g in groups or [None]]]
