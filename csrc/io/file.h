@@ -16,7 +16,7 @@ enum class IoMode : uint8_t { kBuffered, kDirect, kAuto };
 // kAuto is O_DIRECT on any file system that has a disk or a network behind it.
 std::unique_ptr<Sink> OpenFileSink(int fd, IoMode mode, uint64_t expected_size);
 
-// kAuto takes what is cached from the page cache, and the rest with O_DIRECT.
+// kAuto uses O_DIRECT for all but small reads, and for none that ReadCached answers.
 std::unique_ptr<Source> OpenFileSource(int fd, IoMode mode);
 
 }  // namespace ckptfast

@@ -30,6 +30,10 @@ void WriteOrThrow(int fd, Bytes bytes, uint64_t offset) {
   if (const int error = WriteAll(fd, bytes, offset)) ThrowErrno("write", error);
 }
 
+void FlushOrThrow(int fd) {
+  if (::fdatasync(fd) != 0) ThrowErrno("sync");
+}
+
 bool SetDirect(int fd, bool on) {
   const int flags = ::fcntl(fd, F_GETFL);
   return flags >= 0 && ::fcntl(fd, F_SETFL, on ? flags | O_DIRECT : flags & ~O_DIRECT) == 0;
@@ -60,6 +64,7 @@ class BufferedSink final : public SequentialSink {
     return offset;
   }
 
+  void Flush() override { FlushOrThrow(file_.get()); }
   void Close() override { file_.Close(); }
   [[nodiscard]] uint64_t cushion() const override { return write_back_ ? 2 * kWindow : 0; }
 
@@ -112,6 +117,8 @@ class DirectSink final : public Sink {
     position_ += bytes.size();
   }
 
+  void Flush() override { FlushOrThrow(file_.get()); }
+
   void Close() override {
     while (allocated_ > position_ && ::ftruncate(file_.get(), static_cast<off_t>(position_)) != 0) {
       if (errno != EINTR) ThrowErrno("truncate");
@@ -120,6 +127,7 @@ class DirectSink final : public Sink {
   }
 
   [[nodiscard]] uint64_t position() const override { return position_; }
+  [[nodiscard]] uint64_t cushion() const override { return 128 << 20; }
 
  private:
   static constexpr uint64_t kAllocationStep = 256 << 20;

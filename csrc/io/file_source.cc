@@ -45,7 +45,7 @@ class FileSource final : public Source {
   FileSource(int fd, IoMode mode) : file_(Descriptor::Duplicate(fd)), mode_(mode) {}
 
   Bytes Read(uint64_t offset, size_t size, MutableBytes buffer) override {
-    if (WantsDirect(offset, size)) {
+    if (WantsDirect(size)) {
       const size_t skip = offset % kBlockSize;
       const ssize_t count =
           ReadAtLeast(direct_.get(), buffer.first(RoundUp(skip + size, kBlockSize)), skip + size,
@@ -53,20 +53,26 @@ class FileSource final : public Source {
       if (count >= static_cast<ssize_t>(skip + size)) return buffer.subspan(skip, size);
       mode_ = IoMode::kBuffered;  // If the fault is not with O_DIRECT, the read below meets it too.
     }
-    const ssize_t count = ReadAtLeast(file_.get(), buffer.first(size), size, offset);
-    if (count < 0) ThrowErrno("read");
-    return buffer.first(static_cast<size_t>(count));
+    return ReadBuffered(offset, buffer.first(size));
+  }
+
+  std::optional<Bytes> ReadCached(uint64_t offset, size_t size, MutableBytes buffer) override {
+    if (mode_ == IoMode::kDirect || !IsCached(file_.get(), offset + size / 2)) return std::nullopt;
+    return ReadBuffered(offset, buffer.first(size));
   }
 
  private:
   static constexpr size_t kSmallRead = 256 << 10;
 
-  bool WantsDirect(uint64_t offset, size_t size) {
+  Bytes ReadBuffered(uint64_t offset, MutableBytes buffer) {
+    const ssize_t count = ReadAtLeast(file_.get(), buffer, buffer.size(), offset);
+    if (count < 0) ThrowErrno("read");
+    return buffer.first(static_cast<size_t>(count));
+  }
+
+  bool WantsDirect(size_t size) {
     const IoMode mode = mode_;
-    if (mode == IoMode::kBuffered) return false;
-    if (mode == IoMode::kAuto && (size < kSmallRead || IsCached(file_.get(), offset + size / 2))) {
-      return false;
-    }
+    if (mode == IoMode::kBuffered || (mode == IoMode::kAuto && size < kSmallRead)) return false;
     // The flag belongs to the open file, which the caller shares, so the file is opened again.
     std::call_once(opened_, [this] {
       const std::string path = "/proc/self/fd/" + std::to_string(file_.get());

@@ -22,6 +22,9 @@ constexpr uint64_t RoundUp(uint64_t value, uint64_t unit) {
 // Asks for huge pages under the part of `memory` that can hold them. They fault in far faster.
 void AdviseHugePages(MutableBytes memory);
 
+// If `memory` has never been touched, maps all its pages in one call instead of a fault for each.
+void Prefault(MutableBytes memory);
+
 // Aligned to a huge page. A forked child does not inherit it: a fork would otherwise move pages
 // from under a transfer by O_DIRECT or by a GPU, and make the parent copy each page that it writes.
 class Mapping {

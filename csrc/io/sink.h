@@ -19,6 +19,9 @@ class Sink {
   // Appends exactly `bytes`, at position(). Not concurrent with any other call.
   virtual void AppendExactly(Bytes bytes) = 0;
 
+  // Pushes what has been appended through any cache, so that its cost can be timed. Thread-safe.
+  virtual void Flush() {}
+
   // Called once, after the last append.
   virtual void Close() {}
 

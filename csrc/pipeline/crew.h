@@ -65,6 +65,18 @@ class Crew {
 // for storage or for a GPU while the others keep every core busy.
 class Cores {
  public:
+  // Gives up a core that is held, for a scope in which the worker waits.
+  class Away {
+   public:
+    explicit Away(Cores& held) : cores_(held) { cores_.unlock(); }
+    ~Away() { cores_.lock(); }
+    Away(const Away&) = delete;
+    Away& operator=(const Away&) = delete;
+
+   private:
+    Cores& cores_;
+  };
+
   explicit Cores(size_t count) : free_(count) {}
 
   void lock() {

@@ -23,11 +23,27 @@ bool Governor::ShouldCompress(bool floats) {
   if (total_written_ < cushion_ || codec.raw == 0) return true;
   const double ratio = codec.stored / codec.raw;
   const double sink_cpu = write_cpu_ / written_;
-  const double sink_time = write_busy_ / written_;
+  const double sink_time = write_busy_ / written_ + flush_time_;
   const double encoded =
       std::max((codec.cpu / codec.raw + ratio * sink_cpu) / cores_, ratio * sink_time);
   const double plain = std::max(sink_cpu / cores_, sink_time);
-  return encoded <= plain * kTolerance || ++codec.skipped % kProbeEvery == 0;
+  if (encoded <= plain * kTolerance) return true;
+  if (flush_ == Flush::kNotNeeded) flush_ = Flush::kWanted;
+  return flush_ != Flush::kDone || ++codec.skipped % kProbeEvery == 0;
+}
+
+bool Governor::TakeFlush() {
+  const std::scoped_lock lock(mutex_);
+  if (flush_ != Flush::kWanted) return false;
+  flush_ = Flush::kTaken;
+  flushed_bytes_ = static_cast<double>(total_written_);
+  return true;
+}
+
+void Governor::Flushed(double seconds) {
+  const std::scoped_lock lock(mutex_);
+  flush_ = Flush::kDone;
+  flush_time_ = seconds / flushed_bytes_;
 }
 
 void Governor::Encoded(bool floats, size_t raw_size, size_t stored_size, double cpu_seconds) {

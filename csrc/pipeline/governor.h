@@ -20,6 +20,12 @@ class Governor {
 
   bool ShouldCompress(bool floats);
 
+  // A disk's own cache can make it look fast until the final fsync. So before the governor first
+  // backs off, it has one caller flush the sink, and counts that time against every byte from then
+  // on.
+  bool TakeFlush();
+  void Flushed(double seconds);
+
   void Encoded(bool floats, size_t raw_size, size_t stored_size, double cpu_seconds);
   void WriteBegan(Clock::time_point now);
   void WriteEnded(Clock::time_point now, size_t size, double cpu_seconds);
@@ -44,6 +50,9 @@ class Governor {
   double write_cpu_ = 0;
   double write_busy_ = 0;  // Time during which at least one write was under way.
   size_t writers_ = 0;
+  enum class Flush : uint8_t { kNotNeeded, kWanted, kTaken, kDone } flush_ = Flush::kNotNeeded;
+  double flushed_bytes_ = 0;
+  double flush_time_ = 0;  // For each byte.
   Clock::time_point last_tick_;
 };
 

@@ -42,10 +42,12 @@ class Reader::Unpacker {
     const ChunkInfo info{row.raw_hash, row.stored_sum, row.stored_size, row.codec, row.flags};
     const bool on_host = part.device == kHost;
     if (on_host && part.address != 0 && part.size == row.raw_size && !overlaps) {
-      return coder_.Decode(info, stored, HostMemory(part.address, part.size));
+      const MutableBytes place = HostMemory(part.address, part.size);
+      Prefault(place);
+      return coder_.Decode(info, stored, place);
     }
     if (in_flight_ + row.raw_size > slot_.size()) {
-      const Away away(cores_);
+      const Cores::Away away(cores_);
       Drain();
     }
     const MutableBytes raw = slot_.subspan(in_flight_, row.raw_size);
@@ -67,12 +69,6 @@ class Reader::Unpacker {
   }
 
  private:
-  struct Away {
-    explicit Away(Cores& held) : cores(held) { cores.unlock(); }
-    ~Away() { cores.lock(); }
-    Cores& cores;
-  };
-
   MutableBytes slot_;
   size_t in_flight_ = 0;
   ChunkCoder coder_;
@@ -165,12 +161,21 @@ void Reader::MarkOverlaps() {
   }
 }
 
+Bytes Reader::Fetch(const Job& job, MutableBytes buffer) {
+  Source& source = *sources_[job.file];
+  if (const auto cached = source.ReadCached(job.offset, job.size, buffer)) return *cached;
+  const Cores::Away away(cores_);
+  return source.Read(job.offset, job.size, buffer);
+}
+
 void Reader::Work(size_t worker) {
   Unpacker unpacker(raw_[worker], lanes_, cores_);
+  // A worker keeps its core while it has no need to wait, so that its buffer stays in the CPU's
+  // cache.
+  std::unique_lock core(cores_);
   while (const auto number = crew_.Claim()) {
     const Job& job = jobs_[*number];
-    const Bytes stored = sources_[job.file]->Read(job.offset, job.size, stored_[worker]);
-    const std::scoped_lock core(cores_);
+    const Bytes stored = Fetch(job, stored_[worker]);
     uint64_t delivered = 0;
     for (size_t i = job.begin; i < job.end && !crew_.cancelled(); ++i) {
       const Piece& piece = pieces_[i];
@@ -187,6 +192,7 @@ void Reader::Work(size_t worker) {
     }
     crew_.Advance(delivered);
   }
+  core.unlock();
   unpacker.Drain();
 }
 

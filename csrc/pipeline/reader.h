@@ -71,6 +71,7 @@ class Reader {
   void Split(const FileReads& file);
   void Group(size_t file, size_t begin);
   void MarkOverlaps();
+  Bytes Fetch(const Job& job, MutableBytes buffer);
   void Work(size_t worker);
 
   const Budget budget_;

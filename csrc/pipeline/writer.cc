@@ -145,6 +145,11 @@ void Writer::Write(const Job& job, MutableBytes buffer, size_t size) {
   const uint64_t offset = sink_->Append(buffer, size);
   governor_.WriteEnded(Governor::Clock::now(), size, CpuSeconds() - began);
   for (size_t i = job.begin; i < job.end; ++i) rows_[i].offset += offset;
+  if (governor_.TakeFlush()) {
+    const auto start = Governor::Clock::now();
+    sink_->Flush();
+    governor_.Flushed(Seconds(Governor::Clock::now() - start).count());
+  }
 }
 
 }  // namespace ckptfast

@@ -68,7 +68,8 @@ class Reads:
         handles: list[Any] = [container.source for container, _, _ in batch]
         remote = handles[0].remote
         reader = _native.Reader(
-            resources.read_budget(remote), _REMOTE_GAP if remote else _LOCAL_GAP
+            resources.remote_budget() if remote else resources.budget(),
+            _REMOTE_GAP if remote else _LOCAL_GAP,
         )
         callbacks = [Callback(handle.read_into) for handle in handles]
         files = [

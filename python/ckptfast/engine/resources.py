@@ -42,17 +42,15 @@ def cores(background: bool = False) -> int:
     return max(1, share // 2 if background else share)
 
 
-def write_budget(background: bool = False) -> _native.Budget:
+def budget(background: bool = False) -> _native.Budget:
     """At most 170 MiB of buffers, unless CKPTFAST_THREADS asks for more than 32 threads."""
     count = cores(background)
-    return _native.Budget(count, count + (4 if count < 4 else 8), (4 if count <= 8 else 2) * _MIB)
+    return _native.Budget(count, count + 8, 2 * _MIB)
 
 
-def read_budget(remote: bool) -> _native.Budget:
-    count = cores()
-    if remote:
-        return _native.Budget(count, 16, 8 * _MIB)
-    return _native.Budget(count, count + (4 if count < 4 else 8), (4 if count <= 8 else 2) * _MIB)
+def remote_budget() -> _native.Budget:
+    """Requests are slow to start, so they are larger and more of them wait at once."""
+    return _native.Budget(cores(), 16, 8 * _MIB)
 
 
 def io_mode() -> _native.IoMode:

@@ -50,7 +50,7 @@ class ContainerWriter:
                     resources.write_mode(meter.total),
                     meter.total,
                     _native.Compression.__members__[options.compression],
-                    resources.write_budget(options.background),
+                    resources.budget(options.background),
                 )
         except BaseException:
             handle.abort()

@@ -22,7 +22,7 @@ def locate_url(url: str, timeout: float | None, options: Mapping[str, Any]) -> L
         raise StorageError(
             errno.EPROTONOSUPPORT,
             f"{without_credentials(url)} needs s3fs, which cannot be imported ({error}). "
-            "Install it with: pip install 'ckptfast[s3]'",
+            "Install ckptfast's s3 extra, or: pip install s3fs",
         ) from error
     from ckptfast.storage.s3.location import locate_s3
 

@@ -24,11 +24,16 @@ class Simulation {
       governor_.WriteBegan(now_);
       now_ += std::chrono::nanoseconds(static_cast<int64_t>(static_cast<double>(size) / sink));
       governor_.WriteEnded(now_, size, 0);
+      written_ += static_cast<double>(size);
+      if (governor_.TakeFlush()) governor_.Flushed(written_ / (flush_speed * 1e9));
     }
     return compressed;
   }
 
+  double flush_speed = 1000;
+
  private:
+  double written_ = 0;
   Governor governor_;
   Governor::Clock::time_point now_;
 };
@@ -40,6 +45,12 @@ TEST(BacksOffForASinkFasterThanTheCodec) { CHECK(Simulation(2).Run(500, 4, 26) <
 TEST(CompressesForTheSameSinkGivenEnoughCores) { CHECK(Simulation(16).Run(500, 4, 26) == 500); }
 
 TEST(IsNotFooledByACache) { CHECK(Simulation(1, 100 * kJob).Run(100, 4, 26) == 100); }
+
+TEST(IsNotFooledByADiskThatIsSlowOnlyToFlush) {
+  Simulation simulation(1);
+  simulation.flush_speed = 1;
+  CHECK(simulation.Run(500, 4, 26) == 500);
+}
 
 TEST(ResumesWhenTheSinkSlowsDown) {
   Simulation simulation(2);

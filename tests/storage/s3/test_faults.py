@@ -174,5 +174,5 @@ def test_a_url_with_credentials_or_no_bucket_is_refused_without_echo(url):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(StorageError, match=r"pip install 'ckptfast\[s3\]'"):
+    with pytest.raises(StorageError, match="s3 extra"):
         locate("s3://bucket/x")
