@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <utility>
 
 #include "io/descriptor.h"
 #include "io/file.h"
@@ -49,8 +50,8 @@ bool InMemory(int fd) {
 // and the final fsync has little left to do.
 class BufferedSink final : public SequentialSink {
  public:
-  BufferedSink(int fd, bool write_back)
-      : file_(Descriptor::Duplicate(fd)), write_back_(write_back) {}
+  BufferedSink(Descriptor file, bool write_back)
+      : file_(std::move(file)), write_back_(write_back) {}
 
   uint64_t Append(MutableBytes buffer, size_t size) override {
     const uint64_t offset = SequentialSink::Append(buffer, size);
@@ -66,7 +67,6 @@ class BufferedSink final : public SequentialSink {
 
   void Flush() override { FlushOrThrow(file_.get()); }
   void Close() override { file_.Close(); }
-  [[nodiscard]] uint64_t cushion() const override { return write_back_ ? 2 * kWindow : 0; }
 
  private:
   static constexpr uint64_t kStep = 4 << 20;
@@ -95,8 +95,8 @@ class BufferedSink final : public SequentialSink {
 // Writes whole blocks with O_DIRECT, from all threads at once.
 class DirectSink final : public Sink {
  public:
-  DirectSink(int fd, uint64_t expected_size)
-      : file_(Descriptor::Duplicate(fd)), expected_size_(expected_size) {}
+  DirectSink(Descriptor file, uint64_t expected_size)
+      : file_(std::move(file)), expected_size_(expected_size) {}
 
   uint64_t Append(MutableBytes buffer, size_t size) override {
     const MutableBytes padded = buffer.first(RoundUp(size, kBlockSize));
@@ -127,7 +127,6 @@ class DirectSink final : public Sink {
   }
 
   [[nodiscard]] uint64_t position() const override { return position_; }
-  [[nodiscard]] uint64_t cushion() const override { return 128 << 20; }
 
  private:
   static constexpr uint64_t kAllocationStep = 256 << 20;
@@ -155,13 +154,47 @@ class DirectSink final : public Sink {
   uint64_t allocated_ = 0;
 };
 
+// Chooses between the two at its first write. That asks the file system, which can hang, and so is
+// work for a worker.
+class FileSink final : public Sink {
+ public:
+  FileSink(int fd, IoMode mode, uint64_t expected_size)
+      : file_(Descriptor::Duplicate(fd)), mode_(mode), expected_size_(expected_size) {}
+
+  uint64_t Append(MutableBytes buffer, size_t size) override {
+    return Chosen().Append(buffer, size);
+  }
+  void AppendExactly(Bytes bytes) override { Chosen().AppendExactly(bytes); }
+  void Flush() override { Chosen().Flush(); }
+  void Close() override { Chosen().Close(); }
+  [[nodiscard]] uint64_t position() const override { return chosen_ ? chosen_->position() : 0; }
+  [[nodiscard]] uint64_t cushion() const override { return 128 << 20; }
+
+ private:
+  Sink& Chosen() {
+    std::call_once(once_, [this] {
+      const bool in_memory = InMemory(file_.get());
+      const bool direct = mode_ == IoMode::kDirect || (mode_ == IoMode::kAuto && !in_memory);
+      if (direct && SetDirect(file_.get(), true)) {
+        chosen_ = std::make_unique<DirectSink>(std::move(file_), expected_size_);
+      } else {
+        chosen_ = std::make_unique<BufferedSink>(std::move(file_), !in_memory);
+      }
+    });
+    return *chosen_;
+  }
+
+  Descriptor file_;
+  const IoMode mode_;
+  const uint64_t expected_size_;
+  std::once_flag once_;
+  std::unique_ptr<Sink> chosen_;
+};
+
 }  // namespace
 
 std::unique_ptr<Sink> OpenFileSink(int fd, IoMode mode, uint64_t expected_size) {
-  const bool in_memory = InMemory(fd);
-  const bool wanted = mode == IoMode::kDirect || (mode == IoMode::kAuto && !in_memory);
-  if (wanted && SetDirect(fd, true)) return std::make_unique<DirectSink>(fd, expected_size);
-  return std::make_unique<BufferedSink>(fd, !in_memory);
+  return std::make_unique<FileSink>(fd, mode, expected_size);
 }
 
 }  // namespace ckptfast

@@ -15,11 +15,12 @@ void Crew::RequireIdle() const {
   if (!threads_.empty() || cancelled_) throw std::logic_error("the transfer is busy or cancelled");
 }
 
-void Crew::Start(size_t jobs, size_t workers, const std::function<void(size_t)>& work) {
+void Crew::Start(size_t jobs, size_t workers, const std::function<void(size_t)>& work,
+                 const std::function<void()>& tidy) {
   RequireIdle();
   jobs_ = jobs;
   next_ = 0;
-  const auto run = [this, work](size_t worker) {
+  const auto run = [this, work, tidy](size_t worker) {
     std::exception_ptr failure;
     try {
       work(worker);
@@ -27,19 +28,25 @@ void Crew::Start(size_t jobs, size_t workers, const std::function<void(size_t)>&
       failure = std::current_exception();
       cancelled_ = true;
     }
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (!failure_) failure_ = std::move(failure);
+    if (--working_ == 0 && tidy) {
+      lock.unlock();
+      tidy();
+      lock.lock();
+    }
     --running_;
     changed_.notify_all();
   };
   const std::scoped_lock lock(mutex_);
-  for (size_t worker = 0; worker < std::min(jobs, workers); ++worker) {
+  for (size_t worker = 0; worker < std::clamp<size_t>(jobs, tidy ? 1 : 0, workers); ++worker) {
     try {
       threads_.emplace_back(run, worker);
     } catch (const std::system_error&) {
       if (threads_.empty()) throw;
       break;  // Under a limit on threads, fewer will do.
     }
+    ++working_;
     ++running_;
   }
 }

@@ -26,8 +26,10 @@ class Crew {
   Crew(const Crew&) = delete;
   Crew& operator=(const Crew&) = delete;
 
-  // Calls work(i) on thread i, for as many threads as there are jobs, up to `workers`.
-  void Start(size_t jobs, size_t workers, const std::function<void(size_t)>& work);
+  // Calls work(i) on thread i, for as many threads as there are jobs, up to `workers`. The last
+  // of them then calls `tidy`, whatever happened; it must not throw.
+  void Start(size_t jobs, size_t workers, const std::function<void(size_t)>& work,
+             const std::function<void()>& tidy = nullptr);
 
   // The next job, in order. Nothing once they are all taken, or after a failure or Cancel.
   std::optional<size_t> Claim();
@@ -57,7 +59,8 @@ class Crew {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  size_t running_ = 0;
+  size_t working_ = 0;
+  size_t running_ = 0;  // Includes one that is tidying.
   std::exception_ptr failure_;
 };
 

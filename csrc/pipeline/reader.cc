@@ -98,7 +98,10 @@ void Reader::Submit(std::vector<FileReads> files, const CallerStreams& callers) 
   MarkOverlaps();
   if (!callers.empty()) raw_.slab().Pin(callers.begin()->first);
   lanes_.Follow(callers);
-  crew_.Start(jobs_.size(), budget_.workers, [this](size_t worker) { Work(worker); });
+  // A worker closes the files, since on a dead mount even that can hang.
+  crew_.Start(
+      jobs_.size(), budget_.workers, [this](size_t worker) { Work(worker); },
+      [this] { sources_.clear(); });
 }
 
 void Reader::Split(const FileReads& file) {

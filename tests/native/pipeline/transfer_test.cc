@@ -103,6 +103,26 @@ TEST(AStuckSinkHoldsUpNeitherWaitingNorCancelling) {
   CHECK(writes <= kBudget.workers);
 }
 
+TEST(ASourceThatHangsAsItClosesHoldsUpNobody) {
+  struct SlowToClose final : Source {
+    std::shared_future<void> release;
+    ~SlowToClose() override { release.wait(); }
+    Bytes Read(uint64_t /*offset*/, size_t /*size*/, MutableBytes /*buffer*/) override {
+      return {};
+    }
+  };
+  std::promise<void> release;
+  auto source = std::make_unique<SlowToClose>();
+  source->release = release.get_future();
+  std::vector<FileReads> files;
+  files.push_back({std::move(source), {}, {}});
+  Reader reader(kBudget, 0);
+  reader.Submit(std::move(files), {});
+  const bool ended = reader.crew().Stop(Seconds(0.05));
+  release.set_value();
+  CHECK(!ended && reader.crew().Stop(Seconds(60)));
+}
+
 TEST(ASnapshotCopiesEachRegionToItsPlaceAndNoFurther) {
   const Buffer large = Weights(20 * kChunkSize + 3, 1);
   const Buffer small = Weights(5, 2);
