@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export CKPTFAST_SOURCES_DIR ?= $(CURDIR)/.deps
 
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 BUILD := $(PIP) --no-build-isolation --config-settings=build-dir=build/dev --editable .
 NATIVE := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f)
 CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.h')
@@ -38,7 +38,7 @@ lint: $(VENV)/.tests
 	find csrc -name '*.cc' | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/dev
 
 # The C++ tests under AddressSanitizer with UndefinedBehaviorSanitizer, and under ThreadSanitizer.
-sanitize: $(VENV)/.tools
+sanitize: $(VENV)/.headers
 	set -e; for checks in address,undefined thread; do \
 	  folder=build/$${checks%,*}; \
 	  cmake -S . -B $$folder -G Ninja -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DCKPTFAST_PYTHON=OFF \
@@ -66,7 +66,12 @@ $(VENV)/.package: $(VENV)/.base $(NATIVE)
 	$(BUILD)
 	touch $@
 
-$(VENV)/.tools: $(VENV)/.base requirements-dev.txt
+# cuda.h, which the test-only driver is compiled against.
+$(VENV)/.headers: $(VENV)/.base
+	$(PIP) nvidia-cuda-runtime
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.headers requirements-dev.txt
 	$(PIP) -r requirements-dev.txt
 	touch $@
 
