@@ -284,3 +284,12 @@ def test_tensors_on_several_devices_share_one_checkpoint(save, path):
     state = [torch.randn(SIZE, device=f"cuda:{n}") for n in range(torch.cuda.device_count())]
     save(state, path)
     assert_same(ckptfast.load(path), state)
+
+
+def test_a_torch_save_file_loads_and_restores_onto_the_gpu(path):
+    state = {"w": torch.randn(SIZE, device="cuda"), "t": torch.randn(30, 40, device="cuda").t()}
+    torch.save(state, path)
+    assert_same(ckptfast.load(path), state)
+    targets = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
+    ckptfast.restore(targets, path)
+    assert_same(targets, state)
