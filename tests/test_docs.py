@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from ckptfast.tree import registry
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -26,13 +28,16 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     module = types.ModuleType(f"sample_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
+    for table in "_by_target", "_by_name", "_by_qualified_name":
+        monkeypatch.setattr(registry, table, getattr(registry, table).copy())
     for code in samples(page):
         exec(compile(code, page, "exec"), vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists(), name
         if anchor:

@@ -63,7 +63,7 @@ def test_a_load_that_races_a_replacement_starts_again(s3):
 
 
 def test_a_flipped_bit_is_named(s3):
-    ckptfast.save(layers(0, 2), s3.url("x"), storage_options=s3.options)
+    ckptfast.save(layers(0, 1), s3.url("x"), storage_options=s3.options)
     damaged = bytearray(s3.get("x"))
     damaged[5000] ^= 1
     s3.put("x", bytes(damaged))
