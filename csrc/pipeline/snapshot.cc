@@ -1,5 +1,9 @@
 #include "pipeline/snapshot.h"
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -8,6 +12,25 @@ namespace ckptfast {
 namespace {
 
 constexpr size_t kJobSize = 8 << 20;
+
+// The arena is read again only much later. Stores that bypass the cache spare reading it in first,
+// and leave the cache to the training step.
+void CopyPastCache(Bytes from, MutableBytes to) {
+  size_t done = 0;
+#if defined(__SSE2__)
+  constexpr size_t kLine = 64;
+  if (from.size() >= kBlockSize && reinterpret_cast<uintptr_t>(to.data()) % kLine == 0) {
+    const auto* source = reinterpret_cast<const __m128i*>(from.data());
+    auto* target = reinterpret_cast<__m128i*>(to.data());
+    done = RoundDown(from.size(), kLine);
+    for (size_t i = 0; i < done / sizeof(__m128i); i += 4) {
+      for (size_t j = i; j < i + 4; ++j) _mm_stream_si128(target + j, _mm_loadu_si128(source + j));
+    }
+    _mm_sfence();
+  }
+#endif
+  std::memcpy(to.data() + done, from.data() + done, from.size() - done);
+}
 
 }  // namespace
 
@@ -57,7 +80,7 @@ void Snapshot::Work() {
     }
     for (size_t i = job_ends_[*job - 1]; i < job_ends_[*job]; ++i) {
       const auto& [from, to] = host_copies_[i];
-      std::memcpy(to.data(), HostMemory(from.address, to.size()).data(), to.size());
+      CopyPastCache(HostMemory(from.address, to.size()), to);
       crew_.Advance(to.size());
     }
   }

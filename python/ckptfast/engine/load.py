@@ -16,6 +16,7 @@ from ckptfast.engine.progress import Progress, check_timeout, metered
 from ckptfast.engine.reading import torch_dtype
 from ckptfast.format.nodes import PER_RANK, RANKED, Node
 from ckptfast.format.schema import IS_PARAMETER, REQUIRES_GRAD, MalformedError, TensorEntry
+from ckptfast.garbage import uncollected
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree.build import build
 from ckptfast.tree.refusal import warn
@@ -55,11 +56,14 @@ def load(
     timeout = check_timeout(timeout)
 
     def use(checkpoint: Checkpoint) -> Any:
-        tree = checkpoint.tree if select is None else prune(checkpoint.tree, select)
-        by_rank = _values_by_rank(checkpoint, tree)
-        nodes = [tree, *(node for values in by_rank.values() for node in values.values())]
-        tensors = _allocate(checkpoint, nodes, map_location)
-        requests = [Request(id_, tensor) for id_, tensor in tensors.items() if not tensor.is_meta]
+        with uncollected():
+            tree = checkpoint.tree if select is None else prune(checkpoint.tree, select)
+            by_rank = _values_by_rank(checkpoint, tree)
+            nodes = [tree, *(node for values in by_rank.values() for node in values.values())]
+            tensors = _allocate(checkpoint, nodes, map_location)
+            requests = [
+                Request(id_, tensor) for id_, tensor in tensors.items() if not tensor.is_meta
+            ]
         total = sum(request.into.nbytes for request in requests)
         with metered(progress, "Loading", total, timeout) as meter:
             if problems := checkpoint.read(requests, meter):

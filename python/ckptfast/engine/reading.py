@@ -18,6 +18,7 @@ from ckptfast.engine.progress import Meter
 from ckptfast.engine.transfer import HOST
 from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError
 from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, TensorEntry
+from ckptfast.garbage import uncollected
 from ckptfast.records import Problem, key_name
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
@@ -38,19 +39,20 @@ def read_requests(
 ) -> dict[int, Problem]:
     filler = _Filler(meter)
     entries = checkpoint.tensors
-    for tag, (tensor, into, offsets) in enumerate(requests):
-        entry = entries[tensor]
-        dtype = torch_dtype(entry, checkpoint.name)
-        if offsets is None and into.shape != entry.shape:
-            raise ValueError(f"{key_name(entry.path)!r} does not have the shape {into.shape}")
-        if not into.numel():
-            continue
-        box = None if offsets is None else (offsets, tuple(into.shape))
-        try:
-            for extent in checkpoint.extents(tensor, box):
-                filler.add(tag, extent, dtype, into, offsets)
-        except CorruptCheckpointError as error:
-            filler.problems.setdefault(tag, problem_of(error, checkpoint.name))
+    with uncollected():
+        for tag, (tensor, into, offsets) in enumerate(requests):
+            entry = entries[tensor]
+            dtype = torch_dtype(entry, checkpoint.name)
+            if offsets is None and into.shape != entry.shape:
+                raise ValueError(f"{key_name(entry.path)!r} does not have the shape {into.shape}")
+            if not into.numel():
+                continue
+            box = None if offsets is None else (offsets, tuple(into.shape))
+            try:
+                for extent in checkpoint.extents(tensor, box):
+                    filler.add(tag, extent, dtype, into, offsets)
+            except CorruptCheckpointError as error:
+                filler.problems.setdefault(tag, problem_of(error, checkpoint.name))
     filler.flush()
     return {
         tag: dataclasses.replace(problem, key=entries[requests[tag].tensor].path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import gc
 import json
 import math
 import types
@@ -18,6 +17,7 @@ from torch import nn
 from ckptfast.format import limits, nodes
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import REQUIRES_GRAD, Kind, MalformedError, TensorEntry
+from ckptfast.garbage import uncollected
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.records import KeyPath
 from ckptfast.tree import atoms, configs, leaves, optimizers, pickles, tags, walk
@@ -43,15 +43,9 @@ class Flat(NamedTuple):
 def flatten(obj: Any, *, allow_pickle: bool = False) -> Flat:
     """Raises ``UnsupportedTypeError``, with the key path, for whatever would not load again."""
     flattener = _Flattener(allow_pickle)
-    # Nodes hold no cycles, yet making them sets off full collections that take longer than this.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with uncollected():
         tree = flattener.node(obj, (), "other")
         flattener.finish(tree)
-    finally:
-        if collecting:
-            gc.enable()
     index = flattener.index
     return Flat(tree, index.entries, index.tensors, index.per_rank)
 
