@@ -9,8 +9,10 @@ import threading
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import ckptfast
+from ckptfast import latch
 from ckptfast.engine import background, inflight, snapshot
 from ckptfast.engine.background import start_save
 from ckptfast.engine.job import SaveOptions
@@ -150,7 +152,8 @@ def test_a_parameter_may_be_cast_as_soon_as_the_call_returns(path, monkeypatch):
 
 def with_handler_at(point, handler, call):
     """Run ``handler`` at one of the points where Python runs signal handlers. False past them."""
-    files, points = (background.__file__, inflight.__file__), itertools.count()
+    files = [module.__file__ for module in (background, inflight, latch, snapshot)]
+    points = itertools.count()
 
     def profile(frame, event, _):
         ours = frame.f_code.co_filename in files
@@ -184,6 +187,65 @@ def test_a_signal_at_any_point_of_a_background_save_blocks_no_later_save(handler
     thread.start()
     thread.join(60)
     assert reached > [10]
+
+
+def test_a_signal_handler_may_save_at_any_point_of_a_fence(monkeypatch):
+    interrupted, close = threading.Semaphore(0), snapshot.Snapshot._close_transfers
+
+    def close_late(self):
+        if self._deferred is not None:
+            interrupted.acquire()
+        close(self)
+
+    def handle():
+        interrupted.release()
+        ckptfast.save(0, io.BytesIO())
+
+    def sweep():
+        for point in itertools.count():
+            file = io.BytesIO()
+            pending = start_save(torch.ones(9), file, SaveOptions(), overlap=lambda part: True)
+            if not (handled := with_handler_at(point, handle, pending._fence)):
+                interrupted.release()
+            pending.result()
+            assert_same(ckptfast.load(io.BytesIO(file.getvalue())), torch.ones(9))
+            if not handled:
+                return reached.append(point)
+
+    monkeypatch.setattr(snapshot.Snapshot, "_close_transfers", close_late)
+    reached, thread = [], threading.Thread(target=sweep, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert reached > [3]
+
+
+@pytest.mark.parametrize("action", ["start another", "wait for"])
+def test_a_progress_function_cannot_wait_for_its_own_save(path, action):
+    pause = Pause()
+
+    def progress(done, total):
+        pause(done, total)
+        pending.result() if action == "wait for" else ckptfast.save_async(1, io.BytesIO())
+
+    pending = ckptfast.save_async(torch.ones(3), path, progress=progress)
+    pause.resume.set()
+    with pytest.raises(RuntimeError, match=f"progress function .* cannot {action}"):
+        pending.result(timeout=60)
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("overlap", [None, lambda part: True])
+def test_a_dropped_tensor_is_freed_before_the_write_ends(path, overlap):
+    pause, state = Pause(), {"gathered": torch.ones(1000)}
+    storage = StorageWeakRef(state["gathered"].untyped_storage())
+    pending = start_save(state, locate(path), SaveOptions(progress=pause), overlap=overlap)
+    state.clear()
+    assert pause.reached.wait(60)
+    freed = storage.expired()
+    pause.resume.set()
+    pending.result()
+    assert freed
+    assert_same(ckptfast.load(path), {"gathered": torch.ones(1000)})
 
 
 def test_a_deferred_tensor_that_changes_before_the_fence_fails_the_save(path, monkeypatch):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import IO, TYPE_CHECKING, Any
 
 from ckptfast.distributed.channel import failing_together
-from ckptfast.engine.inflight import Task, run_in_background, wait_for_saves
+from ckptfast.engine.inflight import Task, refuse_in_task, run_in_background, wait_for_saves
 from ckptfast.engine.job import Compression, Job, Part, Replicas, SaveOptions
 from ckptfast.engine.progress import Progress
 from ckptfast.engine.save import Target, find_target, prepare, wait_for_turn
@@ -109,6 +109,7 @@ def start_save(
     Parts for which ``overlap`` is true are copied while the caller goes on, and must not change
     until ``PendingSave._fence()`` has returned. ``after`` runs once the commit is durable.
     """
+    refuse_in_task("start another")
     with _turn:
         wait_for_turn(group)
         began = time.perf_counter()
@@ -162,6 +163,7 @@ def _write(job: Job, snapshot: Snapshot) -> SaveResult:
         except BaseException as error:
             job.abandon(error)
             raise
+        job.parts.clear()  # Tensors that the caller has dropped need not outlast the write.
         return job.run(parts)
     finally:
         snapshot.release()

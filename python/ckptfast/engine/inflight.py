@@ -7,13 +7,12 @@ import logging
 import os
 import queue
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
 
 from ckptfast import _native
-from ckptfast.deadline import SIGNAL_SECONDS, bounded
+from ckptfast.latch import Latch
 from ckptfast.storage.base import Location
 
 _log = logging.getLogger("ckptfast")
@@ -31,12 +30,14 @@ class Task:
         self.error: BaseException | None = None
         self.accepted = False
         """Whether the call will be made, even if ``start`` has raised."""
-        self.ended = False
         self.process = os.getpid()
         self._call: Callable[[], object] | None = call
         self._go: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._busy = threading.Lock()
-        self._busy.acquire()
+        self._end = Latch()
+
+    @property
+    def ended(self) -> bool:
+        return self._end.is_set
 
     def start(self) -> None:
         try:
@@ -65,24 +66,21 @@ class Task:
         finally:
             _this_thread.in_task = False
             self._call = None
-            self.ended = True
+            self._end.set()
             _running.remove(self)
-            self._busy.release()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the task ended within ``timeout``."""
         if self._go.empty():
             self._go.put(None)  # This may be a signal handler that has interrupted ``start``.
-        expiry = time.monotonic() + bounded(timeout)
-        while not self.ended and (left := expiry - time.monotonic()) > 0:
-            if self._busy.acquire(timeout=min(left, SIGNAL_SECONDS)):
-                self._busy.release()
-        return self.ended
+        return self._end.wait(timeout)
 
     def collect(self, timeout: float | None = None) -> None:
         """Wait for the task and raise its failure, which then counts as reported."""
         if self.process != os.getpid() and not self.ended:
             raise RuntimeError("This save belongs to the parent process; only it can wait for it.")
+        if not self.ended:
+            refuse_in_task("wait for a background save")
         if not self.wait(timeout):
             raise TimeoutError(f"The save is still running after {timeout:g} s.")
         if self.error is not None:
@@ -110,6 +108,14 @@ _this_thread = threading.local()
 def run_in_background(call: Callable[[], None]) -> None:
     """Queue a call behind the save in flight. Its failure is reported as a save's would be."""
     Task(call, None).start()
+
+
+def refuse_in_task(action: str) -> None:
+    if getattr(_this_thread, "in_task", False):
+        raise RuntimeError(
+            f"The progress function of a background save cannot {action}: each would wait for the "
+            "other. Do that from the thread that called save_async."
+        )
 
 
 def wait_for_saves(reading: Location | None = None) -> None:

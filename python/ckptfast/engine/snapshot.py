@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,6 +16,7 @@ from ckptfast.engine.job import Part
 from ckptfast.engine.progress import Meter
 from ckptfast.engine.transfer import HOST, REGION, Transfer, log_pin_refused, translated
 from ckptfast.errors import CheckpointError
+from ckptfast.latch import Latch
 
 _ALIGNMENT = 64
 
@@ -79,8 +79,8 @@ class Snapshot:
         self._deferred: Transfer[_native.Snapshot] | None = None
         self._deferred_devices: set[int] = set()
         self._versions: list[tuple[torch.Tensor, int]] = []
-        self._queued = threading.Event()
-        self._lock = threading.Lock()
+        self._queued = Latch()
+        self._fencing = False
         self._reusable = False
 
     def begin(self, defer: Callable[[Part], bool] | None) -> None:
@@ -143,11 +143,13 @@ class Snapshot:
     def fence(self) -> None:
         """After it, changes to the deferred parts no longer reach the snapshot either."""
         self._queued.wait()
-        with self._lock:
-            transfer, self._deferred = self._deferred, None
-            if transfer is not None:
+        try:
+            self._fencing = True
+            if (transfer := self._deferred) is not None:
                 streams = current_streams(self._deferred_devices)
                 transfer.start(lambda: transfer.native.fence(streams))
+        finally:
+            self._fencing = False
 
     def finish(self) -> list[Part]:
         """Wait for the copies, and return the parts as they lie in the arena."""
@@ -162,17 +164,19 @@ class Snapshot:
         for transfer in self._transfers:
             transfer.run(transfer.native.settle, self._meter)
         self._close_transfers()
-        self._reusable = True
+        self._reusable, self._versions = True, []
         return [
             Part(self._view(index), 0, part.stop - part.start, part.kind, part.store)
             for index, part in enumerate(self._parts)
         ]
 
     def _close_transfers(self) -> None:
-        with self._lock:
-            self._deferred = None
+        """It cannot wait for a fence, which a signal handler that saves may have interrupted."""
+        deferred, self._deferred = self._deferred, None
         while self._transfers:
-            self._transfers.pop().close()
+            transfer = self._transfers.pop()
+            if transfer is not deferred or not self._fencing:
+                transfer.close()  # Otherwise it closes itself, once the fence lets go of it.
 
     def release(self) -> None:
         """Give the arena back, unless a copy into it may still be running."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from ckptfast.engine.job import Compression, Part, Replicas, SaveOptions
 from ckptfast.engine.restore import restore
 from ckptfast.engine.save import save_to
 from ckptfast.format.names import step_name
+from ckptfast.latch import Latch
 from ckptfast.records import SaveResult
 from ckptfast.storage import locate
 from ckptfast.training.arguments import plain_metrics, whole_number
@@ -390,7 +390,7 @@ class Checkpointer:
     def _listing(self) -> Listing:
         if self._pending is not None:
             # Wait without collecting a failure: one rank alone may be asking.
-            finished = threading.Event()
+            finished = Latch()
             run_in_background(finished.set)
             finished.wait()
         listing = read_listing(self._folder, self._damaged)
