@@ -30,7 +30,8 @@ from benchmarks.measure import Figures, Result, interleave, timed
 from benchmarks.memory import PeakMemory
 from benchmarks.tables import print_table, with_spread
 from benchmarks.targets import Target
-from benchmarks.tensors import State, blank_like, check_identical
+from benchmarks.tensors import blank_like, check_identical
+from benchmarks.training import State
 from tests.support import s3
 
 BUCKET = "benchmark"

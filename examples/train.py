@@ -8,6 +8,7 @@ It needs no download: the model learns to sort short lists of digits.
 import argparse
 import hashlib
 import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -20,7 +21,7 @@ DIGITS, LENGTH, WIDTH = 10, 8, 48
 
 
 class Sorter(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(DIGITS, WIDTH)
         self.position = nn.Parameter(torch.randn(LENGTH, WIDTH))
@@ -29,16 +30,17 @@ class Sorter(nn.Module):
         )
         self.head = nn.Linear(WIDTH, DIGITS)
 
-    def forward(self, digits):
-        return self.head(self.blocks(self.embed(digits) + self.position))
+    def forward(self, digits: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.head(self.blocks(self.embed(digits) + self.position))
+        return logits
 
 
-def make_data(count, seed):
+def make_data(count: int, seed: int) -> TensorDataset:
     digits = torch.randint(DIGITS, (count, LENGTH), generator=torch.Generator().manual_seed(seed))
     return TensorDataset(digits, digits.sort().values)
 
 
-def shuffled_batches(size, batch_size, first_step):
+def shuffled_batches(size: int, batch_size: int, first_step: int) -> Iterator[list[int]]:
     """Lists of indices. They depend on the step alone, so a run can start mid-epoch."""
     first_epoch, skip = divmod(first_step, size // batch_size)
     for epoch in itertools.count(first_epoch):
@@ -47,11 +49,11 @@ def shuffled_batches(size, batch_size, first_step):
         skip = 0
 
 
-def loss_of(model, digits, answers):
+def loss_of(model: nn.Module, digits: torch.Tensor, answers: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(model(digits).flatten(0, 1), answers.flatten())
 
 
-def fingerprint(*modules):
+def fingerprint(*modules: nn.Module) -> str:
     digest = hashlib.sha256()
     for module in modules:
         for tensor in module.state_dict().values():
@@ -59,7 +61,7 @@ def fingerprint(*modules):
     return digest.hexdigest()[:16]
 
 
-def main(argv=None):
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", help="where the checkpoints go: a folder or a URL")
     parser.add_argument("--steps", type=int, default=1000)

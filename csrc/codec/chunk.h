@@ -68,8 +68,9 @@ class ChunkCoder {
   // garbage; otherwise they begin `out` and are fewer than raw.size().
   ChunkInfo Encode(Bytes raw, Element element, Effort effort, MutableBytes out);
 
-  // Checks the stored checksum, decodes into exactly `raw`, and checks the raw hash. Touches nothing
-  // outside the two spans, whatever they hold. Under the raw codec they may be the same memory.
+  // Checks the stored checksum, decodes into exactly `raw`, and checks the raw hash. Touches
+  // nothing outside the two spans, whatever they hold. Under the raw codec they may be the same
+  // memory.
   DecodeStatus Decode(const ChunkInfo& info, Bytes stored, MutableBytes raw);
 
  private:
