@@ -11,6 +11,7 @@ from ckptfast import Checkpointer, CheckpointWarning
 from ckptfast.format import container
 from ckptfast.format.names import shard_name
 from ckptfast.training import checkpointer
+from tests.support.command import run
 from tests.support.training import (
     assert_same,
     cut_off,
@@ -183,6 +184,20 @@ def test_a_checkpoint_of_a_later_release_is_no_reason_to_fall_back(folder):
         ckpt.save(3, marked(3))
     with pytest.raises(ckptfast.UnsupportedFormatError, match="too new"):
         Checkpointer(folder).resume(marked(0))
+
+
+def test_a_torch_save_file_is_no_reason_to_fall_back_and_resumes_once_converted(
+    folder, tmp_path_factory
+):
+    inside, outside = folder / "step-00000099.ckpt", tmp_path_factory.mktemp("out") / "old.pt"
+    torch.save({"w": torch.ones(3)}, inside)
+    state = {"w": torch.zeros(3)}
+    with pytest.raises(ckptfast.UnsupportedFormatError, match=r"00099\.ckpt is a torch file"):
+        Checkpointer(folder).resume(state)
+    inside.rename(outside)
+    run("convert", outside, inside)
+    assert Checkpointer(folder).resume(state) == 99
+    assert state["w"].eq(1).all()
 
 
 def test_an_uncommitted_collective_save_is_no_checkpoint_and_the_next_writer_sweeps_it(tmp_path):

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 
-from ckptfast.errors import CheckpointError, CheckpointNotFoundError
+from ckptfast import deadline
+from ckptfast.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UnsupportedFormatError,
+)
 from ckptfast.format.container import Container
 from ckptfast.format.names import ROOT_NAME, parse_step_name
 from ckptfast.format.schema import Summary
-from ckptfast.storage.base import Location, ReplacedError
+from ckptfast.format.sniff import identify
+from ckptfast.storage.base import Location, ReadHandle, ReplacedError
 
 _LISTINGS = 20
 
@@ -36,8 +46,24 @@ def read_summary(location: Location) -> tuple[Summary, int]:
 
 def _read_summary(file: Location) -> tuple[Summary, int]:
     with closing(file.open()) as handle:
-        summary = Container(handle).summary
+        try:
+            summary = Container(handle).summary
+        except CorruptCheckpointError:
+            _refuse_foreign(handle)
+            raise
         return summary, handle.size + summary.shard_bytes
+
+
+def _refuse_foreign(handle: ReadHandle) -> None:
+    """Another tool's checkpoint is not damaged, so a resume must not pass over it."""
+    kind = "ckptfast"
+    with suppress(CorruptCheckpointError, UnsupportedFormatError):
+        kind = identify(handle)
+    if kind != "ckptfast":
+        raise UnsupportedFormatError(
+            f"{handle.name} is a {kind} file, but is named like a checkpoint of a ckptfast run. "
+            "Move it elsewhere; `ckptfast convert` can then write it back under this name."
+        ) from None
 
 
 def list_run(folder: Location) -> list[RunEntry]:
@@ -66,16 +92,31 @@ def _read_entries(folder: Location) -> list[RunEntry]:
     absent: set[str] = set()
     for _ in range(_LISTINGS):
         steps = {n: step for n in folder.children() if (step := parse_step_name(n)) is not None}
-        for name in sorted(steps.keys() - known.keys()):
-            try:
-                known[name] = RunEntry(
-                    folder / name, steps[name], *read_summary(folder / name), None
-                )
-            except CheckpointNotFoundError:
-                continue  # Pruned just now, or not committed yet.
-            except CheckpointError as error:
-                known[name] = RunEntry(folder / name, steps[name], None, 0, error)
+        unread = {name: steps[name] for name in sorted(steps.keys() - known.keys())}
+        known.update((entry.location.name, entry) for entry in _read_each(folder, unread) if entry)
         earlier, absent = absent, steps.keys() - known.keys()
         if absent <= earlier:
             break
     return [known[name] for name in steps if name in known]
+
+
+def _read_each(folder: Location, steps: Mapping[str, int]) -> Iterator[RunEntry | None]:
+    reads = (partial(_read_entry, folder / name, step) for name, step in steps.items())
+    if folder.parallel_reads == 1:
+        yield from (read() for read in reads)
+        return
+    running: deque[deadline.Task[RunEntry | None]] = deque()
+    for read in reads:
+        if len(running) == folder.parallel_reads:
+            yield running.popleft().result(None)  # The storage keeps the timeout.
+        running.append(deadline.start(read))
+    yield from (task.result(None) for task in running)
+
+
+def _read_entry(location: Location, step: int) -> RunEntry | None:
+    try:
+        return RunEntry(location, step, *read_summary(location), None)
+    except CheckpointNotFoundError:
+        return None  # Pruned just now, or not committed yet.
+    except CheckpointError as error:
+        return RunEntry(location, step, None, 0, error)

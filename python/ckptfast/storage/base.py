@@ -77,6 +77,9 @@ class WriteHandle(ABC):
 class Location(ABC):
     """A path on some storage. ``str()`` gives it without credentials."""
 
+    parallel_reads = 1
+    """How many small files are worth reading at once, to hide the storage's latency."""
+
     @abstractmethod
     def __str__(self) -> str: ...
 

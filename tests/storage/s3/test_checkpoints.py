@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import threading
 
 import pytest
 import torch
@@ -12,6 +13,10 @@ from click.testing import CliRunner
 
 import ckptfast
 from ckptfast.cli import main
+from ckptfast.engine.job import SaveOptions
+from ckptfast.engine.save import save_to
+from ckptfast.format.names import step_name
+from ckptfast.storage import locate
 from tests.support.parallel import make_state, train, whole
 from tests.support.ranks import shared_ranks
 from tests.support.s3 import ENVIRONMENT, KEY, SECRET
@@ -125,6 +130,17 @@ def train_and_checkpoint(url, options):
         resharded = make_state("tp", seed=1)
         ckptfast.restore(resharded, url, group=dist.group.WORLD, storage_options=options)
     return whole(state["model"]), whole(resharded["model"])
+
+
+def test_the_checkpoints_of_a_run_are_listed_concurrently(s3):
+    steps = [5, 1, 4, 2]
+    for sequence, step in enumerate(steps):
+        target = locate(s3.url(f"run/{step_name(step)}"), storage_options=s3.options)
+        save_to(step, target, SaveOptions(step=step, sequence=sequence))
+    together = threading.Barrier(len(steps), timeout=20)
+    s3.proxy.inject(lambda _: together.wait(), lambda r: r.key.endswith(".ckpt"), times=len(steps))
+    assert ckptfast.Checkpointer(s3.url("run"), storage_options=s3.options).steps() == steps
+    assert not together.broken
 
 
 def test_ranks_checkpoint_together_and_reshard(s3):
