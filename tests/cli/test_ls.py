@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+import ckptfast
 from tests.support.command import make_run, run
 
 
@@ -28,6 +29,16 @@ def test_best_goes_by_the_options_or_else_by_a_held_out_metric(options, best, tm
     names = "loss", "val_acc", "x"
     values = {1: (3.0, 0.1, 9.0), 2: (2.0, 0.9, 1.0), 3: (1.0, 0.5, 2.0)}
     make_run(tmp_path, {step: dict(zip(names, row, strict=True)) for step, row in values.items()})
+    assert run("ls", tmp_path, "--json", *options.split()).json["best"] == best
+
+
+@pytest.mark.parametrize(
+    ("options", "best"), [("", 2), ("--metric x", 2), ("--mode min", 1), ("--metric loss", 3)]
+)
+def test_best_is_the_checkpointers_unless_the_options_say_otherwise(options, best, tmp_path):
+    with ckptfast.Checkpointer(tmp_path, metric="x", mode="max") as ckpt:
+        for step, x in (1, 1.0), (2, 9.0), (3, 5.0):
+            ckpt.save(step, {}, metrics={"x": x, "loss": 1 / step})
     assert run("ls", tmp_path, "--json", *options.split()).json["best"] == best
 
 

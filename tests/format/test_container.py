@@ -51,6 +51,7 @@ MALFORMED = {
     "version zero": {"version": 0},
     "summary lacks a field": {"summary": lambda s: s.pop("world_size")},
     "time out of range": {"summary": lambda s: s.update(created=1e300)},
+    "unknown mode": {"summary": lambda s: s.update(ranking=["loss", "mean"])},
     "section missing": {"summary": lambda s: s["sections"].pop("chunks")},
     "section over the limit": {"summary": lambda s: s["sections"]["tree"].update(size=1 << 40)},
     "section of another size": {"summary": lambda s: s["sections"]["tree"].update(size=3)},

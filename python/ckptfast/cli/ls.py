@@ -29,7 +29,7 @@ _HELD_OUT = re.compile(r"val|dev|test")
 
 @click.command(short_help="List the checkpoints of a run, and mark the latest and the best.")
 @click.argument("run")
-@click.option("--metric", help="What 'best' goes by. By default, a metric with a well-known name.")
+@click.option("--metric", help="What 'best' goes by. By default, what the run itself ranks by.")
 @click.option(
     "--mode", type=click.Choice(["min", "max"]), help="Whether lower or higher is better."
 )
@@ -51,7 +51,11 @@ def ls(session: Session, run: str, metric: str | None, mode: Mode | None) -> int
         if (summary := entry.summary) is not None
     ]
     names = list(dict.fromkeys(name for commit in commits for name in commit.metrics))
-    metric, mode = _ranking(names, metric, mode)
+    recorded = next((e.summary.ranking for e in reversed(entries) if e.summary is not None), None)
+    if recorded is not None and metric in (None, recorded.metric):
+        metric, mode = recorded.metric, mode or recorded.mode
+    else:
+        metric, mode = _ranking(names, metric, mode)
     ranked = Retention(metric=metric, mode=mode or "min").ranked(commits)
     marks = {
         "latest": commits[-1].step if commits else None,
@@ -82,7 +86,7 @@ def _check_folder(folder: Location) -> None:
 def _ranking(
     names: list[str], metric: str | None, mode: Mode | None
 ) -> tuple[str | None, Mode | None]:
-    """A run does not record how it ranks, so go by the options, and then by the names."""
+    """Where the run does not say how to rank, go by the options, and then by the names."""
 
     def usual(name: str) -> Mode | None:
         if _LOWER_IS_BETTER.search(name.lower()):

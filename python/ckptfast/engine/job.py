@@ -15,7 +15,7 @@ import torch
 from ckptfast.engine.progress import Progress, check_timeout
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format import limits
-from ckptfast.format.schema import Kind, Summary
+from ckptfast.format.schema import Kind, Ranking, Summary
 from ckptfast.records import SaveResult
 from ckptfast.version import __version__
 
@@ -50,6 +50,7 @@ class SaveOptions:
     step: int | None = None
     sequence: int | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    ranking: Ranking | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (
@@ -81,6 +82,7 @@ class SaveOptions:
             step=self.step,
             sequence=self.sequence,
             metrics=dict(self.metrics),
+            ranking=self.ranking,
         )
 
 

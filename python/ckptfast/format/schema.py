@@ -116,6 +116,22 @@ def shape_fits(shape: list[Any] | tuple[Any, ...], dtype: str) -> bool:
     return nbytes <= limits.TENSOR_BYTES
 
 
+class Ranking(NamedTuple):
+    """How a run tells its best checkpoint."""
+
+    metric: str
+    mode: Literal["min", "max"]
+
+
+def _parse_ranking(value: Any) -> Ranking | None:
+    match value:
+        case None:
+            return None
+        case [str(), "min" | "max"]:
+            return Ranking(*value)
+    raise MalformedError("the ranking in the summary is malformed")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Summary:
     """The part of a manifest that is always read. A root's sizes cover all of its shards."""
@@ -132,6 +148,7 @@ class Summary:
     sequence: int | None = None
     """The position of this save among the commits of its run."""
     metrics: Mapping[str, float] = field(default_factory=dict)
+    ranking: Ranking | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
@@ -156,5 +173,6 @@ class Summary:
                 and all(type(value) is str for value in writer.values())
                 and all(type(value) in (int, float) for value in metrics.values())
             ):
+                fields = {**fields, "ranking": _parse_ranking(fields.get("ranking"))}
                 return cls(**{item.name: fields[item.name] for item in dataclasses.fields(cls)})
         raise MalformedError("a field of the summary is missing or malformed")

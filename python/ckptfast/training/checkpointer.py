@@ -16,6 +16,7 @@ from ckptfast.engine.job import Compression, Part, Replicas, SaveOptions
 from ckptfast.engine.restore import restore
 from ckptfast.engine.save import save_to
 from ckptfast.format.names import step_name
+from ckptfast.format.schema import Ranking
 from ckptfast.latch import Latch
 from ckptfast.records import SaveResult
 from ckptfast.storage import locate
@@ -86,7 +87,11 @@ class Checkpointer:
         if group is not None and not distributed:
             raise ValueError("group= makes a Checkpointer collective: leave out distributed=False")
         self._options = SaveOptions(
-            compression=compression, replicas=replicas, allow_pickle=allow_pickle, timeout=timeout
+            compression=compression,
+            replicas=replicas,
+            allow_pickle=allow_pickle,
+            timeout=timeout,
+            ranking=None if metric is None else Ranking(metric, mode),
         )
         self._retention = Retention(
             keep_last=keep_last,
