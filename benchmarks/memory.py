@@ -1,12 +1,15 @@
-"""Peak extra memory of a stretch of code."""
+"""The memory of this process: its peak over a stretch of code, and giving some back."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
+import mmap
 import os
 import subprocess
 import sys
+
+import torch
 
 # A thread could not sample while the code under test holds the GIL. Where the kernel tells them
 # apart, mapped files are left out: they are page cache, which every buffered reader fills too.
@@ -49,3 +52,11 @@ class PeakMemory:
 
     def __exit__(self, *_: object) -> None:
         self.extra = int(self._sampler.communicate(b"\n")[0])
+
+
+def discard_pages(tensor: torch.Tensor) -> None:
+    """Returns the whole pages inside a contiguous CPU tensor to the system. Its values are lost."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -17,6 +17,7 @@ import torch
 import ckptfast
 from benchmarks.files import make_durable
 from benchmarks.settings import CORES
+from benchmarks.memory import discard_pages
 from benchmarks.tensors import copy_into
 from benchmarks.training import State
 
@@ -123,6 +124,17 @@ def _tensorizer_restore(targets: State, path: Path) -> None:
     device = next(iter(targets.values())).device
     with TensorDeserializer(str(path), device=device, num_readers=IO_THREADS) as loaded:
         copy_into(targets, loaded)
+        _leaked.extend(tensor for tensor in loaded.values() if tensor.is_cpu)
+
+
+# tensorizer 2.12 never frees the CPU tensors that it loads, so a long run would exhaust the memory.
+_leaked: list[torch.Tensor] = []
+
+
+def free_leaked() -> None:
+    """Call it after a restore has been timed, so that no peer pays for it."""
+    while _leaked:
+        discard_pages(_leaked.pop())
 
 
 def _torchsnapshot_save(state: State, path: Path) -> None:

@@ -12,7 +12,7 @@ import torch
 from benchmarks import files, workloads
 from benchmarks.measure import Figures, interleave, timed
 from benchmarks.memory import PeakMemory
-from benchmarks.peers import PEERS, Peer
+from benchmarks.peers import PEERS, Peer, free_leaked
 from benchmarks.settings import Outcome, Settings
 from benchmarks.tensors import blank_like, check_identical, wait_for_device
 from benchmarks.training import State
@@ -82,6 +82,7 @@ class _Trial:
             target.fill_(1)
         _set_cache(path, cache)
         _, seconds, extra = self._measure(lambda: peer.restore(targets, path))
+        free_leaked()
         check_identical(targets, self.state)
         return seconds, extra
 
