@@ -31,8 +31,12 @@ void WriteOrThrow(int fd, Bytes bytes, uint64_t offset) {
   if (const int error = WriteAll(fd, bytes, offset)) ThrowErrno("write", error);
 }
 
+// Storage that cannot sync is no error here: the commit warns of it.
 void FlushOrThrow(int fd) {
-  if (::fdatasync(fd) != 0) ThrowErrno("sync");
+  while (::fdatasync(fd) != 0) {
+    if (errno == EINVAL || errno == ENOSYS || errno == ENOTSUP) return;
+    if (errno != EINTR) ThrowErrno("sync");
+  }
 }
 
 bool SetDirect(int fd, bool on) {

@@ -56,6 +56,12 @@ TEST(AReadPastTheEndIsShort) {
   }
 }
 
+TEST(StorageThatCannotSyncCanBeFlushed) {
+  const Descriptor null(::open("/dev/null", O_WRONLY | O_CLOEXEC));
+  CHECK(::fdatasync(null.get()) != 0 && errno == EINVAL);
+  OpenFileSink(null.get(), IoMode::kAuto, 0)->Flush();
+}
+
 TEST(AFullDiskGivesItsErrno) {
   const Descriptor full(::open("/dev/full", O_WRONLY | O_CLOEXEC));
   const Mapping buffer(kBlockSize);
