@@ -9,8 +9,9 @@ from contextlib import contextmanager
 def uncollected() -> Iterator[None]:
     """Those objects hold no cycles, yet they set off full collections that outlast the loops."""
     collecting = gc.isenabled()
-    gc.disable()
     try:
+        if collecting:  # Or it might undo the work of another thread that is just leaving.
+            gc.disable()
         yield
     finally:
         if collecting:
