@@ -200,6 +200,18 @@ def test_a_torch_save_file_is_no_reason_to_fall_back_and_resumes_once_converted(
     assert state["w"].eq(1).all()
 
 
+def test_an_older_torch_save_file_is_left_alone(tmp_path):
+    old = tmp_path / "step-00000001.ckpt"
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(10, {"n": 10})
+    torch.save({"n": 1}, old)
+    with Checkpointer(tmp_path, keep_last=1) as ckpt:
+        assert ckpt.resume({"n": 0}) == 10
+        ckpt.save(20, {"n": 20})
+    assert ckpt.steps() == [20]
+    assert torch.load(old) == {"n": 1}
+
+
 def test_an_uncommitted_collective_save_is_no_checkpoint_and_the_next_writer_sweeps_it(tmp_path):
     path_of(tmp_path, 5).mkdir()
     (path_of(tmp_path, 5) / shard_name(bytes(16), 0)).write_bytes(b"half a shard")

@@ -24,6 +24,10 @@ from ckptfast.storage.base import Location, ReadHandle, ReplacedError
 _LISTINGS = 20
 
 
+class ForeignStepError(UnsupportedFormatError):
+    """A ``torch.save`` or safetensors file has the name of a step."""
+
+
 @dataclass(frozen=True)
 class RunEntry:
     """``summary`` is ``None`` if it could not be read, and then ``error`` says why."""
@@ -60,7 +64,7 @@ def _refuse_foreign(handle: ReadHandle) -> None:
     with suppress(CorruptCheckpointError, UnsupportedFormatError):
         kind = identify(handle)
     if kind != "ckptfast":
-        raise UnsupportedFormatError(
+        raise ForeignStepError(
             f"{handle.name} is a {kind} file, but is named like a checkpoint of a ckptfast run. "
             "Move it elsewhere; `ckptfast convert` can then write it back under this name."
         ) from None

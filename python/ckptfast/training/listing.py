@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ckptfast.engine.runs import list_run
+from ckptfast.engine.runs import ForeignStepError, list_run
 from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError
 from ckptfast.storage.base import Location
 from ckptfast.training.retention import Commit, newest_first
@@ -35,19 +35,25 @@ def read_listing(folder: Location, damaged: Collection[Commit] = ()) -> Listing:
         )
     commits = []
     causes = {}
+    foreign = None  # It matters only if no checkpoint follows it.
     highest = unknown = 0
     for entry in list_run(folder):
         if (summary := entry.summary) is not None:
             commit = Commit(entry.step, summary.sequence, summary.finite, summary.metrics)
             highest = max(highest, summary.sequence or 0)
             commits.append(commit)
+            foreign = foreign if commit in damaged else None
             if commit in damaged:
                 causes[entry.step] = f"{entry.location} could not be restored."
         elif isinstance(entry.error, CorruptCheckpointError):
             causes[entry.step] = str(entry.error)
             unknown += 1
+        elif isinstance(entry.error, ForeignStepError):
+            foreign = entry.error
         elif entry.error is not None:
             raise entry.error
+    if foreign is not None:
+        raise foreign
     return Listing(
         [commit for commit in commits if commit not in damaged],
         # A damaged checkpoint still shows which others a rollback undid.
