@@ -16,8 +16,8 @@ import torch
 
 import ckptfast
 from benchmarks.files import make_durable
-from benchmarks.settings import CORES
 from benchmarks.memory import discard_pages
+from benchmarks.settings import CORES
 from benchmarks.tensors import copy_into
 from benchmarks.training import State
 

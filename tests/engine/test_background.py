@@ -219,6 +219,27 @@ def test_a_signal_handler_may_save_at_any_point_of_a_fence(monkeypatch):
     assert reached > [3]
 
 
+def test_the_end_of_one_fence_does_not_close_the_copy_under_another(path, monkeypatch):
+    other_fence_ended, close = threading.Event(), snapshot.Snapshot._close_transfers
+    streams, calls = snapshot.current_streams, itertools.count()
+
+    def overtaken(devices):
+        if next(calls) == 0:
+            pending._fence()
+            other_fence_ended.set()
+            pending.result()
+        return streams(devices)
+
+    monkeypatch.setattr(
+        snapshot.Snapshot, "_close_transfers", lambda s: other_fence_ended.wait(60) and close(s)
+    )
+    pending = start_save(torch.ones(9), locate(path), SaveOptions(), overlap=lambda part: True)
+    monkeypatch.setattr(snapshot, "current_streams", overtaken)
+    pending._fence()
+    assert other_fence_ended.is_set()
+    assert_same(ckptfast.load(path), torch.ones(9))
+
+
 @pytest.mark.parametrize("action", ["start another", "wait for"])
 def test_a_progress_function_cannot_wait_for_its_own_save(path, action):
     pause = Pause()

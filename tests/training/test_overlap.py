@@ -64,6 +64,26 @@ def test_an_optimizer_that_is_not_in_the_state_waits_too(tmp_path, state, gate, 
     assert_same(values(state), expected)
 
 
+def test_a_save_that_a_signal_handler_starts_during_a_fence_is_fenced(tmp_path, state, monkeypatch):
+    fence, fenced = Snapshot.fence, []
+
+    def interrupted(snapshot):
+        fence(snapshot)
+        fenced.append(snapshot)
+        if len(fenced) == 1:
+            ckpt.save(1, state)
+
+    monkeypatch.setattr(Snapshot, "fence", interrupted)
+    state["model"](torch.randn(6, 4)).sum().backward()
+    expected = values(state)
+    with Checkpointer(tmp_path, overlap=True) as ckpt:
+        ckpt.save(0, state)
+        state["optim"].step()
+        assert len(set(fenced)) == 2
+        assert ckpt.resume(state) == 1
+    assert_same(values(state), expected)
+
+
 def test_weights_that_change_without_a_step_are_copied_at_once(tmp_path, state, gate):
     frozen = torch.nn.Linear(2, 2).requires_grad_(False)
     table = torch.nn.Embedding(2, 2, max_norm=0.01)

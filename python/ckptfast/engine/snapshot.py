@@ -80,7 +80,7 @@ class Snapshot:
         self._deferred_devices: set[int] = set()
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._queued = Latch()
-        self._fencing = False
+        self._fences: set[object] = set()  # One for each call of ``fence`` under way.
         self._reusable = False
 
     def begin(self, defer: Callable[[Part], bool] | None) -> None:
@@ -143,13 +143,14 @@ class Snapshot:
     def fence(self) -> None:
         """After it, changes to the deferred parts no longer reach the snapshot either."""
         self._queued.wait()
+        call = object()
         try:
-            self._fencing = True
+            self._fences.add(call)
             if (transfer := self._deferred) is not None:
                 streams = current_streams(self._deferred_devices)
                 transfer.start(lambda: transfer.native.fence(streams))
         finally:
-            self._fencing = False
+            self._fences.discard(call)
 
     def finish(self) -> list[Part]:
         """Wait for the copies, and return the parts as they lie in the arena."""
@@ -175,8 +176,8 @@ class Snapshot:
         deferred, self._deferred = self._deferred, None
         while self._transfers:
             transfer = self._transfers.pop()
-            if transfer is not deferred or not self._fencing:
-                transfer.close()  # Otherwise it closes itself, once the fence lets go of it.
+            if transfer is not deferred or not self._fences:
+                transfer.close()  # Otherwise it closes itself, once the fences let go of it.
 
     def release(self) -> None:
         """Give the arena back, unless a copy into it may still be running."""

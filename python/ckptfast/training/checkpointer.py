@@ -352,6 +352,8 @@ class Checkpointer:
         finally:
             if pending.done():
                 self._pending = None
+                if self._fence is not None:
+                    self._fence.pending = None
         self._report(result)
 
     def _report(self, result: SaveResult) -> None:

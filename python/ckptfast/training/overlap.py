@@ -26,9 +26,11 @@ class StepFence:
         self.remove = register_optimizer_step_pre_hook(hook).remove
 
     def _before_step(self, *_: Any) -> None:
-        if (pending := self.pending) is not None:
-            pending._fence()
-            self.pending = None
+        """It leaves ``pending`` set, for the optimizers of other threads and streams."""
+        fenced = None
+        while (pending := self.pending) is not None and pending is not fenced:
+            pending._fence()  # A signal handler may start the next save meanwhile.
+            fenced = pending
 
 
 def deferrable(state: Any) -> Callable[[Part], bool] | None:
