@@ -10,7 +10,15 @@ from pathlib import Path
 
 from benchmarks.reliability.interposer import REPOSITORY
 
-_TEST_TOOLS = ("pytest", "pytest-timeout", "hypothesis", "omegaconf", "safetensors", "xxhash")
+_TEST_TOOLS = (
+    "pytest",
+    "pytest-timeout",
+    "hypothesis",
+    "omegaconf",
+    "psutil",
+    "safetensors",
+    "xxhash",
+)
 _EXCHANGE = "tests.support.exchange"
 
 SUITES = ("format", "tree", "engine", "training", "distributed")

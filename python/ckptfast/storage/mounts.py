@@ -23,7 +23,7 @@ class Mount:
     """A lock taken here is seen by every host that can see the file."""
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=16)
 def mount_of(folder: str, device: int) -> Mount:
     """The mount of a resolved ``folder``. ``device`` is its ``st_dev``: a remount changes it."""
     try:
