@@ -79,6 +79,7 @@ def run(parent: Path, saves: int, ranks: int = 0) -> tuple[Census, Census]:
 def _census(folder: Path, keys: Callable[[], int]) -> Census:
     """The least of a few looks, since threads and connections take a moment to end."""
     gc.collect()
+    sys._clear_type_cache()  # It keeps up to 4,096 names alive, and is slow to fill.
     looks = []
     for _ in range(10):
         time.sleep(0.05)
