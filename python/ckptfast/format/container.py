@@ -50,6 +50,7 @@ HEADER_SIZE = _HEADER.size + 16
 FOOTER_SIZE = _LOCATOR.size + 16 + len(END_MAGIC)
 _TAIL_SIZE = 64 << 10  # Read with the footer: it often holds the whole manifest.
 _PAGES_PER_READ = 64
+_LONGEST_PADDING = 4095
 _BASE_SIZE = 40  # Of a row of the section "bases".
 
 
@@ -363,6 +364,19 @@ class Container:
             self.table[first * per_page :][: len(rows)] = rows
             self._pages.update(range(first, last + 1))
         return self.table[start:stop]
+
+    def own_chunks(self) -> ChunkTable:
+        """The rows of the chunks that lie in this file, by offset. They must all but fill it."""
+        rows = self.chunks() if "chunks" in self._sections else np.zeros(0, CHUNK)
+        own = np.flatnonzero(rows["file"] == 0)
+        rows = rows.take(own[np.argsort(rows["offset"][own])])
+        offsets = rows["offset"].astype(np.int64)
+        gaps = np.append(offsets, self.data_end) - np.append(
+            HEADER_SIZE, offsets + rows["stored_size"]
+        )
+        if gaps.min() < 0 or gaps.max() > _LONGEST_PADDING:
+            raise damaged(self.name, "its chunks overlap, or leave part of it unaccounted for")
+        return rows
 
     def check_sizes(self, row: int, sizes: npt.NDArray[np.int64]) -> None:
         """Read the rows from ``row`` on, and check that they hold these many bytes in turn."""

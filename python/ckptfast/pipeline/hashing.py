@@ -1,14 +1,15 @@
-"""The raw hashes of live memory, by the writer's own pipeline with nothing behind it."""
+"""Hashes of what is in memory: live tensors, by a writer with no file, and stored chunks."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import numpy as np
+import xxhash
 
 from ckptfast.format.bases import Hashes, Records
 from ckptfast.format.container import Role
-from ckptfast.format.schema import chunk_count
+from ckptfast.format.schema import ChunkTable, chunk_count
 from ckptfast.pipeline.transfer import PRIOR, REGION
 from ckptfast.pipeline.writer import ContainerWriter, Part
 from ckptfast.progress import Meter
@@ -52,3 +53,14 @@ def hash_targets(pieces: Records, name: str, meter: Meter, owners: object) -> Ha
             "raw_hash"
         ]
     return hashes
+
+
+def first_damaged(stored: memoryview, offset: int, rows: ChunkTable) -> int | None:
+    """The first row whose chunk fails its checksum. ``stored`` is their file from ``offset`` on."""
+    fields = (rows[name].tolist() for name in ("offset", "stored_size", "codec", "stored_sum"))
+    for number, (start, size, codec, expected) in enumerate(zip(*fields, strict=True)):
+        hasher = xxhash.xxh3_64() if codec else xxhash.xxh3_128()
+        hasher.update(stored[start - offset : start - offset + size])
+        if hasher.intdigest() % (1 << 64) != expected:
+            return number
+    return None

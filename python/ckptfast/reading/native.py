@@ -24,7 +24,6 @@ from ckptfast.reading.checkpoint import Checkpoint, Extent, Request
 from ckptfast.records import KeyPath, Problem
 from ckptfast.storage.base import ReadHandle
 
-_LONGEST_PADDING = 4095
 _ROWS_AT_ONCE = 1 << 16
 
 
@@ -122,14 +121,10 @@ def _check_chunks(file: Container, reads: Reads, meter: Meter) -> dict[int, Prob
 
 def _check_padding(file: Container) -> None:
     """Chunks must not overlap, and what lies between them must be short and zero."""
-    rows = file.chunks()
-    rows = rows[rows["file"] == 0]
-    order = np.argsort(rows["offset"])
-    offsets = rows["offset"][order].astype(np.int64)
-    begins = np.concatenate([[HEADER_SIZE], offsets + rows["stored_size"][order]])
+    rows = file.own_chunks()
+    offsets = rows["offset"].astype(np.int64)
+    begins = np.concatenate([[HEADER_SIZE], offsets + rows["stored_size"]])
     lengths = np.concatenate([offsets, [file.data_end]]) - begins
-    if lengths.min() < 0 or lengths.max() > _LONGEST_PADDING:
-        raise damaged(file.name, "its chunks overlap, or leave part of it unaccounted for")
     for begin, length in zip(
         begins[lengths > 0].tolist(), lengths[lengths > 0].tolist(), strict=True
     ):
