@@ -305,7 +305,8 @@ def _follow(trial: Trial, port: int, proxy: s3.Proxy) -> Iterator[Target]:
             check_identical(followed, live)
             written = results[-1].written_bytes
             figures = {"fetched": proxy.bytes_down / written, "delta": written}
-            return {"s": seconds, "requests": len(proxy.requests), **figures}
+            figures["requests"] = len(proxy.requests)
+            return {"s": seconds, "poll": timed(reader.update), **figures}
 
         ours()
         peers = {
@@ -321,6 +322,8 @@ def _follow(trial: Trial, port: int, proxy: s3.Proxy) -> Iterator[Target]:
     fetched, delta, requests = map(times["ckptfast"].median, ("fetched", "delta", "requests"))
     detail = f"a delta of {_mb(delta)}; {requests:g} requests" if delta else ""
     yield Target("Its bytes fetched over the delta", detail, fetched, 1.2, at_most=True)
+    poll = times["ckptfast"].median("poll")
+    yield Target("Its look at a run with nothing new", "", poll and 1e3 * poll, None, " ms")
 
 
 def _copies(state: State, nbytes: float) -> int:

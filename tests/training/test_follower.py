@@ -95,6 +95,21 @@ def test_a_target_that_was_changed_meanwhile_is_not_patched(tmp_path):
         assert_equal(targets, state)
 
 
+def test_targets_are_hashed_where_they_now_are_and_after_their_hooks_have_run(tmp_path):
+    served = torch.nn.ParameterDict(fresh(5))
+    follower = Follower(tmp_path, served)
+    with trainer(tmp_path) as (state, advance):
+        for step in range(3):
+            advance(step)
+            if step == 1:
+                served["w"].untyped_storage().resize_(0)
+                served["w"].data = fresh(7)["w"]
+            if step == 2:
+                served.register_state_dict_pre_hook(lambda *_: nudge(served["frozen"].data, 0))
+            follower.update()
+            assert_equal({key: served[key].data for key in state}, state)
+
+
 @pytest.mark.parametrize("form", ["cast", "strided", "part"])
 def test_targets_of_another_form_are_followed_too(tmp_path, form):
     def view(tensor):

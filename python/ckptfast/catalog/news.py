@@ -7,8 +7,10 @@ another, as after a rollback, says so by rewriting one small file.
 from __future__ import annotations
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ckptfast.catalog.entries import find_entry
@@ -18,6 +20,7 @@ from ckptfast.format.names import (
     ROOT_NAME,
     STEP_PREFIX,
     parse_step_name,
+    save_id_before_rank,
     step_name,
     step_of,
 )
@@ -31,11 +34,24 @@ def note_rewind(run: Location) -> None:
     (run / REWOUND_NAME).publish(secrets.token_bytes(_TOKEN_BYTES))
 
 
+@dataclass(frozen=True)
+class Sighting:
+    """A committed step."""
+
+    location: Location
+    """A path that opens it."""
+    version: object
+    """It changes if the step is saved again."""
+    is_file: bool = False
+    """Whether the path is known to be a file."""
+    save_ids: list[bytes] = field(default_factory=list, compare=False)
+    """Those of the shards that the listing showed in its folder."""
+
+
 class Glance(NamedTuple):
     """If two from one step are equal, nothing was committed between them."""
 
-    steps: dict[int, tuple[Location, object]]
-    """For each committed step: a path that opens it, and what changes if it is saved again."""
+    steps: dict[int, Sighting]
     rewound: bytes
 
 
@@ -46,29 +62,33 @@ def glance(run: Location, since: int | None) -> Glance:
     return Glance(*in_parallel(lambda call: call(), looks, width=run.parallel_reads))
 
 
-def _stamped(run: Location, first: str) -> dict[int, tuple[Location, object]]:
-    found: dict[int, tuple[Location, object]] = {}
+def _stamped(run: Location, first: str) -> dict[int, Sighting]:
+    found: dict[int, Sighting] = {}
+    save_ids: dict[int, list[bytes]] = defaultdict(list)
     for path, stamp in run.stamps(STEP_PREFIX, first[:-1]).items():
         name, slash, inside = path.partition("/")
-        # A store that cannot list roots gives just the folder.
-        if (step := parse_step_name(name)) is not None and inside in ("", ROOT_NAME):
-            if slash and not inside:
-                found |= _look_into(run, step)
-            else:
-                found[step] = run / name / inside if inside else run / name, stamp
+        if (step := parse_step_name(name)) is None:
+            continue
+        if slash and not inside:  # A store that cannot list roots gives just the folder.
+            found |= _look_into(run, step)
+        elif inside in ("", ROOT_NAME):
+            file = run / name / inside if inside else run / name
+            found[step] = Sighting(file, stamp, True, save_ids[step])
+        elif (save_id := save_id_before_rank(inside)) is not None:
+            save_ids[step].append(save_id)
     return found
 
 
-def _opened(run: Location, first: str) -> dict[int, tuple[Location, object]]:
+def _opened(run: Location, first: str) -> dict[int, Sighting]:
     steps = {step_of(name) for name in run.children_like(STEP_PREFIX) if name >= first}
     return {k: v for step in steps if step is not None for k, v in _look_into(run, step).items()}
 
 
-def _look_into(run: Location, step: int) -> dict[int, tuple[Location, object]]:
+def _look_into(run: Location, step: int) -> dict[int, Sighting]:
     entry = find_entry(run, step)
     if entry is None or (entry.summary is None and entry.error is None):
         return {}
-    return {step: (entry.location, entry.summary and entry.summary.created)}
+    return {step: Sighting(entry.location, entry.summary and entry.summary.created)}
 
 
 def _rewound(run: Location) -> bytes:

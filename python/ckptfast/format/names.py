@@ -17,6 +17,12 @@ def parse_shard_name(name: str) -> tuple[bytes, int] | None:
     return (bytes.fromhex(match[1]), int(match[2])) if match else None
 
 
+def save_id_before_rank(start: str) -> bytes | None:
+    """The save of the shards whose names begin so, if ``start`` is all but their ranks."""
+    parsed = parse_shard_name(f"{start}00000.shard")
+    return parsed[0] if parsed else None
+
+
 def step_name(step: int) -> str:
     return f"step-{step:08}.ckpt"
 

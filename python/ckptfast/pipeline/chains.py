@@ -62,7 +62,9 @@ def fetch(bases: Bases, rows: ChunkTable, delivery: Delivery) -> Fetched:
         targets, recipes = np.zeros(len(inside), TARGET), np.zeros(len(inside), RECIPE)
         targets["address"], targets["size"] = patches["offset"][inside], sizes[inside]
         targets["row"], targets["device"], recipes["as_stored"] = range(len(inside)), HOST, True
-        files.append(FileReads(bases.file(number), rows[inside], targets, inside.tolist(), recipes))
+        stored = rows[inside]
+        stored["raw_size"] = stored["stored_size"]  # Nothing is decoded, so many share one read.
+        files.append(FileReads(bases.file(number), stored, targets, inside.tolist(), recipes))
     quietly = Delivery({}, delivery.meter.aside(), [memory], delivery.past_cache)
     return Fetched(patches, memory, quietly.run(files))
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptfast.errors import CheckpointError, CorruptCheckpointError, corrupt
+from ckptfast.format.boxes import Box
 from ckptfast.format.container import Container, damaged, parsing
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Summary, TensorEntry
@@ -27,6 +28,10 @@ class Request(NamedTuple):
     into: torch.Tensor
     offsets: tuple[int, ...] | None = None
     """Where the box begins; its shape is that of ``into``. ``None`` for the whole tensor."""
+
+    @property
+    def box(self) -> Box | None:
+        return None if self.offsets is None else (self.offsets, tuple(self.into.shape))
 
 
 class Extent(NamedTuple):

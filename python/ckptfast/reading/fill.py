@@ -47,16 +47,16 @@ def read_requests(
     filler = _Filler(reads, meter)
     entries = checkpoint.tensors
     with uncollected():
-        for tag, (tensor, into, offsets) in enumerate(requests):
+        for tag, request in enumerate(requests):
+            tensor, into, offsets = request
             entry = entries[tensor]
             dtype = torch_dtype(entry, checkpoint.name)
             if offsets is None and into.shape != entry.shape:
                 raise ValueError(f"{key_name(entry.path)!r} does not have the shape {into.shape}")
             if not into.numel():
                 continue
-            box = None if offsets is None else (offsets, tuple(into.shape))
             try:
-                for extent in extents(tensor, box):
+                for extent in extents(tensor, request.box):
                     filler.add(tag, extent, dtype, into, offsets)
             except CorruptCheckpointError as error:
                 filler.problems.setdefault(tag, problem_of(error))

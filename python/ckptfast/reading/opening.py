@@ -79,7 +79,7 @@ def open_checkpoint(
     if fileobj.is_file_object(given):
         if step is not None:
             raise ValueError("step= chooses from the folder of a run, so it needs that path.")
-        return _open_file(fileobj.reader(given, timeout), None)
+        return open_file(fileobj.reader(given, timeout), None)
     location = locate(given, timeout=timeout, storage_options=storage_options)
     wait_for_saves(reading=location)
     if step is None:
@@ -106,9 +106,9 @@ def _open_location(location: Location, allow_pickle: bool) -> Checkpoint:
     if kind is None:
         raise _not_found(f"There is no checkpoint at {location}.", _near_misses(location))
     if kind == "file":
-        return _open_file(location.open(), location)
+        return open_file(location.open(), location)
     if (location / ROOT_NAME).kind() == "file":
-        return _open_file((location / ROOT_NAME).open(), location / ROOT_NAME)
+        return open_file((location / ROOT_NAME).open(), location / ROOT_NAME)
     if (run := read_run(location)).entries:
         return _open_entry(run.entries[-1], run.doubts(run.entries[-1]), allow_pickle)
 
@@ -127,7 +127,8 @@ def _open_location(location: Location, allow_pickle: bool) -> Checkpoint:
     )
 
 
-def _open_file(handle: ReadHandle, location: Location | None) -> Checkpoint:
+def open_file(handle: ReadHandle, location: Location | None) -> Checkpoint:
+    """The checkpoint that a file is, or belongs to. It takes over ``handle``."""
     try:
         kind = identify(handle)
         if kind != "ckptfast":

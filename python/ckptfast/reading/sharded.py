@@ -27,7 +27,7 @@ from ckptfast.reading.handles import OPEN_AT_ONCE, OpenFiles
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.records import Problem
 from ckptfast.storage.base import Location, ReadHandle, ReplacedError
-from ckptfast.waiting import in_parallel
+from ckptfast.waiting import Errand, in_parallel
 
 T = TypeVar("T")
 
@@ -54,6 +54,8 @@ class ShardedCheckpoint(NativeCheckpoint):
         self.name, self.identity = str(folder), root.save_id.hex()
         self._folder = folder
         self._files = OpenFiles()
+        self.ahead: dict[str, Errand[ReadHandle]] = {}
+        """By name, shards that were asked for before the root had come."""
         self._shards: dict[int, ShardIndex | CorruptCheckpointError] = {}
         with root.parsing():
             self._index = RootIndex(root)
@@ -136,7 +138,8 @@ class ShardedCheckpoint(NativeCheckpoint):
         """The items, with their shards opened several at a time where requests are slow."""
         items, remote = iter(items), cast(ReadHandle, self.container.source).remote
         while remote and (batch := list(itertools.islice(items, OPEN_AT_ONCE // 2))):
-            in_parallel(self._try_shard, list(set(map(rank_of, batch)) - self._shards.keys()))
+            if closed := [rank for rank in set(map(rank_of, batch)) if rank not in self._shards]:
+                in_parallel(self._try_shard, closed)
             yield from batch
         yield from items
 
@@ -154,11 +157,16 @@ class ShardedCheckpoint(NativeCheckpoint):
             raise shard.with_traceback(None)  # Each raise would lengthen the old one.
         return shard
 
+    def open_shards(self) -> dict[int, Container]:
+        """By rank, those that have been needed so far."""
+        return {r: s.container for r, s in self._shards.items() if isinstance(s, ShardIndex)}
+
     def _open_shard(self, rank: int) -> ShardIndex:
         with self.container.parsing():
             size, digest = self._index.shard(rank)
         reopen = functools.partial(_open_file, self._folder, self.container.save_id, rank)
-        shard = Container(self._files.add(reopen(), reopen))
+        early = self.ahead.pop(shard_name(self.container.save_id, rank), None)
+        shard = Container(self._files.add(_result(early) or reopen(), reopen))
         if (shard.role, shard.source.size, shard.digest) != (Role.SHARD, size, digest):
             whose = "another rank" if shard.save_id == self.container.save_id else "another save"
             raise damaged(
@@ -204,8 +212,15 @@ class ShardedCheckpoint(NativeCheckpoint):
                 yield shard.container
 
     def close(self) -> None:
+        self.ahead.clear()
         self._files.close()
         super().close()
+
+
+def _result(early: Errand[ReadHandle] | None) -> ReadHandle | None:
+    with suppress(CheckpointNotFoundError):  # Opening it again finds out why.
+        return early.result(None) if early else None
+    return None
 
 
 def _open_file(folder: Location, save_id: bytes, rank: int) -> ReadHandle:

@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptfast.errors import problem_of
-from ckptfast.format.bases import Bases, Hashes, Records
+from ckptfast.errors import CorruptCheckpointError, problem_of
+from ckptfast.format.bases import Bases, Hashes, Records, is_incremental
+from ckptfast.format.boxes import Box
 from ckptfast.format.container import Container, digest
+from ckptfast.format.names import shard_name
 from ckptfast.format.schema import ChunkTable, chunk_count
 from ckptfast.pipeline import chains, resources
 from ckptfast.pipeline.hashing import hash_parts, hash_targets
 from ckptfast.pipeline.reader import Damage, Delivery
 from ckptfast.pipeline.reads import Reads
+from ckptfast.pipeline.transfer import TARGET
 from ckptfast.pipeline.writer import Part
 from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request, damage_error
 from ckptfast.reading.fill import read_requests
+from ckptfast.reading.handles import OPEN_AT_ONCE
 from ckptfast.reading.native import NativeCheckpoint
+from ckptfast.reading.opening import open_file
+from ckptfast.reading.sharded import ShardedCheckpoint
 from ckptfast.records import Problem
+from ckptfast.storage.base import Location
+from ckptfast.waiting import start
+
+_MOST_AHEAD = 256 << 20
+"""The bytes of shards that may be fetched before it is known that they are needed."""
 
 
 class _Wanted(NamedTuple):
@@ -42,9 +55,11 @@ class _ChangedReads(Reads):
         """By tag, the raw hashes of the chunks that it is filled from."""
         self.indirect: set[int] = set()
         """The tags of targets that do not hold each of those whole, and as it is stored."""
+        self.compared = [np.zeros(0, TARGET)]
+        """The pieces of targets that were compared by hash."""
         self._patch_in_place = patch_in_place
         self._plain: dict[Container, Bases] = {}
-        self._held: dict[tuple[int, int], list[int]] = {}  # By device and address.
+        self._held: dict[tuple[int, int, int], list[int]] = {}  # By device, address and size.
         self._addresses: dict[tuple[Bases, int, int], int] = {}  # By shard, file and offset.
         self._memory: list[object] = []
 
@@ -58,12 +73,13 @@ class _ChangedReads(Reads):
         is_scratch = (address >= self.scratch.start) & (address < self.scratch.stop)
         direct = (pieces["size"] == saved["raw_size"]) & ~is_scratch
         held = np.zeros((len(pieces), 2), np.uint64)
-        held[direct] = self._hashes(pieces[direct], file.name, delivery)
+        held[direct] = self.hashes(pieces[direct], file.name, delivery)
         stale = np.flatnonzero(~direct | (held != saved["raw_hash"]).any(axis=1))
         found = bases.chains(rows[stale], held[stale] * self._patch_in_place)
         stored = found.chunks["chunk"]
         if self.is_rehearsal:
             self.wanted.append(_Wanted(bases, stored, tags[stale][found.owners]))
+            self.compared.append(pieces[direct])
             self.indirect.update(tags[~direct].tolist())
             for tag, raw_hash in zip(tags.tolist(), saved["raw_hash"], strict=True):
                 self.sources[tag].append(raw_hash.tobytes())
@@ -73,11 +89,12 @@ class _ChangedReads(Reads):
             damage = chains.deliver(bases, pieces[stale], found, delivery, fetched)
         return [(int(stale[at]), problem) for at, problem in damage]
 
-    def _hashes(self, pieces: Records, name: str, delivery: Delivery) -> Hashes:
-        places = pieces[["device", "address"]].tolist()
-        if self.is_rehearsal:
-            hashes = hash_targets(pieces, name, delivery.meter, delivery.in_use)
-            self._held.update(zip(places, hashes.tolist(), strict=True))
+    def hashes(self, pieces: Records, name: str, delivery: Delivery) -> Hashes:
+        """Of what the pieces held before any was filled. Each is read once."""
+        places = pieces[["device", "address", "size"]].tolist()
+        if new := [at for at, place in enumerate(places) if place not in self._held]:
+            hashes = hash_targets(pieces[new], name, delivery.meter, delivery.in_use)
+            self._held.update(zip((places[at] for at in new), hashes.tolist(), strict=True))
         return np.array([self._held[place] for place in places], np.uint64).reshape(-1, 2)
 
     def fetch(self, wanted: Sequence[_Wanted], meter: Meter) -> Damage:
@@ -109,10 +126,28 @@ class Updater:
     A target that holds chunks just as they are stored is compared with them by hash. One that is
     cast, strided or cut differently cannot be. For such a one it remembers the hashes of what it
     was filled from and of what that made it, and reads all of it again when either differs.
+
+    It expects each update to be like the last, so as to wait less for a store. That decides only
+    when work is done: what is fetched early is checked like the rest, and no hash is kept.
     """
 
     def __init__(self) -> None:
         self._filled: dict[Hashable, tuple[bytes, bytes]] = {}
+        self._ahead: dict[int, int] = {}  # By rank, the size up to which to fetch a shard whole.
+        self._compared: tuple[list[Hashable], Records] = [], np.zeros(0, TARGET)
+
+    def open(self, file: Location, save_ids: Sequence[bytes]) -> Checkpoint:
+        """Open a root, and beside it the shards of the ranks that the last update needed."""
+        ranks = self._ahead if len(save_ids) == 1 else {}
+        names = {shard_name(save_ids[0], rank): most for rank, most in ranks.items()}
+        ahead = {
+            name: start(functools.partial((file.parent / name).open_ahead, most))
+            for name, most in names.items()
+        }
+        checkpoint = open_file(file.open(), file)
+        if isinstance(checkpoint, ShardedCheckpoint):
+            checkpoint.ahead = ahead
+        return checkpoint
 
     def rehearse(
         self, checkpoint: Checkpoint, requests: Sequence[Request], meter: Meter, overlap: bool
@@ -125,15 +160,26 @@ class Updater:
         assert isinstance(checkpoint, NativeCheckpoint)
         self._checkpoint = checkpoint
         self._reads = reads = _ChangedReads(checkpoint.bases, patch_in_place=not overlap)
-        if problems := read_requests(checkpoint, checkpoint.extents, requests, reads, meter):
+        self._extents = functools.cache(lambda *part: list(checkpoint.extents(*part)))
+        targets = [_identity(request) for request in requests]
+        if targets == self._compared[0]:  # Then the requests own the memory that was compared.
+            # The hashing stays on this thread, whose GPU streams it must follow.
+            lookup = start(functools.partial(_look_up, self._extents, requests))
+            try:
+                reads.hashes(self._compared[1], checkpoint.name, Delivery({}, meter, [requests]))
+            finally:
+                lookup.ended.wait()
+            lookup.result(None)
+        if problems := read_requests(checkpoint, self._extents, requests, reads, meter):
             raise damage_error(problems.values())
+        self._compared = targets, np.concatenate(reads.compared)
         sources = {tag: digest(b"".join(reads.sources[tag])) for tag in reads.indirect}
         changed = {tag for wanted in reads.wanted for tag in wanted.tags.tolist()}
-        known = {tag: self._filled.get(_identity(requests[tag]), (b"", b"")) for tag in sources}
+        known = {tag: self._filled.get(targets[tag], (b"", b"")) for tag in sources}
         alike = [tag for tag, source in sources.items() if known[tag][0] == source]
         contents = _contents([requests[tag] for tag in alike], checkpoint.name, meter)
         changed -= {tag for tag, held in zip(alike, contents, strict=True) if held == known[tag][1]}
-        self._filled = {_identity(requests[tag]): known[tag] for tag in sources.keys() - changed}
+        self._filled = {targets[tag]: known[tag] for tag in sources.keys() - changed}
         self._sources = [(requests[tag], sources[tag]) for tag in sources.keys() & changed]
 
         masks = [np.isin(wanted.tags, list(changed)) for wanted in reads.wanted]
@@ -142,22 +188,47 @@ class Updater:
             for (bases, rows, tags), mask in zip(reads.wanted, masks, strict=True)
         ]
         size = sum(int(each.rows["stored_size"].sum(dtype=np.int64)) for each in wanted)
-        if size <= resources.snapshot_limit(0) and (damage := reads.fetch(wanted, meter)):
+        room = resources.snapshot_limit(0)
+        self._ahead = _worth_fetching_early(checkpoint, wanted, min(room // 4, _MOST_AHEAD))
+        if size <= room and (damage := reads.fetch(wanted, meter)):
             keys = {tag: checkpoint.tensors[requests[tag].tensor].path for tag, _ in damage}
             raise damage_error({tag: replace(p, key=keys[tag]) for tag, p in damage}.values())
         return sorted(changed)
 
     def read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
         """As ``Checkpoint.try_read``, for the requests that ``rehearse`` has just picked."""
-        checkpoint, reads = self._checkpoint, self._reads
-        del self._checkpoint, self._reads
+        checkpoint, reads, extents = self._checkpoint, self._reads, self._extents
+        del self._checkpoint, self._reads, self._extents
         reads.is_rehearsal, reads.scratch = False, range(0)
-        problems = read_requests(checkpoint, checkpoint.extents, requests, reads, meter)
+        problems = read_requests(checkpoint, extents, requests, reads, meter)
         if not problems:
             contents = _contents([request for request, _ in self._sources], checkpoint.name, meter)
             for (request, source), held in zip(self._sources, contents, strict=True):
                 self._filled[_identity(request)] = source, held
         return problems
+
+
+def _look_up(extents: Callable[[int, Box | None], object], requests: Sequence[Request]) -> None:
+    with suppress(CorruptCheckpointError):  # It comes again when the tensor is read.
+        for request in requests:
+            extents(request.tensor, request.box)
+
+
+def _worth_fetching_early(
+    checkpoint: Checkpoint, wanted: Sequence[_Wanted], room: int
+) -> dict[int, int]:
+    """A shard of changes that was nearly all needed will be again, unless it grows much."""
+    shards = checkpoint.open_shards() if isinstance(checkpoint, ShardedCheckpoint) else {}
+    needed = Counter[Container]()
+    for bases, rows, _ in wanted:
+        needed[bases.shard] += int(rows["stored_size"][rows["file"] == 0].sum(dtype=np.int64))
+    sizes = {}
+    for rank, shard in list(shards.items())[:OPEN_AT_ONCE]:
+        most = 2 * shard.source.size
+        whole = is_incremental(shard) and needed[shard] >= 0.9 * shard.data_end and most <= room
+        sizes[rank] = most if whole else 0
+        room -= sizes[rank]
+    return sizes
 
 
 def _identity(request: Request) -> Hashable:

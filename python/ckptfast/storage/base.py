@@ -167,6 +167,10 @@ class Location(ABC):
     @abstractmethod
     def open(self) -> ReadHandle: ...
 
+    def open_ahead(self, most: int) -> ReadHandle:
+        """``open``. A store also fetches the file's two ends, or all of it if within ``most``."""
+        return self.open()
+
     @abstractmethod
     def create(self, expected_size: int = 0, *, replace_link: bool = False) -> WriteHandle:
         """Start a file, making its folders and sweeping what dead writers of this path left.

@@ -141,8 +141,12 @@ class Follower:
             return None
         if (step := max(now.steps)) <= max(seen.steps, default=step):
             return None
+        found = now.steps[step]
         try:
-            checkpoint = open_checkpoint(now.steps[step][0], timeout=self._timeout)
+            if found.is_file:
+                checkpoint = self._updater.open(found.location, found.save_ids)
+            else:
+                checkpoint = open_checkpoint(found.location, timeout=self._timeout)
         except CheckpointError:
             return None  # The catalog says what it is.
         summary = checkpoint.summary

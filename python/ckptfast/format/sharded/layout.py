@@ -175,8 +175,10 @@ class _Boxes:
 
 def chunks_meeting(entry: TensorEntry, stored: Box, wanted: Box) -> range:
     """The chunks of a stored box from the first that holds a wanted element to the last."""
+    item = ITEM_SIZES[entry.dtype]
+    if stored == wanted:
+        return range(chunk_count(math.prod(stored[1]) * item))
     if (common := intersect(stored, wanted)) is None:
         return range(0)
     start, stop = bounding_stretch(stored[1], relative(common, stored[0]))
-    item = ITEM_SIZES[entry.dtype]
     return range(start * item // CHUNK_SIZE, chunk_count(stop * item))

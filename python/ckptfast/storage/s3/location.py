@@ -129,6 +129,9 @@ class S3Location(Location):
             raise StorageError(errno.EISDIR, f"Cannot read {self}: it is a bucket.")
         return S3Reader(self._requests("read"))
 
+    def open_ahead(self, most: int) -> ReadHandle:
+        return S3Reader(self._requests("read"), most)
+
     def create(self, expected_size: int = 0, *, replace_link: bool = False) -> WriteHandle:
         requests = self._requests("save")
         # The names that ckptfast chooses are those of no folder, so they spare a request.

@@ -13,7 +13,8 @@ from ckptfast.storage.failures import not_found
 from ckptfast.storage.s3.client import Pulse, RequestError, Requests
 
 # Opening fetches the end of the object, which is where a checkpoint's index is.
-_TAIL = 32 << 10
+_TAIL = 64 << 10
+_LONGEST_TAIL = 4 << 20
 _HEAD = 4 << 10  # kept once read: recognising a file takes several small looks at its start
 _LARGEST_RANGE = 16 << 20
 _RANGES_AT_ONCE = 8
@@ -45,12 +46,19 @@ class _Destination:
 class S3Reader(ReadHandle):
     remote = True
 
-    def __init__(self, requests: Requests) -> None:
+    def __init__(self, requests: Requests, ahead: int | None = None) -> None:
+        """``ahead`` is the ``most`` of ``Location.open_ahead``."""
         self.name = requests.name
         self._requests = requests
         self._head = b""
-        self.size, self._etag, self._tail = requests.run(self._open())
+        tail = min(max(ahead or 0, _TAIL), _LONGEST_TAIL)
+        self.size, self._etag, self._tail = requests.run(self._open(tail))
         self.stamp = stamp(self._etag, self.size)
+        if ahead is not None and self.size > tail:
+            if self.size <= ahead:
+                self._tail = self.read(0, self.size - len(self._tail)) + self._tail
+            else:
+                self.read(0, _HEAD)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         end, tail_start = offset + buffer.nbytes, self.size - len(self._tail)
@@ -60,7 +68,7 @@ class S3Reader(ReadHandle):
             raise StorageError(errno.EIO, f"Cannot read {self.name}: it ends before byte {end}.")
         with byte_view(buffer) as view:
             if offset >= tail_start:
-                view[:] = self._tail[offset - tail_start : end - tail_start]
+                view[:] = memoryview(self._tail)[offset - tail_start : end - tail_start]
                 return
             if end <= _HEAD:
                 if not self._head:
@@ -81,11 +89,11 @@ class S3Reader(ReadHandle):
     def close(self) -> None:
         """Connections belong to the client, so there is nothing to release."""
 
-    async def _open(self) -> tuple[int, str | None, bytes]:
+    async def _open(self, most: int) -> tuple[int, str | None, bytes]:
         async def attempt(pulse: Pulse) -> tuple[int, str | None, bytes]:
-            answer = await self._requests.once("get_object", Range=f"bytes=-{_TAIL}")
+            answer = await self._requests.once("get_object", Range=f"bytes=-{most}")
             try:
-                if answer["ContentLength"] > _TAIL:
+                if answer["ContentLength"] > most:
                     raise self._ignores_ranges()
                 tail = await answer["Body"].read()
             finally:
