@@ -2,7 +2,7 @@ add_subdirectory(codec)
 
 add_library(ckptfast_core STATIC
   device/driver.cc device/lanes.cc
-  io/file_sink.cc io/file_source.cc io/mapping.cc
+  io/file_sink.cc io/file_source.cc io/mapped_sink.cc io/mapping.cc
   pipeline/crew.cc pipeline/governor.cc pipeline/reader.cc pipeline/slab.cc pipeline/snapshot.cc
   pipeline/writer.cc)
 target_link_libraries(ckptfast_core PUBLIC ckptfast_codec Threads::Threads ${CMAKE_DL_LIBS})

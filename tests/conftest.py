@@ -1,5 +1,7 @@
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,13 @@ settings.load_profile("seeded")
 
 # A shell starts background jobs with SIGINT ignored, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def memory_folder():
+    """An empty folder on tmpfs."""
+    with tempfile.TemporaryDirectory(prefix="ckptfast-test-", dir="/dev/shm") as folder:
+        yield Path(folder).resolve()
 
 
 def pytest_collection_modifyitems(items):

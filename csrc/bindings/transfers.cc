@@ -58,8 +58,14 @@ py::class_<Owner<Transfer>> BindTransfer(py::module_& module, const char* name) 
       .def("progress", [](Self& self) { return self->crew().progress(); });
 }
 
-// `file` is a descriptor or a function.
+// `file` is a descriptor, a function, or the arguments of OpenMappedSink.
 std::unique_ptr<Sink> MakeSink(const py::object& file, IoMode mode, uint64_t expected_size) {
+  if (py::isinstance<py::tuple>(file)) {
+    const auto [fd, buffer, ready] = file.cast<std::tuple<int, py::buffer, size_t>>();
+    const py::buffer_info memory = buffer.request(true);
+    return OpenMappedSink(
+        fd, {static_cast<std::byte*>(memory.ptr), static_cast<size_t>(memory.size)}, ready);
+  }
   if (!py::isinstance<py::int_>(file)) return std::make_unique<CallbackSink>(file);
   const int fd = file.cast<int>();
   const GilReleased released;

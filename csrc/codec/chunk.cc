@@ -92,6 +92,16 @@ ChunkInfo ChunkCoder::Encode(Bytes raw, Element element, Effort effort, MutableB
   return DescribeRaw(scratch_->kernels, raw, element);
 }
 
+ChunkInfo ChunkCoder::Copy(Bytes raw, Element element, MutableBytes out) {
+  codec::Survey survey(scratch_->kernels, element);
+  for (size_t at = 0; at < raw.size(); at += codec::kStripSize) {
+    const Bytes strip = raw.subspan(at, std::min(codec::kStripSize, raw.size() - at));
+    std::ranges::copy(strip, out.subspan(at).begin());
+    survey.Add(Data(out) + at, strip.size());
+  }
+  return survey.Finish(raw.size());
+}
+
 DecodeStatus ChunkCoder::Decode(const ChunkInfo& info, Bytes stored, MutableBytes raw) {
   const Kernels& kernels = scratch_->kernels;
   Hash128 hash;

@@ -70,6 +70,10 @@ class ChunkCoder {
   // garbage; otherwise they begin `out` and are fewer than raw.size().
   ChunkInfo Encode(Bytes raw, Element element, Effort effort, MutableBytes out);
 
+  // Copies `raw` to `out`, of the same size, and describes the copy under the raw codec. Each byte
+  // of `raw` is read once, so it may change meanwhile.
+  ChunkInfo Copy(Bytes raw, Element element, MutableBytes out);
+
   // Checks the stored checksum, decodes into exactly `raw`, and checks the raw hash. Touches
   // nothing outside the two spans, whatever they hold. Under the raw codec they may be the same
   // memory. A delta gives kUnknownCodec.

@@ -16,6 +16,13 @@ enum class IoMode : uint8_t { kBuffered, kDirect, kAuto };
 // kAuto is O_DIRECT on any file system that has a disk or a network behind it.
 std::unique_ptr<Sink> OpenFileSink(int fd, IoMode mode, uint64_t expected_size);
 
+// `fd` is a file on tmpfs, whose old bytes are written over or cut off. `memory` maps it from its
+// start, must outlive the sink, and need not hold all that is appended. The first `ready` bytes are
+// allocated and mapped already.
+std::unique_ptr<Sink> OpenMappedSink(int fd, MutableBytes memory, size_t ready);
+
+void WriteOrThrow(int fd, Bytes bytes, uint64_t offset);
+
 // kAuto uses O_DIRECT for all but small reads, and for none that ReadCached answers.
 std::unique_ptr<Source> OpenFileSource(int fd, IoMode mode);
 

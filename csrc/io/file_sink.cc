@@ -27,10 +27,6 @@ int WriteAll(int fd, Bytes bytes, uint64_t offset) {
   return 0;
 }
 
-void WriteOrThrow(int fd, Bytes bytes, uint64_t offset) {
-  if (const int error = WriteAll(fd, bytes, offset)) ThrowErrno("write", error);
-}
-
 // Storage that cannot sync is no error here: the commit warns of it.
 void FlushOrThrow(int fd) {
   while (::fdatasync(fd) != 0) {
@@ -196,6 +192,10 @@ class FileSink final : public Sink {
 };
 
 }  // namespace
+
+void WriteOrThrow(int fd, Bytes bytes, uint64_t offset) {
+  if (const int error = WriteAll(fd, bytes, offset)) ThrowErrno("write", error);
+}
 
 std::unique_ptr<Sink> OpenFileSink(int fd, IoMode mode, uint64_t expected_size) {
   return std::make_unique<FileSink>(fd, mode, expected_size);

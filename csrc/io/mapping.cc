@@ -8,7 +8,8 @@
 namespace ckptfast {
 namespace {
 
-// MADV_POPULATE_WRITE, which older headers lack. Kernels before 5.14 reject it, with no harm.
+// MADV_POPULATE_*, which older headers lack. Kernels before 5.14 reject them, with no harm.
+constexpr int kPopulateRead = 22;
 constexpr int kPopulateWrite = 23;
 
 // The whole pages within `memory`.
@@ -33,6 +34,13 @@ void Prefault(MutableBytes memory) {
   unsigned char resident = 1;
   ::mincore(pages.last(page).data(), page, &resident);
   if ((resident & 1) == 0) ::madvise(pages.data(), pages.size(), kPopulateWrite);
+}
+
+// On tmpfs a read maps a page for writing too, and its neighbours with it.
+void PrefaultShared(MutableBytes memory) {
+  static const auto page = static_cast<size_t>(::sysconf(_SC_PAGESIZE));
+  const MutableBytes pages = WholePages(memory, page);
+  if (!pages.empty()) ::madvise(pages.data(), pages.size(), kPopulateRead);
 }
 
 Mapping::Mapping(size_t size) : owner_(::getpid()) {

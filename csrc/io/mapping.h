@@ -25,6 +25,9 @@ void AdviseHugePages(MutableBytes memory);
 // If `memory` has never been touched, maps all its pages in one call instead of a fault for each.
 void Prefault(MutableBytes memory);
 
+// Maps the pages under `memory`, which is part of a file on tmpfs, in one call.
+void PrefaultShared(MutableBytes memory);
+
 // Aligned to a huge page. A forked child does not inherit it: a fork would otherwise move pages
 // from under a transfer by O_DIRECT or by a GPU, and make the parent copy each page that it writes.
 class Mapping {

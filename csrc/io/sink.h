@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <mutex>
+#include <optional>
 
 #include "codec/chunk.h"
 
@@ -10,7 +11,16 @@ namespace ckptfast {
 
 class Sink {
  public:
+  struct Place {
+    uint64_t offset;
+    MutableBytes bytes;
+  };
+
   virtual ~Sink() = default;
+
+  // Appends `size` bytes that the caller is to fill in, if the sink has memory for them.
+  // Thread-safe.
+  virtual std::optional<Place> Lend(size_t /*size*/) { return std::nullopt; }
 
   // Appends the first `size` bytes of `buffer` and returns their offset. Thread-safe. The sink may
   // surround them with zeros, so `buffer` is aligned to kBlockSize and has room to be padded to it.

@@ -92,6 +92,10 @@ void Writer::Work(size_t worker) {
     std::unique_lock core(cores_);
     if (crew_.cancelled()) return;
     const Effort effort = store ? ChooseEffort(floats) : Effort::kNone;
+    if (store && effort == Effort::kNone && priors_.empty() && CopyToSink(job, coder, raw)) {
+      crew_.Advance(job.size);
+      continue;
+    }
     const MutableBytes stored = effort == Effort::kNone && !job.has_deltas ? raw : stored_[worker];
     const double began = CpuSeconds();
     const size_t size = Encode(job, effort, coder, raw, stored);
@@ -173,6 +177,22 @@ ChunkInfo Writer::EncodeChunk(size_t chunk, Effort effort, ChunkCoder& coder, Mu
     std::memmove(out.data(), slot.data(), size);
   }
   return info;
+}
+
+// Stores the job's chunks as they are, straight in the sink's memory if it has any. What is hashed
+// is the copy.
+bool Writer::CopyToSink(const Job& job, ChunkCoder& coder, Bytes raw) {
+  const auto place = sink_->Lend(job.size);
+  if (!place) return false;
+  for (size_t i = job.begin, at = 0; i < job.end; at += chunks_[i++].size) {
+    const auto& [address, size, device, element, store] = chunks_[i];
+    const Bytes live = device == kHost ? HostMemory(address, size) : raw.subspan(at, size);
+    const ChunkInfo info = coder.Copy(live, element, place->bytes.subspan(at, size));
+    rows_[i] = {place->offset + at, info.stored_size, info.stored_size,
+                info.stored_sum,    info.raw_hash,    0,
+                kRawCodec,          info.flags,       0};
+  }
+  return true;
 }
 
 void Writer::Write(const Job& job, MutableBytes buffer, size_t size) {

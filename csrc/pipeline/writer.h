@@ -57,6 +57,7 @@ class Writer {
                 MutableBytes stored);
   ChunkInfo EncodeChunk(size_t chunk, Effort effort, ChunkCoder& coder, MutableBytes slot,
                         MutableBytes out) const;
+  bool CopyToSink(const Job& job, ChunkCoder& coder, Bytes raw);
   void Write(const Job& job, MutableBytes buffer, size_t size);
   Effort ChooseEffort(bool floats);
 

@@ -34,7 +34,7 @@ class _Transfer:
 class Writer(_Transfer):
     def __init__(
         self,
-        file: _File,
+        file: _File | tuple[int, memoryview, int],
         mode: IoMode,
         expected_size: int,
         compression: Compression,

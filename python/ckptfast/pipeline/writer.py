@@ -68,9 +68,12 @@ class ContainerWriter:
         self._tables: list[ChunkTable] = []
         try:
             sink = Callback(lambda _, view: handle.write(view))
+            mapped = handle.lend(meter.total)
+            if handle.in_memory and compression == "auto":
+                compression = "none"
             with translated("write", handle.name):
                 self._native = _native.Writer(
-                    sink if handle.fd is None else handle.fd,
+                    sink if handle.fd is None else (handle.fd, *mapped) if mapped else handle.fd,
                     resources.write_mode(meter.total),
                     meter.total,
                     _native.Compression.__members__[compression],
@@ -80,6 +83,7 @@ class ContainerWriter:
             handle.abort()
             raise
         self._transfer = Transfer(self._native, "write", handle.name, sink)
+        self._transfer.in_use = [mapped]
 
     def __enter__(self) -> ContainerWriter:
         try:
@@ -132,9 +136,9 @@ class ContainerWriter:
         """``write``, for raw memory. It takes as many of ``priors`` as it has chunks."""
         priors = priors[: int(((regions["size"] + (CHUNK_SIZE - 1)) // CHUNK_SIZE).sum())]
         streams = current_streams(set(regions["device"].tolist()))
-        self._transfer.in_use = [owners]
+        self._transfer.in_use[1:] = [owners]
         self._transfer.run(lambda: self._native.submit(regions, streams, priors), self._meter)
-        self._transfer.in_use = []
+        del self._transfer.in_use[1:]
         if streams and self._native.pin_refused():
             log_pin_refused()
         rows = np.frombuffer(self._native.rows(), CHUNK)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import errno
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ckptfast.errors import StorageError
 
@@ -53,6 +53,13 @@ class ReadHandle(ABC):
         """Release the file. It never raises, and may be called again."""
 
 
+class Mapped(NamedTuple):
+    """The memory of a new file. Beyond ``ready`` bytes, pages must be allocated before use."""
+
+    memory: memoryview
+    ready: int
+
+
 class WriteHandle(ABC):
     """A new, empty file, which nobody sees at its path until ``commit``.
 
@@ -62,6 +69,8 @@ class WriteHandle(ABC):
     name: str
     fd: int | None = None
     """A descriptor that the native engine may fill directly, in place of ``write``."""
+    in_memory = False
+    """Whether it is written at the speed of memory, so that compressing it cannot save time."""
 
     def __enter__(self) -> WriteHandle:
         return self
@@ -72,6 +81,18 @@ class WriteHandle(ABC):
     @abstractmethod
     def write(self, data: bytes | memoryview) -> None:
         """Append all of ``data``, keeping no reference to it. One thread calls at a time."""
+
+    def reserve(self, size: int) -> memoryview | None:
+        """In place of ``write``: the memory of the whole file, or ``None`` if it has none.
+
+        It may hold old bytes, so fill all of it before ``commit``. Then drop every view of it:
+        until then its pages are neither freed nor reused.
+        """
+        return None
+
+    def lend(self, likely_size: int) -> Mapped | None:
+        """Memory for the native engine to fill. It writes any more to ``fd``, and sets the size."""
+        return None
 
     @abstractmethod
     def commit(self) -> None:

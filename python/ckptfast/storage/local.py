@@ -35,8 +35,16 @@ class LocalLocation(Location):
     def __str__(self) -> str:
         return self._path
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LocalLocation) and other._path == self._path
+
+    __hash__ = Location.__hash__
+
+    def _at(self, path: str) -> LocalLocation:
+        return LocalLocation(path, self._timeout)
+
     def __truediv__(self, name: str) -> LocalLocation:
-        return LocalLocation(os.path.join(self._path, name), self._timeout)
+        return self._at(os.path.join(self._path, name))
 
     @property
     def name(self) -> str:
@@ -44,7 +52,7 @@ class LocalLocation(Location):
 
     @property
     def parent(self) -> LocalLocation:
-        return LocalLocation(os.path.dirname(self._path), self._timeout)
+        return self._at(os.path.dirname(self._path))
 
     @property
     def identity(self) -> str:
@@ -72,7 +80,7 @@ class LocalLocation(Location):
         return self._guarded("look at", lambda: os.path.islink(self._path))
 
     def followed(self) -> Location:
-        return LocalLocation(self.identity, self._timeout) if self.is_link() else self
+        return self._at(self.identity) if self.is_link() else self
 
     def rename_link(self, name: str) -> None:
         lease.confirm(self._path)
@@ -147,6 +155,14 @@ class LocalLocation(Location):
         return guarded(call, action, self._path, self._timeout, discard)
 
 
+def _require_there(path: str, name: str) -> None:
+    """A file that was removed in the middle of ``open`` may be written over: see ``pages.py``."""
+    try:
+        os.stat(path)
+    except _ABSENT:
+        raise not_found(name) from None
+
+
 class LocalReader(ReadHandle):
     """Its constructor blocks, so it runs on a worker under a deadline."""
 
@@ -157,7 +173,11 @@ class LocalReader(ReadHandle):
             fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)  # a pipe would block
         except _ABSENT:
             raise not_found(name) from None
+        except BlockingIOError:
+            _require_there(path, name)
+            raise
         try:
+            _require_there(path, name)
             status = os.fstat(fd)
             if stat.S_ISDIR(status.st_mode):
                 raise StorageError(errno.EISDIR, f"Cannot read {name}: it is a folder.")

@@ -8,6 +8,7 @@ import os
 import stat
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 from ckptfast import waiting
@@ -39,14 +40,12 @@ os.register_at_fork(after_in_child=_reset_in_child)
 def create(
     path: str, expected_size: int, timeout: float | None, replace_link: bool = False
 ) -> LocalWriter:
+    return begin(path, timeout, lambda: LocalWriter(path, expected_size, timeout, replace_link))
+
+
+def begin(path: str, timeout: float | None, make: Callable[[], LocalWriter]) -> LocalWriter:
     lease.confirm(path)  # or a folder that was moved away would be made again
-    writer = guarded(
-        lambda: LocalWriter(path, expected_size, timeout, replace_link),
-        "save",
-        path,
-        timeout,
-        LocalWriter.abort,
-    )
+    writer = guarded(make, "save", path, timeout, LocalWriter.abort)
     if writer.contended:
         try:
             warn(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 _LOCAL = frozenset(
     {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 )
+_IN_MEMORY = frozenset({"ramfs", "tmpfs"})
 _SHARED_WITH_LOCKS = frozenset({"ceph", "gpfs", "lustre", "nfs", "nfs4"})
 _HOST_ONLY_LOCKS = frozenset(
     {"nolock", "local_lock=all", "local_lock=posix", "localflock", "noflock"}
@@ -21,6 +22,7 @@ class Mount:
     """Only this kernel writes to it, and it has ordinary POSIX behaviour."""
     global_locks: bool = False
     """A lock taken here is seen by every host that can see the file."""
+    in_memory: bool = False
 
 
 @functools.lru_cache(maxsize=16)
@@ -43,5 +45,6 @@ def find_mount(table: str, folder: str) -> Mount:
         if len(point) >= depth and f"{folder}/".startswith(f"{point}/"):
             kind, *_, options = tail.split(" ")
             shared = kind in _SHARED_WITH_LOCKS and _HOST_ONLY_LOCKS.isdisjoint(options.split(","))
-            found, depth = Mount(kind in _LOCAL, kind in _LOCAL or shared), len(point)
+            found = Mount(kind in _LOCAL, kind in _LOCAL or shared, kind in _IN_MEMORY)
+            depth = len(point)
     return found

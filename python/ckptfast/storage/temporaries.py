@@ -49,14 +49,20 @@ class Temporary:
     """A new empty file beside ``target``, locked if the mount allows, and known to be movable.
 
     It lasts until ``release``, or else until ``clear_dropped`` finds that ``writer`` is gone.
+    With ``source``, it is that file, moved here with its bytes.
     """
 
-    def __init__(self, target: str, mode: int, device: int, writer: object) -> None:
+    def __init__(
+        self, target: str, mode: int, device: int, writer: object, source: str | None = None
+    ) -> None:
         self.mount = mount_of(os.path.dirname(target), device)
         self._names: list[str] = []
         self.path = self._claim(target, _NO_LOCK)
         try:
-            self.file = Descriptor(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+            if source is not None:
+                os.rename(source, self.path)
+            new = os.O_CREAT | os.O_EXCL if source is None else 0
+            self.file = Descriptor(self.path, os.O_RDWR | new, mode)
         except BaseException:
             _in_use.difference_update(self._names)
             raise

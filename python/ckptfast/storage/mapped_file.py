@@ -1,0 +1,111 @@
+"""A file on tmpfs that stays open and mapped from one save to the next. It raises ``OSError``."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import signal
+import weakref
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+
+from ckptfast.storage.posix import Descriptor
+
+# Python's own mmap keeps a descriptor that a forked child would inherit.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = c_void_p
+_libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
+_libc.munmap.argtypes = [c_void_p, c_size_t]
+_libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
+_MAP_FAILED = c_void_p(-1).value
+_MADV_POPULATE_READ = 22  # On tmpfs it maps pages for writing too. Linux 5.14 and later have it.
+
+
+class _Mapping:
+    """It lasts as long as any view of it. A forked child does not inherit it."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self.size = size
+        self.address: int = _libc.mmap(
+            None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0
+        )
+        if self.address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        _libc.madvise(self.address, size, mmap.MADV_DONTFORK)
+        weakref.finalize(self, _unmap, self.address, size, os.getpid()).atexit = False
+
+
+def _unmap(address: int, size: int, owner: int) -> None:
+    if os.getpid() == owner:  # In a child, these addresses may belong to something else by now.
+        _libc.munmap(address, size)
+
+
+class MappedFile:
+    def __init__(self, path: str) -> None:
+        self._file = Descriptor(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        weakref.finalize(self, self._file.discard).atexit = False
+        self._mapping: _Mapping | None = None
+        self._lent: weakref.ref[object] | None = None
+        self.ready = 0
+        """How many of its first bytes are both allocated and mapped."""
+
+    def status(self) -> os.stat_result:
+        return os.fstat(self._file.fd)
+
+    def is_unused(self) -> bool:
+        """Whether it has one name, and nobody else has it open or mapped. Raises if unknown.
+
+        Linux grants a write lease only then. An ``open`` that comes meanwhile breaks the lease.
+        """
+        if self._lent is not None and self._lent() is not None:
+            return False
+        fd = self._file.fd
+        # A broken lease sends SIGIO, which kills. SIGURG is ignored, and F_SETOWN stops even that.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        except BlockingIOError:
+            return False
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETOWN, 0)
+            has_one_name = self.status().st_nlink == 1
+            return has_one_name and fcntl.fcntl(fd, fcntl.F_GETLEASE) == fcntl.F_WRLCK
+        finally:
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+    def view(self, size: int) -> memoryview | None:
+        """Give the file this size, and map it. Touching what is not allocated risks SIGBUS.
+
+        ``None`` if the process has no addresses left for it.
+        """
+        status = self.status()
+        has_holes = status.st_blocks * 512 < status.st_size
+        self.ready = 0 if has_holes else min(self.ready, status.st_size, size)
+        if self._mapping is None or self._mapping.size < size:
+            self._mapping, self.ready = None, 0
+            try:
+                self._mapping = _Mapping(self._file.fd, size + size // 8)  # A state may grow.
+            except OSError as error:
+                if error.errno != errno.ENOMEM:
+                    raise
+                return None
+        os.ftruncate(self._file.fd, size)
+        array = (ctypes.c_ubyte * size).from_address(self._mapping.address)
+        array.mapping = self._mapping  # type: ignore[attr-defined]
+        self._lent = weakref.ref(array)
+        return memoryview(array).cast("B")
+
+    def allocate(self, size: int) -> None:
+        """Make the first ``size`` bytes of the view safe and quick to write."""
+        assert self._mapping is not None
+        if size > self.ready:
+            start = self.ready - self.ready % mmap.PAGESIZE
+            os.posix_fallocate(self._file.fd, start, size - start)
+            _libc.madvise(self._mapping.address + start, size - start, _MADV_POPULATE_READ)
+            self.ready = size
+
+    def close(self) -> None:
+        self._mapping = None
+        self._file.discard()
