@@ -1,6 +1,7 @@
 """`training_state` with a `Checkpointer`, on one process and on gloo ranks."""
 
 import contextlib
+import functools
 import warnings
 
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 import ckptfast
 from ckptfast.integrations.accelerate import training_state
+from tests.support.increments import reused_and_deltas
 from tests.support.ranks import Ranks, shared_ranks
 from tests.support.trainers import accelerating, kill_ranks, killed, whole_weights, with_deepspeed
 from tests.support.training import assert_same
@@ -33,7 +35,7 @@ class Losses(list):
         self[:] = [None] * state["count"]
 
 
-def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None):
+def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None, width=6):
     torch.manual_seed(seed)
     accelerator = Accelerator(
         cpu=not deepspeed,
@@ -44,7 +46,8 @@ def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None):
         ),
         fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2) if fsdp else None,
     )
-    model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Dropout(), torch.nn.Linear(6, 1))
+    layers = torch.nn.Linear(4, width), torch.nn.Dropout(), torch.nn.Linear(width, 1)
+    model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     loader = DataLoader(DATA, 2, sampler=RandomSampler(DATA), generator=torch.Generator())
@@ -52,12 +55,12 @@ def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None):
     return accelerator, losses, *accelerator.prepare(model, optimizer, scheduler, loader)
 
 
-def train(folder, kill=None, every=1, steps=STEPS, exclude=None, **options):
+def train(folder, kill=None, every=1, steps=STEPS, exclude=None, incremental=None, **options):
     with (
         accelerating(options.get("fsdp", False)),
         killed(kill) if kill else contextlib.nullcontext(),
         warnings.catch_warnings(),
-        ckptfast.Checkpointer(folder, keep_last=1) as checkpointer,
+        ckptfast.Checkpointer(folder, keep_last=1, incremental=incremental) as checkpointer,
     ):
         warnings.simplefilter("ignore" if exclude else "error", ckptfast.CheckpointWarning)
         accelerator, losses, model, optimizer, scheduler, loader = prepared(**options)
@@ -87,6 +90,16 @@ def test_a_run_killed_in_a_save_resumes_exactly(tmp_path, size, fsdp):
     assert_same(shared_ranks(size).run(train, tmp_path / "run", seed=1, fsdp=fsdp), unbroken)
 
 
+@pytest.mark.parametrize(("size", "fsdp"), [(1, False), (2, False), (2, True)], ids=str)
+def test_an_incremental_run_resumes_exactly_and_builds_on_what_it_resumed(tmp_path, size, fsdp):
+    ranks, options = shared_ranks(size), {"fsdp": fsdp, "width": 2048}
+    unbroken = ranks.run(train, tmp_path / "unbroken", **options)
+    options["incremental"] = "delta"
+    ranks.run(train, tmp_path / "run", steps=STEPS - 1, **options)
+    assert_same(ranks.run(train, tmp_path / "run", seed=1, **options), unbroken)
+    assert reused_and_deltas(tmp_path / "run", STEPS)[0]
+
+
 def train_with_deepspeed(folder, **options):
     zero = {"stage": 2, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": 2}
@@ -99,6 +112,9 @@ def test_a_deepspeed_run_resumes_exactly(tmp_path):
         unbroken = two.run(train_with_deepspeed, tmp_path / "unbroken")
         two.run(train_with_deepspeed, tmp_path / "run", steps=6)
         assert_same(two.run(train_with_deepspeed, tmp_path / "run", seed=1), unbroken)
+        again = functools.partial(two.run, train_with_deepspeed, tmp_path / "reuse")
+        again(steps=6, incremental="reuse")
+        assert_same(again(seed=1, incremental="reuse"), unbroken)
     assert "counters" in ckptfast.load(tmp_path / "run", select="models")["models"][0]
 
 

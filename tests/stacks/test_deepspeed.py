@@ -13,7 +13,9 @@ from ckptfast.training.overlap import deferrable
 from ckptfast.tree.flatten import flatten
 from tests.support.engines import library
 from tests.support.partitioned import (
+    MANY_WORDS,
     Awkward,
+    assert_increments_are_exact,
     assert_same_files,
     batch,
     die_while_saving,
@@ -43,9 +45,9 @@ CASES = {
 }
 
 
-def build(case, seed, *, trains=True, **changes):
+def build(case, seed, *, trains=True, words=11, **changes):
     zero, rest = CASES[case]
-    model = Awkward(seed)
+    model = Awkward(seed, words=words)
     optimizer = torch.optim.AdamW(two_groups(model), 0.01) if trains else None
     zero = {**zero, "memory_efficient_linear": False}  # It would change all models in the process.
     buckets = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
@@ -148,6 +150,12 @@ def resume(run, case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_killed_in_a_save_resumes_bit_for_bit(run, two, case):
     two.run(resume, run, case)
+
+
+@pytest.mark.parametrize("case", ["1", "2 bf16", "3", "3 bf16"])
+def test_incremental_saves_are_exact(two, tmp_path, case):
+    large = functools.partial(build, case, words=MANY_WORDS)
+    two.run(assert_increments_are_exact, tmp_path, large, train)
 
 
 def test_the_loss_scale_moved_before_and_after_the_save(run):

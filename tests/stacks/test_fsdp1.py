@@ -1,6 +1,7 @@
 """FSDP1 and ``ZeroRedundancyOptimizer`` on gloo ranks. Gathers give the right values."""
 
 import copy
+import functools
 import warnings
 
 import pytest
@@ -15,7 +16,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ckptfast
 from tests.support.partitioned import (
+    MANY_WORDS,
     Awkward,
+    assert_increments_are_exact,
     batch,
     die_while_saving,
     in_order,
@@ -42,9 +45,9 @@ ZERO = {"zero": {}, "zero buckets": {"parameters_as_bucket_view": True}}
 CASES = [*FSDP1, *ZERO]
 
 
-def build(case, seed):
+def build(case, seed, words=11):
     options = {**FSDP1, **ZERO}[case]
-    model = Awkward(seed, frozen=case in ZERO or "use_orig_params" in options)
+    model = Awkward(seed, frozen=case in ZERO or "use_orig_params" in options, words=words)
     model.shift.copy_(model.shift.bfloat16())  # FSDP rounds it, under mixed precision.
     if case in ZERO:
         optimizer = ZeroRedundancyOptimizer(two_groups(model), optim.AdamW, lr=0.01, **options)
@@ -156,6 +159,12 @@ def resume(run, case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_killed_in_a_save_resumes_bit_for_bit(run, case):
     shared_ranks(2).run(resume, run, case)
+
+
+@pytest.mark.parametrize("case", ["nested", "original", "zero buckets"])
+def test_incremental_saves_are_exact(tmp_path, case):
+    large = functools.partial(build, case, words=MANY_WORDS)
+    shared_ranks(2).run(assert_increments_are_exact, tmp_path, large, train)
 
 
 @pytest.mark.parametrize("case", CASES)

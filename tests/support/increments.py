@@ -8,7 +8,7 @@ import torch
 
 import ckptfast
 from ckptfast.storage.local import LocalLocation
-from tests.support.reference_reader import shard_paths
+from tests.support.reference_reader import DELTA, ROW, read_manifest, shard_paths
 
 CHUNK = 1 << 20
 
@@ -53,6 +53,15 @@ def shards_in(folder):
 
 def needed_shards(run):
     return {path for root in run.glob("step-*/root.ckpt") for path in shard_paths(root.parent)}
+
+
+def reused_and_deltas(run, step):
+    """How many chunks a step reuses, and how many it stores as deltas."""
+    folder = run / f"step-{step:08}.ckpt"
+    own = (folder / "root.ckpt").read_bytes()[16:32].hex()
+    tables = [read_manifest(path.read_bytes())[1]["chunks"] for path in folder.glob(f"{own}-*")]
+    rows = [row[6:8] for table in tables for row in ROW.iter_unpack(table)]
+    return sum(file > 0 for file, _ in rows), rows.count((0, DELTA))
 
 
 def disk_usage(folder):

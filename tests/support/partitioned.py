@@ -6,21 +6,25 @@ from torch import nn
 
 import ckptfast
 from ckptfast.saving.shard import ShardWriter
+from tests.support.increments import reused_and_deltas
 from tests.support.ranks import die
 from tests.support.values import assert_same
+
+MANY_WORDS = 1001
+"""Enough for each rank's part of the embedding to be worth a delta."""
 
 
 class Awkward(nn.Module):
     """Sizes that no number of ranks divides, a tie, a frozen layer, a buffer and extra state."""
 
-    def __init__(self, seed, frozen=True):
+    def __init__(self, seed, frozen=True, words=11):
         super().__init__()
         torch.manual_seed(seed)
-        self.embed = nn.Embedding(11, 7)
+        self.embed = nn.Embedding(words, 7)
         self.conv = nn.Conv1d(7, 5, 3, padding=1)
         self.frozen = nn.Linear(5, 7).requires_grad_(not frozen)
         self.gain = nn.Parameter(torch.rand(1) + 1)
-        self.head = nn.Linear(7, 11, bias=False)
+        self.head = nn.Linear(7, words, bias=False)
         self.head.weight = self.embed.weight
         self.register_buffer("shift", torch.randn(7))
         self.note = seed
@@ -69,6 +73,27 @@ def die_while_saving(checkpointer, step, state):
     if dist.get_rank() == dist.get_world_size() - 1:
         ShardWriter.write = write_and_die
     checkpointer.save(step, state, blocking=True)
+
+
+def assert_increments_are_exact(folder, build, train):
+    """Steps of deltas equal plain saves, and a run resumes from them and goes on with deltas."""
+    state = build(0)
+    for steps in range(3), range(3, 6):
+        overlap = steps.start > 0
+        with ckptfast.Checkpointer(folder / "run", incremental="delta", overlap=overlap) as ckpt:
+            if overlap:
+                unbroken, state = train(state, 1), build(1)
+                assert ckpt.resume(state) == 2
+                assert train(state, 1) == unbroken
+            for step in steps:
+                train(state, 1)
+                save(state, folder / f"{step}.ckpt")
+                ckpt.save(step, state)
+    for step in range(6):
+        assert_same_files(folder / "run" / f"step-{step:08}.ckpt", folder / f"{step}.ckpt")
+    reused, deltas = zip(*(reused_and_deltas(folder / "run", n) for n in range(1, 6)), strict=True)
+    assert all(reused)
+    assert all(map(max, deltas, deltas[1:]))  # A chain of fp32 may end after one delta.
 
 
 def assert_same_files(one, other):
