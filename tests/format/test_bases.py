@@ -1,5 +1,6 @@
 """What docs/format-incremental.md says: the files that users have, and those to be rejected."""
 
+import io
 import shutil
 from pathlib import Path
 
@@ -7,8 +8,11 @@ import numpy as np
 import pytest
 
 import ckptfast
+from ckptfast.format import limits
 from ckptfast.format.bases import BASE, LINK
+from ckptfast.format.container import Container
 from ckptfast.format.schema import CHUNK, DELTA_CODEC
+from ckptfast.storage import fileobj
 from tests.support import reference_reader
 from tests.support.forging import forge
 from tests.support.golden_increments import KEPT, state_at, write_run
@@ -117,3 +121,22 @@ def test_a_malformed_summary_is_rejected(folder, fields):
     root.write_bytes(forge(root.read_bytes(), summary=lambda summary: summary.update(fields)))
     with pytest.raises(ckptfast.CorruptCheckpointError, match="summary"):
         ckptfast.inspect(folder)
+
+
+@pytest.mark.parametrize(("rows", "ranks"), [(1 << 16, 0), (16, 1 << 20)], ids=["rows", "shards"])
+def test_a_root_may_name_only_so_many_bases(written, rows, ranks):
+    def opened(count):
+        fields = {"world_size": ranks or 1, "bases": [["a" * 32, 0, [[0, ranks]]]] * count}
+        data = forge((written / "root.ckpt").read_bytes(), summary=lambda s: s.update(fields))
+        return Container(fileobj.reader(io.BytesIO(data), 60))
+
+    assert len(opened(rows).summary.bases) == rows
+    with pytest.raises(ckptfast.CorruptCheckpointError, match=r"earlier saves, which is the limit"):
+        opened(rows + 1)
+
+
+def test_a_writer_commits_no_root_that_a_reader_would_reject(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROOT_BASES", 1)
+    with pytest.raises(ckptfast.UnsupportedTypeError, match="more than 1 earlier saves"):
+        write_run(tmp_path, "delta", ranks=1, linked=True)
+    assert assert_all_load(tmp_path, {step: state_at(step) for step in (0, 1)}) == [0, 1]

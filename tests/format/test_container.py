@@ -81,3 +81,18 @@ def test_a_malformed_manifest_is_damage(data, name):
     with pytest.raises(ckptfast.CorruptCheckpointError):
         ckptfast.load(io.BytesIO(forged))
     assert not ckptfast.verify(io.BytesIO(forged)).ok
+
+
+def test_a_flipped_bit_in_the_footer_is_not_called_a_cut(data):
+    for at in range(len(data) - 40, len(data)):
+        flipped = bytearray(data)
+        flipped[at] ^= 1
+        with pytest.raises(ckptfast.CorruptCheckpointError, match=r"footer|checksum") as raised:
+            ckptfast.load(io.BytesIO(flipped))
+        assert "cut off" not in str(raised.value)
+
+
+def test_a_footer_that_is_gone_gets_each_possible_cause(data):
+    for changed in data[:-40], data[:-40] + bytes(40), data + b"\n":
+        with pytest.raises(ckptfast.CorruptCheckpointError, match=r"cut off.*overwritten or added"):
+            ckptfast.load(io.BytesIO(changed))

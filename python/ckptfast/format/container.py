@@ -30,6 +30,7 @@ from ckptfast.format.schema import (
     MalformedError,
     NewerFormatError,
     Summary,
+    excess_of_bases,
 )
 from ckptfast.records import Problem
 from ckptfast.version import __version__
@@ -120,6 +121,10 @@ def encode_manifest(
     header: bytes, offset: int, summary: Summary, sections: Mapping[str, bytes]
 ) -> tuple[bytes, bytes]:
     """The bytes that end a file whose chunks end at ``offset``, and the digest of that file."""
+    if excess := excess_of_bases(summary.bases):
+        raise UnsupportedTypeError(
+            f"the checkpoint would need {excess}. Save without incremental=."
+        )
     frames: list[bytes] = []
     table = {}
     for name, data in sections.items():
@@ -222,16 +227,24 @@ class Container:
 
     def _open(self) -> None:
         size = self.source.size
-        if size < HEADER_SIZE + FOOTER_SIZE or not self._tail.endswith(END_MAGIC):
+        if size < HEADER_SIZE + FOOTER_SIZE:
             raise MalformedError(f"it ends after {size} bytes with no footer, so it was cut off")
+        locator = self._tail[-FOOTER_SIZE:][: _LOCATOR.size]
+        offset, length = _LOCATOR.unpack(locator)
+        fits = offset >= HEADER_SIZE and offset + length == size - FOOTER_SIZE
+        if not self._tail.endswith(END_MAGIC):
+            raise MalformedError(
+                "it has its full size, but the last bytes of its footer have changed"
+                if fits
+                else f"it ends after {size} bytes with no footer: it was cut off, or its end was "
+                "overwritten or added to"
+            )
         header = self._read(0, HEADER_SIZE)
         magic, self.version, role, self.save_id = _HEADER.unpack_from(header)
         if magic != MAGIC or digest(header[: _HEADER.size]) != header[_HEADER.size :]:
             raise MalformedError("its header fails its checksum")
-        locator = self._tail[-FOOTER_SIZE:][: _LOCATOR.size]
         self.digest = self._tail[-FOOTER_SIZE + _LOCATOR.size : -len(END_MAGIC)]
-        offset, length = _LOCATOR.unpack(locator)
-        if offset < HEADER_SIZE or offset + length != size - FOOTER_SIZE:
+        if not fits:
             raise MalformedError("its footer does not match its size")
         if length > limits.SUMMARY_BYTES:
             raise MalformedError(f"its summary is over the limit of {limits.SUMMARY_BYTES} bytes")

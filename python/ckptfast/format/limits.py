@@ -20,3 +20,8 @@ RANKS = 1 << 20
 CHAIN = 1000
 """Stored chunks that make up one chunk: a whole one, and its deltas."""
 BASES = 4096
+"""Of one shard."""
+ROOT_BASES = 1 << 16
+"""The rows of a root's ``bases``. Ranks need not build on the same saves."""
+BASE_FILES = 1 << 24
+"""The shards that those rows name."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -155,6 +155,15 @@ class Base(NamedTuple):
         return [shard_name(save_id, rank) for pair in self.ranks for rank in range(*pair)]
 
 
+def excess_of_bases(bases: Sequence[Base]) -> str | None:
+    """How a root's bases exceed the limits, if they do."""
+    if len(bases) > limits.ROOT_BASES:
+        return f"more than {limits.ROOT_BASES} earlier saves, which is the limit"
+    if sum(stop - start for base in bases for start, stop in base.ranks) > limits.BASE_FILES:
+        return f"more than {limits.BASE_FILES} shards of earlier saves, which is the limit"
+    return None
+
+
 def _parse_bases(rows: Any, world_size: int) -> tuple[Base, ...]:
     def parse(row: Any) -> Base:
         match row:
@@ -169,7 +178,11 @@ def _parse_bases(rows: Any, world_size: int) -> tuple[Base, ...]:
                     return Base(save_id, step, ranks)
         raise MalformedError("a base in the summary is malformed")
 
-    return tuple(map(parse, rows if isinstance(rows, list | tuple) else [None]))
+    listed = rows[: limits.ROOT_BASES + 1] if isinstance(rows, list | tuple) else [None]
+    bases = tuple(map(parse, listed))
+    if excess := excess_of_bases(bases):
+        raise MalformedError(f"its summary names {excess}")
+    return bases
 
 
 @dataclass(frozen=True, kw_only=True)
