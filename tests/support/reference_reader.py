@@ -16,6 +16,7 @@ ROW = struct.Struct("<QIIQQQIBBH")
 LINK = struct.Struct("<III16s")
 BASE = struct.Struct("<16sQ16s")
 EXTENT = struct.Struct("<QIII")
+SLOT = struct.Struct("<QQIiB")
 DELTA = 3
 
 
@@ -32,7 +33,7 @@ def read_manifest(data):
     assert offset + size + 40 == len(data)
     assert footer[16:] == digest(header + data[offset:-40] + footer[:16]) + b"CKPTFEND"
     summary = json.loads(data[offset:-40])
-    assert set(summary["features"]) <= {"large_tree", "incremental"}
+    assert set(summary["features"]) <= {"large_tree", "incremental", "stretches"}
 
     at = start = offset - sum(n for s in summary["sections"].values() for n, _ in s["frames"])
     sections = {}
@@ -56,6 +57,11 @@ def read_additions(data):
     return strides, [tuple(path) for path in json.loads(sections.get("left_out", "[]"))]
 
 
+def _item_size(dtype):
+    bits = re.search(r"\d+", dtype)
+    return max(1, int(bits[0]) // 8) if bits else 1
+
+
 def read(data):
     """The summary, the tree, {path: (dtype, shape, device, raw bytes)}, and the codecs met."""
     assert data[10] == 0
@@ -63,8 +69,7 @@ def read(data):
     unread = np.frombuffer(data[:end], np.uint8).copy()
     rows, tensors, codecs = ROW.iter_unpack(sections["chunks"]), {}, set()
     for path, dtype, shape, device, _kind, _flags in json.loads(sections["tensors"]):
-        bits = re.search(r"\d+", dtype)
-        size = int(np.prod(shape)) * (max(1, int(bits[0]) // 8) if bits else 1)
+        size = int(np.prod(shape)) * _item_size(dtype)
         raw = b""
         while len(raw) < size:
             offset, stored_size, raw_size, checksum, low, high, file, codec, _, zero = next(rows)
@@ -129,7 +134,7 @@ def _chunk(shards, shard, row, codecs):
 
 
 def read_incremental(folder):
-    """{path: raw bytes} and the codecs met, of a checkpoint in which each tensor is one box."""
+    """{path: raw bytes} and the codecs met, if each box of the checkpoint is one stretch."""
     paths = shard_paths(folder)
     summary = read_manifest((folder / "root.ckpt").read_bytes())[0]
     size, chunks, codecs = summary["world_size"], defaultdict(dict), set()
@@ -140,7 +145,29 @@ def read_incremental(folder):
         assert set(shard.files) == shards.keys()
         index, rows = json.loads(shard.sections["tensors"]), iter(range(len(shard.rows)))
         for origin, tensor, first, count in EXTENT.iter_unpack(shard.sections["extents"]):
-            assert origin == 0
             for at in range(first, first + count):
-                chunks[tuple(index[tensor][0])][at] = _chunk(shards, shard, next(rows), codecs)
-    return {path: b"".join(own[n] for n in range(len(own))) for path, own in chunks.items()}, codecs
+                path, dtype = index[tensor][:2]
+                start = origin * _item_size(dtype) + (at << 20)
+                chunks[tuple(path)][start] = _chunk(shards, shard, next(rows), codecs)
+    tensors = dict.fromkeys(chunks, b"")
+    for path, own in chunks.items():
+        while own:
+            tensors[path] += own.pop(len(tensors[path]))
+    return tensors, codecs
+
+
+def read_boxes(folder):
+    """By path, the cuts of each tensor that has stretches, and each rank's origins of its boxes."""
+    root = read_manifest((folder / "root.ckpt").read_bytes())[1]
+    index, layouts = json.loads(root["tensors"]), json.loads(root["layouts"])
+    cuts, origins = {}, defaultdict(lambda: defaultdict(list))
+    for _, _, layout, tensor, _ in SLOT.iter_unpack(root["slots"]):
+        runs = layouts[layout]["stretches"]
+        cuts[tuple(index[tensor][0])] = [
+            a + n * step for a, count, step in runs for n in range(count)
+        ]
+    for rank, path in enumerate(shard_paths(folder)):
+        sections = _Shard(path).sections
+        for origin, tensor, _, _ in EXTENT.iter_unpack(sections["extents"]):
+            origins[tuple(json.loads(sections["tensors"])[tensor][0])][rank].append(origin)
+    return cuts, origins

@@ -1,8 +1,9 @@
-"""The golden folder is never rewritten: it stands for the checkpoints that users already have.
+"""A golden folder is never rewritten: it stands for the checkpoints that users already have.
 
-It was made by ``shared_ranks(4).run(save_golden, GOLDEN)``.
+collective.ckpt was made by ``shared_ranks(4).run(save_golden, GOLDEN)``.
 """
 
+import json
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,13 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import ckptfast
 from ckptfast import PerRank, Sharded
+from tests.support import golden_shards, reference_reader
 from tests.support.parallel import mesh
-from tests.support.values import assert_same
+from tests.support.ranks import shared_ranks
+from tests.support.values import assert_same, raw_bytes
 
 GOLDEN = Path(__file__).parents[2] / "golden" / "v1" / "collective.ckpt"
+STRETCHES, PLACEMENTS = GOLDEN.with_name("stretches.ckpt"), GOLDEN.with_name("placements.ckpt")
 GRID = torch.arange(15.0).view(5, 3)
 
 
@@ -63,3 +67,43 @@ def test_a_collective_checkpoint_still_loads():
             "stage1": 1,
         },
     )
+
+
+def root_of(folder):
+    return reference_reader.read_manifest((folder / "root.ckpt").read_bytes())
+
+
+def test_stretches_still_load_and_lie_where_the_specification_says():
+    assert ckptfast.verify(STRETCHES).ok
+    assert_same(ckptfast.load(STRETCHES), golden_shards.WHOLE)
+    assert root_of(STRETCHES)[0]["features"] == ["stretches"]
+    tensors, _ = reference_reader.read_incremental(STRETCHES)
+    assert tensors == {(key,): raw_bytes(whole) for key, whole in golden_shards.WHOLE.items()}
+    cuts, origins = reference_reader.read_boxes(STRETCHES)
+    assert cuts == {(key,): own for key, own in golden_shards.CUTS.items()}
+    assert origins == {
+        ("cube",): {0: [0, 12, 16], 1: [17, 20, 24]},
+        ("grid",): {0: [0], 1: [1, 3]},
+    }
+
+
+def restore_placements():
+    run = golden_shards.new_run()
+    ckptfast.restore(run, PLACEMENTS, group=dist.group.WORLD)
+    state = run["optim"].state[run["model"]["w"]]
+    assert_same(state.pop("plain"), golden_shards.own_state())
+    return {key: (value.full_tensor(), *value.placements) for key, value in state.items()}
+
+
+def test_recorded_placements_still_reach_a_new_optimizer():
+    assert ckptfast.verify(PLACEMENTS).ok
+    for state in shared_ranks(2).run(restore_placements):
+        assert state.keys() == golden_shards.STATE.keys()
+        for key, (whole, placement) in golden_shards.STATE.items():
+            assert (state[key][0].tolist(), state[key][1]) == (whole.tolist(), placement)
+
+
+def test_recorded_placements_are_spelt_as_the_specification_says():
+    recorded = {"rows": [[0, 1]], "columns": [[1, 1]], "replica": [[]], "plain": None}
+    text = json.dumps({"placements": recorded}, separators=(",", ":"))
+    assert f'"a":{text}' in root_of(PLACEMENTS)[1]["tree"].decode()
