@@ -255,3 +255,11 @@ except KeyboardInterrupt:
 def test_exit_is_clean_while_a_daemon_thread_saves_and_its_worker_is_in_python():
     run = subprocess.run([sys.executable, "-c", EXIT_WHILE_STUCK], capture_output=True, timeout=120)
     assert (run.returncode, run.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_path_that_looks_like_a_folder_is_warned_of_and_still_loads(tmp_path, background):
+    with pytest.warns(ckptfast.CheckpointWarning, match=r"one file.*out/model\.ckpt"):
+        saving = (ckptfast.save_async if background else ckptfast.save)([3], f"{tmp_path}/out/")
+    assert (saving.result() if background else saving).path == str(tmp_path / "out")
+    assert ckptfast.load(f"{tmp_path}/out/") == [3]

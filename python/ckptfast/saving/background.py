@@ -150,7 +150,7 @@ def save_async(
             progress=progress,
             replicas=replicas,
         )
-        target = find_target(path, options, storage_options)
+        target = find_target(path, options, storage_options, ranks)
     return start_save(obj, target, options, ranks)
 
 

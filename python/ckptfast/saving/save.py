@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from ckptfast import keywords
-from ckptfast.errors import naming
+from ckptfast.errors import naming, warn
 from ckptfast.pipeline.devices import refuse_capture
 from ckptfast.pipeline.inflight import wait_for_saves
 from ckptfast.pipeline.writer import Compression
@@ -77,16 +77,22 @@ def save(
             progress=progress,
             replicas=replicas,
         )
-        target = find_target(path, options, storage_options)
+        target = find_target(path, options, storage_options, ranks)
     return save_to(obj, target, options, ranks)
 
 
 def find_target(
-    path: Any, options: SaveOptions, storage_options: Mapping[str, Any] | None
+    path: Any, options: SaveOptions, storage_options: Mapping[str, Any] | None, ranks: Ranks
 ) -> Destination:
     if fileobj.is_file_object(path):
         return cast(IO[bytes], path)
-    return locate(path, timeout=options.timeout, storage_options=storage_options)
+    target = locate(path, timeout=options.timeout, storage_options=storage_options)
+    if ranks.group is None and isinstance(path, str) and path.endswith("/"):
+        warn(
+            f"The path ends with a slash, but this save is one file, so it goes to {target} "
+            f"itself. To save into that folder, add a name, as in {target / 'model.ckpt'}."
+        )
+    return target
 
 
 def save_to(
