@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import functools
 import os
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +18,12 @@ import torch.distributed as dist
 
 import ckptfast
 from benchmarks.files import make_durable, scratch, stored_bytes
-from benchmarks.measure import Figures, Result, interleave, timed
-from benchmarks.tables import print_table, with_spread
+from benchmarks.measure import Figures, interleave, timed
+from benchmarks.stacks.report import DURABLE, SIZE, WAITS, report
 from tests.support.engines import library
 from tests.support.ranks import Ranks
 
 STOCK, BLOCKING, BACKGROUND = "save_checkpoint", "ckptfast.save", "ckptfast.save_async"
-WAITS, DURABLE, SIZE = "training waits (s)", "durable after (s)", "size (MB)"
 
 _live: dict[str, Any] = {}  # In a rank's process.
 
@@ -77,27 +75,10 @@ def save(ranks: Ranks, how: str, parent: Path, unchecked: set[str]) -> Figures:
     with scratch(parent) as folder:
         path = folder / "checkpoint"
         waits, durable = map(max, zip(*ranks.run(save_on_rank, how, path), strict=True))
-        if how in unchecked and not (report := ckptfast.verify(path)):
-            raise AssertionError(str(report))
+        if how in unchecked and not (found := ckptfast.verify(path)):
+            raise AssertionError(str(found))
         unchecked.discard(how)
         return {WAITS: waits, DURABLE: durable, SIZE: stored_bytes(path) / 1e6}
-
-
-def report(results: dict[str, Result], title: str) -> None:
-    columns = WAITS, DURABLE, SIZE
-    rows = [
-        [name, *(result.error or with_spread(result.samples[c], ".4g") for c in columns)]
-        for name, result in results.items()
-    ]
-    print_table(f"{title}, in fp32 with AdamW. DeepSpeed's files are synced.", ["", *columns], rows)
-    if any(result.error for result in results.values()):
-        raise SystemExit(1)
-    for name, column, target in (BACKGROUND, WAITS, 0.2), (BLOCKING, DURABLE, 1.0):
-        ours, theirs = (statistics.median(results[n].samples[column]) for n in (name, STOCK))
-        verdict = "met" if ours <= target * theirs else "MISSED"
-        print(f"{name}: {column} is {ours / theirs:.2f} of {STOCK}'s. Target {target}: {verdict}.")
-    first = results[BACKGROUND].samples[WAITS][0]
-    print(f"The first background save, which allocates the copy's memory, waits {first:.3g} s.")
 
 
 def main() -> None:
@@ -117,7 +98,8 @@ def main() -> None:
             for how in (STOCK, BLOCKING, BACKGROUND)
         }
         results = interleave(saves, options.repeats)
-    report(results, f"{options.model} under ZeRO-{options.stage} on {options.ranks} ranks")
+    title = f"{options.model} under ZeRO-{options.stage} on {options.ranks} ranks"
+    report(results, title, stock=STOCK, blocking=BLOCKING, background=BACKGROUND)
 
 
 if __name__ == "__main__":

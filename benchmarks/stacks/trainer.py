@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import functools
 import os
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,12 @@ import torch
 import transformers
 
 from benchmarks.files import make_durable, scratch, stored_bytes
-from benchmarks.measure import Figures, Result, interleave, timed
-from benchmarks.tables import print_table, with_spread
+from benchmarks.measure import Figures, interleave, timed
+from benchmarks.stacks.report import DURABLE, SIZE, WAITS, report
 from ckptfast import verify
 from ckptfast.integrations.transformers import TrainerMixin, TrainerOptions
 
 STOCK, BLOCKING, BACKGROUND = "Trainer", "TrainerMixin", "TrainerMixin, asynchronous"
-WAITS, DURABLE, SIZE = "training waits (s)", "durable after (s)", "size (MB)"
 
 
 class MixedTrainer(TrainerMixin, transformers.Trainer):
@@ -60,26 +58,9 @@ def save(trainer: Any, parent: Path) -> Figures:
         waits = timed(lambda: trainer._save_checkpoint(trainer.model, None))
         is_ours = isinstance(trainer, TrainerMixin)
         rest = timed(trainer._ckptfast_wait if is_ours else lambda: make_durable(saved))
-        if is_ours and not (report := verify(saved)):
-            raise AssertionError(str(report))
+        if is_ours and not (found := verify(saved)):
+            raise AssertionError(str(found))
         return {WAITS: waits, DURABLE: waits + rest, SIZE: stored_bytes(saved) / 1e6}
-
-
-def report(results: dict[str, Result], model: str) -> None:
-    columns = WAITS, DURABLE, SIZE
-    rows = [
-        [name, *(result.error or with_spread(result.samples[c], ".4g") for c in columns)]
-        for name, result in results.items()
-    ]
-    print_table(f"{model} in fp32 with AdamW. Trainer's files are synced.", ["", *columns], rows)
-    if any(result.error for result in results.values()):
-        raise SystemExit(1)
-    for name, column, target in (BACKGROUND, WAITS, 0.2), (BLOCKING, DURABLE, 1.0):
-        ours, theirs = (statistics.median(results[n].samples[column]) for n in (name, STOCK))
-        verdict = "met" if ours <= target * theirs else "MISSED"
-        print(f"{name}: {column} is {ours / theirs:.2f} of Trainer's. Target {target}: {verdict}.")
-    first = results[BACKGROUND].samples[WAITS][0]
-    print(f"The first background save, which allocates the copy's memory, waits {first:.3g} s.")
 
 
 def main() -> None:
@@ -93,7 +74,8 @@ def main() -> None:
     with scratch(options.dir) as folder:
         made = trainers(options.model, folder)
         saves = {name: functools.partial(save, each, folder) for name, each in made.items()}
-        report(interleave(saves, options.repeats), options.model)
+        results = interleave(saves, options.repeats)
+    report(results, options.model, stock=STOCK, blocking=BLOCKING, background=BACKGROUND)
 
 
 if __name__ == "__main__":

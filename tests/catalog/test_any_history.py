@@ -5,22 +5,14 @@ timeout=0``. A new way of saving joins through ``WRITERS``. A further folder tha
 its moments recorded in ``save``, and its entries in ``Ledger.survey``.
 """
 
-import itertools
-import logging
-import os
-import tempfile
 from contextlib import closing, nullcontext
-from pathlib import Path
 
 import torch
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
-    RuleBasedStateMachine,
     initialize,
     invariant,
     rule,
-    run_state_machine_as_test,
 )
 
 import ckptfast
@@ -28,6 +20,7 @@ from ckptfast.catalog.run import read_run
 from ckptfast.format.names import ROOT_NAME, marker_name
 from ckptfast.storage import locate
 from tests.support import command
+from tests.support.histories import ANY, RunHistory, try_histories
 from tests.support.run_folders import Ledger, Saved, erase, hearing, moments, paint, picture
 from tests.support.threaded_ranks import ThreadedCheckpointer
 from tests.support.training import cut_off, damage_tensor, path_of
@@ -46,29 +39,19 @@ SAVES = {
     "loss": st.integers(0, 9),
 }
 SAVE = st.fixed_dictionaries(SAVES)
-ANY = st.integers(0, 99)
 NEARBY = st.integers(-4, 2)
 EDITS = "copy", "half copy", "link", "rename", "move away", "delete", "cut", "rot", "stranger"
 EDIT = st.tuples(st.sampled_from(EDITS), ANY, NEARBY, st.booleans())
 
 
-class History(RuleBasedStateMachine):
+class History(RunHistory):
     def __init__(self):
         super().__init__()
-        self.scratch = tempfile.TemporaryDirectory()
-        self.run, self.outside = Path(self.scratch.name, "run"), Path(self.scratch.name, "outside")
-        self.ledger, self.numbers, self.log = Ledger(), itertools.count(1), []
-        self.writer, self.step = None, 0
+        self.outside, self.ledger, self.log = self.run.with_name("outside"), Ledger(), []
         self.tangled = False  # Whether someone has put in a checkpoint, so that order is a vote.
-
-    def teardown(self):
-        with self.scratch:
-            if self.writer is not None:
-                self.writer.close()
 
     @initialize(options=WRITERS, saves=st.lists(SAVE, min_size=2, max_size=3))
     def begin(self, options, saves):
-        self.run.mkdir()
         (self.run / "notes.txt").write_text("Not a checkpoint.")
         with closing(self.open(self.outside, {"size": options["size"]})) as other:
             for step in 1, 3, 6:
@@ -308,11 +291,4 @@ class History(RuleBasedStateMachine):
 
 
 def test_no_history_loses_a_checkpoint_or_starts_afresh(monkeypatch, caplog):
-    monkeypatch.setattr(os, "fsync", lambda fd: None)  # A kill loses nothing that was written.
-    caplog.set_level(logging.CRITICAL, "ckptfast")
-    options = settings(
-        max_examples=int(os.environ.get("CKPTFAST_TEST_HISTORIES", "10")),
-        stateful_step_count=20,
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(History, settings=options)
+    try_histories(History, monkeypatch, caplog, count=10, steps=20)

@@ -4,20 +4,16 @@ What a step needs is read from its root by the reference reader, and not by the 
 """
 
 import itertools
-import logging
-import os
-import tempfile
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import initialize, rule
 
 import ckptfast
 from ckptfast.format.names import ROOT_NAME, marker_name, step_of
+from tests.support.histories import ANY, RunHistory, try_histories
 from tests.support.increments import copy_of, links, needed_shards, nudge, shards_in, weights
 from tests.support.run_folders import hearing, moments, paint
 from tests.support.threaded_ranks import ThreadedCheckpointer
@@ -38,31 +34,22 @@ SAVES = {
     "changes": st.lists(CHANGE, max_size=3),
 }
 SAVE = st.fixed_dictionaries(SAVES)
-ANY = st.integers(0, 99)
 
 
 def is_same(actual, expected):
     return actual.keys() == expected.keys() and all(actual[k].equal(expected[k]) for k in actual)
 
 
-class History(RuleBasedStateMachine):
+class History(RunHistory):
     def __init__(self, has_links):
         super().__init__()
-        self.scratch = tempfile.TemporaryDirectory()
-        self.run, self.has_links = Path(self.scratch.name, "run"), has_links
-        self.numbers, self.writer, self.step = itertools.count(1), None, 0
+        self.has_links = has_links
         self.state = {name: weights(4096, ord(name)) for name in "abcd"}
         self.saved = {}  # By step, in the order of the commits.
         self.stranded = set()  # A kill left these beside a root, so they go when that step does.
 
-    def teardown(self):
-        with self.scratch:
-            if self.writer is not None:
-                self.writer.close()
-
     @initialize(options=WRITERS, saves=st.lists(SAVE, min_size=2, max_size=3))
     def begin(self, options, saves):
-        self.run.mkdir()
         self.options = options | {"incremental": options["incremental"] or "delta"}
         self.open()
         self.train(saves)
@@ -169,11 +156,7 @@ class History(RuleBasedStateMachine):
     ids=["links", "no links", "moved between the two"],
 )
 def test_every_listed_step_loads_and_every_other_shard_goes(monkeypatch, caplog, has_links, share):
-    monkeypatch.setattr(os, "fsync", lambda fd: None)  # A kill loses nothing that was written.
-    caplog.set_level(logging.CRITICAL, "ckptfast")
-    options = settings(
-        max_examples=int(os.environ.get("CKPTFAST_TEST_HISTORIES", "8")) // share,
-        stateful_step_count=8,
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(lambda: History(itertools.cycle(has_links)), settings=options)
+    def make():
+        return History(itertools.cycle(has_links))
+
+    try_histories(make, monkeypatch, caplog, count=8, steps=8, share=share)

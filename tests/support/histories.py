@@ -1,0 +1,41 @@
+"""What the property tests of a run's history share. CKPTFAST_TEST_HISTORIES sets how many run."""
+
+import itertools
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
+
+ANY = st.integers(0, 99)
+
+
+class RunHistory(RuleBasedStateMachine):
+    """An empty run in a folder of its own, and the writer that a subclass opens on it."""
+
+    def __init__(self):
+        super().__init__()
+        self.scratch = tempfile.TemporaryDirectory()
+        self.run = Path(self.scratch.name, "run")
+        self.run.mkdir()
+        self.numbers, self.writer, self.step = itertools.count(1), None, 0
+
+    def teardown(self):
+        with self.scratch:
+            if self.writer is not None:
+                self.writer.close()
+
+
+def try_histories(make, monkeypatch, caplog, *, count, steps, share=1):
+    """Run one in ``share`` of ``count`` histories, each of up to ``steps`` rules."""
+    monkeypatch.setattr(os, "fsync", lambda fd: None)  # A kill loses nothing that was written.
+    caplog.set_level(logging.CRITICAL, "ckptfast")
+    options = settings(
+        max_examples=int(os.environ.get("CKPTFAST_TEST_HISTORIES", count)) // share,
+        stateful_step_count=steps,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(make, settings=options)
