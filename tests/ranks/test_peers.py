@@ -1,0 +1,255 @@
+"""Most ranks here are threads, each with its own gloo groups on loopback."""
+
+import errno
+import os
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ckptfast
+from ckptfast.progress import Meter
+from ckptfast.ranks import serving
+from ckptfast.ranks.lines import Switchboard
+from ckptfast.ranks.peers import Peers
+from ckptfast.reading.copying import copy_container
+from ckptfast.storage import locate
+from ckptfast.storage.base import ReplacedError
+from tests.support.ranks import Ranks
+
+STEP = "step-00000001.ckpt"
+FILE = f"{STEP}/a.shard"
+DATA = random.Random(0).randbytes(3_000_001)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    (tmp_path / "node" / STEP).mkdir(parents=True)
+    (tmp_path / "node" / FILE).write_bytes(DATA)
+    return tmp_path / "node"
+
+
+@pytest.fixture
+def store():
+    return dist.HashStore()
+
+
+@pytest.fixture
+def peers(store):
+    with ExitStack() as stack:
+        yield lambda rank, timeout=60: stack.enter_context(closing(Peers(store, rank, timeout)))
+
+
+@pytest.fixture
+def reader(peers, folder):
+    """Rank 1, while rank 0 serves the folder."""
+    with peers(0).serving(locate(folder)):
+        yield peers(1)
+
+
+def fetch(peers, rank, path=FILE):
+    with closing(peers.open(rank, path)) as file:
+        return file.read(0, file.size)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_many_threads_read_any_ranges(reader):
+    def check(seed):
+        chance = random.Random(seed)
+        start = chance.randrange(len(DATA))
+        size = chance.choice([0, 1, chance.randrange(len(DATA) - start), len(DATA) - start])
+        assert file.read(start, size) == DATA[start : start + size]
+
+    with closing(reader.open(0, FILE)) as file, ThreadPoolExecutor(16) as pool:
+        assert (file.name, file.remote, file.fd) == (f"{FILE} on the node of rank 0", True, None)
+        list(pool.map(check, range(100)))
+
+
+def test_a_checkpoint_is_copied_and_loaded_through_a_peer(reader, folder, tmp_path):
+    state = {"w": torch.arange(3_000_000)}
+    ckptfast.save(state, folder / "step-00000002.ckpt", compression="none")
+    with closing(reader.open(0, "step-00000002.ckpt")) as file:
+        copy_container(file, locate(tmp_path / "copy"), Meter(60))
+    assert torch.equal(ckptfast.load(tmp_path / "copy")["w"], state["w"])
+
+
+@pytest.mark.parametrize("checked_by_reader", [True, False])
+def test_only_the_files_of_steps_are_served(reader, folder, monkeypatch, checked_by_reader):
+    (folder / "notes").write_text("mine")
+    if not checked_by_reader:
+        monkeypatch.setattr("ckptfast.ranks.peers.is_served", lambda path: True)
+    for path in f"{STEP}/b.shard", "notes", f"{STEP}/../notes", f"{STEP}/..", str(folder / "notes"):
+        with pytest.raises(ckptfast.CheckpointNotFoundError, match="rank 0"):
+            reader.open(0, path)
+    assert fetch(reader, 0) == DATA
+
+
+@pytest.mark.parametrize("size", [10, 2_000_000])
+def test_a_file_that_is_cut_short_is_damage(reader, folder, size):
+    with closing(reader.open(0, FILE)) as file:
+        os.truncate(folder / FILE, 1000)
+        with pytest.raises(ckptfast.CorruptCheckpointError, match="cut short") as caught:
+            file.read(995, size)
+        assert caught.value.file == file.name
+        assert file.read(0, 10) == DATA[:10]
+
+
+def test_a_bad_sector_is_damage(reader, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "preadv", fail)
+    with (
+        closing(reader.open(0, FILE)) as file,
+        pytest.raises(ckptfast.CorruptCheckpointError, match=r"rank 0 .*Input/output error"),
+    ):
+        file.read(0, 10)
+
+
+def test_a_handle_never_mixes_two_versions(reader, folder):
+    with closing(reader.open(0, FILE)) as old:
+        locate(folder / FILE).publish(DATA[::-1])
+        assert fetch(reader, 0) == DATA[::-1]
+        with pytest.raises(ReplacedError):
+            old.read(0, 10)
+
+
+def test_a_reader_may_come_early_and_its_line_is_kept_for_the_next_save(peers, store, folder):
+    holder, reader = peers(0), peers(1)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            early = pool.submit(fetch, reader, 0)
+            until(lambda: store.add("0/tickets", 0))
+            with holder.serving(locate(folder)):
+                assert early.result() == DATA
+    assert store.add("0/tickets", 0) == 1
+    assert store.num_keys() == 1
+    until(lambda: str(folder) not in Path("/proc/self/maps").read_text())
+    descriptors = Path("/proc/self/fd")
+    until(lambda: all(os.path.realpath(fd) != str(folder / FILE) for fd in descriptors.iterdir()))
+
+
+def test_a_crowd_takes_turns_though_it_keeps_its_handles_open(peers, folder, monkeypatch):
+    monkeypatch.setattr(serving, "KEPT_LINES", 1)
+    monkeypatch.setattr(serving, "MOST_LINES", 4)
+    holder, barrier, at_once = peers(0), threading.Barrier(10), []
+    connect = Switchboard.connect
+
+    def counted(*arguments):
+        at_once.append(holder._door._lines)
+        return connect(*arguments)
+
+    def read(reader):
+        with closing(reader.open(0, FILE)) as file:
+            barrier.wait(60)
+            return file.read(5, 10)
+
+    monkeypatch.setattr(Switchboard, "connect", counted)
+    with holder.serving(locate(folder)), ThreadPoolExecutor(10) as pool:
+        assert list(pool.map(read, map(peers, range(1, 11)))) == [DATA[5:15]] * 10
+        assert max(at_once) <= 4
+        until(lambda: holder._door._lines == 1)
+
+
+def test_a_line_that_a_whole_save_did_not_use_is_given_up(peers, folder):
+    holder, reader = peers(0), peers(1)
+    with holder.serving(locate(folder)), reader.serving(locate(folder)):
+        fetch(reader, 0)
+    assert holder._door._lines == 1
+    with reader.serving(locate(folder)):
+        pass
+    until(lambda: holder._door._lines == 0)
+
+
+def test_closing_ends_the_waits_and_the_threads(peers, store, folder):
+    before = set(threading.enumerate())
+    holder, reader = peers(0, 600), peers(1, 600)
+    with holder.serving(locate(folder)):
+        fetch(reader, 0)
+    with ThreadPoolExecutor(2) as pool:
+        waits = [pool.submit(fetch, reader, rank) for rank in (0, 2)]
+        until(lambda: store.add("2/tickets", 0))
+        reader.close()
+        for wait in waits:
+            assert isinstance(wait.exception(60), ckptfast.CoordinationError)
+    holder.close()
+    until(lambda: {t.name for t in set(threading.enumerate()) - before} <= {"ckptfast-io"})
+
+
+def serve_for_ever(folder, port):
+    store = dist.TCPStore("127.0.0.1", port)
+    own = Peers(store, dist.get_rank(), 60)
+    with own.serving(locate(folder)):
+        store.set(f"serving {dist.get_rank()}", "")
+        threading.Event().wait()
+
+
+def test_a_frozen_or_dead_rank_is_named_and_spoils_no_other_line(folder):
+    with Ranks(2) as ranks:
+        ranks.start(serve_for_ever, folder, ranks.store.port)
+        until(lambda: ranks.store.check(["serving 0", "serving 1"]))
+        with closing(Peers(ranks.store, 2, timeout=2)) as reader:
+            first, second = reader.open(0, FILE), reader.open(1, FILE)
+            os.kill(ranks.processes[0].pid, signal.SIGSTOP)
+            until(lambda: ") T " in Path(f"/proc/{ranks.processes[0].pid}/stat").read_text())
+            with pytest.raises(ckptfast.CoordinationError, match="rank 0 has died, is frozen"):
+                first.read(0, 10)
+            assert second.read(0, len(DATA)) == DATA
+            os.kill(ranks.processes[0].pid, signal.SIGCONT)
+            assert first.read(0, len(DATA)) == DATA
+            ranks.processes[1].kill()
+            ranks.processes[1].join()
+            with pytest.raises(ckptfast.CoordinationError, match="rank 1 has died"):
+                second.read(0, 10)
+            assert fetch(reader, 0) == DATA
+
+
+def test_a_fork_ctrl_c_and_an_exit_with_open_lines_do_no_harm(folder):
+    program = f"""
+        import os, signal, sys, threading
+        import torch.distributed as dist
+        import ckptfast
+        from ckptfast.ranks.peers import Peers
+        from ckptfast.storage import locate
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        store = dist.HashStore()
+        holder, reader = Peers(store, 0, 600), Peers(store, 1, 600)
+        with holder.serving(locate({str(folder)!r})):
+            file = reader.open(0, {FILE!r})
+            if not (child := os.fork()):
+                try:
+                    file.read(0, 10)
+                except ckptfast.CoordinationError:
+                    file.close()
+                    sys.exit(7)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), len(file.read(0, file.size)))
+        for wait in lambda: file.read(0, 10), lambda: reader.open(2, {FILE!r}):
+            try:
+                threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+                wait()
+            except KeyboardInterrupt:
+                print("interrupted")
+    """
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    lines = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo]")]
+    assert (done.returncode, done.stderr) == (0, "")
+    assert lines == [f"7 {len(DATA)}", "interrupted", "interrupted"]
