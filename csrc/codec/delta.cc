@@ -36,8 +36,8 @@ void WriteModel(const DeltaModel& model, Writer& out) {
   out.Write<uint8_t>(model.width);
   out.Write<uint8_t>(model.exponent_bits);
   out.Write<uint8_t>(model.pivot);
-  out.Write<uint8_t>(model.classes);
-  out.Write(model.limits, model.classes - 1);
+  out.Write<uint8_t>(model.sparse ? 0 : model.classes);
+  if (!model.sparse) out.Write(model.limits, model.classes - 1);
 }
 
 bool ReadModel(Reader& in, DeltaModel& model) {
@@ -47,7 +47,12 @@ bool ReadModel(Reader& in, DeltaModel& model) {
   model.classes = in.Read<uint8_t>();
   if (model.width != 1 && model.width != 2 && model.width != 4) return false;
   if (model.exponent_bits > (model.width == 1 ? 7 : 8)) return false;
-  if (model.classes < 1 || model.classes > kMaxClasses) return false;
+  if (model.classes > kMaxClasses) return false;
+  if (model.classes == 0) {
+    model.sparse = true;
+    model.classes = 2;
+    return model.width == 2;
+  }
   const size_t count = model.classes - 1;
   const uint8_t* limits = in.Take(count);
   if (in.failed()) return false;
@@ -58,9 +63,25 @@ bool ReadModel(Reader& in, DeltaModel& model) {
   return true;
 }
 
-void WriteClass(const Kernels& kernels, const FoundChanges& found, Writer& out) {
-  out.Write<uint32_t>(found.count);
-  if (found.count == 0) return;
+size_t RemaindersSize(size_t count, int shift) { return (count * (shift + 1) + 7) / 8; }
+
+// `spare` takes the quotients, since the kernel would write beyond them into the remainders.
+void WriteNudges(const Kernels& kernels, FoundChanges& found, uint8_t* spare, Writer& out) {
+  out.Write<uint32_t>(found.nudge_count);
+  if (found.nudge_count == 0) return;
+  const auto [shift, size] = kernels.plan_nudges(found);
+  out.Write<uint8_t>(shift);
+  out.Write<uint32_t>(size);
+  uint8_t* quotients = out.Take(size);
+  uint8_t* remainders = out.Take(RemaindersSize(found.nudge_count, shift));
+  if (out.failed()) return;
+  kernels.write_nudges(found, shift, spare, remainders);
+  std::copy_n(spare, size, quotients);
+}
+
+void WriteJumps(const Kernels& kernels, const FoundChanges& found, Writer& out) {
+  out.Write<uint32_t>(found.jump_count);
+  if (found.jump_count == 0) return;
   const TokenCodes codes = ChooseCodes(found.token_counts);
   const size_t tokens_size = TokensSize(codes, found.token_counts);
   const size_t differences_size = (found.difference_bits + 7) / 8;
@@ -71,12 +92,33 @@ void WriteClass(const Kernels& kernels, const FoundChanges& found, Writer& out) 
   out.Write(found.differences, differences_size);
 }
 
+bool ReadNudges(const Kernels& kernels, Reader& in, size_t count, uint32_t* entries) {
+  const int shift = in.Read<uint8_t>();
+  const size_t size = in.Read<uint32_t>();
+  const uint8_t* quotients = in.Take(size);
+  const uint8_t* remainders = in.Take(RemaindersSize(count, shift));
+  return !in.failed() && shift <= kMaxNudgeShift && size <= kChunkSize &&
+         kernels.read_nudges(quotients, size, remainders, shift, count, entries);
+}
+
+bool ReadJumps(const Kernels& kernels, Reader& in, size_t count, TokenSlots& slots,
+               uint32_t* entries, ListedChanges& listed) {
+  const size_t tokens_size = in.Read<uint32_t>();
+  listed.difference_size = in.Read<uint32_t>();
+  if (!ReadCodes(in, slots)) return false;
+  const uint8_t* tokens = in.Take(tokens_size);
+  listed.differences = in.Take(listed.difference_size);
+  return !in.failed() && kernels.read_tokens(tokens, tokens_size, slots.data(), count, entries);
+}
+
 }  // namespace
 
 // Any class may turn out to hold every element. The large arrays are never cleared, so that only
 // the pages in use take memory.
 struct DeltaCoder::Buffers {
-  uint32_t entries[kMaxClasses][kChunkSize + 1];
+  uint32_t nudges[kMaxClasses][kChunkSize + kListOverrun];
+  uint32_t jumps[kMaxClasses][kChunkSize + kListOverrun];
+  uint8_t quotients[kChunkSize / 8 + kBitsOverrun];
   uint8_t differences[kMaxClasses][kChunkSize + kBitsOverrun];
   TokenSlots slots = {};
   std::vector<uint8_t> stored;  // A copy, with room for kernels to read beyond its end.
@@ -99,13 +141,16 @@ std::optional<ChunkInfo> DeltaCoder::Encode(Bytes raw, Bytes previous, Element e
   if (raw.size() % type->width != 0) type = DeltaModel{};
   const auto* values = reinterpret_cast<const uint8_t*>(raw.data());
   const auto* olds = reinterpret_cast<const uint8_t*>(previous.data());
-  const auto [model, estimate] = PlanDelta(values, olds, raw.size() / type->width, *type);
+  const auto [model, takes_nudges, estimate] =
+      PlanDelta(values, olds, raw.size() / type->width, *type);
   if (estimate >= most) return std::nullopt;
 
   Buffers& scratch = buffers();
   std::array<FoundChanges, kMaxClasses> classes;
   for (int c = 0; c < model.classes; ++c) {
-    classes[c].entries = scratch.entries[c];
+    classes[c].takes_nudges = takes_nudges[c];
+    classes[c].nudges = scratch.nudges[c];
+    classes[c].jumps = scratch.jumps[c];
     classes[c].differences = scratch.differences[c];
     classes[c].differences[0] = 0;
   }
@@ -119,7 +164,10 @@ std::optional<ChunkInfo> DeltaCoder::Encode(Bytes raw, Bytes previous, Element e
   auto* const stored = reinterpret_cast<uint8_t*>(out.data());
   Writer writer(stored, most - 1);
   WriteModel(model, writer);
-  for (int c = 0; c < model.classes; ++c) WriteClass(kernels_, classes[c], writer);
+  for (int c = 0; c < model.classes; ++c) {
+    WriteNudges(kernels_, classes[c], scratch.quotients, writer);
+    WriteJumps(kernels_, classes[c], writer);
+  }
   if (writer.failed()) return std::nullopt;
   ChunkInfo info = survey.Finish(raw.size());
   info.codec = kDeltaCodec;
@@ -132,7 +180,7 @@ bool DeltaCoder::Apply(Bytes stored, MutableBytes raw) {
   Buffers& scratch = buffers();
   const auto* bytes = reinterpret_cast<const uint8_t*>(stored.data());
   scratch.stored.resize(std::max(scratch.stored.size(), stored.size() + kBitsOverrun));
-  std::copy_n(bytes, stored.size(), scratch.stored.data());
+  std::fill_n(std::copy_n(bytes, stored.size(), scratch.stored.data()), kBitsOverrun, 0);
   Reader in(scratch.stored.data(), stored.size());
   DeltaModel model;
   if (!ReadModel(in, model) || raw.size() % model.width != 0 || raw.size() > kChunkSize)
@@ -142,22 +190,20 @@ bool DeltaCoder::Apply(Bytes stored, MutableBytes raw) {
   std::array<ListedChanges, kMaxClasses> classes;
   size_t unlisted = count;
   for (int c = 0; c < model.classes; ++c) {
-    const size_t changes = in.Read<uint32_t>();
-    if (changes > unlisted) return false;
-    unlisted -= changes;
-    uint32_t* entries = scratch.entries[c];
-    entries[changes] = ListedChanges::kEnd;
-    classes[c].entries = entries;
-    classes[c].count = changes;
-    if (changes == 0) continue;
-    const size_t tokens_size = in.Read<uint32_t>();
-    classes[c].difference_size = in.Read<uint32_t>();
-    if (!ReadCodes(in, scratch.slots)) return false;
-    const uint8_t* tokens = in.Take(tokens_size);
-    classes[c].differences = in.Take(classes[c].difference_size);
-    if (in.failed()) return false;
-    if (!kernels_.read_tokens(tokens, tokens_size, scratch.slots.data(), changes, entries))
+    const size_t nudges = in.Read<uint32_t>();
+    if (nudges > unlisted) return false;
+    if (nudges > 0 && !ReadNudges(kernels_, in, nudges, scratch.nudges[c])) return false;
+    const size_t jumps = in.Read<uint32_t>();
+    if (jumps > unlisted - nudges) return false;
+    if (jumps > 0 && !ReadJumps(kernels_, in, jumps, scratch.slots, scratch.jumps[c], classes[c])) {
       return false;
+    }
+    std::fill_n(scratch.nudges[c] + nudges, kListOverrun, ListedChanges::kEnd);
+    std::fill_n(scratch.jumps[c] + jumps, kListOverrun, ListedChanges::kEnd);
+    classes[c].nudges = scratch.nudges[c];
+    classes[c].jumps = scratch.jumps[c];
+    classes[c].count = nudges + jumps;
+    unlisted -= nudges + jumps;
   }
   return in.finished() && kernels_.apply_changes(classes.data(), model, count,
                                                  reinterpret_cast<uint8_t*>(raw.data()));

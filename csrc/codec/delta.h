@@ -11,7 +11,7 @@
 
 namespace ckptfast::codec {
 
-// Not thread-safe. Reserves 20 MiB of addresses on first use, and touches 4 bytes of them for each
+// Not thread-safe. Reserves 36 MiB of addresses on first use, and touches 4 bytes of them for each
 // change in a chunk, besides the size of the delta.
 class DeltaCoder {
  public:

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,6 +23,14 @@ constexpr size_t kEnoughChanges = 2048;
 // A class must save its header, and a share of the size that pays for the time that it takes.
 constexpr uint64_t kClassHeader = 40;
 constexpr uint64_t kClassToll = 32;
+
+// 16-bit elements get a sparse delta if less than one in this many changes. It is about a sixth
+// larger than one by exponent, and its classes take no pass over the chunk.
+constexpr size_t kSparseBelow = 32;
+
+// A nudge is much quicker to decode than a jump, but its code suits only runs of random length that
+// are not too long.
+constexpr size_t kLongestMeanRun = 512;
 
 constexpr size_t kExponents = 256;
 
@@ -45,30 +55,53 @@ struct Sample {
   std::vector<Row> rows;  // Lowest exponent first, and none is empty.
   size_t elements = 0;
   size_t changes = 0;
+  size_t pieces = 0;
+  size_t changed_pieces = 0;
+
+  // Whether the changes keep to some parts, as they do to the rows of an embedding.
+  [[nodiscard]] bool clustered() const {
+    return changes > 4 * changed_pieces && 8 * changed_pieces < 7 * pieces;
+  }
 };
 
-template <typename T>
+// With kOnlyChanges, the rows leave out the other elements, which is much quicker.
+template <typename T, bool kOnlyChanges>
 Sample TakeSample(const uint8_t* raw, const uint8_t* previous, size_t count, int exponent_bits) {
   const size_t pieces = (count + kPieceSize - 1) / kPieceSize;
   // Steps of the golden ratio spread evenly, however few are taken.
   size_t stride = pieces * 618 / 1000 + 1;
   while (std::gcd(stride, pieces) != 1) ++stride;
+  const auto next = [&](size_t piece) {
+    return piece + stride - (piece + stride < pieces ? 0 : pieces);
+  };
   Sample sample;
   std::array<decltype(Row::lengths), kExponents> lengths = {};
-  for (size_t taken = 0; taken < std::min(pieces, kMostPieces); ++taken) {
-    if (taken >= kFewestPieces && sample.changes >= kEnoughChanges) break;
-    const size_t ahead = (taken + 8) * stride % pieces * kPieceSize * sizeof(T);
-    __builtin_prefetch(raw + ahead);
-    __builtin_prefetch(previous + ahead);
-    const size_t begin = taken * stride % pieces * kPieceSize;
-    const size_t end = std::min(count, begin + kPieceSize);
+  const auto tally = [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
       const T old = LoadAt<T>(previous, i);
       const int length = LengthOf(Zigzag(LoadAt<T>(raw, i), old));
-      ++lengths[ExponentOf(old, exponent_bits)][length];
+      lengths[ExponentOf(old, exponent_bits)][length] += !kOnlyChanges || length != 0;
       sample.changes += length != 0;
     }
-    sample.elements += end - begin;
+  };
+  const size_t enough = kOnlyChanges ? kEnoughChanges / 8 : kEnoughChanges;
+  size_t ahead = 8 * stride % pieces;
+  for (size_t piece = 0; sample.pieces < std::min(pieces, kMostPieces); piece = next(piece)) {
+    if (sample.pieces >= kFewestPieces && sample.changes >= enough) break;
+    __builtin_prefetch(raw + ahead * kPieceSize * sizeof(T));
+    __builtin_prefetch(previous + ahead * kPieceSize * sizeof(T));
+    ahead = next(ahead);
+    const size_t changes = sample.changes;
+    size_t at = piece * kPieceSize;
+    const size_t end = std::min(count, at + kPieceSize);
+    sample.elements += end - at;
+    for (constexpr size_t kWord = 8 / sizeof(T); kOnlyChanges && at + kWord <= end; at += kWord) {
+      if (std::memcmp(raw + at * sizeof(T), previous + at * sizeof(T), 8) != 0)
+        tally(at, at + kWord);
+    }
+    tally(at, end);
+    ++sample.pieces;
+    sample.changed_pieces += sample.changes != changes;
   }
   for (size_t exponent = 0; exponent < kExponents; ++exponent) {
     const uint32_t total = std::reduce(lengths[exponent].begin(), lengths[exponent].end(), 0U);
@@ -150,12 +183,49 @@ std::array<Division, kMaxClasses> Divide(const Sample& sample, std::span<const s
   return best.back();
 }
 
+// Nudges must be most of the changes of their class, and not most of its members.
+std::array<bool, kMaxClasses> ChooseNudges(const Sample& sample, const DeltaModel& model) {
+  std::array<size_t, kMaxClasses> members = {};
+  std::array<size_t, kMaxClasses> changes = {};
+  std::array<size_t, kMaxClasses> nudges = {};
+  int c = 0;
+  for (const Row& row : sample.rows) {
+    while (c + 1 < model.classes && row.exponent >= model.limits[c]) ++c;
+    members[c] += row.total;
+    changes[c] += row.total - row.lengths[0];
+    nudges[c] += row.lengths[1];
+  }
+  std::array<bool, kMaxClasses> chosen = {};
+  for (c = 0; c < model.classes && !sample.clustered(); ++c) {
+    chosen[c] = 2 * nudges[c] > changes[c] && 5 * nudges[c] < 3 * members[c] &&
+                kLongestMeanRun * nudges[c] > members[c];
+  }
+  return chosen;
+}
+
+std::optional<DeltaPlan> PlanSparse(const Sample& sample, DeltaModel model) {
+  size_t nudges = 0;
+  for (const Row& row : sample.rows) nudges += row.lengths[1];
+  if (kSparseBelow * sample.changes >= sample.elements || 2 * nudges <= sample.changes ||
+      sample.clustered()) {
+    return std::nullopt;
+  }
+  model.sparse = true;
+  model.classes = 2;
+  model.pivot = ChoosePivot(sample, BandStarts(sample), model);
+  return DeltaPlan{model, {true, kLongestMeanRun * nudges > sample.elements}};
+}
+
 }  // namespace
 
 DeltaPlan PlanDelta(const uint8_t* raw, const uint8_t* previous, size_t count, DeltaModel model) {
-  const auto take = model.width == 1   ? TakeSample<uint8_t>
-                    : model.width == 2 ? TakeSample<uint16_t>
-                                       : TakeSample<uint32_t>;
+  if (model.width == 2) {
+    const Sample changes = TakeSample<uint16_t, true>(raw, previous, count, model.exponent_bits);
+    if (const auto plan = PlanSparse(changes, model)) return *plan;
+  }
+  const auto take = model.width == 1   ? TakeSample<uint8_t, false>
+                    : model.width == 2 ? TakeSample<uint16_t, false>
+                                       : TakeSample<uint32_t, false>;
   const Sample sample = take(raw, previous, count, model.exponent_bits);
   const std::vector<size_t> starts = BandStarts(sample);
   model.pivot = ChoosePivot(sample, starts, model);
@@ -177,7 +247,7 @@ DeltaPlan PlanDelta(const uint8_t* raw, const uint8_t* previous, size_t count, D
     least = price;
     model.classes = c + 1;
     std::copy_n(divisions[c].lowest.begin() + 1, c, model.limits);
-    plan = {model, size};
+    plan = {model, ChooseNudges(sample, model), size};
   }
   return plan;
 }

@@ -1,6 +1,7 @@
 // Chooses the model of a delta from a sample.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -10,7 +11,8 @@ namespace ckptfast::codec {
 
 struct DeltaPlan {
   DeltaModel model;
-  size_t size = 0;  // An estimate of the stored bytes, without the headers.
+  std::array<bool, kMaxClasses> takes_nudges = {};
+  size_t size = 0;  // An estimate of the stored bytes, without the headers. 0 if it is sparse.
 };
 
 // Completes a model that has its width and exponent bits, for `count` elements.

@@ -50,12 +50,20 @@ struct DeltaModel {
   size_t width = 1;       // 1, 2 or 4.
   int exponent_bits = 0;  // At most 8, just below the sign.
   int pivot = 0;          // A difference should be a bit longer for each exponent below this.
+  bool sparse = false;    // Then `width` and `classes` are 2, and there are no limits.
   int classes = 1;
   uint8_t limits[kMaxClasses - 1] = {};  // The lowest exponent of every class but the first.
 };
 
-// A token is `kSymbols * bucket + symbol`. The bucket is the bit length of a run of unchanged
-// elements, and the symbol gives the length of the difference that ends the run.
+// Class 0 of a sparse delta has the smallest element of each group, judged by kSizeBits alone.
+inline constexpr size_t kSparseGroup = 32;
+inline constexpr uint16_t kSizeBits = 0x7FE0;
+
+// A nudge's remainder has at most this many bits, besides its direction.
+inline constexpr int kMaxNudgeShift = 7;
+
+// A token is `kSymbols * bucket + symbol`. The bucket is the bit length of the run of members
+// before a jump, and the symbol gives the length of its difference.
 inline constexpr int kSymbolBits = 5;
 inline constexpr size_t kSymbols = size_t{1} << kSymbolBits;
 inline constexpr size_t kBuckets = 21;

@@ -33,28 +33,41 @@ inline constexpr size_t kOverrun = 32;
 inline constexpr size_t kDeltaStrip = 2048;
 
 // Kernels may read or write this far beyond the last byte of a bit string.
-inline constexpr size_t kBitsOverrun = 16;
+inline constexpr size_t kBitsOverrun = 32;
+
+// And this many entries beyond the last of a list of changes.
+inline constexpr size_t kListOverrun = 24;
 
 // The changes that the encoder has found in one class.
 struct FoundChanges {
   static constexpr int kRunShift = 10;
   static_assert(kTokens <= 1 << kRunShift);
 
-  uint32_t* entries = nullptr;  // Each is run << kRunShift | token.
-  size_t count = 0;
+  bool takes_nudges = false;   // Otherwise every change is a jump.
+  uint32_t* nudges = nullptr;  // As in ListedChanges, with room for one more.
+  size_t nudge_count = 0;
+  uint32_t* jumps = nullptr;  // Each is run << kRunShift | token.
+  size_t jump_count = 0;
   uint8_t* differences = nullptr;  // A bit string, whose first byte must start as zero.
   size_t difference_bits = 0;
-  uint32_t run = 0;  // Unchanged elements since the last change.
+  uint32_t passed = 0;     // Members so far.
+  uint32_t run_start = 0;  // The rank after that of the last jump.
   uint32_t token_counts[kTokens] = {};
 };
 
-// The changes that the decoder is to make in one class.
+struct NudgeCode {
+  int shift;
+  size_t quotients_size;
+};
+
+// The changes that the decoder is to make in one class. A member's rank is how many come before it.
+// In each list the ranks rise, and kListOverrun times kEnd follow the last.
 struct ListedChanges {
   static constexpr uint32_t kEnd = UINT32_MAX;
 
-  // Each is rank in the class << kSymbolBits | symbol. Ranks rise, and kEnd follows the last.
-  const uint32_t* entries = nullptr;
-  size_t count = 0;
+  const uint32_t* nudges = nullptr;  // Each is 2 * rank, plus 1 if it goes up.
+  const uint32_t* jumps = nullptr;   // Each is rank << kSymbolBits | symbol.
+  size_t count = 0;                  // Of both.
   const uint8_t* differences = nullptr;
   size_t difference_size = 0;
 };
@@ -108,10 +121,17 @@ struct Kernels {
   // Adds the changes in the next `count` elements to those of their classes.
   void (*find_changes)(const uint8_t* raw, const uint8_t* previous, size_t count, const DeltaModel&,
                        FoundChanges* classes);
+  // For at least one nudge. Turns the rank of each into its run, which write_nudges needs.
+  NudgeCode (*plan_nudges)(FoundChanges&);
+  void (*write_nudges)(const FoundChanges&, int shift, uint8_t* quotients, uint8_t* remainders);
   void (*write_tokens)(const FoundChanges&, const TokenCode* codes, uint8_t* out);
 
-  // Fills `count` entries of ListedChanges. Returns false unless the tokens take exactly `size`
+  // Lists `count` nudges, at least one. Returns false unless their quotients take exactly `size`
   // bytes and stay within a chunk.
+  bool (*read_nudges)(const uint8_t* quotients, size_t size, const uint8_t* remainders, int shift,
+                      size_t count, uint32_t* entries);
+  // Lists `count` jumps. Returns false unless the tokens take exactly `size` bytes and stay within
+  // a chunk.
   bool (*read_tokens)(const uint8_t* in, size_t size, const TokenSlot* slots, size_t count,
                       uint32_t* entries);
   // Returns false unless every entry and every byte of the differences is used.

@@ -1,4 +1,4 @@
-// Compiled with -mavx2 -mpopcnt -mbmi -mbmi2. kernels_vector.h and kernels_delta.h describe the
+// Compiled with -mavx2 -mpopcnt -mbmi -mbmi2. kernels_vector.h and kernels_masks.h describe the
 // operations.
 #include <immintrin.h>
 
@@ -162,6 +162,46 @@ struct Avx2Masks {
 
   static size_t Select(uint64_t mask, uint32_t rank) {
     return _tzcnt_u64(_pdep_u64(uint64_t{1} << rank, mask));
+  }
+
+  static size_t Smallest(const uint8_t* group) {
+    const __m256i places = _mm256_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    const auto keys = [&](int16_t first) {
+      return (Load(group + ptrdiff_t{2} * first) & _mm256_set1_epi16(kSizeBits)) |
+             (places | _mm256_set1_epi16(first));
+    };
+    const __m256i least = _mm256_min_epu16(keys(0), keys(16));
+    const __m128i half =
+        _mm_min_epu16(_mm256_castsi256_si128(least), _mm256_extracti128_si256(least, 1));
+    return static_cast<uint32_t>(_mm_cvtsi128_si32(_mm_minpos_epu16(half))) % kSparseGroup;
+  }
+
+  static void AddRemainders(const uint8_t* remainders, int shift, size_t count, uint32_t* entries) {
+    // Each lane takes the two bytes that hold its code.
+    const __m256i starts =
+        _mm256_mullo_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(shift + 1));
+    const __m256i pairs = _mm256_add_epi32(
+        _mm256_mullo_epi32(_mm256_srli_epi32(starts, 3), _mm256_set1_epi32(0x0101)),
+        _mm256_set1_epi32(0x0100));
+    const __m256i skips = starts & _mm256_set1_epi32(7);
+    const __m256i one = _mm256_set1_epi32(1);
+    const __m256i code_bits = _mm256_set1_epi32((2 << shift) - 1);
+    __m256i before = _mm256_set1_epi32(-2);
+    for (size_t i = 0; i < count; i += 8, remainders += shift + 1) {
+      const __m256i bytes = _mm256_set1_epi64x(LoadAt<int64_t>(remainders));
+      const __m256i codes = _mm256_srlv_epi32(_mm256_shuffle_epi8(bytes, pairs), skips) & code_bits;
+      // A running sum of 2 * (remainder + 1).
+      __m256i sums = _mm256_add_epi32(codes | one, one);
+      sums = _mm256_add_epi32(sums, _mm256_slli_si256(sums, 4));
+      sums = _mm256_add_epi32(sums, _mm256_slli_si256(sums, 8));
+      const __m256i halves = _mm256_shuffle_epi32(sums, 0xFF);
+      sums = _mm256_add_epi32(sums, _mm256_permute2x128_si256(halves, halves, 0x08));
+      sums = _mm256_add_epi32(sums, before);
+      before = _mm256_permutevar8x32_epi32(sums, _mm256_set1_epi32(7));
+      const __m256i wholes = _mm256_sllv_epi32(Load(entries + i), _mm256_set1_epi32(shift + 1));
+      Avx2::Store(reinterpret_cast<uint8_t*>(entries + i),
+                  {_mm256_add_epi32(wholes, sums) | (codes & one)});
+    }
   }
 };
 

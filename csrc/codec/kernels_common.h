@@ -7,7 +7,8 @@
 #include <cstring>
 
 #include "codec/kernels.h"
-#include "codec/kernels_delta.h"
+#include "codec/kernels_apply.h"
+#include "codec/kernels_find.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -101,14 +102,34 @@ auto Specialise(size_t value, Body body) {
   return body(Constant<kFirst>());
 }
 
-// Calls body(DeltaKernels<...>()) for the width and the number of classes in `model`.
-template <typename Masks, typename Body>
+// Calls body(an element, Constant<n>()) for the width and the number of classes in `model`.
+template <typename Body>
 auto SpecialiseDelta(const DeltaModel& model, Body body) {
   return Specialise<1, 2, 3, 4>(model.classes, [&](auto classes) {
-    constexpr int kClasses = decltype(classes)::value;
-    if (model.width == 1) return body(DeltaKernels<Masks, uint8_t, kClasses>());
-    if (model.width == 2) return body(DeltaKernels<Masks, uint16_t, kClasses>());
-    return body(DeltaKernels<Masks, uint32_t, kClasses>());
+    if (model.width == 1) return body(uint8_t{}, classes);
+    if (model.width == 2) return body(uint16_t{}, classes);
+    return body(uint32_t{}, classes);
+  });
+}
+
+template <typename Masks>
+void FindChanges(const uint8_t* raw, const uint8_t* previous, size_t count, const DeltaModel& model,
+                 FoundChanges* classes) {
+  if (model.sparse) {
+    Finder<Masks, uint16_t>::FindSparse(raw, previous, count, model, classes);
+    return;
+  }
+  SpecialiseDelta(model, [&]<typename T, int kClasses>(T, Constant<kClasses>) {
+    Finder<Masks, T>::template FindByExponent<kClasses>(raw, previous, count, model, classes);
+  });
+}
+
+template <typename Masks>
+bool ApplyChanges(const ListedChanges* classes, const DeltaModel& model, size_t count,
+                  uint8_t* raw) {
+  if (model.sparse) return Applier<Masks, uint16_t>::ApplySparse(classes, model, count, raw);
+  return SpecialiseDelta(model, [&]<typename T, int kClasses>(T, Constant<kClasses>) {
+    return Applier<Masks, T>::template ApplyByExponent<kClasses>(classes, model, count, raw);
   });
 }
 
@@ -166,19 +187,13 @@ constexpr Kernels MakeKernels(const char* name) noexcept {
                                                           values, ahead);
             });
           },
-      .find_changes =
-          [](const uint8_t* raw, const uint8_t* previous, size_t count, const DeltaModel& model,
-             FoundChanges* classes) {
-            SpecialiseDelta<Masks>(
-                model, [&](auto delta) { delta.Find(raw, previous, count, model, classes); });
-          },
+      .find_changes = FindChanges<Masks>,
+      .plan_nudges = PlanNudges,
+      .write_nudges = WriteNudges,
       .write_tokens = WriteTokens,
+      .read_nudges = ReadNudges<Masks>,
       .read_tokens = ReadTokens,
-      .apply_changes =
-          [](const ListedChanges* classes, const DeltaModel& model, size_t count, uint8_t* raw) {
-            return SpecialiseDelta<Masks>(
-                model, [&](auto delta) { return delta.Apply(classes, model, count, raw); });
-          },
+      .apply_changes = ApplyChanges<Masks>,
   };
 }
 

@@ -1,4 +1,4 @@
-// AArch64 only. kernels_vector.h and kernels_delta.h describe the operations.
+// AArch64 only. kernels_vector.h and kernels_masks.h describe the operations.
 #if defined(__aarch64__)
 
 #include <arm_neon.h>
@@ -164,6 +164,16 @@ struct NeonMasks : PortableMasks {
       count -= vcleq_u16(vld1q_u16(ends + i), vdupq_n_u16(rank));
     }
     return vaddvq_u16(count);
+  }
+
+  static size_t Smallest(const uint8_t* group) {
+    const auto keys = [group](uint16_t first) {
+      const uint16x8_t places = {0, 1, 2, 3, 4, 5, 6, 7};
+      const uint16x8_t elements = vreinterpretq_u16_u8(vld1q_u8(group + 2 * first));
+      return (elements & vdupq_n_u16(kSizeBits)) | (places | vdupq_n_u16(first));
+    };
+    const uint16x8_t least = vminq_u16(vminq_u16(keys(0), keys(8)), vminq_u16(keys(16), keys(24)));
+    return vminvq_u16(least) % kSparseGroup;
   }
 };
 

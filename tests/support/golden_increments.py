@@ -29,6 +29,9 @@ def state_at(step):
         bits = state[name].view(torch.int32 if dtype.itemsize == 4 else torch.int16)
         for change in range(changes):
             bits += (bell(len(bits), f"{name} {change}") * 32).to(bits.dtype)
+    for name, pace in ("sparse", 2**-15), ("classes", 2**-9):
+        moves = sum(bell(4100, f"{name} {change}") for change in range(step))
+        state[name] = (bell(4100, name) + pace * moves).bfloat16()
     return state
 
 

@@ -1,5 +1,6 @@
 """A chunk decoder written from docs/codecs.md. It shares no code with the library."""
 
+from functools import partial
 from itertools import islice, pairwise
 
 import numpy as np
@@ -27,32 +28,79 @@ def apply_delta(stored: bytes, previous: bytes) -> bytes:
     width, exponent_bits, pivot, classes = reader.take(4).tolist()
     require(width in (1, 2, 4) and len(previous) % width == 0, "bad width")
     bits = 8 * width
-    require(exponent_bits <= min(8, bits - 1) and 1 <= classes <= 4, "bad model")
-    bounds = [0, *reader.take(classes - 1).tolist(), 256]
-    require(bounds == sorted(set(bounds)), "bad limits")
+    require(exponent_bits <= min(8, bits - 1) and classes <= 4, "bad model")
     elements = np.frombuffer(previous, f"<u{width}").astype(np.int64)
-    exponents = elements % 2 ** (bits - 1) >> (bits - 1 - exponent_bits)
-    for low, high in pairwise(bounds):
-        members = iter(np.flatnonzero((low <= exponents) & (exponents < high)).tolist())
-        if (changes := reader.integer(4)) == 0:
-            continue
-        sizes = reader.integer(4), reader.integer(4)
-        code = _code(reader)
-        tokens, differences = (Bits(reader.take(size)) for size in sizes)
-        for _ in range(changes):
-            word = tokens.take(1)
-            while word not in code:
-                word += tokens.take(1)
-            symbol, bucket = code[word]
-            run = tokens.number(bucket - 1) if bucket else 0
-            index = next(islice(members, run, None), None)
-            require(index is not None, "a run leaves its class")
-            z = differences.number(1 + (symbol + max(0, pivot - int(exponents[index]))) % bits)
+
+    def exponent(value):
+        return value % 2 ** (bits - 1) >> (bits - 1 - exponent_bits)
+
+    def smallest_of_each_group():
+        groups = elements[: len(elements) // 32 * 32].reshape(-1, 32)
+        return 32 * np.arange(len(groups)) + (groups % 2**15 // 32).argmin(axis=1)
+
+    if classes == 0:
+        require(width == 2, "bad width")
+        listers = [smallest_of_each_group, partial(np.arange, len(elements))]
+    else:
+        bounds = [0, *reader.take(classes - 1).tolist(), 256]
+        require(bounds == sorted(set(bounds)), "bad limits")
+        old = exponent(elements)
+        listers = [partial(np.flatnonzero, (a <= old) & (old < b)) for a, b in pairwise(bounds)]
+    changes = 0
+    for list_members in listers:
+        members = iter(list_members().tolist())
+        for run, step in _nudges(reader):
+            elements[_after(run, members)] += step
+            changes += 1
+        members = iter(list_members().tolist())
+        for run, symbol, differences in _jumps(reader):
+            index = _after(run, members)
+            extra = max(0, pivot - exponent(int(elements[index])))
+            z = differences.number(1 + (symbol + extra) % bits)
             elements[index] += z // 2 if z % 2 else -(z // 2)
-        tokens.finish()
-        differences.finish()
+            changes += 1
+    require(changes <= len(elements), "more changes than elements")
     reader.finish()
     return (elements % 2**bits).astype(f"<u{width}").tobytes()
+
+
+def _after(run, members):
+    index = next(islice(members, run, None), None)
+    require(index is not None, "a run leaves its class")
+    return index
+
+
+def _nudges(reader):
+    if (n := reader.integer(4)) == 0:
+        return
+    shift = reader.integer(1)
+    require(shift <= 7, "bad shift")
+    quotients = Bits(reader.take(reader.integer(4)))
+    remainders = Bits(reader.take(-(-n * (shift + 1) // 8)))
+    require(quotients.text.count("1") == n, "wrong number of quotients")
+    for _ in range(n):
+        quotient = 0
+        while quotients.take(1) == "0":
+            quotient += 1
+        step = 1 if remainders.take(1) == "1" else -1
+        yield quotient * 2**shift + remainders.number(shift) - 2**shift, step
+    quotients.finish()
+
+
+def _jumps(reader):
+    if (n := reader.integer(4)) == 0:
+        return
+    sizes = reader.integer(4), reader.integer(4)
+    code = _code(reader)
+    tokens, differences = (Bits(reader.take(size)) for size in sizes)
+    for _ in range(n):
+        word = tokens.take(1)
+        while word not in code:
+            word += tokens.take(1)
+        symbol, bucket = code[word]
+        yield tokens.number(bucket - 1) if bucket else 0, symbol, differences
+    tokens.finish()
+    differences.finish()
 
 
 def require(condition, problem):

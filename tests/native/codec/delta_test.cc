@@ -63,7 +63,7 @@ TEST(DeltasOfEveryTypeAndShapeComeBackWithThePinnedBytes) {
   for (const Type type : kDeltaTypes) {
     for (const Shape shape : kShapes) {
       const Buffer previous = Make(type, shape, 40008);
-      for (const int strength : {0, 5, 12}) {
+      for (const int strength : {-3, 0, 5, 12}) {
         const Chunk chunk = RoundTrip(Step(type, previous, strength), previous, type);
         CHECK(!chunk.stored.empty() || shape != Shape::kWeights || strength == 12);
         if (!chunk.stored.empty()) class_counts.insert(chunk.stored[3]);
@@ -72,8 +72,58 @@ TEST(DeltasOfEveryTypeAndShapeComeBackWithThePinnedBytes) {
     }
   }
   std::printf("digest of deltas: 0x%016llX\n", 0ULL + digest);
-  CHECK(class_counts.size() == codec::kMaxClasses);
-  CHECK(digest == 0x81811D948744790A);
+  CHECK(class_counts.size() == codec::kMaxClasses + 1);
+  CHECK(digest == 0x908D6E681FC3D972);
+}
+
+// Adds 1 to about one element in `period`, and 300 to a few.
+Buffer Nudged(const Buffer& previous, size_t period) {
+  Random random{period};
+  Buffer raw = previous;
+  for (size_t i = 0; i < raw.size() / 2; ++i) {
+    if (random() % period != 0) continue;
+    uint16_t old;
+    std::memcpy(&old, &previous[2 * i], sizeof(old));
+    Put(raw, kBFloat16, i, old + (random() % 16 == 0 ? 300 : random() % 2 * 2 - 1));
+  }
+  return raw;
+}
+
+bool IsSparse(const Chunk& chunk) {
+  return !chunk.stored.empty() && chunk.stored[3] == std::byte{0};
+}
+
+TEST(FewSmallChangesMakeASparseDeltaAtAnySize) {
+  for (const Shape shape : kShapes) {
+    for (const size_t count : {4096 - 1, 4096 + 31, 4096 + 32, 65536 + 33}) {
+      const Buffer previous = Make(kBFloat16, shape, 2 * count);
+      Buffer raw = Nudged(previous, 50);
+      for (size_t i = count - 34; i < count; i += 3) raw[2 * i] ^= std::byte{1};
+      CHECK(IsSparse(RoundTrip(raw, previous, kBFloat16)));
+    }
+  }
+}
+
+TEST(NudgesOfEveryDensityComeBack) {
+  const Buffer previous = Make(kBFloat16, Shape::kWeights, kChunkSize);
+  for (const size_t period : {2, 3, 6, 12, 24, 48, 100, 200, 400, 2000}) {
+    Buffer raw = Nudged(previous, period);
+    std::copy_n(&previous[300000], 60000, &raw[300000]);  // A quotient of many words.
+    CHECK(IsSparse(RoundTrip(raw, previous, kBFloat16)) == (period > 32));
+  }
+}
+
+TEST(ChangesThatKeepToSomeRowsCostLittleForTheirPlaces) {
+  const Buffer previous = Make(kBFloat16, Shape::kNoise, kChunkSize);
+  Buffer raw = previous;
+  size_t changes = 0;
+  for (size_t i = 0; i < raw.size() / 2; ++i) {
+    if (i / 512 % 64 != 0) continue;
+    raw[2 * i] ^= std::byte{1};
+    ++changes;
+  }
+  const size_t size = Size(raw, previous, kBFloat16);
+  CHECK(size > 0 && 8 * size < 3 * changes);
 }
 
 TEST(DeltasOfSizesAroundEveryBoundaryComeBack) {
@@ -88,7 +138,7 @@ TEST(DeltasOfSizesAroundEveryBoundaryComeBack) {
     }
     for (size_t size = 1; size < 80; ++size) {
       const Buffer previous = Make(type, Shape::kWeights, size);
-      CHECK(Size(previous, previous, type) == (size > 8 ? 8 : 0));
+      CHECK(Size(previous, previous, type) == (size > 12 ? 12 : 0));
       RoundTrip(Step(type, previous, 4), previous, type);
     }
   }
@@ -100,7 +150,7 @@ TEST(DeltasOfFullChunksComeBack) {
     Buffer raw = previous;
     raw.back() ^= std::byte{0x80};  // The longest run, then the longest difference.
     const size_t size = Size(raw, previous, type);
-    CHECK(size > 0 && size < 48);
+    CHECK(size > 0 && size < 56);
     for (size_t at = 0; at < raw.size(); at += type.width) raw[at] ^= std::byte{1};
     CHECK(Size(raw, previous, type) > 0);
   }
@@ -180,9 +230,11 @@ TEST(OnlyAnIntactDeltaIsApplied) {
 
 TEST(DamagedDeltasAndWrongBasesHarmNoMemory) {
   Random random{5};
-  for (const Type type : {kE4M3, kBFloat16, kFloat32}) {
+  for (const auto& [type, sparse] :
+       {std::pair(kE4M3, false), {kBFloat16, false}, {kBFloat16, true}, {kFloat32, false}}) {
     const Buffer previous = Make(type, Shape::kWeights, 9000);
-    const Buffer stored = RoundTrip(Step(type, previous, 4), previous, type).stored;
+    const Buffer changed = sparse ? Nudged(previous, 50) : Step(type, previous, 4);
+    const Buffer stored = RoundTrip(changed, previous, type).stored;
     const auto apply = [](const Buffer& bytes, Buffer raw) {
       Buffer other = raw;
       const DecodeStatus status =

@@ -66,16 +66,18 @@ Buffer Noise(size_t size) {
 }
 
 // Each pair of bytes in `edits` changes the next byte that a test of its old value picks, so that
-// the old value predicts the changes, and the encoder makes classes.
+// the old value predicts the changes, and the encoder makes classes. Few changes of the lowest bit
+// make a sparse delta.
 void DeltaComesBack(Bytes edits, size_t size, Element element, uint32_t damage) {
   static codec::DeltaCoder native(codec::NativeKernels());
   static codec::DeltaCoder portable(codec::kPortableKernels);
   static Buffer spare[2] = {Buffer(kChunkSize + kEncodeSlack), Buffer(kChunkSize + kEncodeSlack)};
   const Buffer previous = Noise(size);
   Buffer raw = previous;
-  for (size_t i = 0, edit = 0; i + 1 < size && edit + 1 < edits.size(); i += 1 + damage % 4) {
+  const size_t stride = (1 + damage % 4) * (damage % 8 < 4 ? 1 : 22);
+  for (size_t i = 0, edit = 0; i + 1 < size && edit + 1 < edits.size(); i += stride) {
     if ((previous[i | 1] & std::byte{0x7F}) > edits[edit]) continue;
-    raw[i] ^= edits[edit + 1];
+    raw[i] ^= edits[edit + 1] < std::byte{0x80} ? edits[edit + 1] : std::byte{1};
     edit = (edit + 2) % (edits.size() & ~size_t{1});
   }
   const MutableBytes out = MutableBytes(spare[0]).last(size + kEncodeSlack);

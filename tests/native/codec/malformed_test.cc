@@ -261,6 +261,19 @@ TEST(MutantsWithFreshChecksumsNeverDecodeToOtherBytes) {
   CHECK(outcomes[static_cast<int>(DecodeStatus::kRawHash)] > 1000);
 }
 
+// Nothing if it is malformed.
+std::optional<Buffer> ApplyBoth(const Buffer& stored, Buffer raw) {
+  Buffer portable = raw;
+  const bool valid = codec::DeltaCoder(codec::NativeKernels()).Apply(stored, raw);
+  CHECK(valid == codec::DeltaCoder(codec::kPortableKernels).Apply(stored, portable));
+  CHECK(raw == portable);
+  return valid ? std::optional(raw) : std::nullopt;
+}
+
+Buffer Nudges(size_t count, int shift, const Buffer& quotients, const Buffer& remainders) {
+  return U32(count) + Of({shift}) + U32(quotients.size()) + quotients + remainders;
+}
+
 // The example of a delta in docs/codecs.md, in its parts.
 struct DeltaExample {
   Buffer previous = Of({0x80, 0x3F, 0x00, 0x38, 0x80, 0xBF, 0x00, 0xB8});
@@ -269,17 +282,11 @@ struct DeltaExample {
   Buffer code = U32(3) + Of({0xF1, 0xF1});
   Buffer tokens = Of({0x02});
   Buffer differences = Of({0x1A});
-  Buffer last_class = U32(1) + U32(1) + U32(1) + U32(1) + Of({0x11, 0x0F, 0x01, 0x01});
+  Buffer last_class = Nudges(1, 0, Of({0x02}), Of({0x01})) + U32(0);
 
-  // Nothing if it is malformed.
   [[nodiscard]] std::optional<Buffer> Apply() const {
-    const Buffer stored = model + counts + code + tokens + differences + last_class;
-    Buffer raw = previous;
-    Buffer portable = previous;
-    const bool valid = codec::DeltaCoder(codec::NativeKernels()).Apply(stored, raw);
-    CHECK(valid == codec::DeltaCoder(codec::kPortableKernels).Apply(stored, portable));
-    CHECK(raw == portable);
-    return valid ? std::optional(raw) : std::nullopt;
+    const Buffer stored = model + U32(0) + counts + code + tokens + differences + last_class;
+    return ApplyBoth(stored, previous);
   }
 };
 
@@ -302,11 +309,11 @@ TEST(ADeltaNeedsAValidModel) {
   }
   CHECK(RejectsDelta(&DeltaExample::previous, DeltaExample().previous + Of({0})));
   DeltaExample three;
-  three.last_class = three.last_class + U32(0);
+  three.last_class = three.last_class + U32(0) + U32(0);
   three.model = Of({2, 8, 113, 3, 120, 200});
   CHECK(three.Apply() == DeltaExample().Apply());
   three.model.back() = std::byte{120};
-  three.last_class = U32(0) + DeltaExample().last_class;
+  three.last_class = U32(0) + U32(0) + DeltaExample().last_class;
   CHECK(!three.Apply());
 }
 
@@ -340,12 +347,66 @@ TEST(ADeltaCannotChangeMoreThanAClassHolds) {
   }
   // Neither do the zeros that pad the last strip count as members.
   CHECK(RejectsDelta(&DeltaExample::previous, Of({0x80, 0x3F, 0x00, 0x38, 0x80, 0xBF})));
-  DeltaExample one_class{
-      .model = Of({2, 8, 113, 1}), .counts = {}, .code = {}, .tokens = {}, .differences = {}};
-  one_class.previous = Of({0x80, 0x3F, 0x80, 0x3F});
-  CHECK(one_class.Apply() == Of({0x80, 0x3F, 0x81, 0x3F}));
-  one_class.previous.resize(2);
-  CHECK(!one_class.Apply());
+  const Buffer one_class = Of({2, 8, 113, 1}) + DeltaExample().last_class;
+  CHECK(ApplyBoth(one_class, Of({0x80, 0x3F, 0x80, 0x3F})) == Of({0x80, 0x3F, 0x81, 0x3F}));
+  CHECK(!ApplyBoth(one_class, Of({0x80, 0x3F})));
+}
+
+// Applies nudges to bytes that are all in one class.
+std::optional<Buffer> Nudge(const Buffer& nudges, size_t size) {
+  return ApplyBoth(Of({1, 0, 0, 1}) + nudges + U32(0), Buffer(size));
+}
+
+TEST(TheRunOfANudgeIsItsQuotientAndItsRemainder) {
+  // Runs of 1 * 4 + 2 and 0 * 4 + 3, down and then up.
+  const Buffer nudges = Nudges(2, 2, Of({0b110}), Of({0b111'100}));
+  CHECK(Nudge(nudges, 11) == Repeat(6, 0) + Of({0xFF, 0, 0, 0, 1}));
+  CHECK(!Nudge(nudges, 10));
+  CHECK(Nudge(Nudges(1, 7, Of({0b10}), Of({0xFF})), 256) == Repeat(255, 0) + Of({1}));
+}
+
+TEST(NudgesNeedAValidShiftAndExactlyTheirQuotients) {
+  CHECK(Nudge(Nudges(2, 0, Of({0b11}), Of({0})), 300).has_value());
+  for (const Buffer& nudges :
+       {Nudges(2, 8, Of({0b11}), Of({0, 0, 0})), Nudges(2, 0, {}, Of({0})),
+        Nudges(2, 0, Of({0b1}), Of({0})), Nudges(2, 0, Of({0b111}), Of({0})),
+        Nudges(2, 0, Of({0b11, 0}), Of({0})), Nudges(2, 0, Repeat(4000, 0xFF), Of({0})),
+        Nudges(2, 0, Of({0b11}), {}), Nudges(0xFFFFFFFF, 0, Of({0b11}), Of({0}))}) {
+    CHECK(!Nudge(nudges, 300));
+  }
+}
+
+TEST(ARunOfNudgesCannotWrapAround) {
+  for (const size_t zeros : {size_t{1} << 13, size_t{1} << 21, size_t{1} << 22}) {
+    CHECK(!Nudge(Nudges(1, 7, Repeat(zeros, 0) + Of({1}), Of({0})), kChunkSize));
+  }
+}
+
+TEST(ASparseDeltaNamesTheSmallestOfEachWholeGroup) {
+  const auto sparse = [](int width, const Buffer& smallest, const Buffer& all) {
+    return Of({width, 5, 0, 0}) + smallest + U32(0) + all + U32(0);
+  };
+  Buffer previous = Repeat(2 * 70, 0x40);
+  // The sign and the low five bits do not count, so the first of these is the smaller.
+  std::ranges::copy(Of({0x1F, 0x90, 0x00, 0x10}), previous.begin() + 2 * 49);
+  Buffer raw = previous;
+  raw[2 * 49] = std::byte{0x20};
+  raw[2 * 69] = std::byte{0x3F};
+  const Buffer second = Nudges(1, 0, Of({0b10}), Of({1}));
+  const Buffer last = Nudges(1, 7, Of({1}), Of({2 * 69}));
+  CHECK(ApplyBoth(sparse(2, second, last), previous) == raw);
+  CHECK(!ApplyBoth(sparse(2, Nudges(1, 0, Of({0b100}), Of({1})), last), previous));
+  for (const int width : {1, 4}) CHECK(!ApplyBoth(sparse(width, U32(0), U32(0)), previous));
+}
+
+TEST(ADeltaCannotHaveMoreChangesThanElements) {
+  const auto twice = [](size_t size) {
+    const Buffer first = Nudges(1, 0, Of({1}), Of({1}));
+    const Buffer jump = U32(1) + U32(1) + U32(1) + U32(1) + Of({0x11, 0x0F, 0x00, 0x01});
+    return ApplyBoth(Of({1, 0, 0, 1}) + first + jump, Buffer(size));
+  };
+  CHECK(twice(2) == Of({2, 0}));
+  CHECK(!twice(1));
 }
 
 }  // namespace
