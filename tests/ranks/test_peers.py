@@ -25,6 +25,7 @@ from ckptfast.ranks.peers import Peers
 from ckptfast.reading.copying import copy_container
 from ckptfast.storage import locate
 from ckptfast.storage.base import ReplacedError
+from ckptfast.storage.pages import Pages
 from tests.support.ranks import Ranks
 
 STEP = "step-00000001.ckpt"
@@ -46,7 +47,7 @@ def store():
 
 
 @pytest.fixture
-def peers(store):
+def peers(store, folder):
     with ExitStack() as stack:
         yield lambda rank, timeout=60: stack.enter_context(closing(Peers(store, rank, timeout)))
 
@@ -88,6 +89,16 @@ def test_a_checkpoint_is_copied_and_loaded_through_a_peer(reader, folder, tmp_pa
     with closing(reader.open(0, "step-00000002.ckpt")) as file:
         copy_container(file, locate(tmp_path / "copy"), Meter(60))
     assert torch.equal(ckptfast.load(tmp_path / "copy")["w"], state["w"])
+
+
+def test_a_file_is_sent_from_the_mapping_that_wrote_it_and_is_then_free(peers, memory_folder):
+    with closing(Pages(str(memory_folder), 60)) as pages:
+        holder, reader = peers(0), peers(1)
+        (pages.folder / FILE).publish(DATA)
+        with holder.serving(pages.folder), closing(reader.open(0, FILE)) as file:
+            assert file.read(5, len(DATA) - 5) == DATA[5:]
+            assert Path("/proc/self/maps").read_text().count(str(memory_folder)) == 1
+        until(next(iter(pages._kept.values())).is_unused)
 
 
 @pytest.mark.parametrize("checked_by_reader", [True, False])

@@ -13,6 +13,7 @@ from ckptfast.reading import copying
 from ckptfast.reading.copying import check_stored, copy_container
 from ckptfast.storage import locate
 from ckptfast.storage.base import ReadHandle
+from ckptfast.storage.pages import Pages
 from tests.support.files import flip
 
 GOLDEN = Path(__file__).parents[1] / "golden/v1"
@@ -69,6 +70,22 @@ def test_a_large_file_is_copied_to_any_storage(large, tmp_path, place):
     with closing(locate(place.format(tmp_path)).open()) as copied:
         assert copied.read(0, copied.size) == large.read_bytes()
     locate(place.format(tmp_path)).remove()
+
+
+def test_a_copy_on_tmpfs_overwrites_every_byte_of_the_pages_that_it_takes(large, memory_folder):
+    with closing(Pages(str(memory_folder), 60)) as pages:
+        target = pages.folder / "copy"
+        target.publish(b"\xff" * (large.stat().st_size + 999))
+        inode = (memory_folder / "copy").stat().st_ino
+        target.remove()
+        copy(large, target)
+        assert (memory_folder / "copy").stat().st_ino == inode
+        copy(target, memory_folder / "again")
+        flip(large, 3_000_000)
+        with pytest.raises(ckptfast.CorruptCheckpointError):
+            copy(large, target)
+    for name in "copy", "again":
+        assert ckptfast.verify(memory_folder / name).ok
 
 
 def test_no_flipped_byte_is_committed(tmp_path):

@@ -59,8 +59,7 @@ def first_damaged(stored: memoryview, offset: int, rows: ChunkTable) -> int | No
     """The first row whose chunk fails its checksum. ``stored`` is their file from ``offset`` on."""
     fields = (rows[name].tolist() for name in ("offset", "stored_size", "codec", "stored_sum"))
     for number, (start, size, codec, expected) in enumerate(zip(*fields, strict=True)):
-        hasher = xxhash.xxh3_64() if codec else xxhash.xxh3_128()
-        hasher.update(stored[start - offset : start - offset + size])
-        if hasher.intdigest() % (1 << 64) != expected:
+        checksum = xxhash.xxh3_64_intdigest if codec else xxhash.xxh3_128_intdigest
+        if checksum(stored[start - offset : start - offset + size]) % (1 << 64) != expected:
             return number
     return None

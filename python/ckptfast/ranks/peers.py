@@ -31,7 +31,7 @@ from ckptfast.storage.base import Location, ReadHandle, ReplacedError, byte_view
 
 T = TypeVar("T")
 
-_LARGEST_READ = 16 << 20
+_LARGEST_READ = 64 << 20
 _TRUSTED_SECONDS = 1.0
 """A line that has been idle for longer is tested before it is used."""
 _PING_SECONDS = 2.0

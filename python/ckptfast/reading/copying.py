@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,9 +16,9 @@ from ckptfast.format.schema import ChunkTable
 from ckptfast.pipeline.hashing import first_damaged
 from ckptfast.progress import Meter
 from ckptfast.storage.base import Location, ReadHandle
-from ckptfast.storage.failures import guarded
+from ckptfast.storage.ranges import read_in_place
 
-_WINDOW = 8 << 20
+_WINDOW = 32 << 20
 _WINDOWS_AT_ONCE = 3
 
 
@@ -38,9 +38,13 @@ def copy_container(
         file.section(name)
     windows = _windows(file, 0, source.size)
     with target.create(source.size) as handle:
-        handle.write(ends.read(0, HEADER_SIZE))
-        _pass(source, windows, meter, handle.write)
-        handle.write(manifest)
+        if (memory := handle.reserve(source.size)) is None:
+            handle.write(ends.read(0, HEADER_SIZE))
+            _pass(source, windows, meter, handle.write)
+            handle.write(manifest)
+        else:
+            memory[:HEADER_SIZE], memory[file.data_end :] = ends.read(0, HEADER_SIZE), manifest
+            _pass(source, windows, meter, memory=memory)
         meter.advance(HEADER_SIZE + len(manifest))
         handle.commit()
     return file
@@ -48,7 +52,7 @@ def copy_container(
 
 def check_stored(source: ReadHandle, start: int, stop: int, meter: Meter) -> None:
     """Check the chunks that begin within these offsets of the file, and the padding beside them."""
-    _pass(source, _windows(Container(source), start, stop), meter, lambda _: None)
+    _pass(source, _windows(Container(source), start, stop), meter)
 
 
 class _Ends:
@@ -95,20 +99,19 @@ def _pass(
     source: ReadHandle,
     windows: list[_Window],
     meter: Meter,
-    take: Callable[[memoryview], object],
+    take: Callable[[memoryview], object] = len,
+    memory: memoryview | None = None,
 ) -> None:
-    """Read and check some windows at a time, and hand them on in order."""
+    """Read and check some windows at a time, and hand them on in order.
+
+    Each goes to its place in ``memory``, which stands for the whole file, or else to a buffer.
+    """
     longest = max((window.stop - window.start for window in windows), default=0)
-    buffers = [np.empty(longest, np.uint8).data for _ in windows[:_WINDOWS_AT_ONCE]]
+    buffers = [np.empty(longest, np.uint8).data for _ in windows[:_WINDOWS_AT_ONCE] if not memory]
     under_way: deque[waiting.Errand[memoryview]] = deque()
 
-    def begin(number: int, window: _Window) -> None:
-        view = buffers[number % _WINDOWS_AT_ONCE][: window.stop - window.start]
-        under_way.append(waiting.start(lambda: _fetch(source, window, view, meter.timeout)))
-
     def finish() -> None:
-        view = under_way[0].result(None)
-        under_way.popleft()
+        view = under_way.popleft().result(None)
         take(view)
         meter.advance(len(view))
 
@@ -116,7 +119,9 @@ def _pass(
         for number, window in enumerate(windows):
             if len(under_way) == _WINDOWS_AT_ONCE:
                 finish()
-            begin(number, window)
+            place = memory[window.start :] if memory else buffers[number % _WINDOWS_AT_ONCE]
+            view = place[: window.stop - window.start]
+            under_way.append(waiting.start(partial(_fetch, source, window, view, meter.timeout)))
         while under_way:
             finish()
     except Exception:
@@ -126,12 +131,7 @@ def _pass(
 
 
 def _fetch(source: ReadHandle, window: _Window, view: memoryview, timeout: float) -> memoryview:
-    if (fd := source.fd) is None:
-        source.read_into(window.start, view)
-    elif guarded(lambda: os.preadv(fd, [view], window.start), "read", source.name, timeout) < len(
-        view
-    ):
-        source.read_into(window.start, view)  # It reads the rest, or says why it cannot.
+    read_in_place(source, window.start, view, timeout)
     rows = window.rows
     if (bad := first_damaged(view, window.start, rows)) is not None:
         raise damaged(source.name, "a chunk fails its checksum", int(rows["offset"][bad]))

@@ -10,6 +10,9 @@ import os
 import signal
 import weakref
 from ctypes import c_int, c_int64, c_size_t, c_void_p
+from types import SimpleNamespace
+
+import numpy as np
 
 from ckptfast.storage.posix import Descriptor
 
@@ -26,20 +29,42 @@ _MADV_POPULATE_READ = 22  # On tmpfs it maps pages for writing too. Linux 5.14 a
 class _Mapping:
     """It lasts as long as any view of it. A forked child does not inherit it."""
 
-    def __init__(self, fd: int, size: int) -> None:
+    def __init__(self, fd: int, size: int, offset: int = 0, writable: bool = True) -> None:
         self.size = size
-        self.address: int = _libc.mmap(
-            None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0
-        )
+        access = mmap.PROT_READ | mmap.PROT_WRITE * writable
+        self.address: int = _libc.mmap(None, size, access, mmap.MAP_SHARED, fd, offset)
         if self.address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         _libc.madvise(self.address, size, mmap.MADV_DONTFORK)
         weakref.finalize(self, _unmap, self.address, size, os.getpid()).atexit = False
 
 
+# The mappings of ``MappedFile``s by device and inode. Mapping costs a third as much as sending.
+_whole: weakref.WeakValueDictionary[tuple[int, int], _Mapping] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_whole.clear)
+
+
 def _unmap(address: int, size: int, owner: int) -> None:
     if os.getpid() == owner:  # In a child, these addresses may belong to something else by now.
         _libc.munmap(address, size)
+
+
+def map_range(fd: int, offset: int, size: int) -> memoryview:
+    """The pages of part of any file, all read in. The view must not be written to."""
+    status, skip = os.fstat(fd), offset % mmap.PAGESIZE
+    if offset + size > status.st_size:
+        raise OSError(errno.EIO, "the file is too short")
+    mapping = _whole.get((status.st_dev, status.st_ino))
+    if mapping is not None and offset + size <= mapping.size:
+        start = mapping.address + offset - skip
+    else:
+        mapping = _Mapping(fd, skip + size, offset - skip, writable=False)
+        start = mapping.address
+    if _libc.madvise(start, skip + size, _MADV_POPULATE_READ) != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    # Not a ctypes array, whose type would be kept for ever for each size.
+    interface = {"data": (start + skip, False), "shape": (size,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, mapping=mapping)).data
 
 
 class MappedFile:
@@ -91,6 +116,7 @@ class MappedFile:
                 if error.errno != errno.ENOMEM:
                     raise
                 return None
+        _whole[status.st_dev, status.st_ino] = self._mapping
         os.ftruncate(self._file.fd, size)
         array = (ctypes.c_ubyte * size).from_address(self._mapping.address)
         array.mapping = self._mapping  # type: ignore[attr-defined]
