@@ -36,6 +36,8 @@ class SaveResult:
     """The step, for a save by a ``Checkpointer``."""
     written_bytes: int = 0
     """What this save added. Under ``incremental=``, ``stored_bytes`` includes earlier files."""
+    durable: bool = True
+    """False for a commit to the ``local`` folder of a ``Checkpointer``."""
 
 
 @dataclass(frozen=True, kw_only=True)

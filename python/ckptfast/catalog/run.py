@@ -90,6 +90,11 @@ class Run:
         ]
         return replace(self, entries=entries)
 
+    def including(self, others: list[RunEntry]) -> Run:
+        """With checkpoints that are kept elsewhere. Of two copies of one, that one is taken."""
+        entries = sorted([*self.entries, *others], key=lambda entry: entry.step)
+        return replace(self, entries=_in_order(entries))
+
     def check_end(self) -> None:
         """Raise if what may be the latest is not ours to read: going on would throw work away."""
         for entry in reversed(self.entries):

@@ -5,6 +5,9 @@ import re
 ROOT_NAME = "root.ckpt"
 INDEX_NAME = ".index"
 REWOUND_NAME = ".rewound"
+LOCK_NAME = ".lock"
+RUN_NOTE_NAME = ".local"
+NODE_NOTE_NAME = ".node"
 STEP_PREFIX = "step-"
 
 

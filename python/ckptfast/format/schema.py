@@ -207,11 +207,17 @@ class Summary:
     bases: tuple[Base, ...] = ()
     base_bytes: int = 0
     """The total size of their files."""
+    stint: str | None = None
+    """Names the ``Checkpointer`` that saved it, if that had a local tier."""
+    forced: bool = False
+    """Whether the local tier must copy it to the run's folder, however far the copy is behind."""
 
     def to_json(self) -> dict[str, Any]:
         fields = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         if not self.bases:
             del fields["bases"], fields["base_bytes"]
+        if self.stint is None:
+            del fields["stint"], fields["forced"]
         return fields
 
     @classmethod
@@ -231,6 +237,8 @@ class Summary:
             } if (
                 0 <= created < 2**37
                 and isinstance(fields.get("history"), str | None)
+                and isinstance(fields.get("stint"), str | None)
+                and isinstance(fields.get("forced", False), bool)
                 and type(fields.get("base_bytes", 0)) is int
                 and fields.get("base_bytes", 0) >= 0
                 and 1 <= world_size <= limits.RANKS
@@ -240,6 +248,8 @@ class Summary:
                 fields = {
                     "history": None,
                     "base_bytes": 0,
+                    "stint": None,
+                    "forced": False,
                     **fields,
                     "bases": _parse_bases(fields.get("bases", ()), world_size),
                     "ranking": _parse_ranking(fields.get("ranking")),

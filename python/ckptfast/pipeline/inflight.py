@@ -135,6 +135,11 @@ def run_in_background(call: Callable[[], None]) -> None:
     QueuedSave(call, None).start()
 
 
+def enter_background() -> None:
+    """Count this thread as that of a background save, for the rest of its life."""
+    _this_thread.in_background = True
+
+
 def in_background() -> bool:
     """Whether this thread is that of a background save."""
     return getattr(_this_thread, "in_background", False)

@@ -78,12 +78,21 @@ def snapshot_limit(held: int) -> int:
     addresses = _address_space_left() + held
     if (chosen := _setting("CKPTFAST_SNAPSHOT_BYTES", 0)) is not None:
         return int(min(chosen, addresses))
+    return int(min(_memory_share() + held, addresses) / 2)
+
+
+def room_in_memory(held: int) -> int:
+    """How much more this process may put on tmpfs. ``held`` is its part there and its snapshot."""
+    chosen = _setting("CKPTFAST_SNAPSHOT_BYTES", 0)
+    return int(_memory_share() / 2) if chosen is None else chosen - held
+
+
+def _memory_share() -> float:
     available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, KeyError):
         available = cgroups.counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024
     _, ranks = _ranks_on_this_node()  # Too many can only slow a save; too few can kill the job.
-    share = min(available, cgroups.memory_left()) / ranks
-    return int(min(share + held, addresses) / 2)
+    return min(available, cgroups.memory_left()) / ranks
 
 
 def _address_space_left() -> float:

@@ -72,12 +72,9 @@ class PendingSave:
         job = self._job
         assert job is not None
         try:
-            job.settle(overlap)
-            self._snapshot = take_snapshot(job.parts, overlap, self._name, timeout)
-            if self._snapshot is None:
-                self._write_now(job)
-            elif overlap is not None:
-                self._queued.fence = self._snapshot.fence
+            is_quick = overlap is None and job.is_quick()
+            if not (is_quick and self._write_now(lambda: job.try_run(job.parts))):
+                self._copy(job, overlap, timeout)
             self._stall = time.perf_counter() - began
             self._queued.start()
         except BaseException as error:
@@ -87,16 +84,29 @@ class PendingSave:
                     self._snapshot.release()
             raise
 
-    def _write_now(self, job: Job) -> None:
-        warn(
-            "There is too little memory for a snapshot, so this save will block until it has been "
-            "written. CKPTFAST_SNAPSHOT_BYTES sets the limit."
-        )
-        self._job = None
+    def _copy(self, job: Job, overlap: Callable[[Part], bool] | None, timeout: float) -> None:
+        job.settle(overlap)
+        self._snapshot = take_snapshot(job.parts, overlap, self._name, timeout)
+        if self._snapshot is None:
+            warn(
+                "There is too little memory for a snapshot, so this save will block until it has "
+                "been written. CKPTFAST_SNAPSHOT_BYTES sets the limit."
+            )
+            self._write_now(lambda: job.run(job.parts))
+        elif overlap is not None:
+            self._queued.fence = self._snapshot.fence
+
+    def _write_now(self, write: Callable[[], SaveResult | None]) -> bool:
+        """Returns whether that has ended the job."""
+        job, self._job = self._job, None
         try:
-            self._result = job.run(job.parts)
+            if (result := write()) is None:
+                self._job = job
+            else:
+                self._result = result
         except Exception as error:  # Raised later, where the ranks with a snapshot raise.
             self._error = error
+        return self._job is None
 
     def _finish(self) -> None:
         """The part that runs in the background."""

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ckptfast.catalog import folder
 from ckptfast.errors import StateMismatchError
 from ckptfast.format import walk
 from ckptfast.format.container import Role, encode_header, encode_manifest
@@ -25,7 +24,7 @@ from ckptfast.progress import Meter
 from ckptfast.ranks.meeting import Ranks
 from ckptfast.records import SaveResult, key_name
 from ckptfast.saving import rounds
-from ckptfast.saving.commit import CollectiveCommit
+from ckptfast.saving.commit import CollectiveCommit, NodeCommit
 from ckptfast.saving.holdings import survey
 from ckptfast.saving.increment import Increment
 from ckptfast.saving.job import Job, SaveOptions
@@ -38,13 +37,10 @@ from ckptfast.storage.base import Location
 
 class CollectiveJob(Job):
     def __init__(self, obj: object, target: Location, options: SaveOptions, ranks: Ranks) -> None:
-        self._target = target
-        self._options = options
-        self._channel = channel = ranks.channel("save", options.timeout, f"{target} {options.step}")
+        self._ranks = ranks
+        self._aim(target, options)
         self._started = time.perf_counter()
         self._timings: dict[str, float] = defaultdict(float)
-        self._commit = CollectiveCommit(target, channel, options.timeout)
-        self._agreed: rounds.Agreed | None = None
         self._diverged_slots: set[int] = set()
         self._is_alone = ranks.group is None
         self._increment: Increment | None = None
@@ -53,6 +49,20 @@ class CollectiveJob(Job):
         except BaseException as error:
             self.abandon(error)
             raise
+
+    def _aim(self, target: Location, options: SaveOptions) -> None:
+        self._target, self._options, timeout = target, options, options.timeout
+        self._path = str(target) if options.local is None else "each node's local folder"
+        self._channel = self._ranks.channel("save", timeout, f"{self._path} {options.step}")
+        kind = CollectiveCommit if options.local is None else NodeCommit
+        self._commit = kind(target, self._channel, timeout)
+        self._agreed: rounds.Agreed | None = None
+
+    def redirect(self, target: Location, options: SaveOptions) -> None:
+        """After ``run`` has failed on all ranks, allow another to a different place."""
+        self._aim(target, options)
+        if self._increment is not None:
+            self._increment.redirect(target)
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
@@ -101,16 +111,14 @@ class CollectiveJob(Job):
                 described, key = self._holdings.digests()
                 known = rounds.remembered(channel, key)
                 terms = {
-                    "the path": str(self._target),
+                    "the path": self._path,
                     "the step": options.step,
                     "replicas=": options.replicas,
                 }
+                if options.local is not None:
+                    options.local.prepare()
                 save_id, cached = rounds.open_save(channel, terms, known, self._claim)
-                self._commit.save_id = save_id
-                if channel.rank:
-                    folder.check_shared(
-                        self._target, save_id, channel.rank, options.timeout, channel.heartbeat
-                    )
+                self._commit.join(save_id)
                 if known is None or not cached:
                     known = rounds.agree_on_plan(channel, self._holdings, described, key)
                 self._agreed = known
@@ -139,6 +147,7 @@ class CollectiveJob(Job):
             seconds=time.perf_counter() - self._started,
             timings=dict(self._timings),
             step=self._options.step,
+            durable=self._options.local is None,
             **totals._asdict(),
         )
 
@@ -163,13 +172,17 @@ class CollectiveJob(Job):
                 settled = [s for s, part in zip(self._held, parts, strict=True) if part.settled]
                 with self._stage("bases"):
                     meter.total = increment.open(stored, settled, meter)
+            if options.local is not None:
+                copied = () if parts is self.parts else parts
+                snapshot = sum(part.stop - part.start for part in copied if not part.settled)
+                options.local.check_room(meter.total, snapshot)
             out = stack.enter_context(
                 ContainerWriter(
                     place.create(size),
                     Role.SHARD,
                     self._commit.save_id,
                     options.compression,
-                    options.background,
+                    parts is not self.parts,
                     meter,
                 )
             )
@@ -239,7 +252,7 @@ class CollectiveJob(Job):
         )
         summary = dataclasses.replace(
             summary,
-            bases=merge_bases(reports),
+            bases=merge_bases([report.lenders for report in reports]),
             base_bytes=sum(report.base_bytes for report in reports),
         )
         header = encode_header(Role.ROOT, self._commit.save_id)

@@ -61,6 +61,14 @@ class CollectiveCommit:
             self._claim.enter_context(folder.announced(target, save_id))
         return save_id
 
+    def join(self, save_id: bytes) -> None:
+        """On every rank, with the id that ``claim`` gave."""
+        self.save_id, channel = save_id, self._channel
+        if channel.rank:
+            folder.check_shared(
+                self._target, save_id, channel.rank, self._timeout, channel.heartbeat
+            )
+
     def commit(self, report: Report, make_root: MakeRoot) -> Totals:
         """On every rank, once its shard is durable. ``make_root`` is called on rank 0."""
         self._root_may_be_in_place = self._channel.rank != 0
@@ -85,7 +93,7 @@ class CollectiveCommit:
         channel, target = self._channel, self._target
         reports = [Report(*value) for value in values]
         summary, root = make_root(reports)
-        folder.check_shards(target, self.save_id, [r.size for r in reports], channel.heartbeat)
+        self._check([report.size for report in reports])
         with (target / ROOT_NAME).create(len(root), replace_link=True) as handle:
             handle.write(root)
             channel.seal()
@@ -95,14 +103,20 @@ class CollectiveCommit:
             except CheckpointError as error:
                 self._root_may_be_in_place = isinstance(error, CommitUnknownError)
                 raise
-
-        def beat() -> None:
-            with suppress(CheckpointError):  # No failure can undo the commit.
-                channel.heartbeat()
-
-        folder.sweep_replaced(target, self.save_id, summary, beat, lambda: lent_by(target))
+        self._sweep(summary)
         self._claim.close()
         return Totals.of(summary, len(root))
+
+    def _check(self, sizes: list[int]) -> None:
+        folder.check_shards(self._target, self.save_id, sizes, self._channel.heartbeat)
+
+    def _sweep(self, summary: Summary) -> None:
+        def beat() -> None:
+            with suppress(CheckpointError):  # No failure can undo the commit.
+                self._channel.heartbeat()
+
+        target = self._target
+        folder.sweep_replaced(target, self.save_id, summary, beat, lambda: lent_by(target))
 
     def _is_in_doubt(self, error: CheckpointError) -> bool:
         if self._channel.rank != 0:
@@ -120,3 +134,23 @@ class CollectiveCommit:
             f"It is not known whether the save to {self._target} was committed: {error} The path "
             "holds the old checkpoint or the new one, whole; ckptfast.inspect shows which."
         ) from None
+
+
+class NodeCommit(CollectiveCommit):
+    """Each node has a folder of its own, which the local tier has locked and will sweep.
+
+    The root goes into the folder of rank 0's node.
+    """
+
+    def claim(self, save_id: bytes | None = None) -> bytes:
+        assert save_id is not None
+        return save_id
+
+    def join(self, save_id: bytes) -> None:
+        self.save_id = save_id
+
+    def _check(self, sizes: list[int]) -> None:
+        """Rank 0 cannot see the shards of other nodes."""
+
+    def _sweep(self, summary: Summary) -> None:
+        """What this save replaces must stay until its shards have their copies."""

@@ -294,6 +294,13 @@ class Increment:
             self._foundation.close()
             self._lineage.previous.clear()
 
+    def redirect(self, target: Location) -> None:
+        """After ``abandon``: start again at a place that has none of the bases."""
+        self._lineage.reset()
+        self._target, self._foundation = target, None
+        self._new, self._written = self._unknown(), []
+        self._old["last_time"] = CHANGED
+
     def committed(
         self, rank: int, save_id: bytes, digest: bytes, lenders: Sequence[tuple[str, int | None]]
     ) -> None:

@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 import torch
 
-from ckptfast.errors import UnsupportedTypeError
+from ckptfast.errors import CheckpointError, UnsupportedTypeError
 from ckptfast.format import limits
 from ckptfast.format.container import check_section, encode_json
 from ckptfast.format.contents import index_sections
@@ -23,6 +23,7 @@ from ckptfast.progress import Progress
 from ckptfast.records import SaveResult
 from ckptfast.saving.lineage import Lineage
 from ckptfast.saving.spans import Replicas as Replicas
+from ckptfast.storage.base import Location
 from ckptfast.tree.flatten import Flat, flatten
 from ckptfast.tree.select import Patterns, settled
 from ckptfast.version import __version__
@@ -36,6 +37,26 @@ def _nothing(heartbeat: Callable[[], None]) -> None:
     """Unlike a lambda, it lets a plugin that holds options be pickled."""
 
 
+class LocalSave(ABC):
+    """The part that a local tier plays in one save to it. Every rank has one."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Called on the thread that writes, before any rank creates anything."""
+
+    @abstractmethod
+    def check_room(self, size: int, snapshot: int) -> None:
+        """Raise ``StorageError`` unless this rank may write ``size`` bytes beside its snapshot."""
+
+    @abstractmethod
+    def is_quick(self, parts: Sequence[Part]) -> bool:
+        """Whether writing these takes about as long as a snapshot would."""
+
+    @abstractmethod
+    def detour(self, error: CheckpointError) -> tuple[Location, SaveOptions]:
+        """Where and how to save instead. It raises if there is no such place."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SaveOptions:
     select: Patterns = None
@@ -47,7 +68,7 @@ class SaveOptions:
     progress: Progress = None
     replicas: Replicas = "verify"
     background: bool = False
-    """Whether training goes on meanwhile, so that the save takes only a share of the cores."""
+    """Whether training goes on meanwhile."""
     step: int | None = None
     sequence: int | None = None
     history: str | None = None
@@ -61,6 +82,10 @@ class SaveOptions:
     """Whether even a lone process writes a root and a shard."""
     before_writing: Callable[[Callable[[], None]], None] = _nothing
     """Called on rank 0, on the thread that writes, before anything is created."""
+    stint: str | None = None
+    forced: bool = False
+    local: LocalSave | None = None
+    """Set if the target is a folder of each node's own."""
 
     def __post_init__(self) -> None:
         for name, allowed in (
@@ -112,6 +137,8 @@ class SaveOptions:
             history=self.history,
             metrics=dict(self.metrics),
             ranking=self.ranking,
+            stint=self.stint,
+            forced=self.forced,
         )
 
 
@@ -155,6 +182,14 @@ class Job(ABC):
 
     parts: list[Part]
     """All that the save will read from live tensors. Everything else has been copied already."""
+
+    def is_quick(self) -> bool:
+        """Whether writing the live tensors takes about as long as a snapshot would."""
+        return False
+
+    def try_run(self, parts: Sequence[Part]) -> SaveResult | None:
+        """``run``, but it may give up and return ``None``. A slower ``run`` must then follow."""
+        return self.run(parts)
 
     def settle(self, defer: Callable[[Part], bool] | None) -> None:  # noqa: B027
         """Before a snapshot: mark those of ``parts`` that it need not copy."""

@@ -42,10 +42,11 @@ class Report(NamedTuple):
     base_bytes: int = 0
 
 
-def merge_bases(reports: Sequence[Report]) -> tuple[Base, ...]:
+def merge_bases(lenders: Sequence[Sequence[tuple[str, int | None]]]) -> tuple[Base, ...]:
+    """From the ``lenders`` of each rank's report."""
     stretches: dict[tuple[str, int | None], list[list[int]]] = {}
-    for rank, report in enumerate(reports):
-        for save_id, step in report.lenders:
+    for rank, own in enumerate(lenders):
+        for save_id, step in own:
             found = stretches.setdefault((save_id, step), [])
             if found and found[-1][1] == rank:
                 found[-1][1] += 1

@@ -16,6 +16,7 @@ from ckptfast.ranks.meeting import Ranks
 from ckptfast.records import SaveResult
 from ckptfast.saving.collective import CollectiveJob
 from ckptfast.saving.job import Job, Replicas, SaveOptions, log_save
+from ckptfast.saving.local import LocalJob
 from ckptfast.saving.single import Destination, SingleFileJob
 from ckptfast.storage import fileobj, locate
 from ckptfast.storage.base import Location
@@ -112,6 +113,13 @@ def wait_for_turn(ranks: Ranks, timeout: float) -> None:
 
 
 def prepare(obj: object, target: Destination, options: SaveOptions, ranks: Ranks) -> Job:
+    job = _make_job(obj, target, options, ranks)
+    return job if options.local is None else LocalJob(job, options)
+
+
+def _make_job(
+    obj: object, target: Destination, options: SaveOptions, ranks: Ranks
+) -> SingleFileJob | CollectiveJob:
     with naming(str(target)):
         if ranks.group is None and not options.as_folder:
             return SingleFileJob(obj, target, options)

@@ -62,15 +62,18 @@ class SingleFileJob(Job):
         options = self._options
         options.before_writing(lambda: None)
         raw_bytes = sum(part.stop for part in parts)
+        if options.local is not None:
+            options.local.prepare()
+            options.local.check_room(raw_bytes, 0 if parts is self.parts else raw_bytes)
         began = time.perf_counter()
         sections = {
             **index_sections(self._entries, self._left_out),
             "tree": encode_json(self._tree),
         }
         with metered(options.progress, "Saving", raw_bytes, options.timeout) as meter:
-            handle = self._create(raw_bytes)
+            handle, background = self._create(raw_bytes), parts is not self.parts
             with ContainerWriter(
-                handle, Role.SINGLE, os.urandom(16), options.compression, options.background, meter
+                handle, Role.SINGLE, os.urandom(16), options.compression, background, meter
             ) as writer:
                 finite = is_finite(parts, writer.write(parts))
                 size, _ = writer.finish(
@@ -88,7 +91,12 @@ class SingleFileJob(Job):
             timings={"plan": self._planning, "write": written - began, "commit": ended - written},
             finite=finite,
             step=options.step,
+            durable=options.local is None,
         )
+
+    def redirect(self, target: Location, options: SaveOptions) -> None:
+        """After ``run`` has failed, allow another to a different place."""
+        self._target, self._options = target, options
 
     def _create(self, size: int) -> WriteHandle:
         if isinstance(self._target, Location):

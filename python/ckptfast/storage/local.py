@@ -16,7 +16,7 @@ from ckptfast.storage.base import Location, ReadHandle, ReplacedError, WriteHand
 from ckptfast.storage.failures import clean_up, guarded, not_found
 from ckptfast.storage.file_lock import FileLock
 from ckptfast.storage.mounts import mount_of
-from ckptfast.storage.posix import UNSUPPORTED, sync_folder
+from ckptfast.storage.posix import UNSUPPORTED, ensure_folder, sync_folder
 
 T = TypeVar("T")
 
@@ -89,6 +89,7 @@ class LocalLocation(Location):
 
     def hard_link(self, source: Location) -> bool:
         def link() -> bool:
+            ensure_folder(os.path.dirname(self._path))
             try:
                 os.link(str(source), self._path)
             except FileExistsError:

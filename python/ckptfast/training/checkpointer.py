@@ -13,10 +13,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from ckptfast.catalog.entries import RunEntry
-from ckptfast.catalog.history import Commit, check_wanted, describe_steps
-from ckptfast.catalog.run import Run, check_is_run, read_run
-from ckptfast.errors import CorruptCheckpointError, warn
-from ckptfast.format.names import step_name
+from ckptfast.catalog.history import check_wanted, describe_steps
+from ckptfast.catalog.run import Run
+from ckptfast.errors import warn
 from ckptfast.format.schema import Ranking
 from ckptfast.pipeline.inflight import run_in_background, wait_for_saves, wait_until_idle
 from ckptfast.pipeline.writer import Compression, Part
@@ -30,11 +29,14 @@ from ckptfast.saving.lineage import Incremental, Lineage
 from ckptfast.saving.save import save_to
 from ckptfast.storage import locate
 from ckptfast.training.arguments import plain_metrics, whole_number
-from ckptfast.training.keeper import Keeper, logger
+from ckptfast.training.keeper import logger
 from ckptfast.training.overlap import deferrable, hold_steps
-from ckptfast.training.resuming import Resumer, announce
+from ckptfast.training.resuming import announce
 from ckptfast.training.retention import Mode, Retention
+from ckptfast.training.route import Booking, DirectRoute, Policy, Route
 from ckptfast.training.schedule import Schedule
+from ckptfast.training.tier.options import TierOptions
+from ckptfast.training.tier.route import TieredRoute
 from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
@@ -72,11 +74,14 @@ class Checkpointer:
             on the thread that wrote the save.
         incremental: ``"reuse"`` does not store unchanged chunks again. ``"delta"`` also stores
             changed ones as differences, in chains of at most ``full_every`` saves.
+        local: A folder on this node, such as one in ``/dev/shm``. Saves commit there first, and
+            every ``durable_every``-th is copied on to ``directory``. See docs/local.md.
+        local_copies: How many nodes hold each shard. With ``local``, ``directory`` may be ``None``.
     """
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: str | os.PathLike[str] | None,
         *,
         keep_last: int | None = None,
         keep_best: int | None = None,
@@ -90,6 +95,9 @@ class Checkpointer:
         on_commit: Callable[[SaveResult], object] | None = None,
         incremental: Incremental | None = None,
         full_every: int = 20,
+        local: str | os.PathLike[str] | None = None,
+        durable_every: int = 1,
+        local_copies: int = 1,
         compression: Compression = "auto",
         replicas: Replicas = "verify",
         allow_pickle: bool = False,
@@ -102,7 +110,6 @@ class Checkpointer:
             raise ValueError("group= makes a Checkpointer collective: leave out distributed=False")
         if not (on_commit is None or callable(on_commit)):
             raise TypeError(f"on_commit must be a function of a SaveResult, not {on_commit!r}")
-        self._on_commit = on_commit
         self._lineage = Lineage.of(incremental, whole_number("full_every", full_every, 1))
         self._options = SaveOptions(
             compression=compression,
@@ -118,9 +125,15 @@ class Checkpointer:
             metric=metric,
             mode=mode,
         )
-        self._folder = locate(
-            directory, timeout=self._options.timeout, storage_options=storage_options
-        )
+        timeout = self._options.timeout
+        policy = Policy(self._retention, self._lineage, on_commit, timeout)
+        tier = TierOptions.of(local, durable_every, local_copies, directory is not None)
+        direct = None
+        if directory is not None or tier is None:
+            folder = locate(cast(str, directory), timeout=timeout, storage_options=storage_options)
+            direct = DirectRoute(folder, policy)
+        self._route: Route = TieredRoute(direct, tier, policy) if tier else cast(Route, direct)
+        self._folder = self._route.folder
         self._group = group
         self._distributed = distributed
 
@@ -132,8 +145,7 @@ class Checkpointer:
         if overlap:
             hooks.callback(hold_steps().remove)
 
-        self._damaged: dict[Commit, CorruptCheckpointError] = {}
-        self._keeper = Keeper(self._folder, self._retention, self._damaged)  # Idle but on rank 0.
+        self._route.close_with(self)
         self._has_met = False
         self._late_failure: Exception | None = None  # Of on_commit, for all ranks to raise.
         self._position: int | None = None  # The step last resumed, or whose save last began.
@@ -166,20 +178,21 @@ class Checkpointer:
         due = self._is_due(step, ranks) or force
         if not self._has_met:
             self._has_met = True  # Whatever comes of it, since the ranks may not all learn that.
-            with ranks.meet("Locking the run folder", timeout, str(self._folder)) as team:
-                team.agree(str(self._folder), "the run folder")
-                if team.rank == 0:
-                    self._keeper.take(team.heartbeat)
+            with ranks.meet("Locking the run folder", timeout, self._route.name) as team:
+                team.agree(self._route.name, "the run folder")
+                self._route.lock(ranks, team)
                 team.barrier()
         if not due:
             self._answer = None
             # Ranks finish at different moments, so they wait for a step at which all can raise.
             if ranks.group is None and self._pending is not None and self._pending.done():
                 self._collect()
+            if ranks.group is None:
+                self._route.check()
             return False
 
         # What fails here fails on all ranks, and the step stays due for another try.
-        with ranks.meet("Checkpointer.save", timeout, f"{self._folder} {step}") as team:
+        with ranks.meet("Checkpointer.save", timeout, f"{self._route.name} {step}") as team:
             self._collect()
             wait_for_saves()
             options = dataclasses.replace(
@@ -191,41 +204,48 @@ class Checkpointer:
                 metrics=plain_metrics(metrics),
                 lineage=self._lineage,
             )
-            if self._lineage is not None:
-                self._lineage.check(step, team)
-            after = None
+            blocking = blocking or self._schedule.stopping
+            booking = self._route.book(step, options, force or blocking, ranks, team)
             if team.rank == 0:
-                self._keeper.take(team.heartbeat)
-                options = self._as_keeper(step, options, is_alone=ranks.group is None)
-                after = functools.partial(_after_commit, self._keeper, options, self._on_commit)
+                self._check(step, options.metrics)
             team.agree(step, "the step to save")
-        blocking = blocking or self._schedule.stopping
-        target = self._folder / step_name(step)
+        target, options = booking.target, booking.options
         self._position = step  # Even a save that is interrupted may commit.
         try:
             if blocking:
-                result = save_to(state, target, options, ranks)
+                booking.secure(result := save_to(state, target, options, ranks))
             else:
                 self._pending = start_save(
-                    state, target, options, ranks, overlap=self._defer(state), after=after
+                    state, target, options, ranks, overlap=self._defer(state), after=booking.finish
                 )
         except BaseException:
-            self._keeper.stale = True
+            self._route.failed()
             raise
+        if blocking:
+            self._finish_blocking(booking, result, ranks)
+        else:
+            self._saved()
+        return True
+
+    def _saved(self) -> None:
         self._answer = None
         self._preempted = self._schedule.stopping
         self._schedule.saved()
-        if blocking:
-            try:
-                if after is not None:
-                    after(result)
-            except Exception as error:
-                if ranks.group is None:
-                    raise
-                logger.error("on_commit failed, and the next call will raise that: %r", error)
-                self._late_failure = error
-            self._report(result)
-        return True
+
+    def _finish_blocking(self, booking: Booking, result: SaveResult, ranks: Ranks) -> None:
+        failure = None
+        try:
+            booking.notify(result)
+        except Exception as error:
+            failure = error
+        self._route.make_durable()
+        self._saved()
+        if failure is not None:
+            if ranks.group is None:
+                raise failure
+            logger.error("on_commit failed, and the next call will raise that: %r", failure)
+            self._late_failure = failure
+        self._report(result)
 
     def should_save(self, step: int) -> bool:
         """Whether ``save(step, ...)`` would save, so that costly metrics can wait until then."""
@@ -256,30 +276,25 @@ class Checkpointer:
         if (step := check_wanted(step)) == "best":
             self._require_metric()
         ranks, timeout = self._ranks(), self._options.timeout
-        with ranks.meet("Checkpointer.resume", timeout, str(self._folder)) as channel:
+        with ranks.meet("Checkpointer.resume", timeout, self._route.name) as channel:
             self._collect()  # A save in flight may still be reading the tensors.
-            channel.agree([str(self._folder), step], "the run folder and the step to resume")
-        try:
-            outcome = Resumer(self._folder, self._retention, ranks, timeout, self._damaged).resume(
-                step,
-                lambda place: restore(
-                    state,
-                    place,
-                    strict=strict,
-                    select=select,
-                    exclude=exclude,
-                    rename=rename,
-                    group=cast("ProcessGroup", ranks),  # So that it counts as part of this call.
-                    allow_pickle=self._options.allow_pickle,
-                    timeout=timeout,
-                ),
-            )
-        finally:
-            self._keeper.stale = True
+            channel.agree([self._route.name, step], "the run folder and the step to resume")
+        outcome = self._route.resume(
+            step,
+            lambda place: restore(
+                state,
+                place,
+                strict=strict,
+                select=select,
+                exclude=exclude,
+                rename=rename,
+                group=cast("ProcessGroup", ranks),  # So that it counts as part of this call.
+                allow_pickle=self._options.allow_pickle,
+                timeout=timeout,
+            ),
+            ranks,
+        )
         self._position, self._last_restore = outcome or (None, None)
-        if self._lineage is not None and outcome is not None:
-            rank = 0 if ranks.group is None else ranks.group.rank()
-            self._lineage.adopt(self._folder / step_name(outcome[0]), outcome[0], rank, timeout)
         self._answer = None
         self._schedule.restart(self._position)
         return self._position
@@ -287,25 +302,35 @@ class Checkpointer:
     def wait(self) -> SaveResult | None:
         """Wait for the save in flight, and raise if it failed. Returns the last one committed."""
         self._collect()
-        return self._result
+        result = self._route.make_durable()
+        self._complain()
+        return result or self._result
 
     def close(self) -> None:
         """``wait``, then release the folder and the hooks. Reading still works afterwards.
 
         A SIGTERM that no save has answered then goes to the handler that was there before.
         """
-        try:
-            self._collect()
-        finally:
-            self._unhook()
+        self._close(is_failing=False)
+
+    def _close(self, is_failing: bool) -> None:
+        def release() -> None:
             if self._pending is None:
-                self._keeper.release()
+                self._route.close(is_failing)
             else:  # The wait was interrupted, and the save goes on.
-                run_in_background(self._keeper.release)
-            if self._schedule.take_unserved():
-                logger.warning("Passing on a SIGTERM that came after the last save.")
-                wait_until_idle()  # By default the signal ends the process, and its other saves.
-                signal.raise_signal(signal.SIGTERM)
+                run_in_background(functools.partial(self._route.close, is_failing))
+
+        with ExitStack() as afterwards:
+            for call in self._pass_on_sigterm, self._unhook, release:
+                afterwards.callback(call)
+            self._collect()
+        self._complain()
+
+    def _pass_on_sigterm(self) -> None:
+        if self._schedule.take_unserved():
+            logger.warning("Passing on a SIGTERM that came after the last save.")
+            wait_until_idle()  # By default the signal ends the process, and its other saves.
+            signal.raise_signal(signal.SIGTERM)
 
     def __enter__(self) -> Checkpointer:
         return self
@@ -316,10 +341,14 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        is_fine = error is None or (isinstance(error, SystemExit) and not error.code)
         try:
-            self.close()
+            if is_fine:
+                self.close()
+            else:
+                self._close(is_failing=True)
         except Exception as failure:
-            if error is None or (isinstance(error, SystemExit) and not error.code):
+            if error is None or is_fine:
                 raise
             note = f"Closing the Checkpointer of {self._folder} also failed: {failure}"
             logger.error("%s", note)
@@ -358,25 +387,6 @@ class Checkpointer:
     def _ranks(self) -> Ranks:
         return Ranks(default_group() if self._group is None and self._distributed else self._group)
 
-    def _as_keeper(self, step: int, options: SaveOptions, is_alone: bool) -> SaveOptions:
-        """Rank 0's options, which place the save in the run's history and guard its path."""
-        self._check(step, options.metrics)
-        keeper, lineage = self._keeper, self._lineage
-        # A lone process writes a step that it repeats in the form that the step has.
-        shape = (
-            (keeper.shape_of(step) or ("folder" if lineage else "file")) if is_alone else "folder"
-        )
-        save_id = os.urandom(16) if shape == "folder" else None
-        builds_on = lineage.last.folder if lineage and lineage.last else None
-        return dataclasses.replace(
-            options,
-            sequence=keeper.next_sequence(),
-            history=keeper.history,
-            save_id=save_id,
-            as_folder=shape == "folder",
-            before_writing=functools.partial(keeper.begin, step, save_id, builds_on),
-        )
-
     def _defer(self, state: Any) -> Callable[[Part], bool] | None:
         if not self._overlap:
             return None
@@ -396,7 +406,7 @@ class Checkpointer:
         try:
             result = pending.result()
         except BaseException:
-            self._keeper.stale = True
+            self._route.failed()
             raise
         finally:
             if pending.done():
@@ -411,16 +421,18 @@ class Checkpointer:
                 f"{result.path} holds NaN or infinity. It was saved and flagged, and the last "
                 "finite checkpoint will not be deleted."
             )
-        for complaints in (
-            self._keeper.complaints,
-            self._lineage.complaints if self._lineage else [],
-        ):
+        self._complain()
+
+    def _complain(self) -> None:
+        for complaints in self._route.complaints, self._lineage.complaints if self._lineage else []:
             while complaints:
                 warn(complaints.pop(0))
 
     def _check(self, step: int, metrics: Mapping[str, float]) -> None:
         """Warn of a save that will not do what its caller may expect."""
-        if overtaken := self._keeper.overtaken(step, self._position):
+        first = step if self._position is None else min(step, self._position + 1)
+        first += step == self._position  # Saving a step again merely replaces it.
+        if overtaken := sorted(self._route.overtaken(first)):
             announce(
                 f"Saving step {step}, although {self._folder} already has "
                 f"{describe_steps(overtaken)}. This save becomes the latest. Each of those stays "
@@ -428,7 +440,7 @@ class Checkpointer:
                 "that you want. If this is no rollback, call resume() first or use another folder."
             )
         metric = self._retention.metric
-        if metric and metrics and metric not in metrics and not self._keeper.has_metric():
+        if metric and metrics and metric not in metrics and not self._route.has_metric():
             self._warn_once(
                 f"metrics has {sorted(metrics)} but not {metric!r}. A checkpoint without it is "
                 "never the best."
@@ -446,8 +458,7 @@ class Checkpointer:
     def _listing(self) -> Run:
         if self._pending is not None:
             wait_until_idle()  # It collects no failure: one rank alone may be asking.
-        run = read_run(self._folder).with_damage(self._damaged)
-        check_is_run(self._folder, run.names)
+        run = self._route.read()
         run.check_usable()
         for flaw in run.flaws():
             self._warn_once(f"Leaving out {flaw}")
@@ -456,17 +467,3 @@ class Checkpointer:
 
 def _path_of(entry: RunEntry | None) -> str | None:
     return None if entry is None else str(entry.location)
-
-
-def _after_commit(
-    keeper: Keeper,
-    options: SaveOptions,
-    on_commit: Callable[[SaveResult], object] | None,
-    result: SaveResult,
-) -> None:
-    assert options.step is not None
-    commit = Commit(options.step, options.sequence, result.finite, options.history, options.metrics)
-    keeper.committed(commit, has_bases=result.stored_bytes > result.written_bytes)
-    if on_commit is not None:
-        on_commit(result)
-    keeper.prune()

@@ -7,7 +7,7 @@ import logging
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from ckptfast import waiting
@@ -27,6 +27,7 @@ from ckptfast.errors import (
 )
 from ckptfast.format.container import digest
 from ckptfast.format.names import (
+    LOCK_NAME,
     STEP_PREFIX,
     aside_name,
     marker_name,
@@ -38,8 +39,6 @@ from ckptfast.storage import lease
 from ckptfast.storage.base import Location
 from ckptfast.training.retention import Retention
 
-LOCK_NAME = ".lock"
-
 Beat = Callable[[], object]
 
 _INDEX_EVERY = 4  # Commits. Those that the index lacks cost each listing a few requests.
@@ -50,8 +49,8 @@ logger = logging.getLogger("ckptfast")
 
 class Keeper:
     """Lists the folder once and then follows its own commits, so that a save costs the same
-    however many checkpoints are kept. One thread calls at a time: ``take``, and then for each save
-    ``begin``, ``committed`` and ``prune``.
+    however many checkpoints are kept. After ``take``, one thread at a time calls ``begin``,
+    ``committed`` and ``prune`` for each save.
     """
 
     def __init__(
@@ -189,27 +188,22 @@ class Keeper:
     def has_metric(self) -> bool:
         return any(self._retention.metric in commit.metrics for commit in self._open)
 
-    def overtaken(self, step: int, position: int | None) -> list[int]:
-        """The steps newly left behind by saving ``step`` with the run last at ``position``."""
-        first = step if position is None else min(step, position + 1)
-        if step == position:
-            first += 1  # Saving a step again merely replaces it.
+    def overtaken(self, first: int) -> list[int]:
+        """The steps from ``first`` on, unless they have been left behind already."""
         if first > self._highest:
             return []
-        self._highest = -1
-        return sorted(n for n, c in self._known.items() if n >= first and c not in self._damaged)
+        self._highest, known = -1, self._known.copy()  # The copier may be changing it.
+        return [step for step, c in known.items() if step >= first and c not in self._damaged]
 
     def shape_of(self, step: int) -> str | None:
         """Whether a file or a folder is in the place of a step. Neither can replace the other."""
         place = self._folder / step_name(step)
         return place.kind() if step in self._listed and not place.is_link() else None
 
-    def begin(
-        self, step: int, save_id: bytes | None, builds_on: Location | None, beat: Beat
-    ) -> None:
+    def begin(self, step: int, saves: Collection[str], beat: Beat) -> None:
         """Make the place of a step ready for a save, or refuse to replace what is there.
 
-        Only a save that writes a folder has a ``save_id``. It may link in shards of ``builds_on``.
+        A save that writes a folder gives the ids of all the shards that it may put in.
         """
         place = self._folder / step_name(step)
         self._confirm_lock(str(place), beat)
@@ -223,11 +217,11 @@ class Keeper:
             raise StorageError(
                 errno.EEXIST, f"Cannot save step {step}, which would replace this: {entry.error}"
             )
-        if kind == ("file" if save_id else "folder"):
+        if kind == ("file" if saves else "folder"):
             raise StorageError(
                 errno.EEXIST,
                 f"Cannot save step {step}: {place} is a {kind}, and this save writes a "
-                f"{'folder' if save_id else 'file'}. Neither can replace the other atomically. "
+                f"{'folder' if saves else 'file'}. Neither can replace the other atomically. "
                 f"Move that {kind} out of the run, with any later steps that are {kind}s.",
             )
         if is_link and self._loans.lends(step):
@@ -238,11 +232,9 @@ class Keeper:
             )
         if is_link:  # The save must not write through it, and may yet fail.
             place.rename_link(aside_name(step))
-        if save_id and (is_link or entry is None or entry.summary is None):
+        if saves and (is_link or entry is None or entry.summary is None):
             is_leftover = entry is not None and entry.state is State.LEFTOVER
-            names = [*(place.children() if is_leftover else ())]
-            names += builds_on.children() if builds_on and builds_on.has_links else ()
-            self._mark(step, {save_id.hex(), *saves_in(names)})
+            self._mark(step, {*saves, *saves_in(place.children() if is_leftover else ())})
 
     def _confirm_lock(self, place: str, beat: Beat) -> None:
         """If the folder was moved or the lock lapsed, lock it again unless another has saved."""

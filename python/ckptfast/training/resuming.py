@@ -7,11 +7,13 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from ckptfast.catalog.entries import RunEntry
 from ckptfast.catalog.history import Commit, Wanted
 from ckptfast.catalog.run import Run, check_is_run, choose, read_run
 from ckptfast.errors import (
+    CheckpointError,
     CheckpointNotFoundError,
     CoordinationError,
     CorruptCheckpointError,
@@ -23,13 +25,11 @@ from ckptfast.format.container import damaged
 from ckptfast.format.names import STEP_PREFIX, step_name, step_of
 from ckptfast.ranks.meeting import Ranks
 from ckptfast.ranks.team import Team
-from ckptfast.records import Problem
+from ckptfast.records import Problem, RestoreReport
 from ckptfast.storage.base import Location
 from ckptfast.training.retention import Retention
 
-if TYPE_CHECKING:
-    from ckptfast.records import RestoreReport
-
+Restore = Callable[[Location], RestoreReport]
 
 _ATTEMPTS = 8
 """How often to choose again because the run's writer pruned the choice meanwhile."""
@@ -45,13 +45,15 @@ def announce(message: str) -> None:
     warn(message)
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     """What rank 0 tells the others."""
 
     name: str
     saved_step: int
     commit: list[Any]
     notes: list[str]
+    local: str | None = None
+    """Its save id, if it is to be read from the local tier."""
 
 
 @dataclass(frozen=True)
@@ -63,32 +65,24 @@ class Resumer:
     damaged: dict[Commit, CorruptCheckpointError]
     """Checkpoints that a restore found damage in, with the cause. Those found here are added."""
 
-    def resume(
-        self, wanted: Wanted, restore: Callable[[Location], RestoreReport]
-    ) -> tuple[int, RestoreReport] | None:
+    def resume(self, wanted: Wanted, restore: Restore) -> tuple[int, RestoreReport] | None:
         """The step restored and its report, or ``None`` if the run has no checkpoint."""
         attempts = _ATTEMPTS
         touched: set[str] = set()  # Keys that hold values of a checkpoint that was given up.
         while (choice := self._agree_on(wanted)) is not None:
-            commit, place = Commit(*choice.commit), self.folder / choice.name
             # `restore` raises any other error on every rank. None of those, a mismatch or an
             # outage least of all, says that an older checkpoint is the better one.
             failure = None
             try:
-                report: RestoreReport | None = restore(place)
+                report: RestoreReport | None = self._restore(choice, restore)
             except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                 failure, report = error, error.report
             with self.ranks.meet("Checkpointer.resume", self.timeout) as channel:
-                corrupt = channel.any(isinstance(failure, CorruptCheckpointError))
-                if corrupt:  # Pruning must not count on it, even if this call goes on to raise.
-                    self.damaged[commit] = (
-                        failure
-                        if isinstance(failure, CorruptCheckpointError)
-                        else damaged(str(place), "another rank could not read its part")
-                    )
+                corrupt = self._note_damage(choice, failure, channel)
                 failed = channel.any(failure is not None)
                 attempts -= not corrupt
-                if failure is not None and (wanted is not None or not attempts):
+                is_final = choice.local is None and (wanted is not None or not attempts)
+                if failure is not None and is_final:
                     raise failure
                 if report is not None and not failed:
                     _check_all_replaced(touched, report)
@@ -96,7 +90,7 @@ class Resumer:
             if report is not None and not failed:
                 for note in choice.notes:
                     announce(note)
-                logger.info("Resumed from %s", place)
+                logger.info("Resumed from %s", report.path)
                 return choice.saved_step, report
             if report is not None:
                 touched.update(report.restored, report.damaged)
@@ -106,12 +100,25 @@ class Resumer:
             )
         return None
 
-    def _agree_on(self, wanted: Wanted) -> _Choice | None:
+    def _restore(self, choice: Choice, restore: Restore) -> RestoreReport:
+        return restore(self.folder / choice.name)
+
+    def _note_damage(self, choice: Choice, failure: CheckpointError | None, team: Team) -> bool:
+        """Whether any rank has met damage. Pruning must not count on that checkpoint."""
+        if found := team.any(isinstance(failure, CorruptCheckpointError)):
+            self.damaged[Commit(*choice.commit)] = (
+                failure
+                if isinstance(failure, CorruptCheckpointError)
+                else damaged(str(self.folder / choice.name), "another rank could not read its part")
+            )
+        return found
+
+    def _agree_on(self, wanted: Wanted) -> Choice | None:
         with self.ranks.meet("Checkpointer.resume", self.timeout) as team:
             choice = team.broadcast(self._choose(wanted, team) if team.rank == 0 else None)
             if choice is not None:
-                return _Choice(*choice)
-            if team.rank != 0 and read_run(self.folder, beat=team.heartbeat).entries:
+                return Choice(*choice)
+            if team.rank != 0 and self._read_run(team).entries:
                 raise CoordinationError(
                     f"Rank {team.rank} sees checkpoints in {self.folder}, but rank 0 sees none. "
                     "Put the run on storage that all ranks share."
@@ -119,30 +126,39 @@ class Resumer:
             team.barrier()  # Nobody starts afresh until every rank has looked.
             return None
 
-    def _choose(self, wanted: Wanted, team: Team) -> _Choice | None:
-        finite = None
+    def _read_run(self, team: Team) -> Run:
+        run = read_run(self.folder, beat=team.heartbeat).with_damage(self.damaged)
+        check_is_run(self.folder, run.names)
+        return run
+
+    def _choose(self, wanted: Wanted, team: Team) -> Choice | None:
         if wanted is not None:
-            entry, notes = choose(self.folder, wanted, self.retention.ranking, team.heartbeat)
-        else:
-            run = read_run(self.folder, beat=team.heartbeat).with_damage(self.damaged)
-            check_is_run(self.folder, run.names)
-            run.check_usable()
-            if not (order := run.latest_first()):
-                if (hint := sign_of_lost_steps(run, team.heartbeat)) is not None:
-                    announce(f"Found no checkpoint to resume in {self.folder}, but {hint}")
-                return None
-            entry = order[0]
-            notes = [f"Resumed from step {entry.step}, passing over {flaw}" for flaw in run.flaws()]
-            notes += run.doubts(entry)
-            finite = next((other.step for other in order if other.commit.finite), None)
-        commit = entry.commit
-        if not commit.finite:
-            notes.append(
-                f"Step {entry.step} of {self.folder} holds NaN or infinity."
-                + ("" if finite is None else f" resume(state, step={finite}) has none.")
-            )
-        identity = [commit.step, commit.sequence, commit.finite, commit.history]
-        return _Choice(entry.location.name, entry.saved_step, identity, notes + entry.doubts())
+            return choice_of(*choose(self.folder, wanted, self.retention.ranking, team.heartbeat))
+        run = self._read_run(team)
+        if (choice := latest_of(run)) is None and (hint := sign_of_lost_steps(run, team.heartbeat)):
+            announce(f"Found no checkpoint to resume in {self.folder}, but {hint}")
+        return choice
+
+
+def latest_of(run: Run) -> Choice | None:
+    run.check_usable()
+    if not (order := run.latest_first()):
+        return None
+    entry = order[0]
+    notes = [f"Resumed from step {entry.step}, passing over {flaw}" for flaw in run.flaws()]
+    finite = next((other.step for other in order if other.commit.finite), None)
+    return choice_of(entry, notes + run.doubts(entry), finite)
+
+
+def choice_of(entry: RunEntry, notes: list[str], last_finite: int | None = None) -> Choice:
+    commit = entry.commit
+    if not commit.finite:
+        notes.append(
+            f"Step {entry.step} of {entry.location.parent} holds NaN or infinity."
+            + ("" if last_finite is None else f" resume(state, step={last_finite}) has none.")
+        )
+    identity = [commit.step, commit.sequence, commit.finite, commit.history]
+    return Choice(entry.location.name, entry.saved_step, identity, notes + entry.doubts())
 
 
 def sign_of_lost_steps(run: Run, beat: Callable[[], object] = lambda: None) -> str | None:

@@ -1,0 +1,194 @@
+"""The way that a ``Checkpointer``'s saves take to storage, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from ckptfast.catalog.history import Commit, Wanted
+from ckptfast.catalog.marks import saves_in
+from ckptfast.catalog.run import Run, check_is_run, read_run
+from ckptfast.errors import CorruptCheckpointError
+from ckptfast.format.names import step_name
+from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.team import Team
+from ckptfast.records import RestoreReport, SaveResult
+from ckptfast.saving.job import SaveOptions
+from ckptfast.saving.lineage import Lineage
+from ckptfast.storage.base import Location
+from ckptfast.training.keeper import Beat, Keeper
+from ckptfast.training.resuming import Restore, Resumer
+from ckptfast.training.retention import Retention
+
+Outcome = tuple[int, RestoreReport] | None
+
+
+class Policy(NamedTuple):
+    retention: Retention
+    lineage: Lineage | None
+    on_commit: Callable[[SaveResult], object] | None
+    timeout: float
+
+
+def _nothing(result: SaveResult) -> None:
+    pass
+
+
+class Booking(NamedTuple):
+    """One save that is about to be made, and what follows its commit."""
+
+    target: Location
+    options: SaveOptions
+    secure: Callable[[SaveResult], None] = _nothing
+    """The rest of the save. If it fails, it does so on all ranks."""
+    notify: Callable[[SaveResult], None] = _nothing
+    """Calls ``on_commit``, and prunes. It may fail on rank 0 alone."""
+
+    def finish(self, result: SaveResult) -> None:
+        self.secure(result)
+        self.notify(result)
+
+
+class Route(ABC):
+    """Every rank has one. They call the methods that take ``ranks`` together."""
+
+    folder: Location
+    """The run's folder."""
+    name: str
+    """The run, in words that are the same on all ranks."""
+    complaints: list[str]
+    """Warnings that wait for the training thread."""
+
+    @abstractmethod
+    def lock(self, ranks: Ranks, team: Team) -> None:
+        """At the first call of ``save``."""
+
+    @abstractmethod
+    def book(
+        self, step: int, options: SaveOptions, forced: bool, ranks: Ranks, team: Team
+    ) -> Booking: ...
+
+    @abstractmethod
+    def failed(self) -> None:
+        """Note that the save last booked has failed, or was interrupted."""
+
+    @abstractmethod
+    def resume(self, wanted: Wanted, restore: Restore, ranks: Ranks) -> Outcome: ...
+
+    @abstractmethod
+    def read(self) -> Run: ...
+
+    @abstractmethod
+    def overtaken(self, first: int) -> Collection[int]:
+        """On rank 0: the steps from ``first`` on, unless they have been left behind already."""
+
+    @abstractmethod
+    def has_metric(self) -> bool: ...
+
+    @abstractmethod
+    def close(self, is_failing: bool) -> None:
+        """``make_durable``, and release the folders. A job that ``is_failing`` waits less."""
+
+    def close_with(self, owner: object) -> None:  # noqa: B027
+        """Do what ``close`` would when ``owner`` is dropped, or the program ends."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise what has failed since the last commit."""
+
+    def make_durable(self) -> SaveResult | None:
+        """Wait until the last commit is in the run's folder. Returns it, if that took a copy."""
+        return None
+
+
+class DirectRoute(Route):
+    """Straight to the run's folder, which all ranks share."""
+
+    def __init__(self, folder: Location, policy: Policy) -> None:
+        self.folder, self.name, self._policy = folder, str(folder), policy
+        self.damaged: dict[Commit, CorruptCheckpointError] = {}
+        self.keeper = Keeper(folder, policy.retention, self.damaged)  # Idle but on rank 0.
+        self.complaints = self.keeper.complaints
+
+    def lock(self, ranks: Ranks, team: Team) -> None:
+        if team.rank == 0:
+            self.keeper.take(team.heartbeat)
+
+    def book(
+        self, step: int, options: SaveOptions, forced: bool, ranks: Ranks, team: Team
+    ) -> Booking:
+        target, keeper = self.folder / step_name(step), self.keeper
+        if (lineage := self._policy.lineage) is not None:
+            lineage.check(step, team)
+        if team.rank != 0:
+            return Booking(target, options)
+        keeper.take(team.heartbeat)
+        # A lone process writes a step that it repeats in the form that the step has.
+        usual = "folder" if lineage else "file"
+        as_folder = ranks.group is not None or (keeper.shape_of(step) or usual) == "folder"
+        options = dataclasses.replace(
+            options,
+            sequence=keeper.next_sequence(),
+            history=keeper.history,
+            save_id=os.urandom(16) if as_folder else None,
+            as_folder=as_folder,
+        )
+        options = dataclasses.replace(
+            options, before_writing=functools.partial(self.begin, options)
+        )
+        return Booking(target, options, notify=functools.partial(self.saved, options))
+
+    def begin(self, options: SaveOptions, beat: Beat) -> None:
+        assert options.step is not None
+        saves = {options.save_id.hex()} if options.save_id else set()
+        last = options.lineage and options.lineage.last
+        if saves and last and last.folder.has_links:
+            saves |= saves_in(last.folder.children())
+        self.keeper.begin(options.step, saves, beat)
+
+    def saved(self, options: SaveOptions, result: SaveResult) -> None:
+        has_bases = result.stored_bytes > result.written_bytes
+        self.committed(commit_of(options, result), result, has_bases)
+
+    def committed(self, commit: Commit, result: SaveResult, has_bases: bool) -> None:
+        self.keeper.committed(commit, has_bases)
+        if self._policy.on_commit is not None:
+            self._policy.on_commit(result)
+        self.keeper.prune()
+
+    def failed(self) -> None:
+        self.keeper.stale = True
+
+    def resume(self, wanted: Wanted, restore: Restore, ranks: Ranks) -> Outcome:
+        retention, lineage, _, timeout = self._policy
+        try:
+            resumer = Resumer(self.folder, retention, ranks, timeout, self.damaged)
+            outcome = resumer.resume(wanted, restore)
+        finally:
+            self.keeper.stale = True
+        if lineage is not None and outcome is not None:
+            rank = 0 if ranks.group is None else ranks.group.rank()
+            lineage.adopt(self.folder / step_name(outcome[0]), outcome[0], rank, timeout)
+        return outcome
+
+    def read(self, beat: Beat = lambda: None) -> Run:
+        run = read_run(self.folder, beat=beat).with_damage(self.damaged)
+        check_is_run(self.folder, run.names)
+        return run
+
+    def overtaken(self, first: int) -> Collection[int]:
+        return self.keeper.overtaken(first)
+
+    def has_metric(self) -> bool:
+        return self.keeper.has_metric()
+
+    def close(self, is_failing: bool) -> None:
+        self.keeper.release()
+
+
+def commit_of(options: SaveOptions, result: SaveResult) -> Commit:
+    assert options.step is not None
+    return Commit(options.step, options.sequence, result.finite, options.history, options.metrics)

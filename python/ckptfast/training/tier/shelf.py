@@ -1,0 +1,280 @@
+"""One node's local folder. Each rank writes to it, and its leader keeps it in order."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+from ckptfast.catalog.folder import read_root, remove_checkpoint
+from ckptfast.catalog.marks import saves_in, write_mark
+from ckptfast.catalog.notes import NodeNote
+from ckptfast.errors import (
+    CheckpointNotFoundError,
+    CoordinationError,
+    CorruptCheckpointError,
+    StorageError,
+)
+from ckptfast.format.bases import Bases
+from ckptfast.format.container import Container, damaged, digest
+from ckptfast.format.names import (
+    LOCK_NAME,
+    NODE_NOTE_NAME,
+    ROOT_NAME,
+    marker_name,
+    parse_shard_name,
+    shard_name,
+    step_name,
+    step_of,
+)
+from ckptfast.format.schema import Summary
+from ckptfast.storage.base import Location
+from ckptfast.storage.failures import clean_up, guarded
+from ckptfast.storage.file_lock import FileLock
+from ckptfast.storage.pages import Pages
+from ckptfast.training.tier.ledger import Held
+
+_TOKEN_NAME = ".leader"
+
+
+class Shelf:
+    def __init__(self, path: str, timeout: float) -> None:
+        self.pages = Pages(path, timeout)
+        self.folder, self._timeout = self.pages.folder, timeout
+        self.note: NodeNote | None = None
+        """Set on the leader, once the folder is known to be this run's."""
+        self._lock: FileLock | None = None
+        self._unlock = ExitStack()
+        weakref.finalize(self, self._unlock.close)
+        self._steps: set[int] = set()  # Those that may have files here.
+        self._untidy: set[int] = set()  # Those that may also have files of another save.
+
+    @property
+    def is_leader(self) -> bool:
+        return self._lock is not None
+
+    def try_to_lead(self, token: str) -> None:
+        """Take the lock if it is free, and then leave ``token`` for the node's other ranks."""
+        with suppress(CoordinationError):
+            self._take_lock()
+            (self.folder / _TOKEN_NAME).publish(token.encode())
+
+    def _take_lock(self) -> None:
+        path, timeout = str(self.folder / LOCK_NAME), self._timeout
+        self._unlock.close()
+        self._lock = guarded(
+            lambda: FileLock(path, timeout), "lock", path, timeout, FileLock.release
+        )
+        self._unlock.callback(clean_up, self._lock.release, timeout)
+
+    def token(self) -> str:
+        with suppress(CheckpointNotFoundError), closing((self.folder / _TOKEN_NAME).open()) as file:
+            return file.read(0, min(file.size, 64)).decode(errors="replace")
+        return ""
+
+    def has_links(self) -> bool:
+        link = self.folder / f"{_TOKEN_NAME}-link"
+        link.remove()
+        works = link.hard_link(self.folder / _TOKEN_NAME)
+        link.remove()
+        return works
+
+    def inventory(self) -> dict[str, Any]:
+        """What is here, for ``census.take``. It reads manifests, and no tensor."""
+        note = NodeNote.read(self.folder)
+        self._steps = {
+            step for name in self.folder.children() if (step := step_of(name)) is not None
+        }
+        self._untidy = set(self._steps)
+        if note is None and self._steps:
+            raise StorageError(
+                errno.EEXIST,
+                f"{self.folder} holds checkpoints that no local tier saved, and a local tier "
+                "deletes what it no longer needs. Give local= a folder of its own.",
+            )
+        found: dict[str, Any] = {"note": note, "roots": [], "shards": [], "problems": []}
+        for step in sorted(self._steps):
+            self._list_step(step, found)
+        return found
+
+    def _list_step(self, step: int, found: dict[str, Any]) -> None:
+        place = self.folder / step_name(step)
+        names, shards = place.children(), defaultdict(list)
+        files = [place] if place.kind() == "file" else [place / name for name in names]
+        for file in files:
+            shard = parse_shard_name(file.name)
+            try:
+                if shard is not None:
+                    summary, needs = _needs(file, shard[1])
+                    if summary.step == step and set(names).issuperset(needs):
+                        shards[shard[0].hex()].append(shard[1])
+                elif file is place or file.name == ROOT_NAME:
+                    found["roots"].append(_describe(file, step, is_single=file is place))
+            except (CorruptCheckpointError, StorageError) as error:
+                if getattr(error, "errno", errno.EIO) != errno.EIO:
+                    raise
+                found["problems"].append([step, str(error)])
+        found["shards"] += shards.items()
+
+    def claim(self, note: NodeNote) -> str | None:
+        """Make the folder this run's. Returns a warning, if another's steps had to make way."""
+        old, warning = NodeNote.read(self.folder), None
+        if old is not None and old.run != note.run and self._steps:
+            warning = self._set_aside(old)
+        note = note._replace(committed=bool(old and old.run == note.run and old.committed))
+        note.write(self.folder)
+        self.note = note
+        return warning
+
+    def _set_aside(self, old: NodeNote) -> str:
+        aside = self.folder / f"left-{digest((old.directory or old.run).encode()).hex()[:8]}"
+        names = [name for name in self.folder.children() if step_of(name) is not None]
+
+        def move() -> None:
+            if NodeNote.read(aside) not in (
+                None,
+                old,
+            ):  # A still earlier run in the same directory.
+                shutil.rmtree(str(aside))
+            old.write(aside)
+            for name in names:
+                os.rename(str(self.folder / name), str(aside / name))
+
+        guarded(move, "set aside the steps in", self.folder, self._timeout)
+        aside.sync()
+        self._steps, self._untidy = set(), set()
+        owner = "another run" if old.directory is None else f"an earlier run in {old.directory}"
+        return (
+            f"{self.folder} held checkpoints of {owner}. They are now in {aside}, and still take "
+            "room. Delete that folder, or give it to that run as local=."
+        )
+
+    def confirm(self) -> None:
+        """Raise unless this run may change the folder. If that was deleted, it is made again."""
+        if self._lock is None or self.note is None:
+            raise StorageError(errno.EIO, f"{self.folder} could not be set up for this run.")
+        try:
+            self._lock.confirm()
+        except CoordinationError:
+            self._lock_again(self.note)
+
+    def begin(self, step: int, save_id: str, builds_on: Sequence[Held]) -> None:
+        self.expect(step)
+        if save_id:
+            places = [self.folder / step_name(held.commit.step) for held in builds_on]
+            names = [name for place in places for name in place.children()]
+            write_mark(self.folder, step, {save_id, *saves_in(names)})
+
+    def _lock_again(self, note: NodeNote) -> None:
+        try:
+            self._take_lock()
+            if (found := NodeNote.read(self.folder)) is not None and found.run != note.run:
+                self._unlock.close()
+                raise CoordinationError
+        except CoordinationError:
+            raise StorageError(errno.EBUSY, f"Another job has taken over {self.folder}.") from None
+        note.write(self.folder)
+
+    def expect(self, step: int) -> None:
+        self._steps.add(step)
+        self._untidy.add(step)
+
+    def committed(self, step: int) -> None:
+        assert self.note is not None
+        (self.folder / marker_name(step)).remove()
+        self.pages.drop_spares()  # The save has taken those that it could use.
+        if not self.note.committed:
+            self.note = self.note._replace(committed=True)
+            self.note.write(self.folder)
+
+    def keep_only(self, kept: Iterable[Held]) -> None:
+        by_step = {held.commit.step: held for held in kept}
+        for step in sorted(self._steps - by_step.keys()):
+            place = self.folder / step_name(step)
+            if names := place.children():
+                with suppress(StorageError):  # A full disk must not stop what would free it.
+                    write_mark(self.folder, step, saves_in(names))
+            remove_checkpoint(place)
+            (self.folder / marker_name(step)).remove()
+            self._steps.remove(step)
+        for step in self._untidy & self._steps:
+            self._sweep(by_step[step])
+        self._untidy.clear()
+        self.folder.sweep()
+
+    def _sweep(self, held: Held) -> None:
+        """Delete what other saves of this step have left in its folder."""
+        if not held.save_id:
+            return
+        place = self.folder / step_name(held.commit.step)
+        shards = {name: shard for name in place.children() if (shard := parse_shard_name(name))}
+        needed = set()
+        with suppress(CorruptCheckpointError):  # Then it is not known what is needed.
+            for name, (save_id, rank) in shards.items():
+                if save_id.hex() == held.save_id:
+                    needed |= {name, *_needs(place / name, rank)[1]}
+            if (root := read_root(place)) is not None and root.save_id.hex() != held.save_id:
+                (place / ROOT_NAME).remove()
+            for name in shards.keys() - needed:
+                (place / name).remove()
+        place.sweep()
+        (self.folder / marker_name(held.commit.step)).remove()
+
+    def used_bytes(self) -> int:
+        def measure() -> int:
+            sizes = {}
+            for folder, _, names in os.walk(str(self.folder)):
+                for name in names:
+                    with suppress(FileNotFoundError):
+                        status = os.lstat(os.path.join(folder, name))
+                        sizes[status.st_ino] = status.st_size
+            return sum(sizes.values())
+
+        return guarded(measure, "measure", self.folder, self._timeout)
+
+    def release(self, empty: bool) -> None:
+        """With ``empty``, this run's steps are deleted too."""
+        try:
+            self.pages.close()
+            if self._lock is not None:
+                with suppress(CoordinationError):  # The folder has been deleted.
+                    self._lock.confirm()
+                    self._clear(empty)
+        finally:
+            self._unlock.close()
+            self._lock = None
+
+    def _clear(self, empty: bool) -> None:
+        if empty and self.note is not None:
+            self.keep_only([])
+            (self.folder / NODE_NOTE_NAME).remove()
+        self.pages.drop_spares()
+        (self.folder / _TOKEN_NAME).remove()
+
+
+def _needs(file: Location, rank: int) -> tuple[Summary, list[str]]:
+    """A shard's summary, and the names of its bases."""
+    with closing(file.open()) as handle:
+        shard = Container(handle)
+        bases = Bases(shard).table["save_id"][1:].tolist()
+    return shard.summary, [shard_name(save_id, rank) for save_id in bases]
+
+
+def _describe(file: Location, step: int, is_single: bool) -> list[Any]:
+    with closing(file.open()) as handle:
+        root = Container(handle)
+    summary = root.summary
+    if summary.stint is None or summary.step != step:
+        raise StorageError(
+            errno.EEXIST,
+            f"{file} was not saved there by a local tier, which would delete it. Move it away.",
+        )
+    if summary.sequence is None:
+        raise damaged(root.name, "it has no sequence number")
+    fields: dict[str, Any] = summary.to_json() | {"metadata": {}, "bases": []}
+    return ["" if is_single else root.save_id.hex(), fields]
