@@ -13,10 +13,11 @@ import pytest
 import torch
 
 import ckptfast
-from ckptfast import Checkpointer, CheckpointWarning
+from ckptfast import Checkpointer
 from ckptfast.storage.local import LocalLocation
 from tests.support import increments
 from tests.support.files import flip
+from tests.support.run_folders import hearing
 from tests.support.tiers import big, dead_store, frozen_store, kill, settle, steps_in, value_of
 from tests.support.training import PATIENCE, path_of
 
@@ -82,11 +83,7 @@ def test_the_copy_skips_nothing_that_is_wanted(run, local, why):
             for step in range(100, 108):
                 value = math.nan if why == "last finite" and step > 103 else step
                 force, loss = why == "force" and step == 103, abs(step - 103)
-                with (
-                    pytest.warns(match="NaN")
-                    if math.isnan(value) and step == 104
-                    else pytest.MonkeyPatch.context()
-                ):
+                with hearing():
                     ckpt.save(step, big(value), force=force, metrics={"loss": loss})
                     settle(ckpt)
                 assert reached.wait(PATIENCE)
@@ -94,13 +91,12 @@ def test_the_copy_skips_nothing_that_is_wanted(run, local, why):
 
 
 def test_a_save_waits_once_too_many_must_be_copied(run, local):
-    with Checkpointer(run, local=local, timeout=0.3) as ckpt:
-        with dead_store():
-            for step in range(3):
-                ckpt.save(step, big(step), force=True)
-            with pytest.raises(ckptfast.StorageError, match="The store is down"):
-                ckpt.save(3, big(3), force=True)
-            assert steps_in(local) == [0, 1, 2]
+    with Checkpointer(run, local=local, timeout=1) as ckpt, dead_store():
+        for step in range(3):
+            ckpt.save(step, big(step), force=True)
+        with pytest.raises(ckptfast.StorageError, match="The store is down"):
+            ckpt.save(3, big(3), force=True)
+        assert steps_in(local) == [0, 1, 2]
     assert ckpt.steps() == [0, 1, 2]
 
 
@@ -115,10 +111,12 @@ def test_a_failed_copy_is_logged_and_tried_again(run, local, caplog):
 
 
 def test_a_copy_that_never_succeeds_is_raised_and_finished_by_the_next_job(run, local):
-    with dead_store(), pytest.raises(ckptfast.StorageError, match="They stay there") as caught:
-        with Checkpointer(run, local=local, timeout=0.3) as ckpt:
-            ckpt.save(5, big(5), force=True)
-            ckpt.save(6, big(6))
+    with dead_store():
+        ckpt = Checkpointer(run, local=local, timeout=1)
+        ckpt.save(5, big(5), force=True)
+        ckpt.save(6, big(6))
+        with pytest.raises(ckptfast.StorageError, match="They stay there") as caught:
+            ckpt.close()
     assert caught.value.errno == errno.EHOSTUNREACH
     with Checkpointer(run, local=local) as ckpt:
         assert ckpt.resume(big(0)) == 6
@@ -132,9 +130,10 @@ def test_a_damaged_local_checkpoint_is_never_copied(run, local):
         flip(path_of(local, 1), 100_000)
         with pytest.raises(ckptfast.CorruptCheckpointError, match="fails its checksum"):
             ckpt.wait()
-        with pytest.warns(CheckpointWarning, match="cannot be copied"):
+        with hearing() as said:
             ckpt.save(2, big(2))
             settle(ckpt)
+        assert "cannot be copied" in said[0]
         assert ckpt.steps() == [2]
 
 

@@ -42,7 +42,7 @@ def job(run, base, nodes, steps, options, ends=False):
 def on_nodes(run, base, nodes, steps=(), ends=False, **options):
     outcomes = shared_ranks(len(nodes)).run(job, run, base, nodes, steps, options, ends)
     (last,) = {last for last, _ in outcomes}
-    return last, " ".join(said for _, said in outcomes)
+    return last, "".join(said for _, said in outcomes)
 
 
 def shard(base, node, step, rank):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ckptfast
-from ckptfast import Checkpointer, CheckpointWarning
+from ckptfast import Checkpointer
 from tests.support import increments
 from tests.support.files import flip
 from tests.support.run_folders import hearing
@@ -81,7 +81,7 @@ def test_a_run_whose_only_steps_are_damaged_does_not_start_afresh(run, local, ha
     killed_job(run, local, [1], durable_every=1 + has_directory)
     flip(path_of(local, 1), 100_000)
     for step in None, 1:
-        with pytest.raises(ckptfast.CorruptCheckpointError, match="fails its checksum|is damaged"):
+        with pytest.raises(ckptfast.CorruptCheckpointError, match=r"fails its checksum|is damaged"):
             resumed(run, local, step)
 
 
@@ -182,11 +182,11 @@ def test_tmpfs_counts_against_the_memory_limit(run, local, monkeypatch):
 
 def test_a_broken_local_folder_costs_no_save(run, local):
     local.write_text("a file")
-    with pytest.warns(CheckpointWarning, match="the local folder is broken"):
-        with Checkpointer(run, local=local, durable_every=5) as ckpt:
-            assert ckpt.resume(big(0)) is None
-            ckpt.save(1, big(1))
-            ckpt.save(2, big(2))
+    with hearing() as said, Checkpointer(run, local=local, durable_every=5) as ckpt:
+        assert ckpt.resume(big(0)) is None
+        ckpt.save(1, big(1))
+        ckpt.save(2, big(2))
+    assert "the local folder is broken" in said[0]
     assert (ckpt.steps(), ckpt.wait().step) == ([1, 2], 2)
     with pytest.raises(ckptfast.StorageError, match="cannot be used"):
         Checkpointer(None, local=local).resume(big(0))

@@ -62,7 +62,7 @@ class Copier:
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._at_end: Callable[[], None] | None = None
         self._link: Link | None = None
-        self._urge = 0
+        self._urge = self._urge_sent = 0
         self._pinned = range(0)  # The sequence numbers that may be read.
         self._meeting_since: float | None = None
         self._failing_since: float | None = None
@@ -134,7 +134,7 @@ class Copier:
         ledger = self._ledger
         with self.lock:
             for newest in ledger.pending()[-1:]:
-                ledger.due = self._urge = newest.sequence
+                self._urge = newest.sequence
         self._wait(
             lambda: not self._pinned and not ledger.pending(), self._hurry if is_failing else None
         )
@@ -197,25 +197,25 @@ class Copier:
             at_end()
 
     def _take_work(self) -> bool:
-        urged = self._exchange_urges()
+        urge = self._urge  # It counts only once the other ranks can see it too.
+        urged = max(urge, self._exchange_urges(urge))
         with self.lock:
             self._ledger.due = max(self._ledger.due, urged)
             if (held := self._ledger.next_to_copy()) is not None:
-                self._pinned = range(
-                    held.sequence, 1 << 62
-                )  # Another rank may know of a later one.
+                # Another rank may know of a later one.
+                self._pinned = range(held.sequence, 1 << 62)
             return held is not None
 
-    def _exchange_urges(self) -> int:
+    def _exchange_urges(self, urge: int) -> int:
         if self._side is None:
             return 0
         if self._link is None or self._link.failure:
             self._link = Link(self._side.get_group_store())
             self._link.patience = self._timeout
         with suppress(LinkError):  # The meeting will say so, if one is needed.
-            if urge := self._urge:
+            if urge > self._urge_sent:
                 self._link.put({"urge": urge})
-                self._urge = 0 if self._urge == urge else self._urge
+                self._urge_sent = urge
             return int(max(self._link.peek("urge")[0], default=0))
         return 0
 

@@ -9,7 +9,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, NoReturn
 
-from ckptfast.errors import CheckpointNotFoundError, StorageError
+from ckptfast.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CoordinationError,
+    StorageError,
+)
 from ckptfast.format.container import damaged
 from ckptfast.format.names import ROOT_NAME, parse_shard_name
 from ckptfast.ranks.team import Team
@@ -74,7 +79,12 @@ def gathering(folder: Location, stock: Stock | None, nodes: Nodes, team: Team) -
     for number, page in enumerate(pages_of(stock) if stock else ()):
         team.post(f"holders/{number}", page)
     with nodes.peers.serving(folder):
-        yield Finder(folder, nodes, team)
+        try:
+            yield Finder(folder, nodes, team)
+        except CheckpointError as error:
+            if not isinstance(error, CoordinationError):
+                team.barrier()  # The others read from this rank until they learn of the error.
+            raise
         team.barrier()
 
 
