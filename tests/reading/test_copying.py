@@ -11,7 +11,7 @@ from ckptfast.format.container import Container
 from ckptfast.progress import Meter
 from ckptfast.reading import copying
 from ckptfast.reading.copying import check_stored, copy_container
-from ckptfast.storage import locate
+from ckptfast.storage import locate, ranges
 from ckptfast.storage.base import ReadHandle
 from ckptfast.storage.pages import Pages
 from tests.support.files import flip
@@ -146,6 +146,21 @@ def test_a_cancelled_or_failed_copy_leaves_the_target_as_it_was(large, tmp_path)
     with pytest.raises(ckptfast.StorageError, match="bad sector"):
         copy_container(Failing(large.read_bytes()), locate(tmp_path / "copy"), Meter(60))
     assert (tmp_path / "copy").read_text() == "old"
+    assert sorted(os.listdir(tmp_path)) == ["copy", "large"]
+
+
+def test_short_writes_are_continued_and_a_failed_sync_is_raised(large, tmp_path, monkeypatch):
+    def fail(fd):
+        raise OSError(errno.EIO, "lost on the way to the disk")
+
+    pwrite = os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:300_000], at))
+    monkeypatch.setattr(ranges, "_SYNC_STEP", 1 << 20)
+    copy(large, tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == large.read_bytes()
+    monkeypatch.setattr(os, "fdatasync", fail)
+    with pytest.raises(ckptfast.StorageError, match="lost on the way"):
+        copy(large, tmp_path / "other")
     assert sorted(os.listdir(tmp_path)) == ["copy", "large"]
 
 

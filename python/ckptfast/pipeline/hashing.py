@@ -15,6 +15,8 @@ from ckptfast.pipeline.writer import ContainerWriter, Part
 from ckptfast.progress import Meter
 from ckptfast.storage.base import WriteHandle
 
+_WORTH_RELEASING = 64 << 10
+
 
 class _Nowhere(WriteHandle):
     def __init__(self, name: str) -> None:
@@ -59,7 +61,13 @@ def first_damaged(stored: memoryview, offset: int, rows: ChunkTable) -> int | No
     """The first row whose chunk fails its checksum. ``stored`` is their file from ``offset`` on."""
     fields = (rows[name].tolist() for name in ("offset", "stored_size", "codec", "stored_sum"))
     for number, (start, size, codec, expected) in enumerate(zip(*fields, strict=True)):
-        checksum = xxhash.xxh3_64_intdigest if codec else xxhash.xxh3_128_intdigest
-        if checksum(stored[start - offset : start - offset + size]) % (1 << 64) != expected:
+        chunk = stored[start - offset : start - offset + size]
+        if size < _WORTH_RELEASING:
+            found = (xxhash.xxh3_64_intdigest if codec else xxhash.xxh3_128_intdigest)(chunk)
+        else:
+            hasher = xxhash.xxh3_64() if codec else xxhash.xxh3_128()
+            hasher.update(chunk)  # Unlike the functions, it releases the GIL in every version.
+            found = hasher.intdigest()
+        if found % (1 << 64) != expected:
             return number
     return None

@@ -16,7 +16,7 @@ from ckptfast.format.schema import ChunkTable
 from ckptfast.pipeline.hashing import first_damaged
 from ckptfast.progress import Meter
 from ckptfast.storage.base import Location, ReadHandle
-from ckptfast.storage.ranges import read_in_place
+from ckptfast.storage.ranges import Appender, read_in_place
 
 _WINDOW = 32 << 20
 _WINDOWS_AT_ONCE = 3
@@ -39,9 +39,10 @@ def copy_container(
     windows = _windows(file, 0, source.size)
     with target.create(source.size) as handle:
         if (memory := handle.reserve(source.size)) is None:
-            handle.write(ends.read(0, HEADER_SIZE))
-            _pass(source, windows, meter, handle.write)
-            handle.write(manifest)
+            write = Appender(handle, meter.timeout).write
+            write(ends.read(0, HEADER_SIZE))
+            _pass(source, windows, meter, write)
+            write(manifest)
         else:
             memory[:HEADER_SIZE], memory[file.data_end :] = ends.read(0, HEADER_SIZE), manifest
             _pass(source, windows, meter, memory=memory)
