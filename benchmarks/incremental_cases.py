@@ -6,9 +6,10 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from unittest import mock
 
@@ -201,37 +202,55 @@ def full_training(trial: Trial) -> Iterator[Target]:
 def training_deltas(trial: Trial) -> Iterator[Target]:
     for model in steps.FAMILIES:
         replay = _Replay(steps.load(model))
-        results: list[ckptfast.SaveResult] = []
-        with (
-            files.scratch(trial.folder) as folder,
-            ckptfast.Checkpointer(folder, incremental="delta", on_commit=results.append) as ckpt,
-        ):
-            for number in range(steps.CHAIN):
-                replay.go_to(number)
-                ckpt.save(number, replay.live, blocking=True)
-            replay.check(results[-1].path)
-        shares = [100 * result.written_bytes / result.raw_bytes for result in results]
+        results, fixed = (_save_replay(trial, replay, every) for every in (None, steps.CHAIN))
+        shares = _shares(results)
         name = f'{model.partition("/")[2]} with AdamW, "delta", {steps.STEPS} steps apart'
         detail = f"{_mb(results[0].raw_bytes)} raw; a full save is {shares[0]:.1f}%"
         yield Target(f"{name}: bytes over raw", detail, shares[1], 74, "%", at_most=True)
         name = f"The same, as the mean of {len(shares)} saves with the full ones"
-        yield Target(name, "", sum(shares) / len(shares), None, "%")
+        detail = f"{fmean(_shares(fixed)):.2f}% with `full_every={steps.CHAIN}`"
+        yield Target(name, detail, fmean(shares), None, "%")
+
+
+def _save_replay(
+    trial: Trial, replay: _Replay, full_every: int | None
+) -> list[ckptfast.SaveResult]:
+    results: list[ckptfast.SaveResult] = []
+    with (
+        files.scratch(trial.folder) as folder,
+        ckptfast.Checkpointer(
+            folder, incremental="delta", full_every=full_every, on_commit=results.append
+        ) as ckpt,
+    ):
+        for number in range(steps.CHAIN):
+            replay.go_to(number)
+            ckpt.save(number, replay.live, blocking=True)
+        replay.check(results[-1].path)
+    return results
+
+
+def _shares(results: list[ckptfast.SaveResult]) -> list[float]:
+    return [100 * result.written_bytes / result.raw_bytes for result in results]
 
 
 def restores(trial: Trial) -> Iterator[Target]:
     run = steps.load(workloads.MODEL)
     near = [run.bf16(step) for step in range(steps.CHAIN)]
     far = [run.bf16(step % 2 * steps.STEPS) for step in range(steps.CHAIN)]
-    for states in near, far:
+    for states, full_every in itertools.product((near, far), (None, steps.CHAIN)):
         with files.scratch(trial.folder) as folder:
-            yield _restore_chain(trial, folder, states)
+            yield _restore_chain(trial, folder, states, full_every)
 
 
-def _restore_chain(trial: Trial, folder: Path, states: list[State]) -> Target:
+def _restore_chain(
+    trial: Trial, folder: Path, states: list[State], full_every: int | None
+) -> Target:
     copies = _copies(states[0], trial.nbytes)
     live = blank_like(_repeated(states[0], copies))
     chain: list[ckptfast.SaveResult] = []
-    with ckptfast.Checkpointer(folder / "run", incremental="delta", on_commit=chain.append) as ckpt:
+    with ckptfast.Checkpointer(
+        folder / "run", incremental="delta", full_every=full_every, on_commit=chain.append
+    ) as ckpt:
         for number, state in enumerate(states):
             copy_into(live, _repeated(state, copies))
             ckpt.save(number, live, blocking=True)
@@ -252,11 +271,16 @@ def _restore_chain(trial: Trial, folder: Path, states: list[State]) -> Target:
 
     paths = {"chain": Path(chain[-1].path), "plain": folder / "plain"}
     times = interleave({name: partial(restore, p) for name, p in paths.items()}, trial.repeats)
-    name = (
-        f"Cold restore of {_mb(chain[0].raw_bytes)} after {len(chain) - 1} deltas, "
-        f"{_changed(states[: len(chain)]):.1%} changed in each: time over a plain one"
-    )
-    return _ratio(name, times, "chain", "plain", 2, at_most=True)
+    if full_every is None:
+        name = (
+            f"Cold restore of {_mb(chain[0].raw_bytes)} at the end of a chain, "
+            f"{_changed(states[: len(chain)]):.1%} changed in each save: time over a plain one"
+        )
+    else:
+        name = f"The same with `full_every={full_every}`"
+    target = _ratio(name, times, "chain", "plain", None if full_every else 2, at_most=True)
+    cycle = f"a chain of {len(chain)} saves, with a mean of {fmean(_shares(chain)):.1f}% of raw"
+    return replace(target, workload=f"{target.workload}; {cycle}")
 
 
 def follower(trial: Trial) -> Iterator[Target]:

@@ -178,6 +178,12 @@ struct Applier {
     }
   };
 
+  struct Itself {
+    static constexpr size_t kStride = sizeof(T);
+
+    size_t operator()(size_t index) const { return index; }
+  };
+
   static bool ApplySparse(const ListedChanges* classes, const DeltaModel& model, size_t count,
                           uint8_t* raw) {
     const Extras extras(model);
@@ -189,7 +195,7 @@ struct Applier {
       uint8_t* elements = raw + done * sizeof(T);
       const size_t size = count - done < kPart ? count - done : kPart;
       smallest.Advance(size / kSparseGroup, InGroup{elements}, extras, elements);
-      all.Advance(size, [](size_t index) { return index; }, extras, elements);
+      all.Advance(size, Itself(), extras, elements);
     }
     return smallest.finished() && all.finished();
   }
@@ -201,7 +207,7 @@ struct Applier {
     Changer<T> changers[kClasses];
     for (int c = 0; c < kClasses; ++c) changers[c] = Changer<T>(classes[c]);
     if constexpr (kClasses == 1) {
-      changers[0].Advance(count, [](size_t index) { return index; }, extras, raw);
+      changers[0].Advance(count, Itself(), extras, raw);
     } else {
       Padded<T> pad;
       Strip<Masks, T, kClasses> strip;

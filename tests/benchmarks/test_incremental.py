@@ -22,7 +22,7 @@ def recording():
 
 
 @pytest.mark.parametrize(
-    ("case", "rows"), [("lora", 6), ("full", 1), ("train", 2), ("restore", 2), ("follower", 3)]
+    ("case", "rows"), [("lora", 6), ("full", 1), ("train", 2), ("restore", 4), ("follower", 3)]
 )
 def test_each_case_prints_its_rows(case, rows, recording, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(steps, "load", lambda model: recording)

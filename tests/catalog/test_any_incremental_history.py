@@ -23,7 +23,7 @@ WRITERS = st.fixed_dictionaries(
     {
         "size": st.sampled_from([1, 1, 2, 3]),
         "incremental": st.sampled_from(["delta", "delta", "reuse", "reuse", None]),
-        "full_every": st.sampled_from([3, 20]),
+        "full_every": st.sampled_from([3, 20, None]),
         "keep_last": st.sampled_from([1, 1, 2, 3]),
         "keep_every": st.sampled_from([None, None, 4]),
     }

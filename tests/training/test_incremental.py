@@ -398,7 +398,9 @@ def own_state(step):
 def run_on_ranks(folder, steps, linked, replicas):
     with (
         links(linked),
-        Checkpointer(folder, incremental="delta", keep_last=2, replicas=replicas) as ckpt,
+        Checkpointer(
+            folder, incremental="delta", full_every=20, keep_last=2, replicas=replicas
+        ) as ckpt,
     ):
         if (last := ckpt.resume(state := own_state(-1))) is not None:
             assert torch.equal(state["sharded"].local, own_state(last)["sharded"].local)

@@ -20,9 +20,8 @@ from ckptfast.pipeline.transfer import HOST
 from ckptfast.progress import Meter
 from ckptfast.reading.handles import OpenFiles
 from ckptfast.saving.lineage import LastShard
+from ckptfast.saving.restore_work import Mask, RestoreWork
 from ckptfast.storage.base import Location, ReadHandle
-
-Mask = npt.NDArray[np.bool_]
 
 MOST_FILES = 32
 """The bases of one shard, beyond those that its longest chain takes."""
@@ -56,6 +55,7 @@ class Foundation:
             np.bincount(self._owners, self._stored["stored_size"] * kind, len(rows))
             for kind in (~is_delta, is_delta)
         )
+        self.work = RestoreWork(self._owners, self._stored, len(rows))
 
     def close(self) -> None:
         self._files.close()

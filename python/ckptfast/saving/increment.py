@@ -20,7 +20,7 @@ from ckptfast.pipeline.transfer import PRIOR
 from ckptfast.pipeline.writer import ContainerWriter, Part
 from ckptfast.progress import Meter
 from ckptfast.records import key_name
-from ckptfast.saving.foundation import Foundation, Mask
+from ckptfast.saving.foundation import Foundation
 from ckptfast.saving.holdings import Piece
 from ckptfast.saving.lineage import (
     CHANGED,
@@ -32,6 +32,7 @@ from ckptfast.saving.lineage import (
     piece_keys,
 )
 from ckptfast.saving.previous import Candidate
+from ckptfast.saving.restore_work import Mask
 from ckptfast.saving.spans import Span
 from ckptfast.storage.base import Location
 
@@ -149,14 +150,18 @@ class Increment:
         mine[self._positions(stored)[0]] = is_settled[self._positions(settled)[0]] = True
         rows = np.where(mine, old["row"], -1).astype(np.intp)
         self._foundation = base = Foundation(lineage.last, rows, self._complain)
-        retired = base.to_retire(lineage.longest_chain)
+        longest, raw_bytes = lineage.longest_chain, int(self._sizes[mine].sum())
+        retired = base.to_retire(longest)
+        if lineage.keeps_restores_quick and base.work.is_full(raw_bytes):
+            longest = 2  # A whole chunk may always get its first delta.
+            retired |= base.work.in_the_way(raw_bytes)
         self._new["retiring"] = retired & is_settled  # There is no snapshot to store them from.
         base.usable &= ~retired | is_settled
 
         self._priors = priors = np.zeros(len(old), PRIOR)
         priors["raw_hash"], priors["likely_same"] = old["raw_hash"], old["last_time"] != CHANGED
-        if lineage.longest_chain > 1:
-            self._arrange_deltas(base, mine, meter)
+        if longest > 1:
+            self._arrange_deltas(base, mine, longest, meter)
         self._reread(base, base.usable & ((old["last_time"] == SAME) | (priors["most"] > 0)), meter)
         priors["reusable"] = base.usable
         priors["most"] *= base.usable
@@ -171,7 +176,7 @@ class Increment:
         """Whether any chunk of each piece is in the mask."""
         return np.bincount(self._piece_of, mask, len(self._keys)) > 0
 
-    def _arrange_deltas(self, base: Foundation, mine: Mask, meter: Meter) -> None:
+    def _arrange_deltas(self, base: Foundation, mine: Mask, longest: int, meter: Meter) -> None:
         priors, lineage = self._priors, self._lineage
         is_idle = (~self._by_piece(mine & (self._old["last_time"] != SAME))).tolist()
         large = np.flatnonzero(self._by_piece(mine) & (self._nbytes >= _SMALLEST_DELTA)).tolist()
@@ -190,13 +195,11 @@ class Increment:
         addresses, filled, expected = columns[:, self._piece_of]
         kept = mine & (addresses > 0)
         priors["previous"][kept] = (addresses + self._offsets.astype(np.uint64))[kept]
-        may = kept & base.usable & (base.depths < lineage.longest_chain) & (filled | expected > 0)
+        may = kept & base.usable & (base.depths < longest) & (filled | expected > 0)
         missing = np.flatnonzero(may & (filled == 0) & ~self._vouched)
         base.read(missing, priors["previous"][missing], meter)
-        # The deltas of a chain take no more than its whole chunk: a restore reads at most double.
         alone = np.minimum(base.whole_bytes, _WHOLE_AT_MOST * self._sizes)
-        most = np.minimum(_WORTHWHILE * alone, base.whole_bytes - base.delta_bytes)
-        priors["most"][may] = np.maximum(most[may], 0)
+        priors["most"][may] = _WORTHWHILE * alone[may]
 
     def _reread(self, base: Foundation, chosen: Mask, meter: Meter) -> None:
         """Check a slice of the bases, while the live tensors can still replace what has rotted."""
@@ -280,7 +283,7 @@ class Increment:
         return sections, lenders, int(files["size"].sum())
 
     def _judge_deltas(self, base: Foundation, order: Indices, reused: Mask, is_delta: Mask) -> None:
-        """A delta that failed counts only if it was not held back by its chain's budget."""
+        """A delta that failed counts only if it was the first of its chain."""
         tried, paid = np.zeros((2, len(self._old)), bool)
         paid[order] = is_delta
         tried[order] = ~reused & (self._priors["most"][order] > 0)

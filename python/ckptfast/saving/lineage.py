@@ -28,6 +28,8 @@ PieceKey = tuple[KeyPath, int, int]
 It only says where to look for a chunk's past. What is found there counts by its hash alone.
 """
 
+_LONGEST_BY_DEFAULT = 20
+
 UNKNOWN, SAME, CHANGED = range(3)
 KNOWN_CHUNK = np.dtype(
     [
@@ -63,17 +65,18 @@ def piece_keys(entries: Sequence[TensorEntry], pieces: Iterable[tuple[int, int]]
 class Lineage:
     """All of it is a hint: each save checks the files and the hashes before it relies on them."""
 
-    def __init__(self, longest_chain: int) -> None:
-        self.longest_chain = longest_chain
+    def __init__(self, longest_chain: int | None) -> None:
+        self.longest_chain = longest_chain or _LONGEST_BY_DEFAULT
+        self.keeps_restores_quick = longest_chain is None
         self.complaints: list[str] = []
         """Warnings that wait for the training thread."""
         self.reset()
 
     @staticmethod
-    def of(mode: Incremental | None, full_every: int) -> Lineage | None:
+    def of(mode: Incremental | None, full_every: int | None) -> Lineage | None:
         if mode not in (None, *get_args(Incremental)):
             raise ValueError(f"incremental must be 'reuse', 'delta' or None, not {mode!r}")
-        if full_every > limits.CHAIN:
+        if full_every is not None and full_every > limits.CHAIN:
             raise ValueError(f"full_every must be at most {limits.CHAIN}, not {full_every}")
         return None if mode is None else Lineage(full_every if mode == "delta" else 1)
 

@@ -73,7 +73,8 @@ class Checkpointer:
         on_commit: Called with each ``SaveResult`` on rank 0, after the commit and before pruning,
             on the thread that wrote the save.
         incremental: ``"reuse"`` does not store unchanged chunks again. ``"delta"`` also stores
-            changed ones as differences, in chains of at most ``full_every`` saves.
+            changed ones as differences, in chains of ``full_every`` saves. By default a chain
+            goes on while a restore stays quick, for at most 20 saves.
         local: A folder on this node, such as one in ``/dev/shm``. Saves commit there first, and
             every ``durable_every``-th is copied on to ``directory``. See docs/local.md.
         local_copies: How many nodes hold each shard. With ``local``, ``directory`` may be ``None``.
@@ -94,7 +95,7 @@ class Checkpointer:
         overlap: bool = False,
         on_commit: Callable[[SaveResult], object] | None = None,
         incremental: Incremental | None = None,
-        full_every: int = 20,
+        full_every: int | None = None,
         local: str | os.PathLike[str] | None = None,
         durable_every: int = 1,
         local_copies: int = 1,
@@ -110,7 +111,9 @@ class Checkpointer:
             raise ValueError("group= makes a Checkpointer collective: leave out distributed=False")
         if not (on_commit is None or callable(on_commit)):
             raise TypeError(f"on_commit must be a function of a SaveResult, not {on_commit!r}")
-        self._lineage = Lineage.of(incremental, whole_number("full_every", full_every, 1))
+        if full_every is not None:
+            full_every = whole_number("full_every", full_every, 1)
+        self._lineage = Lineage.of(incremental, full_every)
         self._options = SaveOptions(
             compression=compression,
             replicas=replicas,
