@@ -1,3 +1,4 @@
+import contextlib
 import math
 import shutil
 
@@ -5,10 +6,13 @@ import pytest
 
 import ckptfast
 from ckptfast.catalog.marks import saves_in, write_mark
+from ckptfast.catalog.notes import NodeNote
 from ckptfast.format.names import shard_name
 from ckptfast.storage import locate
 from tests.support.command import make_run, run
 from tests.support.increments import links, shards_in, weights, without_links
+from tests.support.threaded_ranks import ThreadedCheckpointer
+from tests.support.tiers import big, kill
 
 
 def test_it_lists_in_commit_order_and_marks_latest_and_best(tmp_path):
@@ -121,3 +125,35 @@ def test_a_missing_base_is_named_and_not_counted(tmp_path):
     (base := shards_in(tmp_path)[0]).unlink()
     assert base.name in run("ls", tmp_path, code=1).out
     assert run("ls", tmp_path, "--json", code=1).json["total_bytes"] == room_taken(tmp_path)
+
+
+def test_it_shows_both_tiers(tmp_path):
+    folder, local = tmp_path / "run", tmp_path / "local"
+    ckpt = ckptfast.Checkpointer(folder, local=local, durable_every=100)
+    ckpt.save(1, big(1))
+    ckpt.steps()
+    assert f"No checkpoint has reached {folder} yet." in run("ls", folder).out
+    ckpt.wait()
+    ckpt.save(2, big(2))
+    kill(ckpt)
+    title, _, first, second = run("ls", folder).out.splitlines()[-4:]
+    assert title == f"In this node's local folder, {local}:"
+    assert [(row.split()[0], "not durable" in row) for row in (first, second)] == [
+        ("1", False),
+        ("2", True),
+    ]
+    document = run("ls", folder, "--json").json
+    assert (document["latest"], document["local"]["path"]) == (1, str(local))
+    assert [row["step"] for row in document["local"]["checkpoints"]] == [1, 2]
+    assert run("ls", local, "--json").json["latest"] == 2
+    with ckptfast.Checkpointer(folder) as ckpt:  # The local steps no longer continue the run.
+        ckpt.save(2, big(2))
+    assert run("ls", folder, "--json").json["local"] is None
+
+
+def test_one_nodes_part_of_a_step_is_not_called_damage(tmp_path):
+    with contextlib.closing(ThreadedCheckpointer(tmp_path, 2)) as ckpt:
+        ckpt.save(1, big(1), blocking=True)
+    shards_in(tmp_path)[1].unlink()
+    NodeNote("a", None, 2, True).write(locate(tmp_path))
+    assert "on several nodes" in run("ls", tmp_path).out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import errno
 import re
 from datetime import datetime, timezone
@@ -18,6 +19,7 @@ from ckptfast.training.retention import Mode
 
 if TYPE_CHECKING:
     from ckptfast.catalog.entries import RunEntry
+    from ckptfast.catalog.local_steps import LocalSteps
     from ckptfast.storage.base import Location
 
 _LOWER_IS_BETTER = re.compile(
@@ -41,12 +43,19 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
     """
     from ckptfast.catalog import usage
     from ckptfast.catalog.history import describe_steps
+    from ckptfast.catalog.local_steps import local_steps
     from ckptfast.format.schema import Ranking
     from ckptfast.reading.plugin_runs import read_any_run
 
     folder = invocation.locate(run)
     _check_folder(folder)
     found = read_any_run(folder, invocation.timeout, thorough=True)
+    local = local_steps(found, invocation.timeout)
+    if local is not None and local.folder == folder:
+        if local.nodes > 1:  # No step is whole here, and that is no damage.
+            found = dataclasses.replace(found, entries=[])
+        else:
+            local = None
     names = list(dict.fromkeys(name for commit in found.whole for name in commit.metrics))
     recorded = found.ranking
     if recorded is not None and metric in (None, recorded.metric):
@@ -74,14 +83,20 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
                 "total_bytes": total,
                 "lenders": lenders,
                 "unfinished": unfinished,
+                "local": local and {"path": str(local.folder), "checkpoints": _local_rows(local)},
             }
         )
     else:
-        _show(folder, rows, total, names, metric, mode)
+        if rows or local is None:
+            _show(folder, rows, total, names, metric, mode)
+        elif local.folder != folder:
+            say(f"No checkpoint has reached {folder} yet.")
         if lenders:
             say(f"Later steps still need shards of the pruned {describe_steps(lenders)}.")
         for step in unfinished:
             say(f"Step {step} is being saved or deleted, or a writer was killed while it did so.")
+        if local is not None:
+            _show_local(local, latest and latest.commit.sequence)
     return DAMAGED if len(found.whole) < len(found.entries) else FINE
 
 
@@ -134,6 +149,27 @@ def _describe(entry: RunEntry, marks: dict[str, int | None]) -> dict[str, Any]:
         **{mark: step == entry.step for mark, step in marks.items()},
         "error": entry.error and message_of(entry.error),
     }
+
+
+def _local_rows(local: LocalSteps) -> list[dict[str, Any]]:
+    rows = [_describe(entry, {}) for entry in local.entries]
+    shared = {"state": "spread", "error": None}
+    return [row | shared if local.nodes > 1 and row["state"] == "damaged" else row for row in rows]
+
+
+def _show_local(local: LocalSteps, durable: int | None) -> None:
+    table = []
+    for entry, row in zip(local.entries, _local_rows(local), strict=True):
+        notes = ["on several nodes"] if row["state"] == "spread" else []
+        notes += [row["state"].upper()] * bool(row["error"])
+        if entry.summary and (entry.summary.sequence or 0) > (durable or 0):
+            notes.append("not durable")
+        when = output.when(row["created"]) if row["created"] else ""
+        stored = size(row["stored_bytes"]) if row["stored_bytes"] else ""
+        table.append([str(entry.step), when, stored, ", ".join(notes)])
+    say()
+    say(f"In this node's local folder, {local.folder}:")
+    output.say_table(("step", "saved", "size", ""), table, right={0, 2})
 
 
 def _show(

@@ -1,0 +1,32 @@
+"""What this node's local folder holds of a run, for a look from outside the job."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ckptfast.catalog.entries import RunEntry
+from ckptfast.catalog.notes import NodeNote, RunNote
+from ckptfast.catalog.run import Run, read_run
+from ckptfast.storage.base import Location
+from ckptfast.storage.local import LocalLocation
+
+
+class LocalSteps(NamedTuple):
+    folder: Location
+    entries: list[RunEntry]
+    nodes: int
+    """With more than one, a step that lacks files here may yet be whole."""
+
+
+def local_steps(run: Run, timeout: float) -> LocalSteps | None:
+    """Those that continue the run, or all of them if ``run`` is a local folder itself."""
+    if (own := NodeNote.read(run.folder)) is not None:
+        return LocalSteps(run.folder, run.entries, own.nodes)
+    if (note := RunNote.read(run.folder)) is None or not note.holds(run):
+        return None
+    folder = LocalLocation(note.local, timeout)
+    node = NodeNote.read(folder)
+    if node is None or node.run != note.run:
+        return None
+    entries = [e for e in read_run(folder).entries if e.summary is None or note.names(e.summary)]
+    return LocalSteps(folder, entries, node.nodes) if entries else None
