@@ -1,0 +1,127 @@
+"""A simulation of a local tier on many nodes: the real placement and recovery code, in one process.
+
+Run it with ``python -m benchmarks.simulated_nodes``. It involves no file, store or network. A job
+saves two steps with two copies. One node in 64 is then lost, and the rest come back in a random
+order with new ones. Store traffic counts the payloads of that restart, without keys or polling.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.tables import print_table
+from ckptfast.catalog.notes import NodeNote
+from ckptfast.format.schema import Summary
+from ckptfast.ranks.link import pack, unpack
+from ckptfast.training.tier import census, gathered
+from ckptfast.training.tier.nodes import sort_into_nodes
+from ckptfast.training.tier.placement import ROOT, Pull
+
+RANKS_PER_NODE, COPIES, STEPS, LOST_EVERY = 8, 2, (100, 110), 64
+
+
+@dataclass(frozen=True)
+class Recovery:
+    step: int
+    seconds: float
+    """Rank 0's work at the restart."""
+    traffic: int
+    most_read_by_a_rank: int
+    lines: int
+    """The pairs of ranks that connect at a save."""
+    most_held_by_a_node: int
+    """Files of one step, once the missing copies have been made again."""
+    fewest_copies: int
+    most_fetched_by_a_node: int
+
+
+def _meet(nodes: int, rng: random.Random) -> tuple[list[bytes], list[bytes]]:
+    """What each rank says and hears. Any rank of a node may have won its lock."""
+    said = []
+    for _ in range(nodes):
+        token, winner = rng.randbytes(8).hex(), rng.randrange(RANKS_PER_NODE)
+        own = ([token if n == winner else None, token] for n in range(RANKS_PER_NODE))
+        said += [pack([*tokens, None, True, "/dev/shm/run"]) for tokens in own]
+    return said, [pack(answer) for answer in sort_into_nodes([*map(unpack, said)], COPIES)]
+
+
+def _inventory(units: list[int], saves: dict[int, str], nodes: int) -> dict[str, Any]:
+    def root(step: int) -> dict[str, Any]:
+        ranks = nodes * RANKS_PER_NODE
+        return Summary(step=step, sequence=step, world_size=ranks, stint="a").to_json()
+
+    return {
+        "note": NodeNote("run", None, nodes, True) if units else None,
+        "roots": [[save_id, root(step)] for step, save_id in saves.items() if ROOT in units],
+        "shards": [[save_id, [u for u in units if u != ROOT]] for save_id in saves.values()],
+        "problems": [],
+    }
+
+
+def simulate(nodes: int, seed: int = 0) -> Recovery:
+    rng, ranks = random.Random(seed), nodes * RANKS_PER_NODE
+    held: list[list[int]] = [[ROOT], *([] for _ in range(nodes - 1))]
+    lines = set()
+    for rank, answer in enumerate(_meet(nodes, rng)[1]):
+        pulls = [Pull(*pull) for pull in unpack(answer)[4]]
+        held[rank // RANKS_PER_NODE] += [rank, *(pull.unit for pull in pulls)]
+        lines |= {(rank, pull.source) for pull in pulls}
+    held = [units if node % LOST_EVERY else [] for node, units in enumerate(held)]
+    rng.shuffle(held)
+    saves = {step: rng.randbytes(16).hex() for step in STEPS}
+    inventories = [pack(_inventory(units, saves, nodes)) for units in held]
+
+    began = time.process_time()
+    said, heard = _meet(nodes, rng)
+    leaders = [unpack(answer)[1] for answer in heard[::RANKS_PER_NODE]]
+    found = census.take_without_directory(dict(zip(leaders, map(unpack, inventories), strict=True)))
+    latest = found.whole[-1]
+    pages = [pack(page) for page in gathered.pages_of(latest)]
+    orders = [pack(own) for own in found.orders(ranks, COPIES)]
+    seconds = time.process_time() - began
+
+    holders: dict[int, set[int]] = defaultdict(set)
+    fetched: Counter[int] = Counter()
+    for rank, own in enumerate(orders):
+        duties, pulls = unpack(own)[-1]
+        fetched[rank] = len(pulls)
+        for unit, *_ in [*duties, *pulls]:
+            holders[unit].add(rank)
+    looked_up = 2 * max(map(len, pages))  # For the root and for its own shard.
+    return Recovery(
+        latest.commit.step,
+        seconds,
+        2 * sum(map(len, [*said, *heard, *inventories, *orders]))
+        + sum(map(len, pages))
+        + ranks * looked_up,
+        max(map(len, heard)) + max(map(len, orders)) + looked_up,
+        len(lines),
+        max(Counter(node for own in holders.values() for node in own).values()),
+        min(len(holders[unit]) for unit in range(ROOT, ranks)),
+        max(fetched.values()),
+    )
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--nodes", type=int, nargs="+", default=[64, 256, 1024])
+    header = [
+        *("nodes", "rank 0, CPU s", "store, MB", "read by a rank, KB", "connections at a save"),
+        *("most files on a node", "most fetched by a node", "fewest copies"),
+    ]
+    rows = []
+    for nodes in parser.parse_args(argv).nodes:
+        r = simulate(nodes)
+        sizes = f"{r.traffic / 1e6:.2f}", f"{r.most_read_by_a_rank / 1e3:.1f}", f"{r.lines:,}"
+        counts = r.most_held_by_a_node, r.most_fetched_by_a_node, r.fewest_copies
+        rows.append([f"{nodes:,}", f"{r.seconds:.3f}", *sizes, *map(str, counts)])
+    print_table(f"Simulation of a restart, with {RANKS_PER_NODE} ranks on each node", header, rows)
+
+
+if __name__ == "__main__":
+    main()
