@@ -9,7 +9,7 @@ import pytest
 from ckptfast import Checkpointer, StorageError
 from ckptfast.format.names import ROOT_NAME, marker_name
 from ckptfast.storage.local import LocalLocation
-from ckptfast.training.keeper import Keeper
+from ckptfast.training.clearer import Clearer
 from tests.support.increments import (
     assert_all_load,
     needed_shards,
@@ -79,7 +79,7 @@ def test_shards_that_were_kept_for_a_damaged_root_go_once_it_is_replaced(tmp_pat
 def test_ctrl_c_before_a_commit_s_loans_are_noted_loses_nothing(tmp_path):
     with Checkpointer(tmp_path, incremental="reuse", keep_last=2) as ckpt:
         save(ckpt, 0)
-        interrupting = mock.patch.object(Keeper, "_note_loans", side_effect=KeyboardInterrupt)
+        interrupting = mock.patch.object(Clearer, "_note_loans", side_effect=KeyboardInterrupt)
         with interrupting, pytest.raises(KeyboardInterrupt):
             save(ckpt, 1)
         save(ckpt, 2)

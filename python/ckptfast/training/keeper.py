@@ -12,11 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from ckptfast import waiting
 from ckptfast.catalog.entries import RunEntry, State, find_entry, read_entry
-from ckptfast.catalog.folder import remove_checkpoint, sweep_unneeded
 from ckptfast.catalog.history import Commit
 from ckptfast.catalog.index import SHORT_RUN, write_index
-from ckptfast.catalog.loans import Loans
-from ckptfast.catalog.marks import mark_covers, saves_in, write_mark
+from ckptfast.catalog.marks import saves_in
 from ckptfast.catalog.news import note_rewind
 from ckptfast.catalog.run import Run, check_is_run, read_run
 from ckptfast.errors import (
@@ -30,13 +28,12 @@ from ckptfast.format.names import (
     LOCK_NAME,
     STEP_PREFIX,
     aside_name,
-    marker_name,
-    parse_shard_name,
     step_name,
     step_of,
 )
 from ckptfast.storage import lease
 from ckptfast.storage.base import Location
+from ckptfast.training.clearer import Clearer
 from ckptfast.training.retention import Retention
 
 Beat = Callable[[], object]
@@ -75,10 +72,7 @@ class Keeper:
         self._lost: str | None = None  # Why the lock is no longer held.
         self._indexed: dict[int, RunEntry] = {}
         self._unindexed: set[int] = set()
-        self._marked: dict[int, set[str]] = {}  # By step, the saves that its mark lists.
-        self._loans = Loans()
-        self._released: set[int] = set()  # Steps that may hold shards that nothing needs any more.
-        self._listed: set[int] = set()  # The steps whose loans are known.
+        self._clearer = Clearer(folder)
         self._lock, self._taking, self._progress = ExitStack(), threading.Lock(), 0
         self._unlock = weakref.finalize(self, self._lock.close)
 
@@ -144,42 +138,10 @@ class Keeper:
         self._sequence = max(self._sequence, run.next_sequence)
         self._indexed = {entry.step: entry for entry in run.entries if entry.stamp}
         self._unindexed = self._indexed.keys() - run.from_index
-        self._loans, self._listed = run.loans(), {e.step for e in (*run.entries, *run.leftovers)}
+        self._clearer.remember(run)
         self.stale = False
         with self._complaining(f"Could not delete the unfinished saves in {self._folder}"):
-            self._sweep(run)
-
-    def _sweep(self, run: Run) -> None:
-        """Holding the lock proves that the writers of what is unfinished are gone."""
-        folder = self._folder
-        folder.sweep()
-        leftovers = list(run.leftovers)
-        for entry in run.entries:
-            if entry.location.name == aside_name(entry.step):  # Its replacement was cut short.
-                leftovers += filter(None, [read_entry(folder / step_name(entry.step), entry.step)])
-            elif entry.state is State.WHOLE and aside_name(entry.step) in run.names:
-                self._drop_aside(entry.step)
-        leftovers = [entry for entry in leftovers if entry.state is State.LEFTOVER]
-        if unneeded := [entry for entry in leftovers if self._has_spare_shards(entry)]:
-            # A killed writer may not have made durable what left these shards without a root.
-            for entry in *unneeded, *run.entries[-1:]:
-                entry.location.sync()
-        marked = {entry.step for entry in run.entries if entry.state is State.UNREADABLE}
-        for entry in leftovers:
-            if not self._loans.lends(entry.step):
-                logger.info("Deleting %s, which was left unfinished", entry.location)
-            if not self._remove(entry):
-                marked.add(entry.step)
-        for name in folder.children_like("."):
-            if (step := step_of(name)) is not None and step not in marked:
-                self._marked.pop(step, None)
-                (folder / step_name(step)).sync()  # What the mark covered must be durable.
-                folder.sync()
-                (folder / name).remove()
-
-    def _has_spare_shards(self, leftover: RunEntry) -> bool:
-        lent = self._loans.lent(leftover.step, is_pruned=True)
-        return any(parse_shard_name(n) and n not in lent for n in leftover.location.children())
+            self._clearer.sweep(run)
 
     def next_sequence(self) -> int:
         self._sequence += 1
@@ -198,7 +160,7 @@ class Keeper:
     def shape_of(self, step: int) -> str | None:
         """Whether a file or a folder is in the place of a step. Neither can replace the other."""
         place = self._folder / step_name(step)
-        return place.kind() if step in self._listed and not place.is_link() else None
+        return place.kind() if step in self._clearer.listed and not place.is_link() else None
 
     def begin(self, step: int, saves: Collection[str], beat: Beat) -> None:
         """Make the place of a step ready for a save, or refuse to replace what is there.
@@ -209,7 +171,7 @@ class Keeper:
         self._confirm_lock(str(place), beat)
         self.stale |= self._writing  # Ctrl-C may have fallen between a commit and its note.
         self._writing = True
-        self._listed.add(step)
+        self._clearer.listed.add(step)
         is_link = place.is_link()
         kind = None if is_link else place.kind()
         entry = read_entry(place, step) if is_link or kind else None
@@ -224,7 +186,7 @@ class Keeper:
                 f"{'folder' if saves else 'file'}. Neither can replace the other atomically. "
                 f"Move that {kind} out of the run, with any later steps that are {kind}s.",
             )
-        if is_link and self._loans.lends(step):
+        if is_link and self._clearer.loans.lends(step):
             raise StorageError(
                 errno.EEXIST,
                 f"Cannot save step {step}: {place} is a symbolic link, and later steps need files "
@@ -234,7 +196,7 @@ class Keeper:
             place.rename_link(aside_name(step))
         if saves and (is_link or entry is None or entry.summary is None):
             is_leftover = entry is not None and entry.state is State.LEFTOVER
-            self._mark(step, {*saves, *saves_in(place.children() if is_leftover else ())})
+            self._clearer.mark(step, {*saves, *saves_in(place.children() if is_leftover else ())})
 
     def _confirm_lock(self, place: str, beat: Beat) -> None:
         """If the folder was moved or the lock lapsed, lock it again unless another has saved."""
@@ -262,22 +224,11 @@ class Keeper:
         self._indexed.pop(step, None)
         self._unindexed.add(step)
         with self._complaining(f"Could not tidy {self._folder}"):
-            self._released |= self._loans.forget(step)
-            if has_bases:
-                self._note_loans(step)
-            self._unmark(step)
-            self._drop_aside(step)
+            self._clearer.committed(step, has_bases)
             if step_name(step) < self._last_name:
                 note_rewind(self._folder)
         self._last_name = max(self._last_name, step_name(step))
         self._writing = False
-
-    def _note_loans(self, step: int) -> None:
-        entry = find_entry(self._folder, step, shape="folder")
-        if entry is not None and entry.state not in (State.LEFTOVER, State.STRANGER):
-            self._released |= self._loans.note(step, entry.summary, entry.error)
-        else:
-            self._released |= self._loans.forget(step)
 
     def prune(self) -> None:
         """Delete what the last commit has made surplus."""
@@ -288,35 +239,14 @@ class Keeper:
                 self._remember(read_run(self._folder))
                 self._open = [*(old for old in self._open if old.step != last.step), last]
             kept, surplus = self._decide()
-            if surplus or self._released or self._loans.unanswered:
-                self._look_for_borrowers()
+            self._clearer.look_for_borrowers(bool(surplus))
             self._open = [
                 commit
                 for commit in self._open
                 if commit in kept or (commit in surplus and not self._delete(surplus[commit]))
             ]
-            while self._released:
-                self._trim(self._released.pop())
+            self._clearer.trim_lenders()
         self._update_index(least=_INDEX_EVERY)
-
-    def _look_for_borrowers(self) -> None:
-        """Someone may have copied in a step that needs what is about to be deleted."""
-        for unread in list(self._loans.unanswered):
-            self._note_loans(unread)
-        if self._loans or self._released:
-            steps = set(map(step_of, self._folder.children_like(STEP_PREFIX)))
-            for step in steps - self._listed:
-                if step is not None:
-                    self._note_loans(step)
-                    self._listed.add(step)
-
-    def _trim(self, step: int) -> None:
-        """Delete the shards that a step kept only to lend them."""
-        entry = read_entry(self._folder / step_name(step), step, shape="folder")
-        if entry is not None and entry.state is State.LEFTOVER:
-            self._remove(entry)
-        elif entry is not None and entry.state is State.WHOLE and not entry.location.is_link():
-            sweep_unneeded(entry.location, lambda: None, lambda: self._loans.lent(step))
 
     def _decide(self) -> tuple[set[Commit], dict[Commit, RunEntry]]:
         """What is kept for now and what goes, once both have been seen to be as remembered."""
@@ -360,49 +290,15 @@ class Keeper:
         }
 
     def _delete(self, entry: RunEntry) -> bool:
-        if self._loans.lent(entry.step) and entry.location.is_link():
+        if self._clearer.loans.lent(entry.step) and entry.location.is_link():
             return False  # Other steps reach their bases through it.
         with self._complaining(f"Could not delete {entry.location}; the next save will try again"):
-            self._remove(entry)
+            self._clearer.remove(entry)
             self._known.pop(entry.step, None)
             self._indexed.pop(entry.step, None)
             self._unindexed.discard(entry.step)
             return True
         return False
-
-    def _remove(self, entry: RunEntry) -> bool:
-        """Returns whether all of it is gone. Shards that other steps need stay, under the mark."""
-        place, step = entry.location, entry.step
-        if (entry.summary and not entry.summary.shard_bytes) or place.is_link():
-            place.remove()
-            lends = False
-        else:
-            names, is_pruned = place.children(), entry.summary is None
-            if is_pruned and mark_covers(self._folder, step, names):
-                self._marked.setdefault(step, saves_in(names))
-            else:
-                self._mark(step, saves_in(names))
-            lends = remove_checkpoint(place, self._loans.lent(step, is_pruned))
-            if not lends:
-                self._folder.sync()  # A power cut must not bring back the folder without its mark.
-        self._released |= self._loans.forget(step)
-        if not lends:
-            self._unmark(step)
-            self._listed.discard(step)
-        return not lends
-
-    def _mark(self, step: int, saves: set[str]) -> None:
-        """Say that a rootless folder of this step with shards of these saves is ours."""
-        self._marked[step] = saves | self._marked.get(step, set())
-        write_mark(self._folder, step, self._marked[step])
-
-    def _unmark(self, step: int) -> None:
-        if self._marked.pop(step, None) is not None:
-            (self._folder / marker_name(step)).remove()
-
-    def _drop_aside(self, step: int) -> None:
-        if (aside := self._folder / aside_name(step)).is_link():
-            aside.remove()
 
     def _update_index(self, least: int) -> None:
         if not self._folder.has_stamps:
