@@ -21,9 +21,12 @@ std::unique_ptr<Sink> OpenFileSink(int fd, IoMode mode, uint64_t expected_size);
 // allocated and mapped already.
 std::unique_ptr<Sink> OpenMappedSink(int fd, MutableBytes memory, size_t ready);
 
+// Under kAuto, Read uses O_DIRECT for all but small reads. ReadCached never does.
+std::unique_ptr<Source> OpenFileSource(int fd, IoMode mode);
+
 void WriteOrThrow(int fd, Bytes bytes, uint64_t offset);
 
-// kAuto uses O_DIRECT for all but small reads, and for none that ReadCached answers.
-std::unique_ptr<Source> OpenFileSource(int fd, IoMode mode);
+// Whether the file is on tmpfs or ramfs.
+bool InMemory(int fd);
 
 }  // namespace ckptfast

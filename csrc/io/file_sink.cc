@@ -40,11 +40,6 @@ bool SetDirect(int fd, bool on) {
   return flags >= 0 && ::fcntl(fd, F_SETFL, on ? flags | O_DIRECT : flags & ~O_DIRECT) == 0;
 }
 
-bool InMemory(int fd) {
-  struct statfs info{};
-  return ::fstatfs(fd, &info) == 0 && (info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC);
-}
-
 // Writes through the page cache, in order, since file systems lock the file for each such write
 // anyway. Write-back starts at once and is never far behind, so that the disk works during the save
 // and the final fsync has little left to do.
@@ -192,6 +187,11 @@ class FileSink final : public Sink {
 };
 
 }  // namespace
+
+bool InMemory(int fd) {
+  struct statfs info{};
+  return ::fstatfs(fd, &info) == 0 && (info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC);
+}
 
 void WriteOrThrow(int fd, Bytes bytes, uint64_t offset) {
   if (const int error = WriteAll(fd, bytes, offset)) ThrowErrno("write", error);

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "io/descriptor.h"
@@ -63,26 +64,27 @@ class FileSource final : public Source {
       if (count >= static_cast<ssize_t>(skip + size)) return buffer.subspan(skip, size);
       mode_ = IoMode::kBuffered;  // If the fault is not with O_DIRECT, the read below meets it too.
     }
-    return ReadBuffered(offset, buffer.first(size));
+    return ReadCached(offset, buffer.first(size));
   }
 
-  std::optional<Bytes> ReadCached(uint64_t offset, size_t size, MutableBytes buffer) override {
-    if (mode_ == IoMode::kDirect) return std::nullopt;
-    std::call_once(probed_, [this] { cache_hidden_ = CacheIsHidden(file_.get()); });
-    if (cache_hidden_ || !IsResident(file_.get(), offset + size / 2).value_or(true)) {
-      return std::nullopt;
-    }
-    return ReadBuffered(offset, buffer.first(size));
+  bool IsCached(uint64_t offset, size_t size) override {
+    if (mode_ == IoMode::kDirect) return false;
+    std::call_once(probed_, [this] {
+      in_memory_ = InMemory(file_.get());
+      cache_hidden_ = !in_memory_ && CacheIsHidden(file_.get());
+    });
+    return in_memory_ ||
+           (!cache_hidden_ && IsResident(file_.get(), offset + size / 2).value_or(true));
+  }
+
+  Bytes ReadCached(uint64_t offset, MutableBytes out) override {
+    const ssize_t count = ReadAtLeast(file_.get(), out, out.size(), offset);
+    if (count < 0) ThrowErrno("read");
+    return out.first(static_cast<size_t>(count));
   }
 
  private:
   static constexpr size_t kSmallRead = 256 << 10;
-
-  Bytes ReadBuffered(uint64_t offset, MutableBytes buffer) {
-    const ssize_t count = ReadAtLeast(file_.get(), buffer, buffer.size(), offset);
-    if (count < 0) ThrowErrno("read");
-    return buffer.first(static_cast<size_t>(count));
-  }
 
   bool WantsDirect(size_t size) {
     const IoMode mode = mode_;
@@ -99,6 +101,7 @@ class FileSource final : public Source {
   Descriptor direct_;
   std::once_flag opened_;
   std::once_flag probed_;  // On a worker, since a dead mount can block fstat.
+  bool in_memory_ = false;
   bool cache_hidden_ = false;
   std::atomic<IoMode> mode_;
 };

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "codec/chunk.h"
 
@@ -17,11 +16,11 @@ class Source {
   // longer than `size`.
   virtual Bytes Read(uint64_t offset, size_t size, MutableBytes buffer) = 0;
 
-  // Like Read, but only if that takes no waiting for storage.
-  virtual std::optional<Bytes> ReadCached(uint64_t /*offset*/, size_t /*size*/,
-                                          MutableBytes /*buffer*/) {
-    return std::nullopt;
-  }
+  // Whether these bytes seem to need no waiting for storage. Only then may ReadCached be used.
+  virtual bool IsCached(uint64_t /*offset*/, size_t /*size*/) { return false; }
+
+  // Fills any memory with the bytes at `offset`, and returns the part that the file had.
+  virtual Bytes ReadCached(uint64_t /*offset*/, MutableBytes /*out*/) { return {}; }
 };
 
 }  // namespace ckptfast

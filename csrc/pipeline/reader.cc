@@ -11,6 +11,9 @@ namespace {
 // Room for one chunk to be decoded while another is on its way to a GPU.
 constexpr size_t kRawSlotSize = 2 * kChunkSize;
 
+// A system call takes about as long as copying this many bytes.
+constexpr size_t kBytesPerRead = 16 << 10;
+
 const char* Describe(DecodeStatus status) {
   switch (status) {
     case DecodeStatus::kOk:
@@ -53,7 +56,7 @@ class Reader::Unpacker {
     const bool on_host = part.device == kHost;
     if (on_host && part.address != 0 && part.size == row.raw_size && !overlaps) {
       const MutableBytes place = HostMemory(part.address, part.size);
-      Prefault(place);
+      if (stored.data() != place.data()) Prefault(place);
       return Build(piece, stored, place);
     }
     if (in_flight_ + row.raw_size > slot_.size()) {
@@ -217,9 +220,27 @@ void Reader::MarkOverlaps() {
   }
 }
 
-Bytes Reader::Fetch(const Job& job, MutableBytes buffer) {
+// Whether a read for each piece costs less than the copies that it saves.
+bool Reader::GoesStraight(const Job& job) const {
+  size_t verbatim = 0;
+  for (size_t i = job.begin; i < job.end; ++i) {
+    if (pieces_[i].IsVerbatim()) verbatim += pieces_[i].part.size;
+  }
+  return verbatim >= (job.end - job.begin) * kBytesPerRead;
+}
+
+Bytes Reader::FetchStraight(const Job& job, const Piece& piece, MutableBytes buffer) {
+  MutableBytes out = buffer.first(piece.row.stored_size);
+  if (piece.IsVerbatim()) {
+    out = HostMemory(piece.part.address, piece.part.size);
+    Prefault(out);
+  }
+  return sources_[job.file]->ReadCached(piece.row.offset, out);
+}
+
+Bytes Reader::Fetch(const Job& job, bool cached, MutableBytes buffer) {
   Source& source = *sources_[job.file];
-  if (const auto cached = source.ReadCached(job.offset, job.size, buffer)) return *cached;
+  if (cached) return source.ReadCached(job.offset, buffer.first(job.size));
   const Cores::Away away(cores_);
   return source.Read(job.offset, job.size, buffer);
 }
@@ -232,11 +253,14 @@ void Reader::Work(size_t worker) {
   while (const auto number = crew_.Claim()) {
     const Job& job = jobs_[*number];
     const bool has_source = sources_[job.file] != nullptr;
-    const Bytes stored = has_source ? Fetch(job, stored_[worker]) : Bytes();
+    const bool cached = has_source && sources_[job.file]->IsCached(job.offset, job.size);
+    const bool straight = cached && GoesStraight(job);
+    Bytes stored = has_source && !straight ? Fetch(job, cached, stored_[worker]) : Bytes();
     uint64_t delivered = 0;
     for (size_t i = job.begin; i < job.end && !crew_.cancelled(); ++i) {
       const Piece& piece = pieces_[i];
-      const size_t start = has_source ? piece.row.offset - job.offset : 0;
+      if (straight) stored = FetchStraight(job, piece, stored_[worker]);
+      const size_t start = has_source && !straight ? piece.row.offset - job.offset : 0;
       const size_t size = has_source ? piece.row.stored_size : 0;
       const char* cause = start + size > stored.size()
                               ? "the file was cut off while it was being read"

@@ -32,8 +32,9 @@ struct Damage {
   const char* cause;
 };
 
-// Neighbouring chunks are fetched in one read, and host targets are decoded in place. Damage is
-// recorded and does not stop the other chunks. The round has ended on the GPUs when it ends here.
+// Neighbouring chunks are fetched in one read, and host targets are decoded in place. Uncompressed
+// chunks in the page cache are read straight into them, and checked there. Damage is recorded and
+// does not stop the other chunks. The round has ended on the GPUs when it ends here.
 //
 // One thread drives it. Each Submit starts a round that crew().Wait must end before the next.
 class Reader {
@@ -61,6 +62,13 @@ class Reader {
     std::span<const ChunkRow> patches;
     bool as_stored;
     bool overlaps = false;  // Another piece goes to some of the same host memory.
+
+    // Whether its stored bytes are just what its target is to hold, on the host.
+    [[nodiscard]] bool IsVerbatim() const {
+      return row.codec == kRawCodec && row.stored_size == row.raw_size && patches.empty() &&
+             part.size == row.raw_size && part.device == kHost && part.address != 0 && !as_stored &&
+             !overlaps;
+    }
   };
 
   struct Job {
@@ -76,7 +84,9 @@ class Reader {
   void Split(const FileReads& file);
   void Group(size_t file, size_t begin);
   void MarkOverlaps();
-  Bytes Fetch(const Job& job, MutableBytes buffer);
+  [[nodiscard]] bool GoesStraight(const Job& job) const;
+  Bytes Fetch(const Job& job, bool cached, MutableBytes buffer);
+  Bytes FetchStraight(const Job& job, const Piece& piece, MutableBytes buffer);
   void Work(size_t worker);
 
   const Budget budget_;

@@ -35,6 +35,19 @@ TEST(SavesFromSeveralDevicesAndTheHostThroughPinnedMemory) {
   CheckTidy();
 }
 
+TEST(AMappedFileIsFilledThroughPinnedMemoryAfterTheCallersStream) {
+  const Buffer host = Weights(kSize, 2);
+  const Region region = OnDevice(1, Weights(kSize, 1));
+  const uintptr_t stream = fake::NewStream(1);
+  const int pageable = fake::Count().pageable_copies;
+  fake::Fill(1, stream, region.address, kNew);
+  const Saved saved =
+      SaveMapped({region, RegionOf(host)}, Compression::kNone, 2 * kSize, {{1, stream}});
+  CHECK(LoadBytes(saved, kSize) == Buffer(kSize, kNew) && LoadBytes(saved, kSize, 8) == host);
+  CHECK(fake::Count().pageable_copies == pageable);
+  CheckTidy();
+}
+
 TEST(ChunksOnADeviceAreSkippedCodedAsDeltasAndPatched) {
   Step step;
   step.SaveAgain(OnDevice(1, step.after), Compression::kNone, {{1, 0}});

@@ -47,6 +47,40 @@ TEST(EveryWayOfWritingIsReadByEveryWayOfReading) {
   }
 }
 
+TEST(AMappedFileEndsAtItsLastByteWhetherOrNotItsMappingHoldsIt) {
+  const Buffer data = Weights(5 * kChunkSize + 6, 1);
+  for (const size_t mapped : {data.size() / 2, data.size(), 2 * data.size()}) {
+    for (const Compression compression : {Compression::kNone, Compression::kFast}) {
+      const Saved saved = SaveMapped({RegionOf(data)}, compression, mapped);
+      size_t stored = 0;
+      for (const ChunkRow& row : saved.rows) stored += row.stored_size;
+      CHECK(saved.bytes.size() == stored && LoadBytes(saved, data.size()) == data);
+    }
+  }
+}
+
+TEST(CachedChunksReachEveryKindOfTargetAndTheirDamageIsFound) {
+  const Buffer data = Weights(3 * kChunkSize + 6, 1);
+  Saved saved = Save({RegionOf(data)}, Compression::kNone);
+  const auto load = [&](const std::vector<Target>& targets) {
+    const Descriptor file(::memfd_create("cached", MFD_CLOEXEC));
+    WriteOrThrow(file.get(), saved.bytes, 0);
+    return Load(OpenFileSource(file.get(), IoMode::kAuto), saved.rows, targets);
+  };
+  const Buffer whole(data.size());
+  const Buffer part(kChunkSize);
+  const std::vector<Target> targets{{AddressOf(whole), whole.size(), 0, 0, kHost},
+                                    {AddressOf(part), part.size(), 1, 9, kHost},
+                                    {0, kChunkSize, 1, 0, kHost}};
+  CHECK(load(targets).empty() && whole == data);
+  CHECK(std::ranges::equal(part, std::span(data).subspan(kChunkSize + 9, kChunkSize)));
+  saved.bytes[saved.rows[0].offset] ^= std::byte{1};
+  CHECK(load(targets).size() == 1);
+  saved.bytes[saved.rows[0].offset] ^= std::byte{1};
+  saved.bytes.pop_back();  // The target still holds the right bytes, which must not hide this.
+  CHECK(!load(targets).empty());
+}
+
 TEST(AReadPastTheEndIsShort) {
   const Descriptor file = TemporaryFile();
   CHECK(::write(file.get(), "0123456789", 10) == 10);
@@ -61,10 +95,9 @@ TEST(WhatWasNeverReadIsNotTakenForCachedWhoeverOwnsTheFile) {
   constexpr uint64_t kHole = 32 << 20;
   const Descriptor file = TemporaryFile();
   CHECK(::write(file.get(), "0123456789", 10) == 10 && ::ftruncate(file.get(), 2 * kHole) == 0);
-  const Mapping buffer(4 * kBlockSize);
+  if (InMemory(file.get())) return;  // All of it is cached.
   const auto is_cached = [&](uint64_t offset) {
-    const auto source = OpenFileSource(file.get(), IoMode::kAuto);
-    return source->ReadCached(offset, 10, buffer.bytes()).has_value();
+    return OpenFileSource(file.get(), IoMode::kAuto)->IsCached(offset, 10);
   };
   CHECK(is_cached(0) && !is_cached(kHole));
 

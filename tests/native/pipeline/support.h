@@ -1,6 +1,8 @@
 // Saves and loads in memory, for the tests of the pipeline.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <functional>
 #include <memory>
@@ -10,6 +12,8 @@
 #include <vector>
 
 #include "check.h"
+#include "io/descriptor.h"
+#include "io/file.h"
 #include "pipeline/reader.h"
 #include "pipeline/writer.h"
 
@@ -76,6 +80,27 @@ inline Saved Save(const std::vector<Region>& regions, Compression compression = 
   writer.Submit(regions, callers, priors);
   Finish(writer.crew());
   saved.rows.assign(writer.rows().begin(), writer.rows().end());
+  return saved;
+}
+
+// Saves over a file in memory that has `mapped` bytes, of which the first half are old ones.
+inline Saved SaveMapped(const std::vector<Region>& regions, Compression compression, size_t mapped,
+                        const CallerStreams& callers = {}) {
+  const Descriptor file(::memfd_create("mapped", MFD_CLOEXEC));
+  CHECK(::ftruncate(file.get(), static_cast<off_t>(mapped)) == 0);
+  void* address = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  CHECK(address != MAP_FAILED);
+  const MutableBytes memory(static_cast<std::byte*>(address), mapped);
+  std::ranges::fill(memory.first(mapped / 2), std::byte{0xEE});
+  Writer writer(OpenMappedSink(file.get(), memory, mapped / 2), compression, kBudget);
+  writer.Submit(regions, callers);
+  Finish(writer.crew());
+  writer.SubmitBytes({}, true);
+  Finish(writer.crew());
+  ::munmap(address, mapped);
+  Saved saved{Buffer(::lseek(file.get(), 0, SEEK_END)),
+              {writer.rows().begin(), writer.rows().end()}};
+  CHECK(::pread(file.get(), saved.bytes.data(), saved.bytes.size(), 0) == std::ssize(saved.bytes));
   return saved;
 }
 
