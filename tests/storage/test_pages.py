@@ -13,6 +13,7 @@ import torch
 import ckptfast
 from ckptfast.errors import CheckpointNotFoundError, StorageError
 from ckptfast.storage import local, locate
+from ckptfast.storage.mapped_file import map_range
 from ckptfast.storage.pages import Pages
 from tests.reliability.harness import disks
 
@@ -180,7 +181,7 @@ def test_each_rank_gets_back_its_own_file(pages):
     assert [inode(pages.folder / f"new-{n}") for n in range(3)] == before
 
 
-@pytest.mark.parametrize("how", ["open", "mapped", "process", "link", "late link", "view"])
+@pytest.mark.parametrize("how", ["open", "mapped", "process", "link", "late link", "view", "sent"])
 def test_a_file_that_is_still_needed_is_not_reused(pages, how):
     old, data = pages.folder / "old", noise(2 * MIB)
     path, link = Path(str(old)), Path(str(pages.folder / "link"))
@@ -193,11 +194,13 @@ def test_a_file_that_is_still_needed_is_not_reused(pages, how):
             kept = os.fdopen(os.dup(file.fileno()), "rb")
         elif how == "mapped":
             kept = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        elif how == "sent":
+            view = map_range(file.fileno(), 0, len(data))
         elif how == "process":  # It stops when the pipe is full.
             cat = subprocess.Popen(["cat"], stdin=file, stdout=subprocess.PIPE)
     if how == "link":
         link.hardlink_to(path)
-    if how != "view":
+    if how not in ("view", "sent"):
         del view
     old.remove()
     if how == "late link":
@@ -210,7 +213,7 @@ def test_a_file_that_is_still_needed_is_not_reused(pages, how):
     elif how == "process":
         assert cat.communicate()[0] == data
     else:
-        assert (bytes(view) if how == "view" else link.read_bytes()) == data
+        assert (link.read_bytes() if "link" in how else bytes(view)) == data
 
 
 def test_an_open_that_breaks_the_lease_sends_no_deadly_signal_and_stops_the_reuse(

@@ -10,7 +10,6 @@ import os
 import signal
 import weakref
 from ctypes import c_int, c_int64, c_size_t, c_void_p
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -37,6 +36,19 @@ class _Mapping:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         _libc.madvise(self.address, size, mmap.MADV_DONTFORK)
         weakref.finalize(self, _unmap, self.address, size, os.getpid()).atexit = False
+        self.loans: weakref.WeakSet[_Loan] = weakref.WeakSet()
+
+    def view(self, address: int, size: int) -> memoryview:
+        self.loans.add(loan := _Loan(self, address, size))
+        return np.asarray(loan).data
+
+
+class _Loan:
+    """What the views of some part of a mapping keep alive."""
+
+    def __init__(self, mapping: _Mapping, address: int, size: int) -> None:
+        self.mapping = mapping
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
 
 
 # The mappings of ``MappedFile``s by device and inode. Mapping costs a third as much as sending.
@@ -62,9 +74,7 @@ def map_range(fd: int, offset: int, size: int) -> memoryview:
         start = mapping.address
     if _libc.madvise(start, skip + size, _MADV_POPULATE_READ) != 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    # Not a ctypes array, whose type would be kept for ever for each size.
-    interface = {"data": (start + skip, False), "shape": (size,), "typestr": "|u1"}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, mapping=mapping)).data
+    return mapping.view(start + skip, size)
 
 
 class MappedFile:
@@ -72,7 +82,6 @@ class MappedFile:
         self._file = Descriptor(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         weakref.finalize(self, self._file.discard).atexit = False
         self._mapping: _Mapping | None = None
-        self._lent: weakref.ref[object] | None = None
         self.ready = 0
         """How many of its first bytes are both allocated and mapped."""
 
@@ -84,7 +93,7 @@ class MappedFile:
 
         Linux grants a write lease only then. An ``open`` that comes meanwhile breaks the lease.
         """
-        if self._lent is not None and self._lent() is not None:
+        if self._mapping is not None and self._mapping.loans:
             return False
         fd = self._file.fd
         # A broken lease sends SIGIO, which kills. SIGURG is ignored, and F_SETOWN stops even that.
@@ -118,10 +127,7 @@ class MappedFile:
                 return None
         _whole[status.st_dev, status.st_ino] = self._mapping
         os.ftruncate(self._file.fd, size)
-        array = (ctypes.c_ubyte * size).from_address(self._mapping.address)
-        array.mapping = self._mapping  # type: ignore[attr-defined]
-        self._lent = weakref.ref(array)
-        return memoryview(array).cast("B")
+        return self._mapping.view(self._mapping.address, size)
 
     def allocate(self, size: int) -> None:
         """Make the first ``size`` bytes of the view safe and quick to write."""
