@@ -78,7 +78,8 @@ def meet_nodes(shelf: Shelf, copies: int, ranks: Ranks, team: Team, timeout: flo
         with Ranks(side).meet("Opening the local tier", timeout) as first:
             first.barrier()
         if count > 1:
-            peers = Peers(PrefixStore("peers", store), team.rank, timeout)
+            # A rank must name the peer that it cannot reach before the others give up on it.
+            peers = Peers(PrefixStore("peers", store), team.rank, timeout / 2)
     pulls = [Pull(*pull) for pull in pulls]
     return Nodes(stint, team.rank, leader, neighbours, count, pulls, fault, has_links, side, peers)
 
