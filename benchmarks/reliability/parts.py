@@ -14,6 +14,7 @@ from tests.reliability.harness import (
     fuzzing,
     kills,
     limits,
+    nodes,
     portability,
     power,
     soak,
@@ -211,6 +212,14 @@ def _simulation(session: Session) -> Rows:
     yield session.row("schedules", schedules.run(range(first, first + count)))
 
 
+def _nodes(session: Session) -> Rows:
+    isolation = nodes.best_isolation()
+    yield "The nodes were kept apart by", "", isolation, ""
+    tallies = nodes.run([], session.folder, isolation, session.seed, session.count(40))
+    for name, tally in tallies.items():
+        yield session.row(name, tally)
+
+
 def _portability(session: Session) -> Rows:
     with scratch(session.folder) as folder:
         wheel = portability.build_wheel(folder)
@@ -237,6 +246,7 @@ PARTS: dict[str, tuple[Sequence[str], Callable[[Session], Rows]]] = {
     "kills": (_SERIES, _kills),
     "races": (_SERIES, _races),
     "simulation": (_SERIES, _simulation),
+    "nodes": (_SERIES, _nodes),
     "corruption": (_SERIES, _corruption),
     "fuzzing": (_SERIES, _fuzzing),
     "limits": (("File", "Its bytes", "CPU ms", "Peak extra MB"), _limits),
