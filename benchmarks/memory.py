@@ -8,16 +8,20 @@ import mmap
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
 # A thread could not sample while the code under test holds the GIL. Where the kernel tells them
 # apart, mapped files are left out: they are page cache, which every buffered reader fills too.
 _SAMPLER = """
-import select, sys
+import os, select, sys
 def resident():
     with open(f"/proc/{sys.argv[1]}/status") as status:
         fields = dict(line.split()[:2] for line in status if line.endswith("kB\\n"))
+    if len(sys.argv) > 2:
+        space = os.statvfs(sys.argv[2])
+        return 1024 * int(fields["RssAnon:"]) + (space.f_blocks - space.f_bfree) * space.f_frsize
     names = ("RssAnon:", "RssShmem:") if "RssAnon:" in fields else ("VmRSS:",)
     return 1024 * sum(int(fields[name]) for name in names)
 base = peak = resident()
@@ -32,17 +36,21 @@ class PeakMemory:
     """`extra` is how far this process's memory rose above `base`, in bytes, sampled at 100 Hz.
 
     Buffers that a library kept from an earlier call are not counted; use a fresh process for those.
+    With `tmpfs`, all that is stored on that file system counts, in place of mapped shared memory.
     """
 
     base = 0
     extra = 0
+
+    def __init__(self, tmpfs: Path | None = None) -> None:
+        self._arguments = [str(os.getpid())] + ([str(tmpfs)] if tmpfs else [])
 
     def __enter__(self) -> PeakMemory:
         gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
         self._sampler = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _SAMPLER, str(os.getpid())],
+            [sys.executable, "-I", "-S", "-c", _SAMPLER, *self._arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
