@@ -63,22 +63,23 @@ bool ReadNudges(const uint8_t* quotients, size_t size, const uint8_t* remainders
   return true;
 }
 
+// ExpectedExtra by the sign and exponent of an old value.
+struct Extras {
+  int shift;
+  uint8_t table[512];
+
+  explicit Extras(const DeltaModel& model)
+      : shift(static_cast<int>(8 * model.width) - 1 - model.exponent_bits) {
+    const int exponents = 1 << model.exponent_bits;
+    for (int i = 0; i < 2 * exponents; ++i)
+      table[i] = ExpectedExtra(i & (exponents - 1), model.pivot);
+  }
+};
+
 // Makes the changes of one class, a range of ranks at a time.
 template <typename T>
 class Changer {
  public:
-  // ExpectedExtra by the sign and exponent of an old value.
-  struct Extras {
-    int shift;
-    uint8_t table[512];
-
-    explicit Extras(const DeltaModel& model) : shift(kBits - 1 - model.exponent_bits) {
-      const int exponents = 1 << model.exponent_bits;
-      for (int i = 0; i < 2 * exponents; ++i)
-        table[i] = ExpectedExtra(i & (exponents - 1), model.pivot);
-    }
-  };
-
   Changer() = default;
   explicit Changer(const ListedChanges& listed) : next_(listed) {}
 
@@ -162,8 +163,6 @@ class Changer {
 
 template <typename Masks, typename T>
 struct Applier {
-  using Extras = typename Changer<T>::Extras;
-
   // Listing the members of a class is quicker than searching for each, if it has more changes than
   // one in this many elements.
   static constexpr size_t kWorthListing = 24;

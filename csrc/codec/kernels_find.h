@@ -188,7 +188,7 @@ struct Finder {
           [&](size_t i) {
             const size_t group = places[i] / kSparseGroup;
             const size_t least = Masks::Smallest(pair.olds + group * kSparseGroup * sizeof(T));
-            return 2 * places[i] +
+            return size_t{2} * places[i] +
                    (size_t{least == places[i] % kSparseGroup} & size_t{group < groups});
           },
           [&](size_t marked) {

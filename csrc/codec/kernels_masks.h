@@ -1,7 +1,7 @@
 // What the delta kernels share. Like kernels_common.h, each kernels_*.cc compiles its own copy.
 //
 // They see a strip of elements as one bit mask for each class, in words of 64 elements. Only the
-// masks take a pass over every element: all other work is done once for each change.
+// masks take a pass over every element, and a sparse delta is applied without them.
 #pragma once
 
 #include "codec/difference.h"
@@ -102,7 +102,7 @@ struct PortableMasks {
       uint64_t bits = LoadAt<uint64_t>(remainders);
       for (size_t j = i; j < i + 8; ++j, bits >>= shift + 1) {
         sum += LowBits(bits >> 1, shift) + 1;
-        entries[j] = 2 * ((entries[j] << shift) + sum) + (bits & 1);
+        entries[j] = 2 * ((entries[j] << shift) + sum) + static_cast<uint32_t>(bits & 1);
       }
     }
   }

@@ -10,7 +10,7 @@ from tests.support.increments import assert_all_load, copy_of, nudge, weights
 SIZE = 256 << 10
 
 
-def whole_saves(folder, state, shares, count, restart_at=None, **options):
+def whole_saves(folder, state, shares, count, restart_at=None, blocking=True, **options):
     """The saves that stored at least SIZE bytes whole. ``shares(step)`` says what changes."""
     saved, whole = {}, []
     for first, last in pairwise(sorted({0, restart_at or 0, count})):
@@ -20,14 +20,14 @@ def whole_saves(folder, state, shares, count, restart_at=None, **options):
                 for key, share in shares(step).items():
                     nudge(state[key], step, share)
                 saved[step] = copy_of(state)
-                ckpt.save(step, state, blocking=True)
+                ckpt.save(step, state, blocking=blocking)
                 whole += [step] * (ckpt.wait().written_bytes > SIZE // 2)
     assert_all_load(folder, saved)
     return whole
 
 
 @pytest.mark.parametrize(
-    ("share", "expected"), [(0.001, [0, 20]), (0.02, [0, 7, 14]), (0.25, [0, 2, 4])]
+    ("share", "expected"), [(0.001, [0, 20]), (0.02, [0, 6, 12]), (0.25, [0, 2, 4])]
 )
 def test_the_more_changes_the_sooner_a_chain_ends(tmp_path, share, expected):
     state = {"w": weights(SIZE, 0)}
@@ -36,7 +36,7 @@ def test_the_more_changes_the_sooner_a_chain_ends(tmp_path, share, expected):
 
 def test_a_restart_does_not_move_the_end(tmp_path):
     state = {"w": weights(SIZE, 0)}
-    assert whole_saves(tmp_path, state, lambda _: {"w": 0.02}, 9, restart_at=4) == [0, 7]
+    assert whole_saves(tmp_path, state, lambda _: {"w": 0.02}, 9, restart_at=4) == [0, 6]
 
 
 def test_full_every_is_kept_whatever_a_restore_costs(tmp_path):
@@ -46,7 +46,7 @@ def test_full_every_is_kept_whatever_a_restore_costs(tmp_path):
 
 def test_tensors_without_deltas_leave_more_time_for_the_others(tmp_path):
     state = {"w": weights(SIZE, 0), "frozen": weights(SIZE, 1)}
-    assert whole_saves(tmp_path, state, lambda _: {"w": 0.02}, 15) == [0, 14]
+    assert whole_saves(tmp_path, state, lambda _: {"w": 0.02}, 13) == [0, 12]
 
 
 def test_saves_that_change_nothing_neither_end_a_chain_nor_hide_it(tmp_path):
@@ -55,11 +55,13 @@ def test_saves_that_change_nothing_neither_end_a_chain_nor_hide_it(tmp_path):
     assert whole == [0, 4]
 
 
-def test_a_costly_chain_that_stops_growing_makes_way_for_others(tmp_path):
+@pytest.mark.parametrize(("blocking", "expected"), [(True, [0, 2, 4]), (False, [0, 2, 4, 5])])
+def test_a_costly_chain_that_stops_growing_makes_way_for_others(tmp_path, blocking, expected):
     state = {"early": weights(SIZE, 0), "late": weights(SIZE, 1)}
 
     def shares(step):
         return {"early": 0.25 * (step == 1), "late": 0.02}
 
-    # Step 4 stores "early" whole, and the chain of "late" then has all the time.
-    assert whole_saves(tmp_path, state, shares, 12) == [0, 2, 4]
+    # "early" is stored whole at step 4, or at step 5 if the snapshot had left it out. The chain of
+    # "late" then has all the time.
+    assert whole_saves(tmp_path, state, shares, 12, blocking=blocking) == expected

@@ -151,7 +151,7 @@ class Increment:
         rows = np.where(mine, old["row"], -1).astype(np.intp)
         self._foundation = base = Foundation(lineage.last, rows, self._complain)
         longest, raw_bytes = lineage.longest_chain, int(self._sizes[mine].sum())
-        retired = base.to_retire(longest)
+        retired = base.to_retire(longest) | old["retiring"]
         if lineage.keeps_restores_quick and base.work.is_full(raw_bytes):
             longest = 2  # A whole chunk may always get its first delta.
             retired |= base.work.in_the_way(raw_bytes)
