@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import threading
 from pathlib import Path
 from unittest import mock
@@ -73,3 +74,17 @@ def dead_store():
 
     with mock.patch.object(Keeper, "begin", fail):
         yield reached
+
+
+@contextlib.contextmanager
+def full(folder):
+    """No file in the folder can be given any bytes."""
+    replace = os.replace
+
+    def no_room(source, target):
+        if target.startswith(f"{folder}/") and os.path.getsize(source):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        replace(source, target)
+
+    with mock.patch("os.replace", no_room):
+        yield

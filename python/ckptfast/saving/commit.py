@@ -149,6 +149,10 @@ class NodeCommit(CollectiveCommit):
     def join(self, save_id: bytes) -> None:
         self.save_id = save_id
 
+    def _ask_storage(self, error: CheckpointError) -> Totals:
+        """Only one node could answer, and all ranks must come to the same end."""
+        raise error
+
     def _check(self, sizes: list[int]) -> None:
         """Rank 0 cannot see the shards of other nodes."""
 

@@ -236,12 +236,9 @@ class Checkpointer:
         self._schedule.saved()
 
     def _finish_blocking(self, booking: Booking, result: SaveResult, ranks: Ranks) -> None:
-        failure = None
-        try:
-            booking.notify(result)
-        except Exception as error:
-            failure = error
+        failure = _failure_of(lambda: booking.notify(result))
         self._route.make_durable()
+        failure = failure or _failure_of(self._route.check)
         self._saved()
         if failure is not None:
             if ranks.group is None:
@@ -306,6 +303,7 @@ class Checkpointer:
         """Wait for the save in flight, and raise if it failed. Returns the last one committed."""
         self._collect()
         result = self._route.make_durable()
+        self._route.check()
         self._complain()
         return result or self._result
 
@@ -466,6 +464,14 @@ class Checkpointer:
         for flaw in run.flaws():
             self._warn_once(f"Leaving out {flaw}")
         return run
+
+
+def _failure_of(call: Callable[[], None]) -> Exception | None:
+    try:
+        call()
+    except Exception as error:
+        return error
+    return None
 
 
 def _path_of(entry: RunEntry | None) -> str | None:

@@ -157,6 +157,13 @@ class Keeper:
         self._highest, known = -1, self._known.copy()  # The copier may be changing it.
         return [step for step, c in known.items() if step >= first and c not in self._damaged]
 
+    def is_own(self, history: str) -> bool:
+        """Whether a history was begun in this folder."""
+        return self.history is not None and history[:16] == self.history[:16]
+
+    def has_step(self, step: int) -> bool:
+        return step in self._known
+
     def shape_of(self, step: int) -> str | None:
         """Whether a file or a folder is in the place of a step. Neither can replace the other."""
         place = self._folder / step_name(step)

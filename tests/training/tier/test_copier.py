@@ -3,7 +3,9 @@
 import errno
 import gc
 import math
+import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,24 +16,15 @@ import torch
 
 import ckptfast
 from ckptfast import Checkpointer
+from ckptfast.format.names import ROOT_NAME
 from ckptfast.storage.local import LocalLocation
 from tests.support import increments
 from tests.support.files import flip
 from tests.support.run_folders import hearing
 from tests.support.tiers import big, dead_store, frozen_store, kill, settle, steps_in, value_of
-from tests.support.training import PATIENCE, path_of
+from tests.support.training import PATIENCE, cut_off, path_of
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
-
-
-@pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def local(memory_folder):
-    return memory_folder / "local"
 
 
 @pytest.mark.parametrize("in_memory", [True, False])
@@ -231,3 +224,67 @@ def test_a_restart_finishes_the_copy_and_goes_on_incrementally(run, local):
         (3, False),
         (3, False),
     ]
+
+
+def test_a_step_that_the_folder_has_is_replaced_there_whatever_is_due(run, local):
+    with Checkpointer(run, local=local, durable_every=100) as ckpt:
+        ckpt.save(7, big(0), blocking=True)
+        ckpt.save(7, big(1))
+        ckpt.save(8, big(2))
+    assert value_of(ckptfast.load(run, step=7)) == 1
+
+
+def test_a_fault_of_the_folder_is_not_taken_for_local_damage(tmp_path, local):
+    run, replace, failures = tmp_path / local.relative_to("/"), os.replace, [errno.EIO]
+
+    def fail_once(source, target):
+        if target == str(path_of(run, 1)) and failures:
+            raise OSError(failures.pop(), "Input/output error")
+        replace(source, target)
+
+    with mock.patch("os.replace", fail_once), Checkpointer(run, local=local) as ckpt:
+        ckpt.save(1, big(1), force=True)
+    assert (ckpt.steps(), failures) == ([1], [])
+
+
+def test_an_exit_from_on_commit_for_the_copy_is_raised(run, local):
+    with Checkpointer(run, local=local, on_commit=lambda r: r.durable and sys.exit(3)) as ckpt:
+        ckpt.save(1, big(1))
+        with pytest.raises(SystemExit, match="3"):
+            ckpt.wait()
+
+
+def test_a_forked_child_lists_the_run_without_waiting_for_the_copy(run, local):
+    with Checkpointer(run, local=local) as ckpt, frozen_store() as reached:
+        ckpt.save(1, big(1))
+        settle(ckpt)
+        assert reached.wait(PATIENCE)
+        child = multiprocessing.get_context("fork").Process(target=ckpt.steps, daemon=True)
+        child.start()
+        child.join(PATIENCE)
+        assert child.exitcode == 0
+
+
+def test_a_run_that_was_killed_before_its_first_copy_is_one_line_of_saves(run, local):
+    ckpt = Checkpointer(run, local=local, durable_every=100)
+    ckpt.save(5, big(5))
+    kill(ckpt)
+    with hearing(), Checkpointer(run, local=local) as ckpt:
+        ckpt.save(2, big(2))
+    assert ckpt.latest == str(path_of(run, 2))
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_repeated_step_keeps_the_form_that_it_has_in_the_folder(run, local, is_damaged):
+    ckpt = Checkpointer(run, local=local, durable_every=100, incremental="reuse")
+    ckpt.save(0, big(0), blocking=True)
+    ckpt.save(1, big(1), blocking=is_damaged)
+    kill(ckpt)
+    if is_damaged:
+        shutil.rmtree(local)
+        cut_off(path_of(run, 1) / ROOT_NAME)
+    with hearing(), Checkpointer(run, local=local) as ckpt:
+        ckpt.resume(big(0))
+        for step in 2, 3, 4, 1:
+            ckpt.save(step, big(10 + step), blocking=True)
+    assert value_of(ckptfast.load(run, step=1)) == 11

@@ -1,8 +1,10 @@
 """Ranks whose local folders differ. They are processes on loopback; tests/stacks has real nodes."""
 
+import dataclasses
 import errno
 import os
 import shutil
+import threading
 from unittest import mock
 
 import pytest
@@ -10,11 +12,14 @@ import torch
 import torch.distributed as dist
 
 import ckptfast
+from ckptfast.saving.commit import NodeCommit
+from ckptfast.training.tier.copier import Copier
 from tests.support import increments
 from tests.support.files import flip
 from tests.support.ranks import shared_ranks
 from tests.support.run_folders import hearing
-from tests.support.tiers import kill, settle, steps_in
+from tests.support.tiers import big, kill, settle, steps_in, value_of
+from tests.support.training import PATIENCE
 
 
 def state_at(step):
@@ -156,3 +161,65 @@ def test_two_runs_on_the_nodes_are_not_guessed_between(memory_folder):
     for error in shared_ranks(2).attempt(job, None, memory_folder, "ab", [], {}):
         assert "hold two runs" in str(error)
     assert on_nodes(None, memory_folder, "cb") == (1, "")
+
+
+def save_with_a_failing_hook(run, base):
+    def refuse(result):
+        if result.durable and result.step == 1:
+            raise KeyError("no such hook")
+
+    with ckptfast.Checkpointer(run, local=base, on_commit=refuse, timeout=30) as ckpt:
+        ckpt.save(1, big(1), blocking=True)
+        with pytest.raises(Exception, match="no such hook"):
+            ckpt.save(2, big(2), blocking=True)
+        ckpt.save(2, big(2), blocking=True)
+
+
+def test_a_hook_that_fails_for_the_copy_is_raised_by_the_same_call_on_all(run, local):
+    shared_ranks(2).run(save_with_a_failing_hook, run, local)
+
+
+def save_while_one_copier_is_stuck(run, base):
+    rank, go, attempt = dist.get_rank(), threading.Event(), Copier._attempt
+
+    def stuck(self):
+        assert rank == 0 or go.wait(PATIENCE)
+        return attempt(self)
+
+    with (
+        mock.patch.object(Copier, "_attempt", stuck),
+        ckptfast.Checkpointer(run, local=base / "ab"[rank]) as ckpt,
+    ):
+        for step in range(8):
+            ckpt.save(step, big(step))
+        settle(ckpt)
+        held = steps_in(base / "ab"[rank])
+        go.set()
+    return held
+
+
+def test_a_copy_that_is_stuck_on_one_rank_fills_no_node(run, local):
+    assert max(map(len, shared_ranks(2).run(save_while_one_copier_is_stuck, run, local))) <= 3
+    assert value_of(ckptfast.load(run)) == 7
+
+
+def save_while_rank_0_stalls_in_the_commit(run, base):
+    rank = dist.get_rank()
+    with ckptfast.Checkpointer(run, local=base / "ab"[rank], timeout=30) as ckpt:
+        ckpt.save(1, big(1), blocking=True)
+        patient = ckpt._options
+        ckpt._options = dataclasses.replace(patient, timeout=2)
+        with (
+            mock.patch.object(NodeCommit, "_sweep", side_effect=lambda _: dist.barrier()),
+            pytest.raises(ckptfast.CoordinationError),
+        ):
+            ckpt.save(2, big(2), blocking=True)
+        if rank == 1:
+            dist.barrier()
+        ckpt._options = patient
+        ckpt.save(3, big(3))
+    return ckpt.steps()
+
+
+def test_a_local_commit_that_some_rank_never_hears_of_fails_on_all(run, local):
+    assert shared_ranks(2).run(save_while_rank_0_stalls_in_the_commit, run, local) == [[1, 3]] * 2

@@ -13,20 +13,10 @@ from ckptfast import Checkpointer
 from tests.support import increments
 from tests.support.files import flip
 from tests.support.run_folders import hearing
-from tests.support.tiers import big, kill, settle, steps_in, value_of
+from tests.support.tiers import big, full, kill, settle, steps_in, value_of
 from tests.support.training import cut_off, path_of
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
-
-
-@pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def local(memory_folder):
-    return memory_folder / "local"
 
 
 def killed_job(run, local, steps, durable_every=3, **options):
@@ -149,7 +139,7 @@ def test_a_save_that_fails_locally_goes_straight_to_the_folder(
 ):
     replace, expected = os.replace, {}
 
-    def full(source, target):
+    def no_room(source, target):
         if target.startswith(str(local)) and target.endswith(".ckpt"):
             raise OSError(errno.ENOSPC, "No space left on device")
         replace(source, target)
@@ -159,7 +149,7 @@ def test_a_save_that_fails_locally_goes_straight_to_the_folder(
     with hearing() as said, Checkpointer(run, local=local, **options) as ckpt:
         for step in range(6):
             expected[step] = increments.copy_of(state)
-            with mock.patch("os.replace", full if step == 3 else replace):
+            with mock.patch("os.replace", no_room if step == 3 else replace):
                 ckpt.save(step, state)
                 increments.nudge(state["w"], step)
                 settle(ckpt)
@@ -254,3 +244,35 @@ def test_without_a_directory_the_local_folder_is_the_run(local, options, kept):
     assert ckpt.steps() == steps_in(local) == kept
     assert (ckpt.latest, ckpt.resume(big(0))) == (str(path_of(local, 7)), 7)
     assert torch.equal(ckptfast.load(local)["x"], big(7)["x"])
+
+
+@pytest.mark.parametrize("has_directory", [True, False])
+def test_a_folder_that_is_full_is_still_resumed_from(run, local, has_directory):
+    run = run if has_directory else None
+    killed_job(run, local, [1, 2], durable_every=1 + 9 * has_directory)
+    with full(local):
+        assert resumed(run, local) == (2, True, "")
+
+
+def test_a_note_that_a_cleaner_deletes_is_written_again(run, local):
+    ckpt = Checkpointer(run, local=local, durable_every=100)
+    ckpt.save(1, big(1))
+    settle(ckpt)
+    (local / ".node").unlink()
+    ckpt.save(2, big(2))
+    kill(ckpt)
+    assert resumed(run, local) == (2, True, "")
+
+
+def test_a_repeated_step_that_is_interrupted_after_its_commit_is_not_lost(local):
+    ckpt = Checkpointer(None, local=local, incremental="reuse")
+    ckpt.save(1, big(0), blocking=True)
+    with (
+        mock.patch("ckptfast.saving.save.log_save", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        ckpt.save(1, big(1), blocking=True)
+    with full(local), pytest.raises(ckptfast.StorageError):
+        ckpt.save(2, big(2), blocking=True)
+    kill(ckpt)
+    assert resumed(None, local) == (1, True, "")

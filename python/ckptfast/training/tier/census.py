@@ -54,6 +54,10 @@ class Census:
     """The steps of other runs, and of other lines of this one."""
     next_sequence: int = 1
 
+    def shapes(self) -> dict[int, bool]:
+        """By step, whether it is a folder."""
+        return {stock.commit.step: bool(stock.save_id) for stock in self.whole}
+
     def discard(self, stock: Stock, copies: list[tuple[int, int]], cause: str) -> None:
         """Give up these damaged copies, each a unit and a node. If none is named, the save."""
         self.is_damaged = True

@@ -63,18 +63,15 @@ class Copier:
         self._at_end: Callable[[], None] | None = None
         self._link: Link | None = None
         self._urge = self._urge_sent = 0
-        self._pinned = range(0)  # The sequence numbers that may be read.
+        self.pinned: Held | None = None
+        """During an attempt, the checkpoint that it is about to read."""
         self._meeting_since: float | None = None
         self._failing_since: float | None = None
         self._overdue: CheckpointError | None = None  # Until a copy succeeds after all.
-        self._failure: Exception | None = None  # What no later copy makes good.
+        self._failure: BaseException | None = None  # What no later copy makes good.
         self._earlier: Earlier | None = None
         self._announced: Held | None = None
         self._process = os.getpid()
-
-    @property
-    def pinned(self) -> range:
-        return self._pinned
 
     def kick(self) -> None:
         with self.lock:
@@ -105,12 +102,14 @@ class Copier:
 
     def wait_until_idle(self) -> None:
         """As ``drain``, but it ends at a failure, and leaves that to be raised by another call."""
-        while self._thread is not None and self._failing_since is None and not self._is_idle():
+        while os.getpid() == self._process and self._thread is not None:
+            if self._failing_since is not None or self._is_idle():
+                return
             time.sleep(0.005)
 
     def _is_idle(self) -> bool:
         with self.lock:
-            return not self._pinned and self._ledger.next_to_copy() is None
+            return not self.pinned and self._ledger.next_to_copy() is None
 
     def forget_earlier(self) -> None:
         """The next copy takes no base from the last."""
@@ -130,19 +129,18 @@ class Copier:
         self._wait(self._is_idle, beat)
 
     def flush(self, is_failing: bool = False) -> None:
-        """Wait until the last commit is durable."""
+        """Wait until the last commit is durable. Other failures are left to ``check``."""
         ledger = self._ledger
         with self.lock:
             for newest in ledger.pending()[-1:]:
                 self._urge = newest.sequence
         self._wait(
-            lambda: not self._pinned and not ledger.pending(), self._hurry if is_failing else None
+            lambda: not self.pinned and not ledger.pending(), self._hurry if is_failing else None
         )
         for newest in ledger.held[-1:]:
             if newest.damage and newest.result and newest.sequence > ledger.durable:
                 self._failure = None
                 raise self._cannot_copy(newest)
-        self.check()
 
     def _hurry(self) -> None:
         since = self._failing_since or self._meeting_since
@@ -201,10 +199,8 @@ class Copier:
         urged = max(urge, self._exchange_urges(urge))
         with self.lock:
             self._ledger.due = max(self._ledger.due, urged)
-            if (held := self._ledger.next_to_copy()) is not None:
-                # Another rank may know of a later one.
-                self._pinned = range(held.sequence, 1 << 62)
-            return held is not None
+            self.pinned = self._ledger.next_to_copy()
+            return self.pinned is not None
 
     def _exchange_urges(self, urge: int) -> int:
         if self._side is None:
@@ -223,33 +219,35 @@ class Copier:
         began = self._meeting_since = time.monotonic()
         try:
             with Ranks(self._side).meet("Copying a local checkpoint", self._timeout) as team:
-                if (held := self._agree(team)) is not None:
-                    self._copy(held, team)
+                self._copy(self._agree(team), team)
             self._failing_since = self._overdue = None
         except Exception as error:
             self._direct.failed()
             self._note_failure(error, began)
         finally:
-            self._pinned, self._meeting_since = range(0), None
+            self.pinned = self._meeting_since = None
         return self._failing_since is None
 
-    def _agree(self, team: Team) -> Held | None:
+    def _agree(self, team: Team) -> Held:
         """The choice of the rank that has seen the latest commit."""
         ledger = self._ledger
         with self.lock:
-            held = ledger.next_to_copy()
-            own = [ledger.held[-1].sequence if ledger.held else 0, held.sequence if held else 0]
+            self.pinned = choice = ledger.next_to_copy() or self.pinned
+            assert choice is not None
+            own = [ledger.held[-1].sequence, choice.sequence]
         sequence = team.exchange(own, max)[1]
-        self._meeting_since, self._pinned = None, range(sequence, sequence + 1)
-        give_up = time.monotonic() + self._timeout
-        while sequence:
+        self._meeting_since, give_up = None, time.monotonic() + self._timeout
+        while time.monotonic() < give_up:
             with self.lock:
                 for held in ledger.held:
                     if held.sequence == sequence:
+                        self.pinned = held
                         return held
-            if time.monotonic() > give_up or self._stopped.wait(0.005):
-                raise CoordinationError("This rank has not learnt of the last local commit.")
-        return None
+                if ledger.held[-1].sequence > sequence:
+                    break  # Later saves have taken its room. The next attempt copies one of them.
+            self._check_stopped()
+            time.sleep(0.005)
+        raise CoordinationError("This rank does not hold the checkpoint that another would copy.")
 
     def _copy(self, held: Held, team: Team) -> None:
         direct = self._direct
@@ -268,7 +266,7 @@ class Copier:
                 self._landed()
                 try:
                     direct.committed(held.commit, result, has_bases=bool(upload.summary.bases))
-                except Exception as error:
+                except BaseException as error:  # Such as SystemExit, which would end this thread.
                     _log.error("on_commit failed, and the next call will raise that: %r", error)
                     self._failure = error
 

@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from ckptfast.catalog.entries import State
+from ckptfast.catalog.entries import RunEntry, State
 from ckptfast.catalog.history import Commit, best_first, describe_steps
 from ckptfast.catalog.notes import NodeNote, RunNote, latest_commit
 from ckptfast.catalog.run import Run
@@ -58,7 +58,7 @@ class OpenTier:
         self.history: str | None = None
         self.sequence = 1
         self.shapes: dict[int, bool] = {}
-        """Whether each step that the run's folder had is a folder."""
+        """Whether each step that either tier had is a folder."""
         self._run: Run | None = None
         self._note: RunNote | None = None
         self._after: tuple[float, ...] = ()
@@ -97,6 +97,7 @@ class OpenTier:
         inventories = {rank: found for rank, found in enumerate(values) if found is not None}
         if self.direct is None:
             self.census = census.take_without_directory(inventories)
+            self.shapes = self.census.shapes()
             return self.census.strays
         self._run = run = self.direct.read(team.heartbeat)
         self._note = note = RunNote.read(self.direct.folder)
@@ -108,8 +109,8 @@ class OpenTier:
         )
         if not holds:  # Then nothing that is wrong with the local steps matters either.
             self.census = Census(self.census.nodes, self.census.run, strays=self.census.strays)
-        self.shapes = {e.step: bool(e.summary.shard_bytes) for e in run.entries if e.summary}
-        self.shapes |= {entry.step: True for entry in run.leftovers}
+        self.shapes = {e.step: _is_folder(e) for e in (*run.entries, *run.leftovers)}
+        self.shapes |= self.census.shapes()
         latest = latest_commit(run)
         return [step for step in self.census.strays if latest is None or step > (latest.step or 0)]
 
@@ -159,7 +160,7 @@ class OpenTier:
             note = NodeNote(run, self.direct.name if self.direct else None, self.nodes.count, False)
             try:
                 warning = self.shelf.claim(note)
-            except StorageError as error:  # Each save will try again, and take the detour.
+            except StorageError as error:  # Saves take the detour while that lasts.
                 if self.direct is None:
                     raise
                 warning = str(error)
@@ -196,7 +197,9 @@ class OpenTier:
             )
             note.write(self.direct.folder)
             self._note = note
-        return [run, keeper.history]
+        # If the job before was killed before its first copy, only the nodes know the history.
+        earlier = found.whole[-1].summary.history if found.whole else None
+        return [run, earlier if earlier and keeper.is_own(earlier) else keeper.history]
 
     def landed(self) -> None:
         """Once the run's folder has a commit, finding it empty means that it was begun anew."""
@@ -207,3 +210,9 @@ class OpenTier:
                 note = self._note._replace(after=self._after)
                 note.write(self.direct.folder)
                 self._note = note
+
+
+def _is_folder(entry: RunEntry) -> bool:
+    if entry.summary is not None:
+        return bool(entry.summary.shard_bytes)
+    return entry.state is State.LEFTOVER or entry.location.kind() == "folder"

@@ -46,6 +46,7 @@ class TieredRoute(Route):
         self._saves = 0
         self._resumed: int | None = None
         self._straight: SaveResult | None = None  # The last commit, if it took the detour.
+        self._is_replacing = False  # On rank 0: a save of a step in the ledger has not ended well.
         self._is_closed = False
         self._process = os.getpid()
 
@@ -89,7 +90,9 @@ class TieredRoute(Route):
         self, step: int, options: SaveOptions, forced: bool, ranks: Ranks, team: Team
     ) -> Booking:
         tier = self._open(ranks, team)
-        if not tier.is_taken_over:
+        self.check()
+        # A save that failed may still have committed, and so have replaced what the ledger lists.
+        if team.broadcast(self._is_replacing or not tier.is_taken_over):
             tier.survey(team)
             tier.take_over(ranks, team)
         if not tier.has_begun:
@@ -124,22 +127,23 @@ class TieredRoute(Route):
         team: Team,
     ) -> list[object]:
         """Rank 0's, once there is room for the save."""
-        same = [held for held in tier.ledger.held if held.commit.step == step]
+        is_repeated = any(held.commit.step == step for held in tier.ledger.held)
         is_full = False
         if (copier := tier.copier) is not None:
-            copier.check()
             copier.wait_for_room(team.heartbeat)
-            if same:  # The save would replace files that may yet be read.
+            if is_repeated:  # The save would replace files that may yet be read.
                 copier.drain(team.heartbeat)
             is_full, copier.found_damage = copier.found_damage, False
-        usual = bool(same[0].save_id) if same else options.lineage is not None
-        as_folder = ranks.group is not None or tier.shapes.get(step, usual)
+        # Skipping it would leave another state under this step in the run's folder.
+        forced |= self._direct is not None and self._direct.keeper.has_step(step)
+        as_folder = ranks.group is not None or tier.shapes.get(step, options.lineage is not None)
+        self._is_replacing = is_repeated
         tier.sequence += 1
         save_id = os.urandom(16).hex() if as_folder else ""
         return [tier.sequence - 1, save_id, options.metrics, forced, is_full]
 
     def _done(self, result: SaveResult) -> None:
-        self._saves, self._resumed = self._saves + 1, None
+        self._saves, self._resumed, self._is_replacing = self._saves + 1, None, False
         self._straight = result if result.durable else None
 
     def failed(self) -> None:
@@ -234,6 +238,7 @@ class TieredRoute(Route):
         try:
             if copier is not None:
                 copier.flush(is_failing)
+                copier.check()
         finally:
             if direct is not None and copier is not None:
                 copier.stop(lambda: direct.close(is_failing))

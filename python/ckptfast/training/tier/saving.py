@@ -65,11 +65,8 @@ class TierSave(LocalSave):
     def _prune(self, then: Callable[[list[Held]], None] = lambda _: None) -> None:
         tier, ledger = self._tier, self._tier.ledger
         with ledger.lock:
-            busy = tier.copier.pinned if tier.copier else ()
-            pinned = [
-                h for h in ledger.held if h.sequence in busy or h.commit.step == self._resumed
-            ]
-            ledger.trim(pinned)
+            busy = tier.copier.pinned if tier.copier else None
+            ledger.trim([h for h in ledger.held if h is busy or h.commit.step == self._resumed])
             kept = list(ledger.held)
         if tier.shelf.is_leader:
             tier.shelf.confirm()

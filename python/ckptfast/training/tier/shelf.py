@@ -15,7 +15,6 @@ from ckptfast.catalog.folder import read_root, remove_checkpoint
 from ckptfast.catalog.marks import saves_in, write_mark
 from ckptfast.catalog.notes import NodeNote
 from ckptfast.errors import (
-    CheckpointNotFoundError,
     CoordinationError,
     CorruptCheckpointError,
     StorageError,
@@ -39,7 +38,8 @@ from ckptfast.storage.file_lock import FileLock
 from ckptfast.storage.pages import Pages
 from ckptfast.training.tier.ledger import Held
 
-_TOKEN_NAME = ".leader"
+_TOKEN_PREFIX = ".leader-"
+_LINK_NAME = ".link"
 
 
 class Shelf:
@@ -59,10 +59,18 @@ class Shelf:
         return self._lock is not None
 
     def try_to_lead(self, token: str) -> None:
-        """Take the lock if it is free, and then leave ``token`` for the node's other ranks."""
+        """Take the lock if it is free, and then leave ``token`` for the node's other ranks.
+
+        It is the name of an empty file, so that a folder which is full can still be opened.
+        """
         with suppress(CoordinationError):
             self._take_lock()
-            (self.folder / _TOKEN_NAME).publish(token.encode())
+            self._drop_tokens()
+            (self.folder / f"{_TOKEN_PREFIX}{token}").publish(b"")
+
+    def _drop_tokens(self) -> None:
+        for name in self.folder.children_like(_TOKEN_PREFIX):
+            (self.folder / name).remove()
 
     def _take_lock(self) -> None:
         path, timeout = str(self.folder / LOCK_NAME), self._timeout
@@ -73,14 +81,12 @@ class Shelf:
         self._unlock.callback(clean_up, self._lock.release, timeout)
 
     def token(self) -> str:
-        with suppress(CheckpointNotFoundError), closing((self.folder / _TOKEN_NAME).open()) as file:
-            return file.read(0, min(file.size, 64)).decode(errors="replace")
-        return ""
+        return "".join(self.folder.children_like(_TOKEN_PREFIX)).removeprefix(_TOKEN_PREFIX)
 
     def has_links(self) -> bool:
-        link = self.folder / f"{_TOKEN_NAME}-link"
+        link = self.folder / _LINK_NAME
         link.remove()
-        works = link.hard_link(self.folder / _TOKEN_NAME)
+        works = link.hard_link(self.folder / f"{_TOKEN_PREFIX}{self.token()}")
         link.remove()
         return works
 
@@ -126,9 +132,10 @@ class Shelf:
         old, warning = NodeNote.read(self.folder), None
         if old is not None and old.run != note.run and self._steps:
             warning = self._set_aside(old)
-        note = note._replace(committed=bool(old and old.run == note.run and old.committed))
-        note.write(self.folder)
-        self.note = note
+        self.note = note._replace(committed=bool(old and old.run == note.run and old.committed))
+        if self.note != old:
+            with suppress(StorageError):  # Before each save, ``confirm`` insists on it.
+                self.note.write(self.folder)
         return warning
 
     def _set_aside(self, old: NodeNote) -> str:
@@ -136,11 +143,8 @@ class Shelf:
         names = [name for name in self.folder.children() if step_of(name) is not None]
 
         def move() -> None:
-            if NodeNote.read(aside) not in (
-                None,
-                old,
-            ):  # A still earlier run in the same directory.
-                shutil.rmtree(str(aside))
+            if NodeNote.read(aside) not in (None, old):
+                shutil.rmtree(str(aside))  # A still earlier run in the same directory.
             old.write(aside)
             for name in names:
                 os.rename(str(self.folder / name), str(aside / name))
@@ -162,6 +166,8 @@ class Shelf:
             self._lock.confirm()
         except CoordinationError:
             self._lock_again(self.note)
+        if (found := NodeNote.read(self.folder)) is None or found.run != self.note.run:
+            self.note.write(self.folder)
 
     def begin(self, step: int, save_id: str, builds_on: Sequence[Held]) -> None:
         self.expect(step)
@@ -178,7 +184,6 @@ class Shelf:
                 raise CoordinationError
         except CoordinationError:
             raise StorageError(errno.EBUSY, f"Another job has taken over {self.folder}.") from None
-        note.write(self.folder)
 
     def expect(self, step: int) -> None:
         self._steps.add(step)
@@ -189,8 +194,8 @@ class Shelf:
         (self.folder / marker_name(step)).remove()
         self.pages.drop_spares()  # The save has taken those that it could use.
         if not self.note.committed:
-            self.note = self.note._replace(committed=True)
-            self.note.write(self.folder)
+            (note := self.note._replace(committed=True)).write(self.folder)
+            self.note = note
 
     def keep_only(self, kept: Iterable[Held]) -> None:
         by_step = {held.commit.step: held for held in kept}
@@ -252,9 +257,10 @@ class Shelf:
     def _clear(self, empty: bool) -> None:
         if empty and self.note is not None:
             self.keep_only([])
+            self.folder.sync()  # A power cut must not bring back steps without their note.
             (self.folder / NODE_NOTE_NAME).remove()
         self.pages.drop_spares()
-        (self.folder / _TOKEN_NAME).remove()
+        self._drop_tokens()
 
 
 def _needs(file: Location, rank: int) -> tuple[Summary, list[str]]:

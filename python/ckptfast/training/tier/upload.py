@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import errno
 import io
+import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -108,7 +109,8 @@ class Upload:
     def _is_damage(self, error: CheckpointError) -> bool:
         """Whether the fault is the local copy's, and not the destination's."""
         is_lost = getattr(error, "errno", None) in (errno.EIO, errno.ENOENT)
-        is_local = f"{self._local}/" in str(error)
+        # The destination's path may end with the local one, as /mnt/ckpt does with /ckpt.
+        is_local = re.search(rf"(?<!\S){re.escape(str(self._local))}/", str(error)) is not None
         return isinstance(error, CorruptCheckpointError) or (is_lost and is_local)
 
     def _open(self, roots: list[Any], keeper: Keeper, earlier: Earlier | None) -> dict[str, Any]:
