@@ -149,8 +149,14 @@ class NodeCommit(CollectiveCommit):
     def join(self, save_id: bytes) -> None:
         self.save_id = save_id
 
+    def commit(self, report: Report, make_root: MakeRoot) -> Totals:
+        """It counts only if every rank has heard of it, since each keeps its own ledger."""
+        totals = super().commit(report, make_root)
+        self._channel.barrier()
+        return totals
+
     def _ask_storage(self, error: CheckpointError) -> Totals:
-        """Only one node could answer, and all ranks must come to the same end."""
+        """Only the ranks of one node could."""
         raise error
 
     def _check(self, sizes: list[int]) -> None:

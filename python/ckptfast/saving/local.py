@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ckptfast.errors import CommitUnknownError, StorageError
 from ckptfast.pipeline.writer import Part
 from ckptfast.records import SaveResult
 from ckptfast.saving.collective import CollectiveJob
 from ckptfast.saving.job import Job, SaveOptions
 from ckptfast.saving.single import SingleFileJob
+from ckptfast.storage.failures import WRITE_FAILURES
 
 
 class LocalJob(Job):
@@ -34,7 +34,7 @@ class LocalJob(Job):
         if local is not None:
             try:
                 return self._job.run(parts)
-            except (StorageError, CommitUnknownError) as error:
+            except WRITE_FAILURES as error:
                 self._job.redirect(*local.detour(error))
         return None
 

@@ -18,6 +18,9 @@ from ckptfast.errors import (
 
 T = TypeVar("T")
 
+WRITE_FAILURES = StorageError, CommitUnknownError
+"""What putting a file in place raises when the storage fails."""
+
 # How long cleaning up may hold a caller who already has an error to raise. It goes on afterwards.
 CLEANUP_SECONDS = 5.0
 

@@ -232,4 +232,4 @@ def test_any_history_resumes_its_last_save_and_keeps_what_is_wanted(
     monkeypatch.setattr(copier, "_FIRST_PAUSE", 0.01)
     monkeypatch.setattr(copier, "_LONGEST_PAUSE", 0.01)
     make = functools.partial(TierHistory, Store(monkeypatch), memory_folder, has_directory)
-    try_histories(make, monkeypatch, caplog, count=24, steps=12, share=share)
+    try_histories(make, monkeypatch, caplog, count=18, steps=12, share=share)

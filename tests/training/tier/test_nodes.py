@@ -204,18 +204,17 @@ def test_a_copy_that_is_stuck_on_one_rank_fills_no_node(run, local):
 
 
 def save_while_rank_0_stalls_in_the_commit(run, base):
-    rank = dist.get_rank()
+    rank, store = dist.get_rank(), dist.group.WORLD.get_group_store()
     with ckptfast.Checkpointer(run, local=base / "ab"[rank], timeout=30) as ckpt:
         ckpt.save(1, big(1), blocking=True)
         patient = ckpt._options
-        ckpt._options = dataclasses.replace(patient, timeout=2)
+        ckpt._options = dataclasses.replace(patient, timeout=1)
         with (
-            mock.patch.object(NodeCommit, "_sweep", side_effect=lambda _: dist.barrier()),
+            mock.patch.object(NodeCommit, "_sweep", side_effect=lambda _: store.get(str(run))),
             pytest.raises(ckptfast.CoordinationError),
         ):
             ckpt.save(2, big(2), blocking=True)
-        if rank == 1:
-            dist.barrier()
+        store.set(str(run), "has given up")
         ckpt._options = patient
         ckpt.save(3, big(3))
     return ckpt.steps()

@@ -1,6 +1,7 @@
 """The local folder: its room, its faults, and whose steps it holds."""
 
 import errno
+import itertools
 import os
 import shutil
 from unittest import mock
@@ -276,3 +277,19 @@ def test_a_repeated_step_that_is_interrupted_after_its_commit_is_not_lost(local)
         ckpt.save(2, big(2), blocking=True)
     kill(ckpt)
     assert resumed(None, local) == (1, True, "")
+
+
+@pytest.mark.parametrize("nth", range(5))
+def test_a_local_folder_that_cannot_confirm_a_change_costs_no_save(run, local, nth):
+    fsync, count = os.fsync, itertools.count()
+    local.mkdir()
+
+    def fail_once(fd):
+        if os.path.samestat(os.fstat(fd), local.stat()) and next(count) == nth:
+            raise OSError(errno.EIO, "Input/output error")
+        fsync(fd)
+
+    with mock.patch("os.fsync", fail_once), hearing(), Checkpointer(run, local=local) as ckpt:
+        ckpt.save(1, big(1))
+    assert ckpt.steps() == [1]
+    assert next(count) > nth

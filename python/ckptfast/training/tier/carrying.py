@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptfast.catalog.loans import open_base
-from ckptfast.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
+from ckptfast.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ckptfast.format.bases import Bases
 from ckptfast.format.container import Container, damaged
 from ckptfast.format.names import shard_name, step_name
@@ -19,6 +19,7 @@ from ckptfast.progress import Meter
 from ckptfast.ranks.team import Team
 from ckptfast.reading.copying import check_stored, copy_container
 from ckptfast.storage.base import Location, ReadHandle
+from ckptfast.storage.failures import WRITE_FAILURES
 from ckptfast.training.tier.ledger import Held, path_of
 from ckptfast.training.tier.nodes import Nodes
 from ckptfast.training.tier.placement import ROOT, Pull
@@ -138,7 +139,7 @@ def fetch_copies(
                     open_file = functools.partial(peers.open, source)
                     Carrier(open_file, folder, held, earlier, meter).bring(unit)
                     held.duties[unit] = turn
-                except (StorageError, CorruptCheckpointError) as error:
+                except (*WRITE_FAILURES, CorruptCheckpointError) as error:
                     failure = failure or f"On rank {team.rank}: {error}"
         cause: str | None = team.exchange(failure, lambda all: next(filter(None, all), None))
     return cause

@@ -30,7 +30,7 @@ from ckptfast.training.route import DirectRoute
 from ckptfast.training.tier.carrying import Earlier
 from ckptfast.training.tier.ledger import Held, Ledger
 from ckptfast.training.tier.nodes import SideGroup
-from ckptfast.training.tier.upload import Upload
+from ckptfast.training.tier.upload import Shipment
 
 MOST_WAITING = 3
 """Checkpoints that must not be skipped. With so many, the next save waits for a copy."""
@@ -251,7 +251,9 @@ class Copier:
 
     def _copy(self, held: Held, team: Team) -> None:
         direct = self._direct
-        upload = Upload(held, self._local, direct.folder, team, self._timeout, self._check_stopped)
+        upload = Shipment(
+            held, self._local, direct.folder, team, self._timeout, self._check_stopped
+        )
         result = upload.run(direct.keeper, self._earlier)
         if result is None:
             self._give_up(held)

@@ -12,6 +12,7 @@ from ckptfast.ranks.meeting import Ranks
 from ckptfast.ranks.peers import Peers
 from ckptfast.ranks.session import store_of
 from ckptfast.ranks.team import Each, Team
+from ckptfast.storage.failures import WRITE_FAILURES
 from ckptfast.training.tier.placement import Pull, place_copies
 from ckptfast.training.tier.shelf import Shelf
 
@@ -57,7 +58,7 @@ def meet_nodes(shelf: Shelf, copies: int, ranks: Ranks, team: Team, timeout: flo
     try:
         shelf.try_to_lead(token)
         has_links = not shelf.is_leader or shelf.has_links()
-    except StorageError as error:
+    except WRITE_FAILURES as error:
         fault = str(error)
         shelf.release(empty=False)
     team.barrier()

@@ -16,6 +16,7 @@ from ckptfast.catalog.run import Run
 from ckptfast.errors import CheckpointError, StorageError
 from ckptfast.ranks.meeting import Ranks
 from ckptfast.ranks.team import Team
+from ckptfast.storage.failures import WRITE_FAILURES
 from ckptfast.training.resuming import announce
 from ckptfast.training.route import DirectRoute, Policy
 from ckptfast.training.tier import census
@@ -160,7 +161,7 @@ class OpenTier:
             note = NodeNote(run, self.direct.name if self.direct else None, self.nodes.count, False)
             try:
                 warning = self.shelf.claim(note)
-            except StorageError as error:  # Saves take the detour while that lasts.
+            except WRITE_FAILURES as error:  # Each save then takes the detour.
                 if self.direct is None:
                     raise
                 warning = str(error)

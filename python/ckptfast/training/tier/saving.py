@@ -15,6 +15,7 @@ from ckptfast.ranks.meeting import Ranks
 from ckptfast.records import SaveResult
 from ckptfast.saving.job import LocalSave, SaveOptions
 from ckptfast.storage.base import Location
+from ckptfast.storage.failures import WRITE_FAILURES
 from ckptfast.training.route import Booking, commit_of
 from ckptfast.training.tier.carrying import Earlier, fetch_copies
 from ckptfast.training.tier.ledger import Held
@@ -186,5 +187,5 @@ class TierSave(LocalSave):
     def _tidy(self, call: Callable[[], None]) -> None:
         try:
             call()
-        except StorageError as error:
+        except WRITE_FAILURES as error:
             self._complain(f"Could not tidy {self._tier.shelf.folder}: {error}")

@@ -33,7 +33,7 @@ from ckptfast.format.names import (
 )
 from ckptfast.format.schema import Summary
 from ckptfast.storage.base import Location
-from ckptfast.storage.failures import clean_up, guarded
+from ckptfast.storage.failures import WRITE_FAILURES, clean_up, guarded
 from ckptfast.storage.file_lock import FileLock
 from ckptfast.storage.pages import Pages
 from ckptfast.training.tier.ledger import Held
@@ -134,7 +134,7 @@ class Shelf:
             warning = self._set_aside(old)
         self.note = note._replace(committed=bool(old and old.run == note.run and old.committed))
         if self.note != old:
-            with suppress(StorageError):  # Before each save, ``confirm`` insists on it.
+            with suppress(*WRITE_FAILURES):  # Before each save, ``confirm`` insists on it.
                 self.note.write(self.folder)
         return warning
 
@@ -202,7 +202,7 @@ class Shelf:
         for step in sorted(self._steps - by_step.keys()):
             place = self.folder / step_name(step)
             if names := place.children():
-                with suppress(StorageError):  # A full disk must not stop what would free it.
+                with suppress(*WRITE_FAILURES):  # A full disk must not stop what would free it.
                     write_mark(self.folder, step, saves_in(names))
             remove_checkpoint(place)
             (self.folder / marker_name(step)).remove()

@@ -33,7 +33,7 @@ from ckptfast.training.tier.ledger import Held, path_of
 from ckptfast.training.tier.placement import ROOT
 
 
-class Upload:
+class Shipment:
     """One attempt. If no node has a sound copy of some file, it sets ``held.damage``."""
 
     def __init__(
