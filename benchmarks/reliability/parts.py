@@ -18,6 +18,7 @@ from tests.reliability.harness import (
     portability,
     power,
     soak,
+    tiers,
 )
 from tests.reliability.harness.interposer import Action
 from tests.reliability.harness.processes import Server
@@ -113,6 +114,23 @@ def _power(session: Session) -> Rows:
         *(run(power.skip_each_sync, scenario, folder) for scenario in alone),
         run(power.skip_each_sync, alone[1], folder, crashes[alone[1]]),
     )
+
+
+def _tiers(session: Session) -> Rows:
+    run, actions = session.server.run, (*faults.ERRORS, "crash")
+    options = {"sample": session.count(500) if session.share < 1 else None, "seed": session.seed}
+    plain, first = _WAYS[2], replace(_WAYS[2], first=True)
+    for scenario in plain, first, _WAYS[3], *_INCREMENTAL:
+        tally = run(tiers.run, scenario, session.folder, actions, **options)
+        yield session.row(f"{scenario}, on a disk", tally)
+    for scenario in plain, _INCREMENTAL[0]:
+        large = replace(scenario, size=1 << 20)  # Enough for its pages to be reused.
+        tally = run(tiers.run, large, Path("/dev/shm"), actions, **options)
+        yield session.row(f"{scenario}, on tmpfs", tally)
+    cuts = (
+        run(tiers.cut_power, s, session.folder, **options) for s in (plain, first, *_INCREMENTAL)
+    )
+    yield session.row("modelled cuts", *cuts)
 
 
 def _disks(session: Session) -> Rows:
@@ -239,6 +257,7 @@ PARTS: dict[str, tuple[Sequence[str], Callable[[Session], Rows]]] = {
     "collective-faults": (_SERIES, _injected(_WAYS[1])),
     "pruning-faults": (_SERIES, _injected(_WAYS[2], replace(_WAYS[3], ranks=1))),
     "incremental-faults": (_SERIES, _injected(*_INCREMENTAL)),
+    "tier-faults": (_SERIES, _tiers),
     "read-faults": (_SERIES, _reads),
     "hangs": (_SERIES, _hangs),
     "power": (_SERIES, _power),

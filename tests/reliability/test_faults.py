@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.reliability.harness import faults, power
+from tests.reliability.harness import faults, power, tiers
 from tests.reliability.harness.scenarios import Scenario
 
 LARGE = Scenario(size=5 << 20)  # Enough for write-back to begin.
@@ -114,3 +114,18 @@ def test_shards_are_swept_only_once_the_root_that_replaced_them_is_durable(
     crash = server.run(power.crash_at_commit, scenario, tmp_path)
     assert outcomes(power.run, scenario, tmp_path, before=crash)["new"]
     assert outcomes(power.skip_each_sync, scenario, tmp_path, crash)["caught"] == 5
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_job_with_a_local_tier_survives_a_fault_in_either_tier(
+    outcomes, tmp_path, memory_folder, in_memory
+):
+    scenario = Scenario("Checkpointer", size=1 << 20) if in_memory else LINKED
+    parent, actions = memory_folder if in_memory else tmp_path, [*faults.ERRORS, "crash"]
+    seen = outcomes(tiers.run, scenario, parent, actions, sample=8)
+    assert seen.total() > seen["not reached"]
+
+
+def test_a_power_cut_keeps_the_last_commit_of_a_local_disk(outcomes, tmp_path):
+    seen = outcomes(tiers.cut_power, Scenario("Checkpointer"), tmp_path, sample=30)
+    assert seen["resumed a local step"]

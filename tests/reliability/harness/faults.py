@@ -28,7 +28,7 @@ _HANG_TIMEOUT = 0.5
 _HANGS_AT_ONCE = 6
 
 
-def _faults(events: Iterable[Event]) -> Iterator[Fault]:
+def suiting(events: Iterable[Event]) -> Iterator[Fault]:
     for call, count in sorted(Counter(event.call for event in events).items()):
         if call in ("open", "fcntl", "read", "write"):
             yield Fault(call, 0, "no-direct", errno.EINVAL)
@@ -79,7 +79,19 @@ def plan(scenario: Scenario, parent: Path, reading: bool = False) -> list[Fault]
     """Every fault that suits each call of an undisturbed save or load."""
     with _stage(scenario, parent) as (folder, trace):
         require(not any(_attempt(scenario, folder, trace, None, reading)), "it fails undisturbed")
-        return list(_faults(trace.events()))
+        return list(suiting(trace.events()))
+
+
+def choose(
+    planned: Iterable[Fault], actions: Collection[Action], sample: int | None, seed: int
+) -> list[Fault]:
+    """A ``sample`` has every kind of call in it."""
+    faults = [fault for fault in planned if fault.action in actions]
+    if sample is None:
+        return faults
+    random.Random(seed).shuffle(faults)
+    one_of_each = {fault.call: fault for fault in faults}.values()
+    return list(dict.fromkeys([*one_of_each, *faults]))[:sample]
 
 
 def run(
@@ -91,12 +103,8 @@ def run(
     sample: int | None = None,
     seed: int = 0,
 ) -> Tally:
-    """Try the planned faults of these kinds: all, or a ``sample`` with every kind of call in it."""
-    faults = [fault for fault in plan(scenario, parent, reading) if fault.action in actions]
-    if sample is not None:
-        random.Random(seed).shuffle(faults)
-        one_of_each = {fault.call: fault for fault in faults}.values()
-        faults = list(dict.fromkeys([*one_of_each, *faults]))[:sample]
+    """Try the planned faults of these kinds: all, or a ``sample``."""
+    faults = choose(plan(scenario, parent, reading), actions, sample, seed)
     tally = Tally()
     case = partial(_case, scenario, parent, reading)
     hangs = [fault for fault in faults if fault.action == "hang"]
@@ -161,15 +169,18 @@ def _check_errors(fault: Fault, events: list[Event], errors: Errors, reading: bo
         if isinstance(error, ckptfast.StorageError):
             expected = errno.ETIMEDOUT if fault.action == "hang" else fault.error
             require(error.errno == expected, f"it reported another cause: {error!r}")
-    harmless = (
+    if is_harmless(fault):
+        require(not any(errors), f"it gave up: {errors}")
+    elif fault.action in ("fail", "down") and fault.error != errno.EINTR and not reading:
+        require(all(errors) or not _lost_data(events), "the failure went unreported")
+
+
+def is_harmless(fault: Fault) -> bool:
+    return (
         fault.action in ("short", "no-direct")
         or fault.error == errno.EMLINK  # The base is borrowed instead.
         or (fault.error == errno.EINTR and fault.call in _RESTARTABLE)
     )
-    if harmless:
-        require(not any(errors), f"it gave up: {errors}")
-    elif fault.action in ("fail", "down") and fault.error != errno.EINTR and not reading:
-        require(all(errors) or not _lost_data(events), "the failure went unreported")
 
 
 def _lost_data(events: list[Event]) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from ckptfast.format.names import step_name
+from ckptfast.format.names import NODE_NOTE_NAME, RUN_NOTE_NAME, step_name
 from tests.reliability.harness.interposer import Event, Fault, Trace
 from tests.reliability.harness.processes import Child, Died
 from tests.reliability.harness.scenarios import Scenario, scratch
@@ -22,6 +22,8 @@ from tests.reliability.harness.tally import Tally, require
 
 Image = tuple[tuple[str, str | None], ...]
 """Paths, parents first, each with the file that holds its bytes, or ``None`` for a folder."""
+
+_READ_AT_RESTART = ".unfinished", NODE_NOTE_NAME, RUN_NOTE_NAME
 
 
 @dataclass(eq=False)
@@ -44,12 +46,12 @@ class _Folder:
                     yield () if node is None else ((prefix + name, node.synced),)
 
         # Nothing reads the other hidden files after a restart, and each would double the images.
-        read = [n for n in sorted(self.names) if not n.startswith(".") or n.endswith(".unfinished")]
+        read = [n for n in sorted(self.names) if n[0] != "." or n.endswith(_READ_AT_RESTART)]
         for parts in itertools.product(*map(choices, read)):
             yield tuple(itertools.chain(*parts))
 
 
-class _Disk:
+class Disk:
     def __init__(self, folder: Path) -> None:
         self._path = folder
         self.root = _Folder()
@@ -116,7 +118,7 @@ def _run(
         save(3, fault)
         events = trace.events()
 
-        tally, disk, promised, seen = Tally(), _Disk(folder), 0, set()
+        tally, disk, promised, seen = Tally(), Disk(folder), 0, set()
         # For a sync that is left out, it is enough to find one harm, which cannot precede it.
         skipped = [n for n, e in enumerate(events) if e.outcome == "fault" and _is_skip(fault)]
         first = min(skipped, default=0 if before else start)
@@ -139,15 +141,19 @@ def _is_skip(fault: Fault | None) -> bool:
     return fault is not None and fault.action == "skip"
 
 
+def write_out(image: Image, folder: Path) -> None:
+    for path, source in image:
+        if source is None:
+            (folder / path).mkdir()
+        elif source:
+            (folder / path).hardlink_to(source)
+        else:
+            (folder / path).touch()
+
+
 def _reboot(scenario: Scenario, parent: Path, image: Image, promised: int) -> str:
     with scratch(parent) as folder:
-        for path, source in image:
-            if source is None:
-                (folder / path).mkdir()
-            elif source:
-                (folder / path).hardlink_to(source)
-            else:
-                (folder / path).touch()
+        write_out(image, folder)
         found = scenario.found(folder)
     require(found >= promised, f"version {promised} had been saved, but it holds {found}")
     return "new" if found == 3 else "old"
