@@ -7,6 +7,7 @@ so nothing else should write to it.
 from __future__ import annotations
 
 import argparse
+import ctypes
 import itertools
 import queue
 import shutil
@@ -15,6 +16,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -38,6 +40,7 @@ from tests.support.identical import check_identical
 
 COPY, OURS, LM, DCP = "a plain copy", "ckptfast", "lm-resiliency", "torch.distributed.checkpoint"
 _NEVER = 10**9
+_MOVE = 32 << 20
 _WARM_UP = 4
 """Saves that may need new pages: two checkpoints, the one that a copy holds, and one to spare."""
 
@@ -88,6 +91,7 @@ class Tier:
 
 
 def plain_copy(bench: Bench, stack: ExitStack) -> Callable[[], Figures]:
+    """The quicker of torch's parallel copy, which a busy machine slows badly, and `memmove`."""
     sizes = [-(-tensor.nbytes // 64) * 64 for tensor in bench.state.values()]
     path = stack.enter_context(files.scratch(bench.memory)) / "mapped"
     mapped = torch.from_file(str(path), shared=True, size=sum(sizes), dtype=torch.uint8)
@@ -97,8 +101,17 @@ def plain_copy(bench: Bench, stack: ExitStack) -> Callable[[], Figures]:
     }
     mapped.zero_()
 
+    pool = stack.enter_context(ThreadPoolExecutor(resources.cores()))
+    moves = [
+        (places[key].data_ptr() + at, tensor.data_ptr() + at, min(_MOVE, tensor.nbytes - at))
+        for key, tensor in bench.state.items()
+        for at in range(0, tensor.nbytes, _MOVE)
+    ]
+
     def copy() -> Figures:
-        return dict.fromkeys(["save", "resume"], timed(lambda: copy_into(places, bench.state)))
+        by_torch = timed(lambda: copy_into(places, bench.state))
+        by_memmove = timed(lambda: list(pool.map(lambda move: ctypes.memmove(*move), moves)))
+        return dict.fromkeys(["save", "resume"], min(by_torch, by_memmove))
 
     return copy
 

@@ -16,6 +16,7 @@ from ckptfast.storage import local, locate
 from ckptfast.storage.mapped_file import map_range
 from ckptfast.storage.pages import Pages
 from tests.reliability.harness import disks
+from tests.support import increments
 
 MIB = 1 << 20
 
@@ -121,6 +122,22 @@ def test_only_a_compression_that_is_asked_for_is_done(pages, compression):
     assert (result.stored_bytes > result.raw_bytes) == (compression in ("auto", "none"))
     assert ckptfast.verify(str(place)).ok
     torch.testing.assert_close(ckptfast.load(place), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("incremental", ["reuse", "delta"])
+def test_incremental_saves_stay_small_and_leave_a_large_spare_alone(pages, incremental):
+    state = {"frozen": increments.weights(8 * MIB, 0), "w": increments.weights(2 * MIB, 1)}
+    saved = {}
+    with ckptfast.Checkpointer(pages.folder / "run", incremental=incremental) as ckpt:
+        for step in range(4):
+            if step == 1:
+                spare(pages, 10 * MIB)
+            increments.nudge(state["w"], step)
+            ckpt.save(step, state, blocking=True)
+            saved[step] = increments.copy_of(state)
+        assert ckpt.wait().written_bytes < (MIB if incremental == "delta" else 3 * MIB)
+    assert pages.spare_bytes() == 10 * MIB
+    assert increments.assert_all_load(str(pages.folder / "run"), saved) == [0, 1, 2, 3]
 
 
 def test_a_nan_is_found_in_the_copy(pages):
