@@ -132,8 +132,13 @@ def lm_resiliency(bench: Bench, stack: ExitStack) -> Callable[[], Figures]:
     folder, steps = stack.enter_context(files.scratch(bench.memory)), itertools.count(1)
 
     def manager() -> Any:
-        options = {"pin_memory": False, "verify_integrity": True, "disk_flush_interval": 0}
-        config = InMemoryCkptConfig(disk_folder=str(folder), run_id="benchmark", **options)
+        config = InMemoryCkptConfig(
+            disk_folder=str(folder),
+            disk_flush_interval=0,
+            run_id="benchmark",
+            verify_integrity=True,
+            pin_memory=False,
+        )
         return closing(InMemoryCheckpointManager(config))
 
     saver = stack.enter_context(manager())
