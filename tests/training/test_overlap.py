@@ -105,7 +105,7 @@ def test_weights_that_change_without_a_step_are_copied_at_once(tmp_path, state, 
 def test_without_an_optimizer_it_warns_once_and_copies_at_once(tmp_path, gate):
     model = torch.nn.Linear(2, 2)
     with Checkpointer(tmp_path, overlap=True) as ckpt:
-        with pytest.warns(ckptfast.CheckpointWarning, match="no torch optimizer"):
+        with pytest.warns(ckptfast.CheckpointWarning, match="holds no optimizer"):
             ckpt.save(0, {"model": model})
         torch.nn.init.zeros_(model.weight)
         gate.open.set()

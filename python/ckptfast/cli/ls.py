@@ -96,7 +96,7 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
         for step in unfinished:
             say(f"Step {step} is being saved or deleted, or a writer was killed while it did so.")
         if local is not None:
-            _show_local(local, latest and latest.commit.sequence)
+            _show_local(local, latest.commit.sequence if latest else None)
     return DAMAGED if len(found.whole) < len(found.entries) else FINE
 
 

@@ -6,8 +6,8 @@ import enum
 import hashlib
 import json
 import struct
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -76,18 +76,30 @@ def damaged(file: str, cause: str, offset: int | None = None) -> CorruptCheckpoi
     )
 
 
-@contextmanager
-def parsing(file: str, writer: str) -> Iterator[None]:
+class _Blame:
+    """A class, since it is entered for each tensor, and a generator takes five times as long."""
+
+    def __init__(self, file: str, writer: str = "") -> None:
+        self.file, self.writer = file, writer
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, MalformedError):
+            raise damaged(self.file, str(error)) from None
+        if isinstance(error, NewerFormatError):
+            wanted = f"ckptfast>={self.writer}" if self.writer else "a newer ckptfast"
+            raise UnsupportedFormatError(
+                f"{self.file} is too new for ckptfast {__version__}: {error}. Install {wanted}."
+            ) from None
+
+
+def parsing(file: str, writer: str) -> AbstractContextManager[None]:
     """Turn the complaints of a parser into public errors. ``writer`` is a ckptfast version."""
-    try:
-        yield
-    except MalformedError as error:
-        raise damaged(file, str(error)) from None
-    except NewerFormatError as error:
-        wanted = f"ckptfast>={writer}" if writer else "a newer ckptfast"
-        raise UnsupportedFormatError(
-            f"{file} is too new for ckptfast {__version__}: {error}. Install {wanted}."
-        ) from None
+    return _Blame(file, writer)
 
 
 def digest(data: bytes | memoryview) -> bytes:
@@ -205,21 +217,16 @@ class Container:
     def __init__(self, source: ByteSource) -> None:
         self.source = source
         self.name = source.name
-        self._writer = ""
+        self._blame = _Blame(self.name)
         self._tail_offset = max(0, source.size - _TAIL_SIZE)
         self._tail = source.read(self._tail_offset, source.size - self._tail_offset)
         self._pages: set[int] = set()
         with self.parsing():
             self._open()
 
-    @contextmanager
-    def parsing(self) -> Iterator[None]:
+    def parsing(self) -> AbstractContextManager[None]:
         """Turn the complaints of a parser into public errors that name this file."""
-        try:
-            yield
-        except (MalformedError, NewerFormatError):
-            with parsing(self.name, self._writer):  # The writer may have been learnt meanwhile.
-                raise
+        return self._blame
 
     def _read(self, offset: int, size: int) -> bytes:
         start = offset - self._tail_offset
@@ -254,7 +261,7 @@ class Container:
         fields = _decode_json(text, "summary")
         match fields:
             case {"writer": {"ckptfast": str(writer)}}:
-                self._writer = writer
+                self._blame.writer = writer
         if self.version > VERSION:
             raise NewerFormatError(f"it has format version {self.version}")
         match fields:

@@ -115,24 +115,22 @@ class ShardedCheckpoint(NativeCheckpoint):
         if not math.prod(wanted[1]):
             return []
         if isinstance(source, _Private):
-            chunks = chunks_meeting(entry, whole, wanted)
-            return self._stored(self.shard(source.rank), source.tensor, entry, whole, chunks)
+            shard = self.shard(source.rank)
+            with shard.container.parsing():
+                rows = shard.rows(source.tensor, 0, chunks_meeting(entry, whole, wanted))
+            return [Extent(shard.container, *row, *whole) for row in rows]
         found = []
         with self.container.parsing():
             writers = self._index.writers(*source, entry, wanted)
-            for rank, stored, chunks in self._opening(writers, operator.itemgetter(0)):
+            if cast(ReadHandle, self.container.source).remote:
+                writers = self._opening(writers, operator.itemgetter(0))
+            for rank, stored, chunks in writers:
                 shard = self.shard(rank)
+                start = origin(stored[0], entry.shape) if any(stored[0]) else 0
                 with shard.container.parsing():
-                    own = shard.tensor_of(source.slot)
-                found += self._stored(shard, own, entry, stored, chunks)
+                    for row in shard.rows(shard.tensor_of(source.slot), start, chunks):
+                        found.append(Extent(shard.container, *row, *stored))
         return found
-
-    def _stored(
-        self, shard: ShardIndex, tensor: int, entry: TensorEntry, box: Box, chunks: range
-    ) -> list[Extent]:
-        with shard.container.parsing():
-            rows = shard.rows(tensor, origin(box[0], entry.shape), chunks)
-            return [Extent(shard.container, *extent, *box) for extent in rows]
 
     def _opening(self, items: Iterable[T], rank_of: Callable[[T], int]) -> Iterator[T]:
         """The items, with their shards opened several at a time where requests are slow."""

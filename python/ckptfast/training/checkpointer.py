@@ -393,8 +393,9 @@ class Checkpointer:
             return None
         if (defer := deferrable(state)) is None:
             self._warn_once(
-                "overlap=True has no effect: the state holds no torch optimizer, so all of it is "
-                "copied at once. Pass the optimizer itself, not its state_dict()."
+                "overlap=True has no effect: the state holds no optimizer whose step ckptfast can "
+                "hold back, so all of it is copied at once. Pass a torch optimizer itself, not its "
+                "state_dict()."
             )
         return defer
 

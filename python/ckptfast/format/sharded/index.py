@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from ckptfast.format.contents import read_index
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import ITEM_SIZES, MalformedError, TensorEntry
 from ckptfast.format.sharded import merge
-from ckptfast.format.sharded.layout import Layout, Portion, chunks_meeting
+from ckptfast.format.sharded.layout import Layout, Portion
 from ckptfast.format.sharded.progressions import Progressions
 from ckptfast.format.tags import RANKED
 
@@ -101,20 +102,21 @@ class RootIndex:
         self, slot: int, copy: int, entry: TensorEntry, wanted: Box
     ) -> Iterator[tuple[int, Box, range]]:
         """Which rank stored which chunks of which box. ``copy`` picks among copies kept apart."""
-        layout = self.layout(slot)
-        before, total, _, _, apart = self._slots[slot].item()
-        if before + entry.nbytes > total:
+        before, total, number, _, apart = self._slots.item(slot)
+        layout, size = self._parsed_layouts.get(number) or self.layout(slot), entry.nbytes
+        if before + size > total:
             raise MalformedError("a tensor lies outside its pool")
-        portion = Portion(before, entry.nbytes, total)
-        for cell, stored in layout.boxes(entry.shape, wanted):
-            chunks, copies = chunks_meeting(entry, stored, wanted), layout.copies(cell)
-            if apart or copies == 1:
-                yield layout.holder(cell, copy % copies), stored, chunks
+        for cell, stored, chunks, copies, first_holder in layout.meetings(entry, wanted):
+            if copies == 1 or apart:
+                yield layout.holder(cell, copy % copies) if copy else first_holder, stored, chunks
                 continue
+            portion = Portion(before, size, total)
             nbytes = math.prod(stored[1]) * ITEM_SIZES[entry.dtype]
             while chunks:
                 holder = portion.holder_of(chunks.start, nbytes, copies)
-                stop = min(portion.share(holder, nbytes, copies).stop, chunks.stop)
+                stop = chunks.stop
+                if len(chunks) > 1:
+                    stop = min(portion.share(holder, nbytes, copies).stop, stop)
                 yield layout.holder(cell, holder), stored, range(chunks.start, stop)
                 chunks = range(stop, chunks.stop)
 
@@ -149,8 +151,6 @@ class ShardIndex:
         """By the shard's own tensor ids; -1 for a private tensor."""
         if ((self.slots < -1) | (self.slots >= slot_count)).any():
             raise MalformedError("it names a slot that the root lacks")
-        self._by_slot = np.argsort(self.slots)
-        self._sorted_slots = self.slots[self._by_slot]
         extents = _table(container, "extents", EXTENT, container.chunk_count)
         ends = np.cumsum(extents["chunks"], dtype=np.int64)
         if int(ends.max(initial=0)) != container.chunk_count or not extents["chunks"].all():
@@ -189,24 +189,29 @@ class ShardIndex:
         tensors: list[int] = np.flatnonzero(~np.isin(self.slots, slots)).tolist()
         return tensors
 
-    def tensor_of(self, slot: int) -> int:
-        index = self._sorted_slots.searchsorted(SLOT_NUMBER.type(slot))
-        if index == len(self.slots) or self._sorted_slots[index] != slot:
-            raise MalformedError("it lacks a tensor that the root says it has")
-        return int(self._by_slot[index])
+    @cached_property
+    def _tensor_by_slot(self) -> dict[int, int]:
+        """Of those that have chunks here."""
+        tensors = np.flatnonzero(np.diff(self._starts))
+        return dict(zip(self.slots[tensors].tolist(), tensors.tolist(), strict=True))
 
-    def rows(self, tensor: int, origin: int, chunks: range) -> Iterable[tuple[int, int, int]]:
+    def tensor_of(self, slot: int) -> int:
+        if (tensor := self._tensor_by_slot.get(slot)) is None:
+            raise MalformedError("it lacks a tensor that the root says it has")
+        return tensor
+
+    def rows(self, tensor: int, origin: int, chunks: range) -> list[tuple[int, int, int]]:
         """The (row of the chunk table, first chunk, count) of each extent with these chunks."""
-        start, stop = self._starts[tensor : tensor + 2].tolist()
+        start, stop = self._starts.item(tensor), self._starts.item(tensor + 1)
         if stop - start > 8:
             start += int(np.searchsorted(self._extents["origin"][start:stop], np.uint64(origin)))
-        at = chunks.start
+        at, rows = chunks.start, []
         for number in range(start, stop):
-            found, _, first, count = self._extents[number].item()
+            found, _, first, count = self._extents.item(number)
             if found == origin and first <= at < first + count:
                 taken = min(first + count, chunks.stop) - at
-                yield int(self._rows[number]) + at - first, at, taken
+                rows.append((self._rows.item(number) + at - first, at, taken))
                 at += taken
             if at == chunks.stop:
-                return
+                return rows
         raise MalformedError("it lacks chunks that the root says it has")

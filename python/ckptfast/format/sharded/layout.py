@@ -6,7 +6,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,19 @@ class Portion(NamedTuple):
         return range(start, bisect.bisect_right(chunks, holder, start, key=key))
 
 
+class Meeting(NamedTuple):
+    """A stored box that holds some of what is wanted."""
+
+    cell: int
+    box: Box
+    chunks: range
+    copies: int
+    first_holder: int
+
+
+_FEW_BOXES, _REMEMBERED = 8, 4096
+
+
 class Layout:
     """One entry of a root's list of layouts, checked."""
 
@@ -63,6 +76,7 @@ class Layout:
                 self._cells = _Boxes(boxes)
             case _:
                 raise MalformedError("a layout is malformed")
+        self._meetings: dict[tuple[Shape, str, Box], list[Meeting]] = {}
         self._holders = Progressions(fields.get("holders"), world_size)
         self._bounds = Progressions(fields.get("bounds"), len(self._holders) + 1, increasing=True)
         if len(self._bounds) != self._cells.count + 1 or (
@@ -75,6 +89,26 @@ class Layout:
         if not self._cells.fits(shape):
             raise MalformedError(f"a layout does not tile the shape {shape} of its tensor")
         return self._cells.meeting(shape, wanted)
+
+    def meetings(self, entry: TensorEntry, wanted: Box) -> Iterable[Meeting]:
+        """As ``boxes``. A model has many tensors of few shapes, so short answers are kept."""
+        key = entry.shape, entry.dtype, wanted
+        if (known := self._meetings.get(key)) is not None:
+            return known
+        found = (
+            Meeting(
+                cell,
+                box,
+                chunks_meeting(entry, box, wanted),
+                self.copies(cell),
+                self.holder(cell, 0),
+            )
+            for cell, box in self.boxes(entry.shape, wanted)
+        )
+        first = list(itertools.islice(found, _FEW_BOXES))
+        if len(first) < _FEW_BOXES and len(self._meetings) < _REMEMBERED:
+            self._meetings[key] = first
+        return itertools.chain(first, found)
 
     def copies(self, cell: int) -> int:
         return self._bounds[cell + 1] - self._bounds[cell]
