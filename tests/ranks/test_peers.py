@@ -1,6 +1,7 @@
 """Most ranks here are threads, each with its own gloo groups on loopback."""
 
 import errno
+import gc
 import os
 import random
 import signal
@@ -10,7 +11,7 @@ import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ import torch.distributed as dist
 
 import ckptfast
 from ckptfast.progress import Meter
-from ckptfast.ranks import serving
+from ckptfast.ranks import lines, serving
 from ckptfast.ranks.lines import Switchboard
 from ckptfast.ranks.peers import Peers
 from ckptfast.reading.copying import copy_container
@@ -62,6 +63,21 @@ def reader(peers, folder):
 def fetch(peers, rank, path=FILE):
     with closing(peers.open(rank, path)) as file:
         return file.read(0, file.size)
+
+
+@pytest.fixture
+def devices():
+    """Counts gloo's new devices by their epoll descriptors. None may need the garbage collector."""
+
+    def count():
+        fds = Path("/proc/self/fd").iterdir()
+        return sum("eventpoll" in os.path.realpath(fd) for fd in fds if fd.exists())
+
+    gc.collect()
+    gc.disable()
+    before = count()
+    yield lambda: count() - before
+    gc.enable()
 
 
 def until(condition):
@@ -157,7 +173,11 @@ def test_a_reader_may_come_early_and_its_line_is_kept_for_the_next_save(peers, s
     until(lambda: all(os.path.realpath(fd) != str(folder / FILE) for fd in descriptors.iterdir()))
 
 
-def test_a_crowd_takes_turns_though_it_keeps_its_handles_open(peers, folder, monkeypatch):
+@pytest.mark.parametrize("is_small", [False, True])
+def test_a_crowd_takes_turns_though_it_keeps_its_handles_open(peers, folder, monkeypatch, is_small):
+    if is_small:  # Then nobody may need to idle before giving up a line.
+        os.truncate(folder / FILE, 100)
+        monkeypatch.setattr("ckptfast.ranks.peers._LINGER_SECONDS", 600)
     monkeypatch.setattr(serving, "KEPT_LINES", 1)
     monkeypatch.setattr(serving, "MOST_LINES", 4)
     holder, barrier, at_once = peers(0), threading.Barrier(10), []
@@ -189,7 +209,7 @@ def test_a_line_that_a_whole_save_did_not_use_is_given_up(peers, folder):
     until(lambda: holder._door._lines == 0)
 
 
-def test_closing_ends_the_waits_and_the_threads(peers, store, folder):
+def test_closing_ends_the_waits_and_the_threads(peers, store, folder, devices):
     before = set(threading.enumerate())
     holder, reader = peers(0, 600), peers(1, 600)
     with holder.serving(locate(folder)):
@@ -202,6 +222,33 @@ def test_closing_ends_the_waits_and_the_threads(peers, store, folder):
             assert isinstance(wait.exception(60), ckptfast.CoordinationError)
     holder.close()
     until(lambda: {t.name for t in set(threading.enumerate()) - before} <= {"ckptfast-io"})
+    until(lambda: devices() <= 0)
+
+
+def test_no_thread_stays_in_gloo_for_a_peer_that_vanishes_while_connecting(
+    peers, folder, monkeypatch, devices
+):
+    """Of the two sides, gloo has one call and one wait, as their random ports decide."""
+    take, call_self, waits = lines._Mailbox._take, lines._Mailbox.call_self, []
+
+    def vanish(mailbox, theirs):
+        take(mailbox, theirs)
+        if mailbox._other == 1 and len(waits) < 2:
+            raise lines.LineError("gone")
+
+    monkeypatch.setattr(lines, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(lines._Mailbox, "_take", vanish)
+    monkeypatch.setattr(lines._Mailbox, "call_self", lambda box: (waits.append(1), call_self(box)))
+    with peers(0).serving(locate(folder)):
+        while len(waits) < 2:
+            reader = peers(1)
+            with suppress(ckptfast.CoordinationError):
+                fetch(reader, 0)
+            until(lambda: not reader._board._busy)  # noqa: B023
+        monkeypatch.setattr(lines, "_CONNECT_SECONDS", 10)
+        assert fetch(reader, 0) == DATA
+        reader.close()
+        until(lambda: devices() <= 0)
 
 
 def serve_for_ever(folder, port):
@@ -261,6 +308,6 @@ def test_a_fork_ctrl_c_and_an_exit_with_open_lines_do_no_harm(folder):
     """
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(program)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    lines = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo]")]
+    said = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo]")]
     assert (done.returncode, done.stderr) == (0, "")
-    assert lines == [f"7 {len(DATA)}", "interrupted", "interrupted"]
+    assert said == [f"7 {len(DATA)}", "interrupted", "interrupted"]

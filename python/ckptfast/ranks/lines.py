@@ -8,7 +8,10 @@ not woken, so nobody waits for a large one: they wait for a small one that follo
 from __future__ import annotations
 
 import ctypes
+import math
 import os
+import socket
+import struct
 import threading
 import time
 import weakref
@@ -20,6 +23,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ckptfast import waiting
 from ckptfast.ranks.link import Link, LinkError, Store
 
 T = TypeVar("T")
@@ -27,7 +31,9 @@ Work = Any
 
 _UNUSED_TAG = 0
 _CONNECT_SECONDS = 10.0
-"""The longest that gloo may try to connect, since nothing can interrupt it."""
+"""For one attempt, from when both sides have shown up."""
+_CLOSE_SECONDS = 15.0
+"""Only Linux can end gloo's calls to a lost node. On a local network that takes it 12 s."""
 
 
 class LineError(Exception):
@@ -135,25 +141,42 @@ class Switchboard:
                 self._idle.notify_all()
 
     def connect(self, holder: int, ticket: int, side: int, deadline: float) -> Line:
-        """Meet the other side of this ticket. ``deadline`` is for it to show up."""
+        """Meet the other side of this ticket."""
         gloo: Any = dist.ProcessGroupGloo
-        mailbox = _Mailbox(self, f"{holder}/{ticket}", side, deadline)
+        mailbox = _Mailbox(self, f"{holder}/{ticket}", side)
         with _translated():
             options = gloo._Options()
-            # A device that outlived a failed attempt would hand a late caller to freed memory.
             options._devices = [_device(gloo, holder)]
-            options._threads = 0  # They only run collectives.
-            # gloo waits five times this for the other side's call.
-            options._timeout = timedelta(seconds=min(self.timeout, _CONNECT_SECONDS) / 5 + 0.001)
+        options._threads = 0  # They only run collectives.
+        # Never reached: if a connection comes just as gloo gives up on it, the process crashes.
+        options._timeout = timedelta(days=1)
+
+        def build() -> Line | str:
             try:
-                line = Line(gloo(mailbox, side, 2, options))
+                with self.busy(), _translated():
+                    line = Line(gloo(mailbox, side, 2, options))
+                    with _lines_lock:
+                        _lines[line] = self
+                    if mailbox.is_given_up or self.closed.is_set():
+                        line.hang_up()
+                    return line
+            except LineError as error:
+                return str(error)
             finally:
-                options._devices = []
-        with _lines_lock:
-            _lines[line] = self
-        if self.closed.is_set():
-            line.hang_up()
-        return line
+                options._devices = []  # Each has a thread that wakes 100 times a second.
+
+        attempt = waiting.start(build)
+        while not attempt.ended.wait(waiting.SIGNAL_SECONDS):
+            limit = min(deadline, mailbox.swapped + _CONNECT_SECONDS)
+            if self.closed.is_set() or time.monotonic() > limit:
+                mailbox.is_given_up = True
+                if devices := options._devices:  # While this is held, the port is still ours.
+                    mailbox.call_self()
+                    devices.clear()
+                raise LineError("it did not take the connection")
+        if isinstance(outcome := attempt.result(None), str):
+            raise LineError(outcome)
+        return outcome
 
     def close(self) -> None:
         if self.is_inherited:
@@ -165,11 +188,11 @@ class Switchboard:
         for line in own:
             line.hang_up()
         with self._idle:
-            self._idle.wait_for(lambda: not self._busy, min(self.timeout, _CONNECT_SECONDS) + 1)
+            self._idle.wait_for(lambda: not self._busy, _CLOSE_SECONDS)
 
 
 def _device(gloo: Any, holder: int) -> Any:
-    """Of several interfaces, both sides take the one that the holder's rank picks."""
+    """A new one for each line. Of several interfaces, both sides take the holder's choice."""
     if names := os.environ.get("GLOO_SOCKET_IFNAME"):
         choices = names.split(",")
         return gloo.create_device(interface=choices[holder % len(choices)], lazy_init=False)
@@ -184,14 +207,17 @@ def pause_after(waited: float) -> float:
 class _Mailbox(dist.Store):
     """Where gloo swaps the two addresses. Unlike a real store's, its waits can be given up."""
 
-    def __init__(self, board: Switchboard, name: str, side: int, deadline: float) -> None:
+    def __init__(self, board: Switchboard, name: str, side: int) -> None:
         super().__init__()
-        self._board, self._deadline = board, deadline
-        self._ours, self._theirs = f"{name}/{side}", f"{name}/{1 - side}"
+        self.is_given_up = False
+        self.swapped = math.inf
+        self._board, self._other = board, 1 - side
+        self._ours, self._theirs = f"{name}/{side}", f"{name}/{self._other}"
+        self._own = b""
         self._values: dict[str, bytes] = {}
 
     def set(self, key: str, value: Any) -> None:
-        self._values[key] = bytes(value)
+        self._own = self._values[key] = bytes(value)
         self._board.with_store(lambda link: link.put({self._ours: [key, value.hex()]}))
 
     def get(self, key: str) -> bytes:
@@ -201,15 +227,31 @@ class _Mailbox(dist.Store):
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         board, began = self._board, time.monotonic()
         while not self._values.keys() >= {*keys}:
-            if found := board.with_store(lambda link: link.peek(self._theirs)[0]):
-                # Nobody will read ours if they have left.
-                spent = [self._theirs] if found[0] else [self._theirs, self._ours]
-                board.with_store(lambda link: link.delete(spent))  # noqa: B023
-                if not found[0]:
-                    raise LineError("it has given up the connection")
-                self._values[found[0][0]] = bytes.fromhex(found[0][1])
-            elif (now := time.monotonic()) > self._deadline or board.closed.wait(
-                pause_after(now - began)
-            ):
+            if self.is_given_up:
                 board.with_store(lambda link: link.put({self._ours: None}))
                 raise LineError("it did not take the connection")
+            if found := board.with_store(lambda link: link.peek(self._theirs)[0]):
+                self._take(found[0])
+            else:
+                time.sleep(pause_after(time.monotonic() - began))
+
+    def _take(self, theirs: list[str] | None) -> None:
+        spent = [self._theirs] if theirs else [self._theirs, self._ours]
+        self._board.with_store(lambda link: link.delete(spent))
+        if not theirs:
+            raise LineError("it has given up the connection")
+        self._values[theirs[0]], self.swapped = bytes.fromhex(theirs[1]), time.monotonic()
+
+    def call_self(self) -> None:
+        """If gloo is waiting for the other side to call, only a call releases it. So make one."""
+        with suppress(OSError, ValueError, struct.error):
+            # A host name and a sockaddr, each after its size.
+            address = self._own[16 + struct.unpack_from("N", self._own)[0] :]
+            (family,), port = struct.unpack_from("H", address), int.from_bytes(address[2:4], "big")
+            is_v4 = family == socket.AF_INET
+            host = socket.inet_ntop(family, address[4:8] if is_v4 else address[8:24])
+            scope = () if is_v4 else (0, *struct.unpack_from("I", address, 24))
+            with socket.socket(family) as call:
+                call.settimeout(1)
+                call.connect((host, port, *scope))
+                call.sendall(struct.pack("n", self._other))  # The number of the pair.

@@ -19,6 +19,7 @@ from ckptfast.ranks.link import Store
 from ckptfast.ranks.serving import (
     KEPT_LINES,
     MESSAGE_SIZE,
+    MOST_LINES,
     REQUEST_TAG,
     Ask,
     Door,
@@ -32,6 +33,7 @@ from ckptfast.storage.base import Location, ReadHandle, ReplacedError, byte_view
 T = TypeVar("T")
 
 _LARGEST_READ = 64 << 20
+_SMALL_FILE = 2 << 20
 _TRUSTED_SECONDS = 1.0
 """A line that has been idle for longer is tested before it is used."""
 _PING_SECONDS = 2.0
@@ -77,6 +79,9 @@ class Peers:
 
     def _leave_idle(self, unused_since: float) -> None:
         with self._lock:
+            for route in list(self._routes.values())[:-MOST_LINES]:
+                if not route.line and not route.files:
+                    del self._routes[route.rank]
             routes = [route for route in self._routes.values() if route.line]
         for age, route in enumerate(reversed(routes)):
             if age >= KEPT_LINES or route.used < unused_since:
@@ -98,7 +103,7 @@ class _Route:
         self.line: Line | None = None
         self.used = 0.0
         self._is_kept = self._is_lingering = False
-        self._files = 0
+        self.files = 0
         self._lanes: set[int] = set()
         """Those of the requests that are under way."""
         self._sent: set[int] = set()
@@ -123,8 +128,8 @@ class _Route:
 
     def count_files(self, change: int) -> None:
         with self._state:
-            self._files += change
-            if not self._files:
+            self.files += change
+            if not self.files:
                 self._tell("rest" if self._is_kept else "leave")
 
     def leave_if_idle(self) -> None:
@@ -204,17 +209,23 @@ class _PeerFile(ReadHandle):
 
     def __init__(self, owner: Peers, route: _Route, path: str, name: str) -> None:
         self.name, self._owner, self._route, self._path = name, owner, route, path
-        self._open = [route]
+        self._open, self._whole = [route], b""
         route.count_files(1)
         try:
             reply = _interruptibly(lambda: self._ask(Ask("open", path=path)))
+            self.size, self._version = reply["size"], reply["version"]
+            if not reply["kept"] and self.size <= _SMALL_FILE:  # Others are waiting for the line.
+                self._whole = self.read(0, self.size)
+                self.close()
         except BaseException:
             self.close()
             raise
-        self.size, self._version = reply["size"], reply["version"]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         with byte_view(buffer) as view:
+            if offset + len(view) <= len(self._whole):
+                view[:] = memoryview(self._whole)[offset : offset + len(view)]
+                return
             for start in range(0, len(view), _LARGEST_READ):
                 with view[start : start + _LARGEST_READ] as part:
                     if threading.current_thread() is threading.main_thread():
@@ -236,11 +247,13 @@ class _PeerFile(ReadHandle):
         try:
             reply = route.ask(ask, into)
         except LineError as error:
+            reply = {"lost": str(error)}  # Its traceback would keep the line's thread alive.
+        if "lost" in reply:
             raise CoordinationError(
                 f"Cannot read {self.name}: rank {route.rank} has died, is frozen or cannot be "
-                f"reached ({error}). Check its log and the network. If the nodes cannot reach each "
-                "other at the addresses of their host names, set GLOO_SOCKET_IFNAME."
-            ) from None
+                f"reached ({reply['lost']}). Check its log and the network. If the nodes' host "
+                "names do not lead to the right network, set GLOO_SOCKET_IFNAME."
+            )
         if "missing" in reply:
             raise CheckpointNotFoundError(errno.ENOENT, f"{self.name} does not exist.")
         if "unreadable" in reply:

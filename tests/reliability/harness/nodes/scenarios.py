@@ -175,24 +175,24 @@ def partition_a_node(cluster: Cluster, moment: str, shared: bool) -> str:
     return cluster.check(first, second)
 
 
-def cut_between_two_nodes(cluster: Cluster, shared: bool) -> str:
+def cut_between_two_nodes(cluster: Cluster, step: int, shared: bool) -> str:
     """Both still reach the first node, and so the store. The cut heals, and the job goes on."""
     if not cluster.site.is_isolated:
         return "not possible on loopback"
     plan = _plan(cluster, shared, "fake", timeout=_SHORT_TIMEOUT)
-    job = cluster.start(replace(plan, holds=[("step", 3), ("step", 7)], goes_on=True))
-    job.wait_for("local", step=2)
+    job = cluster.start(replace(plan, holds=[("step", step), ("step", step + 3)], goes_on=True))
+    job.wait_for("step", 3)
+    job.wait_for("local", step // INTERVAL - 1)
     for node in cluster.nodes[1:]:
         node.shun(True)
-    job.release("step", 3)
-    job.wait_for("step", 3, step=7)
+    job.release("step", step)
+    job.wait_for("step", 6)
     errors = [entry["text"] for what in ("refused", "warned") for entry in job.entries(what)]
     require(any("rank 1 has died, is frozen or" in text for text in errors), f"it said {errors}")
-    if shared:
-        job.wait_for("durable", step=4)
+    job.wait_for("durable", shared, step=step)
     for node in cluster.nodes[1:]:
         node.shun(False)
-    job.release("step", 7)
+    job.release("step", step + 3)
     job.wait_for("local", step=STEPS)
     return cluster.check(job)
 
@@ -279,7 +279,8 @@ ALL: dict[str, Callable[[Cluster], str]] = {
     "the directory freezes": freeze_the_directory,
     **_both_ways("a node is cut off while it writes", partition_a_node, moment="shard"),
     **_both_ways("a node is cut off while it fetches", partition_a_node, moment="copy"),
-    **_both_ways("two nodes cannot reach each other", cut_between_two_nodes),
+    **_both_ways("two nodes lose each other", cut_between_two_nodes, step=4),
+    **_both_ways("two nodes cannot connect at first", cut_between_two_nodes, step=2),
     **_both_ways("a shard is damaged", corrupt_copies, pattern="*-00001.shard"),
     **_both_ways("the root is damaged", corrupt_copies, pattern="root.ckpt"),
 }
