@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 import ckptfast
 from benchmarks.measure import Figures, Result, interleave, timed
@@ -36,23 +36,23 @@ _TIMEOUT = 120.0
 
 def _join(store: Any, rank: int) -> tuple[Any, Peers]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    gloo: Any = dist.ProcessGroupGloo
-    peers = Peers(dist.PrefixStore("peers", store), rank, _TIMEOUT)
-    return gloo(dist.PrefixStore("plain", store), rank, 2), peers
+    gloo: Any = c10d.ProcessGroupGloo
+    peers = Peers(c10d.PrefixStore("peers", store), rank, _TIMEOUT)
+    return gloo(c10d.PrefixStore("plain", store), rank, 2), peers
 
 
 def _hold(port: int, folder: str, size: int) -> None:
     pages, payload, wanted = Pages(folder, _TIMEOUT), torch.rand(size // 4), torch.ones(1)
     shard: Any = pages.folder / _NAME
     ckptfast.save(payload, shard, compression="none")
-    group, peers = _join(dist.TCPStore("127.0.0.1", port), 0)
+    group, peers = _join(c10d.TCPStore("127.0.0.1", port), 0)
     with closing(peers), peers.serving(pages.folder):
         while group.recv([wanted], 1, 0).wait() and wanted:
             group.send([payload], 1, 1).wait()
 
 
 def measure(folder: Path, size: int, repeats: int) -> dict[str, Result]:
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = c10d.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     holder = multiprocessing.get_context("spawn").Process(
         target=_hold, args=(store.port, str(folder / "holder"), size), daemon=True
     )

@@ -21,7 +21,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from ckptfast import waiting
 from ckptfast.ranks.link import Link, LinkError, Store
@@ -142,7 +142,7 @@ class Switchboard:
 
     def connect(self, holder: int, ticket: int, side: int, deadline: float) -> Line:
         """Meet the other side of this ticket."""
-        gloo: Any = dist.ProcessGroupGloo
+        gloo: Any = c10d.ProcessGroupGloo
         mailbox = _Mailbox(self, f"{holder}/{ticket}", side)
         with _translated():
             options = gloo._Options()
@@ -204,7 +204,7 @@ def pause_after(waited: float) -> float:
     return min(0.001 + waited / 8, 0.2)
 
 
-class _Mailbox(dist.Store):
+class _Mailbox(c10d.Store):
     """Where gloo swaps the two addresses. Unlike a real store's, its waits can be given up."""
 
     def __init__(self, board: Switchboard, name: str, side: int) -> None:

@@ -32,7 +32,7 @@ from ckptfast.storage.base import Location, ReadHandle, ReplacedError, byte_view
 
 T = TypeVar("T")
 
-_LARGEST_READ = 64 << 20
+_LARGEST_READ = 128 << 20
 _SMALL_FILE = 2 << 20
 _TRUSTED_SECONDS = 1.0
 """A line that has been idle for longer is tested before it is used."""

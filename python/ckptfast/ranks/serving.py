@@ -187,7 +187,8 @@ class _Clerk:
         except (CheckpointError, OSError) as error:
             reply["unreadable"] = str(getattr(error, "strerror", None) or error)[:300]
         data_tag, reply_tag = tags_of(ask.lane)
-        done, sent = self._sent.get(ask.lane), []
+        done = self._sent.get(ask.lane)
+        sent: list[Work] = []
         self._sent[ask.lane] = sent
         if ask.verb == "read":
             sent.append(line.send(data, data_tag))

@@ -19,6 +19,7 @@ from ckptfast.storage.base import Location, ReadHandle
 from ckptfast.storage.ranges import Appender, read_in_place
 
 _WINDOW = 32 << 20
+"""Twice that where it needs no buffer, since a request to a peer costs a millisecond of CPU."""
 _WINDOWS_AT_ONCE = 3
 
 
@@ -36,16 +37,15 @@ def copy_container(
     manifest = ends.read(file.data_end, source.size - file.data_end)
     for name in set(file.section_names()) - {"chunks"}:
         file.section(name)
-    windows = _windows(file, 0, source.size)
     with target.create(source.size) as handle:
         if (memory := handle.reserve(source.size)) is None:
             write = Appender(handle, meter.timeout).write
             write(ends.read(0, HEADER_SIZE))
-            _pass(source, windows, meter, write)
+            _pass(source, _windows(file, 0, source.size, _WINDOW), meter, write)
             write(manifest)
         else:
             memory[:HEADER_SIZE], memory[file.data_end :] = ends.read(0, HEADER_SIZE), manifest
-            _pass(source, windows, meter, memory=memory)
+            _pass(source, _windows(file, 0, source.size, 2 * _WINDOW), meter, memory=memory)
         meter.advance(HEADER_SIZE + len(manifest))
         handle.commit()
     return file
@@ -53,7 +53,7 @@ def copy_container(
 
 def check_stored(source: ReadHandle, start: int, stop: int, meter: Meter) -> None:
     """Check the chunks that begin within these offsets of the file, and the padding beside them."""
-    _pass(source, _windows(Container(source), start, stop), meter)
+    _pass(source, _windows(Container(source), start, stop, _WINDOW), meter)
 
 
 class _Ends:
@@ -81,14 +81,14 @@ class _Window(NamedTuple):
     rows: ChunkTable
 
 
-def _windows(file: Container, start: int, stop: int) -> list[_Window]:
+def _windows(file: Container, start: int, stop: int, size: int) -> list[_Window]:
     rows = file.own_chunks()
     edges = np.append(rows["offset"].astype(np.int64), file.data_end)
     first, last = np.searchsorted(edges[:-1], [start, stop]).tolist()
     if len(rows) == 0:
         return [_Window(HEADER_SIZE, file.data_end, rows)]
     edges[0] = HEADER_SIZE
-    cuts = first + 1 + np.flatnonzero(np.diff(edges[first:last] // _WINDOW))
+    cuts = first + 1 + np.flatnonzero(np.diff(edges[first:last] // size))
     return [
         _Window(int(edges[a]), int(edges[b]), rows[a:b])
         for a, b in pairwise([first, *cuts.tolist(), last])
