@@ -152,9 +152,10 @@ class TierHistory(RunHistory):
             self.line.append(save)
             self.promised, self.has_detoured = save.number, self.has_detoured or nan
 
-    @precondition(lambda self: self.directory and self.store.mode == "up")
+    @precondition(lambda self: self.directory)
     @rule(mode=st.sampled_from(["frozen", "dead"]))
     def lose_the_store(self, mode):
+        self.store.set("up")
         self.writer._route._tier.copier.drain()
         self.store.set(mode)
         self.waiting = 0
@@ -167,14 +168,13 @@ class TierHistory(RunHistory):
         if then_wipe and self.directory:
             shutil.rmtree(self.local, ignore_errors=True)
 
-    @precondition(lambda self: self.line)
     @rule(which=ANY)
     def roll_back(self, which):
         self.store.set("up")
         self.writer.wait()
-        steps = self.writer.steps()
-        step = steps[which % len(steps)]
-        self.resume(step, {save.step: save for save in self.line}[step])
+        if steps := self.writer.steps():
+            step = steps[which % len(steps)]
+            self.resume(step, {save.step: save for save in self.line}[step])
 
     @rule(
         end=st.sampled_from(["close", "kill", "kill", "kill and wipe", "kill and go on elsewhere"]),
