@@ -288,6 +288,7 @@ def test_a_fork_ctrl_c_and_an_exit_with_open_lines_do_no_harm(folder):
         from ckptfast.storage import locate
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.stdout = sys.stderr  # Some versions of gloo print a line for each connection.
         store = dist.HashStore()
         holder, reader = Peers(store, 0, 600), Peers(store, 1, 600)
         with holder.serving(locate({str(folder)!r})):
@@ -308,6 +309,4 @@ def test_a_fork_ctrl_c_and_an_exit_with_open_lines_do_no_harm(folder):
     """
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(program)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    said = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo]")]
-    assert (done.returncode, done.stderr) == (0, "")
-    assert said == [f"7 {len(DATA)}", "interrupted", "interrupted"]
+    assert (done.returncode, done.stderr) == (0, f"7 {len(DATA)}\ninterrupted\ninterrupted\n")
