@@ -60,6 +60,7 @@ def _inventory(units: list[int], saves: dict[int, str], nodes: int) -> dict[str,
         "roots": [[save_id, root(step)] for step, save_id in saves.items() if ROOT in units],
         "shards": [[save_id, [u for u in units if u != ROOT]] for save_id in saves.values()],
         "problems": [],
+        "finished": list(saves) if units else [],
     }
 
 

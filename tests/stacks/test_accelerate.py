@@ -35,7 +35,7 @@ class Losses(list):
         self[:] = [None] * state["count"]
 
 
-def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None, width=6):
+def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None, width=6, workers=0):
     torch.manual_seed(seed)
     accelerator = Accelerator(
         cpu=not deepspeed,
@@ -50,7 +50,9 @@ def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None, width=6):
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    loader = DataLoader(DATA, 2, sampler=RandomSampler(DATA), generator=torch.Generator())
+    loader = DataLoader(
+        DATA, 2, sampler=RandomSampler(DATA), generator=torch.Generator(), num_workers=workers
+    )
     accelerator.register_for_checkpointing(losses := Losses())
     return accelerator, losses, *accelerator.prepare(model, optimizer, scheduler, loader)
 
@@ -152,3 +154,8 @@ def test_what_would_not_be_saved_is_refused_or_warned_of(tmp_path):
         accelerator.prepare(torch.nn.Linear(1, 1))
         with pytest.raises(ckptfast.UnsupportedTypeError, match="Call training_state again"):
             ckptfast.save(state, tmp_path / "a.ckpt")
+
+
+def test_a_stateful_loader_with_workers_is_warned_of():
+    with accelerating(False), pytest.warns(ckptfast.CheckpointWarning, match="wrong batches"):
+        training_state(prepared(workers=1)[0])

@@ -66,6 +66,12 @@ def _unwrapped(prepared: list[Any], wrapper: type, attribute: str) -> list[Any]:
 
 
 def _loader_state(loader: Any) -> dict[str, Any]:
+    if loader.use_stateful_dataloader and getattr(loader, "num_workers", 0):
+        warn(
+            "A stateful loader of Accelerate that has workers resumes on the wrong batches, from a "
+            "save in its first epoch or at the end of any. Give it num_workers=0, or keep a "
+            "StatefulDataLoader of your own in the state and do not prepare it."
+        )
     position = {"position": PerRank(loader)} if loader.use_stateful_dataloader else {}
     return {"order": _Order(loader), **position}
 

@@ -20,7 +20,7 @@ from ckptfast.errors import (
     warn,
 )
 from ckptfast.format.container import Container, Role
-from ckptfast.format.names import ROOT_NAME, parse_shard_name, parse_step_name
+from ckptfast.format.names import ROOT_NAME, RUN_NOTE_NAME, parse_shard_name, parse_step_name
 from ckptfast.format.sniff import identify
 from ckptfast.pipeline.inflight import wait_for_saves
 from ckptfast.reading.checkpoint import Checkpoint
@@ -120,6 +120,12 @@ def _open_location(location: Location, allow_pickle: bool) -> Checkpoint:
     if any(map(parse_shard_name, names)):
         raise _not_found(
             f"{location} holds shards but no {ROOT_NAME}: no save to it was committed.", []
+        )
+    if RUN_NOTE_NAME in run.names:
+        raise CheckpointNotFoundError(
+            errno.ENOENT,
+            f"No checkpoint has reached {location} yet. Its run saves to a local tier first, which "
+            "`ckptfast ls` shows and Checkpointer.resume reads.",
         )
     inside = [location / name for name in sorted(names)[-50:]]
     raise _not_found(

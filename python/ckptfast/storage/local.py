@@ -16,7 +16,7 @@ from ckptfast.storage.base import Location, ReadHandle, ReplacedError, WriteHand
 from ckptfast.storage.failures import clean_up, guarded, not_found
 from ckptfast.storage.file_lock import FileLock
 from ckptfast.storage.mounts import mount_of
-from ckptfast.storage.posix import UNSUPPORTED, ensure_folder, sync_folder
+from ckptfast.storage.posix import UNSUPPORTED, Descriptor, ensure_folder, sync_folder
 
 T = TypeVar("T")
 
@@ -171,7 +171,7 @@ class LocalReader(ReadHandle):
         self.name = name
         self._timeout = timeout
         try:
-            fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)  # a pipe would block
+            file = Descriptor(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
         except _ABSENT:
             raise not_found(name) from None
         except BlockingIOError:
@@ -179,7 +179,7 @@ class LocalReader(ReadHandle):
             raise
         try:
             _require_there(path, name)
-            status = os.fstat(fd)
+            status = os.fstat(fd := file.fd)
             if stat.S_ISDIR(status.st_mode):
                 raise StorageError(errno.EISDIR, f"Cannot read {name}: it is a folder.")
             if not stat.S_ISREG(status.st_mode):
@@ -190,9 +190,9 @@ class LocalReader(ReadHandle):
                 )
             os.set_blocking(fd, True)
         except BaseException:
-            os.close(fd)
+            file.discard()
             raise
-        self._close = weakref.finalize(self, os.close, fd)  # in case Ctrl-C skips ``close``
+        self._close = weakref.finalize(self, file.discard)  # in case Ctrl-C skips ``close``
         self._close.atexit = False
         self.fd = fd
         self.size = status.st_size

@@ -329,7 +329,7 @@ class Checkpointer:
 
     def _pass_on_sigterm(self) -> None:
         if self._schedule.take_unserved():
-            logger.warning("Passing on a SIGTERM that came after the last save.")
+            logger.warning("Passing on a SIGTERM that no durable save has answered.")
             wait_until_idle()  # By default the signal ends the process, and its other saves.
             signal.raise_signal(signal.SIGTERM)
 

@@ -61,6 +61,8 @@ class Keeper:
         """Names this run in its checkpoints, to tell them from any that are copied in."""
         self.stale = False
         """Set when the folder may differ from what is remembered, as after a failed save."""
+        self.times_lost = 0
+        """How often the lock had to be taken again, as when the folder was moved."""
         self.complaints: list[str] = []
         """Warnings that wait for the training thread, where the user's filters can act on them."""
         self._open: list[Commit] = []  # Those whose fate is still open.
@@ -220,6 +222,7 @@ class Keeper:
                         "there since. It will save nothing more. Restart the job."
                     )
             self._lost = None
+            self.times_lost += 1
             self._complain(f"Took the lock on {self._folder} again, after losing it: {cause}")
 
     def committed(self, commit: Commit, has_bases: bool) -> None:

@@ -98,6 +98,13 @@ def test_a_lost_shard_gives_way_to_the_directory_or_raises(tmp_path, memory_fold
     assert steps_in(memory_folder / "2/a") == [2, 3]
 
 
+def test_the_loss_of_the_node_that_had_the_root_is_warned_of(tmp_path, memory_folder):
+    on_nodes(tmp_path, memory_folder, "ab", [1, 2, 3], durable_every=2)
+    shutil.rmtree(memory_folder / "a")
+    last, said = on_nodes(tmp_path, memory_folder, "ab")
+    assert (last, "step 3: no node has its root" in said) == (2, True)
+
+
 @pytest.mark.parametrize(("harmed", "last"), [("a", 3), ("b", 3), ("ab", 2)])
 def test_a_bad_copy_gives_way_to_the_other(tmp_path, memory_folder, harmed, last):
     options = {"local_copies": 2, "durable_every": 100}

@@ -1,5 +1,6 @@
 """The local folder: its room, its faults, and whose steps it holds."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -11,6 +12,7 @@ import torch
 
 import ckptfast
 from ckptfast import Checkpointer
+from ckptfast.storage import locate
 from tests.support import increments
 from tests.support.files import flip
 from tests.support.run_folders import hearing
@@ -118,7 +120,7 @@ def test_a_job_that_dies_before_its_first_commit_loses_nothing(run, local):
 
 def test_forgetting_to_resume_loses_nothing_and_warns(run, local):
     killed_job(run, local, range(1, 6))
-    with pytest.warns(match="already has steps 3, 4, 5"), Checkpointer(run, local=local) as ckpt:
+    with pytest.warns(match="already has steps 3, 5"), Checkpointer(run, local=local) as ckpt:
         ckpt.save(0, big(0))
     assert ckpt.steps() == [3, 5, 0]
 
@@ -293,3 +295,47 @@ def test_a_local_folder_that_cannot_confirm_a_change_costs_no_save(run, local, n
         ckpt.save(1, big(1))
     assert ckpt.steps() == [1]
     assert next(count) > nth
+
+
+@pytest.mark.parametrize("other_ends", [True, False])
+@pytest.mark.parametrize("has_directory", [True, False])
+def test_a_run_takes_back_what_another_has_set_aside(run, local, has_directory, other_ends):
+    other, run = run.with_name("other"), run if has_directory else None
+    killed_job(run, local, [1, 2], durable_every=1 + 99 * has_directory)
+    with hearing():
+        ckpt = Checkpointer(other, local=local, durable_every=100)
+        ckpt.save(9, big(9))
+        ckpt.close() if other_ends else kill(ckpt)
+    assert resumed(run, local)[:2] == (2, True)
+    assert resumed(other, local)[0] == 9
+
+
+def test_local_saves_still_count_after_the_runs_folder_was_moved_under_the_job(run, local):
+    with hearing():
+        ckpt = Checkpointer(run, local=local, durable_every=100)
+        ckpt.save(1, big(1), blocking=True)
+        run.rename(run.with_name("moved"))
+        ckpt.save(2, big(2), blocking=True)
+        ckpt.save(3, big(3))
+        kill(ckpt)
+    assert resumed(run, local) == (3, True, "")
+
+
+def test_a_rollback_names_once_the_steps_that_stay(run, local):
+    killed_job(run, local, [6, 7], durable_every=100)
+    with pytest.raises(ckptfast.CheckpointNotFoundError, match="saves to a local tier first"):
+        ckptfast.load(run)
+    with hearing() as said, Checkpointer(run, local=local) as ckpt:
+        for step in range(3):
+            ckpt.save(step, big(step))
+            ckpt.steps()
+    assert ["already has step 7." in text for text in said] == [True]
+    assert ckpt.steps() == [7, 0, 1, 2]
+
+
+def test_a_forked_worker_does_not_hold_a_file_that_is_being_copied(local):
+    ckptfast.save(big(1), local / "a")
+    with contextlib.closing(locate(local / "a").open()) as file:
+        if not (child := os.fork()):
+            os._exit(os.path.exists(f"/proc/self/fd/{file.fd}"))
+        assert os.waitpid(child, 0)[1] == 0

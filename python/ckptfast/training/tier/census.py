@@ -85,7 +85,7 @@ def take(inventories: Inventories, run: str | None, belongs: Callable[[Summary],
     census = Census(list(inventories), run)
     stocks: dict[tuple[str, int | None], Stock] = {}
     shards: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    strays, problems = set(), {}
+    strays, problems, finished = set(), {}, set()
     for node, found in inventories.items():
         note = found["note"] and NodeNote(*found["note"])
         is_ours = bool(note) and note.run == run
@@ -99,6 +99,7 @@ def take(inventories: Inventories, run: str | None, belongs: Callable[[Summary],
         if is_ours:
             census.has_committed |= note.committed
             problems.update(found["problems"])
+            finished.update(found["finished"])
             for save_id, ranks in found["shards"]:
                 for rank in ranks:
                     shards[save_id][rank].append(node)
@@ -117,6 +118,7 @@ def take(inventories: Inventories, run: str | None, belongs: Callable[[Summary],
             by_step[step] = stock
             census.flaws.pop(step, None)
     census.whole = list(by_step.values())
+    problems = dict.fromkeys(finished - strays, "no node has its root") | problems
     census.flaws = {s: cause for s, cause in problems.items() if s not in by_step} | census.flaws
     return census
 

@@ -15,14 +15,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ckptfast.errors import CheckpointError, CoordinationError, StorageError
-from ckptfast.format.container import damaged
+from ckptfast.errors import CheckpointError, CoordinationError, StorageError, corrupt
 from ckptfast.format.names import step_name
 from ckptfast.pipeline.inflight import enter_background, refuse_in_background
 from ckptfast.ranks.link import Link, LinkError
 from ckptfast.ranks.meeting import Ranks
 from ckptfast.ranks.team import Team
-from ckptfast.records import SaveResult
+from ckptfast.records import Problem, SaveResult
 from ckptfast.saving.job import log_save
 from ckptfast.storage.base import Location
 from ckptfast.storage.failures import CLEANUP_SECONDS
@@ -278,9 +277,8 @@ class Copier:
 
     def _cannot_copy(self, held: Held) -> CheckpointError:
         place = self._local / step_name(held.commit.step)
-        return damaged(
-            str(place), f"it cannot be copied to {self._direct.folder}, as {held.damage}"
-        )
+        message = f"{place} cannot be copied to {self._direct.folder}: {held.damage}"
+        return corrupt(message, Problem(file=str(place), cause=held.damage or ""))
 
     def _give_up(self, held: Held) -> None:
         """The next save becomes due in its place, and is a full one."""

@@ -63,6 +63,7 @@ class OpenTier:
         self._run: Run | None = None
         self._note: RunNote | None = None
         self._after: tuple[float, ...] = ()
+        self._losses = 0
         self._noting = threading.Lock()
         if nodes.fault is not None and direct is None:
             raise StorageError(errno.EIO, f"The local folder cannot be used. {nodes.fault}")
@@ -87,7 +88,14 @@ class OpenTier:
         if self.copier is not None:
             self.copier.drain(team.heartbeat)
         self.is_taken_over = False
-        own = self.shelf.inventory() if self.shelf.is_leader else None
+        if self.direct is not None and team.rank == 0:
+            self._note = RunNote.read(self.direct.folder)
+        run = team.broadcast(self._note and self._note.run)
+        own = None
+        if self.shelf.is_leader:
+            if self.direct is None or run is not None:
+                self.shelf.bring_back(run)
+            own = self.shelf.inventory()
         if strays := team.exchange(own, lambda values: self._count(values, team)):
             announce(
                 f"Passing over {describe_steps(strays)} in {self.shelf.folder}, from another run "
@@ -101,7 +109,7 @@ class OpenTier:
             self.shapes = self.census.shapes()
             return self.census.strays
         self._run = run = self.direct.read(team.heartbeat)
-        self._note = note = RunNote.read(self.direct.folder)
+        note = self._note
         holds = note is not None and note.holds(run)
         self.census = census.take(
             inventories,
@@ -207,10 +215,11 @@ class OpenTier:
         assert self.direct is not None
         with self._noting, suppress(CheckpointError):  # The next commit tries again.
             self._after = (0, 0.0)
-            if self._note is not None and not self._note.after:
-                note = self._note._replace(after=self._after)
+            losses = self.direct.keeper.times_lost  # After one, the folder may be a new one.
+            if self._note is not None and (not self._note.after or losses != self._losses):
+                note = self._note._replace(after=self._note.after or self._after)
                 note.write(self.direct.folder)
-                self._note = note
+                self._note, self._losses = note, losses
 
 
 def _is_folder(entry: RunEntry) -> bool:

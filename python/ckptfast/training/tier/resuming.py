@@ -24,8 +24,8 @@ def lost(census: Census, local: Location) -> CheckpointError:
     causes = [f"Step {step}: {cause}" for step, cause in census.flaws.items()]
     causes = causes or ["No node has the root of any step."]
     return corrupt(
-        f"No checkpoint of this run is whole in {local}. Start again with the nodes that are "
-        "missing, or delete that folder on every node to begin anew.\n" + "\n".join(causes),
+        f"No checkpoint of this run is whole in {local}. If nodes are missing, start again with "
+        "them. To begin anew, delete that folder on every node.\n" + "\n".join(causes),
         Problem(file=str(local), cause=causes[-1]),
     )
 
@@ -89,7 +89,9 @@ class TierResumer(Resumer):
         is_alone = self.folder is self.local
         if not run.entries and census.has_committed and (is_alone or census.is_damaged):
             raise lost(census, self.local)
-        if is_alone and wanted is not None:
+        if wanted is not None and (
+            is_alone or wanted not in ["best", *(e.step for e in run.entries)]
+        ):
             metric = self.retention.metric
             raise run.lacks(f"the metric {metric!r}" if wanted == "best" else f"step {wanted}")
         choice = None if is_alone else super()._choose(wanted, team)

@@ -47,6 +47,7 @@ class TieredRoute(Route):
         self._resumed: int | None = None
         self._straight: SaveResult | None = None  # The last commit, if it took the detour.
         self._is_replacing = False  # On rank 0: a save of a step in the ledger has not ended well.
+        self._left_behind: set[int] = set()  # By a rollback, which has been warned of.
         self._is_closed = False
         self._process = os.getpid()
 
@@ -145,6 +146,7 @@ class TieredRoute(Route):
     def _done(self, result: SaveResult) -> None:
         self._saves, self._resumed, self._is_replacing = self._saves + 1, None, False
         self._straight = result if result.durable else None
+        self._left_behind.discard(result.step or 0)
 
     def failed(self) -> None:
         if self._direct is not None:
@@ -208,11 +210,14 @@ class TieredRoute(Route):
         return Run(local, entries, [], [], frozenset())
 
     def overtaken(self, first: int) -> Collection[int]:
-        held = self._tier.ledger.held if self._tier else []
-        # Only a save that goes back from the latest commit leaves anything behind anew.
-        goes_back = bool(held) and held[-1].commit.step >= first
-        steps = {each.commit.step for each in held if goes_back and each.commit.step >= first}
-        return steps.union(self._direct.overtaken(first) if self._direct else ())
+        assert self._tier is not None
+        ledger, direct = self._tier.ledger, self._direct
+        with ledger.lock:  # A local step that the copy may skip was never going to stay.
+            steps = {held.commit.step for held in (ledger.wanted() if direct else ledger.held)}
+        steps.update(direct.overtaken(first) if direct else ())
+        steps = {step for step in steps - self._left_behind if step >= first}
+        self._left_behind |= steps
+        return steps
 
     def has_metric(self) -> bool:
         held, metric = self._tier.ledger.held if self._tier else [], self._policy.retention.metric

@@ -36,9 +36,11 @@ from ckptfast.storage.base import Location
 from ckptfast.storage.failures import WRITE_FAILURES, clean_up, guarded
 from ckptfast.storage.file_lock import FileLock
 from ckptfast.storage.pages import Pages
+from ckptfast.training.resuming import announce
 from ckptfast.training.tier.ledger import Held
 
 _TOKEN_PREFIX = ".leader-"
+_ASIDE_PREFIX = "left-"
 _LINK_NAME = ".link"
 
 
@@ -104,6 +106,7 @@ class Shelf:
                 "deletes what it no longer needs. Give local= a folder of its own.",
             )
         found: dict[str, Any] = {"note": note, "roots": [], "shards": [], "problems": []}
+        found["finished"] = []  # The steps with shards whose writers have seen them committed.
         for step in sorted(self._steps):
             self._list_step(step, found)
         return found
@@ -126,6 +129,8 @@ class Shelf:
                     raise
                 found["problems"].append([step, str(error)])
         found["shards"] += shards.items()
+        if shards and (self.folder / marker_name(step)).kind() is None:
+            found["finished"].append(step)
 
     def claim(self, note: NodeNote) -> str | None:
         """Make the folder this run's. Returns a warning, if another's steps had to make way."""
@@ -139,8 +144,10 @@ class Shelf:
         return warning
 
     def _set_aside(self, old: NodeNote) -> str:
-        aside = self.folder / f"left-{digest((old.directory or old.run).encode()).hex()[:8]}"
-        names = [name for name in self.folder.children() if step_of(name) is not None]
+        aside = (
+            self.folder / f"{_ASIDE_PREFIX}{digest((old.directory or old.run).encode()).hex()[:8]}"
+        )
+        names = _steps_in(self.folder)
 
         def move() -> None:
             if NodeNote.read(aside) not in (None, old):
@@ -155,8 +162,31 @@ class Shelf:
         owner = "another run" if old.directory is None else f"an earlier run in {old.directory}"
         return (
             f"{self.folder} held checkpoints of {owner}. They are now in {aside}, and still take "
-            "room. Delete that folder, or give it to that run as local=."
+            "room. That run takes them back if it restarts here. Otherwise, delete that folder."
         )
+
+    def bring_back(self, run: str | None) -> None:
+        """Undo another run's setting aside of this one. ``None`` is a run with no directory."""
+        for name in self.folder.children_like(_ASIDE_PREFIX):
+            note = NodeNote.read(self.folder / name)
+            if note and note.run and (note.run == run if run else note.directory is None):
+                self._bring_back(self.folder / name, note)
+
+    def _bring_back(self, aside: Location, note: NodeNote) -> None:
+        present = NodeNote.read(self.folder)
+        if _steps_in(self.folder) and (present is None or present.run != note.run):
+            if present is None or present.directory == note.directory:
+                return  # What is here has as good a claim.
+            announce(self._set_aside(present))
+        note.write(self.folder)
+
+        def move() -> None:
+            for name in set(_steps_in(aside)) - set(_steps_in(self.folder)):
+                os.rename(str(aside / name), str(self.folder / name))
+            self.folder.sync()
+            shutil.rmtree(str(aside))
+
+        guarded(move, "bring back the steps in", aside, self._timeout)
 
     def confirm(self) -> None:
         """Raise unless this run may change the folder. If that was deleted, it is made again."""
@@ -261,6 +291,10 @@ class Shelf:
             (self.folder / NODE_NOTE_NAME).remove()
         self.pages.drop_spares()
         self._drop_tokens()
+
+
+def _steps_in(folder: Location) -> list[str]:
+    return [name for name in folder.children() if step_of(name) is not None]
 
 
 def _needs(file: Location, rank: int) -> tuple[Summary, list[str]]:
