@@ -1,4 +1,5 @@
 // The entry point of ckptfast._native. python/ckptfast/_native.pyi describes it for Python.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
@@ -33,6 +34,17 @@ PYBIND11_MODULE(_native, module) {
       static_cast<void>(std::fflush(nullptr));
       std::_Exit(1);
     });
+  });
+  module.def("count_sound", [](const py::buffer& stored, uint64_t offset, const py::buffer& table) {
+    const auto bytes = bindings::View<std::byte>(stored);
+    const auto rows = bindings::View<ChunkRow>(table);
+    const bindings::GilReleased released;
+    const auto is_sound = [&](const ChunkRow& row) {
+      const uint64_t start = row.offset - offset;
+      return start <= bytes.size() && row.stored_size <= bytes.size() - start &&
+             SumChunk(row.codec, bytes.subspan(start, row.stored_size)) == row.stored_sum;
+    };
+    return std::ranges::find_if_not(rows, is_sound) - rows.begin();
   });
   module.def("kernel_name", &KernelName);
   module.def("advise_huge_pages",

@@ -99,6 +99,11 @@ class ChunkCoder {
 Hash128 HashRaw(Bytes raw);        // XXH3-128, by the active kernels.
 uint64_t SumStored(Bytes stored);  // XXH3-64.
 
+// What a chunk of this codec must have as its stored_sum.
+inline uint64_t SumChunk(uint8_t codec, Bytes stored) {
+  return codec == kRawCodec ? HashRaw(stored).low : SumStored(stored);
+}
+
 // "avx2", "neon" or "portable". CKPTFAST_KERNELS=portable in the environment forces the last.
 const char* KernelName();
 

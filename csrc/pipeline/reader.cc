@@ -35,7 +35,7 @@ ChunkInfo InfoOf(const ChunkRow& row) {
 }
 
 DecodeStatus CopyStored(const ChunkRow& row, Bytes stored, uint64_t address) {
-  const uint64_t sum = row.codec == kRawCodec ? HashRaw(stored).low : SumStored(stored);
+  const uint64_t sum = SumChunk(row.codec, stored);
   std::ranges::copy(stored, HostMemory(address, stored.size()).begin());
   return sum == row.stored_sum ? DecodeStatus::kOk : DecodeStatus::kStoredChecksum;
 }

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import xxhash
 
+from ckptfast import _native
 from ckptfast.format.bases import Hashes, Records
 from ckptfast.format.container import Role
 from ckptfast.format.schema import ChunkTable, chunk_count
@@ -14,8 +14,6 @@ from ckptfast.pipeline.transfer import PRIOR, REGION
 from ckptfast.pipeline.writer import ContainerWriter, Part
 from ckptfast.progress import Meter
 from ckptfast.storage.base import WriteHandle
-
-_WORTH_RELEASING = 64 << 10
 
 
 class _Nowhere(WriteHandle):
@@ -59,15 +57,5 @@ def hash_targets(pieces: Records, name: str, meter: Meter, owners: object) -> Ha
 
 def first_damaged(stored: memoryview, offset: int, rows: ChunkTable) -> int | None:
     """The first row whose chunk fails its checksum. ``stored`` is their file from ``offset`` on."""
-    fields = (rows[name].tolist() for name in ("offset", "stored_size", "codec", "stored_sum"))
-    for number, (start, size, codec, expected) in enumerate(zip(*fields, strict=True)):
-        chunk = stored[start - offset : start - offset + size]
-        if size < _WORTH_RELEASING:
-            found = (xxhash.xxh3_64_intdigest if codec else xxhash.xxh3_128_intdigest)(chunk)
-        else:
-            hasher = xxhash.xxh3_64() if codec else xxhash.xxh3_128()
-            hasher.update(chunk)  # Unlike the functions, it releases the GIL in every version.
-            found = hasher.intdigest()
-        if found % (1 << 64) != expected:
-            return number
-    return None
+    sound = _native.count_sound(stored, offset, rows)
+    return sound if sound < len(rows) else None
