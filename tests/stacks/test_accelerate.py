@@ -58,11 +58,12 @@ def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None, width=6, workers
 
 
 def train(folder, kill=None, every=1, steps=STEPS, exclude=None, incremental=None, **options):
+    tier = options.pop("tier", {})
     with (
         accelerating(options.get("fsdp", False)),
         killed(kill) if kill else contextlib.nullcontext(),
         warnings.catch_warnings(),
-        ckptfast.Checkpointer(folder, keep_last=1, incremental=incremental) as checkpointer,
+        ckptfast.Checkpointer(folder, keep_last=1, incremental=incremental, **tier) as checkpointer,
     ):
         warnings.simplefilter("ignore" if exclude else "error", ckptfast.CheckpointWarning)
         accelerator, losses, model, optimizer, scheduler, loader = prepared(**options)
@@ -102,6 +103,18 @@ def test_an_incremental_run_resumes_exactly_and_builds_on_what_it_resumed(tmp_pa
     assert reused_and_deltas(tmp_path / "run", STEPS)[0]
 
 
+def test_a_run_with_a_local_tier_resumes_exactly_from_a_step_that_is_not_durable(
+    tmp_path, memory_folder
+):
+    run, options = tmp_path / "run", {"fsdp": True}
+    unbroken = shared_ranks(2).run(train, tmp_path / "unbroken", **options)
+    options["tier"] = {"local": memory_folder, "durable_every": 100}
+    kill_ranks(2, train, run, kill="step-00000007.ckpt", **options)
+    assert (ckptfast.Checkpointer(run).steps(), ckptfast.inspect(memory_folder).step) == ([], 6)
+    assert_same(shared_ranks(2).run(train, run, seed=1, **options), unbroken)
+    assert ckptfast.inspect(run).step == STEPS
+
+
 def train_with_deepspeed(folder, **options):
     zero = {"stage": 2, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": 2}
@@ -115,8 +128,9 @@ def test_a_deepspeed_run_resumes_exactly(tmp_path):
         two.run(train_with_deepspeed, tmp_path / "run", steps=6)
         assert_same(two.run(train_with_deepspeed, tmp_path / "run", seed=1), unbroken)
         again = functools.partial(two.run, train_with_deepspeed, tmp_path / "reuse")
-        again(steps=6, incremental="reuse")
-        assert_same(again(seed=1, incremental="reuse"), unbroken)
+        options = {"incremental": "reuse", "tier": {"local": tmp_path / "local"}}
+        again(steps=6, **options)
+        assert_same(again(seed=1, **options), unbroken)
     assert "counters" in ckptfast.load(tmp_path / "run", select="models")["models"][0]
 
 

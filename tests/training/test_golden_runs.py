@@ -40,3 +40,13 @@ def test_a_released_run_goes_on_and_is_pruned(run):
     state = state_at(0)
     ckptfast.restore(state, run)
     assert_at(state, 50)
+
+
+@pytest.mark.parametrize("node", ["node-0", "node-1"])
+def test_a_released_local_folder_resumes_and_is_copied(tmp_path, node):
+    folder, state = shutil.copytree(GOLDEN / "tiers", tmp_path / "tiers"), state_at(0)
+    with ckptfast.Checkpointer(folder / "run", local=folder / node) as ckpt:
+        assert ckpt.resume(state) == 3
+        assert_at(state, 3)
+    assert ckpt.steps() == [2, 3]
+    assert ckptfast.verify(ckpt.latest).ok
