@@ -317,7 +317,11 @@ def _follow(trial: Trial, port: int, proxy: s3.Proxy) -> Iterator[Target]:
 
     results: list[ckptfast.SaveResult] = []
     with ckptfast.Checkpointer(
-        url, incremental="delta", on_commit=results.append, storage_options=s3.options_for(port)
+        url,
+        incremental="delta",
+        full_every=20,
+        on_commit=results.append,
+        storage_options=s3.options_for(port),
     ) as ckpt:
         reader = ckptfast.Follower(url, followed, storage_options=slow_options)
 

@@ -31,7 +31,7 @@ def train(run: str, steps: int, pause: float) -> None:
     model = make_model()
     optim = torch.optim.AdamW(model.parameters(), lr=1e-5)
     published = copy.deepcopy(model).bfloat16()
-    with ckptfast.Checkpointer(run, incremental="delta", keep_last=2) as ckpt:
+    with ckptfast.Checkpointer(run, incremental="delta", full_every=20, keep_last=2) as ckpt:
         for step in range(steps):
             inputs = torch.randn(16, 64)
             optim.zero_grad()

@@ -27,7 +27,7 @@ def whole_saves(folder, state, shares, count, restart_at=None, blocking=True, **
 
 
 @pytest.mark.parametrize(
-    ("share", "expected"), [(0.001, [0, 20]), (0.02, [0, 6, 12]), (0.25, [0, 2, 4])]
+    ("share", "expected"), [(0.001, [0, 20]), (0.02, [0, 5, 10]), (0.25, [0, 2, 4])]
 )
 def test_the_more_changes_the_sooner_a_chain_ends(tmp_path, share, expected):
     state = {"w": weights(SIZE, 0)}
@@ -36,7 +36,7 @@ def test_the_more_changes_the_sooner_a_chain_ends(tmp_path, share, expected):
 
 def test_a_restart_does_not_move_the_end(tmp_path):
     state = {"w": weights(SIZE, 0)}
-    assert whole_saves(tmp_path, state, lambda _: {"w": 0.02}, 9, restart_at=4) == [0, 6]
+    assert whole_saves(tmp_path, state, lambda _: {"w": 0.02}, 9, restart_at=3) == [0, 5]
 
 
 def test_full_every_is_kept_whatever_a_restore_costs(tmp_path):
@@ -46,7 +46,7 @@ def test_full_every_is_kept_whatever_a_restore_costs(tmp_path):
 
 def test_tensors_without_deltas_leave_more_time_for_the_others(tmp_path):
     state = {"w": weights(SIZE, 0), "frozen": weights(SIZE, 1)}
-    assert whole_saves(tmp_path, state, lambda _: {"w": 0.02}, 13) == [0, 12]
+    assert whole_saves(tmp_path, state, lambda _: {"w": 0.02}, 13) == [0, 10]
 
 
 def test_saves_that_change_nothing_neither_end_a_chain_nor_hide_it(tmp_path):

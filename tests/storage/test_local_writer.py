@@ -87,10 +87,12 @@ def descriptors_under(folder):
 def assert_left_alone(path, content):
     """Once work that was given up on has ended, the folder holds just this, with nothing open."""
     expiry = time.monotonic() + 30
-    while descriptors_under(path.parent) and time.monotonic() < expiry:
+    while True:  # What was given up on may only now be making its file.
+        found = descriptors_under(path.parent), os.listdir(path.parent)
+        if found == ([], [path.name]) or time.monotonic() > expiry:
+            break
         time.sleep(0.005)
-    assert descriptors_under(path.parent) == []
-    assert (os.listdir(path.parent), path.read_bytes()) == ([path.name], content)
+    assert (*found, path.read_bytes()) == ([], [path.name], content)
 
 
 def test_nothing_shows_until_commit(target):

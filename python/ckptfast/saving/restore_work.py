@@ -17,7 +17,7 @@ Mask = npt.NDArray[np.bool_]
 _SHARES, _WORK = (0, 0.013, 0.016, 0.073, 0.35), (0.05, 0.36, 1.1, 3.8, 12)
 """A delta's size as a share of its raw bytes, and its work for each of them, as measured on real
 weights. Between the second share and the third, the encoder stops making sparse deltas."""
-_ALLOWED = 1.7
+_ALLOWED = 1.4
 """For each raw byte. With two cores and a fast disk, a restore then takes under twice as long."""
 
 
