@@ -41,7 +41,7 @@ _SMALLEST_DELTA = 4096
 _WHOLE_AT_MOST = 0.8
 """About what floats compress to. A delta must beat that even if they were stored uncompressed."""
 _WORTHWHILE = 0.9
-_REREAD_SHARE, _REREAD_LEAST, _REREAD_MOST, _REREAD_MOST_REMOTE = 64, 2 << 20, 256 << 20, 16 << 20
+REREAD_SHARE, REREAD_LEAST, _REREAD_MOST, REREAD_MOST_REMOTE = 64, 2 << 20, 256 << 20, 16 << 20
 
 
 class Increment:
@@ -207,8 +207,8 @@ class Increment:
         positions = np.roll(positions, -np.searchsorted(positions, self._lineage.reread_to))
         ends = np.cumsum((base.whole_bytes + base.delta_bytes)[positions])
         if len(positions):
-            most = _REREAD_MOST_REMOTE if base.is_remote else _REREAD_MOST
-            size = min(max(ends[-1] / _REREAD_SHARE, _REREAD_LEAST), most)
+            most = REREAD_MOST_REMOTE if base.is_remote else _REREAD_MOST
+            size = min(max(ends[-1] / REREAD_SHARE, REREAD_LEAST), most)
             positions = positions[: np.searchsorted(ends, size) + 1]
             base.read(positions, np.zeros(len(positions), np.uint64), meter)
             self._lineage.reread_to = int(positions[-1]) + 1

@@ -18,13 +18,12 @@ from ckptfast.format.schema import Base, Summary
 from ckptfast.progress import Meter
 from ckptfast.ranks.team import Team
 from ckptfast.reading.copying import check_stored, copy_container
+from ckptfast.saving.increment import REREAD_LEAST, REREAD_MOST_REMOTE, REREAD_SHARE
 from ckptfast.storage.base import Location, ReadHandle
 from ckptfast.storage.failures import WRITE_FAILURES
 from ckptfast.training.tier.ledger import Held, path_of
 from ckptfast.training.tier.nodes import Nodes
 from ckptfast.training.tier.placement import ROOT, Pull
-
-_REREAD_SHARE, _REREAD_LEAST, _REREAD_MOST = 64, 2 << 20, 16 << 20
 
 _log = logging.getLogger("ckptfast")
 
@@ -107,7 +106,7 @@ class Carrier:
 
     def _is_sound(self, base: ReadHandle, digest: bytes, total: int) -> bool:
         """Each copy rereads another slice, so that rot is found while it can still be replaced."""
-        slices = max(min(total // _REREAD_LEAST, _REREAD_SHARE), total // _REREAD_MOST, 1)
+        slices = max(min(total // REREAD_LEAST, REREAD_SHARE), total // REREAD_MOST_REMOTE, 1)
         width = base.size // slices + 1
         # Sequence numbers may come in strides, so they are scattered by the golden ratio.
         start = int(self.held.sequence * 0.6180339887 % 1 * slices) * width

@@ -123,7 +123,7 @@ class OpenTier:
         latest = latest_commit(run)
         return [step for step in self.census.strays if latest is None or step > (latest.step or 0)]
 
-    def take_over(self, ranks: Ranks, team: Team) -> None:
+    def take_over(self, team: Team) -> None:
         """Enter what is whole in the ledgers, give it its copies again, and copy it on."""
         run, rows, durable, best = team.broadcast(self._accounts() if team.rank == 0 else None)
         orders = team.exchange(None, lambda all: self.census.orders(len(all), self.copies))

@@ -95,7 +95,7 @@ class TieredRoute(Route):
         # A save that failed may still have committed, and so have replaced what the ledger lists.
         if team.broadcast(self._is_replacing or not tier.is_taken_over):
             tier.survey(team)
-            tier.take_over(ranks, team)
+            tier.take_over(team)
         if not tier.has_begun:
             tier.begin(team)
         own = self._terms(tier, step, options, forced, ranks, team) if team.rank == 0 else None
@@ -176,7 +176,7 @@ class TieredRoute(Route):
             ).resume(wanted, restore)
             if not self._is_closed:
                 with ranks.meet("Checkpointer.resume", timeout) as team:
-                    tier.take_over(ranks, team)
+                    tier.take_over(team)
         finally:
             if direct is not None:
                 direct.failed()
