@@ -37,6 +37,7 @@ class Renamer:
     ) -> None:
         self.new_names: dict[str, str] = {}
         self._rename = rename
+        self._lengths = sorted(set(map(len, rename))) if isinstance(rename, Mapping) else []
         self._own = own
         self._used: set[str] = set()
         self._moved: list[tuple[str, Node]] = []
@@ -57,7 +58,8 @@ class Renamer:
             if not isinstance(new, str):
                 raise TypeError(f"rename must return a str, but gave {new!r} for {old!r}")
             return new
-        prefixes = [prefix for prefix in self._rename if starts_with(old, prefix)]
+        leads = (old[:length] for length in self._lengths)
+        prefixes = [lead for lead in leads if lead in self._rename and starts_with(old, lead)]
         if not prefixes:
             return old
         self._used.update(prefixes)

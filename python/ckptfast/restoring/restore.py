@@ -24,7 +24,7 @@ from ckptfast.restoring.saved import Options, Saved
 from ckptfast.storage.base import ReplacedError
 from ckptfast.storage.redaction import without_credentials
 from ckptfast.tree.classes import warn_of_stand_ins
-from ckptfast.tree.select import Patterns
+from ckptfast.tree.select import Patterns, settled
 from ckptfast.waiting import TIMEOUT, check_timeout
 
 if TYPE_CHECKING:
@@ -81,6 +81,7 @@ def restore(
         with Ranks.of(group).meet("restore", timeout) as team:
             check_targets(targets)
             check_rename(rename)
+            call.settle_patterns()
             with_checkpoint(
                 path,
                 lambda checkpoint: call.attempt(checkpoint, team),
@@ -126,6 +127,12 @@ class Restoration:
         self._plan: Plan | None = None
         self._changes = Changes()
         self._disagreements = 0
+
+    def settle_patterns(self) -> None:
+        """They may be iterators, and are read more than once."""
+        select = settled(self._options.select, "select")
+        exclude = settled(self._options.exclude, "exclude")
+        self._options = dataclasses.replace(self._options, select=select, exclude=exclude)
 
     def attempt(self, checkpoint: Checkpoint, team: Team) -> None:
         self._name, self._plan = checkpoint.name, None

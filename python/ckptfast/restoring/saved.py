@@ -46,7 +46,6 @@ class Saved:
         if self.selective:
             prune(self.tree, options.select, options.exclude)  # It refuses idle patterns.
         self._selection = Selection(options.select, options.exclude)
-        self._exclusion = Selection(None, options.exclude)
 
     def entry(self, number: int) -> TensorEntry:
         return self.checkpoint.tensors[number]
@@ -74,7 +73,7 @@ class Saved:
         return bool(self._partial) and self.saved_name(path) in self._partial
 
     def excludes(self, path: KeyPath) -> bool:
-        return self.selective and not self._exclusion.keeps(path)
+        return self.selective and self._selection.excludes(path)
 
     def wants(self, node: Node, path: KeyPath) -> bool:
         """Whether anything at or under a node is selected."""

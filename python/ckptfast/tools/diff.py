@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ckptfast.errors import StateMismatchError
 from ckptfast.format import tags, walk
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import (
@@ -27,7 +26,7 @@ from ckptfast.reading.per_rank import with_ranks
 from ckptfast.records import KeyPath
 from ckptfast.tools.display import value_text
 from ckptfast.tools.distance import Distance, measure
-from ckptfast.tree.select import Selection, prune
+from ckptfast.tree.select import Selection, prune, unmatched
 from ckptfast.waiting import TIMEOUT
 
 TensorPair = tuple[int, int]
@@ -85,11 +84,8 @@ def diff(
 
 def _check_patterns(first: Checkpoint, second: Checkpoint, patterns: list[str]) -> None:
     """A pattern must match in one of the two."""
-    for pattern in patterns:
-        try:
-            prune(first.tree, pattern)
-        except StateMismatchError:
-            prune(second.tree, pattern)
+    if idle := unmatched(first.tree, patterns):
+        prune(second.tree, idle)
 
 
 class _Walker:

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
     from ckptfast.records import RestoreReport
     from ckptfast.restoring.renaming import Rename
-    from ckptfast.tree.select import Patterns
+    from ckptfast.tree.select import Patterns, settled
 
 
 class Checkpointer:
@@ -278,6 +278,7 @@ class Checkpointer:
         ranks, timeout = self._ranks(), self._options.timeout
         with ranks.meet("Checkpointer.resume", timeout, self._route.name) as channel:
             self._collect()  # A save in flight may still be reading the tensors.
+            select, exclude = settled(select, "select"), settled(exclude, "exclude")
             channel.agree([self._route.name, step], "the run folder and the step to resume")
         outcome = self._route.resume(
             step,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import re
 from collections.abc import Callable
@@ -187,8 +188,12 @@ def sign_of_lost_steps(run: Run, beat: Callable[[], object] = lambda: None) -> s
 
 def _check_all_replaced(touched: set[str], report: RestoreReport) -> None:
     """With ``strict=False``, the fallback may lack keys that the failed attempt wrote to."""
-    folders = tuple(f"{key}/" for key in report.missing)
-    if left := sorted(key for key in touched if f"{key}/".startswith(folders)):
+    missing = set(report.missing)
+
+    def is_missing(key: str) -> bool:
+        return not missing.isdisjoint(itertools.accumulate(key.split("/"), "{}/{}".format))
+
+    if left := sorted(filter(is_missing, touched)):
         error = corrupt(
             f"A damaged checkpoint was partly restored, and {report.path} lacks {left[0]!r}, which "
             "therefore holds a value from the damaged one. Build the state afresh, and call "
