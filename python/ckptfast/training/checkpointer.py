@@ -37,6 +37,7 @@ from ckptfast.training.route import Booking, DirectRoute, Policy, Route
 from ckptfast.training.schedule import Schedule
 from ckptfast.training.tier.options import TierOptions
 from ckptfast.training.tier.route import TieredRoute
+from ckptfast.tree.select import Patterns, settled
 from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
@@ -44,7 +45,6 @@ if TYPE_CHECKING:
 
     from ckptfast.records import RestoreReport
     from ckptfast.restoring.renaming import Rename
-    from ckptfast.tree.select import Patterns, settled
 
 
 class Checkpointer:
