@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import ckptfast
 from ckptfast import _native
-from ckptfast.pipeline import devices, snapshot, transfer, writer
+from ckptfast.pipeline import devices, transfer, writer
 from ckptfast.reading import fill
 from tests.support.files import GatedFile
 from tests.support.values import assert_same
@@ -56,7 +56,7 @@ def test_strided_tensors_larger_than_the_staging_buffer_round_trip(path, monkeyp
 
 
 def test_a_device_that_the_engine_cannot_drive_goes_through_torch(path, monkeypatch):
-    for module in writer, fill, snapshot:
+    for module in writer, fill, devices:
         monkeypatch.setattr(module, "dense_device", lambda tensor: None)
     monkeypatch.setattr(writer, "native_device", lambda tensor: None)
     state = {"w": weights(), "scalar": torch.tensor(2.0)}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -52,6 +53,18 @@ def dense_device(tensor: torch.Tensor) -> int | None:
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return None
     return HOST if tensor.is_cpu else native_device(tensor)
+
+
+def dense_devices(tensors: Sequence[torch.Tensor]) -> list[int | None]:
+    """``dense_device`` of each, and quicker."""
+    is_lazy = any(map(torch.Tensor.is_conj, tensors)) or any(map(torch.Tensor.is_neg, tensors))
+    if is_lazy or not all(map(torch.Tensor.is_contiguous, tensors)):
+        return list(map(dense_device, tensors))
+    places = list(map(attrgetter("device"), tensors))
+    numbers = {
+        place: dense_device(t) for place, t in dict(zip(places, tensors, strict=True)).items()
+    }
+    return list(map(numbers.__getitem__, places))
 
 
 def refuse_capture() -> None:

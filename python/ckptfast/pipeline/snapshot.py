@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ckptfast import _native
 from ckptfast.errors import CheckpointError
+from ckptfast.garbage import uncollected
 from ckptfast.pipeline import resources
-from ckptfast.pipeline.devices import current_streams, dense_device
+from ckptfast.pipeline.devices import current_streams, dense_devices
 from ckptfast.pipeline.staging import STAGING_BYTES, gather
 from ckptfast.pipeline.transfer import HOST, REGION, Transfer, log_pin_refused, translated
 from ckptfast.pipeline.writer import Part
@@ -20,6 +25,8 @@ from ckptfast.waiting import Latch
 
 _ALIGNMENT = 64
 _SLACK = 32 << 20
+_AT_ONCE = 512
+"""So few tensors stay in the CPU's cache from one question about them to the next."""
 
 # The arena of the last snapshot, while no snapshot uses it. A forked child does not have its pages.
 _spare: list[_native.Arena] = []
@@ -49,18 +56,30 @@ def take_snapshot(
 
     Those that are settled are left where they are.
     """
-    sizes = np.array([0 if part.settled else part.stop - part.start for part in parts], np.uint64)
-    padded = (sizes + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT
-    arena = _borrow_arena(int(padded.sum()), snug=any(part.settled for part in parts))
+    regions = np.zeros(len(parts), REGION)
+    regions["address"] = _column(parts, "start", np.uint64)  # ``begin`` adds that of the tensor.
+    regions["size"] = _column(parts, "stop", np.uint64) - regions["address"]
+    regions["store"] = is_copied = ~_column(parts, "settled", np.bool_)
+    padded = (regions["size"] + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT * is_copied
+    arena = _borrow_arena(int(padded.sum()), snug=not is_copied.all())
     if arena is None:
         return None
-    snapshot = Snapshot(arena, parts, (np.cumsum(padded) - padded).tolist(), name, timeout)
+    snapshot = Snapshot(arena, parts, regions, np.cumsum(padded) - padded, name, timeout)
     try:
-        snapshot.begin(defer)
+        with uncollected():
+            snapshot.begin(defer)
     except BaseException:
         snapshot.release()
         raise
     return snapshot
+
+
+def _column(parts: Sequence[Part], field: str, dtype: type[np.generic]) -> NDArray[Any]:
+    return np.fromiter(map(attrgetter(field), parts), dtype, len(parts))
+
+
+def _devices_of(regions: NDArray[np.void]) -> set[int]:
+    return set(regions["device"].tolist())
 
 
 class Snapshot:
@@ -70,13 +89,19 @@ class Snapshot:
         self,
         arena: _native.Arena,
         parts: Sequence[Part],
-        offsets: list[int],
+        regions: NDArray[np.void],
+        offsets: NDArray[np.uint64],
         name: str,
         timeout: float,
     ) -> None:
         self._arena = arena
         self._bytes = torch.frombuffer(arena, dtype=torch.uint8)
+        self._typed: dict[torch.dtype, torch.Tensor] = {}
         self._parts = parts
+        self._tensors: list[torch.Tensor] = list(map(attrgetter("tensor"), parts))
+        self._dtypes: list[torch.dtype] = []
+        """As they were at ``begin``. The caller may assign other ``.data`` after that."""
+        self._regions, self._is_copied = regions, regions["store"]
         self._offsets = offsets
         self._name = name
         self._meter = Meter(timeout)
@@ -90,28 +115,37 @@ class Snapshot:
 
     def begin(self, defer: Callable[[Part], bool] | None) -> None:
         """After it, changes to any part that is not deferred no longer reach the snapshot."""
-        now: list[tuple[int, int]] = []
-        later: list[tuple[int, int]] = []
-        for index, part in enumerate(self._parts):
-            if part.settled:
-                continue
-            device = dense_device(part.tensor)
-            if device is None:
-                self._rearrange(index)
-            else:
-                (later if defer is not None and defer(part) else now).append((index, device))
-        if gpus := {device for _, device in now + later} - {HOST}:
+        regions, storages = self._regions, []
+        is_dense = np.zeros(len(regions), bool)
+        for start in range(0, len(regions), _AT_ONCE):
+            at = slice(start, start + _AT_ONCE)
+            tensors = self._tensors[at]
+            # The storages, since assigning to a tensor's .data would free the memory under it.
+            storages += map(torch.Tensor.untyped_storage, tensors)
+            regions["address"][at] += np.fromiter(map(torch.Tensor.data_ptr, tensors), np.uint64)
+            self._dtypes += map(attrgetter("dtype"), tensors)
+            devices = dense_devices(tensors)
+            is_dense[at] = None not in devices or [device is not None for device in devices]
+            regions["device"][at][is_dense[at]] = list(compress(devices, is_dense[at].tolist()))
+        for index in np.flatnonzero(self._is_copied & ~is_dense).tolist():
+            self._rearrange(index)
+        now = self._is_copied & is_dense
+        later = np.zeros_like(now)
+        if defer is not None:
+            later[now] = list(map(defer, compress(self._parts, now.tolist())))
+        if gpus := _devices_of(regions[now]) - {HOST}:
             self._pin(min(gpus))
-        if now:
-            transfer = self._start(now, resources.cores())
+        now &= ~later
+        if now.any():
+            transfer = self._start(now, storages, resources.cores())
             transfer.wait(self._meter)
-            streams = current_streams({device for _, device in now})
+            streams = current_streams(_devices_of(regions[now]))
             transfer.start(lambda: transfer.native.fence(streams))
-        if later:
-            tensors = (self._parts[index].tensor for index, _ in later)
-            self._versions = [(t, t._version) for t in tensors if not t.is_inference()]
-            self._deferred_devices = {device for _, device in later}
-            self._deferred = self._start(later, resources.cores(background=True))
+        if later.any():
+            deferred = compress(self._tensors, later.tolist())
+            self._versions = [(t, t._version) for t in deferred if not t.is_inference()]
+            self._deferred_devices = _devices_of(regions[later])
+            self._deferred = self._start(later, storages, resources.cores(background=True))
 
     def _pin(self, device: int) -> None:
         with translated("save", self._name):
@@ -120,8 +154,12 @@ class Snapshot:
             log_pin_refused()
 
     def _view(self, index: int) -> torch.Tensor:
-        part, offset = self._parts[index], self._offsets[index]
-        return self._bytes[offset : offset + part.stop - part.start].view(part.tensor.dtype)
+        part, dtype = self._parts[index], self._dtypes[index]
+        if dtype not in self._typed:
+            whole = len(self._bytes) // _ALIGNMENT * _ALIGNMENT
+            self._typed[dtype] = self._bytes[:whole].view(dtype)
+        count, first = (part.stop - part.start) // dtype.itemsize, self._offsets.item(index)
+        return self._typed[dtype].as_strided((count,), (1,), first // dtype.itemsize)
 
     def _rearrange(self, index: int) -> None:
         part, into = self._parts[index], self._view(index)
@@ -129,20 +167,13 @@ class Snapshot:
         for at in range(0, len(into), step):
             gather(into[at : at + step], part.tensor, part.start // into.element_size() + at)
 
-    def _start(self, chosen: list[tuple[int, int]], threads: int) -> Transfer[_native.Snapshot]:
-        parts = [self._parts[index] for index, _ in chosen]
-        regions = np.array(
-            [
-                (part.tensor.data_ptr() + part.start, part.stop - part.start, device, 0, True)
-                for part, (_, device) in zip(parts, chosen, strict=True)
-            ],
-            REGION,
-        )
-        offsets = np.array([self._offsets[index] for index, _ in chosen], np.uint64)
-        streams = current_streams({device for _, device in chosen})
+    def _start(
+        self, chosen: NDArray[np.bool_], storages: list[torch.UntypedStorage], threads: int
+    ) -> Transfer[_native.Snapshot]:
+        regions, offsets = self._regions[chosen], self._offsets[chosen]
+        streams = current_streams(_devices_of(regions))
         transfer = Transfer(_native.Snapshot(self._arena, threads), "save", self._name)
-        # The storages, since assigning to a tensor's .data would free the memory under it.
-        transfer.in_use = [part.tensor.untyped_storage() for part in parts]
+        transfer.in_use = [storages]
         self._transfers.append(transfer)
         transfer.start(lambda: transfer.native.submit(regions, offsets, streams))
         return transfer
@@ -173,12 +204,14 @@ class Snapshot:
             transfer.run(transfer.native.settle, self._meter)
         self._close_transfers()
         self._reusable, self._versions = True, []
-        return [
-            part
-            if part.settled
-            else Part(self._view(index), 0, part.stop - part.start, part.kind, part.store)
-            for index, part in enumerate(self._parts)
-        ]
+        self._tensors = []  # Those that the caller has dropped need not outlast the write.
+        with uncollected():
+            return [
+                part
+                if part.settled
+                else Part(self._view(index), 0, part.stop - part.start, part.kind, part.store)
+                for index, part in enumerate(self._parts)
+            ]
 
     def _close_transfers(self) -> None:
         """Close all but a transfer that a ``fence`` is using.
@@ -198,4 +231,4 @@ class Snapshot:
         self._close_transfers()
         if self._reusable:
             _spare[:] = [self._arena]
-        del self._arena, self._bytes, self._parts, self._versions
+        del self._arena, self._bytes, self._typed, self._parts, self._tensors, self._versions

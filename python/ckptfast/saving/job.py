@@ -109,6 +109,7 @@ class SaveOptions:
             select=self.select,
             exclude=self.exclude,
             ranks=ranks,
+            recall=self.background,
         )
         if flat.bulk > min(limits.SECTION_BYTES // 2, 4 * limits.LARGE_TREE_BRACKETS):
             check_section("tree", encode_json(flat.tree))

@@ -8,6 +8,7 @@ from typing import IO, TYPE_CHECKING, Any, cast
 
 from ckptfast import keywords
 from ckptfast.errors import naming, warn
+from ckptfast.garbage import uncollected
 from ckptfast.pipeline.devices import refuse_capture
 from ckptfast.pipeline.inflight import wait_for_saves
 from ckptfast.pipeline.writer import Compression
@@ -120,7 +121,7 @@ def prepare(obj: object, target: Destination, options: SaveOptions, ranks: Ranks
 def _make_job(
     obj: object, target: Destination, options: SaveOptions, ranks: Ranks
 ) -> SingleFileJob | CollectiveJob:
-    with naming(str(target)):
+    with naming(str(target)), uncollected():
         if ranks.group is None and not options.as_folder:
             return SingleFileJob(obj, target, options)
         with ranks.failing_together("save", options.timeout):

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from typing import IO
+from operator import attrgetter
+from typing import IO, cast
 
 import torch
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format.container import Role, encode_json
 from ckptfast.format.contents import index_sections
+from ckptfast.garbage import uncollected
 from ckptfast.markers import FlatShard
-from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
+from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite, whole_parts
 from ckptfast.progress import metered
 from ckptfast.records import KeyPath, SaveResult, key_name
 from ckptfast.saving.job import Job, SaveOptions
@@ -21,6 +23,7 @@ from ckptfast.storage import fileobj
 from ckptfast.storage.base import Location, WriteHandle
 from ckptfast.tree.dtensors import is_sharded, local_tensor
 from ckptfast.tree.flatten import Flat
+from ckptfast.tree.index import PLAIN_TENSORS
 
 Destination = Location | IO[bytes]
 
@@ -33,14 +36,15 @@ def _only_a_shard(path: KeyPath, target: Destination) -> UnsupportedTypeError:
 
 
 def whole_tensors(flat: Flat, target: Destination) -> list[torch.Tensor]:
-    """Aliases of our own: assigning to the caller's ``.data`` must not free what we read."""
     if flat.local_shards:
         raise _only_a_shard(flat.local_shards[0], target)
+    if set(map(type, flat.tensors)).issubset(PLAIN_TENSORS):
+        return cast("list[torch.Tensor]", flat.tensors)
     for entry, value in zip(flat.entries, flat.tensors, strict=True):
         if is_sharded(value):
             raise _only_a_shard(entry.path, target)
     return [
-        value.local.view(value.shape) if type(value) is FlatShard else local_tensor(value).detach()
+        value.local.view(value.shape) if type(value) is FlatShard else local_tensor(value)
         for value in flat.tensors
     ]
 
@@ -52,26 +56,27 @@ class SingleFileJob(Job):
         self._options = options
         flat = options.flatten(obj)
         self._tree, self._entries, self._left_out = flat.tree, flat.entries, flat.left_out
-        self.parts = [
-            Part(tensor, 0, tensor.nbytes, entry.kind)
-            for entry, tensor in zip(flat.entries, whole_tensors(flat, target), strict=True)
-        ]
+        self.parts = whole_parts(whole_tensors(flat, target), map(attrgetter("kind"), flat.entries))
         self._planning = time.perf_counter() - self._began
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
-        options = self._options
+        options, background = self._options, parts is not self.parts
+        if not background:  # Assigning to the caller's ``.data`` must not free what is being read.
+            with uncollected():
+                tensors = [part.tensor.detach() for part in parts]
+                parts = whole_parts(tensors, map(attrgetter("kind"), parts))
         options.before_writing(lambda: None)
         raw_bytes = sum(part.stop for part in parts)
         if options.local is not None:
             options.local.prepare()
-            options.local.check_room(raw_bytes, 0 if parts is self.parts else raw_bytes)
+            options.local.check_room(raw_bytes, raw_bytes if background else 0)
         began = time.perf_counter()
         sections = {
             **index_sections(self._entries, self._left_out),
             "tree": encode_json(self._tree),
         }
         with metered(options.progress, "Saving", raw_bytes, options.timeout) as meter:
-            handle, background = self._create(raw_bytes), parts is not self.parts
+            handle = self._create(raw_bytes)
             with ContainerWriter(
                 handle, Role.SINGLE, os.urandom(16), options.compression, background, meter
             ) as writer:

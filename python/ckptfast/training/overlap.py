@@ -14,6 +14,7 @@ from ckptfast.pipeline.inflight import wait_for_copies
 from ckptfast.pipeline.writer import Part
 from ckptfast.tree import deepspeed
 from ckptfast.tree.dtensors import local_tensor
+from ckptfast.tree.index import PLAIN_TENSORS
 
 
 def hold_steps() -> RemovableHandle:
@@ -68,6 +69,7 @@ def _objects(value: Any, seen: set[int]) -> Iterator[Any]:
 def _memory(tensor: torch.Tensor) -> int:
     """The address of a tensor's storage, which its views share; 0 if it has none."""
     try:
-        return local_tensor(tensor).untyped_storage().data_ptr()
+        local = tensor if type(tensor) in PLAIN_TENSORS else local_tensor(tensor)
+        return local.untyped_storage().data_ptr()
     except (RuntimeError, NotImplementedError):  # Sparse tensors and wrapper subclasses.
         return 0

@@ -26,11 +26,12 @@ from ckptfast.tree.index import PLAIN_TENSORS, flags_of
 from ckptfast.tree.modules import Place, survey
 from ckptfast.tree.omissions import warn_of_omissions
 from ckptfast.tree.placements import note_placements
+from ckptfast.tree.recall import RecallingWalker
 from ckptfast.tree.refusal import Refusal, calling, report
 from ckptfast.tree.registry import registration_of
 from ckptfast.tree.rng import RNGState
 from ckptfast.tree.select import Patterns, Selection, dropped, prune
-from ckptfast.tree.walker import PLAIN_DATA, Handlers, Walker
+from ckptfast.tree.walker import PLAIN_DATA, Handlers
 
 
 class Flat(NamedTuple):
@@ -57,13 +58,18 @@ def flatten(
     select: Patterns = None,
     exclude: Patterns = None,
     ranks: int = 1,
+    recall: bool = False,
 ) -> Flat:
-    """Raises one ``UnsupportedTypeError``, with the keys, for all that would not load again."""
+    """Raises one ``UnsupportedTypeError``, with the keys, for all that would not load again.
+
+    ``recall`` makes the next such call quicker, and the trees of the two share nodes.
+    """
     partial = select is not None or exclude is not None
-    flattener = _Flattener(allow_pickle, Selection(select, exclude) if partial else None)
+    flattener = _Flattener(allow_pickle, Selection(select, exclude) if partial else None, recall)
     with uncollected():
         tree = flattener.node(obj, (), "other")
         flattener.finish(tree, ranks)
+        flattener.remember()
         index = flattener.index
         flat = Flat(
             tree,
@@ -79,7 +85,7 @@ def flatten(
 def inline_node(value: Any) -> Node:
     """The node of a value that holds no tensor, such as the context of a subclass."""
     try:
-        return _Flattener(False, None).inline_nodes([value], ())[0]
+        return _Flattener(False, None, False).inline_nodes([value], ())[0]
     except Refusal as refusal:
         raise report([refusal]) from refusal.__cause__
 
@@ -112,11 +118,11 @@ class _Deferred(NamedTuple):
     ancestors: dict[int, Any]
 
 
-class _Flattener(Walker):
+class _Flattener(RecallingWalker):
     """Adds tensors, and the values that keep state of their own, to the walk over plain data."""
 
-    def __init__(self, allow_pickle: bool, selection: Selection | None) -> None:
-        super().__init__(_HANDLERS, allow_pickle, selection)
+    def __init__(self, allow_pickle: bool, selection: Selection | None, recall: bool) -> None:
+        super().__init__(_HANDLERS, allow_pickle, selection, recall)
         self.local_shards: list[KeyPath] = []
         self._adapters = Adapters()
         self._stepped: list[tuple[KeyPath, torch.optim.Optimizer]] = []
@@ -251,17 +257,23 @@ class _Flattener(Walker):
         if type(state) not in (dict, OrderedDict):
             return {"t": tags.MODULE, "w": self.node(state, path, "buffer")}
         keys, labels = self._keys(state, path)
-        values = []
-        add_dense = self.index.add_dense
-        for label, value in zip(labels, state.values(), strict=True):
-            here = (*path, label)
-            kind: Kind = "weight" if label in parameters else "buffer"
-            try:
-                node = add_dense(value, here, kind, 0) if type(value) in PLAIN_TENSORS else None
-                values.append(node or self._module_value(value, here, kind))
-            except Refusal as refusal:
-                values.append(self._refuse(refusal, value, here))
-        node = {"t": tags.DICT, "k": keys, "v": values}
+        kinds: list[Kind] = ["weight" if label in parameters else "buffer" for label in labels]
+        items = list(state.values())
+
+        def walk_over(at: slice) -> list[Node]:
+            nodes = []
+            add_dense = self.index.add_dense
+            for label, value, kind in zip(labels[at], items[at], kinds[at], strict=True):
+                here = (*path, label)
+                try:
+                    node = add_dense(value, here, kind, 0) if type(value) in PLAIN_TENSORS else None
+                    nodes.append(node or self._module_value(value, here, kind))
+                except Refusal as refusal:
+                    nodes.append(self._refuse(refusal, value, here))
+            return nodes
+
+        values = self._in_runs(path, labels, kinds, items, walk_over, tags.MODULE)
+        node: Node = {"t": tags.DICT, "k": keys, "v": values}
         if type(state) is OrderedDict:
             node = self._as_ordered(node, state, path)
         return {"t": tags.MODULE, "w": node}

@@ -27,7 +27,7 @@ from ckptfast.tree.refusal import Refusal
 from ckptfast.tree.registry import qualified_name
 
 PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
-_DTYPE_NAMES = {vars(torch)[name]: name for name in ITEM_SIZES if name in vars(torch)}
+DTYPE_NAMES = {vars(torch)[name]: name for name in ITEM_SIZES if name in vars(torch)}
 _UNSEEN = None, None
 _new_entry: Any = tuple.__new__  # Three times as fast as the constructor of a NamedTuple.
 
@@ -67,7 +67,7 @@ def check_dense(tensor: torch.Tensor) -> None:
             "it is on the meta device and has no data. Materialise it first (to_empty(), then "
             "initialise or restore it), or leave it out."
         )
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.dtype not in _DTYPE_NAMES:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
         what = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}"
         raise Refusal(
             f"this kind of tensor ({what}) is not supported here. Convert it to a dense one."
@@ -150,7 +150,7 @@ class TensorIndex:
         """
         try:
             address = tensor.data_ptr()
-            dtype = _DTYPE_NAMES[tensor.dtype]
+            dtype = DTYPE_NAMES[tensor.dtype]
             size, found = tensor.shape, tensor.stride()
             room = tensor.untyped_storage().nbytes()
         except (RuntimeError, KeyError):
@@ -186,6 +186,21 @@ class TensorIndex:
         if ties is self._own:
             self.per_rank.add(number)
         return [number]
+
+    def add_known(
+        self, tensors: list[torch.Tensor], addresses: list[int], entries: list[TensorEntry]
+    ) -> bool:
+        """Add plain tensors whose entries are known, unless one may be tied or has no memory."""
+        numbers = range(len(self.entries), len(self.entries) + len(tensors))
+        found, first_at = dict(zip(addresses, numbers, strict=True)), self.ties.first_at
+        if len(found) < len(tensors) or 0 in found or not first_at.keys().isdisjoint(found):
+            return False
+        first_at.update(found)
+        self.entries += entries
+        self.tensors += tensors
+        if self.is_per_rank:
+            self.per_rank.update(numbers)
+        return True
 
     def add_dtensor(self, tensor: Any, path: KeyPath, kind: Kind, flags: int) -> Node:
         local = local_tensor(tensor)
@@ -244,7 +259,7 @@ class TensorIndex:
         number = len(self.entries)
         if number >= limits.TENSORS:
             raise _too_many()
-        dtype, shape = _DTYPE_NAMES[local.dtype], tuple(shape)
+        dtype, shape = DTYPE_NAMES[local.dtype], tuple(shape)
         _check_shape(shape, dtype)
         device = self._device_name(local.device)
         steps = None

@@ -104,7 +104,7 @@ def survey(module: nn.Module) -> Survey:
     }
     # A hook or an override may have put a copy or an alias in a parameter's place. They are read
     # only now because state_dict() makes FSDP2 put its sharded parameters back.
-    for place in places:
+    for place in places if len(parameters) < len(state) else ():
         for name, parameter in place.module._parameters.items():
             key = place.canonical + name
             if parameter is not None and key not in parameters and key in state:

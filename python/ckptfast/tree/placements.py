@@ -16,21 +16,24 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.walk import children, path_keys, tag_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree.dtensors import is_dtensor
+from ckptfast.tree.index import PLAIN_TENSORS
 
 
 def note_placements(optimizer: Any, state: dict[str, Any], node: Node) -> None:
     """``state`` is the optimizer's ``state_dict()``, and ``node`` was made from its ``state``."""
+    if all(set(map(type, g["params"])).issubset(PLAIN_TENSORS) for g in optimizer.param_groups):
+        return
     owners = {
         label: parameter
         for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=True)
         for label, parameter in zip(saved["params"], live["params"], strict=True)
         if is_dtensor(parameter)
     }
-    for label, entry in children(node) if owners else ():
+    for at, (label, entry) in enumerate(children(node)):
         if label not in owners or tag_of(entry) != tags.DICT:
             continue
         if unusual := dict(_unusual(state["state"][label], owners[label], ())):
-            entry["a"] = {"placements": unusual}
+            node["v"][at] = {**entry, "a": {"placements": unusual}}  # Other trees may share it.
 
 
 def _unusual(value: Any, parameter: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:

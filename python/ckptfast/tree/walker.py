@@ -8,7 +8,7 @@ import json
 import math
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -93,7 +93,7 @@ class Walker:
         if identity in ancestors:
             cycle = Refusal("it contains itself. Break the cycle, or register its class.")
             return self._refuse(cycle, value, path)
-        if len(ancestors) >= _DEEP:
+        if len(ancestors) >= DEEP:
             if len(ancestors) > limits.NESTING:
                 return self._refuse(_too_deep(), value, path)
             self._deepest = max(self._deepest or (), path, key=len)
@@ -111,7 +111,7 @@ class Walker:
             del ancestors[identity]
 
     def _values(
-        self, keys: Iterable[str | int], values: Iterable[Any], path: KeyPath, kind: Kind
+        self, keys: Sequence[str | int], values: Iterable[Any], path: KeyPath, kind: Kind
     ) -> list[Node]:
         result: list[Node] = []
         add_dense, general = self.index.add_dense, self.node
@@ -269,7 +269,7 @@ def _too_deep() -> Refusal:
     return Refusal(f"it is nested more than {limits.NESTING} levels deep. Make the state flatter.")
 
 
-_DEEP = limits.NESTING // 4
+DEEP = limits.NESTING // 4
 _ONLY_STR = frozenset((str,))
 PLAIN_DATA: Handlers = {
     **dict.fromkeys(atoms.BY_TYPE, Walker._atom),
