@@ -15,6 +15,9 @@ from ckptfast.pipeline.writer import Part
 from ckptfast.tree import deepspeed
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.index import PLAIN_TENSORS
+from ckptfast.tree.modules import submodules_of
+
+_TABLES = torch.nn.Embedding, torch.nn.EmbeddingBag
 
 
 def hold_steps() -> RemovableHandle:
@@ -46,8 +49,8 @@ def deferrable(state: Any) -> Callable[[Part], bool] | None:
             moments = [value for p in trained for value in optimizer.state.get(p, {}).values()]
             owned.update(_memory(t) for t in trained + moments if isinstance(t, torch.Tensor))
     for module in found:
-        for child in module.modules() if isinstance(module, torch.nn.Module) else ():
-            if isinstance(child, torch.nn.Embedding | torch.nn.EmbeddingBag) and child.max_norm:
+        for child in submodules_of(module, _TABLES) if isinstance(module, torch.nn.Module) else ():
+            if child.max_norm:
                 owned.discard(_memory(child.weight))  # Its forward pass rescales it in place.
     owned.discard(0)
     if not owned:

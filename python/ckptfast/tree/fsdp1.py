@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ckptfast.markers import FlatShard
-from ckptfast.tree.modules import Place, Survey, fsdp1_class, places_in
+from ckptfast.tree.modules import Place, Survey, fsdp1_class, places_in, submodules_of
 from ckptfast.tree.partitions import ModuleStandIn, Partition, stretch_of
 from ckptfast.tree.refusal import Refusal
 
@@ -19,7 +19,7 @@ _TORCH = "torch.distributed."
 
 def is_within(module: nn.Module) -> bool:
     cls = fsdp1_class()
-    return bool(cls) and any(isinstance(each, cls) for each in module.modules())
+    return bool(cls and submodules_of(module, cls))
 
 
 def stand_in(module: nn.Module, partitions: dict[int, Partition]) -> ModuleStandIn:

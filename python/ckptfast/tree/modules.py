@@ -136,6 +136,19 @@ def _live_state(module: nn.Module) -> Any:
     return method(keep_vars=True)
 
 
+def submodules_of(root: nn.Module, kinds: Any) -> list[Any]:
+    """Those of ``root.modules()`` that are instances of ``kinds``, several times as fast."""
+    found: list[nn.Module] = [root]
+    seen = {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    classes = {cls for cls in set(map(type, found)) if issubclass(cls, kinds)}
+    return [module for module in found if type(module) in classes] if classes else []
+
+
 def places_in(root: nn.Module) -> list[Place]:
     """Every submodule, parents first, and as often as ``state_dict()`` visits it."""
     wrappers = [(loaded_class(module, name), child) for module, name, child in _WRAPPERS]
