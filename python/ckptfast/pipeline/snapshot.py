@@ -115,7 +115,8 @@ class Snapshot:
 
     def begin(self, defer: Callable[[Part], bool] | None) -> None:
         """After it, changes to any part that is not deferred no longer reach the snapshot."""
-        regions, storages = self._regions, []
+        regions = self._regions
+        storages: list[torch.UntypedStorage] = []
         is_dense = np.zeros(len(regions), bool)
         for start in range(0, len(regions), _AT_ONCE):
             at = slice(start, start + _AT_ONCE)
