@@ -21,6 +21,7 @@ from ckptfast.errors import (
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.records import (
     CheckpointInfo,
+    ConvertResult,
     Problem,
     RestoreReport,
     SaveResult,
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from ckptfast.saving.background import PendingSave, save_async
     from ckptfast.saving.save import save
     from ckptfast.tools.commands import average, convert
-    from ckptfast.tools.convert.conversion import Converted
     from ckptfast.training.checkpointer import Checkpointer
     from ckptfast.training.follower import Follower
     from ckptfast.tree.registry import register
@@ -46,7 +46,6 @@ if TYPE_CHECKING:
 # Imported on first use, so that `ckptfast --help` and `inspect` never import torch.
 _LAZY = {
     "Checkpointer": "training.checkpointer",
-    "Converted": "tools.convert.conversion",
     "Follower": "training.follower",
     "PendingSave": "saving.background",
     "RNGState": "tree.rng",
@@ -68,7 +67,7 @@ __all__ = [
     "CheckpointWarning",
     "Checkpointer",
     "CommitUnknownError",
-    "Converted",
+    "ConvertResult",
     "CoordinationError",
     "CorruptCheckpointError",
     "Follower",

@@ -41,6 +41,23 @@ class SaveResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ConvertResult:
+    """What ``convert`` or ``average`` wrote."""
+
+    source: str
+    """For an average, the last one."""
+    path: str
+    format: str
+    tensors: int
+    raw_bytes: int
+    stored_bytes: int
+    left_out: tuple[str, ...]
+    """The keys of the values that the format cannot hold."""
+    notes: tuple[str, ...]
+    """How else the result differs from its source."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TensorInfo:
     """One stored tensor. Tied tensors appear once, under their first key."""
 

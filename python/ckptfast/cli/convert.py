@@ -20,7 +20,7 @@ from ckptfast.cli.invocation import (
 from ckptfast.cli.output import count, say, size
 
 if TYPE_CHECKING:
-    from ckptfast.tools.convert import Converted
+    from ckptfast.records import ConvertResult
 
 _LISTED = 12
 
@@ -86,7 +86,7 @@ def convert(invocation: Invocation, src: str, dst: str, **options: Any) -> int:
 
 
 def write_with(
-    function: Callable[..., Converted],
+    function: Callable[..., ConvertResult],
     invocation: Invocation,
     *paths: Any,
     select: tuple[str, ...],
@@ -110,7 +110,7 @@ def write_with(
     return FINE
 
 
-def show_written(written: Converted) -> None:
+def show_written(written: ConvertResult) -> None:
     facts = f"{written.format}, {count(written.tensors, 'tensor')}, {size(written.stored_bytes)}"
     say(f"Wrote {written.path} ({facts}) from {written.source}.", "green")
     for note in written.notes:

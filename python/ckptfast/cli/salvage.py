@@ -54,12 +54,7 @@ def salvage(invocation: Invocation, src: str, dst: str, to: str | None) -> int:
     )
 
     def use(checkpoint: Checkpoint) -> tuple[str, Salvaged]:
-        result = engine.salvage(checkpoint, source, target, settings)
-        if not checkpoint.checksummed and result.written:
-            result.written.notes.append(
-                "The source has no checksums: a changed bit in what was kept would go unnoticed."
-            )
-        return checkpoint.name, result
+        return checkpoint.name, engine.salvage(checkpoint, source, target, settings)
 
     try:
         name, result = invocation.read_remains(source, use)

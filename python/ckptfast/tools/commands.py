@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptfast.catalog.history import Wanted
@@ -17,9 +16,10 @@ from ckptfast.pipeline.writer import Compression
 from ckptfast.progress import Progress
 from ckptfast.reading.opening import open_checkpoint, with_checkpoint
 from ckptfast.reading.plugin_runs import read_any_run
+from ckptfast.records import ConvertResult
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
-from ckptfast.tools.convert import Converted, Input, Settings, write_mean
+from ckptfast.tools.convert import Input, Settings, write_mean
 from ckptfast.tools.convert.target import settings_for
 from ckptfast.tree.select import Patterns
 from ckptfast.waiting import TIMEOUT, check_timeout
@@ -46,7 +46,7 @@ def convert(
     timeout: float = TIMEOUT,
     progress: Progress = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> Converted:
+) -> ConvertResult:
     """Write a checkpoint in another format or dtype, atomically and a slab at a time.
 
     >>> ckptfast.convert("runs/a", "export/", select="model", dtype=torch.bfloat16)
@@ -97,7 +97,7 @@ def average(
     timeout: float = TIMEOUT,
     progress: Progress = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> Converted:
+) -> ConvertResult:
     """Write the mean of several checkpoints, as ``convert`` writes one. Sums are in float64.
 
     >>> ckptfast.average("runs/a", "mean.ckpt", last=5, select="model")
@@ -132,8 +132,7 @@ def average(
         for origin, share in zip(origins, shares, strict=True):
             found = open_checkpoint(origin, timeout=timeout, allow_pickle=allow_pickle)
             inputs.append(Input(stack.enter_context(closing(found)), origin, share))
-        written = write_mean(inputs, target, settings, select, exclude)
-    return replace(written, source=", ".join(each.checkpoint.name for each in inputs))
+        return write_mean(inputs, target, settings, select, exclude)
 
 
 def _settings(prefix: str, allow_pickle: bool, timeout: float, progress: Progress) -> Settings:

@@ -12,16 +12,16 @@ from ckptfast.progress import metered
 from ckptfast.reading.batches import BatchReader
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import consolidate
-from ckptfast.records import KeyPath, Problem, key_name
+from ckptfast.records import ConvertResult, KeyPath, Problem, key_name
 from ckptfast.storage.base import Location
-from ckptfast.tools.convert import Conversion, Converted, Settings, check_target, write
+from ckptfast.tools.convert import Conversion, Settings, check_target, write
 
 _LISTED_IN_METADATA = 1000
 
 
 @dataclass(frozen=True)
 class Salvaged:
-    written: Converted | None
+    written: ConvertResult | None
     """``None`` if nothing was intact."""
     lost: list[Problem]
     """One for each key that is not in the new file."""
@@ -60,6 +60,10 @@ def salvage(
     if lost:
         names = [key_name(path) for path in list(lost)[:_LISTED_IN_METADATA]]
         conversion.metadata = {"salvaged": {"lost_count": len(lost), "lost": names}}
+    if not checkpoint.checksummed:
+        conversion.notes.append(
+            "The source has no checksums: a changed bit in what was kept would go unnoticed."
+        )
     return Salvaged(write(conversion, _without(tree, (), lost)), list(lost.values()))
 
 

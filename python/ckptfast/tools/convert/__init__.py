@@ -14,16 +14,16 @@ from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import consolidate
 from ckptfast.reading.trainer_folders import check_weights, is_trainer_folder
-from ckptfast.records import key_name, some
+from ckptfast.records import ConvertResult, key_name, some
 from ckptfast.storage.base import Location
 from ckptfast.tools.blend import Blend, Term
 from ckptfast.tools.convert import to_native, to_safetensors, to_torch
-from ckptfast.tools.convert.conversion import Conversion, Converted, Settings
+from ckptfast.tools.convert.conversion import Conversion, Settings
 from ckptfast.tools.convert.target import check_target
 from ckptfast.tools.weights.casting import overflow_note
 from ckptfast.tree.select import Patterns, prune
 
-__all__ = ["Conversion", "Converted", "Input", "Settings", "check_target", "write", "write_mean"]
+__all__ = ["Conversion", "Input", "Settings", "check_target", "write", "write_mean"]
 
 _WRITERS = {
     "ckptfast": to_native.write,
@@ -44,7 +44,7 @@ def write_mean(
     settings: Settings,
     select: Patterns = None,
     exclude: Patterns = None,
-) -> Converted:
+) -> ConvertResult:
     """The mean of one input is that input, bit for bit unless it is cast."""
     terms = []
     for checkpoint, source, weight in inputs:
@@ -62,6 +62,7 @@ def write_mean(
         blend.summary = replace(blend.summary, step=None, metrics={})
         names, weights = [t.checkpoint.name for t in terms], [t.weight for t in terms]
         conversion.metadata = {"averaged": {"sources": names, "weights": weights}}
+        notes.append(f"It is the mean of {', '.join(names)}.")
     if blend.copied:
         notes.append(f"Taken from the last source, and not averaged: {some(blend.copied)}.")
     _check_pickles(conversion, blend.tree)
@@ -91,7 +92,7 @@ def _check_pickles(conversion: Conversion, tree: Node) -> None:
         conversion.notes.append(f"Pickles were copied, so loading needs allow_pickle=True: {keys}.")
 
 
-def write(conversion: Conversion, tree: Node) -> Converted:
+def write(conversion: Conversion, tree: Node) -> ConvertResult:
     """Write and commit a tree that has no ``RANKED`` node."""
     with conversion.checkpoint.parsing():
         return _WRITERS[conversion.settings.format](conversion, tree)

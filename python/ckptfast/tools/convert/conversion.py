@@ -10,7 +10,7 @@ from typing import Any
 from ckptfast.pipeline.writer import Compression
 from ckptfast.progress import Meter, Progress, metered
 from ckptfast.reading.checkpoint import Checkpoint
-from ckptfast.records import KeyPath, key_name
+from ckptfast.records import ConvertResult, KeyPath, key_name
 from ckptfast.storage.base import Location, WriteHandle
 from ckptfast.tools.weights.folder import Papers
 from ckptfast.waiting import TIMEOUT
@@ -29,22 +29,6 @@ class Settings:
     allow_pickle: bool = False
     timeout: float = TIMEOUT
     progress: Progress = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Converted:
-    """What ``convert`` or ``average`` wrote."""
-
-    source: str
-    path: str
-    format: str
-    tensors: int
-    raw_bytes: int
-    stored_bytes: int
-    left_out: list[str]
-    """The keys of the values that the format cannot hold."""
-    notes: list[str]
-    """How else the result differs from its source."""
 
 
 @dataclass
@@ -75,16 +59,16 @@ class Conversion:
             output.drain()
             handle.commit()
 
-    def result(self, ids: list[int], stored_bytes: int) -> Converted:
-        return Converted(
+    def result(self, ids: list[int], stored_bytes: int) -> ConvertResult:
+        return ConvertResult(
             source=self.checkpoint.name,
             path=str(self.target),
             format=self.settings.format,
             tensors=len(ids),
             raw_bytes=self.raw_bytes(ids),
             stored_bytes=stored_bytes,
-            left_out=list(map(key_name, self.left_out)),
-            notes=self.notes,
+            left_out=tuple(map(key_name, self.left_out)),
+            notes=tuple(self.notes),
         )
 
 

@@ -11,11 +11,12 @@ from ckptfast.format.walk import renumber
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
 from ckptfast.progress import Meter
 from ckptfast.reading.batches import BatchReader
+from ckptfast.records import ConvertResult
 from ckptfast.saving.job import SaveOptions
-from ckptfast.tools.convert.conversion import Conversion, Converted
+from ckptfast.tools.convert.conversion import Conversion
 
 
-def write(conversion: Conversion, tree: Node) -> Converted:
+def write(conversion: Conversion, tree: Node) -> ConvertResult:
     checkpoint, settings = conversion.checkpoint, conversion.settings
     source = checkpoint.summary
     entries = entries_in(tree, checkpoint.tensors)

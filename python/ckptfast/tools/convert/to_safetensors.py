@@ -9,9 +9,9 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.walk import leaves
 from ckptfast.reading.batches import BatchReader
 from ckptfast.reading.foreign.hub import CONFIG_NAME
-from ckptfast.records import KeyPath, key_name, some
+from ckptfast.records import ConvertResult, KeyPath, key_name, some
 from ckptfast.storage.base import Location
-from ckptfast.tools.convert.conversion import Conversion, Converted, Output
+from ckptfast.tools.convert.conversion import Conversion, Output
 from ckptfast.tools.display import value_text
 from ckptfast.tools.weights.folder import (
     ADAPTER_CONFIG_NAME,
@@ -23,7 +23,7 @@ from ckptfast.tools.weights.folder import (
 from ckptfast.tools.weights.layout import WeightsFile, fits, lay_out
 
 
-def write(conversion: Conversion, tree: Node) -> Converted:
+def write(conversion: Conversion, tree: Node) -> ConvertResult:
     checkpoint, limit = conversion.checkpoint, conversion.settings.shard_bytes
     named = _name(conversion, _tensors(conversion, tree))
     ids = list(named.values())

@@ -26,8 +26,8 @@ from ckptfast.format.walk import children, leaves, rewrite, tensor_ids, without_
 from ckptfast.reading.batches import BatchReader
 from ckptfast.reading.foreign.torchfile import STORAGE_DTYPES
 from ckptfast.reading.tensors import CPU, META, new_tensor, requests_for
-from ckptfast.records import KeyPath, some
-from ckptfast.tools.convert.conversion import Conversion, Converted, Output
+from ckptfast.records import ConvertResult, KeyPath, some
+from ckptfast.tools.convert.conversion import Conversion, Output
 from ckptfast.tree.build import build
 
 _STORAGE_CLASSES = {dtype: f"{name}Storage" for name, dtype in STORAGE_DTYPES.items()}
@@ -40,7 +40,7 @@ _WEIGHTS_ONLY = {
 }
 
 
-def write(conversion: Conversion, tree: Node) -> Converted:
+def write(conversion: Conversion, tree: Node) -> ConvertResult:
     checkpoint = conversion.checkpoint
     tree = _without_our_classes(conversion, tree)
     ids = tensor_ids(tree)
