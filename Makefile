@@ -56,7 +56,8 @@ sanitize: $(VENV)/.headers
 	done
 
 # make bench ARGS="--dir /mnt/nvme --device cuda"
-bench: $(VENV)/.peers
+# ARGS=--all adds ranks, frameworks and object stores. ARGS="--chart docs/benchmark.svg" is the README's.
+bench: $(VENV)/.tools $(VENV)/.peers $(if $(filter --all,$(ARGS)),$(VENV)/.stacks)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 reliability: $(VENV)/.tests $(VENV)/.peers

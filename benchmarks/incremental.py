@@ -15,8 +15,7 @@ from pathlib import Path
 from benchmarks import files, steps
 from benchmarks import incremental_cases as cases
 from benchmarks.measure import Result, recording_failure
-from benchmarks.tables import print_table
-from benchmarks.targets import Target
+from benchmarks.targets import Target, print_targets
 
 CASES = {
     "lora": cases.lora,
@@ -49,13 +48,12 @@ def main(argv: list[str] | None = None) -> int:
         start, outcome = time.monotonic(), Result()
         with files.scratch(args.dir) as folder, recording_failure(name, outcome):
             for target in CASES[name](cases.Trial(folder, args.size * 1e9, args.repeats)):
-                print(" | ".join(_cells(target)), file=sys.stderr, flush=True)
+                print(" | ".join(target.cells), file=sys.stderr, flush=True)
                 targets.append(target)
         if outcome.error:
             targets.append(Target(name, outcome.error, None, None))
         print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
-    header = ["Case", "Measured", "Target", "", "From"]
-    print_table(TITLE, header, [_cells(target) for target in targets])
+    print_targets(TITLE, targets)
     if "restore" in args.only and not files.cache_drops(args.dir):
         print(f"The page cache of {args.dir} cannot be dropped, so no restore was cold.")
     return int(
@@ -63,10 +61,6 @@ def main(argv: list[str] | None = None) -> int:
             target.measured is None and "not installed" not in target.workload for target in targets
         )
     )
-
-
-def _cells(target: Target) -> list[str]:
-    return [target.name, target.shown, target.goal, target.verdict, target.workload]
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,11 +18,11 @@ from torch import nn
 
 import ckptfast
 from benchmarks import files, steps, training, workloads
-from benchmarks.measure import Figures, Result, interleave, timed
+from benchmarks.measure import Figures, interleave, timed
 from benchmarks.memory import PeakMemory
 from benchmarks.peers import PEERS
-from benchmarks.tables import with_spread
-from benchmarks.targets import Target
+from benchmarks.settings import Outcome, Settings
+from benchmarks.targets import Target, time_ratio
 from benchmarks.tensors import copy_into
 from benchmarks.training import State, Training
 from tests.support import s3
@@ -43,7 +43,19 @@ class Trial:
 
 
 def lora(trial: Trial) -> Iterator[Target]:
-    run = _with_lora(training.pretrained(LORA_MODEL))
+    yield from _lora(trial, LORA_MODEL, training.pretrained(LORA_MODEL)).targets
+
+
+def run_lora(settings: Settings, workload: str) -> Outcome:
+    """The same case, as a suite."""
+    trial = Trial(settings.folder, 0, settings.repeats)
+    if workload == "builtin-lora":
+        return _lora(trial, "a built-in transformer", training.builtin(settings.size * 1e9 / 4))
+    return _lora(trial, LORA_MODEL, training.pretrained(LORA_MODEL))
+
+
+def _lora(trial: Trial, model: str, run: Training) -> Outcome:
+    run = _with_lora(run)
     live = {"model": run.model, "optimizer": run.optimizer}
     results: list[ckptfast.SaveResult] = []
     folder = trial.folder / "run"
@@ -51,12 +63,14 @@ def lora(trial: Trial) -> Iterator[Target]:
 
         def ours() -> Figures:
             run.step()
-            return {"s": timed(lambda: ckpt.save(len(results), live, blocking=True))}
+            seconds = timed(lambda: ckpt.save(len(results), live, blocking=True))
+            return {"s": seconds, "written_mb": results[-1].written_bytes / 1e6}
 
         def safetensors() -> Figures:
             run.step()
             with files.scratch(trial.folder) as place:
-                return {"s": timed(lambda: PEERS["safetensors"].save(run.state(), place / "file"))}
+                seconds = timed(lambda: PEERS["safetensors"].save(run.state(), place / "file"))
+                return {"s": seconds, "written_mb": files.stored_bytes(place) / 1e6}
 
         contestants = {"ckptfast": ours, "safetensors": safetensors}
         contestants["moonclip"] = _Moonclip(run, trial.folder / "moonclip")
@@ -74,18 +88,41 @@ def lora(trial: Trial) -> Iterator[Target]:
     raw, written = workloads.nbytes(changed), results[-1].written_bytes
     alone = ckptfast.save(changed, trial.folder / "changed").stored_bytes
     case = f'LoRA with "reuse", {_mb(workloads.nbytes(before))}'
-    detail = f"{_mb(written)}; {_mb(raw)} changed"
-    yield Target(f"{case}: bytes over the changed bytes", detail, written / raw, 1.2, at_most=True)
-    detail = f"{_mb(written)}; {_mb(alone)}"
-    name = "The same, over the changed tensors compressed"
-    yield Target(name, detail, written / alone, 1.2, at_most=True)
-    yield _ratio("Its speed over safetensors with `fsync`", times, "safetensors", "ckptfast", 10)
-    yield _ratio("Its speed over moonclip's later saves", times, "moonclip", "ckptfast", None)
-    theirs = times["moonclip"].median("bytes")
-    detail = f"{_mb(written)}; {_mb(theirs)}" if theirs else ""
-    yield Target("Its bytes over moonclip's", detail, written / theirs if theirs else None, None)
-    name, extra = "Memory of a background save, beyond the changed bytes", memory.extra - raw
-    yield Target(name, f"{_mb(memory.extra)} in all", extra / 1e6, 64, " MB", at_most=True)
+    theirs = times["moonclip"].median("written_mb")
+    targets = [
+        Target(
+            f"{case}: bytes over the changed bytes",
+            f"{_mb(written)}; {_mb(raw)} changed",
+            written / raw,
+            1.2,
+            at_most=True,
+        ),
+        Target(
+            "The same, over the changed tensors compressed",
+            f"{_mb(written)}; {_mb(alone)}",
+            written / alone,
+            1.2,
+            at_most=True,
+        ),
+        time_ratio("Its speed over safetensors with `fsync`", times, "safetensors", "ckptfast", 10),
+        time_ratio("Its speed over moonclip's later saves", times, "moonclip", "ckptfast", None),
+        Target(
+            "Its bytes over moonclip's",
+            f"{_mb(written)}; {_mb(theirs * 1e6)}" if theirs else "",
+            written / (theirs * 1e6) if theirs else None,
+            None,
+        ),
+        Target(
+            "Memory of a background save, beyond the changed bytes",
+            f"{_mb(memory.extra)} in all",
+            (memory.extra - raw) / 1e6,
+            64,
+            " MB",
+            at_most=True,
+        ),
+    ]
+    description = f'LoRA on {model}, with incremental="reuse"'
+    return Outcome(times, workloads.nbytes(before), [], description, targets)
 
 
 class _Adapter(nn.Module):
@@ -130,7 +167,8 @@ class _Moonclip:
             self._save()
         self._run.step()
         before = files.stored_bytes(self._folder)
-        return {"s": timed(self._save), "bytes": files.stored_bytes(self._folder) - before}
+        seconds = timed(self._save)
+        return {"s": seconds, "written_mb": (files.stored_bytes(self._folder) - before) / 1e6}
 
     def _save(self) -> None:
         from moonclip.pytorch import flatten_state_dict
@@ -196,7 +234,7 @@ def full_training(trial: Trial) -> Iterator[Target]:
         replay.check((result := commits[-1][1]).path)
         times = interleave(contestants, trial.repeats)
     name = f'Full training, {_mb(result.raw_bytes)}: time with "reuse" over without'
-    yield _ratio(name, times, "reuse", "plain", 1.05, at_most=True)
+    yield time_ratio(name, times, "reuse", "plain", 1.05, at_most=True)
 
 
 def training_deltas(trial: Trial) -> Iterator[Target]:
@@ -278,7 +316,7 @@ def _restore_chain(
         )
     else:
         name = f"The same with `full_every={full_every}`"
-    target = _ratio(name, times, "chain", "plain", None if full_every else 2, at_most=True)
+    target = time_ratio(name, times, "chain", "plain", None if full_every else 2, at_most=True)
     cycle = f"a chain of {len(chain)} saves, with a mean of {fmean(_shares(chain)):.1f}% of raw"
     return replace(target, workload=f"{target.workload}; {cycle}")
 
@@ -346,7 +384,7 @@ def _follow(trial: Trial, port: int, proxy: s3.Proxy) -> Iterator[Target]:
         times = interleave({"ckptfast": ours, **peers}, trial.repeats)
     fastest = min(peers, key=lambda name: times[name].median("s") or float("inf"))
     name = f"A follower of {_mb(results[0].raw_bytes)}, one step behind: speed over safetensors"
-    yield _ratio(name, times, fastest, "ckptfast", 10)
+    yield time_ratio(name, times, fastest, "ckptfast", 10)
     fetched, delta, requests = map(times["ckptfast"].median, ("fetched", "delta", "requests"))
     detail = f"a delta of {_mb(delta)}; {requests:g} requests" if delta else ""
     yield Target("Its bytes fetched over the delta", detail, fetched, 1.2, at_most=True)
@@ -371,20 +409,3 @@ def _changed(states: list[State]) -> float:
 
 def _mb(nbytes: float) -> str:
     return f"{nbytes / 1e6:.{0 if nbytes >= 1e7 else 2}f} MB"
-
-
-def _ratio(
-    name: str,
-    times: Mapping[str, Result],
-    over: str,
-    under: str,
-    bound: float | None,
-    at_most: bool = False,
-) -> Target:
-    """One contestant's median time over another's."""
-    a, b = times[over].median("s"), times[under].median("s")
-    detail = "; ".join(
-        f"{who} {times[who].error or with_spread(times[who].samples['s']) + ' s'}"
-        for who in (over, under)
-    )
-    return Target(name, detail, a / b if a and b else None, bound, at_most=at_most)

@@ -30,8 +30,9 @@ from benchmarks import files, workloads
 from benchmarks.measure import Figures, Result, interleave, timed
 from benchmarks.memory import PeakMemory
 from benchmarks.peers import PEERS
-from benchmarks.tables import print_table, with_spread
-from benchmarks.targets import Target
+from benchmarks.settings import TMPFS, Outcome, Settings
+from benchmarks.tables import with_spread
+from benchmarks.targets import Target, print_targets, time_ratio
 from benchmarks.tensors import copy_into, host_buffers
 from benchmarks.throttle import throttled
 from benchmarks.training import State
@@ -179,7 +180,7 @@ def dcp(bench: Bench, stack: ExitStack) -> Callable[[], Figures]:
     return round_trip
 
 
-def speed(bench: Bench) -> Iterator[Target]:
+def speed(bench: Bench) -> dict[str, Result]:
     makers = {COPY: plain_copy, OURS: ours, LM: lm_resiliency, DCP: dcp}
     with ExitStack() as stack:
         made: dict[str, Callable[[], Figures]] = {}
@@ -189,31 +190,29 @@ def speed(bench: Bench) -> Iterator[Target]:
                 made[name] = makers[name](bench, stack)
             return made[name]()
 
-        results = interleave({name: partial(run, name) for name in makers}, bench.repeats)
+        return interleave({name: partial(run, name) for name in makers}, bench.repeats)
+
+
+def speed_targets(results: dict[str, Result]) -> Iterator[Target]:
     for what, label, bound in ("save", "From the call to a commit", 3), ("resume", "Resume", 2.5):
-        yield _ratio(f"{label}: time over a plain copy", results, what, OURS, COPY, bound)
+        yield time_ratio(f"{label}: time over a plain copy", results, OURS, COPY, bound, True, what)
         for peer in LM, DCP:
             lead = 1 if what == "save" else None
-            yield _ratio(f"Its speed over {peer}", results, what, peer, OURS, lead)
+            yield time_ratio(f"Its speed over {peer}", results, peer, OURS, lead, metric=what)
         if what == "save" and (capture := results[LM].samples.get("capture")):
             name = f"Its time over {LM}'s unchecked copy within the process"
-            ratio = _over(results[OURS].median(what), statistics.median(capture))
+            seconds = results[OURS].median(what)
+            ratio = seconds and seconds / statistics.median(capture)
             yield Target(name, f"{with_spread(capture)} s", ratio, None)
 
 
-def _over(top: float | None, bottom: float | None) -> float | None:
-    return top / bottom if top and bottom else None
-
-
-def _ratio(
-    name: str, results: dict[str, Result], what: str, top: str, bottom: str, bound: float | None
-) -> Target:
-    detail = "; ".join(
-        f"{who} {results[who].error or f'{with_spread(results[who].samples[what])} s'}"
-        for who in (top, bottom)
-    )
-    ratio = _over(results[top].median(what), results[bottom].median(what))
-    return Target(name, detail, ratio, bound, at_most=top == OURS)
+def run_speed(settings: Settings, workload: str) -> Outcome:
+    """The rows of `--only speed`, as a suite."""
+    state = workloads.load(workload, size=settings.size)
+    torch.set_num_threads(resources.cores())
+    bench = Bench(state, host_buffers(state), settings.tmpfs, settings.folder, settings.repeats)
+    rows = speed(bench)
+    return Outcome(rows, workloads.nbytes(state), targets=list(speed_targets(rows)))
 
 
 def run_beside(bench: Bench, rate: float | None, pause: float) -> tuple[list[float], PeakMemory]:
@@ -266,7 +265,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--rate", type=float, default=20, help="MB/s of the slow directory")
     parser.add_argument("--pause", type=float, default=2, help="seconds between saves")
-    parser.add_argument("--local", type=Path, default=Path("/dev/shm"), help="a folder on tmpfs")
+    parser.add_argument("--local", type=Path, default=TMPFS, help="a folder on tmpfs")
     parser.add_argument("--dir", type=Path, default=Path(tempfile.gettempdir()))
     args = parser.parse_args(argv)
 
@@ -277,12 +276,10 @@ def main(argv: list[str] | None = None) -> int:
     if args.only != "speed":  # First, while ckptfast has no buffers yet.
         later = list(stalls_and_memory(bench, args.rate * 1e6, args.pause))
     if args.only != "stall":
-        targets = list(speed(bench))
+        targets = list(speed_targets(speed(bench)))
     targets += later
     size = f"{workloads.nbytes(state) / 1e6:,.0f} MB, {resources.cores()} cores"
-    rows = [[t.name, t.shown, t.goal, t.verdict, t.workload] for t in targets]
-    header = ["Case", "Measured", "Target", "", "From"]
-    print_table(f"{workloads.describe(args.workload)}: {size}", header, rows)
+    print_targets(f"{workloads.describe(args.workload)}: {size}", targets)
     return int(any(t.measured is None and "not installed" not in t.workload for t in targets))
 
 

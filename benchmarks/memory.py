@@ -62,6 +62,12 @@ class PeakMemory:
         self.extra = int(self._sampler.communicate(b"\n")[0])
 
 
+def available() -> int:
+    """The bytes that the machine can still give out, counting the page cache as free."""
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable:"))
+
+
 def discard_pages(tensor: torch.Tensor) -> None:
     """Returns the whole pages inside a contiguous CPU tensor to the system. Its values are lost."""
     start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import ckptfast
-from benchmarks.files import make_durable
+from benchmarks.files import make_durable, scratch
 from benchmarks.memory import discard_pages
 from benchmarks.settings import CORES
 from benchmarks.tensors import copy_into
@@ -33,6 +33,16 @@ class Peer:
     """Fills live tensors."""
     load: Callable[[Path, str], State] | None = None
     """Returns new tensors on a device, with no byte left to be paged in."""
+
+
+def warm_up(peer: Peer, parent: Path, device: str) -> None:
+    """Keeps imports and other one-time work out of the first sample."""
+    tiny = {"tensor": torch.ones(1024, device=device)}
+    with scratch(parent) as folder:
+        peer.save(tiny, folder / "checkpoint")
+        peer.restore(tiny, folder / "checkpoint")
+        if peer.load is not None:
+            peer.load(folder / "checkpoint", device)
 
 
 def _ckptfast_save(compression: Any, state: State, path: Path) -> None:

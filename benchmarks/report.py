@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,11 @@ _COLUMNS = {
     "lost_s": "lost, s",
     "step_s": "usual step, s",
     "steps": "steps meanwhile",
+    "s": "time, s",
+    "cpu_s": "CPU time, s",
+    "written_mb": "written, MB",
+    "save": "call to commit, s",
+    "resume": "resume, s",
     "write_gbps": "durable write, GB/s",
     "read_gbps": "read, GB/s",
     "copy_gbps": "copy, GB/s",
@@ -49,42 +55,44 @@ def print_machine(results: dict[str, Any]) -> None:
         print("Dropping the page cache could not be confirmed here: cold reads may be warm.")
 
 
-def print_run(run: dict[str, Any]) -> None:
-    title = run["suite"]
-    if run["workload"] not in ("", title):
-        title += f", {run['workload']}"
-    if run["description"]:
-        title += f": {run['description']}"
+def print_run(run: dict[str, Any], in_memory: bool) -> None:
+    heading = ", ".join(filter(None, dict.fromkeys([run["suite"], run["workload"]])))
+    print(f"\n## {heading} ({run['seconds']:.0f} s)", flush=True)
+    if output := run.get("output"):
+        print(f"\n`{run['description']}`\n{output.rstrip()}", flush=True)
     if run["error"]:
-        print(f"\n{title}\n\n{run['error']}\n", flush=True)
+        print(f"\n{run['error']}", flush=True)
         return
     rows = run["rows"]
     metrics = [m for m in _COLUMNS if any(m in row["metrics"] for row in rows.values())]
-    print_table(
-        f"{title} ({run['raw_bytes'] / 1e6:,.0f} MB)",
-        ["", *(_COLUMNS[metric] for metric in metrics)],
-        [[name, *(_cell(row, metric) for metric in metrics)] for name, row in rows.items()],
-    )
-    errors = [f"{name}: {row['error']}" for name, row in rows.items() if row["error"]]
-    print(*errors, *run["notes"], sep="\n", flush=True)
-
-
-def print_targets(results: dict[str, Any]) -> None:
-    rows = [
-        [target.name, target.workload, target.shown, target.goal, target.verdict]
-        for target in targets.evaluate(results)
-    ]
+    size = f"{run['raw_bytes'] / 1e6:,.0f} MB" if run["raw_bytes"] else ""
     if rows:
-        print_table("Targets", ["", "workload", "measured", "target", "verdict"], rows)
+        print_table(
+            ": ".join(filter(None, [size, run["description"]])),
+            ["", *(_COLUMNS[metric] for metric in metrics)],
+            [[name, *(_cell(row, metric) for metric in metrics)] for name, row in rows.items()],
+        )
+    errors = [f"{name}: {row['error']}" for name, row in rows.items() if row["error"]]
+    for line in *errors, *run["notes"]:
+        print(f"- {line}", flush=True)
+    targets.print_targets("Targets", targets.evaluate(run, in_memory))
+
+
+def print_misses(results: dict[str, Any]) -> None:
+    misses = [
+        dataclasses.replace(target, name=f"{run['suite']}: {target.name}")
+        for run in results["runs"]
+        for target in targets.evaluate(run, results["in_memory"])
+        if target.bound is not None and target.verdict != "met"
+    ]
+    targets.print_targets("## Targets that were not met, apart from those of commands", misses)
 
 
 def _cell(row: dict[str, Any], metric: str) -> str:
-    if row["error"]:
-        return str(row["error"].partition(":")[0])
     if metric not in row["metrics"]:
-        return ""
+        return str(row["error"] or "").partition(":")[0]
     figure = row["metrics"][metric]
-    if metric.endswith("_mb"):
+    if metric.endswith("_extra_mb"):
         return f"{figure['max']:,.0f}"
     if metric == "size_percent":
         return f"{figure['median']:.1f}"
@@ -97,8 +105,8 @@ def main() -> None:
     results = json.loads(parser.parse_args().results.read_text())
     print_machine(results)
     for run in results["runs"]:
-        print_run(run)
-    print_targets(results)
+        print_run(run, results["in_memory"])
+    print_misses(results)
 
 
 if __name__ == "__main__":

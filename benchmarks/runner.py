@@ -6,19 +6,25 @@ A first save is then really the first, and a crash, a hang or a GPU fault costs 
 from __future__ import annotations
 
 import dataclasses
-import gc
-import multiprocessing
-import os
 import time
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from benchmarks import files, workloads
-from benchmarks.measure import Result, recording_failure
+from benchmarks import commands, files, incremental_cases, local_tier, workloads
+from benchmarks.isolation import Stopped, isolated
 from benchmarks.settings import Outcome, Settings
-from benchmarks.suites import footprint, limits, loop, roundtrip, stall, threads
+from benchmarks.suites import (
+    experts,
+    footprint,
+    large,
+    limits,
+    lists,
+    loop,
+    roundtrip,
+    stall,
+    threads,
+)
 
 SUITES: Mapping[str, Callable[[Settings, str], Outcome]] = {
     "limits": limits.run,
@@ -28,67 +34,77 @@ SUITES: Mapping[str, Callable[[Settings, str], Outcome]] = {
     "loop": loop.run,
     "small": roundtrip.run_small,
     "threads": threads.run,
+    "experts": experts.run_stall,
+    "resume": experts.run_resume,
+    "dicts": lists.run_dicts,
+    "names": lists.run_names,
+    "lora": incremental_cases.run_lora,
+    "local": local_tier.run_speed,
+    "large": large.run,
 }
-
-_EXIT_SECONDS = 30
+DEFAULT = (
+    *("roundtrip", "memory", "stall", "experts", "resume", "dicts", "names"),
+    *("lora", "incremental", "deltas", "local", "local-stall", "node-copy", "large"),
+)
+ALL = tuple(dict.fromkeys([*DEFAULT, *SUITES, *commands.COMMANDS]))
+ON_A_GPU = ("limits", "roundtrip", "memory", "stall", "loop", "small", "threads")
 
 
 def workloads_of(suite: str, chosen: Sequence[str]) -> list[str]:
     """Which of the chosen workloads a suite runs on."""
-    if suite == "limits":
+    if suite in commands.COMMANDS:
         return [""]
-    if suite == "small":
-        return ["small"]
-    if suite in ("stall", "loop"):
-        return [name for name in chosen if name in workloads.TRAINING_STATES]
+    prefix = "builtin-" * all(name.startswith("builtin-") for name in chosen)
+    match suite:
+        case "limits" | "experts" | "resume" | "dicts" | "names":
+            return [""]
+        case "small":
+            return ["small"]
+        case "lora":
+            return [f"{prefix}lora"]
+        case "large":
+            return [f"{prefix}weights"]
+        case "stall" | "loop" | "local":
+            return [name for name in chosen if name in workloads.TRAINING_STATES]
     return list(chosen[:1] if suite == "threads" else chosen)
 
 
 def run_isolated(suite: str, workload: str, settings: Settings, timeout: float) -> dict[str, Any]:
     """One entry of a report's ``runs``."""
-    context: Any = multiprocessing.get_context(
-        "forkserver" if settings.device == "cpu" else "spawn"
-    )
-    context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.checkpoint"])
-    receiver, sender = context.Pipe(duplex=False)
-    entry = {
+    entry: dict[str, Any] = {
         "suite": suite,
         "workload": workload,
-        "description": workloads.describe(workload) if workload else "",
+        "description": "",
         "raw_bytes": 0,
         "rows": {},
         "notes": [],
+        "targets": [],
+        "output": "",
         "error": None,
     }
     start = time.perf_counter()
-    with files.scratch(settings.folder) as folder, receiver:
-        settings = dataclasses.replace(settings, folder=folder)
-        process = context.Process(target=_run, args=(suite, workload, settings, sender))
-        process.start()
-        sender.close()
+    # These folders are made here, so that they go even if the process is killed.
+    with files.scratch(settings.folder) as folder, files.scratch(settings.tmpfs) as tmpfs:
+        settings = dataclasses.replace(settings, folder=folder, tmpfs=tmpfs)
+        if suite in commands.COMMANDS:
+            run = commands.run(suite, settings, timeout)
+        else:
+            produce = partial(_run, suite, workload, settings)
+            run = isolated(produce, timeout, device=settings.device)
         try:
-            if receiver.poll(timeout):
-                entry.update(receiver.recv())
-                process.join(_EXIT_SECONDS)
-            else:
-                entry["error"] = f"failed: no result after {timeout:g} s"
-        except EOFError:
-            process.join(_EXIT_SECONDS)
-            entry["error"] = f"failed: its process ended with status {process.exitcode}"
-        finally:
-            process.kill()
-            process.join()
+            for fields in run:
+                entry |= fields
+        except Stopped as error:
+            entry["error"] = str(error)
     return entry | {"seconds": time.perf_counter() - start}
 
 
-def _run(suite: str, workload: str, settings: Settings, sender: Connection) -> None:
-    warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    gc.freeze()  # Or a collection that walks all of torch lands in some contestant's time.
-    failure = Result()
-    with recording_failure(suite, failure):
-        outcome = SUITES[suite](settings, workload)
-        rows = {name: result.to_json() for name, result in outcome.rows.items()}
-        sender.send({"rows": rows, "raw_bytes": outcome.raw_bytes, "notes": outcome.notes})
-    if failure.error is not None:
-        sender.send({"error": failure.error})
+def _run(suite: str, workload: str, settings: Settings) -> Iterator[dict[str, Any]]:
+    outcome = SUITES[suite](settings, workload)
+    yield {
+        "description": outcome.description or (workload and workloads.describe(workload)),
+        "raw_bytes": outcome.raw_bytes,
+        "rows": {name: result.to_json() for name, result in outcome.rows.items()},
+        "notes": outcome.notes,
+        "targets": [dataclasses.asdict(target) for target in outcome.targets],
+    }

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from benchmarks.measure import Result
+from benchmarks.tables import print_table, with_spread
 
 _FAST_SIZES = {"weights": (68.0, 67.5), "train": (85.5, 84.5)}
 _SAVE_LEADS = {"weights": 1.6, "train": 1.4}
@@ -39,6 +42,10 @@ class Target:
         met = self.measured <= self.bound if self.at_most else self.measured >= self.bound
         return "met" if met else "missed"
 
+    @property
+    def cells(self) -> list[str]:
+        return [self.name, self.shown, self.goal, self.verdict, self.workload]
+
 
 class _Run:
     def __init__(self, entry: dict[str, Any]) -> None:
@@ -70,39 +77,62 @@ class _Run:
         return Target(name, self.workload, self.ratio(metric, fastest), bound)
 
 
-def evaluate(results: dict[str, Any]) -> Iterator[Target]:
-    """The targets of the suites that ran."""
-    limits = (_Run(entry) for entry in results["runs"] if entry["suite"] == "limits")
-    disk = max((v for run in limits for v in run.medians("write_gbps").values()), default=None)
-    for entry in results["runs"]:
-        run = _Run(entry)
-        match entry["suite"]:
-            case "roundtrip":
-                yield from _on_tmpfs(run) if results["in_memory"] else _on_disk(run, disk)
-                yield from _warm_loads(run)
-                yield from _sizes(run)
-            case "memory":
-                for what, metric in (("save", "save_extra_mb"), ("restore", "live_extra_mb")):
-                    extra = run.medians(metric).get("ckptfast")
-                    yield Target(f"extra memory of a {what}", run.workload, extra, 256, " MB", True)
-            case "stall":
-                yield from _stalls(run)
-            case "small":
-                yield run.speed("durable save", "save_s", "torch.save", 2)
-                yield run.speed("warm load", "warm_new_s", "torch.save", 2)
-            case "threads":
-                scaling = run.ratio("fast_gbps", "x2", "x1")
-                yield Target("null sink, 2 threads over 1", run.workload, scaling, 1.8)
+def time_ratio(
+    name: str,
+    times: Mapping[str, Result],
+    over: str,
+    under: str,
+    bound: float | None,
+    at_most: bool = False,
+    metric: str = "s",
+) -> Target:
+    """One contestant's median time over another's."""
+    a, b = times[over].median(metric), times[under].median(metric)
+    detail = "; ".join(
+        f"{who} {with_spread(samples)} s"
+        if (samples := times[who].samples.get(metric))
+        else f"{who} {times[who].error}"
+        for who in (over, under)
+    )
+    return Target(name, detail, a / b if a and b else None, bound, at_most=at_most)
 
 
-def _on_disk(run: _Run, disk_gbps: float | None) -> Iterator[Target]:
+def print_targets(title: str, targets: Iterable[Target]) -> None:
+    if rows := [target.cells for target in targets]:
+        print_table(title, ["Case", "Measured", "Target", "", "From"], rows)
+
+
+def evaluate(entry: dict[str, Any], in_memory: bool) -> Iterator[Target]:
+    """The targets of one entry of a report's ``runs``."""
+    run = _Run(entry)
+    yield from (Target(**fields) for fields in entry.get("targets", ()))
+    match entry["suite"]:
+        case "roundtrip":
+            yield from _on_tmpfs(run) if in_memory else _on_disk(run)
+            yield from _warm_loads(run)
+            yield from _sizes(run)
+        case "memory":
+            for what, metric in (("save", "save_extra_mb"), ("restore", "live_extra_mb")):
+                extra = run.medians(metric).get("ckptfast")
+                yield Target(f"extra memory of a {what}", run.workload, extra, 256, " MB", True)
+        case "stall":
+            yield from _stalls(run)
+        case "small":
+            yield run.speed("durable save", "save_s", "torch.save", 2)
+            yield run.speed("warm load", "warm_new_s", "torch.save", 2)
+        case "threads":
+            scaling = run.ratio("fast_gbps", "x2", "x1")
+            yield Target("null sink, 2 threads over 1", run.workload, scaling, 1.8)
+
+
+def _on_disk(run: _Run) -> Iterator[Target]:
     yield run.speed("durable save", "save_s", "safetensors", 1.25)
     yield run.lead("durable save", "save_s", _SAVE_LEADS.get(run.workload.removeprefix("builtin-")))
-    share = None
+    share, disk_gbps = None, max(run.medians("write_gbps").values(), default=None)
     if disk_gbps and (seconds := run.medians("save_s").get("ckptfast")):
         percent = run.medians("size_percent")["ckptfast"]
         share = percent * run.raw_bytes / seconds / 1e9 / disk_gbps
-    yield Target("stored bytes a second, of the disk's best", run.workload, share, 90, "%")
+    yield Target("stored bytes a second, of the best raw write", run.workload, share, 90, "%")
     yield run.lead("cold load into live tensors", "cold_live_s", 1.5)
     yield run.speed("cold load into new tensors", "cold_new_s", "torch.save", 1)
 
@@ -117,7 +147,7 @@ def _warm_loads(run: _Run) -> Iterator[Target]:
     for kind in ("new", "live"):
         what, metric = f"warm load into {kind} tensors", f"warm_{kind}_s"
         yield run.speed(what, metric, "torch.save", 2)
-        yield run.speed(what, metric, "safetensors", None)
+        yield run.speed(what, metric, "safetensors", 1 if kind == "live" else None)
 
 
 def _sizes(run: _Run) -> Iterator[Target]:

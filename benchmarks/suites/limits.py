@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -27,15 +28,11 @@ _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c
 
 
 def run(settings: Settings, workload: str) -> Outcome:
-    size = _BLOCK * max(1, round(settings.size * 1e9 / 2 / _BLOCK))
-    source, destination = _random_pages(size), _random_pages(size)
-    contestants: dict[str, Callable[[], Figures]] = {}
-    for mode in ("buffered",) if settings.in_memory else ("buffered", "write-back", "O_DIRECT"):
-        for threads in sorted({1, 2, 4, min(max(CORES, 8), 16)}):
-            disk = partial(_disk, settings, source, destination, mode, threads)
-            contestants[f"{mode} x{threads}"] = disk
-    host = torch.frombuffer(source, dtype=torch.uint8)
-    mapped = torch.frombuffer(destination, dtype=torch.uint8)
+    size = _whole_blocks(settings.size * 1e9 / 2)
+    modes = ("buffered",) if settings.in_memory else ("buffered", "write-back", "O_DIRECT")
+    ways = itertools.product(modes, sorted({1, 2, 4, min(max(CORES, 8), 16)}))
+    contestants = disk_contestants(settings, size, ways)
+    host, mapped = (torch.frombuffer(_random_pages(size), dtype=torch.uint8) for _ in range(2))
     contestants[f"memory x{torch.get_num_threads()}"] = partial(_copy, mapped, host, "cpu")
     if settings.device != "cpu":
         pinned, gpu = host.pin_memory(), host.to(settings.device)
@@ -43,6 +40,21 @@ def run(settings: Settings, workload: str) -> Outcome:
         contestants["pinned to GPU"] = partial(_copy, gpu, pinned, settings.device)
     note = "xN is N threads. write-back is buffered with sync_file_range after each 4 MiB."
     return Outcome(interleave(contestants, settings.repeats), size, [note])
+
+
+def disk_contestants(
+    settings: Settings, nbytes: int, ways: Iterable[tuple[str, int]]
+) -> dict[str, Callable[[], Figures]]:
+    """A durable write and a cold read of about `nbytes`, for each mode and number of threads."""
+    source, destination = (_random_pages(_whole_blocks(nbytes)) for _ in range(2))
+    return {
+        f"{mode} x{threads}": partial(_disk, settings, source, destination, mode, threads)
+        for mode, threads in ways
+    }
+
+
+def _whole_blocks(nbytes: float) -> int:
+    return _BLOCK * max(1, round(nbytes / _BLOCK))
 
 
 def _random_pages(size: int) -> memoryview:
@@ -90,7 +102,7 @@ def _write(path: Path, source: memoryview, mode: str, threads: int) -> None:
 
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(write, range(0, len(source), _BLOCK)))
-        os.fsync(descriptor)
+    files.make_durable(path)
 
 
 def _read(path: Path, destination: memoryview, mode: str, threads: int) -> None:

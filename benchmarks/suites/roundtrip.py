@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import torch
-
+import ckptfast
 from benchmarks import files, workloads
 from benchmarks.measure import Figures, interleave, timed
 from benchmarks.memory import PeakMemory
-from benchmarks.peers import PEERS, Peer, free_leaked
+from benchmarks.peers import PEERS, Peer, free_leaked, warm_up
 from benchmarks.settings import Outcome, Settings
+from benchmarks.suites import limits
 from benchmarks.tensors import wait_for_device
 from benchmarks.training import State
 from tests.support.identical import blank_like, check_identical
@@ -21,25 +21,37 @@ from tests.support.identical import blank_like, check_identical
 T = TypeVar("T")
 
 _SMALL_PEERS = ("ckptfast", "torch.save", "torch.save-defaults", "safetensors")
+_RAW_WAYS = (("buffered", 2), ("write-back", 2), ("O_DIRECT", 2), ("O_DIRECT", 8))
 
 
 def run(settings: Settings, workload: str) -> Outcome:
     state = workloads.load(workload, size=settings.size, device=settings.device)
     caches = ["warm"] if settings.in_memory else ["cold", "warm"]
-    return _compare(_Trial(settings, state, blank_like(state), caches), settings.peers)
+    trial = _Trial(settings, state, blank_like(state), caches)
+    if settings.in_memory:
+        return _compare(trial, settings.peers, {})
+    with files.scratch(settings.folder) as folder:
+        stored = ckptfast.save(state, folder / "checkpoint").stored_bytes
+    ways = limits.disk_contestants(settings, stored, _RAW_WAYS)
+    outcome = _compare(trial, settings.peers, {f"raw disk, {k}": v for k, v in ways.items()})
+    outcome.notes.append("The raw disk gets as many bytes as ckptfast stores, on xN threads.")
+    return outcome
 
 
 def run_small(settings: Settings, workload: str) -> Outcome:
     """Many small tensors. The time goes on tensors, not on the disk, so loads are warm only."""
     state = {k: v.to(settings.device) for k, v in workloads.small(settings.small_count).items()}
     peers = [name for name in settings.peers if name in _SMALL_PEERS]
-    outcome = _compare(_Trial(settings, state, None, ["warm"]), peers)
+    outcome = _compare(_Trial(settings, state, None, ["warm"]), peers, {})
     outcome.notes.insert(0, f"{len(state):,} tensors.")
     return outcome
 
 
-def _compare(trial: _Trial, peers: Sequence[str]) -> Outcome:
-    contestants = {name: partial(trial.run, PEERS[name]) for name in peers}
+def _compare(
+    trial: _Trial, peers: Sequence[str], raw: Mapping[str, Callable[[], Figures]]
+) -> Outcome:
+    contestants = dict(raw)  # Next to the first library, ckptfast, since the disk's rate drifts.
+    contestants |= {name: partial(trial.run, PEERS[name]) for name in peers}
     notes = [
         "Settings: " + "; ".join(f"{name}: {PEERS[name].settings}" for name in peers) + ".",
         "Extra memory leaves out mapped files, and buffers kept from earlier calls.",
@@ -60,7 +72,9 @@ class _Trial:
 
     def run(self, peer: Peer) -> Figures:
         """One save into an empty folder, and every kind of load of it."""
-        self._warm_up(peer)
+        if peer not in self._warmed_up:
+            self._warmed_up.add(peer)
+            warm_up(peer, self.settings.folder, self.settings.device)
         with files.scratch(self.settings.folder) as folder:
             path = folder / "checkpoint"
             _, seconds, extra = self._measure(lambda: peer.save(self.state, path))
@@ -109,18 +123,6 @@ class _Trial:
         with PeakMemory() as memory:
             seconds = timed(complete)
         return returned[0], seconds, memory.extra / 1e6
-
-    def _warm_up(self, peer: Peer) -> None:
-        """Keeps imports and other one-time work out of the first sample."""
-        if peer in self._warmed_up:
-            return
-        self._warmed_up.add(peer)
-        tiny = {"tensor": torch.ones(1024, device=self.settings.device)}
-        with files.scratch(self.settings.folder) as folder:
-            peer.save(tiny, folder / "checkpoint")
-            peer.restore(tiny, folder / "checkpoint")
-            if peer.load is not None:
-                peer.load(folder / "checkpoint", self.settings.device)
 
 
 def _set_cache(path: Path, cache: str) -> None:

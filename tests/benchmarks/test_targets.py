@@ -12,8 +12,8 @@ def run(suite, workload, rows):
     return {"suite": suite, "workload": workload, "raw_bytes": 2e9, "rows": rows}
 
 
-def outcomes(*runs, in_memory=False):
-    evaluated = targets.evaluate({"runs": runs, "in_memory": in_memory})
+def outcomes(entry, in_memory=False):
+    evaluated = targets.evaluate(entry, in_memory)
     return {target.name: (target.measured, target.verdict) for target in evaluated}
 
 
@@ -33,9 +33,9 @@ def test_the_fastest_peer_is_never_one_of_our_own_rows(workload, verdict):
 
 
 def test_the_disk_rate_counts_stored_bytes_against_the_best_raw_write():
-    limits = run("limits", "", {"a": {"write_gbps": 0.5}, "b": {"write_gbps": 1.0}})
-    found = outcomes(limits, run("roundtrip", "train", SAVES))
-    assert found["stored bytes a second, of the disk's best"] == (85.0, "missed")
+    raw = {"a": {"write_gbps": 0.5}, "b": {"write_gbps": 1.0}}
+    found = outcomes(run("roundtrip", "train", raw | SAVES))
+    assert found["stored bytes a second, of the best raw write"] == (85.0, "missed")
 
 
 def test_a_target_without_figures_is_not_met():
