@@ -4,7 +4,6 @@ A checksum cannot see bytes that were copied too early, so the tests of ordering
 the stream ahead of the kernel that matters.
 """
 
-import contextlib
 import copy
 import errno
 import io
@@ -17,6 +16,7 @@ import torch
 
 import ckptfast
 from ckptfast.pipeline import devices
+from tests.gpu.streams import STREAMS, keep_busy
 from tests.support.values import assert_same, patterned
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")]
@@ -29,30 +29,6 @@ def path(tmp_path):
     return tmp_path / "gpu.ckpt"
 
 
-@contextlib.contextmanager
-def green_context():
-    """Here handle 0 is another stream than in the device's primary context."""
-    module = pytest.importorskip("torch.cuda.green_contexts")
-    torch.zeros(1, device="cuda")
-    try:
-        green = module.GreenContext.create(num_sms=8, device_id=torch.cuda.current_device())
-    except RuntimeError as error:
-        pytest.skip(f"no green contexts: {error}")
-    green.set_context()
-    try:
-        yield
-    finally:
-        torch.cuda.synchronize()
-        green.pop_context()
-
-
-STREAMS = {
-    "default stream": contextlib.nullcontext,
-    "side stream": lambda: torch.cuda.stream(torch.cuda.Stream()),
-    "green context": green_context,
-}
-
-
 @pytest.fixture(params=STREAMS)
 def warm_stream(request, path):
     """First uses synchronise the device (pinning, loading kernels), which would hide a race."""
@@ -63,10 +39,6 @@ def warm_stream(request, path):
         keep_busy(0.001)
         torch.cuda.synchronize()
         yield
-
-
-def keep_busy(seconds=0.3):
-    torch.cuda._sleep(int(seconds * 1.7e9))
 
 
 def save_in_background(obj, path):

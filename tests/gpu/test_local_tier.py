@@ -6,14 +6,18 @@ import pytest
 import torch
 
 import ckptfast
+from tests.gpu.streams import everywhere, write_late
 from tests.support.increments import CHUNK, weights
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")]
+pytestmark = [
+    everywhere(pytest.mark.gpu),
+    pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning"),
+]
 
 
 @pytest.mark.parametrize("blocking", [False, True])
-def test_device_tensors_are_saved_over_old_pages_and_resumed(tmp_path, memory_folder, blocking):
-    state = {"w": weights(5 * CHUNK + 6, 0).cuda(), "host": weights(CHUNK, 1)}
+def test_tensors_are_saved_over_old_pages_and_resumed(tmp_path, memory_folder, device, blocking):
+    state = {"w": weights(5 * CHUNK + 6, 0).to(device), "host": weights(CHUNK, 1)}
     targets = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
     commits, files = queue.SimpleQueue(), set()
 
@@ -25,9 +29,7 @@ def test_device_tensors_are_saved_over_old_pages_and_resumed(tmp_path, memory_fo
         tmp_path, local=memory_folder, durable_every=100, on_commit=note
     ) as ckpt:
         for step in range(6):
-            changed = weights(5 * CHUNK + 6, step + 2).cuda()
-            torch.cuda._sleep(50_000_000)  # A save that did not wait would copy the old values.
-            state["w"].copy_(changed)
+            write_late(state["w"], weights(5 * CHUNK + 6, step + 2))
             ckpt.save(step, state, blocking=blocking)
             path = memory_folder / commits.get(timeout=60)
             files.add(path.stat().st_ino)
