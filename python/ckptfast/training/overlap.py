@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -39,23 +40,34 @@ def deferrable(state: Any) -> Callable[[Part], bool] | None:
     Other weights, such as an EMA copy, may change at any moment, so nothing could fence them.
     """
     found = list(_objects(state, set()))
-    owned: set[int] = set()
-    for each in found:
-        optimizer, masters = deepspeed.stepped_by(each) if deepspeed.is_engine(each) else (each, [])
-        # An optimizer that bypasses Optimizer.__init__ may never call the hooks.
-        if isinstance(optimizer, torch.optim.Optimizer) and hasattr(type(optimizer).step, "hooked"):
-            trained = [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
-            trained += masters
-            moments = [value for p in trained for value in optimizer.state.get(p, {}).values()]
-            owned.update(_memory(t) for t in trained + moments if isinstance(t, torch.Tensor))
-    for module in found:
-        for child in submodules_of(module, _TABLES) if isinstance(module, torch.nn.Module) else ():
-            if child.max_norm:
-                owned.discard(_memory(child.weight))  # Its forward pass rescales it in place.
-    owned.discard(0)
-    if not owned:
+    stepped = [tensor for each in found for tensor in _stepped_by(each)]
+    if not any(map(_memory, stepped)):
         return None
-    return lambda part: part.kind in ("weight", "optimizer") and _memory(part.tensor) in owned
+    modules = (each for each in found if isinstance(each, torch.nn.Module))
+    tables = (table for module in modules for table in submodules_of(module, _TABLES))
+    rescaled = {_memory(table.weight) for table in tables if table.max_norm}  # By a forward pass.
+    known = set() if rescaled else set(map(id, stepped))
+
+    @functools.cache  # Only a view, a shard or a frozen weight needs it.
+    def memory() -> set[int]:
+        return set(map(_memory, stepped)) - rescaled - {0}
+
+    return lambda part: (
+        part.kind in ("weight", "optimizer")
+        and (id(part.tensor) in known or _memory(part.tensor) in memory())
+    )
+
+
+def _stepped_by(value: Any) -> list[torch.Tensor]:
+    optimizer, masters = deepspeed.stepped_by(value) if deepspeed.is_engine(value) else (value, [])
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return []
+    # An optimizer that bypasses Optimizer.__init__ may never call the hooks.
+    if not hasattr(type(optimizer).step, "hooked"):
+        return []
+    trained = [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad] + masters
+    moments = [moment for p in trained for moment in optimizer.state.get(p, {}).values()]
+    return [each for each in trained + moments if isinstance(each, torch.Tensor)]
 
 
 def _objects(value: Any, seen: set[int]) -> Iterator[Any]:
