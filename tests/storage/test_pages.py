@@ -3,6 +3,7 @@ import fcntl
 import mmap
 import os
 import random
+import shutil
 import subprocess
 import threading
 from pathlib import Path
@@ -337,9 +338,9 @@ def test_a_forked_child_inherits_nothing(pages):
 @WRITES
 def test_a_full_tmpfs_is_an_error_and_no_signal(small_tmpfs, write):
     pages = Pages(str(small_tmpfs), 60)
-    room = pages.free_bytes()
+    room = shutil.disk_usage(small_tmpfs).free
     spare(pages, room // 2)
-    assert pages.free_bytes() == room // 2
+    assert shutil.disk_usage(small_tmpfs).free == room // 2
     with pytest.raises(StorageError) as caught:
         write(pages.folder / "new", noise(room + MIB))
     assert caught.value.errno == errno.ENOSPC
@@ -350,7 +351,7 @@ def test_a_full_tmpfs_is_an_error_and_no_signal(small_tmpfs, write):
 
 def test_a_spare_that_does_not_fit_gives_way_when_room_is_short(small_tmpfs):
     pages = Pages(str(small_tmpfs), 60)
-    spare(pages, pages.free_bytes() - MIB)
+    spare(pages, shutil.disk_usage(small_tmpfs).free - MIB)
     by_engine(pages.folder / "new", noise(2 * MIB))
     assert pages.spare_bytes() == 0
 

@@ -60,10 +60,6 @@ class Pages:
         """Whether the folder, which must exist, is on tmpfs or ramfs."""
         return self._guarded("look at", self._in_memory)
 
-    def free_bytes(self) -> int:
-        """The room on the file system, without the spares."""
-        return self._guarded("look at", self._free_bytes)
-
     def spare_bytes(self) -> int:
         return self._guarded("list", lambda: sum(s.st_size for s in self._spares().values()))
 
