@@ -1,4 +1,5 @@
 import gc
+import os
 
 from ckptfast.garbage import uncollected
 
@@ -13,3 +14,20 @@ def test_collection_is_back_on_when_one_user_leaves_as_another_enters(monkeypatc
     left_on = enabled()
     gc.enable()
     assert left_on
+
+
+def collects_in_a_child():
+    if not (child := os.fork()):
+        os._exit(gc.isenabled())
+    return bool(os.waitpid(child, 0)[1])
+
+
+def test_a_child_that_is_forked_in_a_pause_collects_unless_the_program_does_not():
+    with uncollected():
+        assert collects_in_a_child()
+    gc.disable()
+    try:
+        with uncollected():
+            assert not collects_in_a_child()
+    finally:
+        gc.enable()

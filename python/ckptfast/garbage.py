@@ -1,20 +1,35 @@
 """Keeps Python's garbage collector out of the loops that make a few objects for each tensor."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_pauses: set[object] = set()
 
 
 @contextmanager
 def uncollected() -> Iterator[None]:
     """Pause the collector: such objects hold no cycles, and scanning them is slow."""
-    collecting = gc.isenabled()
+    collecting, pause = gc.isenabled(), object()
     try:
         # If it is off, another thread may be about to turn it on. Disabling it just after that
         # would leave it off for good.
         if collecting:
+            _pauses.add(pause)
             gc.disable()
         yield
     finally:
         if collecting:
             gc.enable()
+            _pauses.discard(pause)
+
+
+def _collect_in_child() -> None:
+    """A worker that a loader's ``state_dict()`` forks would never reach the end of the pause."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_collect_in_child)
