@@ -300,9 +300,11 @@ def test_a_meta_module_is_materialised_under_its_optimizer(path):
     assert_trains_like_the_saved(model, adam)
 
 
-def test_a_lazy_module_is_materialised_under_its_optimizer(path):
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_lazy_module_is_materialised_under_its_optimizer(path, device):
     ckptfast.save(trained(), path)
-    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(2))
+    with torch.device(device):
+        model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(2))
     adam = optim.AdamW(model.parameters())
     ckptfast.restore({"model": model, "optim": adam}, path)
     assert_trains_like_the_saved(model, adam)

@@ -258,6 +258,8 @@ def adopt(placeholder: LiveTensor, memory: LiveTensor) -> None:
     """Give a meta or lazy tensor memory. It stays one object, so ties and optimizers keep it."""
     tensor: Any = placeholder.local if isinstance(placeholder, Sharded) else placeholder
     new = (memory.local if isinstance(memory, Sharded) else memory).detach()
+    if is_lazy(tensor) and tensor.is_meta:
+        tensor.materialize((0,))
     if is_lazy(tensor):
         tensor.materialize((0,), device=new.device)
         tensor.data = new
