@@ -9,6 +9,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, TensorEntry, parse_entries
 from ckptfast.format.strides import is_permuted
 from ckptfast.format.walk import leaves, tensor_ids
+from ckptfast.garbage import uncollected
 from ckptfast.records import KeyPath
 
 
@@ -26,7 +27,8 @@ def index_sections(
 
 def read_index(container: Container) -> list[TensorEntry]:
     """Raises ``MalformedError``."""
-    entries = parse_entries(container.json("tensors"))
+    with uncollected():
+        entries = parse_entries(container.json("tensors"))
     for row in _optional_list(container, "strides"):
         match row:
             case [int(id_), list(strides)] if (

@@ -53,6 +53,8 @@ ITEM_SIZES: Mapping[str, int] = {
 Kind = Literal["weight", "buffer", "optimizer", "other"]
 """Where a tensor was found: a module's parameter, the rest of a module's state, and so on."""
 _KINDS = frozenset(("weight", "buffer", "optimizer", "other"))
+_KEY_TYPES, _SIZE_TYPES = frozenset((str, int)), frozenset((int,))
+_REMEMBERED = 256
 
 IS_PARAMETER, REQUIRES_GRAD = 1, 2
 
@@ -91,22 +93,42 @@ def parse_entries(rows: Any) -> list[TensorEntry]:
     if type(rows) is not list or len(rows) > limits.TENSORS:
         raise MalformedError(f"the tensor index is not a list of at most {limits.TENSORS} entries")
     entries: list[TensorEntry] = []
+    checked: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # Many tensors differ only in their keys.
     for row in rows:
-        match row:
-            case [list(path), str(dtype), list(shape), str(device), str(kind), int(flags)] if (
-                kind in _KINDS and {str, int}.issuperset(map(type, path))
-            ):
-                entry = TensorEntry(tuple(path), dtype, tuple(shape), device, *row[4:])
-            case _:
-                raise MalformedError(f"entry {len(entries)} of the tensor index is malformed")
-        if dtype not in ITEM_SIZES:
-            raise NewerFormatError(f"tensor {key_name(entry.path)!r} has the dtype {dtype!r}")
-        if not 0 <= flags <= IS_PARAMETER | REQUIRES_GRAD or not shape_fits(shape, dtype):
-            raise MalformedError(
-                f"tensor {key_name(entry.path)!r} has an impossible shape or flags"
-            )
-        entries.append(entry)
+        try:
+            path, dtype, shape, device, kind, flags = row
+            fields = checked[dtype, tuple(shape), device, kind, flags]
+        except (KeyError, TypeError, ValueError):
+            fields = ()
+        # The types too, since 1.0 and true are equal to 1.
+        if (
+            fields
+            and type(path) is type(shape) is list
+            and type(flags) is int
+            and _KEY_TYPES.issuperset(map(type, path))
+            and _SIZE_TYPES.issuperset(map(type, shape))
+        ):
+            entries.append(tuple.__new__(TensorEntry, (tuple(path), *fields)))
+        else:
+            entries.append(entry := _parse_entry(row, len(entries)))
+            if len(checked) < _REMEMBERED:  # A file could choose shapes whose hashes collide.
+                checked[entry[1:6]] = entry[1:]
     return entries
+
+
+def _parse_entry(row: Any, number: int) -> TensorEntry:
+    match row:
+        case [list(path), str(dtype), list(shape), str(device), str(kind), int(flags)] if (
+            kind in _KINDS and _KEY_TYPES.issuperset(map(type, path))
+        ):
+            entry = TensorEntry(tuple(path), dtype, tuple(shape), device, *row[4:])
+        case _:
+            raise MalformedError(f"entry {number} of the tensor index is malformed")
+    if dtype not in ITEM_SIZES:
+        raise NewerFormatError(f"tensor {key_name(entry.path)!r} has the dtype {dtype!r}")
+    if not 0 <= flags <= IS_PARAMETER | REQUIRES_GRAD or not shape_fits(shape, dtype):
+        raise MalformedError(f"tensor {key_name(entry.path)!r} has an impossible shape or flags")
+    return entry
 
 
 def shape_fits(shape: list[Any] | tuple[Any, ...], dtype: str) -> bool:

@@ -50,13 +50,13 @@ def read_requests(
         for tag, request in enumerate(requests):
             tensor, into, offsets = request
             entry = entries[tensor]
-            dtype = torch_dtype(entry, checkpoint.name)
+            dtype = _DTYPES.get(entry.dtype) or torch_dtype(entry, checkpoint.name)
             if offsets is None and into.shape != entry.shape:
                 raise ValueError(f"{key_name(entry.path)!r} does not have the shape {into.shape}")
             if not into.numel():
                 continue
             try:
-                for extent in extents(tensor, request.box):
+                for extent in extents(tensor, None if offsets is None else request.box):
                     filler.add(tag, extent, dtype, into, offsets)
             except CorruptCheckpointError as error:
                 filler.problems.setdefault(tag, problem_of(error))
@@ -110,8 +110,10 @@ class _Filler:
     ) -> None:
         """Queue what an extent holds of ``into``, a box at ``offsets`` of the whole tensor."""
         item = dtype.itemsize
-        if offsets is None and into.shape == extent.shape:
+        if offsets in (None, extent.offsets) and into.shape == extent.shape:
             wanted, low, high = None, 0, into.numel()
+            if self._add_whole(tag, extent, dtype, into, high * item):
+                return
         else:
             origin = offsets or (0,) * into.dim()
             common = boxes.intersect((extent.offsets, extent.shape), (origin, tuple(into.shape)))
@@ -137,6 +139,20 @@ class _Filler:
             self._queue(tag, extent, item, first, last, elements.data_ptr(), HOST)
             self._reads.in_use.append(elements)
             self._staged.append(_Staged(tag, elements, extent.shape, first // item, wanted, into))
+
+    def _add_whole(
+        self, tag: int, extent: Extent, dtype: torch.dtype, into: torch.Tensor, size: int
+    ) -> bool:
+        """The usual case, in few steps: the extent has just the bytes that ``into`` is to hold."""
+        container, row, first, chunks, _, _ = extent
+        if first or size > chunks * CHUNK_SIZE or into.dtype is not dtype:
+            return False
+        if (device := dense_device(into)) is None:
+            return False
+        self._reads.add(container, (into.data_ptr(), size, row, 0, device), size, tag)
+        self._reads.in_use.append(into)
+        self._devices.add(device)
+        return True
 
     def _queue(
         self, tag: int, extent: Extent, item: int, start: int, stop: int, address: int, device: int

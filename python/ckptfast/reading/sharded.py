@@ -46,6 +46,9 @@ class _Private(NamedTuple):
     tensor: int
 
 
+_Source = _Planned | _Private
+
+
 class ShardedCheckpoint(NativeCheckpoint):
     """One thread calls at a time; extents may be read from any."""
 
@@ -60,8 +63,10 @@ class ShardedCheckpoint(NativeCheckpoint):
         with root.parsing():
             self._index = RootIndex(root)
         self._tensors = list(self._index.entries)
-        self._sources: list[_Planned | _Private] = [*map(_Planned, self._index.slot_of_tensor)]
-        self._appended: dict[tuple[type, _Planned | _Private], int] = {}
+        self._sources: list[_Source] = [
+            tuple.__new__(_Planned, (slot, 0)) for slot in self._index.slot_of_tensor
+        ]
+        self._appended: dict[tuple[type, _Source], int] = {}
 
     @functools.cached_property
     def tree(self) -> Node:
@@ -89,7 +94,7 @@ class ShardedCheckpoint(NativeCheckpoint):
     def _adopt(self, rank: int, shard: ShardIndex, tensor: int) -> int:
         """This checkpoint's id for a tensor of one shard."""
         slot = int(shard.slots[tensor])
-        source: _Planned | _Private
+        source: _Source
         if slot < 0:
             source = _Private(rank, tensor)
         elif (known := self._index.tensor_of(slot)) is not None:
@@ -110,6 +115,8 @@ class ShardedCheckpoint(NativeCheckpoint):
 
     def extents(self, tensor: int, box: Box | None = None) -> Iterable[Extent]:
         entry, source = self._tensors[tensor], self._sources[tensor]
+        if (extent := self._lone_chunk(entry, source, box)) is not None:
+            return (extent,)
         whole = ((0,) * len(entry.shape), entry.shape)
         wanted = box or whole
         if not math.prod(wanted[1]):
@@ -131,6 +138,16 @@ class ShardedCheckpoint(NativeCheckpoint):
                     for row in shard.rows(shard.tensor_of(source.slot), start, chunks):
                         found.append(Extent(shard.container, *row, *stored))
         return found
+
+    def _lone_chunk(self, entry: TensorEntry, source: _Source, box: Box | None) -> Extent | None:
+        """The extent of a small tensor, in few steps. ``None`` leaves all doubts to ``extents``."""
+        if type(source) is not _Planned or not (found := self._index.lone(source[0], entry, box)):
+            return None
+        rank, start, (offsets, shape) = found
+        shard = self._shards.get(rank)
+        if type(shard) is not ShardIndex or (row := shard.first_row(source[0], start)) is None:
+            return None
+        return tuple.__new__(Extent, (shard.container, row, 0, 1, offsets, shape))
 
     def _opening(self, items: Iterable[T], rank_of: Callable[[T], int]) -> Iterator[T]:
         """The items, with their shards opened several at a time where requests are slow."""

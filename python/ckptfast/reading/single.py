@@ -45,4 +45,5 @@ class SingleCheckpoint(NativeCheckpoint):
     def extents(self, tensor: int, box: Box | None = None) -> Iterable[Extent]:
         entries, rows = self._index
         shape, row = entries[tensor].shape, rows[tensor]
-        return (Extent(self.container, row, 0, rows[tensor + 1] - row, (0,) * len(shape), shape),)
+        fields = self.container, row, 0, rows[tensor + 1] - row, (0,) * len(shape), shape
+        return (tuple.__new__(Extent, fields),)  # Faster than its constructor.

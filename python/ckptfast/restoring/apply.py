@@ -19,8 +19,9 @@ from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import sharing, tensors
 from ckptfast.restoring.containers import same_bits
 from ckptfast.restoring.diagnosis import mismatch_error
-from ckptfast.restoring.plan import Fill, Plan
+from ckptfast.restoring.plan import Fill, Plan, Stage
 from ckptfast.tree.dtensors import local_boxes, local_tensor
+from ckptfast.tree.index import PLAIN_TENSORS
 
 _COMPARED_BYTES = 16 << 20
 
@@ -48,6 +49,8 @@ class Changes:
 
     def require_overwriting(self, plan: Plan) -> None:
         """Refuse a plan that would leave the targets with parts of two saves."""
+        if not self.damaged:
+            return
         covered = {fill.path for fill in plan.fills if fill.live is not None}
         for path in self.damaged:
             if path not in covered:
@@ -75,16 +78,15 @@ class Applier:
                 fill.new = fill.allocate()
                 advise_huge_pages(local_tensor(fill.new))
         compared = [second for _, second in self._plan.comparisons]
+        entries = self._plan.saved.entries
         return sum(
-            local_tensor(fill.memory()).numel()
-            * ITEM_SIZES[self._plan.saved.entry(fill.tensor).dtype]
+            local_tensor(fill.memory()).numel() * ITEM_SIZES[entries[fill.tensor].dtype]
             for fill in (*self._new, *self._in_place, *compared * 2, *self._overlapping)
         )
 
     def stage(self, meter: Meter) -> None:
         """Do all that can be done without touching a target."""
-        requests = [request for fill in self._new for request in self._requests(fill)]
-        self._checkpoint.read(requests, meter)
+        self._checkpoint.read(self._requests(self._new)[0], meter)
         for fill, other in self._plan.comparisons:
             if not self._are_equal(fill, other, meter):
                 sharing.refuse_tie(self._plan, fill.path, other.path)
@@ -93,12 +95,7 @@ class Applier:
 
     def fill(self, meter: Meter, updater: Updater | None = None) -> None:
         """Read into the live tensors. With ``updater``, only into those that differ."""
-        requests: list[Request] = []
-        owners: list[Fill] = []
-        for fill in self._in_place:
-            for request in self._requests(fill):
-                requests.append(request)
-                owners.append(fill)
+        requests, owners = self._requests(self._in_place)
         touched = [fill for fill in self._plan.fills if (fill.leader or fill).allocate is None]
         read = self._checkpoint.try_read
         if updater is not None:
@@ -141,14 +138,16 @@ class Applier:
         if spoilt:
             raise mismatch_error(self._plan.found, self._plan.saved)
 
-    def apply(self, heartbeat: Callable[[], None]) -> None:
-        """Hand the values to their owners."""
+    def apply(self, heartbeat: Callable[[], None], before_values: Callable[[], None]) -> None:
+        """Hand the values to their owners: modules and optimizers, and then all others."""
         with torch.inference_mode(False):
             for fill in self._plan.fills:
                 if fill.live is not None and (fill.leader or fill).new is not None:
                     tensors.adopt(fill.live, fill.memory())
                     self._changes.finish(fill.path)
-        for _, path, run in sorted(self._plan.actions, key=lambda action: action.stage):
+        for stage, path, run in sorted(self._plan.actions, key=lambda action: action.stage):
+            if stage >= Stage.VALUES:
+                before_values()
             heartbeat()
             self._changes.begin(path)
             try:
@@ -164,10 +163,22 @@ class Applier:
             self._changes.finish(path)
         self._changes.damaged.clear()  # Each load_state_dict has taken its maybe_copy fills.
 
-    def _requests(self, fill: Fill) -> Iterator[Request]:
-        shape = self._plan.saved.entry(fill.tensor).shape
-        for view, offsets in local_boxes(fill.memory()):
-            yield Request(fill.tensor, view, None if view.shape == shape else offsets)
+    def _requests(self, fills: list[Fill]) -> tuple[list[Request], list[Fill]]:
+        """What reads them, and the fill that each request is for."""
+        requests, owners, entries = [], [], self._plan.saved.entries
+        for fill in fills:
+            memory = fill.memory()
+            if type(memory) not in PLAIN_TENSORS:
+                shape = entries[fill.tensor].shape
+                for view, offsets in local_boxes(memory):
+                    at = None if view.shape == shape else offsets
+                    requests.append(Request(fill.tensor, view, at))
+                    owners.append(fill)
+            elif memory.numel():
+                view = memory.detach() if memory.requires_grad else memory
+                requests.append(tuple.__new__(Request, (fill.tensor, view, None)))
+                owners.append(fill)
+        return requests, owners
 
     def _are_equal(self, fill: Fill, other: Fill, meter: Meter) -> bool:
         """Whether two saved tensors would put the same bits into this rank's part of a target."""

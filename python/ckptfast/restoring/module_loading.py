@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
 
 from ckptfast.restoring import containers
+from ckptfast.restoring.loading_logic import logic_by_prefix
 from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.modules import survey
+from ckptfast.tree.index import PLAIN_TENSORS
+from ckptfast.tree.modules import Place, places_in, survey
 
 
 class Loading:
@@ -48,6 +51,42 @@ def _takes_strict(module: nn.Module) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def load_in_place(module: nn.Module, state: Mapping[str, Any]) -> bool:
+    """Stand in for a ``load_state_dict`` that would only copy each tensor onto itself.
+
+    That call takes quadratic time, since it goes through a module's keys once for each child.
+    ``state`` has canonical keys. Returns ``False``, with nothing done, if the call is needed.
+    """
+    places = places_in(module)
+    if logic_by_prefix(places) or not _hold_just(places, state):
+        return False
+    # The hooks are torch's own, and need no keys. Those of FSDP2 pad a shard that has new memory.
+    for place in places:
+        for hook in place.module._load_state_dict_pre_hooks.values():
+            hook({}, place.in_metadata, {}, True, [], [], [])
+    for place in places:
+        for hook in place.module._load_state_dict_post_hooks.values():
+            hook(place.module, _IncompatibleKeys([], []))
+    return True
+
+
+def _hold_just(places: list[Place], state: Mapping[str, Any]) -> bool:
+    count = 0
+    for module, lead, _, _, is_wrapper in places:
+        if type(module).set_extra_state is not nn.Module.set_extra_state:
+            return False
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is None or name in module._non_persistent_buffers_set:
+                continue
+            local = local_tensor(tensor)
+            if type(local) not in PLAIN_TENSORS or local.is_inference():
+                return False
+            if is_wrapper or tensor is not state.get(lead + name):
+                return False
+            count += 1
+    return count == len(state) and not torch.__future__.get_swap_module_params_on_conversion()
 
 
 def put_back(module: nn.Module, before: Mapping[str, Any], values: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -23,8 +23,9 @@ from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import objects, tensors
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.loading_logic import Logic, logic_by_prefix, may_predate
-from ckptfast.restoring.module_loading import Loading, put_back
+from ckptfast.restoring.module_loading import Loading, load_in_place, put_back
 from ckptfast.restoring.plan import NOTHING, Fill, Later, NamedParameter, Plan, Stage
+from ckptfast.restoring.precedents import live_form, saved_form
 from ckptfast.restoring.stateful import match_stateful
 from ckptfast.restoring.tensors import LiveTensor
 from ckptfast.restoring.unsaved import note_unsaved
@@ -63,6 +64,8 @@ class ModuleMatch:
         self._offered: list[str] = []
         """Saved keys that only the module's own logic could make sense of."""
         self._wanted = self._taken = 0
+        self._fitting: set[Hashable] = set()
+        """The cases in which a tensor was simply filled, with nothing to report."""
 
     def match(self, node: Node) -> None:
         plan, path, state = self._plan, self._path, self._survey.state
@@ -90,7 +93,7 @@ class ModuleMatch:
                 offer = functools.partial(self._offer, label, child)
             plan.leave_over((*path, label), child, offer)
         note_unsaved(plan, path, self._survey, self._targets)
-        plan.act(Stage.MODULES, path, lambda: self._load(metadata()))
+        plan.act(Stage.MODULES, path, lambda: self._load(metadata))
 
     def gets_something(self) -> bool:
         return bool(self._taken or self._offered)
@@ -124,7 +127,12 @@ class ModuleMatch:
     def _match_tensor(self, key: str, live: Any, number: int, *, is_own: bool) -> Later | None:
         plan, here = self._plan, (*self._path, key)
         is_parameter = self._survey.parameters.get(key) is live
-        if is_own and not tensors.is_placeholder(live):
+        entry, form = plan.saved.entry(number), None if is_own else live_form(live)
+        fill: Fill | None
+        if (case := (form, saved_form(entry))) in self._fitting:
+            plan.add(fill := Fill(here, number, live))
+            plan.found.matched.append(here)
+        elif is_own and not tensors.is_placeholder(live):
             fill = tensors.copy_for(plan, here, live, number)
         elif self._needs_converting(live, number, is_parameter=is_parameter):
             fill = tensors.copy_for(plan, here, live, number)
@@ -132,6 +140,8 @@ class ModuleMatch:
                 plan.preparations.append(functools.partial(self._check_converted, live, fill))
         else:
             fill = tensors.fill_target(plan, here, live, number)
+            if form and fill and not fill.allocate and key_name(here) not in plan.found.casts:
+                self._fitting.add(case)
         if fill is None:
             return None
         self._targets.append(live)
@@ -220,10 +230,12 @@ class ModuleMatch:
         empty = Composer(self._plan).value({**node, "k": [], "v": []}, NOTHING, self._path)
         return lambda: getattr(empty(), "_metadata", {})
 
-    def _load(self, saved_metadata: Mapping[str, Any]) -> None:
+    def _load(self, saved_metadata: Later) -> None:
         values = {key: value() for key, value in self._values.items()}
         if isinstance(self._module, ModuleStandIn):
             self._module.load(values)
+            return
+        if not (self._logic or self._absent) and load_in_place(self._module, values):
             return
         state: Any = OrderedDict((self._own_key(key), value) for key, value in values.items())
         # A submodule with no saved version follows the present layout, if its keys show that.
@@ -231,7 +243,7 @@ class ModuleMatch:
         unlike = {lead[:-1] for key in debated for lead in leads_of(key)}
         present = getattr(self._survey.state, "_metadata", {})
         metadata = {lead: entry for lead, entry in present.items() if lead not in unlike}
-        state._metadata = own_metadata(self._module, {**metadata, **saved_metadata})
+        state._metadata = own_metadata(self._module, {**metadata, **saved_metadata()})
 
         strict = self._plan.saved.options.strict
         own = {*values, *self._absent}.difference(self._offered)

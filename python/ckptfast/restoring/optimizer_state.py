@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -20,6 +20,7 @@ from ckptfast.reading.tensors import CPU, dtype_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import subclasses, tensors
 from ckptfast.restoring.plan import Claim, Fill, Later, NamedParameter, Plan
+from ckptfast.restoring.precedents import Series
 from ckptfast.restoring.values import Composer
 from ckptfast.tree.dtensors import is_dtensor, local_tensor
 from ckptfast.tree.partitions import Partition
@@ -27,6 +28,23 @@ from ckptfast.tree.placements import placements_from, replicated, saved_placemen
 
 _COUNTERS = frozenset(("step", "mu_product"))
 """Kept on the CPU unless the optimizer is fused or capturable."""
+
+
+class Verdict(NamedTuple):
+    """How one tensor of a parameter's state is restored."""
+
+    cast: tuple[str, str] | None
+    allocate: Callable[[], Any] | None = None
+    """``None`` if the live tensor is filled."""
+    made: tuple[torch.dtype, torch.device] | None = None
+
+    def apply(self, plan: Plan, number: int, live: Any, path: KeyPath) -> int:
+        """The position of its fill in the plan."""
+        if self.cast is not None:
+            plan.found.casts[key_name(path)] = self.cast
+        if self.allocate is None:
+            return plan.add(Fill(path, number, live, Claim.OPTIMIZER))
+        return plan.once((number, self.made), number, path, self.allocate)
 
 
 class SettingComposer(Composer):
@@ -70,6 +88,8 @@ class StateComposer(SettingComposer):
         if known is not None and known.fill is not None:
             self._saved_parameter = plan.saved.entry(known.fill.tensor)
         self._placements: dict[str, Any] = {}
+        self.verdicts: dict[KeyPath, Verdict] = {}
+        """Those that would hold for another tensor of the same case."""
 
     def value(self, node: Node, live: Any, path: KeyPath) -> Later:
         saved = saved_placements(unwrap(node))
@@ -137,7 +157,8 @@ class StateComposer(SettingComposer):
         dtype, follows = self._dtype(entry, live, path), self._follows_layout(entry)
         if isinstance(live, Sharded):
             return super()._tensor(number, live, path)
-        if tensors.is_dense(live) and tuple(live.shape) != entry.shape:
+        cast = plan.found.casts.get(key_name(path))
+        if is_resized := tensors.is_dense(live) and tuple(live.shape) != entry.shape:
             plan.found.resized[key_name(path)] = tuple(live.shape), entry.shape
         if self._reuses(live, entry.shape, dtype) and (
             not self._was_plain(path)
@@ -145,22 +166,26 @@ class StateComposer(SettingComposer):
             else live.stride() == (parameter.stride() if follows else _strides(entry, entry.shape))
         ):
             tensors.check_geometry(live, path)
-            return [plan.add(Fill(path, number, live, Claim.OPTIMIZER))]
-        if entry.shape:
-            tensors.check_geometry(parameter, path)
-        device = self.device(number, live, path)
-        placements = self._placements_of(entry, live, path)
+            verdict = Verdict(cast)
+        else:
+            if entry.shape:
+                tensors.check_geometry(parameter, path)
+            device = self.device(number, live, path)
+            placements = self._placements_of(entry, live, path)
 
-        def allocate() -> Any:
-            is_like = follows and placements == getattr(parameter, "placements", None)
-            if is_like and not tensors.wraps_others(parameter):
-                return tensors.allocate_like(parameter, entry.shape, dtype, device)
-            if placements is not None:
-                return _new_dtensor(parameter, entry, placements, dtype, device)
-            strides = _strides(entry, entry.shape)
-            return torch.empty_strided(entry.shape, strides, dtype=dtype, device=device)
+            def allocate() -> Any:
+                is_like = follows and placements == getattr(parameter, "placements", None)
+                if is_like and not tensors.wraps_others(parameter):
+                    return tensors.allocate_like(parameter, entry.shape, dtype, device)
+                if placements is not None:
+                    return _new_dtensor(parameter, entry, placements, dtype, device)
+                strides = _strides(entry, entry.shape)
+                return torch.empty_strided(entry.shape, strides, dtype=dtype, device=device)
 
-        return [self.once((number, dtype, device), number, path, allocate)]
+            verdict = Verdict(cast, Series(allocate), (dtype, device))
+        if not is_resized:
+            self.verdicts[path] = verdict
+        return [verdict.apply(plan, number, live, path)]
 
 
 class FlatComposer(StateComposer):

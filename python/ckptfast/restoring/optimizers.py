@@ -26,6 +26,7 @@ from ckptfast.restoring.optimizer_state import (
 )
 from ckptfast.restoring.pairing import Label, Pair, SavedGroup, fits, looks_derived, pair_parameters
 from ckptfast.restoring.plan import NOTHING, Later, NamedParameter, Plan, Stage
+from ckptfast.restoring.state_precedents import StatePrecedents
 from ckptfast.restoring.stateful import match_stateful
 from ckptfast.restoring.values import Composer, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
@@ -52,6 +53,7 @@ class OptimizerMatch:
         self._stand_in = optimizer if isinstance(optimizer, OptimizerStandIn) else None
         self._in_place = self._stand_in is not None or not loads_itself(optimizer)
         self._was_new = False
+        self._precedents = StatePrecedents(plan)
         self._states: dict[int, Later] = {}
         self._settings: list[dict[Label, Later]] = []
         self._other_state: dict[Label, Later] = {}
@@ -129,8 +131,10 @@ class OptimizerMatch:
             if id(parameter) in self._states:
                 continue
             pair, known = pairs.get(id(parameter)), self._known.get(id(parameter))
-            name = position if known is None else key_name(known.path)
-            here = (*path, name if pair is None else pair.label)
+            if pair is not None:
+                here = (*path, pair.label)
+            else:
+                here = (*path, position if known is None else key_name(known.path))
             live = self._optimizer.state.get(parameter, NOTHING)
             self._states[id(parameter)] = functools.partial(_same, live)
             plan.present.append(here)
@@ -144,12 +148,7 @@ class OptimizerMatch:
                 if plan.needs(here):
                     self._states[id(parameter)] = functools.partial(_same, NOTHING)
             elif (entry := plan.resolve(entries[pair.label], here, live)) is not NOTHING:
-                composer = self._composer(parameter, known, group)
-                if self._is_whole(entry, here) and self._check_shapes(
-                    parameter, known, entry, here, pair
-                ):
-                    self._states[id(parameter)] = composer.value(entry, live, here)
-                    plan.found.matched.append(here)
+                self._match_entry(parameter, known, group, entry, live, here, pair)
         paired = {pair.label for pair in pairs.values()}
         for label in dict.fromkeys(label for group in saved for label in group.labels):
             entry = entries.pop(label, None)
@@ -158,6 +157,31 @@ class OptimizerMatch:
         for label in filter(self._names_a_parameter, list(entries)):  # One that no group lists.
             plan.leave_over((*path, label), entries.pop(label))
         self._take_rest(entries, path, self._other_state)
+
+    def _match_entry(
+        self,
+        parameter: torch.Tensor,
+        known: NamedParameter | None,
+        group: dict[str, Any],
+        entry: Node,
+        live: Any,
+        path: KeyPath,
+        pair: Pair,
+    ) -> None:
+        plan, case = self._plan, None
+        if self._stand_in is None:
+            case = self._precedents.case_of(parameter, known, group, entry, live, path, pair)
+        if case is None or (value := self._precedents.follow(case, entry, live, path)) is None:
+            if not self._is_whole(entry, path):
+                return
+            if not self._check_shapes(parameter, known, entry, path, pair):
+                return
+            composer = self._composer(parameter, known, group)
+            value = composer.value(entry, live, path)
+            if case is not None:
+                self._precedents.record(case, entry, path, composer.verdicts)
+        self._states[id(parameter)] = value
+        plan.found.matched.append(path)
 
     def _composer(
         self, parameter: Any, known: NamedParameter | None, group: dict[str, Any]

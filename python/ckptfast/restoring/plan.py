@@ -128,8 +128,21 @@ class Plan:
         self.fills.append(fill)
         return len(self.fills) - 1
 
+    def once(self, key: Any, number: int, path: KeyPath, allocate: Callable[[], Any]) -> int:
+        """``add`` the fill of a new tensor, unless one has been added under this key."""
+        position = self.shared.setdefault(key, len(self.fills))
+        if position == len(self.fills):
+            self.fills.append(Fill(path, number, None, Claim.REQUIRED, allocate))
+        return position
+
     def act(self, stage: Stage, path: KeyPath, run: Callable[[], object]) -> None:
         self.actions.append(Action(stage, path, run))
+
+    def release(self) -> None:
+        """Drop all that refers back to the plan, so that its memory does not wait for the GC."""
+        vars(self).pop("match", None)
+        for steps in self.preparations, self.checks, self.actions, self.leftovers, self.objects:
+            steps.clear()
 
     def needs(self, path: KeyPath) -> bool:
         """Whether a live key that the checkpoint lacks should have been in it."""

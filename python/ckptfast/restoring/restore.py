@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptfast.catalog.history import Wanted
 from ckptfast.errors import CheckpointError, warn
+from ckptfast.garbage import uncollected
 from ckptfast.progress import Meter, Progress
 from ckptfast.ranks.meeting import Ranks
 from ckptfast.ranks.team import Team
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _REOPENINGS = 2
+_MANY_TENSORS = 10_000
+"""From this many on, the garbage collector stays paused while they are read and handed over."""
 
 
 def restore(
@@ -138,16 +142,29 @@ class Restoration:
         self._name, self._plan = checkpoint.name, None
         self._changes.start_again()
         self._agree_on(checkpoint, team)
+        with ExitStack() as pause:
+            pause.enter_context(uncollected())
+            try:
+                self._carry_out(checkpoint, team, collect_again=pause.close)
+            finally:
+                if self._plan is not None:
+                    self._plan.release()
+        team.barrier()
+
+    def _carry_out(
+        self, checkpoint: Checkpoint, team: Team, collect_again: Callable[[], None]
+    ) -> None:
         with checkpoint.parsing():
             plan = self._make_plan(checkpoint, team)
             applier = Applier(plan, self._changes)
+            if len(plan.fills) < _MANY_TENSORS:
+                collect_again()
             with team.metered(
                 self._progress, "Restoring", applier.allocate(), self._timeout
             ) as meter:
                 _together(team, checkpoint, lambda: self._stage(plan, applier, meter))
                 _together(team, checkpoint, lambda: applier.fill(meter, self._updater))
-        applier.apply(team.heartbeat)
-        team.barrier()
+        applier.apply(team.heartbeat, before_values=collect_again)
 
     def _agree_on(self, checkpoint: Checkpoint, team: Team) -> None:
         """Make sure that all ranks opened one save. They open it again if a commit fell between."""

@@ -31,6 +31,7 @@ class Saved:
         self.rank, self.size = rank, size
         self.same_world = checkpoint.summary.world_size == size
         self.tree = checkpoint.tree
+        self.entries = checkpoint.tensors
         self.new_names: dict[str, str] = {}
         if options.rename is not None:
             renamer = Renamer(options.rename, self.own)
@@ -48,7 +49,7 @@ class Saved:
         self._selection = Selection(options.select, options.exclude)
 
     def entry(self, number: int) -> TensorEntry:
-        return self.checkpoint.tensors[number]
+        return self.entries[number]
 
     def own(self, node: Node) -> Node:
         """This rank's value for a ``RANKED`` node, if it has one. Otherwise the node itself."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -20,7 +21,8 @@ def settle_ties(plan: Plan) -> None:
     """Leave one fill for each piece of live memory."""
     _separate_aliases(plan)
     leaders: dict[Hashable, Fill] = {}
-    for fill in sorted(plan.fills, key=lambda fill: -fill.claim):
+    fills = _at_shared_addresses(plan.fills)
+    for fill in sorted(fills, key=lambda fill: -fill.claim):
         if fill.live is None:
             continue
         leader = leaders.setdefault(tensors.memory_key(fill.live), fill)
@@ -40,12 +42,20 @@ def settle_ties(plan: Plan) -> None:
         else:
             fill.leader = leader
             plan.comparisons.append((fill, leader))
-    for fill in plan.fills:
+    for fill in fills:
         if fill.bound_for is not None:
             first = leaders.setdefault(tensors.memory_key(fill.bound_for), fill)
             shapes = {plan.saved.entry(each.tensor).shape for each in (fill, first)}
             if first.tensor != fill.tensor and first.claim == Claim.REQUIRED and len(shapes) == 1:
                 plan.comparisons.append((fill, first))
+
+
+def _at_shared_addresses(fills: list[Fill]) -> list[Fill]:
+    """Those that may be tied. An address costs far less than a ``memory_key``."""
+    found = [fill for fill in fills if fill.live is not None or fill.bound_for is not None]
+    addresses = [tensors.address_of(f.bound_for if f.live is None else f.live) for f in found]
+    counts = Counter(addresses)
+    return [fill for fill, address in zip(found, addresses, strict=True) if counts[address] > 1]
 
 
 def _separate_aliases(plan: Plan) -> None:

@@ -93,6 +93,13 @@ def can_fill(live: Any, shape: tuple[int, ...]) -> bool:
     )
 
 
+def address_of(target: Any) -> int:
+    """Equal wherever ``memory_key`` is."""
+    local = local_tensor(target)
+    has_one = type(local) in PLAIN_TENSORS or (not is_lazy(local) and local.numel())
+    return local.data_ptr() if has_one else 0
+
+
 def memory_key(target: LiveTensor) -> Hashable:
     """Equal for tied tensors."""
     local = local_tensor(target)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import weakref
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
@@ -17,8 +19,11 @@ from ckptfast.markers import FlatShard, Sharded
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-_cached_boxes = functools.lru_cache(maxsize=4096)(boxes_of_cell)
-_cached_local_shape = functools.lru_cache(maxsize=4096)(local_shape)
+_PLAIN = torch.Tensor, torch.nn.Parameter
+_REMEMBERED = 4096
+_positions: dict[Hashable, tuple[weakref.ref[Any], Position]] = {}
+_cached_boxes = functools.lru_cache(maxsize=_REMEMBERED)(boxes_of_cell)
+_cached_local_shape = functools.lru_cache(maxsize=_REMEMBERED)(local_shape)
 
 
 class Position(NamedTuple):
@@ -37,8 +42,8 @@ def is_dtensor(value: object) -> TypeGuard[DTensor]:
 
 def local_tensor(tensor: torch.Tensor | Sharded) -> torch.Tensor:
     """The plain tensor in which this rank keeps its part. It shares memory with ``tensor``."""
-    if type(tensor) is torch.Tensor:  # A restore asks this many times for each tensor.
-        return tensor
+    if type(tensor) in _PLAIN:  # A restore asks this many times for each tensor.
+        return tensor  # type: ignore[return-value]
     if isinstance(tensor, Sharded):
         return tensor.local
     if not is_dtensor(tensor):
@@ -95,7 +100,25 @@ def boxes_at(local: torch.Tensor, shape: Shape, at: Position) -> list[tuple[torc
     ]
 
 
+def sharding_of(tensor: DTensor) -> Hashable:
+    """Equal for ``DTensor``s of one shape that are cut alike over one mesh, while that lives."""
+    spec = tensor._spec
+    placements = tuple(spec.placements)
+    kinds = tuple(map(type, placements))  # In some releases a strided shard equals a plain one.
+    return id(spec.mesh), placements, kinds, getattr(spec, "shard_order", None), tensor.shape
+
+
 def position(tensor: DTensor) -> Position:
+    key, mesh = sharding_of(tensor), tensor._spec.mesh
+    known = _positions.get(key)
+    if known is None or known[0]() is not mesh:
+        if len(_positions) >= _REMEMBERED:
+            _positions.clear()
+        known = _positions[key] = weakref.ref(mesh), _find_position(tensor)
+    return known[1]
+
+
+def _find_position(tensor: DTensor) -> Position:
     mesh = tensor.device_mesh
     for entry in getattr(tensor._spec, "shard_order", None) or ():
         if list(entry.mesh_dims) != sorted(entry.mesh_dims) and not any(

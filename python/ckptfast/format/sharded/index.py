@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from ckptfast.format import limits, walk
+from ckptfast.format import boxes, limits, walk
 from ckptfast.format.boxes import Box
 from ckptfast.format.container import Container
 from ckptfast.format.contents import read_index
 from ckptfast.format.nodes import Node
-from ckptfast.format.schema import ITEM_SIZES, MalformedError, TensorEntry
+from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, MalformedError, TensorEntry
 from ckptfast.format.sharded import merge
 from ckptfast.format.sharded.layout import Layout, Portion
 from ckptfast.format.sharded.progressions import Progressions
@@ -27,6 +28,7 @@ SLOT = np.dtype(
 )
 EXTENT = np.dtype([("origin", "<u8"), ("tensor", "<u4"), ("first", "<u4"), ("chunks", "<u4")])
 SLOT_NUMBER = np.dtype("<i4")
+_REMEMBERED = 256
 
 
 class ShardExtent(NamedTuple):
@@ -37,6 +39,16 @@ class ShardExtent(NamedTuple):
     first: int
     chunks: int
     row: int
+
+
+class _Lone(NamedTuple):
+    """A stored box of one chunk, which holds all that is wanted of tensors of ``size`` bytes."""
+
+    size: int
+    copies: int
+    holder: Callable[[int], int]
+    origin: int
+    box: Box
 
 
 def _table(container: Container, name: str, row: np.dtype[Any], most: int) -> npt.NDArray[Any]:
@@ -68,6 +80,7 @@ class RootIndex:
         self._rank_sets = _list(root, "ranks")
         self._parsed_layouts: dict[int, Layout] = {}
         self._parsed_sets: dict[int, Progressions] = {}
+        self._lone: dict[Hashable, _Lone | None] = {}
         self._shards: npt.NDArray[Any] | None = None
         visible = np.flatnonzero(self._slots["tensor"] != -1)
         if (
@@ -120,6 +133,24 @@ class RootIndex:
                 yield layout.holder(cell, holder), stored, range(chunks.start, stop)
                 chunks = range(stop, chunks.stop)
 
+    def lone(
+        self, slot: int, entry: TensorEntry, wanted: Box | None
+    ) -> tuple[int, int, Box] | None:
+        """The rank, origin and box, if it is known that ``writers`` would give just one chunk."""
+        before, total, number, _, apart = self._slots.item(slot)
+        key = number, entry.shape, entry.dtype, wanted
+        try:
+            lone = self._lone[key]
+        except KeyError:
+            if len(self._lone) >= _REMEMBERED or number not in self._parsed_layouts:
+                return None
+            lone = self._lone[key] = _find_lone(self._parsed_layouts[number], entry, wanted)
+        if lone is None or apart or before + lone.size > total:
+            return None
+        size, copies, holder, start, box = lone
+        # As Portion.holder_of, for the only chunk.
+        return holder(copies * (2 * before + size) // (2 * total)), start, box
+
     def is_apart(self, slot: int) -> bool:
         return bool(self._slots["apart"][slot])
 
@@ -140,6 +171,22 @@ class RootIndex:
                     self._parsed_sets[number] = Progressions(rows, self.world_size, increasing=True)
                 return self._parsed_sets[number], at
         raise MalformedError("a 'ranked' node does not say where its values are")
+
+
+def _find_lone(layout: Layout, entry: TensorEntry, wanted: Box | None) -> _Lone | None:
+    wanted = wanted or ((0,) * len(entry.shape), entry.shape)
+    try:
+        meetings = [*itertools.islice(layout.meetings(entry, wanted), 2)] if all(wanted[1]) else []
+    except MalformedError:
+        return None
+    if len(meetings) != 1:
+        return None
+    meeting = meetings[0]
+    if math.prod(meeting.box[1]) * ITEM_SIZES[entry.dtype] > CHUNK_SIZE or len(meeting.chunks) != 1:
+        return None
+    holder = cache(partial(layout.holder, meeting.cell))
+    start = boxes.origin(meeting.box[0], entry.shape)
+    return _Lone(entry.nbytes, meeting.copies, holder, start, meeting.box)
 
 
 class ShardIndex:
@@ -199,6 +246,13 @@ class ShardIndex:
         if (tensor := self._tensor_by_slot.get(slot)) is None:
             raise MalformedError("it lacks a tensor that the root says it has")
         return tensor
+
+    def first_row(self, slot: int, origin: int) -> int | None:
+        """That of a box's first chunk, if no other chunk of the tensor lies before it here."""
+        if (tensor := self._tensor_by_slot.get(slot)) is None:
+            return None
+        found, _, first, _ = self._extents.item(number := self._starts.item(tensor))
+        return None if first or found != origin else self._rows.item(number)
 
     def rows(self, tensor: int, origin: int, chunks: range) -> list[tuple[int, int, int]]:
         """The (row of the chunk table, first chunk, count) of each extent with these chunks."""
