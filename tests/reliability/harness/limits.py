@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -39,7 +40,9 @@ def _repeated(item: bytes, count: int) -> bytes:
 def _padded(data: bytes, **sections: bytes) -> bytes:
     """With sections stored as a writer would, so that they do not expand too far."""
     _, old, start = read_manifest(data)
-    return data[:start] + encode_manifest(data[:HEADER_SIZE], start, Summary(), old | sections)[0]
+    with mock.patch("ckptfast.format.container.check_section"):  # A writer would refuse them.
+        manifest, _ = encode_manifest(data[:HEADER_SIZE], start, Summary(), old | sections)
+    return data[:start] + manifest
 
 
 def _shape(shape: list[int]) -> Callable[[bytes], bytes]:
