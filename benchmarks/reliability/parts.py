@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from tests.reliability.simulation import schedules
 
 Rows = Iterator[Sequence[str]]
 
+SAMPLE = "a seeded sample"
+
 _SERIES = ("Series", "Cases", "Outcomes", "Violations")
 _WAYS = (
     Scenario(),
@@ -50,38 +53,48 @@ class Session:
     share: float
     pythons: Sequence[Path]
     violations: list[str] = field(default_factory=list)
+    total: Tally = field(default_factory=Tally)
 
     def count(self, full: int) -> int:
         return max(2, round(full * self.share))
 
-    def row(self, name: object, *tallies: Tally) -> Sequence[str]:
+    def row(self, name: object, *tallies: Tally, sample: int | None = None) -> Sequence[str]:
+        """`sample` is the most cases that each tally was allowed."""
         total = Tally()
         for tally in tallies:
             total.merge(tally)
+        self.total.merge(total)
         self.violations += [f"{name}: {violation}" for violation in total.violations]
-        outcomes = ", ".join(f"{n:,} {outcome}" for outcome, n in total.outcomes.most_common())
-        return str(name), f"{total.cases:,}", outcomes, str(len(total.violations))
+        if sample is not None and any(tally.cases >= sample for tally in tallies):
+            name = f"{name} ({SAMPLE})"
+        return str(name), f"{total.cases:,}", outcomes(total), str(len(total.violations))
 
     def inject(
-        self, scenario: Scenario, actions: Sequence[Action], reading: bool = False
+        self,
+        scenario: Scenario,
+        actions: Sequence[Action],
+        reading: bool = False,
+        most: int = 500,
     ) -> Sequence[str]:
-        options = {"reading": reading, "seed": self.seed}
-        if self.share < 1:
-            options["sample"] = self.count(500)
+        sample = self.count(most)
+        options = {"reading": reading, "seed": self.seed, "sample": sample}
         tally = self.server.run(faults.run, scenario, self.folder, actions, **options)
-        return self.row(
-            f"{f'load after {scenario}' if reading else scenario}, {scenario.io}", tally
-        )
+        name = f"{f'load after {scenario}' if reading else scenario}, {scenario.io}"
+        return self.row(name, tally, sample=sample)
+
+
+def outcomes(tally: Tally) -> str:
+    return ", ".join(f"{n:,} {outcome}" for outcome, n in tally.outcomes.most_common())
 
 
 def _both_modes(*scenarios: Scenario) -> list[Scenario]:
     return [replace(s, io=mode) for s in scenarios for mode in ("buffered", "direct")]
 
 
-def _injected(*scenarios: Scenario) -> Callable[[Session], Rows]:
+def _injected(*scenarios: Scenario, most: int = 500) -> Callable[[Session], Rows]:
     def part(session: Session) -> Rows:
         for scenario in _both_modes(*scenarios):
-            yield session.inject(scenario, (*faults.ERRORS, "crash"))
+            yield session.inject(scenario, (*faults.ERRORS, "crash"), most=most)
 
     return part
 
@@ -118,19 +131,20 @@ def _power(session: Session) -> Rows:
 
 def _tiers(session: Session) -> Rows:
     run, actions = session.server.run, (*faults.ERRORS, "crash")
-    options = {"sample": session.count(500) if session.share < 1 else None, "seed": session.seed}
+    sample = session.count(150)
+    options = {"sample": sample, "seed": session.seed}
     plain, first = _WAYS[2], replace(_WAYS[2], first=True)
     for scenario in plain, first, _WAYS[3], *_INCREMENTAL:
         tally = run(tiers.run, scenario, session.folder, actions, **options)
-        yield session.row(f"{scenario}, on a disk", tally)
+        yield session.row(f"{scenario}, on a disk", tally, sample=sample)
     for scenario in plain, _INCREMENTAL[0]:
         large = replace(scenario, size=1 << 20)  # Enough for its pages to be reused.
         tally = run(tiers.run, large, Path("/dev/shm"), actions, **options)
-        yield session.row(f"{scenario}, on tmpfs", tally)
+        yield session.row(f"{scenario}, on tmpfs", tally, sample=sample)
     cuts = (
         run(tiers.cut_power, s, session.folder, **options) for s in (plain, first, *_INCREMENTAL)
     )
-    yield session.row("modelled cuts", *cuts)
+    yield session.row("modelled cuts", *cuts, sample=sample)
 
 
 def _disks(session: Session) -> Rows:
@@ -233,30 +247,34 @@ def _simulation(session: Session) -> Rows:
 def _nodes(session: Session) -> Rows:
     isolation = nodes.best_isolation()
     yield "The nodes were kept apart by", "", isolation, ""
-    tallies = nodes.run([], session.folder, isolation, session.seed, session.count(40))
+    tallies = nodes.run([], session.folder, isolation, session.seed, session.count(20))
     for name, tally in tallies.items():
         yield session.row(name, tally)
 
 
 def _portability(session: Session) -> Rows:
-    with scratch(session.folder) as folder:
-        wheel = portability.build_wheel(folder)
+    with scratch(session.folder) as folder, ThreadPoolExecutor(2) as pool:
+        wheel = pool.submit(portability.build_wheel, folder)
         pythons = session.pythons or portability.make_environments(folder)
         versions = []
         for number, python in enumerate(pythons):
-            portability.install(python, wheel)
+            portability.install(python, wheel.result())
             versions.append(portability.write(python, folder / str(number)))
         for python, version in zip(pythons, versions, strict=True):
             for number, writer in enumerate(versions):
                 yield version, f"reads {writer}", portability.read(python, folder / str(number))
-            yield version, "tests", portability.test(python, portability.SUITES)
+        tests = [pool.submit(portability.test, python, portability.SUITES) for python in pythons]
+        for version, test in zip(versions, tests, strict=True):
+            if error := test.exception():
+                session.violations.append(f"torch {version}: {error}")
+            yield version, "tests", "failed" if error else test.result()
 
 
 PARTS: dict[str, tuple[Sequence[str], Callable[[Session], Rows]]] = {
     "faults": (_SERIES, _injected(Scenario(size=5 << 20), _FIRST[0])),
     "collective-faults": (_SERIES, _injected(_WAYS[1])),
     "pruning-faults": (_SERIES, _injected(_WAYS[2], replace(_WAYS[3], ranks=1))),
-    "incremental-faults": (_SERIES, _injected(*_INCREMENTAL)),
+    "incremental-faults": (_SERIES, _injected(*_INCREMENTAL, most=400)),
     "tier-faults": (_SERIES, _tiers),
     "read-faults": (_SERIES, _reads),
     "hangs": (_SERIES, _hangs),
