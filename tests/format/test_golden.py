@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import ckptfast
+from ckptfast.tree.build import build
 from tests.support import reference_reader
 from tests.support.classes import trusting
-from tests.support.golden import compressible, permuted, with_classes
+from tests.support.golden import compressible, permuted, with_classes, with_tables
 from tests.support.values import assert_same, every_value, raw_bytes
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "v1"
@@ -77,6 +78,13 @@ def test_classes_and_generators_still_load_and_that_reader_finds_them():
     tags = [node["t"] for node in tree["v"]]
     assert tags == ["subclass", "instance", "enum", "instance", "random", "random"]
     assert tensors["subclass", "codes"] == ("int8", (2, 3), "cpu", bytes(range(6)))
+
+
+def test_tables_still_load_and_that_reader_finds_their_rows():
+    assert_same(ckptfast.load(GOLDEN / "tables.ckpt"), with_tables())
+    summary, tree, _, _ = reference_reader.read((GOLDEN / "tables.ckpt").read_bytes())
+    assert summary["features"] == ["tables"]
+    assert_same(build(tree, [].__getitem__), with_tables())
 
 
 def test_that_reader_finds_every_dtype():

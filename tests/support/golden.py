@@ -55,11 +55,18 @@ def with_classes():
     }
 
 
+def with_tables():
+    odd = [None, True, 1, 1.0, -0.0, float("nan"), -(2**70), "é[", "\ud83d\ude00", np.float32(2)]
+    log = [{"step": n, "loss": n % 8 / 4 or float("inf")} for n in range(1000)]
+    return {"log": [{}, {"loss": 0.5, "step": 0}, *log, *({"odd": value} for value in odd)]}
+
+
 if __name__ == "__main__":
     files = {
         "values": (every_value, "none"),
         "fast": (compressible, "fast"),
         "max": (compressible, "max"),
+        "tables": (with_tables, "none"),
     }
     if torch.cuda.is_available():
         files["cuda"] = (lambda: compressible("cuda"), "fast")

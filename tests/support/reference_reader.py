@@ -1,7 +1,9 @@
 """Reads checkpoints as docs/format.md and format-incremental.md specify, without ckptfast."""
 
+import base64
 import hashlib
 import json
+import math
 import re
 import struct
 from collections import defaultdict
@@ -33,7 +35,7 @@ def read_manifest(data):
     assert offset + size + 40 == len(data)
     assert footer[16:] == digest(header + data[offset:-40] + footer[:16]) + b"CKPTFEND"
     summary = json.loads(data[offset:-40])
-    assert set(summary["features"]) <= {"large_tree", "incremental", "stretches"}
+    assert set(summary["features"]) <= {"large_tree", "incremental", "stretches", "tables"}
 
     at = start = offset - sum(n for s in summary["sections"].values() for n, _ in s["frames"])
     sections = {}
@@ -84,7 +86,29 @@ def read(data):
         tensors[tuple(path)] = dtype, tuple(shape), device, raw
     assert next(rows, None) is None
     assert not unread[48:].any()
-    return summary, json.loads(sections["tree"]), tensors, codecs
+    hook = _without_table if "tables" in summary["features"] else None
+    return summary, json.loads(sections["tree"], object_hook=hook), tensors, codecs
+
+
+def _without_table(node):
+    if node.get("t") not in ("list", "tuple", "deque") or type(node["v"]) is list:
+        return node
+    groups = [(keys, [iter(_column(c)) for c in columns]) for keys, columns in node["v"]["groups"]]
+    rows = [
+        {"t": "dict", "k": keys, "v": [next(column) for column in columns]}
+        for keys, columns in (groups[number] for number in bytes.fromhex(node["v"]["rows"]))
+    ]
+    assert not any(list(column) for _, columns in groups for column in columns)
+    return node | {"v": rows}
+
+
+def _column(text):
+    if text.startswith("["):
+        return json.loads(text)
+    return [
+        number if math.isfinite(number) else {"t": "float", "p": [struct.pack(">d", number).hex()]}
+        for (number,) in struct.iter_unpack("<d", base64.b64decode(text))
+    ]
 
 
 def shard_paths(folder):

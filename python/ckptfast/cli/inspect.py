@@ -124,7 +124,7 @@ class _Contents:
         return sum(t.raw_bytes for t in tensors), sum(t.stored_bytes for t in tensors)
 
     def rows(self, depth: int | None) -> Iterator[tuple[str, ...]]:
-        from ckptfast.format.walk import children, is_branch, tensor_ids, unwrap
+        from ckptfast.format.walk import children, is_branch, length, tensor_ids, unwrap
         from ckptfast.tools.display import value_text
 
         utf = (getattr(sys.stdout, "encoding", None) or "").lower().startswith("utf")
@@ -135,7 +135,7 @@ class _Contents:
             sizes = tuple(map(size, self._sizes(ids))) if ids else ("", "")
             notes = []
             if branch:
-                text = count(len(ids), "tensor") if ids else count(len(children(node)), "value")
+                text = count(len(ids), "tensor") if ids else count(length(node), "value")
             else:
                 text = value_text(node, self._entries)
             if type(unwrap(node)) is list:

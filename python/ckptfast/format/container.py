@@ -6,7 +6,7 @@ import enum
 import hashlib
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +22,7 @@ from ckptfast.errors import (
     UnsupportedTypeError,
     corrupt,
 )
-from ckptfast.format import limits
+from ckptfast.format import limits, tables
 from ckptfast.format.schema import (
     CHUNK,
     CHUNK_SIZE,
@@ -41,7 +41,8 @@ VERSION = 1
 LARGE_TREE = "large_tree"
 INCREMENTAL = "incremental"
 STRETCHES = "stretches"
-FEATURES = (LARGE_TREE, INCREMENTAL, STRETCHES)
+TABLES = "tables"
+FEATURES = (LARGE_TREE, INCREMENTAL, STRETCHES, TABLES)
 """Those that this release implements."""
 _SMALL_JSON = ("summary", "tensors", "strides", "left_out", "layouts", "ranks")
 FRAME_SIZE = 4096 * CHUNK.itemsize
@@ -107,7 +108,13 @@ def digest(data: bytes | memoryview) -> bytes:
 
 
 def encode_json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), check_circular=False).encode()
+    return json.dumps(value, separators=(",", ":"), check_circular=False, default=_stored).encode()
+
+
+def _stored(value: Any) -> Any:
+    if type(value) is not tables.Table:
+        raise TypeError(f"a {type(value).__name__} is not JSON")
+    return {"rows": "", **value.stored}  # So that it begins with the mark.
 
 
 def _too_many_brackets(text: bytes) -> bool:
@@ -147,6 +154,7 @@ def encode_manifest(
     features = [LARGE_TREE] if _too_many_brackets(sections.get("tree", b"")) else []
     features += [INCREMENTAL] * bool(summary.bases or "bases" in sections)
     features += [STRETCHES] if encode_json(STRETCHES) in sections.get("layouts", b"") else []
+    features += [TABLES] if tables.MARK in sections.get("tree", b"") else []
     text = encode_json({**summary.to_json(), "features": features, "sections": table})
     check_section("summary", text)
     locator = _LOCATOR.pack(offset + sum(map(len, frames)), len(text))
@@ -336,9 +344,27 @@ class Container:
         return raw[start - first * FRAME_SIZE : stop - first * FRAME_SIZE]
 
     def json(self, name: str) -> Any:
+        return self._json(name, lambda stored: tables.Table(stored, self._blame))
+
+    def _json(self, name: str, table: Callable[[Any], tables.Table]) -> Any:
+        large = name == "tree" and LARGE_TREE in self.features
+        hook = tables.reviver(table) if name == "tree" and TABLES in self.features else None
         with self.parsing():
-            large = name == "tree" and LARGE_TREE in self.features
-            return _decode_json(self.section(name), f"section {name!r}", large)
+            return _decode_json(self.section(name), f"section {name!r}", large, hook)
+
+    def check_tables(self) -> None:
+        """Parse the tables of the tree, which reading it does not."""
+        found: list[tables.Table] = []
+
+        def note(stored: Any) -> tables.Table:
+            found.append(tables.Table(stored))
+            return found[-1]
+
+        if TABLES in self.features:
+            self._json("tree", note)
+        with self.parsing():
+            for table in found:
+                table.check()
 
     @property
     def chunk_count(self) -> int:
@@ -433,11 +459,11 @@ def _decode_frame(frame: memoryview, checksum: str, size: int, what: str) -> byt
     raise MalformedError(f"{what} does not decode to its stated size")
 
 
-def _decode_json(text: bytes, what: str, large: bool = False) -> Any:
+def _decode_json(text: bytes, what: str, large: bool = False, hook: Any = None) -> Any:
     if _too_large_a_tree(text) if large else _too_many_brackets(text):
         limit = limits.LARGE_TREE_BRACKETS if large else limits.BRACKETS
         raise MalformedError(f"its {what} is over the limit of {limit} lists and objects")
     try:
-        return json.loads(text.decode())
+        return json.loads(text.decode(), object_hook=hook)
     except (ValueError, RecursionError):
         raise MalformedError(f"its {what} is not valid JSON, or is nested too deeply") from None

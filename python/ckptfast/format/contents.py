@@ -63,7 +63,7 @@ def _optional_list(container: Container, name: str) -> list[object]:
 def entries_in(tree: Node, index: Sequence[TensorEntry]) -> dict[int, TensorEntry]:
     """Those that a pruned tree uses, by their old ids, each under its first key in that tree."""
     entries: dict[int, TensorEntry] = {}
-    for path, node in leaves(tree):
+    for path, node in leaves(tree, into_tables=False):
         for position, id_ in enumerate(tensor_ids(node)):
             if id_ not in entries:
                 entry = index[id_]

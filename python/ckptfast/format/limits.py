@@ -13,6 +13,8 @@ BRACKETS = 3 * TENSORS + 1
 """The bytes ``[`` and ``{`` in a JSON section: what a full index has, counted before parsing."""
 LARGE_TREE_BRACKETS = 1 << 25
 """The lists and objects of a tree in a file that declares the feature ``large_tree``."""
+TABLE_CHARACTERS = SECTION_BYTES // LARGE_TREE_BRACKETS
+"""The least that a table stores for each row, list and object, so that it makes no more of them."""
 TENSOR_BYTES = 1 << 44
 DIMENSIONS = 64
 NESTING = 100

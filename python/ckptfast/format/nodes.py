@@ -11,14 +11,19 @@ wrapper      ``{"t": tag, "w": node}``               adds no key to the path
 atom         ``{"t": tag, "p": [...]}``              one value, built from its parts, if any
 ===========  =====================================  ===========================================
 
-Each of the last four may carry ``"a"``: JSON attributes that refer to no tensor.
+Each of the last four may carry ``"a"``: JSON attributes that refer to no tensor. The ``"v"`` of a
+long sequence may be a ``tables.Table``, which reads like a list.
 """
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 Node = Any
+SCALARS = frozenset((type(None), bool, int, float, str))
+SURROGATE = re.compile("[\ud800-\udfff]")
+"""JSON would join two of these into one character."""
 
 
 class Given(NamedTuple):

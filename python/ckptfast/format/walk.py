@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ckptfast.format import limits, tags
+from ckptfast.format.nodes import SCALARS as SCALARS
+from ckptfast.format.nodes import SURROGATE as SURROGATE
 from ckptfast.format.nodes import Given, Node
 from ckptfast.format.schema import MalformedError, NewerFormatError
+from ckptfast.format.tables import LEVELS, Table, is_table, table_of_nodes
 from ckptfast.format.tags import RANKED, RNG
 from ckptfast.records import KeyPath, key_name
 
-SCALARS = frozenset((type(None), bool, int, float, str))
 INT_LIMIT = 1 << 63
 COLLISIONS = 256
-SURROGATE = re.compile("[\ud800-\udfff]")
-"""JSON would join two of these into one character."""
 DROPPED: Any = object()
 """Stands for a child that ``with_values`` is to leave out."""
 
@@ -54,7 +54,7 @@ def _validate(nodes: Any, count: int, room: int) -> None:
 
 def _validate_tagged(node: dict[str, Any], count: int, room: int) -> None:
     if not room:
-        raise MalformedError(f"the tree is nested more than {limits.NESTING} deep")
+        raise _too_deep()
     room -= 1
     tag = node.get("t")
     if type(tag) is not str:
@@ -67,7 +67,12 @@ def _validate_tagged(node: dict[str, Any], count: int, room: int) -> None:
         _validate(node.get("v"), count, room)
         _validate_keys(node.get("k"), len(node["v"]), room)
     elif tag in tags.SEQUENCES:
-        _validate(node.get("v"), count, room)
+        if type(items := node.get("v")) is not Table:
+            _validate(items, count, room)
+        elif room < LEVELS:
+            raise _too_deep()
+        else:
+            items.check_outline()
     elif tag in tags.WRAPPERS:
         if "w" not in node:
             raise MalformedError(f"a {tag!r} node wraps nothing")
@@ -83,8 +88,12 @@ def _validate_tagged(node: dict[str, Any], count: int, room: int) -> None:
             raise MalformedError("a 'ranked' node does not say what it stands for")
 
 
-def _validate_keys(keys: Any, length: int, room: int) -> None:
-    if type(keys) is not list or len(keys) != length:
+def _too_deep() -> MalformedError:
+    return MalformedError(f"the tree is nested more than {limits.NESTING} deep")
+
+
+def _validate_keys(keys: Any, count: int, room: int) -> None:
+    if type(keys) is not list or len(keys) != count:
         raise MalformedError("a mapping of the tree does not have one key for each value")
     if not _PLAIN_KEYS.issuperset(map(type, keys)):
         _validate(keys, 0, room)
@@ -96,7 +105,7 @@ def _validate_keys(keys: Any, length: int, room: int) -> None:
         keys = labels(keys)
     if int in map(type, keys) and not all(type(key) is str or is_plain_key(key) for key in keys):
         raise MalformedError("a mapping of the tree has an oversized integer as a key")
-    if len(set(keys)) != length:
+    if len(set(keys)) != count:
         raise MalformedError("a mapping of the tree has the same key twice")
 
 
@@ -196,6 +205,12 @@ def children(node: Node) -> list[tuple[str | int, Node]]:
     return list(enumerate(node["v"]))
 
 
+def length(node: Node) -> int:
+    """The number of its ``children``."""
+    node = unwrap(node)
+    return len(node.get("v", ())) if type(node) is dict else 0
+
+
 def find(tree: Node, path: KeyPath) -> Node:
     """The node at a key path, with its wrappers."""
     for key in path:
@@ -207,7 +222,9 @@ def find(tree: Node, path: KeyPath) -> Node:
 
 
 def _below(node: dict[str, Any]) -> list[Node]:
-    return [node["w"]] if "w" in node else node.get("v") or node.get("p") or []
+    """The nodes within one, other than the rows of a table."""
+    below = [node["w"]] if "w" in node else node.get("v") or node.get("p") or []
+    return [] if type(below) is Table else below
 
 
 def tensor_ids(node: Node) -> list[int]:
@@ -249,6 +266,8 @@ def renumber(node: Node, mapping: Callable[[int], int]) -> Node:
     if "w" in node:
         return {**node, "w": renumber(node["w"], mapping)}
     field = "v" if "v" in node else "p"
+    if type(node.get(field)) is Table:
+        return node
     return {**node, field: [renumber(child, mapping) for child in node.get(field, ())]}
 
 
@@ -257,30 +276,46 @@ def is_branch(node: Node) -> bool:
     node = unwrap(node)
     if type(node) is not dict or not node.get("v"):
         return False
-    return "k" in node or any(
+    if "k" in node or is_table(node):
+        return True
+    return any(
         type(item) is list or (type(item) is dict and item["t"] not in tags.SIMPLE_ATOMS)
         for item in node["v"]
     )
 
 
-def leaves(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
-    """Each leaf, without its wrappers."""
-    if is_branch(node):
+def leaves(
+    node: Node, path: KeyPath = (), *, into_tables: bool = True
+) -> Iterator[tuple[KeyPath, Node]]:
+    """Each leaf, without its wrappers. A search for tensors can take each table as one leaf."""
+    if is_branch(node) and (into_tables or not is_table(unwrap(node))):
         for key, child in children(node):
-            yield from leaves(child, (*path, key))
+            yield from leaves(child, (*path, key), into_tables=into_tables)
     else:
         yield path, unwrap(node)
 
 
 def rewrite(node: Node, change: Callable[[Node, KeyPath], Node], path: KeyPath = ()) -> Node:
-    """A copy in which ``change`` has seen each tagged node, the inner ones first."""
+    """A copy in which ``change`` has seen each tagged node outside tables, the inner ones first."""
     if type(node) is not dict:
         return node
     if "w" in node:
         node = {**node, "w": rewrite(node["w"], change, path)}
-    elif "v" in node:
+    elif "v" in node and not is_table(node):
         node = {**node, "v": [rewrite(item, change, (*path, key)) for key, item in children(node)]}
     return change(node, path)
+
+
+def with_tables(node: Node, room: int = limits.NESTING) -> Node:
+    """A copy in which each sequence that suits a table has one, as one that was pruned may not."""
+    if type(node) is not dict or room <= LEVELS or is_table(node):
+        return node
+    if "w" in node:
+        return {**node, "w": with_tables(node["w"], room - 1)}
+    if "v" not in node:
+        return node
+    table = None if "k" in node else table_of_nodes(node["v"])
+    return {**node, "v": table or [with_tables(child, room - 1) for child in node["v"]]}
 
 
 def with_values(node: Node, values: list[Node]) -> Node:

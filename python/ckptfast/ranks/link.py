@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import zstandard
 
 from ckptfast import waiting
+from ckptfast.format import tables
 from ckptfast.format.container import encode_json
 from ckptfast.waiting import TIMEOUT
 
@@ -32,7 +33,8 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(data: bytes) -> Any:
-    return json.loads(data[1:] if data[:1] == _PLAIN else zstandard.decompress(data[1:]))
+    text = data[1:] if data[:1] == _PLAIN else zstandard.decompress(data[1:])
+    return json.loads(text, object_hook=tables.reviver() if tables.MARK in text else None)
 
 
 class Link:

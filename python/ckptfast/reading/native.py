@@ -85,6 +85,7 @@ class NativeCheckpoint(Checkpoint):
                 _check_padding(file)
                 for section in set(file.section_names()) - {"chunks"}:
                     file.section(section)
+                file.check_tables()
             except CorruptCheckpointError as error:
                 yield problem_of(error)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from ckptfast.errors import CorruptCheckpointError, warn
 from ckptfast.format import tags
 from ckptfast.format.nodes import Node
+from ckptfast.format.tables import is_table
 from ckptfast.format.tags import PER_RANK, RANKED, Reason
 from ckptfast.format.walk import children, reason_of, rewrite, tag_of, unwrap, without_wrapper
 from ckptfast.reading.checkpoint import Checkpoint
@@ -54,7 +55,7 @@ def values_by_node(checkpoint: Checkpoint, tree: Node) -> dict[int, dict[int, No
 def _ranked_nodes(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
     if tag_of(inner := unwrap(node)) == RANKED:
         yield path, inner
-    for key, child in children(node):
+    for key, child in () if is_table(inner) else children(node):
         if type(child) is dict:
             yield from _ranked_nodes(child, (*path, key))
 

@@ -6,9 +6,13 @@ import argparse
 import copy
 import dataclasses
 import enum
+import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,13 +23,17 @@ from ckptfast.format.walk import SCALARS, path_keys
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.tree import generators, instances, subclasses
 from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.leaves import is_stateful
+from ckptfast.tree.leaves import are_flat_dicts, is_stateful
 from ckptfast.tree.registry import name_for, registration_of
 
 SEQUENCES = list, tuple, deque
 _RANDOM = frozenset(generators.CLASSES)
 _PLAIN = frozenset((dict, *SEQUENCES, *instances.STAND_INS))
 _NAMESPACES = argparse.Namespace, types.SimpleNamespace
+_FEW_ROWS = 64
+_ALONE = next(map(sys.getrefcount, list[Any]([{}])))
+"""The count of references to what only a list refers to, as ``map`` finds it."""
+_scanned: ContextVar[dict[int, tuple[Any, bool]] | None] = ContextVar("scanned", default=None)
 
 
 def has_custom_coding(cls: type) -> bool:
@@ -61,12 +69,38 @@ def items_of(value: Any) -> dict[str | int, tuple[Any, Any]] | None:
     return None
 
 
+@contextmanager
+def scanning_once() -> Iterator[None]:
+    """Within it, ``is_log`` remembers its answers."""
+    token = _scanned.set({})
+    try:
+        yield
+    finally:
+        _scanned.reset(token)
+
+
+def is_log(value: Any) -> bool:
+    """Whether it is a long sequence of dicts of numbers and strings, found with no Python loop."""
+    if type(value) not in SEQUENCES or len(value) <= _FEW_ROWS or type(value[0]) is not dict:
+        return False
+    if (known := _scanned.get()) is None:
+        known = {}
+    if id(value) not in known:
+        known[id(value)] = value, are_flat_dicts(value)
+    return known[id(value)][1]
+
+
 def holds(value: Any, test: Callable[[Any], bool], room: int = limits.NESTING) -> bool:
-    """Whether a value, or anything in it, passes a test. A container in itself passes."""
+    """Whether a value, or anything in it, passes a test. A container in itself passes.
+
+    The test must be one that no number, string or plain dict passes.
+    """
     if type(value) in SCALARS:
         return False
     if not room or test(value):
         return True
+    if is_log(value):
+        return False
     fields = fields_of(value)
     if fields is not None:
         value = fields.values()
@@ -78,7 +112,7 @@ def holds(value: Any, test: Callable[[Any], bool], room: int = limits.NESTING) -
 def classes_in(value: Any, found: dict[str, type], room: int = 8) -> None:
     """Add the dataclasses, enums, named tuples and tensor subclasses that a live value uses."""
     cls = type(value)
-    if cls in SCALARS or cls is torch.Tensor or not room:
+    if cls in SCALARS or cls is torch.Tensor or not room or is_log(value):
         return
     below: Iterable[Any] = ()
     if isinstance(value, torch.Tensor):
@@ -172,7 +206,9 @@ def write(container: Any, changes: dict[Any, Any]) -> Any:
 
 
 def can_refill(live: Any) -> bool:
-    return isinstance(live, set) or (items_of(live) is not None and not is_frozen(live))
+    if isinstance(live, set):
+        return True
+    return (is_log(live) or items_of(live) is not None) and not is_frozen(live)
 
 
 def refill(live: Any, saved: Any, used: set[int]) -> Any:
@@ -198,8 +234,21 @@ def refill(live: Any, saved: Any, used: set[int]) -> Any:
         live.clear()
         live.update(saved)
         return live
-    items = [refill(was, now, used) for was, now in zip(live, saved, strict=False)]
-    items += list(saved)[len(items) :]
+    items = saved
+    if pairs := _worth_refilling(live, len(saved)):
+        items = list(saved)
+        for position, was in pairs:
+            items[position] = refill(was, items[position], used)
     live.clear()
     live.extend(items)
     return live
+
+
+def _worth_refilling(live: Any, count: int) -> list[tuple[int, Any]]:
+    """Of the first items, by position. Nobody can tell if a row that only a log has is replaced."""
+    pairs = zip(range(count), live, strict=False)
+    if not is_log(live):
+        return list(pairs)
+    if sum(map(sys.getrefcount, live)) == _ALONE * len(live):
+        return []
+    return list(compress(pairs, list(map(_ALONE.__lt__, map(sys.getrefcount, live)))))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from torch import nn
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format import tags
+from ckptfast.format.container import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PER_RANK, RANKED
 from ckptfast.format.walk import (
@@ -183,7 +183,9 @@ class Matcher:
         return self._dispatch(parts["module"], node, path)
 
     def _match_data(self, live: Any, node: Node, path: KeyPath) -> Later | None:
-        items, inner = containers.items_of(live), unwrap(node)
+        is_log = not is_mapping(node) and containers.is_log(live)
+        items = None if is_log else containers.items_of(live)
+        inner = unwrap(node)
         keyed = containers.fields_of(live) is not None
         is_reduced = tag_of(node) == tags.INSTANCE and node["a"].get("kind") == instances.OBJECT
         if items is not None and is_container(node) and not is_reduced:
@@ -215,7 +217,7 @@ class Matcher:
     def _replace(self, live: Any, node: Node, path: KeyPath) -> Later | None:
         plan = self.plan
         earlier = self._replaced.get(id(live))
-        if earlier is not None and json.dumps(earlier[0]) == json.dumps(node):
+        if earlier is not None and encode_json(earlier[0]) == encode_json(node):
             plan.found.matched.append(path)
             return earlier[1]  # One container was saved under two keys, and it stays one.
         # The tensors of a list that has changed its length are not those that were saved.

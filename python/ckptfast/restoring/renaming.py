@@ -8,8 +8,9 @@ from typing import Any
 from ckptfast.errors import StateMismatchError
 from ckptfast.format import tags
 from ckptfast.format.nodes import Node
+from ckptfast.format.tables import is_table
 from ckptfast.format.tags import OPTIMIZER
-from ckptfast.format.walk import children, is_container, is_optimizer, labels, unwrap
+from ckptfast.format.walk import children, is_container, is_optimizer, labels, length, unwrap
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 """New prefixes by old, or a function of a key's name, as in ``"model/fc.weight"``."""
@@ -67,6 +68,13 @@ class Renamer:
         new, rest = self._rename[prefix], old[len(prefix) :]
         return new + (rest.lstrip("/.") if new[-1:] in "/." else rest)
 
+    def _may_change(self, old_lead: str, new_lead: str) -> bool:
+        """Whether any key within a sequence may be renamed, other than by moving with it."""
+        if not isinstance(self._rename, Mapping):
+            return True
+        goes_inside = any(prefix.startswith(old_lead) for prefix in self._rename)
+        return goes_inside or self.name_of(f"{old_lead}0") != f"{new_lead}0"
+
     def _visit(self, node: Node, old_lead: str, new_lead: str) -> Node:
         node = self._own(node)
         if type(node) is not dict or node["t"] == OPTIMIZER:
@@ -75,6 +83,8 @@ class Renamer:
             return {**node, "w": self._visit(node["w"], old_lead, new_lead)}
         if "v" not in node:
             return node
+        if is_table(node) and not self._may_change(old_lead, new_lead):
+            return {**node}
         keys, values = [], []
         for key, (label, child) in zip(
             node.get("k", range(len(node["v"]))), children(node), strict=True
@@ -86,7 +96,7 @@ class Renamer:
             if new != old:
                 self.new_names[old] = new
             result = self._visit(child, f"{old}/", f"{new}/")
-            if type(key) is str and children(child) and not children(result):
+            if type(key) is str and length(child) and not length(result):
                 continue  # All that it held has moved out.
             if moves:
                 self._moved.append((new, result))
@@ -113,6 +123,8 @@ def _insert(tree: Node, name: str, node: Node, positions: dict[int, dict[str, in
         parent: Any = unwrap(tree)
         if not is_container(parent) or is_optimizer(tree):
             raise _collision(name)
+        if is_table(parent):
+            parent["v"] = [{**row, "k": [*row["k"]], "v": [*row["v"]]} for row in parent["v"]]
         if id(parent) not in positions:
             positions[id(parent)] = {str(key): at for at, (key, _) in enumerate(children(parent))}
         known = positions[id(parent)]

@@ -18,6 +18,7 @@ from ckptfast.reading.opening import PathOrFile, with_checkpoint
 from ckptfast.reading.updates import Updater
 from ckptfast.records import RestoreReport, key_name
 from ckptfast.restoring.apply import Applier, Changes
+from ckptfast.restoring.containers import scanning_once
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.matching import Matcher, check_targets
 from ckptfast.restoring.plan import Plan
@@ -138,6 +139,7 @@ class Restoration:
         exclude = settled(self._options.exclude, "exclude")
         self._options = dataclasses.replace(self._options, select=select, exclude=exclude)
 
+    @scanning_once()
     def attempt(self, checkpoint: Checkpoint, team: Team) -> None:
         self._name, self._plan = checkpoint.name, None
         self._changes.start_again()

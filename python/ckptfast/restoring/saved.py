@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
+from ckptfast.format.tables import is_table
 from ckptfast.format.tags import RANKED
 from ckptfast.format.walk import children, is_mapping, tag_of, unwrap
 from ckptfast.reading.checkpoint import Checkpoint
@@ -62,6 +64,16 @@ class Saved:
     def keeps(self, path: KeyPath) -> bool:
         return not self.selective or self._selection.keeps(path)
 
+    def keeps_all(self, path: KeyPath) -> bool:
+        """Whether no key at or below this one is left out, by this restore or by the save."""
+        if not self.keeps(path) or self.is_partial(path) or self.was_left_out(path):
+            return False
+        return self.options.exclude is None or not self._excluded.may_keep(path)
+
+    @cached_property
+    def _excluded(self) -> Selection:
+        return Selection(self.options.exclude)
+
     def was_left_out(self, path: KeyPath) -> bool:
         """Whether a partial save dropped this key, or one above it."""
         return bool(self._left_out) and any(
@@ -80,7 +92,7 @@ class Saved:
         """Whether anything at or under a node is selected."""
         if self.keeps(path):
             return True
-        return not self.excludes(path) and any(
+        return self._selection.may_keep(path) and any(
             self.wants(child, (*path, key)) for key, child in children(self.own(unwrap(node)))
         )
 
@@ -97,7 +109,7 @@ class Saved:
         numbers: dict[str, int] = {}
 
         def visit(node: Node, lead: str) -> None:
-            for key, child in children(node):
+            for key, child in () if is_table(unwrap(node)) else children(node):
                 if is_mapping(node) or type(child) in (list, dict):
                     numbers.setdefault(f"{lead}{key}", len(numbers))
                     visit(child, f"{lead}{key}/")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
+from ckptfast.format.container import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import renumber, rewrite
 from ckptfast.reading.tensors import META, new_tensor
@@ -154,7 +154,7 @@ def _every_tensor(node: Node) -> list[int]:
     return found
 
 
-def _outline(plan: Plan, node: Node) -> str:
+def _outline(plan: Plan, node: Node) -> bytes:
     """All but the tensors' elements, as text, in which 1 is not 1.0."""
     entries = map(plan.saved.entry, _every_tensor(node))
-    return json.dumps([renumber(node, lambda _: 0), [(e.dtype, e.shape) for e in entries]])
+    return encode_json([renumber(node, lambda _: 0), [(e.dtype, e.shape) for e in entries]])

@@ -14,6 +14,7 @@ from torch import nn
 
 from ckptfast.format import tags
 from ckptfast.format.nodes import Given, Node
+from ckptfast.format.tables import is_table
 from ckptfast.format.tags import MODULE, OPTIMIZER, PER_RANK, RNG, STATEFUL
 from ckptfast.format.walk import (
     SCALARS,
@@ -200,7 +201,10 @@ class Composer:
 
     def _container(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         plan, mapping = self.plan, "k" in node
-        if not mapping and not plan.saved.selective and SCALARS.issuperset(map(type, node["v"])):
+        if is_table(node):
+            if plan.saved.keeps_all(path) and not containers.holds(live, containers.is_live):
+                return node
+        elif not mapping and not plan.saved.selective and SCALARS.issuperset(map(type, node["v"])):
             return node
         items = containers.items_of(live) or {}
         result: dict[str, Any] = {**node, "v": []} | ({"k": []} if mapping else {})

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ckptfast.format import tags, walk
+from ckptfast.format.container import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import (
     children,
@@ -139,8 +139,8 @@ class _Walker:
             return False
         elif old["t"] in (tags.SET, tags.FROZENSET):
             parts = (
-                sorted(old.get("p", []), key=json.dumps),
-                sorted(new.get("p", []), key=json.dumps),
+                sorted(old.get("p", []), key=encode_json),
+                sorted(new.get("p", []), key=encode_json),
             )
         else:
             parts = old.get("p", []), new.get("p", [])

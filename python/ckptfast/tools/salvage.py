@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ckptfast.errors import CorruptCheckpointError, problem_of
 from ckptfast.format.nodes import Node
+from ckptfast.format.tables import is_table
 from ckptfast.format.walk import DROPPED, children, is_branch, leaves, tensor_ids, with_values
 from ckptfast.progress import metered
 from ckptfast.reading.batches import BatchReader
@@ -50,7 +51,7 @@ def salvage(
 
     lost: dict[KeyPath, Problem] = {}
     intact = False
-    for path, node in leaves(tree):
+    for path, node in leaves(tree, into_tables=False):
         if found := [problems[id_] for id_ in tensor_ids(node) if id_ in problems]:
             lost[path] = dataclasses.replace(found[0], key=path)
         else:
@@ -70,6 +71,6 @@ def salvage(
 def _without(node: Node, path: KeyPath, lost: dict[KeyPath, Problem]) -> Node:
     if path in lost:
         return DROPPED
-    if not is_branch(node):
+    if not is_branch(node) or is_table(node):
         return node
     return with_values(node, [_without(child, (*path, key), lost) for key, child in children(node)])

@@ -16,6 +16,8 @@ from ckptfast.errors import UnsupportedTypeError, warn
 from ckptfast.format import tags, walk
 from ckptfast.format.nodes import Given, Node
 from ckptfast.format.schema import IS_PARAMETER, REQUIRES_GRAD, MalformedError, NewerFormatError
+from ckptfast.format.tables import Table
+from ckptfast.garbage import uncollected
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.records import key_name
 from ckptfast.tree import (
@@ -121,6 +123,13 @@ class _Builder:
             raise
         return result
 
+    def _rows(self, table: Table, parent: Node) -> list[Any]:
+        try:
+            with uncollected():
+                return table.dicts(self.values)
+        except _Failure:
+            return self.values(list(table), parent)  # It fails too, and knows the key.
+
     def _tagged(self, node: dict[str, Any]) -> Any:
         tag = node["t"]
         if tag == tags.RANKED:
@@ -128,7 +137,7 @@ class _Builder:
                 raise _Failure("it refers to shards, but there are none")
             return self._ranked(node)
         if "v" in node:
-            values = self.values(node["v"], node)
+            values = (self._rows if type(node["v"]) is Table else self.values)(node["v"], node)
             if tag == tags.LIST:
                 return values
             if "k" in node:

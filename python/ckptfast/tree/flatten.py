@@ -96,7 +96,7 @@ def _part_of(flat: Flat, select: Patterns, exclude: Patterns, ranks: int) -> Fla
     entries = entries_in(tree, flat.entries)
     numbers = {old: new for new, old in enumerate(entries)}
     return Flat(
-        walk.renumber(tree, numbers.__getitem__),
+        walk.with_tables(walk.renumber(tree, numbers.__getitem__)),
         list(entries.values()),
         [flat.tensors[old] for old in numbers],
         {numbers[old] for old in flat.per_rank if old in numbers},

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import base64
+import gc
 import inspect
 import math
 import types
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 
 from ckptfast.format import tags
-from ckptfast.format.nodes import Node
+from ckptfast.format.nodes import SCALARS, Node
 from ckptfast.format.schema import Kind
 from ckptfast.format.walk import COLLISIONS, INT_LIMIT, hashes_collide
 from ckptfast.records import KeyPath
@@ -26,6 +27,7 @@ from ckptfast.tree.refusal import NeedsPickle, Refusal
 from ckptfast.tree.registry import UnresolvedName, qualified_name, registration_of
 
 INLINE_BYTES = 1024
+_CELLS = SCALARS | {cls for cls in np.sctypeDict.values() if issubclass(cls, np.number | np.bool_)}
 
 
 def are_own_nodes(items: Collection[Any]) -> bool:
@@ -38,6 +40,14 @@ def are_own_nodes(items: Collection[Any]) -> bool:
     if int in classes and not -INT_LIMIT <= min(items) <= max(items) < INT_LIMIT:
         return False
     return float not in classes or math.isfinite(sum(items))
+
+
+def are_flat_dicts(rows: Sequence[Any]) -> bool:
+    """Whether each is a dict of only scalars and NumPy numbers, found without a Python loop."""
+    # The referents of a dict are its values, and also its keys unless those are all strings.
+    return {dict}.issuperset(map(type, rows)) and _CELLS.issuperset(
+        map(type, gc.get_referents(*rows))
+    )
 
 
 def check_hashes(keys: Collection[Any]) -> None:

@@ -6,15 +6,17 @@ import argparse
 import enum
 import json
 import math
+import operator
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckptfast.format import limits, tags, walk
+from ckptfast.format import limits, tables, tags, walk
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import REQUIRES_GRAD, Kind, MalformedError
 from ckptfast.format.walk import INT_LIMIT, SURROGATE
@@ -205,13 +207,36 @@ class Walker:
         return node
 
     def _sequence(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        items: Sequence[Node] | None
         if len(value) > 8 and leaves.are_own_nodes(value):
             self._weigh(items := list(value))
+        elif len(value) >= tables.FEWEST_ROWS and (items := self._table(value, path)):
+            self.bulk += 2 * items.characters()  # Each may be escaped once more.
         else:
             items = self._values(range(len(value)), value, path, kind)
         if type(value) is deque:
             return {"t": tags.DEQUE, "v": items, "a": value.maxlen}
         return {"t": tags.LIST if type(value) is list else tags.TUPLE, "v": items}
+
+    def _table(self, rows: Any, path: KeyPath) -> tables.Table | None:
+        """If the rows are dicts of numbers and strings. It adds no tensor and refuses nothing."""
+        if self._inline or len(self._ancestors) > DEEP - tables.LEVELS:
+            return None
+        keys = chain.from_iterable(rows)
+        if not (leaves.are_flat_dicts(rows) and _ONLY_STR.issuperset(map(type, keys))):
+            return None
+
+        def columns(keys: tuple[str, ...], group: list[Any]) -> Iterator[tables.Column]:
+            self._weigh(list(keys))
+            for key in keys:
+                cells = list(map(operator.itemgetter(key), group))
+                is_ready = leaves.are_own_nodes(cells) or {float}.issuperset(map(type, cells))
+                yield cells if is_ready else self.inline_nodes(cells, path)
+
+        try:
+            return tables.make_table(map(tuple, rows), rows, columns)
+        except Refusal:  # The walk over each row will name the key.
+            return None
 
     def _set(self, value: Any, path: KeyPath, kind: Kind) -> Node:
         leaves.check_hashes(value)

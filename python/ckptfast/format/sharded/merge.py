@@ -14,6 +14,7 @@ from ckptfast.format import tags, walk
 from ckptfast.format.container import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError
+from ckptfast.format.tables import is_table
 from ckptfast.format.tags import MODULE, OPTIMIZER, PER_RANK, RANKED, STATEFUL, Reason
 
 Address = list[str | int | None]
@@ -42,7 +43,7 @@ def _descendants(node: Node) -> Iterator[Node]:
     while pending:
         item = pending.pop()
         yield item
-        if type(item) is dict:
+        if type(item) is dict and not is_table(item):
             pending += [item["w"]] if "w" in item else item.get("v") or item.get("p") or ()
 
 
@@ -58,7 +59,7 @@ def outline(node: Node, tensor: Callable[[int], Node]) -> Node:
     """A tree without its per-rank values. ``tensor`` gives a tensor's new node, or a marker."""
     if type(node) is list:
         return tensor(node[0])
-    if type(node) is not dict:
+    if type(node) is not dict or is_table(node):
         return node
     if node["t"] == PER_RANK:
         return marker(str(walk.reason_of(node)))

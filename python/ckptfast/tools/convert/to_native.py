@@ -7,13 +7,21 @@ import os
 from ckptfast.format.container import Role, encode_json
 from ckptfast.format.contents import entries_in, index_sections
 from ckptfast.format.nodes import Node
-from ckptfast.format.walk import renumber
+from ckptfast.format.tables import is_table
+from ckptfast.format.walk import renumber, rewrite, with_tables
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
 from ckptfast.progress import Meter
 from ckptfast.reading.batches import BatchReader
-from ckptfast.records import ConvertResult
+from ckptfast.records import ConvertResult, KeyPath
 from ckptfast.saving.job import SaveOptions
 from ckptfast.tools.convert.conversion import Conversion
+
+
+def _checked(node: Node, path: KeyPath) -> Node:
+    """A malformed table must not pass into a new file."""
+    if is_table(node):
+        node["v"].check()
+    return node
 
 
 def write(conversion: Conversion, tree: Node) -> ConvertResult:
@@ -23,7 +31,7 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
     numbers = {id_: number for number, id_ in enumerate(entries)}
     sections = {
         **index_sections(list(entries.values()), checkpoint.left_out),
-        "tree": encode_json(renumber(tree, numbers.__getitem__)),
+        "tree": encode_json(with_tables(renumber(rewrite(tree, _checked), numbers.__getitem__))),
     }
     options = SaveOptions(
         compression=settings.compression,

@@ -1,0 +1,258 @@
+"""A long sequence of flat dicts, such as a log, stored by column. docs/format-values.md has it.
+
+The columns are strings, so parsing the tree only skips over them. In memory a ``Table`` is the
+``"v"`` of its sequence, and reads like the list of nodes that it stands for. So code that knows
+nothing of tables is slow on them, but right.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import struct
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from itertools import chain, repeat
+from operator import setitem
+from typing import Any
+
+import numpy as np
+
+from ckptfast.format import limits, tags
+from ckptfast.format.nodes import SCALARS, SURROGATE, Node
+from ckptfast.format.schema import MalformedError
+
+FEWEST_ROWS = 1000
+"""Shorter sequences are written as plain lists of nodes."""
+LEVELS = 2
+"""Of nesting below the sequence: a row, and an atom in it."""
+MARK = b'"v":{"rows":"'
+"""Begins each table in the JSON that we write."""
+
+_ATOMS = ("int", "float", "str", tags.NUMPY_SCALAR)
+_ATOM_FIELDS = frozenset("tpa")
+_SEQUENCES = tuple(tags.SEQUENCES)
+_MOST_GROUPS = 256
+
+Column = list[Node]
+"""Its floats may be NaN or infinite, if it holds nothing else."""
+
+
+class Table(Sequence[Node]):
+    """Only ``check_outline`` vouches for ``stored``, and the rest is checked as it is parsed."""
+
+    def __init__(self, stored: Any, blame: AbstractContextManager[None] | None = None) -> None:
+        self.stored = stored
+        self._blame = blame or nullcontext()
+        """Names the file. A table may be parsed long after its tree was."""
+
+    def __len__(self) -> int:
+        return len(self.stored["rows"]) // 2
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._nodes[position]
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._nodes)
+
+    def characters(self) -> int:
+        return len(self.stored["rows"]) + sum(map(len, self._texts()))
+
+    def is_within_limit(self) -> bool:
+        brackets = sum(text.count("[") + text.count("{") for text in self._texts())
+        return self.characters() >= limits.TABLE_CHARACTERS * (len(self) + brackets)
+
+    def _texts(self) -> Iterator[str]:
+        return (text for _, columns in self.stored["groups"] for text in columns)
+
+    def check_outline(self) -> None:
+        """Check all that lies outside the strings."""
+        match self.stored:
+            case {"rows": str(rows), "groups": list(groups), **others} if (
+                rows and not others and len(groups) <= _MOST_GROUPS and all(map(_is_group, groups))
+            ):
+                return
+        raise MalformedError("a table of the tree is malformed")
+
+    def check(self) -> None:
+        self.check_outline()
+        self._parse()
+
+    def dicts(self, values: Callable[[Column], list[Any]]) -> list[dict[str, Any]]:
+        """New rows. ``values`` builds each column that holds an atom."""
+        order, groups = self._parse()
+        made = []
+        for count, keys, columns in groups:
+            # Filling copies, a column at a time, is twice as fast as making each row at once.
+            rows = list(map(dict.copy, repeat(dict.fromkeys(keys), count)))
+            for key, (column, has_atoms) in zip(keys, columns, strict=True):
+                deque(map(setitem, rows, repeat(key), values(column) if has_atoms else column), 0)
+            made.append(rows)
+        return _interleaved(order, made)
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        order, groups = self._parse()
+        made = []
+        for count, keys, columns in groups:
+            cells = [_as_nodes(column) for column, _ in columns]
+            rows = zip(*cells, strict=True) if keys else repeat((), count)
+            made.append([{"t": tags.DICT, "k": keys, "v": list(row)} for row in rows])
+        return _interleaved(order, made)
+
+    def _parse(self) -> tuple[bytes, list[tuple[int, list[str], list[tuple[Column, bool]]]]]:
+        """The group of each row. Then each group's number of rows, keys and columns."""
+        with self._blame:
+            if not self.is_within_limit():
+                raise MalformedError("a table of the tree is over the limit for its size")
+            try:
+                order, groups = bytes.fromhex(self.stored["rows"]), self.stored["groups"]
+                counts = list(map(order.count, range(len(groups))))
+                if 2 * sum(counts) != len(self.stored["rows"]):
+                    raise ValueError("a row is in no group")
+                return order, [
+                    (count, keys, [_parse_column(text, count) for text in columns])
+                    for count, (keys, columns) in zip(counts, groups, strict=True)
+                ]
+            except (ValueError, RecursionError) as error:
+                raise MalformedError(f"a table of the tree is malformed ({error})") from None
+
+
+def _is_group(group: Any) -> bool:
+    match group:
+        case [list(keys), list(columns)] if {str}.issuperset(map(type, keys + columns)):
+            return len(set(keys)) == len(keys) == len(columns)
+    return False
+
+
+def _interleaved(order: bytes, groups: list[list[Any]]) -> list[Any]:
+    if len(groups) == 1:
+        return groups[0]
+    return list(map(next, map(list(map(iter, groups)).__getitem__, order)))
+
+
+def _parse_column(text: str, count: int) -> tuple[Column, bool]:
+    """Also tells whether it holds an atom."""
+    column: Column
+    if not text.startswith("["):
+        column = np.frombuffer(base64.b64decode(text, validate=True), "<f8").tolist()
+    else:
+        column = json.loads(text)
+    if len(column) != count:
+        raise ValueError("a column does not have one value for each row")
+    has_atoms = "{" in text or text.find("[", 1) > 0
+    if has_atoms and not _are_cells(column):
+        raise ValueError("a column holds what is neither a number nor a string")
+    return column, has_atoms
+
+
+def _are_cells(column: Column) -> bool:
+    return SCALARS.issuperset(map(type, column)) or all(map(_is_cell, column))
+
+
+def _is_cell(node: Node) -> bool:
+    if type(node) is not dict:
+        return type(node) in SCALARS
+    parts = node.get("p")
+    return (
+        node.get("t") in _ATOMS
+        and _ATOM_FIELDS.issuperset(node)
+        and type(parts) is list
+        and len(parts) == 1
+        and type(parts[0]) is str
+    )
+
+
+def _as_nodes(column: Column) -> list[Node]:
+    return [
+        {"t": "float", "p": [struct.pack(">d", cell).hex()]}
+        if type(cell) is float and not math.isfinite(cell)
+        else cell
+        for cell in column
+    ]
+
+
+def make_table(
+    keys: Iterable[tuple[str, ...]],
+    rows: Iterable[Any],
+    columns_of: Callable[[tuple[str, ...], list[Any]], Iterable[Column]],
+) -> Table | None:
+    """``None`` if the rows do not suit one. ``columns_of`` takes the rows that have some keys."""
+    numbers: dict[tuple[str, ...], int] = {}
+    order = [numbers.setdefault(own, len(numbers)) for own in keys]
+    if len(numbers) > _MOST_GROUPS or any(map(SURROGATE.search, chain.from_iterable(numbers))):
+        return None
+    members: list[list[Any]] = [[] for _ in numbers]
+    deque(map(list.append, map(members.__getitem__, order), rows), 0)
+    groups = []
+    for own, group in zip(numbers, members, strict=True):
+        texts = []
+        for column in columns_of(own, group):
+            if (text := _column_text(column)) is None:
+                return None
+            texts.append(text)
+        groups.append([list(own), texts])
+    table = Table({"rows": bytes(order).hex(), "groups": groups})
+    return table if table.is_within_limit() else None
+
+
+def _column_text(column: Column) -> str | None:
+    classes = set(map(type, column))
+    if not classes <= SCALARS:
+        if not _are_cells(column):
+            return None
+        if all(type(cell) is float or _is_float_atom(cell) for cell in column):
+            column, classes = list(map(_as_float, column)), {float}
+    if classes == {float}:
+        return base64.b64encode(struct.pack(f"<{len(column)}d", *column)).decode()
+    return json.dumps(column, separators=(",", ":"), check_circular=False)
+
+
+def _is_float_atom(cell: Node) -> bool:
+    return type(cell) is dict and cell["t"] == "float"
+
+
+def _as_float(cell: Node) -> Any:
+    return cell if type(cell) is float else struct.unpack(">d", bytes.fromhex(cell["p"][0]))[0]
+
+
+def table_of_nodes(rows: list[Node]) -> Table | None:
+    """The table that the walk over live values makes of the same rows."""
+    if len(rows) < FEWEST_ROWS or not all(map(_is_row, rows)):
+        return None
+    try:
+        return make_table(
+            (tuple(row["k"]) for row in rows),
+            (row["v"] for row in rows),
+            lambda _, group: map(list, zip(*group, strict=True)),
+        )
+    except (ValueError, struct.error):  # A bad atom from a file, which ``build`` will name.
+        return None
+
+
+def _is_row(node: Node) -> bool:
+    return (
+        type(node) is dict
+        and node["t"] == tags.DICT
+        and "a" not in node
+        and {str}.issuperset(map(type, node["k"]))
+    )
+
+
+def reviver(make: Callable[[Any], Table] = Table) -> Callable[[dict[str, Any]], Any]:
+    """An ``object_hook`` for JSON that may hold tables."""
+
+    def revive(node: dict[str, Any]) -> Any:
+        if type(node.get("v")) is dict and node.get("t") in _SEQUENCES:
+            node["v"] = make(node["v"])
+        return node
+
+    return revive
+
+
+def is_table(node: Node) -> bool:
+    """Whether it is a sequence whose items are a ``Table``. Those hold no tensor and no object."""
+    return type(node) is dict and type(node.get("v")) is Table
