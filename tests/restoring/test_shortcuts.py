@@ -1,11 +1,9 @@
 """What a restore does to save time on many small tensors changes no result, error or report."""
 
-import contextlib
 import gc
 import random
 import warnings
 from collections import Counter
-from unittest import mock
 
 import pytest
 import torch
@@ -20,27 +18,10 @@ from tests.support.counting import lines_run
 from tests.support.parallel import mesh
 from tests.support.ranks import shared_ranks
 from tests.support.restoring import holder, step_randomly
+from tests.support.shortcuts import without_shortcuts
 from tests.support.values import raw_bytes
 
-LONG_WAYS = {
-    "format.schema._REMEMBERED": 0,
-    "format.sharded.index.RootIndex.lone": lambda *_: None,
-    "reading.fill._Filler._add_whole": lambda *_: False,
-    "restoring.modules.live_form": lambda _: None,
-    "restoring.modules.load_in_place": lambda *_: False,
-    "restoring.sharing._at_shared_addresses": lambda fills: fills,
-    "restoring.state_precedents.live_form": lambda _: None,
-    "tree.dtensors.sharding_of": lambda _: object(),
-}
 LAYERS = 8
-
-
-@contextlib.contextmanager
-def without_shortcuts():
-    with contextlib.ExitStack() as stack:
-        for name, value in LONG_WAYS.items():
-            stack.enter_context(mock.patch(f"ckptfast.{name}", value))
-        yield
 
 
 class Counting(nn.Linear):
@@ -281,6 +262,20 @@ def test_two_ranks_get_the_same_either_way(tmp_path):
     for kinds in shared_ranks(2).run(compare, range(60), tmp_path, ranks=True):
         assert kinds["NoneType"] > 20
         assert kinds["StateMismatchError"] > 3
+
+
+def test_states_are_not_alike_if_their_parameters_were_not(tmp_path):
+    def state(dtype):
+        model = holder(a=torch.rand(2, dtype=dtype), b=torch.rand(2))
+        return {"model": model, "optim": Plain(model.parameters())}
+
+    saved, live = state(torch.float64), state(torch.float32)
+    for parameter in saved["model"].parameters():
+        saved["optim"].state[parameter]["sum"] = torch.rand(2, dtype=torch.float64)
+    ckptfast.save(saved, tmp_path / "a.ckpt")
+    ckptfast.restore(live, tmp_path / "a.ckpt")
+    dtypes = [entry["sum"].dtype for entry in live["optim"].state.values()]
+    assert dtypes == [torch.float32, torch.float64]
 
 
 def experts(count):

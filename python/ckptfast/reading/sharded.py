@@ -63,9 +63,8 @@ class ShardedCheckpoint(NativeCheckpoint):
         with root.parsing():
             self._index = RootIndex(root)
         self._tensors = list(self._index.entries)
-        self._sources: list[_Source] = [
-            tuple.__new__(_Planned, (slot, 0)) for slot in self._index.slot_of_tensor
-        ]
+        self._sources: dict[int, _Source] = {}
+        """Those of the tensors that were appended to the root's."""
         self._appended: dict[tuple[type, _Source], int] = {}
 
     @functools.cached_property
@@ -109,14 +108,17 @@ class ShardedCheckpoint(NativeCheckpoint):
             with shard.container.parsing():
                 self._index.check_size(shard.entries[tensor].nbytes)
                 self._tensors.append(shard.entries[tensor])
-            self._appended[key] = len(self._sources)
-            self._sources.append(source)
+            self._appended[key] = len(self._tensors) - 1
+            self._sources[self._appended[key]] = source
         return self._appended[key]
 
     def extents(self, tensor: int, box: Box | None = None) -> Iterable[Extent]:
-        entry, source = self._tensors[tensor], self._sources[tensor]
-        if (extent := self._lone_chunk(entry, source, box)) is not None:
-            return (extent,)
+        entry, source = self._tensors[tensor], self._sources.get(tensor)
+        if source is None:
+            slot = self._index.slot_of_tensor[tensor]
+            if (extent := self._lone_chunk(entry, slot, box)) is not None:
+                return (extent,)
+            source = _Planned(slot)
         whole = ((0,) * len(entry.shape), entry.shape)
         wanted = box or whole
         if not math.prod(wanted[1]):
@@ -139,13 +141,13 @@ class ShardedCheckpoint(NativeCheckpoint):
                         found.append(Extent(shard.container, *row, *stored))
         return found
 
-    def _lone_chunk(self, entry: TensorEntry, source: _Source, box: Box | None) -> Extent | None:
+    def _lone_chunk(self, entry: TensorEntry, slot: int, box: Box | None) -> Extent | None:
         """The extent of a small tensor, in few steps. ``None`` leaves all doubts to ``extents``."""
-        if type(source) is not _Planned or not (found := self._index.lone(source[0], entry, box)):
+        if (found := self._index.lone(slot, entry, box)) is None:
             return None
         rank, start, (offsets, shape) = found
         shard = self._shards.get(rank)
-        if type(shard) is not ShardIndex or (row := shard.first_row(source[0], start)) is None:
+        if type(shard) is not ShardIndex or (row := shard.first_row(slot, start)) is None:
             return None
         return tuple.__new__(Extent, (shard.container, row, 0, 1, offsets, shape))
 

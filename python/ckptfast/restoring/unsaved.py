@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterator
 
 import torch
 from torch import nn
 
+from ckptfast.format.walk import SCALARS
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.plan import Plan
 from ckptfast.restoring.tensors import LiveTensor
 from ckptfast.tree.modules import Survey, loaded_class
+
+_USUAL = frozenset((*SCALARS, tuple, set, dict, OrderedDict))
+"""The types of most modules' attributes, none of which is a tensor."""
 
 
 def note_unsaved(plan: Plan, path: KeyPath, survey: Survey, restored: list[LiveTensor]) -> None:
@@ -20,15 +25,17 @@ def note_unsaved(plan: Plan, path: KeyPath, survey: Survey, restored: list[LiveT
     metric = loaded_class("torchmetrics", "Metric")
     for place in survey.places:
         module = place.module
+        attributes = {} if _USUAL.issuperset(map(type, vars(module).values())) else vars(module)
         for name, value in itertools.chain(
-            module._parameters.items(), module._buffers.items(), vars(module).items()
+            module._parameters.items(), module._buffers.items(), attributes.items()
         ):
             if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in filled:
                 key = place.canonical + name
                 _refuse_meta(plan, (*path, key), in_state=key in survey.state)
         for name, value, why in _tensors_of(module, metric):
-            key = place.canonical + name
-            if id(value) not in held and key not in survey.state and plan.saved.keeps((*path, key)):
+            if id(value) in held or (key := place.canonical + name) in survey.state:
+                continue
+            if plan.saved.keeps((*path, key)):
                 plan.found.unsaved[key_name((*path, key))] = why
 
 

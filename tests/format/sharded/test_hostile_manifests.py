@@ -16,6 +16,7 @@ from ckptfast import PerRank, Sharded
 from ckptfast.format.container import HEADER_SIZE, Container, encode_json, encode_manifest
 from ckptfast.format.sharded.index import SHARD
 from ckptfast.storage import locate
+from tests.support.shortcuts import without_shortcuts
 from tests.support.threaded_ranks import save_from_threads
 
 ODD_VALUES = [None, True, -1, 0, 1, 2, 3, 2**20, 2**44, 2**70, 0.5, "", "x", [], [0], [[]], {}]
@@ -35,7 +36,7 @@ def state_of(rank):
 
 
 class Forger:
-    def __init__(self, path):
+    def __init__(self, path, state_of=state_of):
         save_from_threads([state_of(rank) for rank in range(3)], path)
         self.path = path
         self.files = {"root": path / "root.ckpt", "shard": min(path.glob("*.shard"))}
@@ -151,3 +152,32 @@ def test_boxes_that_leave_elements_unread_are_refused(forger):
     forger.forge("root", "layouts", encode_json(layouts))
     with pytest.raises(ckptfast.CorruptCheckpointError, match="does not tile"):
         ckptfast.load(forger.path)
+
+
+@pytest.mark.filterwarnings("ignore::ckptfast.CheckpointWarning")
+def test_shortcuts_read_forged_tables_as_the_long_way_does(tmp_path):
+    def alike(rank):
+        return [
+            [torch.full([2], number), Sharded(torch.full([1], number + rank), (3,), (rank,))]
+            for number in range(6)
+        ]
+
+    def outcome():
+        try:
+            return repr(ckptfast.load(forger.path))
+        except ckptfast.CheckpointError as error:
+            return type(error), str(error)
+
+    forger, rng, loaded = Forger(tmp_path / "ckpt", alike), random.Random(0), 0
+    tables = [("root", name) for name in ("tensors", "layouts", "slots")]
+    for role, name in [*tables, ("shard", "slots"), ("shard", "extents")] * 60:
+        data = forger.section(role, name)
+        if name in ("tensors", "layouts"):
+            forger.forge(role, name, encode_json(mutate_json(rng, json.loads(data))))
+        else:
+            forger.forge(role, name, mutate_bytes(rng, data))
+        quick = outcome()
+        with without_shortcuts():
+            assert outcome() == quick, (role, name)
+        loaded += type(quick) is str
+    assert 10 < loaded < 290

@@ -136,8 +136,11 @@ class RootIndex:
     def lone(
         self, slot: int, entry: TensorEntry, wanted: Box | None
     ) -> tuple[int, int, Box] | None:
-        """The rank, origin and box, if it is known that ``writers`` would give just one chunk."""
-        before, total, number, _, apart = self._slots.item(slot)
+        """The rank, origin and box, if it is known that ``writers`` would give just one chunk.
+
+        The slot is one of ``slot_of_tensor``, whose copies are never kept apart.
+        """
+        before, total, number, _, _ = self._slots.item(slot)
         key = number, entry.shape, entry.dtype, wanted
         try:
             lone = self._lone[key]
@@ -145,7 +148,7 @@ class RootIndex:
             if len(self._lone) >= _REMEMBERED or number not in self._parsed_layouts:
                 return None
             lone = self._lone[key] = _find_lone(self._parsed_layouts[number], entry, wanted)
-        if lone is None or apart or before + lone.size > total:
+        if lone is None or before + lone.size > total:
             return None
         size, copies, holder, start, box = lone
         # As Portion.holder_of, for the only chunk.

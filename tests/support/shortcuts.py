@@ -1,0 +1,23 @@
+"""Turns off what saves time on many small tensors, for tests that compare both ways."""
+
+import contextlib
+from unittest import mock
+
+LONG_WAYS = {
+    "format.schema._REMEMBERED": 0,
+    "format.sharded.index.RootIndex.lone": lambda *_: None,
+    "reading.fill._Filler._add_whole": lambda *_: False,
+    "restoring.modules.live_form": lambda _: None,
+    "restoring.modules.load_in_place": lambda *_: False,
+    "restoring.sharing._at_shared_addresses": lambda fills: fills,
+    "restoring.state_precedents.live_form": lambda _: None,
+    "tree.dtensors.sharding_of": lambda _: object(),
+}
+
+
+@contextlib.contextmanager
+def without_shortcuts():
+    with contextlib.ExitStack() as stack:
+        for name, value in LONG_WAYS.items():
+            stack.enter_context(mock.patch(f"ckptfast.{name}", value))
+        yield
