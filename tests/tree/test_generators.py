@@ -24,7 +24,8 @@ def draw(generator):
     if type(generator) is random.Random:
         return generator.gauss(0, 1)  # It keeps every other number for the next call.
     if type(generator) is np.random.Generator:
-        return generator.integers(99, size=3, dtype="u4").tolist(), generator.spawn(1)[0].random()
+        child = generator.spawn(1)[0] if hasattr(generator, "spawn") else generator  # NumPy 1.25.
+        return generator.integers(99, size=3, dtype="u4").tolist(), child.random()
     return generator.random_raw() if type(generator) in BITS else generator.normal()
 
 

@@ -211,7 +211,7 @@ def test_a_copy_that_is_stuck_on_one_rank_fills_no_node(run, local):
 
 
 def save_while_rank_0_stalls_in_the_commit(run, base):
-    rank, store = dist.get_rank(), dist.group.WORLD.get_group_store()
+    rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
     with ckptfast.Checkpointer(run, local=base / "ab"[rank], timeout=30) as ckpt:
         ckpt.save(1, big(1), blocking=True)
         patient = ckpt._options
