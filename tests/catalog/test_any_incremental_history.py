@@ -27,7 +27,7 @@ WRITERS = st.fixed_dictionaries(
         "keep_last": st.sampled_from([1, 1, 2, 3]),
         "keep_every": st.sampled_from([None, None, 4]),
     }
-)
+).map(lambda writer: writer if writer["incremental"] == "delta" else writer | {"full_every": None})
 CHANGE = st.tuples(st.sampled_from(["nudge", "nudge", "draw", "remove"]), st.sampled_from("abcde"))
 SAVES = {
     "advance": st.sampled_from([1, 1, 1, 1, 2, 0, 0, -2]),

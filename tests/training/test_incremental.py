@@ -379,6 +379,47 @@ def test_with_overlap_a_frozen_weight_that_changed_is_saved_or_fails_the_save(tm
         torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
 
 
+def train_for_a_step(layer):
+    layer.requires_grad_(True)(torch.ones(512)).sum().backward()
+    torch.optim.AdamW(layer.parameters(), fused=True).step()
+    layer.requires_grad_(False)
+
+
+def replace_one_value(layer):
+    values = layer.weight.numpy().copy()
+    values[0, 0] += 1
+    layer.weight.data = torch.from_numpy(values)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.load_state_dict(frozen_model()["model"][0].state_dict(), assign=True),
+        lambda layer: layer.bfloat16().float(),
+        lambda layer: layer.weight.data.add_(1),
+        train_for_a_step,
+        replace_one_value,
+    ],
+)
+def test_with_overlap_a_change_that_torch_does_not_count_is_seen_at_the_call(tmp_path, change):
+    state = frozen_model()
+    layer = state["model"][0]
+    with Checkpointer(tmp_path, incremental="reuse", overlap=True) as ckpt:
+        for step in range(3):
+            step_and_save(ckpt, state, step)
+        ckpt.wait()
+        before = layer.weight.clone()
+        change(layer)
+        expected = step_and_save(ckpt, state, 3)
+        layer.weight.data.copy_(before)
+    torch.testing.assert_close(ckptfast.load(tmp_path)["model"], expected, rtol=0, atol=0)
+
+
+def test_full_every_without_deltas_warns(tmp_path):
+    with pytest.warns(CheckpointWarning, match="full_every has no effect"):
+        Checkpointer(tmp_path, incremental="reuse", full_every=5).close()
+
+
 @functools.cache
 def whole_state(step):
     if step < 0:

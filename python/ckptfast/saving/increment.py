@@ -15,7 +15,7 @@ from ckptfast.errors import CheckpointError
 from ckptfast.format.bases import LINKED_CHUNK, Indices, Records
 from ckptfast.format.schema import CHUNK, CHUNK_SIZE, DELTA_CODEC, Base, ChunkTable, TensorEntry
 from ckptfast.pipeline.chains import ranges
-from ckptfast.pipeline.hashing import hash_parts
+from ckptfast.pipeline.hashing import hash_parts, stamps_of
 from ckptfast.pipeline.transfer import PRIOR
 from ckptfast.pipeline.writer import ContainerWriter, Part
 from ckptfast.progress import Meter
@@ -29,6 +29,8 @@ from ckptfast.saving.lineage import (
     UNKNOWN,
     LastShard,
     Lineage,
+    PieceKey,
+    Stamps,
     piece_keys,
 )
 from ckptfast.saving.previous import Candidate
@@ -69,7 +71,7 @@ class Increment:
         self._old = self._recall()
         self._new = self._unknown()
         self._vouched: Mask = np.zeros(len(self._sizes), bool)  # Hashed at the call, and the same.
-        self._versions = dict(lineage.versions)
+        self._stamps: Stamps = {}
         self._written: list[tuple[Indices, ChunkTable]] = []
         self._foundation: Foundation | None = None
 
@@ -122,20 +124,26 @@ class Increment:
     ) -> tuple[list[Span], list[Part]]:
         """Mark the parts that need no snapshot, because the last save has their bytes.
 
-        With ``defer``, frozen weights are not hashed now, but by ``write``.
+        With ``defer``, frozen weights that show no sign of a change are hashed only by ``write``.
         """
         old = self._old
         likely = (old["raw_size"] > 0) & (old["last_time"] != CHANGED) & ~old["retiring"]
         later: Mask = np.zeros_like(likely)
+        frozen: dict[tuple[PieceKey, int], tuple[slice, Part]] = {}
         for span, part in zip(spans, parts, strict=True) if defer else ():
-            key, first = self._keys[span.piece], self._starts[span.piece] + span.chunks.start
+            first = self._starts[span.piece] + span.chunks.start
             own = slice(first, first + len(span.chunks))
             if defer and defer(part):
                 likely[own] = False  # Copying it later is better than hashing it now.
-            elif part.kind == "weight" and not part.tensor.is_inference():
-                self._versions[key] = part.tensor._version
-                if self._lineage.versions.get(key) == part.tensor._version:
-                    later[own] = likely[own] & (old["last_time"][own] == SAME)
+            elif (
+                part.kind == "weight" and part.start < part.stop and not part.tensor.is_inference()
+            ):
+                frozen[self._keys[span.piece], span.chunks.start] = own, part
+        stamps = stamps_of([part for _, part in frozen.values()], str(self._target), meter)
+        self._stamps = dict(zip(frozen, stamps, strict=True))
+        for key, (own, _) in frozen.items():
+            if self._lineage.stamps.get(key) == self._stamps[key]:
+                later[own] = likely[own] & (old["last_time"][own] == SAME)
         if now := [cut[:2] for cut in self._cut(spans, parts, likely & ~later) if cut[2]]:
             positions = self._positions([span for span, _ in now])[0]
             hashes = hash_parts([part for _, part in now], str(self._target), meter)
@@ -246,8 +254,8 @@ class Increment:
         raise CheckpointError(
             f"Cannot save {self._target}: {name!r} was left out of the snapshot as unchanged, but "
             "it had changed when it was read. Nothing was committed. Save again. With "
-            "overlap=True, call wait() before you change a frozen weight, and if you change it "
-            "through .data, as merging an adapter does, give the next save blocking=True."
+            "overlap=True, call wait() before you change a frozen weight, and if you change a "
+            "small part of one through .data or NumPy, give the next save blocking=True."
         )
 
     def finish(self) -> tuple[dict[str, bytes], list[tuple[str, int | None]], int]:
@@ -312,5 +320,5 @@ class Increment:
         places = zip(self._starts.tolist(), self._counts.tolist(), strict=True)
         lineage.last = None  # In case Ctrl-C falls in between.
         lineage.pieces = dict(zip(self._keys, places, strict=True))
-        lineage.chunks, lineage.versions = self._new, self._versions
+        lineage.chunks, lineage.stamps = self._new, self._stamps
         lineage.last = LastShard(self._target, self._step, rank, save_id, digest, bases)

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from ckptfast.errors import CheckpointError
+from ckptfast.errors import CheckpointError, warn
 from ckptfast.format import limits
 from ckptfast.format.schema import DELTA_CODEC, Base, TensorEntry
 from ckptfast.ranks.team import Team
@@ -27,6 +27,9 @@ PieceKey = tuple[KeyPath, int, int]
 
 It only says where to look for a chunk's past. What is found there counts by its hash alone.
 """
+
+Stamps = dict[tuple[PieceKey, int], tuple[int, ...]]
+"""How the spans of frozen weights looked, by piece and first chunk."""
 
 _LONGEST_BY_DEFAULT = 20
 
@@ -78,6 +81,8 @@ class Lineage:
             raise ValueError(f"incremental must be 'reuse', 'delta' or None, not {mode!r}")
         if full_every is not None and full_every > limits.CHAIN:
             raise ValueError(f"full_every must be at most {limits.CHAIN}, not {full_every}")
+        if full_every is not None and mode != "delta":
+            warn("full_every has no effect without incremental='delta'.")
         return None if mode is None else Lineage(full_every if mode == "delta" else 1)
 
     def reset(self) -> None:
@@ -86,7 +91,7 @@ class Lineage:
         self.pieces: dict[PieceKey, tuple[int, int]] = {}
         """Where each piece begins in ``chunks``, and how many it has there."""
         self.chunks = np.zeros(0, KNOWN_CHUNK)
-        self.versions: dict[PieceKey, int] = {}
+        self.stamps: Stamps = {}
         self.previous = PreviousValues(self.longest_chain)
         self.reread_to = 0
         """The position in ``chunks`` from which the next save goes on checking the bases."""
