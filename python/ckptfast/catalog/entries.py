@@ -84,7 +84,9 @@ class RunEntry:
         summary = self.summary
         assert summary is not None
         sequence = summary.sequence if self.saved_step == self.step else None
-        return Commit(self.step, sequence, summary.finite, summary.history, summary.metrics)
+        return Commit(
+            self.step, sequence, summary.finite, summary.history, summary.metrics, summary.partial
+        )
 
 
 def find_entry(

@@ -35,6 +35,7 @@ class Commit:
     finite: bool = True
     history: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict, compare=False)
+    partial: bool = field(default=False, compare=False)
 
 
 def votes(first: Summary, second: Summary) -> tuple[bool, bool, bool]:

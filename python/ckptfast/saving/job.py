@@ -101,6 +101,10 @@ class SaveOptions:
         for name in "select", "exclude":
             object.__setattr__(self, name, settled(getattr(self, name), name))
 
+    @property
+    def partial(self) -> bool:
+        return self.select is not None or bool(self.exclude)
+
     def flatten(self, obj: object, ranks: int = 1) -> Flat:
         """An object, checked against the limits of a manifest if it may come near them."""
         flat = flatten(
@@ -140,6 +144,7 @@ class SaveOptions:
             ranking=self.ranking,
             stint=self.stint,
             forced=self.forced,
+            partial=self.partial and self.step is not None,
         )
 
 

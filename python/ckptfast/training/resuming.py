@@ -147,6 +147,12 @@ def latest_of(run: Run) -> Choice | None:
         return None
     entry = order[0]
     notes = [f"Resumed from step {entry.step}, passing over {flaw}" for flaw in run.flaws()]
+    complete = next((other for other in order if not other.commit.partial), entry)
+    if complete is not entry:
+        notes.append(
+            f"Step {entry.step} was saved with select= or exclude=, so what it lacks keeps its "
+            f"present value. resume(state, step={complete.step}) takes the last complete one."
+        )
     finite = next((other.step for other in order if other.commit.finite), None)
     return choice_of(entry, notes + run.doubts(entry), finite)
 

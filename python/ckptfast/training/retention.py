@@ -45,10 +45,11 @@ class Retention:
         return None if self.metric is None else Ranking(self.metric, self.mode)
 
     def vital(self, commits: Sequence[Commit]) -> list[Commit]:
-        """The last finite checkpoint and the best, where there are such."""
+        """The last finite checkpoint, the last such complete one, and the best, if any."""
         behind = _behind(commits)
         finite = [commit for commit in newest_first(behind) if commit.finite]
-        return finite[:1] + best_first(behind, self.ranking)[: bool(self.keep_best)]
+        complete = [commit for commit in finite if not commit.partial]
+        return finite[:1] + complete[:1] + best_first(behind, self.ranking)[: bool(self.keep_best)]
 
     def keeps_for_now(self, commits: Sequence[Commit]) -> set[Commit]:
         """Those that hold a place which a later commit may take."""

@@ -191,4 +191,11 @@ class DirectRoute(Route):
 
 def commit_of(options: SaveOptions, result: SaveResult) -> Commit:
     assert options.step is not None
-    return Commit(options.step, options.sequence, result.finite, options.history, options.metrics)
+    return Commit(
+        options.step,
+        options.sequence,
+        result.finite,
+        options.history,
+        options.metrics,
+        options.partial,
+    )

@@ -31,7 +31,7 @@ class Stock:
     @property
     def commit(self) -> Commit:
         s = self.summary
-        return Commit(s.step or 0, s.sequence, s.finite, s.history, s.metrics)
+        return Commit(s.step or 0, s.sequence, s.finite, s.history, s.metrics, s.partial)
 
     def missing(self) -> list[int]:
         units = range(ROOT, self.summary.world_size if self.save_id else 0)
