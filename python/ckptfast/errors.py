@@ -99,14 +99,14 @@ def naming(checkpoint: str) -> Iterator[None]:
         raise
 
 
-def option(keyword: str, flag: str) -> str:
+def option(name: str, value: str = "") -> str:
     """An option for a message, as its reader would type it: in Python, or to the command."""
-    return flag if on_command_line.get() else keyword
+    return f"--{name.replace('_', '-')}" if on_command_line.get() else f"{name}={value}"
 
 
 def leave_out() -> str:
     """The remedy for one value that cannot be loaded."""
-    return f"leave this key out with {option('exclude=', '--exclude')}"
+    return f"leave this key out with {option('exclude')}"
 
 
 def warn(message: str) -> None:

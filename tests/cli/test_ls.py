@@ -93,7 +93,7 @@ def test_it_shows_what_each_save_added_and_counts_each_file_once(linked, keep_la
     assert sizes == [(result.stored_bytes, result.written_bytes) for result in results]
     assert document["total_bytes"] == room_taken(tmp_path) < 1.2 * results[-1].stored_bytes
     lenders = [1] if keep_last and not linked else []
-    assert (document["lenders"], document["unfinished"]) == (lenders, [])
+    assert (document["kept_for_later_steps"], document["unfinished"]) == (lenders, [])
 
     out = run("ls", tmp_path).out
     assert out.split()[:5] == ["step", "saved", "size", "added", "ranks"]
@@ -116,7 +116,7 @@ def test_a_lender_that_is_being_saved_again_is_unfinished(tmp_path):
     write_mark(locate(tmp_path), 1, {save_id.hex(), *saves_in(p.name for p in lender.iterdir())})
     (lender / shard_name(save_id, 0)).write_bytes(b"half")
     document = run("ls", tmp_path, "--json").json
-    assert (document["lenders"], document["unfinished"]) == ([], [1])
+    assert (document["kept_for_later_steps"], document["unfinished"]) == ([], [1])
 
 
 def test_a_missing_base_is_named_and_not_counted(tmp_path):

@@ -248,3 +248,11 @@ def test_a_checkpoint_given_as_the_run_folder_is_refused(folder):
     for call in (lambda: ckpt.resume(marked(0))), (lambda: ckpt.save(0, marked(0))):
         with pytest.raises(ckptfast.UnsupportedFormatError, match="folder of a run"):
             call()
+
+
+def test_verify_takes_a_step_of_a_run(tmp_path):
+    with Checkpointer(tmp_path) as ckpt:
+        for step in range(2):
+            ckpt.save(step, {"w": torch.randn(5000)})
+    damage_tensor(path_of(tmp_path, 0))
+    assert [ckptfast.verify(tmp_path, step=step).ok for step in (0, 1, None)] == [False, True, True]

@@ -246,7 +246,8 @@ def check_is_run(folder: Location, names: list[str]) -> None:
     run = f", here {folder.parent}" if step_of(folder.name) is not None else ""
     raise UnsupportedFormatError(
         f"{folder} is {what}, not the folder of a run{run}. Pass that folder, or read this "
-        "checkpoint with ckptfast.restore, ckptfast.load or `ckptfast inspect`."
+        "checkpoint, without naming a step, with ckptfast.restore, ckptfast.load or "
+        "`ckptfast inspect`."
     )
 
 

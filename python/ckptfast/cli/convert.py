@@ -64,7 +64,7 @@ def output_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@click.command(short_help="Convert between ckptfast, torch.save, safetensors and DCP.")
+@click.command(short_help="Write a checkpoint as ckptfast, torch.save or safetensors.")
 @click.argument("src")
 @click.argument("dst")
 @output_options

@@ -81,7 +81,7 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
                 "mode": mode,
                 "checkpoints": rows,
                 "total_bytes": total,
-                "lenders": lenders,
+                "kept_for_later_steps": lenders,
                 "unfinished": unfinished,
                 "local": local and {"path": str(local.folder), "checkpoints": _local_rows(local)},
             }
@@ -153,14 +153,14 @@ def _describe(entry: RunEntry, marks: dict[str, int | None]) -> dict[str, Any]:
 
 def _local_rows(local: LocalSteps) -> list[dict[str, Any]]:
     rows = [_describe(entry, {}) for entry in local.entries]
-    shared = {"state": "spread", "error": None}
+    shared = {"state": "on_several_nodes", "error": None}
     return [row | shared if local.nodes > 1 and row["state"] == "damaged" else row for row in rows]
 
 
 def _show_local(local: LocalSteps, durable: int | None) -> None:
     table = []
     for entry, row in zip(local.entries, _local_rows(local), strict=True):
-        notes = ["on several nodes"] if row["state"] == "spread" else []
+        notes = ["on several nodes"] if row["state"] == "on_several_nodes" else []
         notes += [row["state"].upper()] * bool(row["error"])
         if entry.summary and (entry.summary.sequence or 0) > (durable or 0):
             notes.append("not durable")

@@ -32,7 +32,7 @@ def torch_dtype(entry: TensorEntry, checkpoint: str) -> torch.dtype:
         raise UnsupportedFormatError(
             f"{checkpoint}: tensor {key_name(entry.path)!r} has the dtype {entry.dtype}, which "
             f"torch {torch.__version__} lacks. Install a newer torch, or leave it out with "
-            f"{option('select=', '--exclude')}."
+            f"{option('exclude')}."
         )
     return dtype
 

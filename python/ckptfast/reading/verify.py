@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import IO, Any
 
+from ckptfast.catalog.history import Wanted
 from ckptfast.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -26,6 +27,7 @@ from ckptfast.waiting import TIMEOUT, check_timeout
 def verify(
     path: str | os.PathLike[str] | IO[bytes],
     *,
+    step: Wanted = None,
     timeout: float = TIMEOUT,
     progress: Progress = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -35,17 +37,18 @@ def verify(
     >>> report = ckptfast.verify("runs/a/last.ckpt")
     >>> report.ok, report.problems
 
-    Damage is reported, not raised. A path that holds no checkpoint, or one that this version cannot
-    read, raises as it does in ``load``.
+    Of a run, it checks the latest checkpoint or the one that ``step`` names. Damage is reported,
+    not raised. A path that holds no checkpoint, or one that this version cannot read, raises as it
+    does in ``load``.
     """
     timeout = check_timeout(timeout)
-    if not fileobj.is_file_object(path):
+    if step is None and not fileobj.is_file_object(path):
         given: Any = path
         location = locate(given, timeout=timeout, storage_options=storage_options)
         wait_for_saves(reading=location)
         if trainer_folders.is_trainer_folder(location):
             return check_trainer_folder(location, progress, timeout)
-    return _verify_one(path, progress, timeout, storage_options)
+    return _verify_one(path, progress, timeout, storage_options, step)
 
 
 def check_trainer_folder(folder: Location, progress: Progress, timeout: float) -> VerifyReport:
@@ -72,11 +75,13 @@ def _verify_one(
     progress: Progress,
     timeout: float,
     storage_options: Mapping[str, Any] | None = None,
+    step: Wanted = None,
 ) -> VerifyReport:
     try:
         return with_checkpoint(
             path,
             lambda checkpoint: check(checkpoint, progress, timeout),
+            step=step,
             timeout=timeout,
             storage_options=storage_options,
         )

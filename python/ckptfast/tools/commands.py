@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptfast.catalog.history import Wanted
 from ckptfast.catalog.run import check_is_run
-from ckptfast.errors import warn
+from ckptfast.errors import option, warn
 from ckptfast.pipeline.inflight import wait_for_saves
 from ckptfast.pipeline.writer import Compression
 from ckptfast.progress import Progress
@@ -125,7 +125,7 @@ def average(
     if last is not None:
         origins = _latest(origins, last, timeout)
     elif len(origins) < 2:
-        raise ValueError("An average needs two sources or more, or one run and --last.")
+        raise ValueError(f"An average needs two sources or more, or one run and {option('last')}.")
     shares = _shares(weights, len(origins))
     with ExitStack() as stack:
         inputs = []
@@ -144,7 +144,9 @@ def _settings(prefix: str, allow_pickle: bool, timeout: float, progress: Progres
 
 def _latest(origins: list[Location], count: int, timeout: float) -> list[Location]:
     if len(origins) != 1 or type(count) is not int or count < 1:
-        raise ValueError("--last takes a positive number, and the folder of one run as the source.")
+        raise ValueError(
+            f"{option('last')} takes a positive number, and the folder of one run as the source."
+        )
     wait_for_saves(reading=origins[0])
     run = read_any_run(origins[0], timeout)
     if not run.entries:
@@ -155,7 +157,7 @@ def _latest(origins: list[Location], count: int, timeout: float) -> list[Locatio
     if len(entries) < count:
         raise ValueError(
             f"{origins[0]} holds {len(entries)} whole checkpoints of a run, not {count}. Lower "
-            "--last, or keep more of them."
+            f"{option('last')}, or keep more of them."
         )
     for flaw in run.flaws():
         warn(f"The average passes over {flaw}")
@@ -163,6 +165,8 @@ def _latest(origins: list[Location], count: int, timeout: float) -> list[Locatio
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
+    if isinstance(weights, str):
+        raise TypeError(f"weights takes a number for each source. Did you mean select={weights!r}?")
     shares = [1.0] * count if weights is None else list(map(float, weights))
     if len(shares) != count:
         raise ValueError(f"There are {count} checkpoints to average, but {len(shares)} weights.")

@@ -54,7 +54,7 @@ def loads(
         if not _needs_only_safe_globals(data):
             raise UnsupportedTypeError(
                 f"it is a pickle of {name[:200]!r}, and a pickle can run any code. If you trust "
-                f"the checkpoint, pass {option('allow_pickle=True', '--allow-pickle')}; otherwise "
+                f"the checkpoint, pass {option('allow_pickle', 'True')}; otherwise "
                 f"{leave_out()}."
             )
         base = restricted.Unpickler

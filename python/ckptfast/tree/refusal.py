@@ -25,7 +25,7 @@ class NeedsPickle(Refusal):
     """A value can be saved only as a pickle."""
 
     def __init__(self, cause: str, way_out: str, lines: Sequence[str] = ()) -> None:
-        allow = option("allow_pickle=True", "--allow-pickle")
+        allow = option("allow_pickle", "True")
         super().__init__(f"{cause}. {way_out}, or pass {allow} to both save and load.")
         self.lines = lines
 

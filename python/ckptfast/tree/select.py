@@ -9,7 +9,7 @@ import operator
 from collections import deque
 from collections.abc import Iterator
 
-from ckptfast.errors import StateMismatchError, option
+from ckptfast.errors import StateMismatchError, on_command_line
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import Reason
 from ckptfast.format.walk import DROPPED, children, is_container, reason_of, unwrap, with_values
@@ -150,7 +150,7 @@ def _no_match(tree: Node, argument: str, pattern: Pattern) -> StateMismatchError
     candidates = heapq.nlargest(300, names, key=likeness)
     near = difflib.get_close_matches(text, [name[:300] for name in candidates], n=5, cutoff=0.5)
     near = near or [name for name in candidates[:5] if core in name]
-    spelled = option(f"{argument}=", f"--{argument} ")
+    spelled = f"--{argument} " if on_command_line.get() else f"{argument}="
     message = f"{spelled}{pattern!r} matches nothing in the checkpoint."
     if near:
         message += f" The nearest keys are {', '.join(map(repr, near))}."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptfast.errors import UnsupportedTypeError, warn
+from ckptfast.errors import UnsupportedTypeError, leave_out, option, warn
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PICKLE
 from ckptfast.format.walk import leaves
@@ -85,7 +85,8 @@ def _check_pickles(conversion: Conversion, tree: Node) -> None:
         raise UnsupportedTypeError(
             f"In {conversion.checkpoint.name}, {key_name(path)!r} is a pickle of "
             f"{str(node.get('a'))[:200]!r}, and a pickle can run any code. If you trust the file, "
-            f"pass --allow-pickle{'; otherwise leave this key out with --exclude' if path else ''}."
+            f"pass {option('allow_pickle', 'True')}"
+            + (f"; otherwise {leave_out()}." if path else ".")
         )._about(conversion.checkpoint.name)
     if settings.format == "ckptfast":
         keys = some([path for path, _ in found])

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from ckptfast.errors import option
 from ckptfast.format.names import ROOT_NAME, parse_step_name
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.storage.base import Location
@@ -53,16 +54,18 @@ def settings_for(
     if to is None:
         raise ValueError(
             f"The name {target.name!r} does not say which format to write. End it with one of "
-            f"{', '.join(_SUFFIXES)}, or with / for a folder, or pass --to."
+            f"{', '.join(_SUFFIXES)}, or with / for a folder, or pass {option('to')}."
         )
-    for flag, value, only in (
-        ("--compression", compression, "ckptfast"),
-        ("--strip-prefix", given.strip_prefix, "safetensors"),
+    for name, value, only in (
+        ("compression", compression, "ckptfast"),
+        ("strip_prefix", given.strip_prefix, "safetensors"),
     ):
         if value and to != only:
-            raise ValueError(f"{flag} is for {only} output, and {target} is to be {to}.")
+            raise ValueError(f"{option(name)} is for {only} output, and {target} is to be {to}.")
     if max_shard_size is not None and not folder:
-        raise ValueError(f"--max-shard-size is for a folder, and {target} is to be one file.")
+        raise ValueError(
+            f"{option('max_shard_size')} is for a folder, and {target} is to be one file."
+        )
     limit = SHARD_SIZE if max_shard_size is None else max_shard_size
     return replace(
         given,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from ckptfast.errors import UnsupportedTypeError
+from ckptfast.errors import UnsupportedTypeError, option
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import leaves
 from ckptfast.reading.batches import BatchReader
@@ -85,7 +85,8 @@ def _tensors(conversion: Conversion, tree: Node) -> dict[KeyPath, int]:
     if unfit:
         raise UnsupportedTypeError(
             f"safetensors cannot hold {entries[tensors[unfit[0]]].dtype} tensors, such as "
-            f"{some(unfit)}. Leave them out with --exclude, or convert to another format."
+            f"{some(unfit)}. Leave them out with {option('exclude')}, or convert to another "
+            "format."
         )
     if not tensors:
         path, node = next(leaves(tree))
@@ -113,7 +114,7 @@ def _name(conversion: Conversion, tensors: dict[KeyPath, int]) -> dict[str, int]
         if name == "__metadata__" or paths.setdefault(name, path) != path:
             raise UnsupportedTypeError(
                 f"{key_name(path)!r} would be named {name!r} in safetensors, and that name is "
-                "taken. Leave it out with --exclude, or convert to another format."
+                f"taken. Leave it out with {option('exclude')}, or convert to another format."
             )
     if not stripped:
         raise ValueError(f"No name starts with {prefix!r}. The first is {next(iter(paths))!r}.")

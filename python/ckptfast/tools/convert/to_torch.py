@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple, cast
 
 import torch
 
-from ckptfast.errors import UnsupportedTypeError
+from ckptfast.errors import UnsupportedTypeError, option
 from ckptfast.format import tags
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
@@ -138,7 +138,7 @@ class _Pickler(pickle.Pickler):
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise UnsupportedTypeError(
                 f"torch.save's format cannot hold one of the values ({error}). Leave it out with "
-                "--exclude."
+                f"{option('exclude')}."
             ) from error
         return self._buffer.getvalue()
 

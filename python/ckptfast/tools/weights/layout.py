@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from ckptfast.errors import UnsupportedTypeError
+from ckptfast.errors import UnsupportedTypeError, option
 from ckptfast.format.schema import ITEM_SIZES, TensorEntry
 from ckptfast.format.sniff import SAFETENSORS_HEADER_LIMIT
 from ckptfast.reading.foreign.safetensors import DTYPES
@@ -79,7 +79,7 @@ def _file(entries: dict[str, TensorEntry], metadata: dict[str, str]) -> WeightsF
     if len(text) > SAFETENSORS_HEADER_LIMIT:
         raise UnsupportedTypeError(
             f"{len(entries)} tensors are too many for one safetensors header. Write a folder of "
-            "smaller shards, or a part at a time with --select."
+            f"smaller shards, or a part at a time with {option('select')}."
         )
     header = len(text).to_bytes(8, "little") + text
     starts = {name: len(header) + offset for name, offset in offsets.items()}
