@@ -28,7 +28,8 @@ def test_increments_load_and_are_followed(tmp_path, device, incremental, deltas,
     state = {key: tensor.to(device, copy=True) for key, tensor in host.items()}
     targets = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
     follower, saved = ckptfast.Follower(tmp_path, targets), {}
-    with ckptfast.Checkpointer(tmp_path, incremental=incremental, full_every=10) as ckpt:
+    full_every = 10 if deltas else None
+    with ckptfast.Checkpointer(tmp_path, incremental=incremental, full_every=full_every) as ckpt:
         for step in range(4):
             nudge(host["w"], step)
             write_late(state["w"], host["w"])
