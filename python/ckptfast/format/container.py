@@ -126,8 +126,11 @@ def _too_large_a_tree(text: bytes) -> bool:
     if text.count(b"[") + text.count(b"{") <= limits.LARGE_TREE_BRACKETS:
         return False
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    quoted = np.logical_xor.accumulate(codes == ord('"'))
-    count = sum(int(np.count_nonzero((codes == code) > quoted)) for code in b"[{")
+    count, quoted = 0, np.zeros(1, bool)
+    for start in range(0, len(codes), FRAME_SIZE):  # A mask of the whole would be as large as it.
+        block = codes[start : start + FRAME_SIZE]
+        quoted = np.logical_xor.accumulate(block == ord('"')) ^ quoted[-1]
+        count += sum(int(np.count_nonzero((block == code) > quoted)) for code in b"[{")
     return count > limits.LARGE_TREE_BRACKETS
 
 
