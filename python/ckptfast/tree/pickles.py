@@ -60,7 +60,7 @@ def loads(
         base = restricted.Unpickler
 
     def persistent_load(_: Any, position: Any) -> Any:
-        return parts[position]
+        return parts[position[1] if type(position) is tuple else position]
 
     try:
         reader = type("Unpickler", (base,), {"persistent_load": persistent_load})

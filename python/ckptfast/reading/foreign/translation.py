@@ -359,7 +359,7 @@ class _Translator:
         parts: list[Node] = []
         positions: dict[int, int] = {}
 
-        def outside(item: Any) -> int | None:
+        def outside(item: Any) -> tuple[str, int] | None:
             if type(item) is Call:
                 _detach_subclass(item)
             if id(item) not in positions:
@@ -371,7 +371,7 @@ class _Translator:
                     return None
                 positions[id(item)] = len(parts) + 1
                 parts.append(node)
-            return positions[id(item)]
+            return "storage", positions[id(item)]  # torch 2.8's restricted unpickler takes no int.
 
         data, names = write_pickle(value, outside)
         suspects = [name for name in names if not name.startswith(_HELPERS)]
