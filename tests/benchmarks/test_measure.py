@@ -40,6 +40,7 @@ def test_a_peer_that_restores_nothing_gets_no_time(tmp_path, monkeypatch):
         in_memory=False,
         device="cpu",
         size=1,
+        large_size=1,
         small_count=1,
         repeats=1,
         peers=("torch.save", "idle"),
