@@ -412,3 +412,26 @@ def test_a_wrapped_optimizer_keeps_the_bits_of_its_state(path):
     ckptfast.save(Delegating(saved), path)
     ckptfast.restore(Delegating(live), path)
     assert_same_state(live, saved)
+
+
+@pytest.mark.parametrize("is_stepped", [False, True])
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.Adafactor])
+def test_what_a_hook_keeps_in_the_state_and_a_shared_step_come_back(tmp_path, kind, is_stepped):
+    def make(steps):
+        model = nn.Linear(4, 4)
+        optimizer = kind(model.parameters())
+        for _ in range(steps):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+        return {"model": model, "optim": optimizer}
+
+    saved, targets = make(2), make(is_stepped)
+    first, second = saved["optim"].state.values()
+    first["norm"], first["projection"] = torch.ones(1), torch.randn(4, 2)
+    second["step"] = first["step"]
+    ckptfast.save(saved, tmp_path / "a")
+    ckptfast.restore(targets, tmp_path / "a")
+    expected = saved["optim"].state_dict()["state"]
+    torch.testing.assert_close(targets["optim"].state_dict()["state"], expected, rtol=0, atol=0)
+    first, second = targets["optim"].state.values()
+    assert first["step"].data_ptr() == second["step"].data_ptr()

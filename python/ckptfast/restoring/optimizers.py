@@ -24,7 +24,15 @@ from ckptfast.restoring.optimizer_state import (
     parameters_of,
     without_copies,
 )
-from ckptfast.restoring.pairing import Label, Pair, SavedGroup, fits, looks_derived, pair_parameters
+from ckptfast.restoring.pairing import (
+    Label,
+    Pair,
+    SavedGroup,
+    fits,
+    judged,
+    looks_derived,
+    pair_parameters,
+)
 from ckptfast.restoring.plan import NOTHING, Later, NamedParameter, Plan, Stage
 from ckptfast.restoring.state_precedents import StatePrecedents
 from ckptfast.restoring.stateful import match_stateful
@@ -127,6 +135,8 @@ class OptimizerMatch:
         self, entries: dict[Label, Node], saved: list[SavedGroup], pairs: dict[int, Pair]
     ) -> None:
         plan, path = self._plan, (*self._path, "state")
+        if self._stand_in is None and self._optimizer.state and self._would_untie(entries, pairs):
+            self._in_place = False
         for position, (group, parameter) in enumerate(parameters_of(self._optimizer)):
             if id(parameter) in self._states:
                 continue
@@ -157,6 +167,25 @@ class OptimizerMatch:
         for label in filter(self._names_a_parameter, list(entries)):  # One that no group lists.
             plan.leave_over((*path, label), entries.pop(label))
         self._take_rest(entries, path, self._other_state)
+
+    def _would_untie(self, entries: dict[Label, Node], pairs: dict[int, Pair]) -> bool:
+        """Whether one saved tensor, such as a shared step, stands for two that are apart now."""
+        first: dict[int, torch.Tensor] = {}
+        for parameter, live in self._optimizer.state.items():
+            pair = pairs.get(id(parameter))
+            entry = pair and entries.get(pair.label)
+            if type(entry) is not dict or entry["t"] != tags.DICT or type(live) is not dict:
+                continue
+            for key, node in zip(entry["k"], entry["v"], strict=True):
+                if (
+                    type(node) is list
+                    and type(key) is str
+                    and torch.is_tensor(now := live.get(key))
+                ):
+                    was = first.setdefault(node[0], now)
+                    if was is not now and tensors.memory_key(was) != tensors.memory_key(now):
+                        return True
+        return False
 
     def _match_entry(
         self,
@@ -228,10 +257,10 @@ class OptimizerMatch:
             return False
         else:
             shape = tuple(parameter.shape)
-        own = (plan.saved.own(child) for _, child in children(entry))
+        stepper = self._optimizer if self._stand_in is None else self._stand_in.inner
+        own = (plan.saved.own(child) for key, child in children(entry) if judged(stepper, key))
         nodes = [unwrap(node) for node in own if not subclasses.is_uncut(node)]
         shapes = [plan.saved.entry(node[0]).shape for node in nodes if type(node) is list]
-        stepper = self._optimizer if self._stand_in is None else self._stand_in.inner
         if fits(stepper, shape, shapes, pair.by_name):
             if not (pair.by_name or (known and known.fill) or looks_derived(shapes, shape)):
                 plan.found.warnings[

@@ -100,6 +100,26 @@ class ParameterFinder:
         return self._plan.parameters.get(name) or self._by_key.get(name)
 
 
+_TORCH_STATE = {
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "sum", "square_avg"),
+    *("acc_delta", "grad_avg", "ax", "prev", "step_size", "row_var", "col_var", "variance"),
+    *("d", "prev_flat_grad"),
+}
+"""The keys whose shapes torch's optimizers rely on. A hook may keep anything beside them."""
+
+
+def judged(optimizer: torch.optim.Optimizer, key: Label) -> bool:
+    """Whether the shape of this item of a parameter's state says anything about the parameter."""
+    is_known = _is_torchs(optimizer) or isinstance(
+        optimizer, torch.optim.Adafactor | torch.optim.LBFGS
+    )
+    return key in _TORCH_STATE or not is_known
+
+
+def _is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def fits(
     optimizer: torch.optim.Optimizer,
     shape: tuple[int, ...],
@@ -118,7 +138,7 @@ def fits(
         return all(item == (total,) for item in state)
     if isinstance(optimizer, torch.optim.Adafactor):
         return set(state) <= {shape, (*shape[:-1], 1), (*shape[:-2], 1, *shape[-1:])}
-    if type(optimizer).__module__.startswith("torch.optim."):
+    if _is_torchs(optimizer):
         return all(item == shape for item in state)
     if sure or looks_derived(state, shape):
         return True
