@@ -37,3 +37,14 @@ def test_a_run_of_partial_saves_alone_is_pruned_and_resumed_as_any_other(tmp_pat
             ckpt.save(step, state_at(step), select="a")
         assert ckpt.resume(state_at(9)) == 2
     assert ckpt.steps() == [2]
+
+
+def test_replacing_the_only_complete_checkpoint_warns(tmp_path):
+    with Checkpointer(tmp_path) as ckpt:
+        for step in range(2):
+            ckpt.save(step, state_at(step))
+        ckpt.save(1, state_at(1), select="a", blocking=True)
+    with Checkpointer(tmp_path / "alone") as ckpt:
+        ckpt.save(0, state_at(0))
+        with pytest.warns(CheckpointWarning, match="the only complete checkpoint"):
+            ckpt.save(0, state_at(0), select="a", blocking=True)

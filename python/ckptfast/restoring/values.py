@@ -142,9 +142,11 @@ class Composer:
 
     def _partial(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         """A sequence or a record of which only a part was saved, and therefore as a dict."""
-        tree = self._container(node, live, path)
+        tree: Any = self._container(node, live, path)
         if containers.items_of(live) is None:
             return tree
+        if containers.fields_of(live) is None and set(tree["k"]) != set(range(len(tree["k"]))):
+            self._warn_of_gap(path)
 
         def whole() -> Any:
             items = self._build(tree, path)
@@ -154,6 +156,12 @@ class Composer:
             return deque(values, live.maxlen) if isinstance(live, deque) else type(live)(values)
 
         return self.made(whole)
+
+    def _warn_of_gap(self, path: KeyPath) -> None:
+        self.plan.found.warnings[
+            f"Some items of {key_name(path)!r} are left out, and the target is too short to supply "
+            "them, so the later items move to earlier positions. load() keeps their positions."
+        ] = None
 
     def _uncut(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         """A subclass of Tensor, or one rank's shard. It is sharded as the live tensor is."""
@@ -217,6 +225,8 @@ class Composer:
         def take(key: Node, child: Node, guide: Any, here: KeyPath) -> None:
             child = plan.resolve(child, here, guide)
             if child is not NOTHING:
+                if not mapping and here[-1] != len(result["v"]):
+                    self._warn_of_gap(path)
                 put(key, self._child(child, guide, here))
             elif guide is not NOTHING:
                 put(key, Given(guide))

@@ -228,7 +228,13 @@ class Keeper:
     def committed(self, commit: Commit, has_bases: bool) -> None:
         """Note a durable commit. From here on, a failure is only a warning."""
         step = commit.step
-        self._known[step] = commit
+        replaced, self._known[step] = self._known.get(step), commit
+        lost_parts = commit.partial and replaced is not None and not replaced.partial
+        if lost_parts and all(other.partial for other in self._known.values()):
+            self._complain(
+                f"A save with select= or exclude= has replaced step {step}, the only complete "
+                f"checkpoint in {self._folder}. Make a complete save, or what it lacks is lost."
+            )
         self._highest = max(self._highest, step)
         self._open = [*(old for old in self._open if old.step != step), commit]
         self._indexed.pop(step, None)
