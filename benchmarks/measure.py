@@ -13,6 +13,9 @@ from typing import Any
 
 Figures = Mapping[str, float]
 
+SHORT_ROUNDS = 3
+"""Timings of less than a second are noisy and cheap, so they get this many times the rounds."""
+
 
 @dataclass
 class Result:

@@ -80,11 +80,12 @@ class Overlapped(Saver):
     @contextmanager
     def into(self, folder: Path) -> Iterator[None]:
         self._drained: threading.Event | None = None
-        with ckptfast.Checkpointer(folder, overlap=True) as self._checkpointer:
+        with ckptfast.Checkpointer(folder, overlap=True, every_steps=2) as self._checkpointer:
+            self._checkpointer.save(1, {})  # Not due. It locks the folder, which a job does once.
             yield
 
     def start(self) -> None:
-        self._checkpointer.save(0, {"model": self.run.model, "optimizer": self.run.optimizer})
+        self._checkpointer.save(2, {"model": self.run.model, "optimizer": self.run.optimizer})
 
     def done(self) -> bool:
         # A Checkpointer can only be waited for, so ask the engine to say when its queue is empty.

@@ -16,7 +16,7 @@ from torch import nn
 
 import ckptfast
 from benchmarks import workloads
-from benchmarks.measure import Figures, interleave, timed
+from benchmarks.measure import SHORT_ROUNDS, Figures, interleave, timed
 from benchmarks.settings import Outcome, Settings
 from benchmarks.tables import with_spread
 from benchmarks.targets import Target, time_ratio
@@ -84,7 +84,7 @@ def run_stall(settings: Settings, workload: str) -> Outcome:
             return {"s": timed(lambda: _state_dicts(live))}
 
         save()
-        rows = interleave({"ckptfast": save, "state_dict()": own}, settings.repeats)
+        rows = interleave({"ckptfast": save, "state_dict()": own}, SHORT_ROUNDS * settings.repeats)
     state = _flat(_state_dicts(live))
     name = f"Stall of a later save of {len(state):,} tensors, over their own `state_dict()`"
     return Outcome(

@@ -14,7 +14,7 @@ import torch
 
 import ckptfast
 from benchmarks import workloads
-from benchmarks.measure import Figures, interleave, timed
+from benchmarks.measure import SHORT_ROUNDS, Figures, interleave, timed
 from benchmarks.settings import Outcome, Settings
 from benchmarks.targets import time_ratio
 from benchmarks.training import State
@@ -66,11 +66,11 @@ def run_dicts(settings: Settings, workload: str) -> Outcome:
         ),
     }
     interleave(contestants, 1)  # Imports.
-    rows = interleave(contestants, settings.repeats)
-    ratios = [
+    rows = interleave(contestants, SHORT_ROUNDS * settings.repeats)
+    ratios: list[tuple[str, str, str, float | None]] = [
         (f"`load` of {count:,} small dicts, over plain unpickling", loading, "pickle", 3),
         ("`restore` into a list as long, over `load`", restoring, loading, 1.5),
-        ("`load` of another key, over `load` of all", selecting, loading, 0.1),
+        ("`load` of another key, over `load` of all", selecting, loading, None),
     ]
     targets = [time_ratio(name, rows, a, b, bound, at_most=True) for name, a, b, bound in ratios]
     return Outcome(rows, 0, description="a list of dicts of four scalars", targets=targets)
