@@ -23,7 +23,7 @@ def resident():
         space = os.statvfs(sys.argv[2])
         return 1024 * int(fields["RssAnon:"]) + (space.f_blocks - space.f_bfree) * space.f_frsize
     names = ("RssAnon:", "RssShmem:") if "RssAnon:" in fields else ("VmRSS:",)
-    return 1024 * sum(int(fields[name]) for name in names)
+    return 1024 * sum(int(fields.get(name, 0)) for name in names)  # A killed process has none.
 base = peak = resident()
 print(base, flush=True)
 while not select.select([0], [], [], 0.01)[0]:
