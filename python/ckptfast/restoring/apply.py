@@ -20,8 +20,7 @@ from ckptfast.restoring import sharing, tensors
 from ckptfast.restoring.containers import same_bits
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.plan import Fill, Plan, Stage
-from ckptfast.tree.dtensors import local_boxes, local_tensor
-from ckptfast.tree.index import PLAIN_TENSORS
+from ckptfast.tree.dtensors import PLAIN_TENSORS, local_boxes, local_tensor
 
 _COMPARED_BYTES = 16 << 20
 

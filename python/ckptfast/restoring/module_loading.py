@@ -12,8 +12,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from ckptfast.restoring import containers
 from ckptfast.restoring.loading_logic import logic_by_prefix
-from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.index import PLAIN_TENSORS
+from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.modules import Place, places_in, survey
 
 

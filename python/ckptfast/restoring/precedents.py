@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ckptfast.format.schema import TensorEntry
-from ckptfast.tree.dtensors import is_dtensor, local_tensor, sharding_of
-from ckptfast.tree.index import PLAIN_TENSORS, lacks_memory
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor, sharding_of
+from ckptfast.tree.index import lacks_memory
 
 
 def saved_form(entry: TensorEntry) -> Hashable:

@@ -21,8 +21,8 @@ from ckptfast.reading.tensors import CPU, dtype_of, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.plan import Fill, Plan
 from ckptfast.tree.arrays import describe_dtype
-from ckptfast.tree.dtensors import is_dtensor, is_sharded, local_boxes, local_tensor
-from ckptfast.tree.index import PLAIN_TENSORS, lacks_memory
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, is_sharded, local_boxes, local_tensor
+from ckptfast.tree.index import lacks_memory
 
 LiveTensor = torch.Tensor | Sharded
 

@@ -6,7 +6,6 @@ import copy
 import enum
 import functools
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -276,16 +275,11 @@ class Composer:
             return None
         if tensors.is_spread(live):
             return [plan.add(Fill(path, number, allocate=allocate))]
-        return [self.once((number, self.device(number, live, path)), number, path, allocate)]
+        return [plan.once((number, self.device(number, live, path)), number, path, allocate)]
 
     def _as_saved(self, number: int, path: KeyPath, device: torch.device) -> int:
         allocate = functools.partial(new_tensor, self.plan.saved.checkpoint, number, device)
-        return self.once((number, device), number, path, allocate)
-
-    def once(self, key: Any, number: int, path: KeyPath, allocate: Callable[[], LiveTensor]) -> int:
-        if key not in self.plan.shared:
-            self.plan.shared[key] = self.plan.add(Fill(path, number, allocate=allocate))
-        return self.plan.shared[key]
+        return self.plan.once((number, device), number, path, allocate)
 
 
 def describe(node: Node) -> str:

@@ -21,9 +21,8 @@ from ckptfast.records import KeyPath, SaveResult, key_name
 from ckptfast.saving.job import Job, SaveOptions
 from ckptfast.storage import fileobj
 from ckptfast.storage.base import Location, WriteHandle
-from ckptfast.tree.dtensors import is_sharded, local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_sharded, local_tensor
 from ckptfast.tree.flatten import Flat
-from ckptfast.tree.index import PLAIN_TENSORS
 
 Destination = Location | IO[bytes]
 

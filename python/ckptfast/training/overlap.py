@@ -14,8 +14,7 @@ from ckptfast.markers import PerRank
 from ckptfast.pipeline.inflight import wait_for_copies
 from ckptfast.pipeline.writer import Part
 from ckptfast.tree import deepspeed
-from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.index import PLAIN_TENSORS
+from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.modules import submodules_of
 
 _TABLES = torch.nn.Embedding, torch.nn.EmbeddingBag

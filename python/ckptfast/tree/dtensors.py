@@ -19,7 +19,7 @@ from ckptfast.markers import FlatShard, Sharded
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-_PLAIN = torch.Tensor, torch.nn.Parameter
+PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _REMEMBERED = 4096
 _positions: dict[Hashable, tuple[weakref.ref[Any], Position]] = {}
 _cached_boxes = functools.lru_cache(maxsize=_REMEMBERED)(boxes_of_cell)
@@ -42,7 +42,7 @@ def is_dtensor(value: object) -> TypeGuard[DTensor]:
 
 def local_tensor(tensor: torch.Tensor | Sharded) -> torch.Tensor:
     """The plain tensor in which this rank keeps its part. It shares memory with ``tensor``."""
-    if type(tensor) in _PLAIN:  # A restore asks this many times for each tensor.
+    if type(tensor) in PLAIN_TENSORS:  # A restore asks this many times for each tensor.
         return tensor  # type: ignore[return-value]
     if isinstance(tensor, Sharded):
         return tensor.local

@@ -21,8 +21,8 @@ from ckptfast.records import KeyPath
 from ckptfast.tree import configs, deepspeed, dtensors, generators, leaves, optimizers, subclasses
 from ckptfast.tree.adapters import Adapters
 from ckptfast.tree.cautions import Stateful, check_loader, warn_of_metrics, warn_of_objects
-from ckptfast.tree.dtensors import is_dtensor, local_tensor
-from ckptfast.tree.index import PLAIN_TENSORS, flags_of
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor
+from ckptfast.tree.index import flags_of
 from ckptfast.tree.modules import Place, survey
 from ckptfast.tree.omissions import warn_of_omissions
 from ckptfast.tree.placements import note_placements

@@ -22,11 +22,10 @@ from ckptfast.format.schema import (
 from ckptfast.format.strides import Strides
 from ckptfast.markers import Sharded
 from ckptfast.records import KeyPath
-from ckptfast.tree.dtensors import is_dtensor, local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor
 from ckptfast.tree.refusal import Refusal
 from ckptfast.tree.registry import qualified_name
 
-PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 DTYPE_NAMES = {vars(torch)[name]: name for name in ITEM_SIZES if name in vars(torch)}
 _UNSEEN = None, None
 _new_entry: Any = tuple.__new__  # Three times as fast as the constructor of a NamedTuple.

@@ -11,8 +11,7 @@ import torch
 from torch import _weights_only_unpickler as restricted
 
 from ckptfast.errors import UnsupportedTypeError, leave_out, option
-from ckptfast.tree.dtensors import is_dtensor
-from ckptfast.tree.index import PLAIN_TENSORS
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor
 from ckptfast.tree.refusal import Refusal
 from ckptfast.tree.registry import safe_globals
 

@@ -15,8 +15,7 @@ from ckptfast.format import tags
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import children, path_keys, tag_of
 from ckptfast.records import KeyPath, key_name
-from ckptfast.tree.dtensors import is_dtensor
-from ckptfast.tree.index import PLAIN_TENSORS
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor
 
 
 def note_placements(optimizer: Any, state: dict[str, Any], node: Node) -> None:

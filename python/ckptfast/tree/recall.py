@@ -16,7 +16,8 @@ import torch
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Kind, TensorEntry
 from ckptfast.records import KeyPath
-from ckptfast.tree.index import DTYPE_NAMES, PLAIN_TENSORS
+from ckptfast.tree.dtensors import PLAIN_TENSORS
+from ckptfast.tree.index import DTYPE_NAMES
 from ckptfast.tree.select import Selection
 from ckptfast.tree.walker import DEEP, Handlers, Walker
 
