@@ -19,6 +19,7 @@ import signal
 import sys
 import time
 import traceback
+from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
@@ -93,6 +94,10 @@ class Ranks:
                 outcome.__cause__ = Exception(f"on rank {rank}:\n{trace}")
             outcomes.append(outcome)
         return outcomes
+
+    def wait_for_a_death(self, timeout=120):
+        """Whether some rank's process ends in time."""
+        return bool(wait([process.sentinel for process in self.processes], timeout))
 
     def close(self):
         self.usable = False

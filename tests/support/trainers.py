@@ -149,12 +149,14 @@ def is_rank():
 
 
 def kill_ranks(size, function, *args, **options):
-    """Run what kills rank 0. The others then go too, as they do under torchrun."""
+    """Run what kills a rank. The others then go too, as they do under torchrun.
+
+    It may be any rank: the one that keeps a node's local folder is the first to lock it.
+    """
     with ranks.Ranks(size) as doomed:
         doomed.start(function, *args, **options)
-        [outcome] = doomed.collect([0])
-    if not isinstance(outcome, ranks.Died):
-        raise AssertionError("rank 0 was not killed") from outcome
+        if not doomed.wait_for_a_death():
+            raise AssertionError(f"no rank was killed: they gave {doomed.collect()}")
 
 
 def names(folder):
