@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ckptfast.catalog.run import Run
 from ckptfast.errors import CheckpointNotFoundError
-from ckptfast.format.container import encode_json
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.names import NODE_NOTE_NAME, RUN_NOTE_NAME
 from ckptfast.format.schema import Summary
 from ckptfast.storage.base import Location

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import hashlib
-import json
 import struct
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -23,6 +22,7 @@ from ckptfast.errors import (
     corrupt,
 )
 from ckptfast.format import limits, tables
+from ckptfast.format.json_text import decode_json, encode_json, too_large_a_tree, too_many_brackets
 from ckptfast.format.schema import (
     CHUNK,
     CHUNK_SIZE,
@@ -107,33 +107,6 @@ def digest(data: bytes | memoryview) -> bytes:
     return hashlib.blake2b(data, digest_size=16).digest()
 
 
-def encode_json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), check_circular=False, default=_stored).encode()
-
-
-def _stored(value: Any) -> Any:
-    if type(value) is not tables.Table:
-        raise TypeError(f"a {type(value).__name__} is not JSON")
-    return {"rows": "", **value.stored}  # So that it begins with the mark.
-
-
-def _too_many_brackets(text: bytes) -> bool:
-    return len(text) > limits.BRACKETS and text.count(b"[") + text.count(b"{") > limits.BRACKETS
-
-
-def _too_large_a_tree(text: bytes) -> bool:
-    """Counts only the brackets outside strings."""
-    if text.count(b"[") + text.count(b"{") <= limits.LARGE_TREE_BRACKETS:
-        return False
-    codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    count, quoted = 0, np.zeros(1, bool)
-    for start in range(0, len(codes), FRAME_SIZE):  # A mask of the whole would be as large as it.
-        block = codes[start : start + FRAME_SIZE]
-        quoted = np.logical_xor.accumulate(block == ord('"')) ^ quoted[-1]
-        count += sum(int(np.count_nonzero((block == code) > quoted)) for code in b"[{")
-    return count > limits.LARGE_TREE_BRACKETS
-
-
 def encode_header(role: Role, save_id: bytes) -> bytes:
     fields = _HEADER.pack(MAGIC, VERSION, role, save_id)
     return fields + digest(fields)
@@ -154,7 +127,7 @@ def encode_manifest(
         own = _encode_frames(name, data)
         table[name] = {"size": len(data), "frames": [[len(f), digest(f).hex()] for f in own]}
         frames += own
-    features = [LARGE_TREE] if _too_many_brackets(sections.get("tree", b"")) else []
+    features = [LARGE_TREE] if too_many_brackets(sections.get("tree", b"")) else []
     features += [INCREMENTAL] * bool(summary.bases or "bases" in sections)
     features += [STRETCHES] if encode_json(STRETCHES) in sections.get("layouts", b"") else []
     features += [TABLES] if tables.MARK in sections.get("tree", b"") else []
@@ -204,9 +177,9 @@ def check_section(name: str, data: bytes) -> None:
     limit = limits.SUMMARY_BYTES if name == "summary" else _section_limit(name)
     if len(data) > limit:
         cause = f"take {len(data)} bytes, over the limit of {limit}"
-    elif name == "tree" and _too_large_a_tree(data):
+    elif name == "tree" and too_large_a_tree(data):
         cause = f"hold over {limits.LARGE_TREE_BRACKETS} lists and mappings, which is the limit"
-    elif name in _SMALL_JSON and _too_many_brackets(data):
+    elif name in _SMALL_JSON and too_many_brackets(data):
         cause = f"hold over {limits.BRACKETS} lists and mappings, which is the limit"
     else:
         return
@@ -269,7 +242,7 @@ class Container:
         text = self._read(offset, length)
         if digest(header + text + locator) != self.digest:
             raise MalformedError("its summary fails its checksum")
-        fields = _decode_json(text, "summary")
+        fields = decode_json(text, "summary")
         match fields:
             case {"writer": {"ckptfast": str(writer)}}:
                 self._blame.writer = writer
@@ -353,7 +326,7 @@ class Container:
         large = name == "tree" and LARGE_TREE in self.features
         hook = tables.reviver(table) if name == "tree" and TABLES in self.features else None
         with self.parsing():
-            return _decode_json(self.section(name), f"section {name!r}", large, hook)
+            return decode_json(self.section(name), f"section {name!r}", large, hook)
 
     def check_tables(self) -> None:
         """Parse the tables of the tree, which reading it does not."""
@@ -460,13 +433,3 @@ def _decode_frame(frame: memoryview, checksum: str, size: int, what: str) -> byt
     except zstandard.ZstdError:
         pass
     raise MalformedError(f"{what} does not decode to its stated size")
-
-
-def _decode_json(text: bytes, what: str, large: bool = False, hook: Any = None) -> Any:
-    if _too_large_a_tree(text) if large else _too_many_brackets(text):
-        limit = limits.LARGE_TREE_BRACKETS if large else limits.BRACKETS
-        raise MalformedError(f"its {what} is over the limit of {limit} lists and objects")
-    try:
-        return json.loads(text.decode(), object_hook=hook)
-    except (ValueError, RecursionError):
-        raise MalformedError(f"its {what} is not valid JSON, or is nested too deeply") from None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ckptfast.format.container import Container, encode_json
+from ckptfast.format.container import Container
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, TensorEntry, parse_entries
 from ckptfast.format.strides import is_permuted

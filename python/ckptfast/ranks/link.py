@@ -10,7 +10,7 @@ import zstandard
 
 from ckptfast import waiting
 from ckptfast.format import tables
-from ckptfast.format.container import encode_json
+from ckptfast.format.json_text import encode_json
 from ckptfast.waiting import TIMEOUT
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ckptfast.errors import CheckpointError, CheckpointNotFoundError
-from ckptfast.format.container import encode_json
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.names import parse_step_name
 from ckptfast.ranks.lines import Line, LineError, Switchboard, Work, pause_after
 from ckptfast.storage.base import Location, ReadHandle

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptfast.errors import CoordinationError
-from ckptfast.format.container import digest, encode_json
+from ckptfast.format.container import digest
+from ckptfast.format.json_text import encode_json
 from ckptfast.ranks.link import Link, Store
 from ckptfast.storage.owners import this_process
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format import tags
-from ckptfast.format.container import encode_json
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PER_RANK, RANKED
 from ckptfast.format.walk import (

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
-from ckptfast.format.container import encode_json
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import renumber, rewrite
 from ckptfast.reading.tensors import META, new_tensor

@@ -10,7 +10,8 @@ import torch
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format.boxes import origin
-from ckptfast.format.container import digest, encode_json
+from ckptfast.format.container import digest
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.sharded.layout import Portion
 from ckptfast.markers import FlatShard, Sharded

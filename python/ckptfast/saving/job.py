@@ -15,8 +15,9 @@ import torch
 
 from ckptfast.errors import CheckpointError, UnsupportedTypeError
 from ckptfast.format import limits
-from ckptfast.format.container import check_section, encode_json
+from ckptfast.format.container import check_section
 from ckptfast.format.contents import index_sections
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.schema import Ranking, Summary
 from ckptfast.pipeline.writer import Compression, Part
 from ckptfast.progress import Progress

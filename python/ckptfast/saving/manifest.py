@@ -9,8 +9,8 @@ import numpy as np
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format import walk
-from ckptfast.format.container import encode_json
 from ckptfast.format.contents import index_sections
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Base, MalformedError, TensorEntry
 from ckptfast.format.sharded import merge

@@ -17,7 +17,7 @@ import numpy.typing as npt
 
 from ckptfast.errors import StateMismatchError
 from ckptfast.format.boxes import tiles
-from ckptfast.format.container import encode_json
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.sharded.layout import Portion
 from ckptfast.format.sharded.progressions import to_progressions

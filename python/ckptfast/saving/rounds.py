@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptfast.errors import CoordinationError
-from ckptfast.format.container import digest, encode_json
+from ckptfast.format.container import digest
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.sharded import merge
 from ckptfast.ranks.team import Each, Team, disagreement

@@ -11,8 +11,9 @@ from typing import IO, cast
 import torch
 
 from ckptfast.errors import UnsupportedTypeError
-from ckptfast.format.container import Role, encode_json
+from ckptfast.format.container import Role
 from ckptfast.format.contents import index_sections
+from ckptfast.format.json_text import encode_json
 from ckptfast.garbage import uncollected
 from ckptfast.markers import FlatShard
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite, whole_parts

@@ -13,7 +13,8 @@ import torch
 
 import ckptfast
 from ckptfast import PerRank, Sharded
-from ckptfast.format.container import HEADER_SIZE, Container, encode_json, encode_manifest
+from ckptfast.format.container import HEADER_SIZE, Container, encode_manifest
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.sharded.index import SHARD
 from ckptfast.storage import locate
 from tests.support.shortcuts import without_shortcuts

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ckptfast
-from ckptfast.format.container import encode_json
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.sharded import merge
 from ckptfast.tree.flatten import flatten
 from tests.support.threaded_ranks import save_from_threads

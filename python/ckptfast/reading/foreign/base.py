@@ -16,7 +16,8 @@ from ckptfast.errors import (
     corrupt,
     problem_of,
 )
-from ckptfast.format.container import damaged, digest, encode_json
+from ckptfast.format.container import damaged, digest
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, NewerFormatError, Summary, TensorEntry
 from ckptfast.progress import Meter

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 
-from ckptfast.format.container import Role, encode_json
+from ckptfast.format.container import Role
 from ckptfast.format.contents import entries_in, index_sections
+from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.tables import is_table
 from ckptfast.format.walk import renumber, rewrite, with_tables
