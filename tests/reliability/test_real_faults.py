@@ -20,7 +20,11 @@ def test_readers_that_race_writers_get_whole_checkpoints(outcomes, tmp_path, sce
     assert seen["reads"]
 
 
-@pytest.mark.parametrize("scenario", [Scenario(io="direct"), Scenario(ranks=2)], ids=str)
+@pytest.mark.parametrize(
+    "scenario",
+    [Scenario(io="direct"), Scenario(ranks=2), Scenario("Checkpointer", ranks=2)],
+    ids=str,
+)
 def test_a_full_disk_keeps_the_old_checkpoint_and_gets_its_space_back(outcomes, tmp_path, scenario):
     if not disks.can_mount(tmp_path, "tmpfs"):
         pytest.skip("needs the right to mount a tmpfs")

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import ckptfast
+from ckptfast.format.names import marker_name
 from tests.reliability.harness.scenarios import Scenario, scratch
 from tests.reliability.harness.tally import Tally, require
 
@@ -72,7 +73,7 @@ def _fill(file: Path, leave: int) -> None:
 
 
 def fill(scenario: Scenario, parent: Path, kind: str, steps: int) -> Tally:
-    """Save with ever more room, from none to enough."""
+    """Save with ever more room, from none to enough, and once more when the disk is emptied."""
     scenario = dataclasses.replace(scenario, size=1 << 20)
 
     def case(disk: Path, room: int) -> str:
@@ -84,7 +85,15 @@ def fill(scenario: Scenario, parent: Path, kind: str, steps: int) -> Tally:
                 full = isinstance(error, ckptfast.StorageError) and error.errno == errno.ENOSPC
                 require(full, f"it raised {error!r}")
             require(scenario.found(folder) == (1 if all(errors) else 2), "the wrong version stayed")
-            require(not scenario.leftovers(folder), f"it left {scenario.leftovers(folder)}")
+            # The mark outlasts a failed save, since a late rank may yet put its shard there.
+            mark = scenario.path(Path()) / marker_name(2) if all(errors) else None
+            left = [path for path in scenario.leftovers(folder) if path != mark]
+            require(not left, f"it left {left}")
+            (filler / "zeros").unlink()
+            scenario.save(folder, 3)
+            require(scenario.found(folder) == 3, "the next save was lost")
+            left = scenario.leftovers(folder)
+            require(not left, f"the next save left {left}")
         return "old" if all(errors) else "new"
 
     tally = Tally()
