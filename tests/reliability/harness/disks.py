@@ -91,9 +91,7 @@ def fill(scenario: Scenario, parent: Path, kind: str, steps: int) -> Tally:
             require(not left, f"it left {left}")
             (filler / "zeros").unlink()
             scenario.save(folder, 3)
-            require(scenario.found(folder) == 3, "the next save was lost")
-            left = scenario.leftovers(folder)
-            require(not left, f"the next save left {left}")
+            scenario.check_recovered(folder, 3)
         return "old" if all(errors) else "new"
 
     tally = Tally()

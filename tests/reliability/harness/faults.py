@@ -138,9 +138,7 @@ def _case(scenario: Scenario, parent: Path, reading: bool, fault: Fault) -> str:
             outcome = _check_version(scenario, errors, found, reading)
         with trace.watching():
             scenario.save(folder, 3)
-        require(scenario.found(folder) == 3, "the next save was lost")
-        leftovers = scenario.leftovers(folder)
-        require(not leftovers, f"the next save left {leftovers}")
+        scenario.check_recovered(folder, 3)
         # The order of threads can change the number of calls.
         return outcome if any(event.outcome == "fault" for event in events) else "not reached"
 

@@ -154,6 +154,12 @@ class Scenario:
                 ours |= {lender, lender.with_name(marker_name(step_of(lender.name) or 0))}
         return sorted(path.relative_to(folder) for path in set(folder.rglob("*")) - ours)
 
+    def check_recovered(self, folder: Path, version: int) -> None:
+        """The save that followed a fault must be there, and nothing else."""
+        require(self.found(folder) == version, "the next save was lost")
+        leftovers = self.leftovers(folder)
+        require(not leftovers, f"the next save left {leftovers}")
+
 
 @contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
