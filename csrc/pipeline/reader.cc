@@ -14,6 +14,18 @@ constexpr size_t kRawSlotSize = 2 * kChunkSize;
 // A system call takes about as long as copying this many bytes.
 constexpr size_t kBytesPerRead = 16 << 10;
 
+// On AMD's Zen 3 the kernel's copy takes three times as long if, within a page, the target lies 1
+// to 31 bytes past the source. That is common: chunks begin at byte 48, and large tensors at 64.
+bool IsSlowToCopy([[maybe_unused]] uint64_t source, [[maybe_unused]] uint64_t target) {
+#if defined(__x86_64__)
+  constexpr uint64_t kNearestQuick = 32;
+  const uint64_t distance = (target - source) % kBlockSize;
+  return distance > 0 && distance < kNearestQuick && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 const char* Describe(DecodeStatus status) {
   switch (status) {
     case DecodeStatus::kOk:
@@ -230,8 +242,8 @@ bool Reader::GoesStraight(const Job& job) const {
 }
 
 Bytes Reader::FetchStraight(const Job& job, const Piece& piece, MutableBytes buffer) {
-  MutableBytes out = buffer.first(piece.row.stored_size);
-  if (piece.IsVerbatim()) {
+  MutableBytes out = buffer.subspan(piece.row.offset % kBlockSize, piece.row.stored_size);
+  if (piece.IsVerbatim() && !IsSlowToCopy(piece.row.offset, piece.part.address)) {
     out = HostMemory(piece.part.address, piece.part.size);
     Prefault(out);
   }

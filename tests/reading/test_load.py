@@ -152,3 +152,16 @@ def test_errors_about_a_key_name_the_file_too(path):
         ckptfast.load(path, select="z")
     with pytest.raises(ckptfast.UnsupportedTypeError, match=r"model\.ckpt.*'z'"):
         ckptfast.save({"z": object()}, path)
+
+
+@pytest.mark.parametrize("distance", [0, 4, 16, 28, 32, 4092])
+def test_a_target_may_lie_at_any_distance_from_its_bytes_within_a_page(path, distance):
+    memory = torch.full(((1 << 19) + 2048,), -1.0)
+    start = (offset_of(path, 3) + distance - memory.data_ptr()) % 4096 // 4 + 1024
+    live = {"d": memory[start : start + (1 << 19)]}
+    ckptfast.restore(live, path, select="d")
+    assert (live["d"] == 3).all()
+    assert (memory == -1).sum() == 2048
+    flip(path, offset_of(path, 3) + 5)
+    with pytest.raises(ckptfast.CorruptCheckpointError, match="'d'"):
+        ckptfast.restore(live, path, select="d")
