@@ -123,7 +123,13 @@ def ours(bench: Bench, stack: ExitStack) -> Callable[[], Figures]:
     stack.enter_context(tier.checkpointer)
     for _ in range(_WARM_UP):
         tier.save()
-    return lambda: bench.round_trip(tier.save, lambda: tier.checkpointer.resume(bench.blank))
+
+    def round_trip() -> Figures:
+        figures = bench.round_trip(tier.save, lambda: tier.checkpointer.resume(bench.blank))
+        tier.checkpointer.wait()  # A resume starts a copy, which must not slow the next library.
+        return figures
+
+    return round_trip
 
 
 def lm_resiliency(bench: Bench, stack: ExitStack) -> Callable[[], Figures]:
