@@ -60,6 +60,19 @@ def train_a_little(state, step):
     nudge(state["w"], step)
 
 
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_few_constant_bytes_keep_no_earlier_file_in_full_training(tmp_path, linked, blocking):
+    def train(state, step):
+        state["w"].copy_(weights(2 * CHUNK, min(step, 5)))
+
+    state = {"w": weights(2 * CHUNK, 0), "mask": torch.ones(100)}
+    with Checkpointer(tmp_path, incremental="reuse") as ckpt:
+        saved, results = save_steps(ckpt, state, range(9), train, blocking=blocking)
+    assert assert_all_load(tmp_path, saved) == list(range(9))
+    assert all(results[step].stored_bytes == results[step].written_bytes for step in range(2, 6))
+    assert all(results[step].written_bytes < SMALL for step in range(6, 9))
+
+
 @pytest.mark.parametrize("mode", ["reuse", "delta"])
 @pytest.mark.parametrize("blocking", [False, True])
 def test_unchanged_chunks_are_stored_once_and_outlive_their_step(tmp_path, linked, mode, blocking):

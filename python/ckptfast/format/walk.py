@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from ckptfast.format import limits, tags
@@ -269,6 +269,11 @@ def renumber(node: Node, mapping: Callable[[int], int]) -> Node:
     if type(node.get(field)) is Table:
         return node
     return {**node, field: [renumber(child, mapping) for child in node.get(field, ())]}
+
+
+def with_ids(node: Node, ids: Mapping[int, int]) -> Node:
+    """``renumber``, or the node itself if no id changes."""
+    return node if list(ids) == list(ids.values()) else renumber(node, ids.__getitem__)
 
 
 def is_branch(node: Node) -> bool:

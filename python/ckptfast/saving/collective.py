@@ -230,7 +230,8 @@ class CollectiveJob(Job):
 
     def _outline(self, agreed: rounds.Agreed, diverged: set[int]) -> Node:
         if self._is_alone:  # Nothing is kept by rank, so that it loads as a single file would.
-            return walk.renumber(self._tree, lambda tensor: agreed.assignment.seats[tensor].slot)
+            seats = agreed.assignment.seats
+            return walk.with_ids(self._tree, {tensor: seat.slot for tensor, seat in seats.items()})
         return merge.outline(self._tree, lambda n: self._outlined(agreed, diverged, n))
 
     def _outlined(self, agreed: rounds.Agreed, diverged: set[int], tensor: int) -> Node:

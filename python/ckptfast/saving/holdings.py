@@ -116,6 +116,13 @@ def survey(
     for number, (entry, tensor) in enumerate(zip(entries, tensors, strict=True)):
         pattern: Any = (False, ())
         holding: Sequence[int] = (0, 0)
+        if type(tensor) in dtensors.PLAIN_TENSORS:  # The common case, spared the search for boxes.
+            if number not in per_rank:
+                holdings.add(number, entry, pattern, holding, False)
+            if size := tensor.nbytes:
+                holdings.pieces.append(Piece(number, 0, size))
+                views.append(tensor.detach())
+            continue
         try:
             if dtensors.is_dtensor(tensor):
                 key = (id(tensor.device_mesh), tensor._spec)

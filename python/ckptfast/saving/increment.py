@@ -43,6 +43,8 @@ _SMALLEST_DELTA = 4096
 _WHOLE_AT_MOST = 0.8
 """About what floats compress to. A delta must beat that even if they were stored uncompressed."""
 _WORTHWHILE = 0.9
+_NEGLIGIBLE = 1024
+"""If this many times more bytes change than stay, reuse would keep a whole file for a few bytes."""
 REREAD_SHARE, REREAD_LEAST, _REREAD_MOST, REREAD_MOST_REMOTE = 64, 2 << 20, 256 << 20, 16 << 20
 
 
@@ -87,6 +89,11 @@ class Increment:
         old[ranges(self._starts, counts)] = self._lineage.chunks[ranges(starts, counts)]
         stale = old["raw_size"] != self._sizes
         old[stale] = self._unknown()[stale]
+        same, changed = (old["last_time"] == outcome for outcome in (SAME, CHANGED))
+        if self._lineage.longest_chain == 1 and (
+            self._sizes[same].sum() * _NEGLIGIBLE < self._sizes[changed].sum()
+        ):
+            old["retiring"] |= same
         return old
 
     def _positions(self, spans: Sequence[Span]) -> tuple[Indices, Indices]:

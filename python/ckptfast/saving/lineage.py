@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Literal, NamedTuple, get_args
@@ -57,11 +56,11 @@ class LastShard(NamedTuple):
 
 def piece_keys(entries: Sequence[TensorEntry], pieces: Iterable[tuple[int, int]]) -> list[PieceKey]:
     """``pieces`` gives a tensor id and an origin for each."""
-    seen: Counter[KeyPath] = Counter()
+    seen: dict[KeyPath, int] = {}
     nth = []
     for entry in entries:
-        nth.append(seen[entry.path])
-        seen[entry.path] += 1
+        seen[entry.path] = count = seen.get(entry.path, -1) + 1
+        nth.append(count)
     return [(entries[tensor].path, nth[tensor], origin) for tensor, origin in pieces]
 
 

@@ -84,7 +84,8 @@ def root_sections(
         lambda sources: rank_sets.setdefault(sources, len(rank_sets)),
     )
     try:
-        walk.validate(tree, len(plan.slots))
+        if tree is not outlines[reports[0].outline]:
+            walk.validate(tree, len(plan.slots))
     except MalformedError as error:  # A value kept by rank takes one more level than a scalar.
         raise UnsupportedTypeError(f"Cannot save: {error}. Make the state flatter.") from None
     ids = {slot: number for number, slot in enumerate(sorted(walk.tensor_ids(tree)))}
@@ -96,7 +97,7 @@ def root_sections(
     return {
         "chunks": b"",
         "shards": np.array(shards, SHARD).tobytes(),
-        "tree": encode_json(walk.renumber(tree, ids.__getitem__)),
+        "tree": encode_json(walk.with_ids(tree, ids)),
         **index_sections([plan.slots[slot].entry for slot in ids], plan.left_out),
         "slots": np.array(slots, SLOT).tobytes(),
         "layouts": encode_json(plan.layouts),

@@ -33,18 +33,27 @@ class ShardWriter:
         self.finite = True
         self._pieces = holdings.pieces
         self._entries = entries
-        self._held: dict[int, list[tuple[range, Part]]] = defaultdict(list)
-        for span, part in zip(held, parts, strict=True):
-            self._held[span.piece].append((span.chunks, part))
+        self._held, self._parts = held, parts
 
     def size_of(self, spans: Sequence[Span]) -> int:
+        if spans == self._held:
+            return sum(part.stop - part.start for part in self._parts)
         bounds = (span.bounds(self._pieces[span.piece]) for span in spans)
         return sum(stop - start for start, stop in bounds)
 
-    def _fit(self, span: Span) -> Iterator[tuple[Span, Part]]:
-        """The span, cut wherever its chunks lie in different parts."""
+    def _fitted(self, spans: Sequence[Span]) -> tuple[Sequence[Span], Sequence[Part]]:
+        """The spans, cut wherever their chunks lie in different parts, and those parts."""
+        if spans == self._held and all(span.store for span in spans):
+            return spans, self._parts
+        held: dict[int, list[tuple[range, Part]]] = defaultdict(list)
+        for span, part in zip(self._held, self._parts, strict=True):
+            held[span.piece].append((span.chunks, part))
+        pairs = [pair for span in spans for pair in self._fit(span, held[span.piece])]
+        return [span for span, _ in pairs], [part for _, part in pairs]
+
+    def _fit(self, span: Span, held: list[tuple[range, Part]]) -> Iterator[tuple[Span, Part]]:
         piece, rest = self._pieces[span.piece], span.chunks
-        for chunks, part in self._held[span.piece]:
+        for chunks, part in held:
             if rest.start in chunks:
                 some = span._replace(chunks=range(rest.start, min(rest.stop, chunks.stop)))
                 start, stop = some.bounds(piece)
@@ -60,8 +69,7 @@ class ShardWriter:
 
     def write(self, writer: ContainerWriter, spans: Sequence[Span]) -> dict[int, str]:
         """Returns a hash of the compared spans of each tensor."""
-        fitted = [pair for span in spans for pair in self._fit(span)]
-        spans, parts = [span for span, _ in fitted], [part for _, part in fitted]
+        spans, parts = self._fitted(spans)
         increment = self._increment
         rows = writer.write(parts) if increment is None else increment.write(writer, spans, parts)
         self.finite = self.finite and is_finite(parts, rows)
