@@ -26,9 +26,12 @@ def resident():
     return 1024 * sum(int(fields.get(name, 0)) for name in names)  # A killed process has none.
 base = peak = resident()
 print(base, flush=True)
-while not select.select([0], [], [], 0.01)[0]:
-    peak = max(peak, resident())
-print(max(peak, resident()) - base)
+try:
+    while not select.select([0], [], [], 0.01)[0]:
+        peak = max(peak, resident())
+    print(max(peak, resident()) - base, flush=True)
+except (ProcessLookupError, FileNotFoundError, BrokenPipeError):  # The process was stopped.
+    os._exit(1)
 """
 
 
