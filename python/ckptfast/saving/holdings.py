@@ -116,7 +116,8 @@ def survey(
     for number, (entry, tensor) in enumerate(zip(entries, tensors, strict=True)):
         pattern: Any = (False, ())
         holding: Sequence[int] = (0, 0)
-        if type(tensor) in dtensors.PLAIN_TENSORS:  # The common case, spared the search for boxes.
+        if not isinstance(tensor, Sharded) and type(tensor) in dtensors.PLAIN_TENSORS:
+            # The common case, which needs no search for boxes.
             if number not in per_rank:
                 holdings.add(number, entry, pattern, holding, False)
             if size := tensor.nbytes:
