@@ -17,6 +17,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar, cast
 
+from ckptfast.arguments import seconds
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -32,9 +34,7 @@ class DeadlineExceeded(Exception):
 
 
 def check_timeout(timeout: float) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    return min(float(timeout), 1e9)  # Longer waits overflow the clocks of locks.
+    return min(seconds("timeout", timeout), 1e9)  # Longer waits overflow the clocks of locks.
 
 
 def bounded(timeout: float | None) -> float:

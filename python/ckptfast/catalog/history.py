@@ -5,24 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal
 
+from ckptfast.arguments import whole_number
 from ckptfast.format.schema import Ranking, Summary
 
-Wanted = int | Literal["best"] | None
-"""A step of a run, its best checkpoint, or its latest."""
+Wanted = int | Literal["best", "latest"] | None
+"""A step of a run, its best checkpoint, or its latest, which ``None`` also stands for."""
 
 
-def check_wanted(step: Any) -> Wanted:
-    if isinstance(step, str) and step != "best":
-        raise ValueError(f"step must be an integer, 'best' or None, not {step!r}")
-    if step is None or isinstance(step, str):
-        return None if step is None else "best"
-    if isinstance(step, bool) or not isinstance(step, SupportsIndex):
-        raise TypeError(f"step must be an integer, 'best' or None, not {step!r}")
-    if (number := step.__index__()) < 0:
-        raise ValueError(f"step must be at least 0, not {number}")
-    return number
+def check_wanted(step: Any) -> int | Literal["best"] | None:
+    if not isinstance(step, str):
+        return None if step is None else whole_number("step", step, 0)
+    if (name := step.strip().lower()) not in ("best", "latest"):
+        raise ValueError(f"step must be an integer, 'best' or 'latest', not {step!r}")
+    return "best" if name == "best" else None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import IO, Any
 import torch
 
 from ckptfast import keywords
+from ckptfast.arguments import flag
 from ckptfast.catalog.history import Wanted
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError
@@ -53,7 +54,7 @@ def load(
     Args:
         map_location: As in ``torch.load``. By default, tensors return to the device that they were
             saved from, or to the CPU with a warning if it is absent.
-        step: If ``path`` is a run folder: a step, or ``"best"``, in place of the latest.
+        step: If ``path`` is a run folder: a step, ``"best"``, or ``"latest"``, the default.
         select: Globs or tuples of keys. Only what they match is read.
         exclude: The same, for what to leave out.
         allow_pickle: Unpickle values that were saved with ``allow_pickle``. That can run any code.
@@ -65,9 +66,10 @@ def load(
         torch_keywords: The other keywords of ``torch.load``.
     """
     source = keywords.path_of("load", path, torch_keywords, keywords.LOAD)
-    if weights_only and allow_pickle:
+    allow_pickle = flag("allow_pickle", allow_pickle)
+    if flag("weights_only", weights_only) and allow_pickle:
         raise ValueError("weights_only=True forbids what allow_pickle=True allows. Pass only one.")
-    allow_pickle = allow_pickle or weights_only is False
+    allow_pickle = allow_pickle or not flag("weights_only", weights_only, default=True)
     unpickler = (torch_keywords.get("pickle_module") or pickle).Unpickler
     timeout = check_timeout(timeout)
 

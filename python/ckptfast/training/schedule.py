@@ -10,8 +10,8 @@ from contextlib import suppress
 from time import monotonic
 from types import FrameType
 
+from ckptfast import arguments
 from ckptfast.ranks.meeting import Ranks
-from ckptfast.training.arguments import whole_number
 
 _SIGNAL_DELAY = 1.0
 """Seconds that ranks aim to leave between two looks at one another's signal flags."""
@@ -28,14 +28,12 @@ class Schedule:
         self, every_steps: int | None, every_seconds: float | None, on_sigterm: bool
     ) -> None:
         if every_steps is not None:
-            every_steps = whole_number("every_steps", every_steps, 1)
-        if every_seconds is not None and not (
-            isinstance(every_seconds, int | float) and every_seconds > 0
-        ):
-            raise ValueError(f"every_seconds must be a positive number, not {every_seconds!r}")
+            every_steps = arguments.whole_number("every_steps", every_steps, 1)
+        if every_seconds is not None:
+            every_seconds = arguments.seconds("every_seconds", every_seconds)
         self._every_steps: int | None = every_steps
         self._every_seconds = every_seconds
-        self._signal = SigtermFlag() if on_sigterm else None
+        self._signal = SigtermFlag() if arguments.flag("save_on_sigterm", on_sigterm) else None
         self.stopping: bool = False
         """Whether the ranks have agreed that one of them got SIGTERM."""
         self.restart(None)

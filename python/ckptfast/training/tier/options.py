@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from ckptfast.arguments import whole_number
 from ckptfast.storage import locate
 from ckptfast.storage.local import LocalLocation
-from ckptfast.training.arguments import whole_number
 
 
 class TierOptions(NamedTuple):
