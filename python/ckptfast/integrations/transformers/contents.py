@@ -17,6 +17,7 @@ from ckptfast.errors import UnsupportedTypeError
 from ckptfast.integrations.transformers.models import is_peft, plain_name
 from ckptfast.tools.weights.casting import FLOATS, dtype_name
 from ckptfast.tools.weights.folder import Papers
+from ckptfast.tree.dtensors import is_dtensor
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -88,7 +89,14 @@ def _whole(model: Any, state: Tensors, dtype: str | None) -> Contents:
 def _adapter(model: Any, state: Tensors, name: str) -> Contents:
     from peft import get_peft_model_state_dict
 
-    tensors = get_peft_model_state_dict(model, state_dict=dict(state), adapter_name=name)
+    state = dict(state)
+    if model.peft_config[name].peft_type == "ADALORA":
+        # PEFT drops the pruned ranks with a mask, which it can apply only to real tensors.
+        for key, value in model.state_dict().items():
+            if ".lora_" in key:
+                whole = value.full_tensor() if is_dtensor(value) else value
+                state[plain_name(key)] = whole.to(state[plain_name(key)].dtype)
+    tensors = get_peft_model_state_dict(model, state_dict=state, adapter_name=name)
     config, base = copy.copy(model.peft_config[name]), model.get_base_model()
     config.inference_mode = True
     config.base_model_name_or_path = (

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ckptfast.integrations.transformers.models import plain_name
+from ckptfast.integrations.transformers.models import plain_name, twin_of
 from ckptfast.pipeline.staging import copy_bits, cut
 from ckptfast.restoring.tensors import adopt, allocate_like
 from ckptfast.tree.dtensors import is_dtensor, local_boxes
@@ -52,23 +52,13 @@ def _compute(
         places.setdefault(id(live), (owner, name))
         return value  # type: ignore[no-any-return]
 
-    def twin_of(module: Any) -> Any:
-        twin = object.__new__(type(module))
-        fields = vars(twin)
-        fields.update(vars(module), _is_hf_initialized=False)
-        fields["_modules"] = {
-            name: None if child is None else twin_of(child)
-            for name, child in module._modules.items()
-        }
-        if "_orig_mod" in fields["_modules"]:  # torch.compile's wrapper passes attributes on.
-            return fields["_modules"]["_orig_mod"]
-        for kind in "_parameters", "_buffers":
-            owner = fields[kind] = dict(fields[kind])
+    twin = twin_of(model)
+    for module in twin.modules():
+        module._is_hf_initialized = False
+        for owner in module._parameters, module._buffers:
             owner.update({k: stand_in(owner, k, v) for k, v in owner.items() if v is not None})
-        return twin
-
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        twin_of(model).initialize_weights()
+        twin.initialize_weights()
     found = {key: places[id(live)] for key, live in wanted.items() if id(live) in places}
     return {key: owner[name].detach() for key, (owner, name) in found.items()}

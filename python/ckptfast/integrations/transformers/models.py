@@ -68,3 +68,19 @@ def own_classes(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, cls in changed.items():
             module.__class__ = cls
+
+
+def twin_of(module: Any) -> Any:
+    """A copy of a model's tree of modules that shares its tensors and its other attributes.
+
+    Each copy has the class that its module had before ``fully_shard``, because Transformers looks
+    up its conversion tables by class. The wrappers of ``torch.compile`` are left out.
+    """
+    children = {k: None if v is None else twin_of(v) for k, v in module._modules.items()}
+    if "_orig_mod" in children:
+        return children["_orig_mod"]
+    cls = type(module)
+    twin = object.__new__(cls.__bases__[1] if cls.__bases__[0] is FSDPModule else cls)
+    tensors = {kind: dict(getattr(module, kind)) for kind in ("_parameters", "_buffers")}
+    vars(twin).update(vars(module), _modules=children, **tensors)
+    return twin
