@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 from typing import NamedTuple
 
 from ckptfast.catalog.entries import RunEntry
 from ckptfast.catalog.notes import NodeNote, RunNote
 from ckptfast.catalog.run import Run, read_run
+from ckptfast.errors import StorageError
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
 
@@ -25,7 +27,12 @@ def local_steps(run: Run, timeout: float) -> LocalSteps | None:
     if (note := RunNote.read(run.folder)) is None or not note.holds(run):
         return None
     folder = LocalLocation(note.local, timeout)
-    node = NodeNote.read(folder)
+    try:
+        node = NodeNote.read(folder)
+    except StorageError as error:
+        if error.errno != errno.EACCES:
+            raise
+        return None  # Only the user who runs the job can enter its local folder.
     if node is None or node.run != note.run:
         return None
     entries = [e for e in read_run(folder).entries if e.summary is None or note.names(e.summary)]

@@ -25,6 +25,7 @@ from ckptfast.storage.local_writer import LocalWriter
 from ckptfast.storage.mapped_file import MappedFile
 from ckptfast.storage.mounts import mount_of
 from ckptfast.storage.posix import Descriptor
+from ckptfast.storage.private_folder import make_private
 from ckptfast.storage.temporaries import Temporary
 
 T = TypeVar("T")
@@ -195,6 +196,8 @@ class _PagedWriter(LocalWriter):
 
     def __init__(self, path: str, expected_size: int, replace_link: bool, pages: Pages) -> None:
         pages._let_go_of_deleted()
+        if not os.path.isdir(pages._path):  # It was deleted, and must not come back open to all.
+            make_private(pages._path)
         super().__init__(path, expected_size, pages._timeout, replace_link)
         self.in_memory = self.temporary.mount.in_memory
         self._pages, self._expected_size = pages, expected_size

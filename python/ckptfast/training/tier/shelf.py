@@ -36,6 +36,7 @@ from ckptfast.storage.base import Location
 from ckptfast.storage.failures import WRITE_FAILURES, clean_up, guarded
 from ckptfast.storage.file_lock import FileLock
 from ckptfast.storage.pages import Pages
+from ckptfast.storage.private_folder import make_private
 from ckptfast.training.resuming import announce
 from ckptfast.training.tier.ledger import Held
 
@@ -77,6 +78,13 @@ class Shelf:
     def _take_lock(self) -> None:
         path, timeout = str(self.folder / LOCK_NAME), self._timeout
         self._unlock.close()
+        try:
+            guarded(lambda: make_private(str(self.folder)), "set up", self.folder, timeout)
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot keep the checkpoints in local={str(self.folder)!r} private: {error}. Give "
+                f"local= a new folder of your own, such as '/dev/shm/run-a-{os.geteuid()}'."
+            ) from None
         self._lock = guarded(
             lambda: FileLock(path, timeout), "lock", path, timeout, FileLock.release
         )
@@ -214,6 +222,8 @@ class Shelf:
                 raise CoordinationError
         except CoordinationError:
             raise StorageError(errno.EBUSY, f"Another job has taken over {self.folder}.") from None
+        except ValueError as error:  # In the middle of a job, the save goes to the directory.
+            raise StorageError(errno.EACCES, str(error)) from None
 
     def expect(self, step: int) -> None:
         self._steps.add(step)
