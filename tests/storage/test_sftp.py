@@ -5,8 +5,10 @@ import gc
 import os
 import threading
 import traceback
+import zipfile
 from contextlib import closing
 
+import paramiko
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ import ckptfast
 from ckptfast.errors import StorageError
 from ckptfast.storage import locate
 from ckptfast.storage.base import ReplacedError
-from tests.support.sftp import sftp_server
+from tests.support.sftp import public, sftp_server
 from tests.support.storage import get, put
 
 
@@ -100,3 +102,88 @@ def test_a_wrong_password_is_not_shown(sftp):
     with pytest.raises(StorageError, match="Authentication failed") as caught:
         locate(f"{sftp.url}/x", storage_options=options)
     assert password not in "".join(traceback.format_exception(caught.value))
+
+
+def connect(sftp, **options):
+    return locate(f"{sftp.url}/x", timeout=30, storage_options={**sftp.options, **options})
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("", "is not known"),
+        ("127.0.0.1 {key}", "is not known"),
+        ("#{name} {key}", "is not known"),
+        ("*,!{name} {key}", "is not known"),
+        ("@cert-authority {name} {key}", "is not known"),
+        ("{name} {other}", "differs from the known one"),
+        ("{name} {key}\n@revoked * {key}", "has been revoked"),
+    ],
+)
+def test_a_server_that_is_not_trusted_gets_no_password(sftp, lines, cause):
+    key, other = public(sftp.keys[0]), public(paramiko.ECDSAKey.generate())
+    sftp.known_hosts.write_text(lines.format(name=sftp.name, key=key, other=other))
+    with pytest.raises(StorageError, match=cause) as caught:
+        connect(sftp)
+    assert sftp.passwords == []
+    if "revoked" not in cause:
+        sftp.known_hosts.write_text(str(caught.value).splitlines()[-1])
+        assert connect(sftp).kind() is None
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "{hashed} {key} a comment",
+        "other.example,[127.0.0.?]:*  {key}\r\n",
+        "@cert-authority * {other}\n|1|x|y {other}\nbroken\n{name} {other}\n{name}\t{key}",
+    ],
+)
+def test_known_hosts_is_read_as_openssh_reads_it(sftp, monkeypatch, tmp_path, lines):
+    key, other = public(sftp.keys[0]), public(paramiko.ECDSAKey.generate())
+    hashed = paramiko.HostKeys.hash_host(sftp.name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".ssh").mkdir()
+    text = lines.format(name=sftp.name, hashed=hashed, key=key, other=other)
+    (tmp_path / ".ssh" / "known_hosts").write_text(text)
+    assert connect(sftp, known_hosts=None).kind() is None
+
+
+def test_the_server_is_asked_for_the_type_of_key_that_is_known(sftp):
+    sftp.keys.append(paramiko.RSAKey.generate(2048))
+    sftp.known_hosts.write_text(f"{sftp.name} {public(sftp.keys[1])}")
+    assert connect(sftp).kind() is None
+
+
+def test_a_policy_decides_only_about_unknown_servers(sftp):
+    assert connect(sftp, host_key_policy="reject").kind() is None
+    sftp.keys = [paramiko.ECDSAKey.generate()]
+    with pytest.raises(StorageError, match="differs"):
+        connect(sftp, host_key_policy="auto_add")
+    sftp.known_hosts.unlink()
+    with pytest.raises(StorageError, match="not found in known_hosts"):
+        connect(sftp, host_key_policy="reject")
+    assert connect(sftp, host_key_policy="auto_add").kind() is None
+
+
+def test_the_key_is_checked_again_when_the_connection_is_made_again(sftp, file):
+    writer = file.create()
+    sftp.keys, sftp.passwords = [paramiko.ECDSAKey.generate()], []
+    sftp.hang_up()
+    with pytest.raises(StorageError):
+        writer.write(b"lost")
+    writer.abort()
+    with pytest.raises(StorageError, match="differs"):
+        get(file)
+    assert sftp.passwords == []
+
+
+def test_the_key_is_checked_inside_a_chain_of_urls(sftp):
+    with zipfile.ZipFile(sftp.folder / "a.zip", "w") as archive:
+        archive.writestr("x", b"inside")
+    url, options = f"zip://x::{sftp.url}/a.zip", {"sftp": sftp.options}
+    assert get(locate(url, storage_options=options)) == b"inside"
+    sftp.keys, sftp.passwords = [paramiko.ECDSAKey.generate()], []
+    with pytest.raises(StorageError, match="differs"):
+        locate(url, storage_options=options)
+    assert sftp.passwords == []

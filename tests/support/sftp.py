@@ -3,8 +3,10 @@
 import functools
 import os
 import socket
+import tempfile
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import paramiko
 from paramiko import SFTPAttributes
@@ -25,7 +27,11 @@ def _answering(method):
 
 
 class _Login(paramiko.ServerInterface):
+    def __init__(self, server):
+        self._server = server
+
     def check_auth_password(self, username, password):
+        self._server.passwords.append(password)
         return paramiko.AUTH_SUCCESSFUL if password == PASSWORD else paramiko.AUTH_FAILED
 
     def check_channel_request(self, kind, number):
@@ -83,9 +89,16 @@ class _Files(paramiko.SFTPServerInterface):
         os.replace(self._at(old), self._at(new))
 
 
+def public(key):
+    return f"{key.get_name()} {key.get_base64()}"
+
+
 class Server:
-    def __init__(self, folder, port):
-        self.folder, self.connections = folder, []
+    def __init__(self, folder, port, known_hosts):
+        self.folder, self.connections, self.passwords = folder, [], []
+        self.name, self.keys = f"[127.0.0.1]:{port}", [paramiko.ECDSAKey.generate()]
+        self.known_hosts = known_hosts
+        known_hosts.write_text(f"{self.name} {public(self.keys[0])}\n")
         self.url = f"sftp://127.0.0.1:{port}"
         self.before_read = lambda: None
         # Nothing of the developer's own is read.
@@ -94,18 +107,19 @@ class Server:
             "password": PASSWORD,
             "allow_agent": False,
             "look_for_keys": False,
+            "known_hosts": str(known_hosts),
         }
 
     def accept(self, listener):
-        key = paramiko.ECDSAKey.generate()
         with suppress(OSError):
             while True:
                 connection = listener.accept()[0]
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self.connections.append(transport := paramiko.Transport(connection))
-                transport.add_server_key(key)
+                for key in self.keys:
+                    transport.add_server_key(key)
                 transport.set_subsystem_handler("sftp", paramiko.SFTPServer, _Files, self)
-                transport.start_server(threading.Event(), _Login())
+                transport.start_server(threading.Event(), _Login(self))
 
     def hang_up(self):
         for transport in self.connections:
@@ -114,8 +128,8 @@ class Server:
 
 @contextmanager
 def sftp_server(folder):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = Server(folder, listener.getsockname()[1])
+    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as home:
+        server = Server(folder, listener.getsockname()[1], Path(home, "known_hosts"))
         threading.Thread(target=server.accept, args=(listener,), daemon=True).start()
         try:
             yield server

@@ -42,6 +42,21 @@ def connect(url: str, timeout: float | None, options: Mapping[str, Any]) -> tupl
     return backend, backend.connect()
 
 
+def _secured(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with the host key checked for any SFTP server in a chain of URLs."""
+    options = dict(given)
+    for position, link in enumerate(url.split("::")):
+        if (protocol := link.partition("://")[0]) in _SFTP:
+            from ckptfast.storage.host_keys import with_host_key_check
+
+            own = options.pop(protocol, {})
+            if position:
+                options[protocol] = with_host_key_check(link, own)
+            else:  # fsspec gives the options at the top level to the first link.
+                options = with_host_key_check(link, {**own, **options})
+    return options
+
+
 class Backend:
     """Every use of ``fs``, and of the other methods, goes inside ``call``."""
 
@@ -59,7 +74,7 @@ class Backend:
             try:
                 import fsspec
 
-                return fsspec.core.url_to_fs(self._url, **self._options)
+                return fsspec.core.url_to_fs(self._url, **_secured(self._url, self._options))
             except (ImportError, ValueError) as error:
                 raise OSError(
                     errno.EPROTONOSUPPORT, f"fsspec has no usable file system for it ({error})"
