@@ -257,9 +257,13 @@ def test_exit_is_clean_while_a_daemon_thread_saves_and_its_worker_is_in_python()
     assert (run.returncode, run.stderr) == (0, b"")
 
 
-@pytest.mark.parametrize("background", [False, True])
-def test_a_path_that_looks_like_a_folder_is_warned_of_and_still_loads(tmp_path, background):
-    with pytest.warns(ckptfast.CheckpointWarning, match=r"one file.*out/model\.ckpt"):
-        saving = (ckptfast.save_async if background else ckptfast.save)([3], f"{tmp_path}/out/")
-    assert (saving.result() if background else saving).path == str(tmp_path / "out")
-    assert ckptfast.load(f"{tmp_path}/out/") == [3]
+@pytest.mark.parametrize("save", [ckptfast.save, ckptfast.save_async])
+@pytest.mark.parametrize(
+    "path", ["out/", "out/.", b"out/", "new/", "file://./out/", "memory://out/"]
+)
+def test_a_path_that_names_a_folder_is_refused(tmp_path, monkeypatch, save, path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").write_text("a log")
+    with pytest.raises(ValueError, match=r"one file.*/model\.ckpt"):
+        save([3], path)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"out": "a log"}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from ckptfast import keywords
-from ckptfast.errors import naming, warn
+from ckptfast.errors import naming
 from ckptfast.garbage import uncollected
 from ckptfast.pipeline.devices import refuse_capture
 from ckptfast.pipeline.inflight import wait_for_saves
@@ -21,6 +21,7 @@ from ckptfast.saving.local import LocalJob
 from ckptfast.saving.single import Destination, SingleFileJob
 from ckptfast.storage import fileobj, locate
 from ckptfast.storage.base import Location
+from ckptfast.storage.urls import ends_with_slash
 from ckptfast.tree.select import Patterns
 from ckptfast.waiting import TIMEOUT
 
@@ -89,10 +90,10 @@ def find_target(
     if fileobj.is_file_object(path):
         return cast(IO[bytes], path)
     target = locate(path, timeout=options.timeout, storage_options=storage_options)
-    if ranks.group is None and isinstance(path, str) and path.endswith("/"):
-        warn(
-            f"The path ends with a slash, but this save is one file, so it goes to {target} "
-            f"itself. To save into that folder, add a name, as in {target / 'model.ckpt'}."
+    if ranks.group is None and not isinstance(path, Location) and ends_with_slash(path):
+        raise ValueError(
+            f"The path ends with a slash, so it names a folder, but this save is one file. Add a "
+            f"name, as in {target / 'model.ckpt'}, or leave out the slash."
         )
     return target
 

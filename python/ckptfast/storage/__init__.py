@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
 from ckptfast.errors import StorageError
+from ckptfast.storage import urls
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
 from ckptfast.storage.redaction import without_credentials
 from ckptfast.waiting import TIMEOUT, check_timeout
-
-_URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+._-]+://")
-_URL_MANGLED_BY_PATHLIB = re.compile(r"(s3a?|gcs|gs|abfss?|az|hdfs|https?|memory):/")
 
 
 def locate(
@@ -35,23 +32,20 @@ def locate(
     if not text or "\0" in text:
         raise ValueError("A checkpoint path cannot be empty or hold a NUL character.")
 
-    if text.startswith(("file://", "local://")):
-        text = text.partition("://")[2]
-        text = text.removeprefix("localhost") if text.startswith("localhost/") else text
-    elif _URL.match(text):
-        return locate_url(text, timeout, storage_options or {})
-    elif mangled := _URL_MANGLED_BY_PATHLIB.match(text):
-        raise ValueError(
-            f"The path starts with '{mangled[0]}', which is what pathlib makes of "
-            f"'{mangled[0]}/'. Pass a URL as a str."
-        )
+    url = urls.as_url(text)
+    if url is not None and not url.startswith(("file://", "local://")):
+        return locate_url(url, timeout, storage_options or {})
+    # pathlib turns both 'file:///a' and 'file://a' into 'file:/a', so only a str can be trusted.
+    if url is not None or (isinstance(path, str) and text.lower().startswith("file:/")):
+        text = urls.path_in_url(url or text)
+    urls.refuse_mistyped_url(text)
     text = os.path.expanduser(text)
     # Not abspath(), which would resolve 'link/..' without looking at the link.
     return LocalLocation(str(PurePath("/" if os.path.isabs(text) else os.getcwd(), text)), timeout)
 
 
 def locate_url(url: str, timeout: float | None, options: Mapping[str, Any]) -> Location:
-    if url.partition("://")[0].lower() not in ("s3", "s3a"):
+    if url.partition("://")[0] not in ("s3", "s3a"):
         from ckptfast.storage.fsspec_fs import locate_generic
 
         return locate_generic(url, timeout, options)

@@ -11,6 +11,7 @@ from ckptfast.errors import option
 from ckptfast.format.names import ROOT_NAME, parse_step_name
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.storage.base import Location
+from ckptfast.storage.urls import ends_with_slash
 from ckptfast.tools.convert.conversion import Settings
 from ckptfast.tools.weights.casting import check_dtype
 from ckptfast.tools.weights.layout import SHARD_SIZE, shard_bytes
@@ -30,7 +31,7 @@ def format_of(target: Location) -> str | None:
 
 
 def names_folder(spelling: str | os.PathLike[str], target: Location) -> bool:
-    return os.fspath(spelling).endswith(("/", "/.")) or target.kind() == "folder"
+    return ends_with_slash(spelling) or target.kind() == "folder"
 
 
 def settings_for(
