@@ -178,6 +178,18 @@ def test_a_mount_that_lacks_a_feature_still_works(target, monkeypatch, lacking):
     assert_left_alone(target, b"new")
 
 
+def test_without_fsync_the_mount_is_flushed_before_the_rename(target, monkeypatch):
+    def failing_flush(fd):
+        assert os.fstat(fd).st_size == len(b"newer")
+        raise OSError(errno.EIO, "the flush failed")
+
+    fail(monkeypatch, "fsync", errno.EINVAL)
+    monkeypatch.setattr(local_writer, "sync_file_system", failing_flush)
+    with pytest.raises(StorageError, match="the flush failed"):
+        put(locate(target), b"newer")
+    assert_left_alone(target, b"old")
+
+
 @pytest.mark.parametrize("lacking", ["rename", "rename over a file"])
 def test_a_mount_that_cannot_commit_is_refused_before_writing(target, monkeypatch, lacking):
     monkeypatch.setattr(temporaries, "mount_of", lambda *_: Mount())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import logging
 import os
 import stat
 import threading
@@ -16,13 +15,18 @@ from ckptfast.errors import StorageError, warn
 from ckptfast.storage import lease, temporaries
 from ckptfast.storage.base import WriteHandle
 from ckptfast.storage.failures import already_ended, clean_up, commit_unknown, guarded, is_a_folder
-from ckptfast.storage.posix import UNSUPPORTED, Descriptor, ensure_folder, sync_folder
+from ckptfast.storage.posix import (
+    UNSUPPORTED,
+    Descriptor,
+    ensure_folder,
+    sync_file_system,
+    sync_folder,
+)
 
 # Dropping the last reference to a file frees its blocks, which from this size takes long enough
 # to be worth doing after the caller has its answer.
 _SLOW_TO_FREE = 16 << 20
 
-_log = logging.getLogger("ckptfast")
 _turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
 _turns_guard = threading.Lock()
 _freeing: list[waiting.Errand[None]] = []
@@ -173,7 +177,7 @@ class LocalWriter(WriteHandle):
         except OSError as error:
             if error.errno not in UNSUPPORTED:
                 raise
-            _log.warning("The storage of %s has no fsync; a power cut may lose it.", self.name)
+            sync_file_system(file.fd)
         status = os.fstat(file.fd)
         file.close()
         return status

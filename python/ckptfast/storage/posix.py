@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -85,6 +86,12 @@ def _close_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+def sync_file_system(fd: int) -> None:
+    """Write out all that the kernel holds for the mount of ``fd``, for one that has no fsync."""
+    if ctypes.CDLL(None, use_errno=True).syncfs(fd):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def sync_folder(path: str) -> None:
