@@ -30,7 +30,8 @@ _log = logging.getLogger("ckptfast")
 _LOCK_NAME = ".save-lock"
 _NONCE = re.compile(r"\.[0-9a-f]{32}\.nonce")
 _INCIDENTAL = re.compile(
-    rf"{re.escape(_LOCK_NAME)}.*|\..*\.ckptfast-\w+|\.nfs\w+|\.fuse_hidden\w+|\.DS_Store", re.DOTALL
+    rf"{re.escape(_LOCK_NAME)}.*|\..*\.ckptfast-\w+|\.nfs\w+|\.fuse_hidden\w+|\.DS_Store|\.metadata",
+    re.DOTALL,
 )
 _VISIBLE_WITHIN = 75.0  # NFS may cache for 60 s that a name does not exist.
 
@@ -249,6 +250,8 @@ def remove_checkpoint(location: Location, lent: Names[str] = ()) -> bool:
         return False
     names = location.children()
     if ROOT_NAME in names:
+        if ".metadata" in names:  # The DCP writer leaves it, since torchtitan looks for it.
+            (location / ".metadata").remove()
         (location / ROOT_NAME).remove()
         location.sync()
     ours = [name for name in names if _is_part(name) or name.startswith(_LOCK_NAME)]
