@@ -65,14 +65,14 @@ def seconds(name: str, value: Any, *, allow_zero: bool = False) -> float:
 def byte_size(name: str, value: Any, least: int = 1) -> int:
     """Read a number of bytes. As in Transformers, 5GB is 5 * 10**9 and 5GiB is 5 * 2**30."""
     found = _SIZE.fullmatch(str(_scalar(value)).strip().upper())
-    if not found:
-        raise ValueError(
-            f"{name} must be a number of bytes, or a size such as '5GB' or '1MiB', not {value!r}"
-        )
-    unit = (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
-    if (count := int(Decimal(found[1]) * unit)) < least:
-        raise ValueError(f"{name} must be a number of bytes of at least {least}, not {value!r}")
-    return count
+    if found:
+        unit = (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
+        if (count := int(Decimal(found[1]) * unit)) >= least:
+            return count
+    raise ValueError(
+        f"{name} must be a number of bytes, at least {least}, or a size such as '5GB' or '1MiB', "
+        f"not {value!r}"
+    )
 
 
 def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

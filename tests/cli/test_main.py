@@ -157,11 +157,13 @@ def test_urls_work_and_get_their_storage_options(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "locate_url", recording)
     ckptfast.save(weights(), tmp_path / "a.ckpt")
     options = ["-o", "anon=true", "-o", "secret=123", "-o", 'more={"n": 1}', "-o", "tag=a=b"]
+    options += ["-o", "look_for_keys=false", "-o", "use_ssl=FALSE"]
     for suffix in "ckpt", "pt", "safetensors":
         url = f"memory://{tmp_path.name}/a.{suffix}"
         run("convert", tmp_path / "a.ckpt", url, *options)
         run("diff", url, tmp_path / "a.ckpt", *options)
-    assert seen == 6 * [{"anon": True, "secret": "123", "more": {"n": 1}, "tag": "a=b"}]
+    flags = {"anon": True, "look_for_keys": False, "use_ssl": False}
+    assert seen == 6 * [{**flags, "secret": "123", "more": {"n": 1}, "tag": "a=b"}]
 
 
 def test_messages_hide_the_credentials_of_a_url():

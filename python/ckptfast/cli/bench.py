@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import errno
-import re
 from typing import TYPE_CHECKING
 
 import click
 
+from ckptfast.arguments import byte_size
 from ckptfast.cli import output
 from ckptfast.cli.invocation import FINE, Invocation, with_invocation
 from ckptfast.cli.output import say, size
@@ -16,15 +16,13 @@ from ckptfast.errors import CheckpointNotFoundError
 if TYPE_CHECKING:
     from ckptfast.tools.bench import Measurements
 
-_UNITS = {"": 10**6, "k": 10**3, "m": 10**6, "g": 10**9}
-
 
 def _size(context: click.Context, _: click.Parameter, text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmg])b?)?", text.lower())
-    nbytes = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
-    if nbytes < 10**6:
-        raise click.BadParameter("it takes a size of at least 1MB, such as 500MB or 2GB", context)
-    return nbytes
+    """A number without a unit counts megabytes."""
+    try:
+        return byte_size("--size", text + "MB" if text[-1:].isdecimal() else text, least=10**6)
+    except ValueError:
+        raise click.BadParameter("it takes 1MB or more, such as 500MB or 2GiB", context) from None
 
 
 @click.command(short_help="Measure a disk and a device, and suggest settings.")

@@ -26,7 +26,7 @@ _LISTED = 12
 
 to_option = click.option(
     "--to",
-    type=click.Choice(["ckptfast", "torch", "safetensors"]),
+    type=click.Choice(["ckptfast", "torch", "safetensors"], case_sensitive=False),
     help="The format of DST. By default its suffix decides: .ckpt, .pt, .pth, .bin, .safetensors.",
 )
 
@@ -49,7 +49,7 @@ def output_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option(
             "--compression",
-            type=click.Choice(["auto", "none", "fast", "max"]),
+            type=click.Choice(["auto", "none", "fast", "max"], case_sensitive=False),
             help="For ckptfast output.  [default: auto]",
         ),
         click.option(

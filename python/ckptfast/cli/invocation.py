@@ -80,13 +80,15 @@ def _storage_options(
 ) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for pair in pairs:
-        key, equals, options[pair.partition("=")[0]] = pair.partition("=")
+        key, equals, value = pair.partition("=")
         if not key or not equals:  # It is not quoted, since it may be a secret.
             raise click.BadParameter("it takes KEY=VALUE", context)
-        if options[key].startswith("{") or not _TEXT_OPTIONS.search(key):
-            value = options[key]
+        options[key] = value
+        if value.lower() in ("true", "false") and not re.search("pass|secret", key):
+            options[key] = value.lower() == "true"
+        elif value.startswith("{") or not _TEXT_OPTIONS.search(key):
             with suppress(ValueError):
-                options[key] = json.loads(value.lower() if value in ("True", "False") else value)
+                options[key] = json.loads(value)
     return options
 
 
@@ -98,16 +100,17 @@ pickle_option = click.option(
 
 
 def _step(context: click.Context, _: click.Parameter, text: str | None) -> Wanted:
-    if text is None or text == "best":
-        return None if text is None else "best"
-    if not text.isdecimal():
-        raise click.BadParameter("it takes the number of a step, or best", context)
-    return int(text)
+    from ckptfast.catalog.history import check_wanted
+
+    try:
+        return check_wanted(int(text) if text and text.isdecimal() else text)
+    except ValueError:
+        raise click.BadParameter("it takes the number of a step, best or latest", context) from None
 
 
 step_option = click.option(
     "--step",
-    metavar="N|best",
+    metavar="N|best|latest",
     callback=_step,
     help="From a run folder, take this step or the best checkpoint in place of the latest.",
 )

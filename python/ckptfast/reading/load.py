@@ -66,6 +66,7 @@ def load(
         torch_keywords: The other keywords of ``torch.load``.
     """
     source = keywords.path_of("load", path, torch_keywords, keywords.LOAD)
+    flag("mmap", mmap)
     allow_pickle = flag("allow_pickle", allow_pickle)
     if flag("weights_only", weights_only) and allow_pickle:
         raise ValueError("weights_only=True forbids what allow_pickle=True allows. Pass only one.")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from ckptfast.arguments import byte_size, choice
 from ckptfast.errors import option
 from ckptfast.format.names import ROOT_NAME, parse_step_name
 from ckptfast.reading.checkpoint import Checkpoint
@@ -14,7 +15,7 @@ from ckptfast.storage.base import Location
 from ckptfast.storage.urls import ends_with_slash
 from ckptfast.tools.convert.conversion import Settings
 from ckptfast.tools.weights.casting import check_dtype
-from ckptfast.tools.weights.layout import SHARD_SIZE, shard_bytes
+from ckptfast.tools.weights.layout import SHARD_SIZE
 
 _SUFFIXES = {
     ".ckpt": "ckptfast",
@@ -44,8 +45,8 @@ def settings_for(
     max_shard_size: int | str | None,
     compression: Any,
 ) -> Settings:
-    if to is not None and to not in _SUFFIXES.values():
-        raise ValueError(f"The format must be ckptfast, torch or safetensors, not {to!r}.")
+    if to is not None:
+        to = choice("to", to, dict.fromkeys(_SUFFIXES.values()))
     unnamed = not (to or PurePosixPath(target.name).suffix)
     sharded = max_shard_size is not None and format_of(target) is None
     folder = names_folder(spelling, target) or unnamed or sharded
@@ -71,9 +72,9 @@ def settings_for(
     return replace(
         given,
         format=to,
-        compression=compression or "auto",
+        compression="auto" if compression is None else compression,
         dtype=check_dtype(dtype),
-        shard_bytes=shard_bytes(limit) if folder else None,
+        shard_bytes=byte_size("max_shard_size", limit) if folder else None,
     )
 
 
