@@ -47,6 +47,25 @@ def test_last_takes_the_latest_of_a_run_with_the_oldest_first():
     assert (info.step, info.metrics, info.metadata["averaged"]["weights"]) == (None, {}, [0, 1, 3])
 
 
+def test_the_result_does_not_say_where_its_sources_lie():
+    for name in "ab":
+        ckptfast.save({"w": torch.ones(1)}, f"secret-project/{name}.ckpt")
+    ckptfast.average(["secret-project/a.ckpt", "secret-project/b.ckpt"], "mean.safetensors")
+    written = Path("mean.safetensors").read_bytes()
+    assert b"a.ckpt" in written
+    assert b"secret-project" not in written
+
+
+def test_a_mean_stays_finite_or_is_refused():
+    largest = torch.tensor([torch.finfo(torch.float64).max], dtype=torch.float64)
+    ckptfast.save({"w": largest}, "a")
+    ckptfast.average(["a", "a"], "mean.ckpt", [2.0**1023] * 2)
+    assert_same(ckptfast.load("mean.ckpt"), {"w": largest})
+    ckptfast.save({"w": torch.ones(1)}, "b")
+    with pytest.raises(ckptfast.StateMismatchError, match=r"'w' .* too large for float32.*dtype="):
+        ckptfast.average(["a", "b"], "narrow.ckpt")
+
+
 def test_sums_are_wider_than_the_tensors():
     for name, value in {"a": 60000.0, "b": 60000.0, "c": 1.0, "d": 0.0}.items():
         ckptfast.save({"w": torch.full((3,), value, dtype=torch.float16)}, name)

@@ -77,10 +77,19 @@ def test_a_cast_changes_only_floats_and_keeps_ties_and_step_counts(suffix, monke
     assert loaded["w"] is loaded["tied"]
 
 
-def test_a_cast_that_overflows_is_reported():
-    ckptfast.save({"big": torch.tensor([1e6]), "mask": torch.tensor([-torch.inf])}, "a.ckpt")
-    with pytest.warns(ckptfast.CheckpointWarning, match=r"infinite in big\.$"):
-        ckptfast.convert("a.ckpt", "b.ckpt", dtype="float16")
+@pytest.mark.parametrize("output", ["b.ckpt", "b.pt", "b.safetensors", "b/"])
+def test_a_cast_that_overflows_is_refused_and_leaves_no_output(output):
+    mask = torch.tensor([-torch.inf])
+    ckptfast.save({"mask": mask, "w": torch.ones(9), "big": torch.tensor([1e6])}, "a.ckpt")
+    before = sorted(Path().rglob("*"))
+    options = ["--dtype", "float16", *["--max-shard-size", "2"] * (output == "b/")]
+    for command in ("convert", "a.ckpt"), ("average", "a.ckpt", "a.ckpt"):
+        message = run(*command, output, *options, code=2).err
+        assert "'big' holds 1e+06" in message
+        assert "--exclude" in message
+        assert sorted(Path().rglob("*")) == before
+    run("convert", "a.ckpt", output, *options, "--exclude", "big")
+    assert_same(ckptfast.load(output), {"mask": mask.half(), "w": torch.ones(9).half()})
 
 
 @pytest.mark.parametrize(

@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 import torch
 
-from ckptfast.errors import StateMismatchError, UnsupportedTypeError
+from ckptfast.errors import StateMismatchError, UnsupportedTypeError, leave_out, option
 from ckptfast.format import tags
 from ckptfast.format.boxes import Shape, stretch_boxes
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import leaves, tensor_ids
+from ckptfast.overflow import check_cast
 from ckptfast.pipeline.staging import copy_bits, cut
 from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request
 from ckptfast.records import KeyPath, Problem, key_name, some
 from ckptfast.tools.derived import DerivedCheckpoint
-from ckptfast.tools.weights.casting import FLOATS, overflows
+from ckptfast.tools.weights.casting import FLOATS
 
 _BATCH = 2 << 20  # In elements.
 _AVERAGED = (*FLOATS, "complex32", "complex64", "complex128")
@@ -46,12 +47,14 @@ class Blend(DerivedCheckpoint):
         entries = list(last.checkpoint.tensors)
         super().__init__(last.checkpoint, last.tree, entries)
         dense = _dense(last)
-        self._terms = [term for term in terms if term.weight]
+        # Dividing the weights by a power of two is exact, and keeps the sums from overflowing.
+        shift = math.frexp(max(term.weight for term in terms))[1] + len(terms).bit_length()
+        self._terms = [t._replace(weight=math.ldexp(t.weight, -shift)) for t in terms if t.weight]
         self._numbers: dict[int, list[int]] = {}
         """For each tensor that is computed, its number in each term."""
         self.copied: list[KeyPath] = []
         """The arrays and tensors of which there is no mean."""
-        self.overflowed: set[KeyPath] = set()
+        self._remedy = f"Choose a dtype of a wider range with {option('dtype')}, or {leave_out()}."
         if len(terms) > 1:
             self._match(terms)
         for path, number in dense.items() if dtype else ():
@@ -92,9 +95,10 @@ class Blend(DerivedCheckpoint):
         problems = {plain[at]: problem for at, problem in found.items()}
         for batch in self._batches(requests):
             for slab, values in zip(batch, self._mean(batch, problems, meter), strict=True):
+                if slab.position not in problems:  # Damage is reported as such.
+                    key = self.tensors[slab.tensor].path
+                    check_cast(values, slab.into.dtype, key, self._remedy)
                 copy_bits(slab.into, values)
-                if not values.is_complex() and overflows(values, slab.into):
-                    self.overflowed.add(self.tensors[slab.tensor].path)
             meter.advance(sum(slab.into.nbytes for slab in batch))
         return problems
 

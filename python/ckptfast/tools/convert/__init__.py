@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptfast.errors import UnsupportedTypeError, leave_out, option, warn
+from ckptfast.errors import UnsupportedTypeError, leave_out, option
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PICKLE
 from ckptfast.format.walk import leaves
@@ -20,7 +20,6 @@ from ckptfast.tools.blend import Blend, Term
 from ckptfast.tools.convert import to_native, to_safetensors, to_torch
 from ckptfast.tools.convert.conversion import Conversion, Settings
 from ckptfast.tools.convert.target import check_target
-from ckptfast.tools.weights.casting import overflow_note
 from ckptfast.tree.select import Patterns, prune
 
 __all__ = ["Conversion", "Input", "Settings", "check_target", "write", "write_mean"]
@@ -61,15 +60,14 @@ def write_mean(
     if len(terms) > 1:  # The step and metrics of the last one are not those of the mean.
         blend.summary = replace(blend.summary, step=None, metrics={})
         names, weights = [t.checkpoint.name for t in terms], [t.weight for t in terms]
-        conversion.metadata = {"averaged": {"sources": names, "weights": weights}}
+        # The result may be published, so it does not say where the sources lie.
+        sources = [name.rpartition("/")[2] for name in names]
+        conversion.metadata = {"averaged": {"sources": sources, "weights": weights}}
         notes.append(f"It is the mean of {', '.join(names)}.")
     if blend.copied:
         notes.append(f"Taken from the last source, and not averaged: {some(blend.copied)}.")
     _check_pickles(conversion, blend.tree)
-    written = write(conversion, blend.tree)
-    if blend.overflowed:
-        warn(overflow_note(blend.overflowed, settings.dtype or "the last source's dtype"))
-    return written
+    return write(conversion, blend.tree)
 
 
 def _check_pickles(conversion: Conversion, tree: Node) -> None:

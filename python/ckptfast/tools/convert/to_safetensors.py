@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ckptfast.errors import UnsupportedTypeError, option
 from ckptfast.format.nodes import Node
@@ -11,6 +13,7 @@ from ckptfast.reading.batches import BatchReader
 from ckptfast.reading.foreign.hub import CONFIG_NAME
 from ckptfast.records import ConvertResult, KeyPath, key_name, some
 from ckptfast.storage.base import Location
+from ckptfast.storage.failures import clean_up
 from ckptfast.tools.convert.conversion import Conversion, Output
 from ckptfast.tools.display import value_text
 from ckptfast.tools.weights.folder import (
@@ -50,7 +53,8 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
             with conversion.output(files[0].size) as output:
                 fill(output, files[0])
         else:
-            with ModelFolder(conversion.target, files, conversion.papers) as folder:
+            model_folder = ModelFolder(conversion.target, files, conversion.papers)
+            with _removed_on_failure(conversion), model_folder as folder:
                 for number, file in enumerate(files):
                     fill(Output(folder.create(number)), file)
                     folder.finish(number)
@@ -60,14 +64,27 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
     return conversion.result(ids, sum(file.size for file in files))
 
 
+@contextmanager
+def _removed_on_failure(conversion: Conversion) -> Iterator[None]:
+    """Remove the target folder after a failure, if it is new and empty."""
+    is_new = conversion.target.kind() is None
+    try:
+        yield
+    except BaseException:
+        if is_new:
+            clean_up(conversion.target.remove, conversion.settings.timeout)
+        raise
+
+
 def papers_of(source: Location, dtype: str | None) -> Papers:
     """The configs of a Hugging Face folder, which go with its weights."""
     names = source.children() if source.kind() == "folder" else []
     wanted = {CONFIG_NAME, "generation_config.json"}
-    if not any(name.startswith(("model", "pytorch_model")) for name in names):
+    stems = "model", "pytorch_model", "diffusion_pytorch_model"
+    if not any(name.startswith(stems) for name in names):
         wanted = {ADAPTER_CONFIG_NAME}
     files = {name: data for name in wanted & set(names) if (data := read_small(source / name))}
-    if dtype and CONFIG_NAME in files:
+    if dtype and CONFIG_NAME in files and b"_diffusers_version" not in files[CONFIG_NAME]:
         files[CONFIG_NAME] = edited(files[CONFIG_NAME], {"dtype": dtype, "torch_dtype": None})
     return Papers(files)
 
