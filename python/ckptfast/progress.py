@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ckptfast.arguments import flag
+
 Progress = bool | Callable[[int, int], object] | None
 """``True`` for a bar on standard error, or a function of the raw bytes done and in all."""
 
@@ -36,8 +38,8 @@ class Meter:
 
 @contextmanager
 def metered(progress: Progress, label: str, total: int, timeout: float) -> Iterator[Meter]:
-    if progress is not True:
-        meter = Meter(timeout, total, progress or None)
+    if callable(progress) or not flag("progress", progress):
+        meter = Meter(timeout, total, progress if callable(progress) else None)
         yield meter
         meter.advance(max(0, total - meter.done))
         return
