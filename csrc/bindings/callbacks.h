@@ -1,8 +1,8 @@
 // A sink and a source over Python functions, for file objects and object stores.
 //
-// They borrow their function, which the caller keeps alive, so that destroying them needs no GIL.
-// The function reports failure by returning false; it keeps the exception for its own thread to
-// raise.
+// They borrow their function, which the transfer's Owner keeps alive, so that destroying them needs
+// no GIL. The function reports failure by returning false; it keeps the exception for its own
+// thread to raise.
 #pragma once
 
 #include <stdexcept>

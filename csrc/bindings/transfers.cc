@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -16,25 +17,51 @@
 namespace ckptfast::bindings {
 namespace {
 
-// Owns a transfer for Python. Destroying one joins its workers, so it is leaked instead where that
-// could hang: in a forked child, which has no workers, and while a worker is stuck.
+// Owns a transfer for Python, and a reference to every Python object whose memory or function its
+// workers may use. Destroying a transfer joins its workers, so it is leaked instead, with those
+// references, where that could hang: in a forked child, which has no workers, and while a worker is
+// stuck. Every method is called with the GIL.
 template <typename Transfer>
 class Owner {
  public:
+  // `file` is referenced until the transfer is closed.
   template <typename... Arguments>
-  explicit Owner(Arguments&&... arguments)
-      : transfer_(std::make_unique<Transfer>(std::forward<Arguments>(arguments)...)) {}
+  explicit Owner(py::object file, Arguments&&... arguments)
+      : file_(std::move(file)),
+        transfer_(std::make_unique<Transfer>(std::forward<Arguments>(arguments)...)) {}
   ~Owner() {
-    if (!Close(0)) std::ignore = transfer_.release();
+    if (Stop(0)) return;
+    std::ignore = transfer_.release();
+    file_.release();
+    buffers_.release();
   }
   Owner(const Owner&) = delete;
   Owner& operator=(const Owner&) = delete;
 
-  bool Close(double seconds) {
-    if (transfer_ && ::getpid() == process_ && transfer_->crew().Stop(Seconds(seconds))) {
-      transfer_.reset();
+  // The transfer, for a round that uses the memory of `buffers`.
+  Transfer& Using(py::object buffers) {
+    (*this)->crew().RequireIdle();
+    buffers_ = std::move(buffers);
+    return *operator->();
+  }
+
+  bool Wait(double seconds) {
+    {
+      const GilReleased released;
+      if (!(*this)->crew().Wait(Seconds(seconds))) return false;
     }
-    return !transfer_;
+    // A snapshot's copies from GPUs outlast the round that queues them.
+    if constexpr (!std::is_same_v<Transfer, Snapshot>) buffers_ = py::object();
+    return true;
+  }
+
+  bool Close(double seconds) {
+    {
+      const GilReleased released;
+      if (!Stop(seconds)) return false;
+    }
+    file_ = buffers_ = py::object();
+    return true;
   }
 
   Transfer* operator->() const {
@@ -43,6 +70,15 @@ class Owner {
   }
 
  private:
+  bool Stop(double seconds) {
+    if (transfer_ && ::getpid() == process_ && transfer_->crew().Stop(Seconds(seconds))) {
+      transfer_.reset();
+    }
+    return !transfer_;
+  }
+
+  py::object file_;
+  py::object buffers_;
   std::unique_ptr<Transfer> transfer_;
   const pid_t process_ = ::getpid();
 };
@@ -51,10 +87,8 @@ template <typename Transfer>
 py::class_<Owner<Transfer>> BindTransfer(py::module_& module, const char* name) {
   using Self = Owner<Transfer>;
   return py::class_<Self>(module, name)
-      .def(
-          "wait", [](Self& self, double seconds) { return self->crew().Wait(Seconds(seconds)); },
-          WithoutGil())
-      .def("close", &Self::Close, WithoutGil())
+      .def("wait", &Self::Wait)
+      .def("close", &Self::Close)
       .def("progress", [](Self& self) { return self->crew().progress(); });
 }
 
@@ -83,18 +117,20 @@ void BindWriter(py::module_& module) {
   BindTransfer<Writer>(module, "Writer")
       .def(py::init([](const py::object& file, IoMode mode, uint64_t expected_size,
                        Compression compression, Budget budget) {
-        return std::make_unique<Self>(MakeSink(file, mode, expected_size), compression, budget);
+        return std::make_unique<Self>(file, MakeSink(file, mode, expected_size), compression,
+                                      budget);
       }))
       .def(
           "submit",
-          [](Self& self, const py::buffer& regions, const CallerStreams& callers,
-             const py::buffer& priors) {
+          [](Self& self, const py::object& owners, const py::buffer& regions,
+             const CallerStreams& callers, const py::buffer& priors) {
             const auto view = View<Region>(regions);
             const auto earlier = View<Prior>(priors);
+            Writer& writer = self.Using(owners);
             const GilReleased released;
-            self->Submit(view, callers, earlier);
+            writer.Submit(view, callers, earlier);
           },
-          py::arg(), py::arg(), py::arg() = py::bytes())
+          py::arg(), py::arg(), py::arg(), py::arg() = py::bytes())
       .def("submit_bytes", [](Self& self, const py::buffer& bytes,
                               bool last) { self->SubmitBytes(View<std::byte>(bytes), last); })
       .def("rows",
@@ -110,11 +146,14 @@ void BindReader(py::module_& module) {
   using Self = Owner<Reader>;
   using File = std::tuple<py::object, py::buffer, py::buffer>;
   BindTransfer<Reader>(module, "Reader")
-      .def(py::init<Budget, size_t>())
+      .def(py::init([](Budget budget, size_t gap) {
+        return std::make_unique<Self>(py::none(), budget, gap);
+      }))
       .def(
           "submit",
-          [](Self& self, const std::vector<File>& files, IoMode mode, const CallerStreams& callers,
-             const std::vector<py::buffer>& recipes, const py::buffer& patches) {
+          [](Self& self, const py::object& owners, const std::vector<File>& files, IoMode mode,
+             const CallerStreams& callers, const std::vector<py::buffer>& recipes,
+             const py::buffer& patches) {
             std::vector<FileReads> reads;
             reads.reserve(files.size());
             for (const auto& [file, rows, targets] : files) {
@@ -124,10 +163,12 @@ void BindReader(py::module_& module) {
             for (size_t i = 0; i < recipes.size(); ++i)
               reads.at(i).recipes = View<Recipe>(recipes[i]);
             const auto view = View<ChunkRow>(patches);
+            Reader& reader = self.Using(py::make_tuple(owners, files));
             const GilReleased released;
-            self->Submit(std::move(reads), callers, view);
+            reader.Submit(std::move(reads), callers, view);
           },
-          py::arg(), py::arg(), py::arg(), py::arg() = py::list(), py::arg() = py::bytes())
+          py::arg(), py::arg(), py::arg(), py::arg(), py::arg() = py::list(),
+          py::arg() = py::bytes())
       .def("damage",
            [](Self& self) {
              py::list all;
@@ -151,11 +192,13 @@ void BindSnapshot(py::module_& module) {
 
   using Self = Owner<Snapshot>;
   BindTransfer<Snapshot>(module, "Snapshot")
-      .def(py::init<Slab&, size_t>(), py::keep_alive<1, 2>())
+      .def(py::init([](const py::object& arena, size_t threads) {
+        return std::make_unique<Self>(arena, arena.cast<Slab&>(), threads);
+      }))
       .def("submit",
-           [](Self& self, const py::buffer& regions, const py::buffer& offsets,
-              const CallerStreams& callers) {
-             self->Submit(View<Region>(regions), View<uint64_t>(offsets), callers);
+           [](Self& self, const py::object& owners, const py::buffer& regions,
+              const py::buffer& offsets, const CallerStreams& callers) {
+             self.Using(owners).Submit(View<Region>(regions), View<uint64_t>(offsets), callers);
            })
       .def("fence", [](Self& self, const CallerStreams& callers) { self->Fence(callers); })
       .def("settle", [](Self& self) { self->Settle(); });

@@ -1,4 +1,8 @@
-"""The C++ engine. Arrays of records have the layouts of csrc/pipeline/records.h."""
+"""The C++ engine. Arrays of records have the layouts of csrc/pipeline/records.h.
+
+The first argument of each ``submit`` must own all memory whose address is in the other arguments.
+The transfer holds a reference to it until no worker can touch that memory.
+"""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +46,12 @@ class Writer(_Transfer):
         /,
     ) -> None: ...
     def submit(
-        self, regions: NDArray[Any], streams: _Streams, priors: NDArray[Any] = ..., /
+        self,
+        owners: object,
+        regions: NDArray[Any],
+        streams: _Streams,
+        priors: NDArray[Any] = ...,
+        /,
     ) -> None: ...
     def submit_bytes(self, data: bytes, last: bool, /) -> None: ...
     def rows(self) -> bytes: ...
@@ -53,6 +62,7 @@ class Reader(_Transfer):
     def __init__(self, budget: Budget, gap: int, /) -> None: ...
     def submit(
         self,
+        owners: object,
         files: Sequence[tuple[_File | None, NDArray[Any], NDArray[Any]]],
         mode: IoMode,
         streams: _Streams,
@@ -72,7 +82,7 @@ class Arena:
 class Snapshot(_Transfer):
     def __init__(self, arena: Arena, threads: int, /) -> None: ...
     def submit(
-        self, regions: NDArray[Any], offsets: NDArray[Any], streams: _Streams, /
+        self, owners: object, regions: NDArray[Any], offsets: NDArray[Any], streams: _Streams, /
     ) -> None: ...
     def fence(self, streams: _Streams, /) -> None: ...
     def settle(self) -> None: ...

@@ -139,7 +139,7 @@ def test_what_changes_beyond_recognition_is_stored_whole_and_not_kept_in_memory(
 
     with Checkpointer(tmp_path, incremental="delta") as ckpt:
         saved, _ = save_steps(ckpt, state, range(4), change)
-        assert [len(copy.array) for copy in ckpt._lineage.previous.memory] == [CHUNK]
+        assert [len(copy.array) for copy in ckpt._lineage.previous._copies.values()] == [CHUNK]
     assert_all_load(tmp_path, saved)
 
 
@@ -318,7 +318,7 @@ def test_a_previous_value_that_was_spoilt_in_memory_is_not_used(tmp_path):
     state = {"w": weights(CHUNK, 0)}
     with Checkpointer(tmp_path, incremental="delta") as ckpt:
         saved, _ = save_steps(ckpt, state, range(2), train_a_little)
-        ckpt._lineage.previous.memory[0].array[100] ^= 1
+        next(iter(ckpt._lineage.previous._copies.values())).array[100] ^= 1
         saved |= save_steps(ckpt, state, [2], train_a_little)[0]
     assert_all_load(tmp_path, saved)
 

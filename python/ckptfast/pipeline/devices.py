@@ -110,14 +110,12 @@ def _round_trip(index: int) -> bool:
     writer = _native.Writer(sink, mode, 0, _native.Compression.none, budget)
     regions = np.array([(source.data_ptr(), len(source), index, 0, True)], REGION)
     with Transfer(writer, "test", f"cuda:{index}", sink) as transfer:
-        transfer.in_use.append(source)
-        transfer.run(lambda: writer.submit(regions, streams), meter)
+        transfer.run(lambda: writer.submit(source, regions, streams), meter)
         rows = np.frombuffer(writer.rows(), CHUNK)
 
     supply = Callback(lambda _, view: view.__setitem__(slice(None), stored))
     reader = _native.Reader(budget, 0)
     targets = np.array([(returned.data_ptr(), len(returned), 0, 0, index)], TARGET)
     with Transfer(reader, "test", f"cuda:{index}", supply) as back:
-        back.in_use.append(returned)
-        back.run(lambda: reader.submit([(supply, rows, targets)], mode, streams), meter)
+        back.run(lambda: reader.submit(returned, [(supply, rows, targets)], mode, streams), meter)
     return stored == expected.tobytes() == returned.cpu().numpy().tobytes()

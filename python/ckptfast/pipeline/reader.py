@@ -75,9 +75,9 @@ class Delivery:
         mode = _native.IoMode.direct if self.past_cache else resources.io_mode()
         name = handles[0].name + (" and other shards" if len(batch) > 1 else "")
         with Transfer(reader, "read", name, *callbacks) as transfer:
-            transfer.in_use = self.in_use
             transfer.run(
-                lambda: reader.submit(files, mode, self.streams, recipes, patches), self.meter
+                lambda: reader.submit(self.in_use, files, mode, self.streams, recipes, patches),
+                self.meter,
             )
             if self.streams and reader.pin_refused():
                 log_pin_refused()

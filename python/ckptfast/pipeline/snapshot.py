@@ -174,9 +174,8 @@ class Snapshot:
         regions, offsets = self._regions[chosen], self._offsets[chosen]
         streams = current_streams(_devices_of(regions))
         transfer = Transfer(_native.Snapshot(self._arena, threads), "save", self._name)
-        transfer.in_use = [storages]
         self._transfers.append(transfer)
-        transfer.start(lambda: transfer.native.submit(regions, offsets, streams))
+        transfer.start(lambda: transfer.native.submit(storages, regions, offsets, streams))
         return transfer
 
     def fence(self) -> None:

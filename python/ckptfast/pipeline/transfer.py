@@ -42,8 +42,8 @@ _GRACE_SECONDS = 2.0
 
 Native = TypeVar("Native", "_native.Writer", "_native.Reader", "_native.Snapshot")
 
-# Transfers with a worker stuck in the kernel or the driver, each with the memory it may touch.
-_stuck: list[tuple[Callable[[float], bool], list[object]]] = []
+# The ``close`` of each transfer that has a worker stuck in the kernel or the driver.
+_stuck: list[Callable[[float], bool]] = []
 
 
 class Callback:
@@ -82,15 +82,15 @@ def translated(action: str, name: str) -> Iterator[None]:
 
 
 class Transfer(Generic[Native]):
-    """Owns a native transfer, and keeps alive whatever its workers may touch until they end."""
+    """Starts the rounds of a native transfer, waits for them, and closes it."""
 
     def __init__(self, native: Native, action: str, name: str, *callbacks: Callback) -> None:
         self.native: Native = native
         self.name = name
         self.callbacks = list(callbacks)
-        self.in_use: list[object] = []
         self._action = action
         self._seen = 0
+        self._is_open = True
 
     def __enter__(self) -> Transfer[Native]:
         return self
@@ -99,7 +99,7 @@ class Transfer(Generic[Native]):
         self.close()
 
     def __del__(self) -> None:
-        if getattr(self, "callbacks", None) or getattr(self, "in_use", None):
+        if getattr(self, "_is_open", False):
             self.close()  # Ctrl-C has skipped the call or cut it short.
 
     def run(self, start: Callable[[], None], meter: Meter) -> None:
@@ -143,16 +143,16 @@ class Transfer(Generic[Native]):
         """Cancel what is left. It does not wait for a worker that is stuck."""
         for callback in self.callbacks:
             callback.cancelled = True
-        for entry in _stuck.copy():
+        for close in _stuck.copy():
             try:
-                _stuck.remove(entry)
+                _stuck.remove(close)
             except ValueError:
                 continue  # Another thread has taken it.
-            if not entry[0](0):
-                _stuck.append(entry)
+            if not close(0):
+                _stuck.append(close)
         if not self.native.close(_GRACE_SECONDS):
-            _stuck.append((self.native.close, [self.callbacks, self.in_use]))
-        self.callbacks, self.in_use = [], []
+            _stuck.append(self.native.close)
+        self.callbacks, self._is_open = [], False
 
 
 @functools.cache

@@ -85,7 +85,6 @@ class ContainerWriter:
             handle.abort()
             raise
         self._transfer = Transfer(self._native, "write", handle.name, sink)
-        self._transfer.in_use = [mapped]
 
     def __enter__(self) -> ContainerWriter:
         try:
@@ -107,7 +106,8 @@ class ContainerWriter:
         """Hash and store the parts. The result has a row for each of their chunks, in order.
 
         ``priors`` has a ``PRIOR`` for each chunk, and ``owners`` own the memory that those point
-        to. A chunk that is not stored has a stored size of 0.
+        to. A chunk that is not stored has a stored size of 0. The tensors must be detached from the
+        user's, so that an assignment to ``.data`` cannot free their memory.
         """
         tables: list[ChunkTable] = []
         regions: list[_Region] = []
@@ -138,9 +138,9 @@ class ContainerWriter:
         """``write``, for raw memory. It takes as many of ``priors`` as it has chunks."""
         priors = priors[: int(((regions["size"] + (CHUNK_SIZE - 1)) // CHUNK_SIZE).sum())]
         streams = current_streams(set(regions["device"].tolist()))
-        self._transfer.in_use[1:] = [owners]
-        self._transfer.run(lambda: self._native.submit(regions, streams, priors), self._meter)
-        del self._transfer.in_use[1:]
+        self._transfer.run(
+            lambda: self._native.submit(owners, regions, streams, priors), self._meter
+        )
         if streams and self._native.pin_refused():
             log_pin_refused()
         rows = np.frombuffer(self._native.rows(), CHUNK)

@@ -108,12 +108,18 @@ class Foundation:
             f"affected tensors afresh. {cause}"
         )
 
-    def read(self, chosen: Indices, addresses: npt.NDArray[np.uint64], meter: Meter) -> None:
-        """Decode chunks to these addresses, or only check them. Damaged ones become unusable."""
+    def read(
+        self, chosen: Indices, addresses: npt.NDArray[np.uint64], owners: object, meter: Meter
+    ) -> None:
+        """Decode chunks into the memory of ``owners``, or only check those whose address is 0.
+
+        Damaged chunks become unusable.
+        """
 
         def run() -> None:
             shard = self._bases.shard
             reads = Reads({shard: self._bases}, past_cache=not addresses.any())
+            reads.in_use.append(owners)
             sizes, rows = self.chunks["chunk"]["raw_size"][chosen], self._rows[chosen]
             columns = (column.tolist() for column in (chosen, addresses, sizes, rows))
             for tag, address, size, row in zip(*columns, strict=True):

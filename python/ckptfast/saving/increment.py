@@ -33,7 +33,7 @@ from ckptfast.saving.lineage import (
     Stamps,
     piece_keys,
 )
-from ckptfast.saving.previous import Candidate
+from ckptfast.saving.previous import Buffers, Candidate
 from ckptfast.saving.restore_work import Mask
 from ckptfast.saving.spans import Span
 from ckptfast.storage.base import Location
@@ -74,6 +74,7 @@ class Increment:
         self._new = self._unknown()
         self._vouched: Mask = np.zeros(len(self._sizes), bool)  # Hashed at the call, and the same.
         self._stamps: Stamps = {}
+        self._buffers: Buffers = []  # The previous values, whose addresses are in the priors.
         self._written: list[tuple[Indices, ChunkTable]] = []
         self._foundation: Foundation | None = None
 
@@ -206,13 +207,14 @@ class Increment:
             for n in pieces
         ]
         columns = np.zeros((3, len(self._keys)), np.uint64)
-        columns[:, pieces] = lineage.previous.arrange(candidates)
+        self._buffers, *flags = lineage.previous.arrange(candidates)
+        columns[:, pieces] = [0 if b is None else b.ctypes.data for b in self._buffers], *flags
         addresses, filled, expected = columns[:, self._piece_of]
         kept = mine & (addresses > 0)
         priors["previous"][kept] = (addresses + self._offsets.astype(np.uint64))[kept]
         may = kept & base.usable & (base.depths < longest) & (filled | expected > 0)
         missing = np.flatnonzero(may & (filled == 0) & ~self._vouched)
-        base.read(missing, priors["previous"][missing], meter)
+        base.read(missing, priors["previous"][missing], self._buffers, meter)
         alone = np.minimum(base.whole_bytes, _WHOLE_AT_MOST * self._sizes)
         priors["most"][may] = _WORTHWHILE * alone[may]
 
@@ -225,7 +227,7 @@ class Increment:
             most = REREAD_MOST_REMOTE if base.is_remote else _REREAD_MOST
             size = min(max(ends[-1] / REREAD_SHARE, REREAD_LEAST), most)
             positions = positions[: np.searchsorted(ends, size) + 1]
-            base.read(positions, np.zeros(len(positions), np.uint64), meter)
+            base.read(positions, np.zeros(len(positions), np.uint64), None, meter)
             self._lineage.reread_to = int(positions[-1]) + 1
 
     def write(
@@ -242,8 +244,7 @@ class Increment:
 
         rows = np.zeros(len(positions), CHUNK)
         rows["raw_hash"], rows["raw_size"] = old["raw_hash"], self._sizes[positions]
-        memory = self._lineage.previous.memory
-        rows[worked] = writer.write(list(compress(parts, busy)), priors[worked], memory)
+        rows[worked] = writer.write(list(compress(parts, busy)), priors[worked], self._buffers)
         same = (rows["raw_hash"] == old["raw_hash"]).all(axis=1) & (old["raw_size"] > 0)
         if (settled & ~same).any():
             self._refuse(positions[settled & ~same])

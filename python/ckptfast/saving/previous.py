@@ -15,6 +15,8 @@ _TRIAL_EVERY = 16
 """A changing piece whose deltas are not known to pay gets a trial once in this many saves."""
 _WIPE_ON_FORK = 18  # madvise(2). A DataLoader worker would otherwise pin each page that we rewrite.
 
+Buffers = list[np.ndarray[Any, Any] | None]
+
 
 class Candidate(NamedTuple):
     key: Hashable
@@ -41,19 +43,15 @@ class PreviousValues:
         self._idle: dict[Hashable, int] = {}
         self._saves = 0
 
-    @property
-    def memory(self) -> object:
-        return list(self._copies.values())
-
     def expect_to_pay(self, keys: Iterable[Hashable]) -> None:
         self._pays |= dict.fromkeys(keys, True)
 
     def learn(self, key: Hashable, paid: bool) -> None:
         self._pays[key] = paid
 
-    def arrange(self, candidates: Sequence[Candidate]) -> tuple[list[int], list[bool], list[bool]]:
-        """For each candidate: the address of its copy, or 0; whether the copy is filled; and
-        whether one that is not is worth filling from storage."""
+    def arrange(self, candidates: Sequence[Candidate]) -> tuple[Buffers, list[bool], list[bool]]:
+        """For each candidate: its copy, if it has one; whether the copy is filled; and whether
+        one that is not is worth filling from storage."""
         self._saves += 1
         self._idle = {c.key: self._idle.get(c.key, 0) + 1 for c in candidates if c.is_idle}
         self._pays = {c.key: self._pays[c.key] for c in candidates if c.key in self._pays}
@@ -71,7 +69,7 @@ class PreviousValues:
         filled = [candidate.key in self._copies for candidate in candidates]
         self._allocate({key: size for key, size in wanted.items() if key not in self._copies})
         copies = (self._copies.get(candidate.key) for candidate in candidates)
-        return [copy.array.ctypes.data if copy else 0 for copy in copies], filled, expected
+        return [copy.array if copy else None for copy in copies], filled, expected
 
     def clear(self) -> None:
         """The copies may no longer be of the last save."""
