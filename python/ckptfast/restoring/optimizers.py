@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ckptfast.format import tags
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import STATEFUL
-from ckptfast.format.walk import SCALARS, children, tags_of, unwrap
+from ckptfast.format.walk import SCALARS, children, tag_of, tags_of, unwrap
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import schedulers, subclasses, tensors
 from ckptfast.restoring.loading_logic import loads_itself
@@ -34,6 +34,7 @@ from ckptfast.restoring.pairing import (
     pair_parameters,
 )
 from ckptfast.restoring.plan import NOTHING, Later, NamedParameter, Plan, Stage
+from ckptfast.restoring.rates import GROUP_RATES, keep_own_rates
 from ckptfast.restoring.state_precedents import StatePrecedents
 from ckptfast.restoring.stateful import match_stateful
 from ckptfast.restoring.values import Composer, refuse_kind
@@ -64,6 +65,8 @@ class OptimizerMatch:
         self._precedents = StatePrecedents(plan)
         self._states: dict[int, Later] = {}
         self._settings: list[dict[Label, Later]] = []
+        self._own_rates: dict[int, dict[Label, Later]] = {}
+        """The saved rates of each group that keeps its live ones, by the number of the group."""
         self._other_state: dict[Label, Later] = {}
         self._extras: dict[Label, Later] = {}
 
@@ -88,10 +91,12 @@ class OptimizerMatch:
         for number, group in enumerate(optimizer.param_groups):
             self._settings.append(self._match_settings(number, group, saved, pairs))
         self._take_rest(parts, path, self._extras)
+        steered = optimizer if self._stand_in is None else self._stand_in.outer
         if _is_regrouped(plan, optimizer, saved, pairs) and any(self._settings):
-            steered = optimizer if self._stand_in is None else self._stand_in.outer
             plan.checks.append(lambda: schedulers.check_regrouped(plan, steered, path))
         plan.act(Stage.OPTIMIZERS, path, self._load)
+        if self._own_rates:
+            keep_own_rates(plan, steered, path, self._own_rates)
         if self._per_rank and self._stand_in is None and any(self._settings):
             schedulers.follow_zero(
                 plan, optimizer, path, [each.get("lr") for each in self._settings]
@@ -290,6 +295,9 @@ class OptimizerMatch:
             return {}
         there = (*self._path, "param_groups", sources[0])
         options = [self._settings_of(saved[at], at) for at in sources]
+        if not plan.saved.keeps((*there, "lr")):
+            self._own_rates[number] = self._saved_rates(saved[sources[0]], there)
+            options = [{k: v for k, v in each.items() if k not in GROUP_RATES} for each in options]
         if not options[0]:
             plan.needs(there)  # It reports a group that was left out of the save.
             return {}
@@ -317,6 +325,14 @@ class OptimizerMatch:
                 plan.act(Stage.OPTIMIZERS, here, note)
         plan.found.matched.append(here)
         return values
+
+    def _saved_rates(self, group: SavedGroup, path: KeyPath) -> dict[Label, Later]:
+        nodes = {key: self._plan.saved.own(group.settings.get(key)) for key in GROUP_RATES}
+        return {
+            key: Composer(self._plan).value(node, NOTHING, (*path, key))
+            for key, node in nodes.items()
+            if node is not None and tag_of(node) != tags.RANKED
+        }
 
     def _settings_of(self, group: SavedGroup, number: int) -> dict[Label, Node]:
         path = (*self._path, "param_groups", number)

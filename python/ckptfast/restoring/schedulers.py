@@ -14,9 +14,14 @@ from ckptfast.tree.optimizers import copy_settings, zero_around
 def schedulers_of(plan: Plan, optimizer: Any) -> Iterator[Restored]:
     """The targets that steer this optimizer, directly or through a wrapper."""
     for restored in plan.objects:
-        steered = getattr(restored.live, "optimizer", None)
+        steered = getattr(unwrapped(restored.live), "optimizer", None)
         if getattr(steered, "param_groups", None) is optimizer.param_groups:
             yield restored
+
+
+def unwrapped(scheduler: Any) -> Any:
+    """Accelerate wraps a scheduler, and passes its state through."""
+    return scheduler if hasattr(scheduler, "optimizer") else getattr(scheduler, "scheduler", None)
 
 
 def check_regrouped(plan: Plan, optimizer: Any, path: KeyPath) -> None:
