@@ -314,6 +314,24 @@ def test_a_partitioned_part_without_its_engine_is_refused(two, tmp_path, case):
     two.run(use_parts_alone, case, tmp_path)
 
 
+def restore_under_masters(path):
+    for config in BF16, FP16:
+        model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).half()
+        engine = library().initialize(
+            model=model,
+            optimizer=torch.optim.AdamW(model.parameters()),
+            config={"train_micro_batch_size_per_gpu": 2, **config},
+        )[0]
+        with pytest.raises(ckptfast.UnsupportedTypeError, match=r"before deepspeed\.initialize"):
+            restore(engine.module, path)
+        restore(other, path)
+
+
+def test_the_module_of_a_16_bit_engine_without_zero_is_refused(two, tmp_path):
+    ckptfast.save(torch.nn.Linear(2, 2), tmp_path / "ckpt")
+    two.run(restore_under_masters, tmp_path / "ckpt")
+
+
 def save_unsupported(path):
     deepspeed = library()
     config = {"train_micro_batch_size_per_gpu": 2}

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ckptfast.errors import warn
 from ckptfast.markers import FlatShard
 from ckptfast.tree.modules import Place, Survey, loaded_class, survey
-from ckptfast.tree.optimizers import wrapper_around
+from ckptfast.tree.optimizers import instances_of, wrapper_around
 from ckptfast.tree.partitions import (
     Attributes,
     ModuleStandIn,
@@ -226,3 +226,17 @@ def check_module(module: nn.Module, places: list[Place], *, restoring: bool) -> 
                 "DeepSpeed ZeRO keeps masters of its weights, which would overwrite them at the "
                 f"next step. {_USE_ENGINE}"
             )
+    if restoring and _has_masters_without_zero(module):
+        raise Refusal(
+            "a 16-bit DeepSpeed engine keeps masters of its weights, which would overwrite them at "
+            "the next step. Restore the module before deepspeed.initialize(), or use ZeRO stage 1 "
+            "and put the engine in the state."
+        )
+
+
+def _has_masters_without_zero(module: nn.Module) -> bool:
+    """These optimizers leave no mark on a parameter, so the garbage collector has to find them."""
+    halves = {id(parameter) for parameter in module.parameters() if parameter.itemsize == 2}
+    wrappers = instances_of(_wrapper_class()) if halves else []
+    groups = (group for each in wrappers for group in vars(each).get("fp16_groups", ()))
+    return any(id(parameter) in halves for group in groups for parameter in group)

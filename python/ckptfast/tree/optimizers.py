@@ -33,6 +33,14 @@ class ParameterNames:
 _outers: WeakKeyDictionary[Any, dict[str, ref[Any] | None]] = WeakKeyDictionary()
 
 
+def instances_of(cls: Any) -> list[Any]:
+    """The instances of a class and its subclasses. This searches the whole heap."""
+    family = [cls]
+    for member in family:
+        family += member.__subclasses__()
+    return [each for each in gc.get_referrers(*family) if issubclass(type(each), cls)]
+
+
 def wrapper_around(
     inner: torch.optim.Optimizer, cls: Any, attribute: str, known: Iterable[Any] = ()
 ) -> Any:
@@ -51,10 +59,7 @@ def wrapper_around(
         return outer
     found = _outers.setdefault(inner, {})
     if attribute not in found:
-        family = [cls]
-        for member in family:
-            family += member.__subclasses__()
-        outer = find(gc.get_referrers(*family))
+        outer = find(instances_of(cls))
         found[attribute] = None if outer is None else ref(outer)
     return None if (reference := found[attribute]) is None else reference()
 
