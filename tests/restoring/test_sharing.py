@@ -83,6 +83,22 @@ def test_the_state_dict_of_a_tied_module_is_not_untied(path):
     refusal(live, path, "1.weight: it is tied to 0.weight")
 
 
+@pytest.mark.parametrize("drift", [0, 1])
+@pytest.mark.parametrize("tied", [False, True])
+def test_plain_targets_are_tied_only_if_they_were_saved_tied(path, tied, drift):
+    x = torch.ones(2)
+    best = x if tied else x + drift
+    ckptfast.save({"x": x, "best": best, "kept": [best]}, path)
+    first = torch.zeros(2)
+    live = {"x": first, "best": first, "kept": [first.detach()]}
+    ckptfast.restore(live, path)
+    for each in x, first:
+        each += 5
+    torch.testing.assert_close(live, {"x": x, "best": best, "kept": [best]}, rtol=0, atol=0)
+    assert live["x"] is first
+    assert live["kept"][0].data_ptr() == live["best"].data_ptr()
+
+
 def test_one_dict_under_two_keys_needs_equal_saved_values(path):
     def saved(step):
         return {"a": {"w": torch.ones(1), "step": 1}, "b": {"w": torch.ones(1), "step": step}}

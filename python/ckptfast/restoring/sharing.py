@@ -59,31 +59,36 @@ def _at_shared_addresses(fills: list[Fill]) -> list[Fill]:
 
 
 def _separate_aliases(plan: Plan) -> None:
-    """Give new memory to a plain tensor that shares a module's, unless it was saved that way.
+    """Give new memory to a plain tensor that shares another target's, unless it was saved that way.
 
     ``best = model.state_dict()`` is such an alias until the run first replaces it with a copy.
     """
-    owned: dict[Hashable, set[int]] = {}
-    aliases = [fill for fill in plan.fills if fill.replace is not None]
-    for fill in plan.fills if aliases else ():
+    if not any(fill.replace is not None for fill in plan.fills):
+        return
+    groups: dict[Hashable, list[Fill]] = {}
+    for fill in _at_shared_addresses(plan.fills):
         live = fill.bound_for if fill.live is None else fill.live
-        if live is not None and fill.replace is None and fill.claim == Claim.REQUIRED:
-            owned.setdefault(tensors.memory_key(live), set()).add(fill.tensor)
-    leaders: dict[Hashable, Fill] = {}
-    for fill in aliases:
-        assert fill.live is not None
-        key = tensors.memory_key(fill.live)
-        if key not in owned or fill.tensor in owned[key]:
-            continue
-        if (leader := leaders.setdefault((key, fill.tensor), fill)) is not fill:
-            fill.leader = leader
-        entry = plan.saved.entry(fill.tensor)
-        device = tensors.device_for(plan, entry, fill.live)
-        fill.allocate = functools.partial(
-            tensors.allocate_like, fill.live, entry.shape, None, device
-        )
-        fill.live = None
-        plan.act(Stage.VALUES, fill.path, functools.partial(_put_in_place, fill))
+        if live is not None and fill.claim == Claim.REQUIRED:
+            groups.setdefault(tensors.memory_key(live), []).append(fill)
+    for fills in groups.values():
+        owners = [fill for fill in fills if fill.replace is None] or fills[:1]
+        kept, first = {fill.tensor for fill in owners}, owners[0]
+        leaders: dict[int, Fill] = {}
+        for fill in fills:
+            if fill.tensor in kept or fill.live is None:
+                continue
+            entry = plan.saved.entry(fill.tensor)
+            if first.replace and first.live is not fill.live and first.path[:-1] == fill.path[:-1]:
+                # This looks like the state_dict() of a tied module, which can take one value only.
+                plan.comparisons.append((fill, first))
+            if (leader := leaders.setdefault(fill.tensor, fill)) is not fill:
+                fill.leader = leader
+            device = tensors.device_for(plan, entry, fill.live)
+            fill.allocate = functools.partial(
+                tensors.allocate_like, fill.live, entry.shape, None, device
+            )
+            fill.live = None
+            plan.act(Stage.VALUES, fill.path, functools.partial(_put_in_place, fill))
 
 
 def _put_in_place(fill: Fill) -> None:
