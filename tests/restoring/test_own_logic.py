@@ -80,8 +80,8 @@ ACCEPTED = {
     "reads the old value": (lambda: Blends(2, 2), linear),
     "declines a value": (keeps_its_bias, linear),
     "resizes": (lambda: Growing(2), lambda: {"table": torch.arange(5)}),
-    "is never strict": (lambda: Lenient(2, 2), lambda: linear(bias=None, old=torch.ones(1))),
-    "excuses keys": (excuses_keys, lambda: linear(bias=None, old=torch.ones(1))),
+    "is never strict": (lambda: Lenient(2, 2), lambda: linear(old=1)),
+    "excuses keys": (excuses_keys, lambda: linear(old=torch.ones(1))),
     "renames keys": (
         lambda: parametrizations.weight_norm(nn.Linear(2, 2)),
         lambda: linear(weight=None, weight_g=torch.randn(2, 1), weight_v=torch.randn(2, 2)),
@@ -107,11 +107,11 @@ def test_a_strict_restore_equals_a_strict_load_state_dict(path, case):
 
 
 def test_what_the_logic_did_is_reported(path):
-    ckptfast.save({"grows": Growing(5), "lenient": linear(bias=None, old=1)}, path)
+    ckptfast.save({"grows": Growing(5), "lenient": linear(old=1)}, path)
     report = ckptfast.restore({"grows": Growing(2), "lenient": Lenient(2, 2)}, path)
     assert report.resized == {"grows/table": ((2,), (5,))}
-    assert set(report.skipped) == {"lenient/bias", "lenient/old"}
-    assert report.restored == ("grows/table", "lenient/weight")
+    assert set(report.skipped) == {"lenient/old"}
+    assert report.restored == ("grows/table", "lenient/weight", "lenient/bias")
 
 
 def test_keys_that_the_logic_rejects_are_missing_and_unexpected(path):
@@ -121,6 +121,20 @@ def test_keys_that_the_logic_rejects_are_missing_and_unexpected(path):
     for report in caught.value.report, ckptfast.restore(Clears(2, 2), path, strict=False):
         assert (report.missing, report.unexpected) == (("bias",), ("old",))
     assert caught.value.report.changed
+
+
+@pytest.mark.parametrize("make", [lambda: Lenient(2, 2), excuses_keys])
+def test_a_tensor_that_a_module_tolerates_not_to_get_is_missing(path, make):
+    ckptfast.save(linear(bias=None), path)
+    assert refusal(make(), path).report.missing == ("bias",)
+    assert ckptfast.restore(make(), path, strict=False).missing == ("bias",)
+
+
+def test_a_tensor_that_a_lenient_module_drops_is_unexpected(path):
+    ckptfast.save(linear(bias=None, old=torch.ones(1)), path)
+    with pytest.raises(ckptfast.StateMismatchError) as caught:
+        ckptfast.restore(Lenient(2, 2), path)
+    assert (caught.value.report.missing, caught.value.report.unexpected) == (("bias",), ("old",))
 
 
 def test_a_key_that_a_hook_throws_away_is_not_called_restored(path):

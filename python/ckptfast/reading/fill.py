@@ -14,6 +14,7 @@ from ckptfast.format import boxes
 from ckptfast.format.boxes import Box
 from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, TensorEntry
 from ckptfast.garbage import uncollected
+from ckptfast.overflow import check_cast
 from ckptfast.pipeline import staging
 from ckptfast.pipeline.devices import current_streams, dense_device
 from ckptfast.pipeline.reads import Reads
@@ -21,9 +22,10 @@ from ckptfast.pipeline.staging import STAGING_BYTES
 from ckptfast.pipeline.transfer import HOST
 from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Extent, Request
-from ckptfast.records import Problem, key_name
+from ckptfast.records import KeyPath, Problem, key_name
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
+KEEP_DTYPE = "Give the target the saved dtype, or leave the key out with exclude=."
 
 
 def torch_dtype(entry: TensorEntry, checkpoint: str) -> torch.dtype:
@@ -44,8 +46,8 @@ def read_requests(
     reads: Reads,
     meter: Meter,
 ) -> dict[int, Problem]:
-    filler = _Filler(reads, meter)
     entries = checkpoint.tensors
+    filler = _Filler(reads, meter, lambda tag: entries[requests[tag].tensor].path)
     with uncollected():
         for tag, request in enumerate(requests):
             tensor, into, offsets = request
@@ -77,21 +79,22 @@ class _Staged(NamedTuple):
     wanted: Box
     into: torch.Tensor
 
-    def scatter(self) -> None:
+    def scatter(self, key: KeyPath) -> None:
         done = 0
         for box in boxes.stretch_boxes(self.shape, self.start, self.start + len(self.elements)):
             count = math.prod(box[1])
             if common := boxes.intersect(box, self.wanted):
                 source = self.elements[done : done + count].view(box[1])
-                staging.copy_bits(
-                    staging.cut(self.into, boxes.relative(common, self.wanted[0])),
-                    staging.cut(source, boxes.relative(common, box[0])),
-                )
+                source = staging.cut(source, boxes.relative(common, box[0]))
+                check_cast(source, self.into.dtype, key, KEEP_DTYPE)
+                into = staging.cut(self.into, boxes.relative(common, self.wanted[0]))
+                staging.copy_bits(into, source)
             done += count
 
 
 class _Filler:
-    def __init__(self, reads: Reads, meter: Meter) -> None:
+    def __init__(self, reads: Reads, meter: Meter, key_of: Callable[[int], KeyPath]) -> None:
+        self._key_of = key_of
         self.problems: dict[int, Problem] = {}
         self._meter = meter
         self._reads = reads
@@ -177,7 +180,7 @@ class _Filler:
             self.problems.setdefault(tag, problem)
         for staged in self._staged:
             if staged.tag not in self.problems and not self._reads.is_rehearsal:
-                staged.scatter()
+                staged.scatter(self._key_of(staged.tag))
         self._staged, self._used = [], 0
 
 

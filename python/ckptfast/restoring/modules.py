@@ -20,7 +20,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.walk import children, is_mapping, is_optimizer, tags_of, unwrap
 from ckptfast.reading.tensors import dtype_of
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring import objects, tensors
+from ckptfast.restoring import containers, leniency, objects, tensors
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.loading_logic import Logic, logic_by_prefix, may_predate
 from ckptfast.restoring.module_loading import Loading, load_in_place, put_back
@@ -86,7 +86,10 @@ class ModuleMatch:
             else:
                 self._keep(key)
         metadata = self._saved_metadata(unwrap(node))
-        self._note_absent(absent, metadata)
+        may_translate = any(
+            type(label) is str and self._logic_of(label) == Logic.VALUES for label in saved
+        )
+        self._note_absent(absent, metadata, may_translate=may_translate)
         for label, child in saved.items():
             offer = None
             if type(label) is str and self._logic_of(label) and STATES.isdisjoint(tags_of(child)):
@@ -196,8 +199,8 @@ class ModuleMatch:
         owner = self._owner(key)
         return self._survey.own_keys.get(key, owner.in_keys + key[len(owner.canonical) :])
 
-    def _note_absent(self, absent: list[str], metadata: Later) -> None:
-        """A key that was not saved is not missing if it is tied to one that was."""
+    def _note_absent(self, absent: list[str], metadata: Later, *, may_translate: bool) -> None:
+        """A tensor that was not saved is missing, unless it is tied to one or made from others."""
         plan = self._plan
         filled = set(map(tensors.memory_key, self._targets)) if absent else set()
         for key in absent:
@@ -213,7 +216,8 @@ class ModuleMatch:
             else:
                 self._wanted += 1
                 self._absent.append(key)
-                (plan.found.doubted if self._logic_of(key) else plan.found.missing)[here] = live
+                is_open = self._logic_of(key) and (may_translate or not _holds_tensors(live))
+                (plan.found.doubted if is_open else plan.found.missing)[here] = live
                 continue
             self._keep(key)
 
@@ -255,6 +259,9 @@ class ModuleMatch:
                 raise mismatch_error(self._plan.found, self._plan.saved) from error
             raise
         self._settle(loading, accepted=True)
+        found = self._plan.found
+        if strict and (found.missing or found.unexpected):
+            raise mismatch_error(found, self._plan.saved)
         if self.is_idle():
             self._plan.found.unmatched.append(self._path)
             raise mismatch_error(self._plan.found, self._plan.saved)
@@ -275,19 +282,27 @@ class ModuleMatch:
         missing = [key for key in self._absent if self._own_key(key) in loading.missing]
         unexpected = [key for key in self._offered if self._own_key(key) in loading.unexpected]
         self._offered = [k for k in self._offered if self._own_key(k) not in loading.unexpected]
-        if accepted and self._plan.saved.options.strict:  # Its load_state_dict is never strict.
-            for key in missing:
-                found.skipped[key_name((*self._path, key))] = "not saved, which its module allows"
-            for key in unexpected:
-                found.skipped[key_name((*self._path, key))] = "its module has no use for it"
-        else:
-            found.confirm([(*self._path, key) for key in (*missing, *unexpected)])
+        lenient = accepted and self._plan.saved.options.strict  # It was not asked to be lenient.
+        for key in (*missing, *unexpected):
+            here = (*self._path, key)
+            value = self._values[key]() if key in unexpected else self._survey.state[key]
+            if lenient and not _holds_tensors(value):
+                found.skipped[key_name(here)] = "it holds no tensor, and its module does without it"
+            else:
+                found.confirm([here])
         for key in self._absent if accepted else ():
+            here = (*self._path, key)
             if self._own_key(key) in loading.missing:
                 continue
-            found.missing.pop(here := (*self._path, key), None)
-            if self._offered:
+            if self._offered and here in found.doubted:
                 found.matched.append(here)  # It has been made from the keys that were offered.
+            elif _holds_tensors(self._survey.state[key]):
+                found.confirm([here])
             else:
+                found.missing.pop(here, None)
                 found.skipped[key_name(here)] = "not saved, which its module allows"
         return bool(missing or unexpected)
+
+
+def _holds_tensors(value: Any) -> bool:
+    return containers.holds(value, leniency.is_tensor)

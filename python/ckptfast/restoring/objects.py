@@ -76,6 +76,7 @@ def match_composite(plan: Plan, live: Any, node: Node, path: KeyPath) -> Later |
             subclasses.check_copy(plan, path, live, saved)
 
     plan.preparations.append(check)
+    tensors.check_range(plan, path, live, value)
     plan.found.matched.append(path)
     return value
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from ckptfast.arguments import flag
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.tables import is_table
@@ -24,6 +25,10 @@ class Options:
     exclude: Patterns
     rename: Rename
     allow_pickle: bool
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "strict", flag("strict", self.strict, True))
+        object.__setattr__(self, "allow_pickle", flag("allow_pickle", self.allow_pickle))
 
 
 class Saved:

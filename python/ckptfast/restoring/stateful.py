@@ -14,8 +14,13 @@ from ckptfast.format.nodes import Given, Node
 from ckptfast.format.tags import PER_RANK
 from ckptfast.format.walk import children, is_mapping, tag_of
 from ckptfast.markers import Sharded
+from ckptfast.overflow import can_overflow, check_cast
+from ckptfast.reading.fill import KEEP_DTYPE
+from ckptfast.reading.tensors import dtype_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, tensors
+from ckptfast.restoring.diagnosis import mismatch_error
+from ckptfast.restoring.leniency import KeyDifference, tensors_in
 from ckptfast.restoring.plan import NOTHING, Later, Plan, Restored, Stage
 from ckptfast.restoring.values import Composer, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
@@ -53,7 +58,7 @@ def match_stateful(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
     plan.objects.append(Restored(path, live, state, value))
     plan.found.matched.append(path)
     stage = Stage.GENERATORS if isinstance(live, RNGState) else Stage.VALUES
-    plan.act(stage, path, lambda: composer.load(value()))
+    plan.act(stage, path, lambda: composer.load(value(), state))
 
 
 class _ObjectComposer(Composer):
@@ -65,6 +70,8 @@ class _ObjectComposer(Composer):
         self._lacking: dict[KeyPath, Any] = {}
         self._objects: dict[KeyPath, Any] = {}
         self._resized: dict[str, tuple[int, ...]] = {}
+        self._wider: dict[KeyPath, Later] = {}
+        """Saved tensors of a wider dtype than the live ones, which the object may cast."""
         self._kept: list[tuple[tensors.LiveTensor, Later]] = []
 
     def lack(self, path: KeyPath, live: Any) -> None:
@@ -80,15 +87,18 @@ class _ObjectComposer(Composer):
         return super().keep_object(node, live, path)
 
     def _tensor(self, number: int, live: Any, path: KeyPath) -> Node:
-        node, shape = super()._tensor(number, live, path), self.plan.saved.entry(number).shape
+        node, entry = super()._tensor(number, live, path), self.plan.saved.entry(number)
         if type(node) is not list or not tensors.is_dense(live) or nn.parameter.is_lazy(live):
             return node
-        if tensors.shape_of(live) != shape:
-            self._resized[key_name(path)] = shape
+        if tensors.shape_of(live) != entry.shape:
+            self._resized[key_name(path)] = entry.shape
         elif isinstance(live, nn.Parameter | Sharded) and not lacks_memory(local_tensor(live)):
             # Others refer to it, so a copy must not take its place.
             self._kept.append((live, self.plan.fills[node[0]].value))
+            tensors.check_range(self.plan, path, live, self._kept[-1][1])
             return Given(live)
+        if can_overflow(dtype_of(self.plan.saved.checkpoint, entry), local_tensor(live).dtype):
+            self._wider[path] = self.plan.fills[node[0]].value
         return node
 
     def judge_keys(self, node: Node, state: Any) -> None:
@@ -108,7 +118,8 @@ class _ObjectComposer(Composer):
                 "not saved, so left to its object's load_state_dict"
             )
 
-    def load(self, state: Any) -> None:
+    def load(self, state: Any, before: Any) -> None:
+        difference = KeyDifference(before, state)
         self._fill_kept()
         changes = self._plainer_changes()
         spare = copy.copy(state) if changes else None  # It may take keys out before it fails.
@@ -119,8 +130,29 @@ class _ObjectComposer(Composer):
                 raise
             self._live.load_state_dict(_changed(spare, changes, self._path))
         self._fill_kept()  # Again, in case it has reset them.
-        if self._resized:
-            _check_resized(self._live.state_dict(), self._path, self._resized)
+        if self._resized or self._wider or difference:
+            after = self._live.state_dict()
+            for path, tensor in tensors_in(after, self._path):
+                self._check_taken(path, tensor)
+            self._report_keys(*difference.judge(after))
+
+    def _check_taken(self, path: KeyPath, tensor: Any) -> None:
+        """An object that copies into its old tensor would broadcast or overflow without a word."""
+        if not isinstance(tensor, torch.Tensor):
+            return
+        if path in self._wider:
+            check_cast(local_tensor(self._wider[path]()), tensor.dtype, path, KEEP_DTYPE)
+        if (shape := self._resized.get(key_name(path))) is not None and tensor.shape != shape:
+            raise ValueError(f"{key_name(path)} kept its shape {tuple(tensor.shape)}, not {shape}")
+
+    def _report_keys(self, missing: dict[KeyPath, Any], unexpected: list[KeyPath]) -> None:
+        found = self.plan.found
+        for below, tensor in missing.items():
+            found.missing[(*self._path, *below)] = tensor
+            found.skipped.pop(key_name((*self._path, *below)), None)
+        found.unexpected += [(*self._path, *below) for below in unexpected]
+        if self.plan.saved.options.strict and (missing or unexpected):
+            raise mismatch_error(found, self.plan.saved)
 
     def _plainer_changes(self) -> dict[KeyPath, Later]:
         """For an object that cannot take the state as torch would give it.
@@ -157,13 +189,3 @@ def _changed(value: Any, changes: dict[KeyPath, Later], path: KeyPath) -> Any:
     found = {label: items.get(label, (label, None)) for label in below}
     new = {key: _changed(item, changes, (*path, label)) for label, (key, item) in found.items()}
     return containers.write(copy.copy(value), new) if new else value
-
-
-def _check_resized(value: Any, path: KeyPath, resized: dict[str, tuple[int, ...]]) -> None:
-    """An object that copies into its old tensor would broadcast without a word."""
-    if isinstance(value, torch.Tensor) and key_name(path) in resized:
-        shape = resized[key_name(path)]
-        if tuple(value.shape) != shape:
-            raise ValueError(f"{key_name(path)} kept its shape {tuple(value.shape)}, not {shape}")
-    for label, (_, item) in (containers.items_of(value) or {}).items():
-        _check_resized(item, (*path, label), resized)

@@ -17,9 +17,11 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.walk import unwrap
 from ckptfast.markers import FlatShard, Sharded
+from ckptfast.overflow import check_cast
+from ckptfast.reading.fill import KEEP_DTYPE
 from ckptfast.reading.tensors import CPU, dtype_of, new_tensor
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring.plan import Fill, Plan
+from ckptfast.restoring.plan import Fill, Later, Plan
 from ckptfast.tree.arrays import describe_dtype
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, is_sharded, local_boxes, local_tensor
 from ckptfast.tree.index import lacks_memory
@@ -134,6 +136,19 @@ def check_fit(
     return True
 
 
+def check_range(plan: Plan, path: KeyPath, live: LiveTensor, value: Later) -> None:
+    """Plan to refuse a new tensor that will be copied into ``live``, if it would overflow there."""
+
+    def check() -> None:
+        saved = local_tensor(value())
+        if isinstance(saved, torch.Tensor) and not (wraps_others(saved) or saved.is_quantized):
+            if saved.layout != torch.strided:
+                saved = (saved.coalesce() if saved.is_sparse else saved).values()
+            check_cast(saved, local_tensor(live).dtype, path, KEEP_DTYPE)
+
+    plan.checks.append(check)
+
+
 def check_geometry(live: LiveTensor, path: KeyPath) -> None:
     if is_dtensor(live):
         try:
@@ -182,6 +197,7 @@ def copy_for(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill |
         plan.found.casts[key_name(path)] = entry.dtype, dtype
     fill = Fill(path, number, allocate=allocate, bound_for=live)
     plan.add(fill)
+    check_range(plan, path, live, fill.value)
     plan.found.matched.append(path)
     return fill
 
