@@ -1,7 +1,6 @@
 """A strict restore of a save that was made with select= or exclude=."""
 
 import dataclasses
-import warnings
 
 import pytest
 import torch
@@ -69,12 +68,10 @@ def test_records_and_lists_keep_their_type_and_what_was_left_out(path, kind):
 
 
 @pytest.mark.parametrize("at_save", [False, True])
-def test_a_gap_in_a_list_is_filled_from_the_target_or_warned_of(tmp_path, at_save):
+def test_a_gap_in_a_list_is_filled_from_the_target_or_refused(tmp_path, at_save):
     saving, restoring = ({"exclude": "log/1"}, {}) if at_save else ({}, {"exclude": "log/1"})
     ckptfast.save({"log": [10, 11, 12]}, tmp_path / "a", **saving)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        ckptfast.restore(long := {"log": [0, 1]}, tmp_path / "a", **restoring)
-    with pytest.warns(ckptfast.CheckpointWarning, match="move to earlier positions"):
+    ckptfast.restore(long := {"log": [0, 1]}, tmp_path / "a", **restoring)
+    with pytest.raises(ckptfast.StateMismatchError, match="too short to supply them"):
         ckptfast.restore(short := {"log": []}, tmp_path / "a", **restoring)
-    assert (long["log"], short["log"]) == ([10, 1, 12], [10, 12])
+    assert (long["log"], short["log"]) == ([10, 1, 12], [])

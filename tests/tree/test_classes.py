@@ -5,6 +5,7 @@ import enum
 import io
 import pickle
 import sys
+import sys
 
 import pytest
 import torch
@@ -72,9 +73,11 @@ def saved(value, save=ckptfast.save, **options):
     return io.BytesIO(file.getvalue())
 
 
-def test_untrusted_records_load_as_equal_stand_ins_with_one_warning():
+def test_untrusted_records_load_as_equal_stand_ins_with_one_warning(monkeypatch):
+    monkeypatch.delitem(sys.modules, Mode.__module__)
     with pytest.warns(CheckpointWarning, match="classes.Mode, .*classes.Recipe") as warned:
         loaded = ckptfast.load(saved(records()))
+    monkeypatch.undo()
     assert len(warned) == 1
     assert loaded == records() == copy.deepcopy(loaded) == pickle.loads(pickle.dumps(loaded))
     recipe, (mode, level, _) = loaded["recipe"], loaded["members"]
@@ -86,6 +89,10 @@ def test_untrusted_records_load_as_equal_stand_ins_with_one_warning():
         True,
     )
     assert flatten(loaded).tree == flatten(records()).tree
+
+
+def test_a_member_of_an_enum_that_is_imported_loads_as_itself():
+    assert ckptfast.load(saved([Mode.EVAL]))[0] is Mode.EVAL
 
 
 @pytest.mark.parametrize("how", ["register", "safe globals", "pickle"])
@@ -162,11 +169,12 @@ def test_a_file_cannot_call_the_constructor_of_a_class_that_is_saved_by_its_attr
         ckptfast.load(io.BytesIO(forge(saved(Vocabulary([])).getvalue(), tree=call)))
 
 
-def test_a_subclass_keeps_its_inner_tensors_context_flags_and_ties():
+def test_a_subclass_keeps_its_inner_tensors_context_flags_and_ties(monkeypatch):
     model = nn.Linear(2, 3, bias=False)
     model.weight = nn.Parameter(scaled(Mode.EVAL), requires_grad=False)
     file = saved({"model": model, "a": model.weight, "b": model.weight})
     assert len(ckptfast.inspect(io.BytesIO(file.getvalue())).tensors) == 2
+    monkeypatch.delitem(sys.modules, Mode.__module__)
     with trusting(Scaled), pytest.raises(UnsupportedTypeError, match="Mode' is not trusted"):
         ckptfast.load(io.BytesIO(file.getvalue()))
     with trusting():

@@ -171,9 +171,12 @@ def test_a_config_keeps_interpolations_and_flags():
 
 def test_a_config_loads_as_plain_data_without_omegaconf(monkeypatch):
     tree = flatten(OmegaConf.create({"a": [1]})).tree
+    interpolated = flatten(OmegaConf.create({"a": 1, "b": ["${a}"]})).tree
     monkeypatch.setitem(sys.modules, "omegaconf", None)
     with pytest.warns(CheckpointWarning, match="omegaconf is not installed"):
         assert_same(build(tree, None), {"a": [1]})
+    with pytest.raises(UnsupportedTypeError, match="Install omegaconf"):
+        build(interpolated, None)
 
 
 def test_the_default_device_and_inference_mode_change_nothing():

@@ -42,6 +42,27 @@ def test_fewer_gpus_give_a_warning_and_the_rest_is_restored(monkeypatch):
     assert_same(draw(), expected)
 
 
+def test_the_generator_in_use_follows_a_run_to_a_machine_without_its_device(monkeypatch):
+    """With torch.cuda's functions replaced, so it shows only which state goes to which device."""
+    states = [torch.tensor([device]) for device in range(4)]
+    cuda = {
+        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "init": lambda: None,
+        "device_count": lambda: len(states),
+        "current_device": lambda: len(states) - 1,
+        "get_rng_state_all": states.copy,
+        "set_rng_state": lambda state, device: states.__setitem__(device, state),
+    }
+    for name, function in cuda.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    saved = RNGState().state_dict()
+    del states[2:]
+    with pytest.warns(CheckpointWarning, match="absent devices"):
+        RNGState().load_state_dict(saved)
+    assert states == [0, 3]
+
+
 @pytest.mark.parametrize(
     "damage",
     [

@@ -145,7 +145,7 @@ class Composer:
         if containers.items_of(live) is None:
             return tree
         if containers.fields_of(live) is None and set(tree["k"]) != set(range(len(tree["k"]))):
-            self._warn_of_gap(path)
+            self._refuse_gap(path)
 
         def whole() -> Any:
             items = self._build(tree, path)
@@ -156,11 +156,13 @@ class Composer:
 
         return self.made(whole)
 
-    def _warn_of_gap(self, path: KeyPath) -> None:
-        self.plan.found.warnings[
-            f"Some items of {key_name(path)!r} are left out, and the target is too short to supply "
-            "them, so the later items move to earlier positions. load() keeps their positions."
-        ] = None
+    def _refuse_gap(self, path: KeyPath) -> None:
+        self.plan.found.refuse(
+            path,
+            "some of its items are left out, and the target is too short to supply them",
+            "Give the target an item at each position that is left out, or take the others from "
+            "load(), which gives them by position.",
+        )
 
     def _uncut(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         """A subclass of Tensor, or one rank's shard. It is sharded as the live tensor is."""
@@ -225,7 +227,7 @@ class Composer:
             child = plan.resolve(child, here, guide)
             if child is not NOTHING:
                 if not mapping and here[-1] != len(result["v"]):
-                    self._warn_of_gap(path)
+                    self._refuse_gap(path)
                 put(key, self._child(child, guide, here))
             elif guide is not NOTHING:
                 put(key, Given(guide))

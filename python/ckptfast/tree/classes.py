@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import enum
+import sys
+import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from ckptfast.errors import UnsupportedTypeError, leave_out, warn
 from ckptfast.format.schema import NewerFormatError
 from ckptfast.tree import instances, registry
 
+_MOST_WORDS = 32
 _HOW_TO_TRUST = (
     "ckptfast.register(cls) or torch.serialization.add_safe_globals([cls]) before loading (if a "
     "class has moved, give register the old name=)"
@@ -67,6 +71,9 @@ class Classes:
         )
 
     def member(self, name: str, parts: list[Any]) -> Any:
+        # Programs compare members with ``is``, which a stand-in would fail without an error.
+        if name not in self._found and (member := _imported_member(name, parts[0])) is not None:
+            return member
         return self.make(
             name,
             lambda cls: instances.member_of(cls, *parts[:2]),
@@ -87,6 +94,19 @@ class Classes:
                 f"the class registered as {name!r} does not accept what was saved ({error!r}). "
                 "Register it with a decode function that does."
             ) from error
+
+
+def _imported_member(name: str, member: str | None) -> enum.Enum | None:
+    """Look a member up in an enum that this process has already imported. No code is run."""
+    words = name.split(".", _MOST_WORDS)
+    for count in range(1, len(words)) if registry.trusted(name) is None else ():
+        found = sys.modules.get(".".join(words[:count]))
+        for word in words[count:]:
+            is_scope = type(found) is types.ModuleType or isinstance(found, type)
+            found = vars(found).get(word) if is_scope else None
+        if isinstance(found, enum.EnumMeta) and member is not None:
+            return cast(enum.Enum | None, found.__members__.get(member))
+    return None
 
 
 def warn_of_stand_ins(names: Collection[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ckptfast.errors import warn
+from ckptfast.errors import UnsupportedTypeError, leave_out, warn
 from ckptfast.tree.refusal import Refusal
 
 _FLAGS = ("struct", "readonly")
@@ -40,6 +40,11 @@ def join_config(plain: Any, flags: dict[str, Any]) -> Any:
     try:
         from omegaconf import OmegaConf
     except ImportError:
+        if _needs_omegaconf(plain):
+            raise UnsupportedTypeError(
+                "it is a config with interpolations or missing values, which only omegaconf can "
+                f"resolve. Install omegaconf, or {leave_out()}."
+            ) from None
         warn("omegaconf is not installed, so a saved config is loaded as plain dicts and lists.")
         return plain
     config = OmegaConf.create(plain, flags={"allow_objects": True})
@@ -47,6 +52,12 @@ def join_config(plain: Any, flags: dict[str, Any]) -> Any:
     for flag in _FLAGS:
         config._set_flag(flag, flags[flag])
     return config
+
+
+def _needs_omegaconf(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return any(map(_needs_omegaconf, value.values() if type(value) is dict else value))
+    return type(value) is str and ("${" in value or value == "???")
 
 
 def _is_primitive(value: Any) -> bool:

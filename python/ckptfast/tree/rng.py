@@ -22,7 +22,7 @@ class RNGState:
 
     def state_dict(self) -> dict[str, Any]:
         version, words, gauss = random.getstate()
-        return {
+        state = {
             "python": {
                 "version": version,
                 "words": torch.from_numpy(np.array(words, np.int64)),
@@ -30,8 +30,11 @@ class RNGState:
             },
             "numpy": _arrays_to_tensors(np.random.get_state(legacy=False)),
             "torch": torch.get_rng_state(),
-            "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+            "cuda": [],
         }
+        if torch.cuda.is_initialized():
+            state |= {"cuda": torch.cuda.get_rng_state_all(), "device": torch.cuda.current_device()}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Set every generator, or none. The tensors of ``state`` may be on any device."""
@@ -55,7 +58,7 @@ class RNGState:
         if saved and saved > (present := _gpus()):
             warn(
                 f"The checkpoint holds the generators of {saved} CUDA devices, but this process "
-                f"has {present}. The others were skipped, so random numbers may differ."
+                f"has {present}. Those of the absent devices were skipped."
             )
 
     def __repr__(self) -> str:
@@ -77,6 +80,8 @@ def _set(state: Mapping[str, Any]) -> None:
         torch.cuda.init()
         for device, saved in enumerate(state["cuda"][: _gpus()]):
             torch.cuda.set_rng_state(saved.cpu(), device)
+        if (used := state.get("device", 0)) >= _gpus():  # The run has moved to another device.
+            torch.cuda.set_rng_state(state["cuda"][used].cpu(), torch.cuda.current_device())
 
 
 def _arrays_to_tensors(value: Any) -> Any:
