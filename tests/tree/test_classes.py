@@ -5,7 +5,6 @@ import enum
 import io
 import pickle
 import sys
-import sys
 
 import pytest
 import torch

@@ -100,10 +100,10 @@ def _imported_member(name: str, member: str | None) -> enum.Enum | None:
     """Look a member up in an enum that this process has already imported. No code is run."""
     words = name.split(".", _MOST_WORDS)
     for count in range(1, len(words)) if registry.trusted(name) is None else ():
-        found = sys.modules.get(".".join(words[:count]))
-        for word in words[count:]:
-            is_scope = type(found) is types.ModuleType or isinstance(found, type)
-            found = vars(found).get(word) if is_scope else None
+        module = sys.modules.get(".".join(words[:count]))
+        found = vars(module).get(words[count]) if type(module) is types.ModuleType else None
+        for word in words[count + 1 :]:
+            found = vars(found).get(word) if isinstance(found, type) else None
         if isinstance(found, enum.EnumMeta) and member is not None:
             return cast(enum.Enum | None, found.__members__.get(member))
     return None
