@@ -49,4 +49,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("kernel_name", &KernelName);
   module.def("advise_huge_pages",
              [](uint64_t address, size_t size) { AdviseHugePages(HostMemory(address, size)); });
+  module.def(
+      "prefault", [](uint64_t address, size_t size) { Prefault(HostMemory(address, size)); },
+      bindings::WithoutGil());
 }

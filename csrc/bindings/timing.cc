@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <ctime>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -54,11 +53,7 @@ std::tuple<size_t, double, double> TimeCodec(uint64_t address, size_t size, uint
   return {stored_size, encoding.count(), decoding.count()};
 }
 
-Seconds ThreadTime() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-}
+Seconds ThreadTime() { return Seconds(CpuSeconds()); }
 
 // Codes each version of a tensor against the one before, chunk by chunk on this thread. Gives the
 // size of the deltas, and CPU seconds to encode them and to apply them in a row and check the raw

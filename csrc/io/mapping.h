@@ -19,11 +19,15 @@ constexpr uint64_t RoundUp(uint64_t value, uint64_t unit) {
   return RoundDown(value + unit - 1, unit);
 }
 
-// Asks for huge pages under the part of `memory` that can hold them. They fault in far faster.
+// Allows huge pages under the part of `memory` that can hold them. Fill it only after Prefault.
 void AdviseHugePages(MutableBytes memory);
 
-// If `memory` has never been touched, maps all its pages in one call instead of a fault for each.
+// Maps the pages under `memory` that have never been touched, in few calls instead of a fault for
+// each. They are huge only where that is allowed and is the quicker way. The contents are kept.
 void Prefault(MutableBytes memory);
+
+// The CPU time that the calling thread has used.
+double CpuSeconds();
 
 // Maps the pages under `memory`, which is part of a file on tmpfs, in one call.
 void PrefaultShared(MutableBytes memory);

@@ -48,7 +48,9 @@ ChunkInfo InfoOf(const ChunkRow& row) {
 
 DecodeStatus CopyStored(const ChunkRow& row, Bytes stored, uint64_t address) {
   const uint64_t sum = SumChunk(row.codec, stored);
-  std::ranges::copy(stored, HostMemory(address, stored.size()).begin());
+  const MutableBytes place = HostMemory(address, stored.size());
+  Prefault(place);
+  std::ranges::copy(stored, place.begin());
   return sum == row.stored_sum ? DecodeStatus::kOk : DecodeStatus::kStoredChecksum;
 }
 
@@ -80,7 +82,9 @@ class Reader::Unpacker {
     if (status != DecodeStatus::kOk || part.address == 0) return status;
     const Bytes wanted = raw.subspan(part.skip, part.size);
     if (on_host) {
-      std::memcpy(HostMemory(part.address, part.size).data(), wanted.data(), wanted.size());
+      const MutableBytes place = HostMemory(part.address, part.size);
+      Prefault(place);
+      std::memcpy(place.data(), wanted.data(), wanted.size());
     } else {
       copier_.ToDevice(part.device, wanted, part.address);
       in_flight_ += raw.size();

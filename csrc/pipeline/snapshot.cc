@@ -32,6 +32,8 @@ void CopyPastCache(Bytes from, MutableBytes to) {
   std::memcpy(to.data() + done, from.data() + done, from.size() - done);
 }
 
+std::byte* EndOf(MutableBytes bytes) { return bytes.data() + bytes.size(); }
+
 }  // namespace
 
 void Snapshot::Submit(std::span<const Region> regions, std::span<const uint64_t> offsets,
@@ -78,11 +80,24 @@ void Snapshot::Work() {
       }
       continue;
     }
-    for (size_t i = job_ends_[*job - 1]; i < job_ends_[*job]; ++i) {
-      const auto& [from, to] = host_copies_[i];
+    CopyOnHost(std::span(host_copies_).first(job_ends_[*job]).subspan(job_ends_[*job - 1]));
+  }
+}
+
+void Snapshot::CopyOnHost(std::span<const Copy> copies) {
+  while (!copies.empty()) {
+    // Neighbours in the arena get their pages together, since each may be too small for that.
+    size_t count = 1;
+    while (count < copies.size() && copies[count].to.data() >= EndOf(copies[count - 1].to) &&
+           copies[count].to.data() - EndOf(copies[count - 1].to) < ptrdiff_t{kBlockSize}) {
+      ++count;
+    }
+    Prefault({copies.front().to.data(), EndOf(copies[count - 1].to)});
+    for (const auto& [from, to] : copies.first(count)) {
       CopyPastCache(HostMemory(from.address, to.size()), to);
       crew_.Advance(to.size());
     }
+    copies = copies.subspan(count);
   }
 }
 
@@ -96,11 +111,8 @@ void PinArena(Slab& arena, int device, size_t threads) {
   Crew crew;
   crew.Start(RoundUp(bytes.size(), kJobSize) / kJobSize, threads, [&](size_t) {
     while (const auto job = crew.Claim()) {
-      const size_t end = std::min(bytes.size(), (*job + 1) * kJobSize);
-      for (size_t at = *job * kJobSize; at < end; at += kBlockSize) {
-        // One access that writes: a read first would map the shared page of zeros.
-        __atomic_fetch_or(reinterpret_cast<uint8_t*>(&bytes[at]), 0, __ATOMIC_SEQ_CST);
-      }
+      const MutableBytes rest = bytes.subspan(*job * kJobSize);
+      Prefault(rest.first(std::min(rest.size(), kJobSize)));
     }
   });
   while (!crew.Wait(Seconds(1))) {

@@ -37,6 +37,7 @@ class Snapshot {
   };
 
   void Work();
+  void CopyOnHost(std::span<const Copy> copies);
 
   Slab& arena_;
   const size_t threads_;
@@ -48,7 +49,7 @@ class Snapshot {
   Crew crew_;  // Last, so that its workers end before the rest is destroyed.
 };
 
-// Like Slab::Pin, but first touches the pages from several threads, as the driver would from one.
+// Like Slab::Pin, but first maps the pages from several threads, as the driver would from one.
 // The arena's contents are kept.
 void PinArena(Slab& arena, int device, size_t threads);
 

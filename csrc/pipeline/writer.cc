@@ -2,18 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <ctime>
 #include <stdexcept>
 #include <utility>
 
 namespace ckptfast {
 namespace {
-
-double CpuSeconds() {
-  timespec now{};
-  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
-}
 
 bool IsFloat(Element element) { return element >= Element::kFloat8E4M3; }
 
@@ -172,7 +165,11 @@ ChunkInfo Writer::EncodeChunk(size_t chunk, Effort effort, ChunkCoder& coder, Mu
   const auto delta = TryDelta(coder, slot, element, prior, out);
   const ChunkInfo info = delta ? *delta : coder.Encode(slot, element, effort, out);
   if (prior.reusable && info.raw_hash == prior.raw_hash) return {prior.raw_hash};
-  if (prior.previous != 0) std::memcpy(HostMemory(prior.previous, size).data(), slot.data(), size);
+  if (prior.previous != 0) {
+    const MutableBytes previous = HostMemory(prior.previous, size);
+    Prefault(previous);
+    std::memcpy(previous.data(), slot.data(), size);
+  }
   if (info.codec == kRawCodec && out.data() != slot.data()) {
     std::memmove(out.data(), slot.data(), size);
   }

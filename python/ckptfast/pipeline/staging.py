@@ -17,9 +17,15 @@ _HUGE_PAGE = 2 << 20
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:
-    """Ask for large pages under a new tensor, so that filling it takes fewer page faults."""
+    """Allow huge pages under a new tensor. Whatever fills it decides whether they are quicker."""
     if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
         _native.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+
+
+def prefault(tensor: torch.Tensor) -> None:
+    """Get the pages under a tensor that Python is about to fill, as the engine's workers do."""
+    if tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and tensor.is_contiguous():
+        _native.prefault(tensor.data_ptr(), tensor.nbytes)
 
 
 def cut(tensor: torch.Tensor, box: Box) -> torch.Tensor:
@@ -33,6 +39,7 @@ def copy_bits(into: torch.Tensor, source: torch.Tensor) -> None:
     lazy = any(tensor.is_conj() or tensor.is_neg() for tensor in (into, source))
     if into.dtype == source.dtype and integer is not None and not lazy:
         into, source = into.view(integer), source.view(integer)
+    prefault(into)
     with torch.inference_mode(into.is_inference()):
         into.copy_(source)
 

@@ -8,8 +8,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ckptfast.pipeline import resources
+from ckptfast.pipeline.staging import advise_huge_pages
 
 _TRIAL_EVERY = 16
 """A changing piece whose deltas are not known to pay gets a trial once in this many saves."""
@@ -98,4 +100,4 @@ class PreviousValues:
                 array = np.frombuffer(mapping, np.uint8, sizes[key], offset)
                 self._copies[key] = _Copy(mapping, offset, array)
             mapping.madvise(_WIPE_ON_FORK)
-            mapping.madvise(mmap.MADV_HUGEPAGE)
+            advise_huge_pages(torch.frombuffer(mapping, dtype=torch.uint8))

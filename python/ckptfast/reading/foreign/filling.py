@@ -13,7 +13,7 @@ from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format.boxes import intersect, relative
 from ckptfast.format.schema import ITEM_SIZES
 from ckptfast.pipeline.resources import cores
-from ckptfast.pipeline.staging import copy_bits, cut
+from ckptfast.pipeline.staging import copy_bits, cut, prefault
 from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Request
 from ckptfast.reading.foreign.views import BLOCK, Tile, View, is_dense, span
@@ -123,6 +123,7 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def _read_raw(view: View, offset: int, into: torch.Tensor, advance: Advance) -> None:
+    prefault(into)
     memory = memory_of(into)
     if len(memory) == view.blob.size:
         view.blob.read_all(memory, advance)
