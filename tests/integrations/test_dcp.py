@@ -137,7 +137,7 @@ def test_damage_and_absence_are_named(tmp_path):
     with pytest.raises(dcp.CheckpointException, match=str(tmp_path / "ckpt")):
         dcp.load(marked(0), storage_reader=StorageReader(tmp_path / "ckpt"))
     dcp.save(marked(1), storage_writer=StorageWriter(tmp_path / "ckpt"))
-    damage_tensor(tmp_path / "ckpt")
+    damage_tensor(next((tmp_path / "ckpt").glob("*.shard")))
     with pytest.raises(dcp.CheckpointException, match="tensor 'x'"):
         dcp.load(marked(0), storage_reader=StorageReader(tmp_path / "ckpt"))
 
@@ -180,3 +180,29 @@ def save_without_naming_the_group(path):
 def test_a_writer_that_was_not_told_of_a_subgroup_says_so(tmp_path):
     shared_ranks(3).run(save_without_naming_the_group, tmp_path / "ckpt")
     assert not list(tmp_path.iterdir())
+
+
+def save_marked(path, mark):
+    dcp.save(marked(mark), storage_writer=StorageWriter(path))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_committed_save_has_the_file_by_which_torchtitan_knows_one(tmp_path, size):
+    for mark in 1, 2:
+        shared_ranks(size).run(save_marked, tmp_path / "step-1", mark)
+        assert (tmp_path / "step-1" / ".metadata").is_file()
+        assert_same(ckptfast.load(tmp_path / "step-1"), marked(mark))
+    with pytest.raises(dcp.CheckpointException, match="ckptfast's StorageReader"):
+        dcp.load(marked(0), checkpoint_id=tmp_path / "step-1")
+
+
+def test_a_failed_save_is_not_marked(tmp_path):
+    with failing_commits(), pytest.raises(dcp.CheckpointException):
+        save_marked(tmp_path / "step-1", 1)
+    assert not (tmp_path / "step-1" / ".metadata").exists()
+
+
+def test_a_single_file_at_the_path_is_replaced(tmp_path):
+    ckptfast.save(marked(0), tmp_path / "ckpt")
+    save_marked(tmp_path / "ckpt", 1)
+    assert_same(ckptfast.load(tmp_path / "ckpt"), marked(1))

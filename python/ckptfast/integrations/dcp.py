@@ -27,6 +27,7 @@ from torch.distributed.checkpoint.planner import (
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from ckptfast.arguments import flag
 from ckptfast.errors import CoordinationError, StateMismatchError, UnsupportedTypeError
 from ckptfast.integrations.dcp_layout import UNFLATTENED, describe, find_items, place, read_value
 from ckptfast.markers import Sharded
@@ -49,6 +50,10 @@ __all__ = ["StorageReader", "StorageWriter"]
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+
+_MARK_NAME = ".metadata"
+# DCP's own reader unpickles this file. The leading "c" makes its error quote the rest of the line.
+_MARK = b"cThis is a ckptfast checkpoint, so load it with ckptfast's StorageReader\n-\n"
 
 
 def _finished(value: T) -> Future[T]:
@@ -125,14 +130,21 @@ class StorageWriter(_AtPath, storage.StorageWriter):
                 size = data.nbytes if isinstance(data, torch.Tensor) else len(data.getbuffer())
                 results.append(WriteResult(item.index, size, None))
             channel.barrier()  # So that a refusal on one rank reaches the others at once.
-        options = self._options
+        # DCP's callers expect a folder. Only a file that is already at the path is kept as one.
+        is_folder = group is None and self._where().kind() != "file"
+        options = dataclasses.replace(self._options, as_folder=is_folder)
         if not getattr(planner, "flatten_state_dict", False):
             options = dataclasses.replace(options, metadata={UNFLATTENED: True})
         save_to(state, self._where(), options, ranks)
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """``write_data`` has committed, on all ranks or on none."""
+        """``write_data`` has committed, on all ranks or on none, so the folder can be marked.
+
+        Programs such as torchtitan take a folder without ``.metadata`` for an abandoned save.
+        """
+        if (folder := self._where()).kind() == "folder":
+            (folder / _MARK_NAME).publish(_MARK)
 
     def _where(self) -> Location:
         return locate(
@@ -176,7 +188,7 @@ class StorageReader(_AtPath, storage.StorageReader):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._path = path
-        self._allow_pickle = allow_pickle
+        self._allow_pickle = flag("allow_pickle", allow_pickle)
         self._timeout = check_timeout(timeout)
         self._storage_options = storage_options
         self._identity: str | None = None
