@@ -15,7 +15,9 @@ from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import DataLoader
 
 import ckptfast
+from ckptfast.integrations import lightning as ours
 from ckptfast.integrations.lightning import CheckpointIO, load_from_checkpoint
+from tests.support.ranks import shared_ranks
 from tests.support.training import (
     assert_same,
     child_process,
@@ -157,13 +159,6 @@ def test_a_folder_that_deepspeed_wrote_is_deleted_when_its_strategy_asks(tmp_pat
     assert names(tmp_path) == []
 
 
-def test_a_folder_that_cannot_be_freed_is_reported(tmp_path, caplog):
-    (tmp_path / "notes.txt").write_text("mine")
-    CheckpointIO().remove_checkpoint(tmp_path)
-    assert names(tmp_path) == ["notes.txt"]
-    assert "files that are not ckptfast's" in caplog.text
-
-
 def test_a_run_of_the_stock_plugin_can_switch_midway(tmp_path):
     unbroken = fit(tmp_path / "unbroken", 4)
     fit(tmp_path / "run", 2, plugin=False)
@@ -215,7 +210,7 @@ def test_omegaconf_hyperparameters_keep_their_type(tmp_path):
 
 
 def test_an_old_checkpoint_goes_only_after_its_replacement_is_committed(tmp_path):
-    plugin = CheckpointIO()
+    plugin = CheckpointIO(asynchronous=True)
     plugin.save_checkpoint(marked(0), tmp_path / "old")
     plugin.wait()
     with paused_commits() as reached:
@@ -238,23 +233,25 @@ def test_a_failed_save_ends_the_fit_and_deletes_nothing(tmp_path, epochs):
                 trainer.checkpoint_callback.save_last = False
                 stack.enter_context(failing_commits())
 
+        callbacks = [LambdaCallback(on_train_epoch_start=fill_the_disk)]
         with pytest.raises(ckptfast.StorageError, match="epoch=1"):
-            fit(tmp_path, epochs, callbacks=[LambdaCallback(on_train_epoch_start=fill_the_disk)])
+            fit(tmp_path, epochs, callbacks=callbacks, plugin={"asynchronous": True})
     assert names(tmp_path) == ["epoch=0.ckpt", "last.ckpt"]
 
 
 def test_a_failed_save_does_not_mask_the_error_that_ended_the_fit(tmp_path, caplog):
     def fail(trainer, *_):
-        trainer.save_checkpoint(tmp_path / "doomed.ckpt")
+        trainer.save_checkpoint(tmp_path / "doomed-step=0.ckpt")
         raise KeyError("mine")
 
+    callbacks = [LambdaCallback(on_train_epoch_start=fail)]
     with failing_commits(), pytest.raises(KeyError, match="mine"):
-        fit(tmp_path, 1, callbacks=[LambdaCallback(on_train_epoch_start=fail)])
+        fit(tmp_path, 1, callbacks=callbacks, plugin={"asynchronous": True})
     assert "No space left" in caplog.text
 
 
 def test_a_failed_deletion_is_raised(tmp_path):
-    plugin = CheckpointIO()
+    plugin = CheckpointIO(asynchronous=True)
     plugin.save_checkpoint(marked(0), tmp_path / "old")
     plugin.wait()
     with mock.patch("os.unlink", side_effect=OSError(errno.EIO, "Input/output error")):
@@ -271,12 +268,30 @@ def test_a_synchronous_or_requeue_save_ends_before_it_returns(tmp_path, name, as
         CheckpointIO(asynchronous=asynchronous).save_checkpoint(marked(0), tmp_path / name)
 
 
-@pytest.mark.parametrize("kind", [FSDPStrategy, ModelParallelStrategy])
-def test_a_strategy_that_could_not_resume_is_refused(tmp_path, kind):
+def save_through(kind, path):
     strategy = kind(**({} if kind is FSDPStrategy else {"save_distributed_checkpoint": False}))
     strategy.checkpoint_io = CheckpointIO()
-    with pytest.raises(ckptfast.UnsupportedTypeError, match=kind.__name__):
-        strategy.save_checkpoint(marked(0), tmp_path / "a.ckpt")
+    CheckpointIO().save_checkpoint(marked(0), path.with_name("another.ckpt"))
+    strategy.save_checkpoint(marked(0), path)
+
+
+@pytest.mark.parametrize("kind", [FSDPStrategy, ModelParallelStrategy])
+def test_a_strategy_that_could_not_resume_is_refused(tmp_path, kind):
+    [error] = shared_ranks(1).attempt(save_through, kind, tmp_path / "a.ckpt")
+    assert isinstance(error, ckptfast.UnsupportedTypeError)
+    assert kind.__name__ in str(error)
+    assert names(tmp_path) == ["another.ckpt"]
+
+
+def test_a_lightning_without_a_private_name_is_refused_by_that_name(tmp_path, monkeypatch):
+    fit(tmp_path, 1)
+    monkeypatch.delattr("lightning.pytorch.core.saving._load_state")
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"core\.saving\._load_state"):
+        load_from_checkpoint(Model, tmp_path / "last.ckpt")
+    strategy = ours.ModelParallelStrategy()
+    del strategy._save_distributed_checkpoint
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"Strategy\._save_distributed"):
+        strategy.setup_environment()
 
 
 def test_fabric_saves_and_loads_through_the_plugin(tmp_path):

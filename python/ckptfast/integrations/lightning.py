@@ -26,9 +26,9 @@ register(AttributeDict, name="lightning.AttributeDict", encode=dict, decode=Attr
 class CheckpointIO(Plugin, plugins.CheckpointIO):
     """For ``Trainer(plugins=[CheckpointIO()])``. The options are those of ``ckptfast.save``.
 
-    With one rank, saves go on in the background, and a failure is raised by the next one or at the
-    end of ``fit``. With several, a save ends before it returns, so that every rank can read it.
-    An old checkpoint is deleted only once the save that replaces it has been committed.
+    A save ends before it returns, as Lightning's own does. With ``asynchronous=True`` and one rank
+    it may go on in the background, and a failure is raised by the next one or at the end of
+    ``fit``. An old checkpoint is deleted only once the save that replaces it has been committed.
     """
 
     _plugins = plugins

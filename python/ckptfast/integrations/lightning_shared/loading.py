@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from ckptfast.arguments import flag
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format import walk
 from ckptfast.format.tags import MODULE, OPTIMIZER, STATEFUL
+from ckptfast.integrations.lightning_shared import compat
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.load import load
 from ckptfast.reading.opening import with_checkpoint
@@ -29,6 +31,7 @@ def build_module(
     """``package`` is the one that ``cls`` is from. ``options`` are those of ``load``."""
     if "hparams_file" in hyperparameters:
         raise TypeError("hparams_file is not supported: pass its values as keyword arguments")
+    strict = None if strict is None else flag("strict", strict)
     key = cls.CHECKPOINT_HYPER_PARAMS_KEY
 
     def check(stored: Checkpoint) -> None:
@@ -42,11 +45,11 @@ def build_module(
 
     with_checkpoint(path, check, timeout=TIMEOUT, **options)
     saved = load(path, map_location, **options)
-    checkpoint = package.utilities.migration.utils._pl_migrate_checkpoint(saved)
+    checkpoint = package.utilities.migration.migrate_checkpoint(saved)[0]
     checkpoint.setdefault(key, {}).update(hyperparameters)
     if isinstance(checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE), UnresolvedName):
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_TYPE] = type(checkpoint[key])  # OmegaConf's.
-    built = package.core.saving._load_state(cls, checkpoint, strict, **hyperparameters)
+    built = compat.load_state(package, cls, checkpoint, strict, **hyperparameters)
     if isinstance(built, package.LightningModule):
         for value in checkpoint["state_dict"].values():
             if isinstance(value, torch.Tensor):

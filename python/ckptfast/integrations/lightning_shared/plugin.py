@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
+import gc
 import logging
 import os
+import re
 import sys
 import threading
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ckptfast.arguments import flag
 from ckptfast.catalog.folder import remove_checkpoint
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.pipeline.inflight import run_in_background, wait_for_saves
@@ -37,13 +39,14 @@ class Plugin:
     def __init__(
         self,
         *,
-        asynchronous: bool = True,
+        asynchronous: bool = False,
         compression: Compression = "auto",
         allow_pickle: bool = False,
         timeout: float = TIMEOUT,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._asynchronous = asynchronous
+        self._asynchronous = flag("asynchronous", asynchronous)
+        self._strategy_is_checked = False
         self._options = SaveOptions(
             compression=compression, allow_pickle=allow_pickle, timeout=timeout
         )
@@ -61,7 +64,7 @@ class Plugin:
         self.wait()
         target = self._locate(path, storage_options)
         committed = self._committed = threading.Event()
-        if self._asynchronous and not _is_needed_at_once(target):
+        if self._asynchronous and not _is_needed_at_once(checkpoint, target):
             start_save(checkpoint, target, self._options, after=lambda _: committed.set())
         else:
             save_to(checkpoint, target, self._options)
@@ -76,27 +79,22 @@ class Plugin:
         checkpoint: dict[str, Any] = load(
             path,
             "cpu" if map_location is None else map_location,
-            allow_pickle=self._options.allow_pickle if weights_only is None else not weights_only,
+            allow_pickle=self._allows_pickle(weights_only),
             timeout=self._options.timeout,
             storage_options=self._storage_options,
         )
         return checkpoint
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        strategy = self._check_strategy()
         target, committed = self._locate(path), self._committed
-        if isinstance(strategy, self._strategies.DeepSpeedStrategy) or is_lightnings_folder(target):
-            # This folder was written around the plugin, so it goes as it would without one.
-            self._plugins.TorchCheckpointIO().remove_checkpoint(os.fspath(path))
-            return
 
         def remove() -> None:
-            if committed is None or committed.is_set():
-                remove_checkpoint(target)
-                if target.kind() == "folder":
-                    logger.warning("Keeping %s, which holds files that are not ckptfast's", target)
-            else:
+            if committed is not None and not committed.is_set():
                 logger.warning("Keeping %s, because the save that was to replace it failed", target)
+                return
+            remove_checkpoint(target)
+            if target.kind() == "folder":  # Such as DeepSpeed's. It goes as without the plugin.
+                self._plugins.TorchCheckpointIO().remove_checkpoint(os.fspath(path))
 
         if committed is None or committed.is_set():
             remove()
@@ -123,44 +121,47 @@ class Plugin:
             storage_options=storage_options or self._storage_options,
         )
 
-    def _calling_strategy(self) -> Any:
-        """Lightning tells a plugin nothing about its strategy, but that is the caller.
+    def _allows_pickle(self, weights_only: bool | None) -> bool:
+        return not flag("weights_only", weights_only, default=not self._options.allow_pickle)
 
-        Plugins that wrap or extend this one may stand between them.
+    def _check_strategy(self) -> None:
+        """Refuse a strategy that saves through this plugin but loads around it.
+
+        Lightning does not tell a plugin which strategy it serves. So at the first save, this looks
+        for a live one whose ``checkpoint_io`` is this plugin.
         """
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            caller = frame.f_locals.get("self")
-            if not isinstance(caller, self._plugins.CheckpointIO):
-                return caller if isinstance(caller, self._strategies.Strategy) else None
-        return None
-
-    def _check_strategy(self) -> Any:
-        """Refuse those that save through the plugin but load around it, so could not resume."""
-        strategy, kinds = self._calling_strategy(), self._strategies
-        is_parallel = isinstance(strategy, kinds.ModelParallelStrategy)
-        if isinstance(strategy, kinds.FSDPStrategy) or (
-            is_parallel and not hasattr(strategy, "_ckptfast_plugin")
-        ):
-            remedy = f"Use the ModelParallelStrategy of {type(self).__module__}"
-            raise UnsupportedTypeError(
-                f"{type(strategy).__name__} loads checkpoints without asking the CheckpointIO "
-                "plugin, so it could not resume from ckptfast's. "
-                f"{remedy if is_parallel else 'Remove the plugin'}."
-            )
-        return strategy
+        if self._strategy_is_checked or not _world_size():
+            return
+        kinds = self._strategies.FSDPStrategy, self._strategies.ModelParallelStrategy
+        for strategy in (each for each in gc.get_objects() if issubclass(type(each), kinds)):
+            plugin = strategy.checkpoint_io
+            plugin = getattr(plugin, "checkpoint_io", plugin)  # AsyncCheckpointIO wraps one.
+            if plugin is self and not hasattr(strategy, "_ckptfast_plugin"):
+                remedy = f"Use the ModelParallelStrategy of {type(self).__module__}"
+                raise UnsupportedTypeError(
+                    f"{type(strategy).__name__} loads checkpoints without asking the CheckpointIO "
+                    "plugin, so it could not resume from ckptfast's. "
+                    f"{'Remove the plugin' if isinstance(strategy, kinds[0]) else remedy}."
+                )
+        self._strategy_is_checked = True
 
 
-def is_lightnings_folder(place: Location) -> bool:
-    """Whether it is a sharded checkpoint as Lightning's own strategies write one."""
-    return place.kind() == "folder" and (place / "meta.pt").kind() == "file"
+def _world_size() -> int:
+    """The number of ranks, or 0 if there is no process group."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
 
-def _is_needed_at_once(target: Location) -> bool:
-    """Whether something that cannot wait for this process's saves acts as soon as this one returns.
+def _is_needed_at_once(checkpoint: dict[str, Any], target: Location) -> bool:
+    """Whether Lightning may look for the file as soon as the save returns.
 
-    Other ranks take the file as written after Lightning's barrier, and an "hpc" save is followed by
-    a request to SLURM to requeue the job.
+    Other ranks take it as written after Lightning's barrier, and an "hpc" save is followed by a
+    request to SLURM to requeue the job. ``ModelCheckpoint`` takes a name for free if no file has
+    it, so a new file is needed at once unless its name shows that no later save can want it.
     """
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-    return ranks > 1 or target.name.startswith("hpc_ckpt_")
+    if _world_size() > 1 or target.name.startswith("hpc_ckpt_"):
+        return True
+    if "global_step" not in checkpoint or target.kind() is not None:
+        return False
+    named = re.findall(r"(?<![a-z])(step|epoch)=\d", target.name)
+    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
+    return not ("step" in named or ("epoch" in named and progress.get("is_last_batch")))

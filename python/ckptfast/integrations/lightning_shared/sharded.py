@@ -10,7 +10,8 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from ckptfast.errors import CheckpointError, UnsupportedTypeError
 from ckptfast.format import walk
-from ckptfast.integrations.lightning_shared.plugin import Plugin, is_lightnings_folder
+from ckptfast.integrations.lightning_shared import compat
+from ckptfast.integrations.lightning_shared.plugin import Plugin
 from ckptfast.ranks.meeting import Ranks
 from ckptfast.reading.load import load
 from ckptfast.reading.opening import with_checkpoint
@@ -31,9 +32,9 @@ class ShardedSaves:
     _handed_out: dict[str, Any] | None = None
 
     def _plugin(self: Any) -> Plugin:
-        if self._checkpoint_io is None:
-            self._checkpoint_io = self._ckptfast_plugin()
-        plugin = self._checkpoint_io
+        if type(self.checkpoint_io) is self._ckptfast_plugin._plugins.TorchCheckpointIO:
+            self.checkpoint_io = self._ckptfast_plugin()  # In place of Lightning's default.
+        plugin = self.checkpoint_io
         if not isinstance(plugin, Plugin):
             raise UnsupportedTypeError(
                 f"ckptfast's ModelParallelStrategy cannot save through {type(plugin).__name__}. "
@@ -43,7 +44,7 @@ class ShardedSaves:
 
     def setup_environment(self: Any) -> None:
         self._plugin()
-        if not self._save_distributed_checkpoint:
+        if not compat.saves_shards(self):
             raise UnsupportedTypeError(
                 "ckptfast's ModelParallelStrategy does not support save_distributed_checkpoint="
                 "False. Its checkpoints open on one process too, and `ckptfast convert` makes one "
@@ -93,7 +94,7 @@ class ShardedSaves:
         plugin = self._plugin()
         place, timeout = plugin._locate(self.broadcast(checkpoint_path)), plugin._options.timeout
         keys = None
-        if not is_lightnings_folder(place):
+        if not _is_lightnings_folder(place):
             keys = with_checkpoint(
                 place,
                 lambda stored: stored.format == "ckptfast" and dict(walk.children(stored.tree)),
@@ -102,7 +103,7 @@ class ShardedSaves:
         if not keys:
             stock: dict[str, Any] = super().load_checkpoint(checkpoint_path, weights_only)  # type: ignore[misc]
             return stock
-        allow_pickle = plugin._options.allow_pickle if weights_only is None else not weights_only
+        allow_pickle = plugin._allows_pickle(weights_only)
         options: dict[str, Any] = {"allow_pickle": allow_pickle, "timeout": timeout}
         targets = {"state_dict": self.model}
         if self.optimizers and "optimizer_states" in keys:
@@ -112,6 +113,11 @@ class ShardedSaves:
         sharded = [(key,) for key in _SHARDED if key in keys]
         rest: dict[str, Any] = load(place, "cpu", exclude=sharded, **options)
         return rest
+
+
+def _is_lightnings_folder(place: Location) -> bool:
+    """Whether it is a sharded checkpoint as Lightning's own strategies write one."""
+    return place.kind() == "folder" and (place / compat.SHARDED_METADATA_NAME).kind() == "file"
 
 
 def _same_tensors(now: Any, before: dict[str, Any] | None) -> bool:
@@ -130,7 +136,7 @@ def _move_aside(target: Location) -> str | None:
     """
     if not os.path.exists(path := str(target)):
         return None
-    if target.kind() != "file" and not is_lightnings_folder(target):
+    if target.kind() != "file" and not _is_lightnings_folder(target):
         return None
     os.rename(path, aside := f"{path}.replaced")
     return aside
