@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import diffusers
 import pytest
 import safetensors.torch
 import torch
@@ -81,3 +82,21 @@ def test_a_folder_reads_as_from_pretrained_reads_it(untidy, tmp_path):
     expected = dict(GPT2Model.from_pretrained(tmp_path).state_dict())
     loaded = ckptfast.load(tmp_path)
     assert_same({key: loaded[key] for key in expected}, expected)
+
+
+def unet(seed, **config):
+    torch.manual_seed(seed)
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    return diffusers.UNet2DModel(block_out_channels=[8], norm_num_groups=2, **blocks, **config)
+
+
+@pytest.mark.parametrize("old_size", [None, "10KB", "5GB"])
+@pytest.mark.parametrize("new_size", ["10KB", "5GB"])
+def test_diffusers_opens_an_export_with_the_exported_weights(tmp_path, old_size, new_size):
+    (model := unet(0)).save_pretrained(tmp_path / "source")
+    if old_size:
+        unet(1, layers_per_block=1).save_pretrained(tmp_path / "out", max_shard_size=old_size)
+    ckptfast.convert(tmp_path / "source", tmp_path / "out", max_shard_size=new_size)
+    opened = diffusers.UNet2DModel.from_pretrained(tmp_path / "out")
+    assert_same(opened.state_dict(), model.state_dict())
+    assert torch.equal(ckptfast.load(tmp_path / "out")["conv_in.weight"], model.conv_in.weight)

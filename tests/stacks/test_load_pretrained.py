@@ -216,6 +216,36 @@ def test_a_sharded_peft_model_takes_its_adapter(tmp_path):
         load_pretrained(with_lora(2), tmp_path / "base")
 
 
+def adapted(**settings):
+    config = peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj", "v_proj"]} | settings)
+    return peft.get_peft_model(tiny("tied"), config)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lora_alpha": 32}, "lora_alpha is 8 there, and 32 in the model"),
+        ({"use_rslora": True}, "use_rslora"),
+        ({"alpha_pattern": {"q_proj": 1}}, "alpha_pattern"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"target_modules": ["q_proj"]}, "no place for it"),
+    ],
+)
+def test_an_adapter_that_would_compute_something_else_is_refused(settings, message, tmp_path):
+    adapted(init_lora_weights=False).save_pretrained(tmp_path)
+    before = copy.deepcopy(tensors_of(model := adapted(**settings)))
+    with pytest.raises(ckptfast.StateMismatchError, match=message):
+        load_pretrained(model, tmp_path)
+    assert_equal(tensors_of(model), before)
+
+
+def test_settings_that_only_steer_training_may_differ_from_the_adapters(tmp_path):
+    (saved := adapted(init_lora_weights=False)).save_pretrained(tmp_path)
+    model = adapted(lora_dropout=0.1, target_modules=".*[qv]_proj", task_type="CAUSAL_LM")
+    load_pretrained(model, tmp_path)
+    assert_equal(tensors_of(model), tensors_of(saved))
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [

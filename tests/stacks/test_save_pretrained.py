@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import Interleave, Transpose, WeightConverter
 
 import ckptfast
-from ckptfast.integrations.transformers import save_pretrained
+from ckptfast.integrations.transformers import load_pretrained, save_pretrained
 from ckptfast.storage import joint
 from ckptfast.tools.weights import together
 from tests.support.pretrained import MODELS, assert_equal, shard, tensors_of, tiny
@@ -184,11 +184,28 @@ def test_a_fault_on_one_rank_stops_all_and_keeps_the_old_model(fault, message, t
     )
 
 
-def test_a_cast_that_overflows_is_reported(tmp_path):
+def test_a_cast_that_overflows_is_refused(tmp_path):
     model = tiny("tied")
     model.model.norm.weight.data[0] = 1e6
-    with pytest.warns(ckptfast.CheckpointWarning, match="model.norm.weight"):
-        save_pretrained(model, tmp_path, "float16")
+    with pytest.raises(ckptfast.StateMismatchError, match=r"model\.norm\.weight"):
+        save_pretrained(model, tmp_path, dtype=torch.float16)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_merged_model_is_refused_the_folder_of_its_adapter(tmp_path):
+    save_pretrained(model := with_lora(), tmp_path)
+    before = sorted(os.listdir(tmp_path))
+    with pytest.raises(ValueError, match="older adapter"):
+        save_pretrained(model.merge_and_unload(), tmp_path)
+    assert sorted(os.listdir(tmp_path)) == before
+
+
+def test_a_transformers_without_a_private_name_is_refused_by_that_name(tmp_path, monkeypatch):
+    model = tiny("tied")
+    monkeypatch.delattr("transformers.PreTrainedModel._get_dtype_plan")
+    for call in save_pretrained, load_pretrained:
+        with pytest.raises(ckptfast.UnsupportedTypeError, match="_get_dtype_plan"):
+            call(model, tmp_path)
 
 
 def test_what_cannot_be_written_is_refused_before_any_file_exists(tmp_path):

@@ -114,6 +114,10 @@ def test_the_configuration_may_name_the_weights(tmp_path):
     config.write_text('{"transformers_weights": "tuned.safe')
     with pytest.raises(CorruptCheckpointError, match=r"config\.json.*not valid JSON"):
         ckptfast.load(tmp_path)
+    config.write_text("")
+    with pytest.raises(CorruptCheckpointError, match=r"config\.json.*not valid JSON"):
+        ckptfast.load(tmp_path)
+    (tmp_path / "tuned.safetensors").unlink()
     config.write_text("// Not JSON, and silent about the weights.")
     assert_same(ckptfast.load(tmp_path), marked(0))
 

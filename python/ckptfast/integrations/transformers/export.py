@@ -11,15 +11,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from ckptfast.arguments import byte_size
 from ckptfast.errors import CoordinationError, UnsupportedTypeError
 from ckptfast.format.boxes import Shape, relative, tiles
 from ckptfast.format.container import digest
 from ckptfast.format.schema import TensorEntry
+from ckptfast.integrations.private_names import require
+from ckptfast.integrations.transformers import compat
 from ckptfast.integrations.transformers.contents import Contents, contents_of, dtypes_of
 from ckptfast.integrations.transformers.models import (
-    own_classes,
     plain_name,
     refuse_flattened,
+    twin_of,
     unwrap,
 )
 from ckptfast.integrations.transformers.tracing import Inlay, Step, Traced
@@ -30,7 +33,7 @@ from ckptfast.storage import locate
 from ckptfast.storage.base import Location
 from ckptfast.tools.weights.casting import check_dtype, dtype_name
 from ckptfast.tools.weights.folder import Papers
-from ckptfast.tools.weights.layout import SHARD_SIZE, WeightsFile, fits, lay_out, shard_bytes
+from ckptfast.tools.weights.layout import SHARD_SIZE, WeightsFile, fits, lay_out
 from ckptfast.tools.weights.together import Patch, write_together
 from ckptfast.tree.dtensors import is_dtensor, local_boxes, local_tensor
 from ckptfast.waiting import TIMEOUT
@@ -92,18 +95,21 @@ class Export:
         dtype: torch.dtype | str | None = None,
         max_shard_size: int | str = SHARD_SIZE,
     ) -> Export:
-        cast, limit, inner = check_dtype(dtype), shard_bytes(max_shard_size), unwrap(model)
+        require(compat.PRETRAINED, "save_pretrained", "the model's own save_pretrained")
+        cast, limit = check_dtype(dtype), byte_size("max_shard_size", max_shard_size)
+        inner = unwrap(model)
         refuse_flattened(model, "save_pretrained")
         held = {plain_name(key): value for key, value in inner.state_dict().items()}
-        with own_classes(inner), torch.no_grad():
+        twin = twin_of(inner)
+        with torch.no_grad():
             shapes = {
                 key: Traced.of(key, value.shape, value.dtype)
                 for key, value in held.items()
                 if isinstance(value, torch.Tensor)
             }
-            dtypes = dtypes_of(inner, shapes, cast)
+            dtypes = dtypes_of(twin, shapes, cast)
             traced = {key: Traced.of(key, shapes[key].shape, dtypes[key]) for key in shapes}
-            found = list(contents_of(inner, {**held, **traced}, cast))
+            found = list(contents_of(twin, {**held, **traced}, cast))
         return cls([_plan(contents, held, limit, team) for contents in found])
 
     def write(self, place: Location, team: Team, timeout: float = TIMEOUT) -> None:

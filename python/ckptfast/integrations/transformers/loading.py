@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ckptfast.errors import StateMismatchError, UnsupportedTypeError, warn
-from ckptfast.integrations.transformers import ties
+from ckptfast.integrations.private_names import require
+from ckptfast.integrations.transformers import compat, ties
+from ckptfast.integrations.transformers.adapter_config import check_config
 from ckptfast.integrations.transformers.initial import initialise
 from ckptfast.integrations.transformers.matching import (
     Matched,
@@ -21,9 +23,9 @@ from ckptfast.integrations.transformers.matching import (
 )
 from ckptfast.integrations.transformers.models import (
     is_peft,
-    own_classes,
     plain_name,
     refuse_flattened,
+    twin_of,
     unwrap,
 )
 from ckptfast.integrations.transformers.tracing import Traced
@@ -34,6 +36,7 @@ from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import RestoreReport, some
 from ckptfast.restoring.restore import restore_leniently
 from ckptfast.restoring.tensors import may_cast
+from ckptfast.storage import locate
 from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
@@ -54,12 +57,17 @@ def load_pretrained(
         group: Load on all ranks of this process group together.
     """
     with Ranks.of(group).meet("load_pretrained", TIMEOUT) as team:
+        require(compat.PRETRAINED, "load_pretrained", "from_pretrained")
         inner = unwrap(model)
         refuse_flattened(model, "load_pretrained")
         if not is_peft(inner) and getattr(inner, "hf_quantizer", None) is not None:
             raise UnsupportedTypeError(
                 "load_pretrained cannot fill a quantized model. Use from_pretrained."
             )
+        if is_peft(inner):
+            place = locate(folder)
+            home = place.parent if place.kind() == "file" else place
+            check_config(inner.active_peft_config, home)
         load = _load_adapter if is_peft(inner) else _load_model
         return with_checkpoint(folder, lambda checkpoint: load(inner, checkpoint, team))
 
@@ -70,8 +78,8 @@ def _state(model: Any) -> dict[str, Any]:
 
 def _load_model(model: Any, checkpoint: Checkpoint, team: Team) -> RestoreReport:
     state = _state(model)
-    with own_classes(model), team.metered(None, "Comparing", 0, TIMEOUT) as meter:
-        matched = match_model(model, state, checkpoint)
+    with team.metered(None, "Comparing", 0, TIMEOUT) as meter:
+        matched = match_model(twin_of(model), state, checkpoint)
         changes = ties.settle(model, state, matched, checkpoint, meter)
         _check(matched, state, checkpoint)
         missing = [key for key in state if key not in matched.tensors]
@@ -98,9 +106,10 @@ def _load_adapter(model: Any, checkpoint: Checkpoint, team: Team) -> RestoreRepo
             f"{checkpoint.name} holds nothing of this model's adapter. If it is the base model, "
             "load it before get_peft_model()."
         )
+    matched.mismatched |= dict.fromkeys(sorted(matched.unexpected), "the model has no place for it")
     _check(matched, state, checkpoint)
     report = restore_leniently(model, MatchedCheckpoint(checkpoint, matched.tensors), team)
-    return _told(report, [], sorted(matched.unexpected), {})
+    return _told(report, [], [], {})
 
 
 def _check(matched: Matched, state: Mapping[str, Any], checkpoint: Checkpoint) -> None:

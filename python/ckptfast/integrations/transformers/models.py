@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,23 +49,6 @@ def refuse_flattened(model: torch.nn.Module, call: str) -> None:
         f"{call} cannot reach weights that {holder} keeps in flat partitions. Use ckptfast.save "
         "and ckptfast.restore, and `ckptfast convert` to make a folder of the checkpoint."
     )
-
-
-@contextmanager
-def own_classes(model: torch.nn.Module) -> Iterator[None]:
-    """``fully_shard`` changes a module's class, by which Transformers looks up its tables."""
-    changed = {
-        module: type(module)
-        for module in model.modules()
-        if isinstance(module, PreTrainedModel) and type(module).__bases__[0] is FSDPModule
-    }
-    try:
-        for module, cls in changed.items():
-            module.__class__ = cls.__bases__[1]
-        yield
-    finally:
-        for module, cls in changed.items():
-            module.__class__ = cls
 
 
 def twin_of(module: Any) -> Any:

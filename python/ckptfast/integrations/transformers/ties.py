@@ -9,6 +9,7 @@ import torch
 
 from ckptfast.errors import warn
 from ckptfast.integrations.transformers.matching import Matched, MatchedCheckpoint
+from ckptfast.integrations.transformers.models import twin_of
 from ckptfast.progress import Meter
 from ckptfast.reading.batches import BatchReader
 from ckptfast.reading.checkpoint import Checkpoint
@@ -22,7 +23,7 @@ def settle(
 ) -> list[Change]:
     """Give each tied key its values. Returns the changes that the model's ties need."""
     families: dict[str, list[str]] = {}
-    for target, first in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+    for target, first in twin_of(model).get_expanded_tied_weights_keys(all_submodels=True).items():
         if target in state and first in state:
             families.setdefault(first, [first]).append(target)
     changes: list[Change] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import defaultdict
 from contextlib import closing
@@ -24,7 +25,7 @@ from ckptfast.records import Problem
 from ckptfast.storage.base import Location, ReadHandle
 
 # In each library's order. Transformers prefers one file to an index, and Diffusers the reverse.
-_WEIGHTS_NAMES = (
+WEIGHTS_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -38,14 +39,16 @@ _WEIGHTS_NAMES = (
 )
 CONFIG_NAME = "config.json"
 CONFIG_KEY = "transformers_weights"
+_NAMEABLE = re.compile(r".*\.safetensors(\.index\.json)?")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.(safetensors|bin)$")
 
 
 def find_weights(folder: Location, names: list[str]) -> Location | None:
     """The file that holds or lists the weights, if this is a model's folder."""
-    if CONFIG_NAME in names and (named := _named_by_config(folder)):
+    if CONFIG_NAME in names and (named := _named_by_config(folder, names)):
         return named
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
-    known = [name for name in _WEIGHTS_NAMES if name in names] or indexes[: len(indexes) == 1]
+    known = [name for name in WEIGHTS_NAMES if name in names] or indexes[: len(indexes) == 1]
     if known:
         places = [folder / name for name in known]
         return next((place for place in places if place.kind() == "file"), places[0])
@@ -54,7 +57,7 @@ def find_weights(folder: Location, names: list[str]) -> Location | None:
 
 def refuse_unlisted(folder: Location, names: list[str]) -> None:
     """Raise if the folder holds a model's shards without their index."""
-    if any(re.search(r"-\d{5}-of-\d{5}\.(safetensors|bin)$", name) for name in names):
+    if any(map(_SHARD.search, names)):
         raise UnsupportedFormatError(
             f"{folder} holds shards of a model, but no model.safetensors.index.json or "
             "pytorch_model.bin.index.json to list them. Copy that file too, or give the path "
@@ -62,12 +65,24 @@ def refuse_unlisted(folder: Location, names: list[str]) -> None:
         )
 
 
-def _named_by_config(folder: Location) -> Location | None:
+def check_encoding(config: bytes, name: str) -> None:
+    """Raise for a config in UTF-16 or UTF-32, in which a search for a key would find nothing."""
+    if not (encoding := json.detect_encoding(config)).startswith("utf-8"):
+        raise UnsupportedFormatError(
+            f"{name} is encoded as {encoding.upper()}, which from_pretrained cannot read either. "
+            "Save that file as UTF-8."
+        )
+
+
+def _named_by_config(folder: Location, names: list[str]) -> Location | None:
     if (folder / CONFIG_NAME).kind() != "file":
         return None
     with closing((folder / CONFIG_NAME).open()) as handle, parsing(handle.name):
-        # A configuration that says nothing of the weights need not be valid for them to be read.
-        if CONFIG_KEY.encode() not in handle.read(0, min(handle.size, SAFETENSORS_HEADER_LIMIT)):
+        data = handle.read(0, min(handle.size, SAFETENSORS_HEADER_LIMIT))
+        check_encoding(data, handle.name)
+        # A broken config is harmless only if it is silent about weights, and had none to choose.
+        choices = [n for n in names if _NAMEABLE.fullmatch(n) and not _SHARD.search(n)]
+        if CONFIG_KEY.encode() not in data and len(choices) < 2:
             return None
         name = read_json(handle, 0, handle.size, "content").get(CONFIG_KEY)
         if name is None:

@@ -2,7 +2,8 @@
 
 One file is the *entry*: the weights themselves, or the index of their shards. New shards take names
 that the old model does not use, so replacing the entry switches all weights at once. If the config
-changes too, it does the switching: for a moment, it names a spare entry.
+changes too, it does the switching: for a moment, it names a spare entry. Only
+Transformers can be told of one, so for PEFT and Diffusers the config is absent for that moment.
 """
 
 from __future__ import annotations
@@ -15,14 +16,14 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptfast.errors import warn
 from ckptfast.format.names import ROOT_NAME
-from ckptfast.reading.foreign.hub import CONFIG_KEY, CONFIG_NAME
+from ckptfast.reading.foreign.hub import CONFIG_KEY, CONFIG_NAME, WEIGHTS_NAMES, check_encoding
 from ckptfast.reading.foreign.views import BLOCK
 from ckptfast.storage.base import Location, WriteHandle
 from ckptfast.tools.weights.layout import WeightsFile
 
 ADAPTER_CONFIG_NAME = "adapter_config.json"
+_DIFFUSERS_STEM = "diffusion_pytorch_model"
 
 
 @dataclass(frozen=True)
@@ -47,26 +48,26 @@ class ModelFolder:
         if (folder / ROOT_NAME).kind() == "file":
             raise ValueError(f"{folder} is a ckptfast checkpoint. Choose another folder.")
         self._folder, self._files, self._papers = folder, files, papers
-        stem = "adapter_model" if papers.is_adapter else "model"
+        self._before = set(folder.children())
         self._config_name = ADAPTER_CONFIG_NAME if papers.is_adapter else CONFIG_NAME
+        old = read_small(folder / self._config_name)
+        self._config = papers.files.get(self._config_name, old)
+        stem = "adapter_model" if papers.is_adapter else self._model_stem()
         self._ours = re.compile(
             rf"{stem}(-\d+)?-(\d{{5}}-of-\d{{5}}|spare)\.safetensors(\.index\.json)?"
         )
         self._single, self._index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
         self._entry = self._single if len(files) == 1 else self._index
-        self._before = set(folder.children())
         self._handles: dict[int, WriteHandle] = {}
         self._stack = ExitStack()
         self._switching = False
 
-        old = read_small(folder / self._config_name)
-        self._config = papers.files.get(self._config_name, old)
         if self._config is not None and CONFIG_KEY.encode() in self._config:
             self._config = edited(self._config, {CONFIG_KEY: None})
         self._config_changes = old is not None and old != self._config
         self._has_config = old is not None
         self._spare = None
-        if self._config_changes and not papers.is_adapter:
+        if self._config_changes and stem == "model":
             [self._spare] = self._free(stem, ["-spare" + self._entry.removeprefix(stem)])
         count = len(files)
         self.names = [self._spare or self._single]
@@ -74,6 +75,21 @@ class ModelFolder:
             self.names = self._free(
                 stem, [f"-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
             )
+
+    def _model_stem(self) -> str:
+        """How the model's library names its weights. Raises if other files would win over them."""
+        if self._config is None:
+            is_diffusers = any(name.startswith(_DIFFUSERS_STEM) for name in self._before)
+        else:
+            is_diffusers = b'"_diffusers_version"' in self._config
+        rivals = [n for n in WEIGHTS_NAMES if is_diffusers and n.startswith(("model", "pytorch"))]
+        if found := sorted(self._before.intersection([ADAPTER_CONFIG_NAME, *rivals])):
+            raise ValueError(
+                f"{self._folder} holds {found[0]}, so it would not open with just the new weights: "
+                "an older adapter would be put on top of them, or older weights preferred. Nothing "
+                "was written. Choose another folder, or move that file away."
+            )
+        return _DIFFUSERS_STEM if is_diffusers else "model"
 
     def _free(self, stem: str, endings: list[str]) -> list[str]:
         stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(1)))
@@ -108,7 +124,7 @@ class ModelFolder:
         if not self._has_config:
             self._publish_papers()
         elif self._config_changes and self._spare is None:
-            (folder / self._config_name).remove()  # An adapter's cannot name a spare entry.
+            (folder / self._config_name).remove()
             folder.sync()
         if len(handles) == 1:
             handles[0].commit()
@@ -126,11 +142,6 @@ class ModelFolder:
         for name in sorted({*self._before, self._spare or self._entry} - kept):
             if self._ours.fullmatch(name):
                 (folder / name).remove()
-        if not self._papers.is_adapter and ADAPTER_CONFIG_NAME in self._before:
-            warn(
-                f"{folder} also holds an older adapter, which from_pretrained will put on top of "
-                f"the new weights. To get them alone, move {ADAPTER_CONFIG_NAME} away."
-            )
 
     def _publish_papers(self) -> None:
         for name, data in self._papers.files.items():
@@ -152,10 +163,12 @@ class ModelFolder:
 
 
 def read_small(place: Location) -> bytes | None:
+    """The bytes of a config, if there is one."""
     if place.kind() != "file":
         return None
     with closing(place.open()) as handle:
-        return handle.read(0, handle.size)
+        check_encoding(data := handle.read(0, handle.size), handle.name)
+    return data
 
 
 def edited(config: bytes, changes: Mapping[str, Any]) -> bytes:

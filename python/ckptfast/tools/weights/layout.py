@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 from ckptfast.errors import UnsupportedTypeError, option
@@ -17,7 +15,6 @@ from ckptfast.reading.foreign.safetensors import DTYPES
 SHARD_SIZE = "5GB"
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 
 
 @dataclass(frozen=True)
@@ -31,18 +28,6 @@ class WeightsFile:
 def fits(entry: TensorEntry) -> bool:
     """Whether safetensors can hold this tensor."""
     return entry.dtype in _CODES and (_CODES[entry.dtype] != "F4" or bool(entry.shape))
-
-
-def shard_bytes(size: int | str) -> int:
-    """A size as Transformers spells it: 5GB is 5 * 10**9 bytes, and 5GiB is 5 * 2**30."""
-    found = _SIZE.fullmatch(str(size).strip().upper())
-    if found:
-        unit = (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
-        if count := int(Decimal(found[1]) * unit):
-            return count
-    raise ValueError(
-        f"The size of a shard must be a number of bytes, or a text such as '5GB', not {size!r}."
-    )
 
 
 def lay_out(

@@ -10,17 +10,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ckptfast.errors import warn
 from ckptfast.format.boxes import Box, Shape, origin, stretch_boxes
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.strides import row_major
+from ckptfast.overflow import check_cast
 from ckptfast.pipeline.staging import copy_bits, cut
 from ckptfast.ranks.team import Team
 from ckptfast.records import KeyPath
 from ckptfast.storage.base import Location
 from ckptfast.storage.joint import JointFile, invite
 from ckptfast.storage.local import LocalLocation
-from ckptfast.tools.weights.casting import overflow_note, overflows
 from ckptfast.tools.weights.folder import ModelFolder, Papers
 from ckptfast.tools.weights.layout import WeightsFile
 
@@ -115,10 +114,9 @@ def _dense(values: torch.Tensor, dtype: torch.dtype, key: KeyPath) -> torch.Tens
     """The values in ``dtype``, flat and on the CPU. It copies only if it has to."""
     if values.is_cpu and values.dtype == dtype and values.is_contiguous():
         return values.resolve_conj().resolve_neg().as_strided((values.numel(),), (1,))
+    check_cast(values, dtype, key, "Choose a dtype with more range, such as bfloat16.")
     result = torch.empty(values.shape, dtype=dtype, device="cpu")
     copy_bits(result, values)
-    if overflows(values, result):
-        warn(overflow_note([key], str(dtype)))
     return result.view(-1)
 
 
