@@ -44,7 +44,7 @@ def inspect(
 ) -> int:
     """Show what a checkpoint holds, without reading its tensors.
 
-    A run folder stands for its latest checkpoint.
+    A run folder, or the output folder of a trainer, stands for its latest checkpoint.
     """
     from ckptfast.reading.inspect import describe
     from ckptfast.tree.select import prune

@@ -33,7 +33,9 @@ _HELD_OUT = re.compile(r"val|dev|test")
 @click.argument("run")
 @click.option("--metric", help="What 'best' goes by. By default, what the run itself ranks by.")
 @click.option(
-    "--mode", type=click.Choice(["min", "max"]), help="Whether lower or higher is better."
+    "--mode",
+    type=click.Choice(["min", "max"], case_sensitive=False),
+    help="Whether lower or higher is better.",
 )
 @with_invocation
 def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) -> int:
@@ -45,7 +47,7 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
     from ckptfast.catalog.history import describe_steps
     from ckptfast.catalog.local_steps import local_steps
     from ckptfast.format.schema import Ranking
-    from ckptfast.reading.plugin_runs import read_any_run
+    from ckptfast.reading.plugin_runs import OutputFolder, read_any_run
 
     folder = invocation.locate(run)
     _check_folder(folder)
@@ -60,11 +62,11 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
     recorded = found.ranking
     if recorded is not None and metric in (None, recorded.metric):
         metric, mode = recorded.metric, mode or recorded.mode
-    else:
+    elif metric or mode or not (isinstance(found, OutputFolder) and found.best_name):
         metric, mode = _ranking(names, metric, mode)
     latest = next(iter(found.latest_first()), None)
     best = found.best(None if metric is None else Ranking(metric, mode or "min"))
-    marks = {"latest": latest.step if latest else None, "best": best.step if best else None}
+    marks = {"latest": latest, "best": best}
     for doubt in found.doubts(latest) if latest else ():
         warn(doubt)
     for doubt in (doubt for entry in found.entries for doubt in entry.doubts()):
@@ -76,7 +78,7 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
         output.say_json(
             {
                 "path": str(folder),
-                **marks,
+                **{mark: entry and entry.step for mark, entry in marks.items()},
                 "metric": metric,
                 "mode": mode,
                 "checkpoints": rows,
@@ -131,7 +133,7 @@ def _ranking(
     return (names[0], mode or "min") if len(names) == 1 else (None, None)
 
 
-def _describe(entry: RunEntry, marks: dict[str, int | None]) -> dict[str, Any]:
+def _describe(entry: RunEntry, marks: dict[str, RunEntry | None]) -> dict[str, Any]:
     summary = entry.summary
     return {
         "step": entry.step,
@@ -146,7 +148,7 @@ def _describe(entry: RunEntry, marks: dict[str, int | None]) -> dict[str, Any]:
         "world_size": summary and summary.world_size,
         "finite": summary and summary.finite,
         "metrics": summary.metrics if summary else {},
-        **{mark: step == entry.step for mark, step in marks.items()},
+        **{mark: marked is entry for mark, marked in marks.items()},
         "error": entry.error and message_of(entry.error),
     }
 
@@ -204,7 +206,7 @@ def _show(
     total = f"{count(len(rows), 'checkpoint')}, {size(total_bytes)}."
     if metric is not None:
         total += f" The best has the {'lowest' if mode == 'min' else 'highest'} {metric}."
-    elif names:
+    elif names and not any(row["best"] for row in rows):
         total += " Pass --metric to mark the best."
     say()
     say(total)

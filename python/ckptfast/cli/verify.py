@@ -87,17 +87,16 @@ def verify(invocation: Invocation, paths: tuple[str, ...]) -> int:
 
 def _check_path(invocation: Invocation, path: str) -> Iterator[_Outcome]:
     from ckptfast.catalog.entries import State
-    from ckptfast.format.names import STEP_PREFIX
     from ckptfast.reading.foreign.hub import find_weights
-    from ckptfast.reading.plugin_runs import read_any_run
+    from ckptfast.reading.plugin_runs import OutputFolder, read_any_run
     from ckptfast.storage.redaction import without_credentials
 
     try:
         location = invocation.locate(path)
         is_whole_run = invocation.step is None and location.kind() == "folder"
-        run = read_any_run(location, invocation.timeout).entries if is_whole_run else []
+        found = read_any_run(location, invocation.timeout) if is_whole_run else None
+        run, is_plugins = found.entries if found else [], isinstance(found, OutputFolder)
         # Trainer's output folder may hold the final model beside the checkpoints.
-        is_plugins = run and STEP_PREFIX not in run[0].location.name
         has_model = is_plugins and find_weights(location, location.children())
     except (CheckpointError, ValueError) as error:
         yield _Outcome(without_credentials(path), error=error)
@@ -118,7 +117,7 @@ def _check_path(invocation: Invocation, path: str) -> Iterator[_Outcome]:
 
 def _check(invocation: Invocation, location: Location) -> _Outcome:
     from ckptfast.reading import trainer_folders
-    from ckptfast.reading.verify import check, check_trainer_folder
+    from ckptfast.reading.verify import check, check_trainer_folder, find_trainer_folder
 
     def use(checkpoint: Checkpoint) -> _Outcome:
         problems = check(checkpoint, invocation.progress, invocation.timeout).problems
@@ -130,9 +129,9 @@ def _check(invocation: Invocation, location: Location) -> _Outcome:
         )
 
     try:
-        if invocation.step is None and trainer_folders.is_trainer_folder(location):
-            report = check_trainer_folder(location, invocation.progress, invocation.timeout)
-            is_listed = trainer_folders.read_list(location) is not None
+        if folder := find_trainer_folder(location, invocation.step, invocation.timeout):
+            report = check_trainer_folder(folder, invocation.progress, invocation.timeout)
+            is_listed = trainer_folders.read_list(folder) is not None
             return _Outcome(report.path, "transformers", is_listed, report.problems)
         return invocation.read_remains(location, use)
     except CorruptCheckpointError as error:

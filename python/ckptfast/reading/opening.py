@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a path means, and opens it by its content."""
+"""Finds the checkpoint that a path means, which may be a step of a run, and opens it."""
 
 from __future__ import annotations
 
@@ -7,27 +7,28 @@ import errno
 import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import IO, Any, TypeVar
 
+from ckptfast.arguments import flag
 from ckptfast.catalog.entries import RunEntry, State
 from ckptfast.catalog.history import Wanted, check_wanted
-from ckptfast.catalog.run import choose, read_run
+from ckptfast.catalog.run import read_run
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
-    UnsupportedFormatError,
     naming,
     warn,
 )
-from ckptfast.format.container import Container, Role
 from ckptfast.format.names import ROOT_NAME, RUN_NOTE_NAME, parse_shard_name, parse_step_name
 from ckptfast.format.sniff import identify
 from ckptfast.pipeline.inflight import wait_for_saves
+from ckptfast.reading import trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
-from ckptfast.reading.sharded import ShardedCheckpoint
-from ckptfast.reading.single import SingleCheckpoint
+from ckptfast.reading.formats import not_found, open_file
+from ckptfast.reading.plugin_runs import choose_step, read_output_folder
 from ckptfast.storage import fileobj, locate
-from ckptfast.storage.base import Location, ReadHandle, ReplacedError
+from ckptfast.storage.base import Location, ReplacedError
 from ckptfast.waiting import TIMEOUT, check_timeout
 
 T = TypeVar("T")
@@ -75,6 +76,7 @@ def open_checkpoint(
     allow_pickle: bool = False,
 ) -> Checkpoint:
     timeout, step = check_timeout(timeout), check_wanted(step)
+    allow_pickle = flag("allow_pickle", allow_pickle)
     given: Any = path
     if fileobj.is_file_object(given):
         if step is not None:
@@ -83,42 +85,57 @@ def open_checkpoint(
     location = locate(given, timeout=timeout, storage_options=storage_options)
     wait_for_saves(reading=location)
     if step is None:
-        return _open_location(location, allow_pickle)
-    return _open_entry(*choose(location, step), allow_pickle)
+        return _open_location(location, allow_pickle, timeout)
+    entry, notes = choose_step(location, step, timeout)
+    return open_entry(entry, notes + entry.doubts(), allow_pickle, timeout)
 
 
-def _open_entry(entry: RunEntry, notes: list[str], allow_pickle: bool) -> Checkpoint:
-    # What lacks only a shard still opens, for the tensors that the other shards hold.
-    if entry.error is not None and entry.state is not State.STRANGER and entry.summary is None:
+def open_entry(entry: RunEntry, notes: list[str], allow_pickle: bool, timeout: float) -> Checkpoint:
+    """Open one checkpoint of a run. ``notes`` are the warnings about why it was chosen."""
+    # What lacks only a shard still opens, for the tensors that the other shards hold. So does a
+    # Trainer's folder, whose weights may be whole.
+    may_open = entry.summary is not None or trainer_folders.step_of(entry.location.name) is not None
+    if entry.error is not None and entry.state is not State.STRANGER and not may_open:
         raise entry.error
-    for note in notes + entry.doubts():
+    for note in notes:
         warn(note)
     try:
-        return _open_location(entry.location, allow_pickle)
+        checkpoint = _open_location(entry.location, allow_pickle, timeout)
     except CheckpointNotFoundError:
         if entry.error is not None:
             raise entry.error from None
         raise ReplacedError(f"{entry.location} was pruned while it was being opened.") from None
+    if entry.summary is not None and checkpoint.summary.step is None:
+        # A framework keeps the step and the metrics outside the summary of its checkpoint.
+        facts: dict[str, Any] = {"step": entry.summary.step, "metrics": entry.summary.metrics}
+        checkpoint.summary = replace(checkpoint.summary, **facts)
+    return checkpoint
 
 
-def _open_location(location: Location, allow_pickle: bool) -> Checkpoint:
+def _open_location(location: Location, allow_pickle: bool, timeout: float) -> Checkpoint:
     kind = location.kind()
     if kind is None:
-        raise _not_found(f"There is no checkpoint at {location}.", _near_misses(location))
+        raise not_found(f"There is no checkpoint at {location}.", _near_misses(location))
     if kind == "file":
         return open_file(location.open(), location)
     if (location / ROOT_NAME).kind() == "file":
         return open_file((location / ROOT_NAME).open(), location / ROOT_NAME)
     if (run := read_run(location)).entries:
-        return _open_entry(run.entries[-1], run.doubts(run.entries[-1]), allow_pickle)
+        latest = run.entries[-1]
+        return open_entry(latest, run.doubts(latest) + latest.doubts(), allow_pickle, timeout)
 
     from ckptfast.reading.foreign import open_foreign_folder
 
     names = [name for name in run.names if not name.startswith(".")]
     if (foreign := open_foreign_folder(location, names, allow_pickle)) is not None:
         return foreign
+    if trainer_folders.STATE_NAME in names and trainer_folders.is_trainer_folder(location):
+        # A sharded model has no file of weights. It is saved beside its optimizer.
+        return _open_location(location / trainer_folders.STATE_NAME, allow_pickle, timeout)
+    if entries := read_output_folder(run, timeout).entries:
+        return open_entry(entries[-1], [], allow_pickle, timeout)
     if any(map(parse_shard_name, names)):
-        raise _not_found(
+        raise not_found(
             f"{location} holds shards but no {ROOT_NAME}: no save to it was committed.", []
         )
     if RUN_NOTE_NAME in run.names:
@@ -128,46 +145,8 @@ def _open_location(location: Location, allow_pickle: bool) -> Checkpoint:
             "`ckptfast ls` shows and Checkpointer.resume reads.",
         )
     inside = [location / name for name in sorted(names)[-50:]]
-    raise _not_found(
+    raise not_found(
         f"The folder {location} is not a checkpoint.", list(filter(_looks_right, inside))
-    )
-
-
-def open_file(handle: ReadHandle, location: Location | None) -> Checkpoint:
-    """The checkpoint that a file is, or belongs to. It takes over ``handle``."""
-    try:
-        kind = identify(handle)
-        if kind != "ckptfast":
-            from ckptfast.reading.foreign import open_foreign
-
-            return open_foreign(kind, handle, location)
-        container = Container(handle)
-        if container.role == Role.SINGLE:
-            return SingleCheckpoint(container)
-        if location is None:
-            raise UnsupportedFormatError(
-                f"{handle.name} is one file of a collective checkpoint. Give its folder's path."
-            )
-        if container.role == Role.ROOT:
-            return ShardedCheckpoint(location.parent, container)
-    except BaseException:
-        handle.close()
-        raise
-    handle.close()
-    return _open_owner(location, container.save_id)
-
-
-def _open_owner(shard: Location, save_id: bytes) -> Checkpoint:
-    """The checkpoint that a shard belongs to."""
-    root = shard.parent / ROOT_NAME
-    if root.kind() == "file":
-        with closing(root.open()) as handle:
-            owner = Container(handle)
-        if owner.role == Role.ROOT and owner.save_id == save_id:
-            return _open_location(root, allow_pickle=False)
-    raise _not_found(
-        f"{shard} is one shard of a collective save whose {ROOT_NAME} is not beside it.",
-        [shard.parent] if root.kind() == "file" else [],
     )
 
 
@@ -192,9 +171,3 @@ def _near_misses(location: Location) -> list[Location]:
     alike = [other for other in sorted(names) if other.split(".")[0] == name.split(".")[0]]
     close = alike[:3] or difflib.get_close_matches(name, names, cutoff=0.8)
     return list(filter(_looks_right, (parent / other for other in close)))
-
-
-def _not_found(fact: str, candidates: list[Location]) -> CheckpointError:
-    choices = " or ".join(map(str, candidates[-3:]))
-    advice = f"Did you mean {choices}?" if choices else "Check the path."
-    return CheckpointNotFoundError(errno.ENOENT, f"{fact} {advice}")

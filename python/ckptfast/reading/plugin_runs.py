@@ -1,47 +1,110 @@
-"""The output folder of a Transformers or Lightning trainer, as a run for ``ls`` and ``verify``."""
+"""The output folder of a Transformers or Lightning trainer, as a run.
+
+Every reader that takes a run comes here for a folder in which no ``Checkpointer`` has saved.
+"""
 
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptfast.catalog.entries import RunEntry, State
 from ckptfast.catalog.folder import is_marked_unfinished
-from ckptfast.catalog.run import Run, read_run
+from ckptfast.catalog.history import Wanted
+from ckptfast.catalog.run import Run, choose, read_run
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
     corrupt,
-    warn,
 )
 from ckptfast.format import walk
+from ckptfast.format.container import digest
+from ckptfast.format.names import ROOT_NAME, parse_shard_name
+from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Ranking, Summary
 from ckptfast.progress import Meter
 from ckptfast.reading import trainer_folders
-from ckptfast.reading.checkpoint import Checkpoint
-from ckptfast.reading.opening import with_checkpoint
+from ckptfast.reading.formats import open_file_or_root
 from ckptfast.storage.base import Location
 
 _LIGHTNING_NAME = re.compile(r"last(-v\d+)?\.ckpt|.*\b(epoch|step)=\d+.*\.ckpt")
+_TAIL = 4096
+
+
+@dataclass(frozen=True)
+class OutputFolder(Run):
+    """A run that a framework keeps."""
+
+    best_name: str | None = None
+    """The name of the checkpoint that the framework itself has recorded as the best."""
+
+    def best(self, ranking: Ranking | None) -> RunEntry | None:
+        if ranking is not None and (self.best_name is None or ranking != self.ranking):
+            return super().best(ranking)
+        return next((e for e in self.whole.values() if e.location.name == self.best_name), None)
 
 
 def read_any_run(folder: Location, timeout: float, thorough: bool = False) -> Run:
-    """A ``Checkpointer``'s run, or if the folder has none, what one of the plugins has written."""
-    run = read_run(folder, thorough)
+    """A ``Checkpointer``'s run, or if the folder has none, what a framework has written there."""
+    return read_output_folder(read_run(folder, thorough), timeout)
+
+
+def read_output_folder(run: Run, timeout: float) -> Run:
+    """Return ``run`` itself, unless it is empty and its folder holds a framework's checkpoints."""
     if run.entries or run.leftovers:
         return run
-    found = _of_transformers(folder, run.names, timeout) or _of_lightning(
-        folder, run.names, timeout
-    )
-    found.sort(key=lambda entry: (entry.step, entry.summary.created if entry.summary else 0))
-    return replace(run, entries=found)
+    found, best = _of_transformers(run.folder, run.names, timeout)
+    if not found:
+        found, best = _of_lightning(run.folder, run.names)
+    if not found:
+        return run
+    entries = [entry for entry in found if entry.state is not State.LEFTOVER]
+    leftovers = [entry for entry in found if entry.state is State.LEFTOVER]
+    return OutputFolder(run.folder, entries, leftovers, run.names, frozenset(), best)
+
+
+def choose_step(folder: Location, wanted: Wanted, timeout: float) -> tuple[RunEntry, list[str]]:
+    """The entry of a step or of the best checkpoint, with warnings, from any kind of run."""
+    try:
+        return choose(folder, wanted)
+    except CheckpointNotFoundError:
+        if not isinstance(run := read_any_run(folder, timeout), OutputFolder):
+            raise
+    if wanted == "best":
+        found = [entry for entry in run.entries if entry.location.name == run.best_name]
+    else:
+        found = [entry for entry in run.entries if entry.step == wanted]
+    if not found:
+        raise run.lacks("the trainer's mark as the best" if wanted == "best" else f"step {wanted}")
+    # Lightning's last.ckpt repeats a step, so a damaged one may have a whole twin.
+    return max(reversed(found), key=lambda entry: entry.state is State.WHOLE), []
+
+
+def output_version(folder: Location) -> bytes:
+    """A value that changes whenever a framework saves its latest checkpoint. It is cheap to get."""
+    names = sorted(folder.children())
+    steps = {n: step for n in names if (step := trainer_folders.step_of(n)) is not None}
+    watched = sorted(steps, key=steps.__getitem__)[-2:] + [n for n in names if n.endswith(".ckpt")]
+    return "".join(_version(folder / name) for name in watched).encode()
+
+
+def _version(place: Location) -> str:
+    """The name of a checkpoint, and a digest of the end of each file that its save writes last."""
+    marks = ROOT_NAME, trainer_folders.LIST_NAME, trainer_folders.PROGRESS_NAME
+    version = place.name
+    for file in [place / name for name in marks] if place.kind() == "folder" else [place]:
+        with suppress(CheckpointError), closing(file.open()) as handle:
+            size = min(handle.size, _TAIL)
+            version += f" {handle.size} {digest(handle.read(handle.size - size, size)).hex()}"
+    return version
 
 
 def _entry(place: Location, step: int, summary: Summary, size: int) -> RunEntry:
-    # Two may have one step, and the name tells their commits apart.
-    summary = replace(summary, step=step, sequence=None, history=place.name)
+    # Two may have one step, and one may be saved again, so the version tells commits apart.
+    summary = replace(summary, step=step, sequence=None, history=_version(place))
     return RunEntry(place, step, State.WHOLE, summary, size)
 
 
@@ -50,26 +113,38 @@ def _failed(place: Location, step: int, error: CheckpointError) -> RunEntry:
     return RunEntry(place, step, state, error=error)
 
 
-def _of_transformers(folder: Location, names: list[str], timeout: float) -> list[RunEntry]:
+def _of_transformers(
+    folder: Location, names: list[str], timeout: float
+) -> tuple[list[RunEntry], str | None]:
+    """The entries in the order of their steps, as ``Trainer`` has them, and the best one's name."""
     steps = {folder / n: step for n in names if (step := trainer_folders.step_of(n)) is not None}
     if not any(map(trainer_folders.is_trainer_folder, steps)):
-        return []
+        return [], None
     entries = []
-    for place, step in steps.items():
+    for place in sorted(steps, key=steps.__getitem__):
         try:
-            entries.append(_trainer_entry(place, step, timeout))
+            entries.append(_trainer_entry(place, steps[place], timeout))
         except CheckpointError as error:
-            entries.append(_failed(place, step, error))
-    return entries
+            entries.append(_failed(place, steps[place], error))
+    whole = [entry.location for entry in entries if entry.summary]
+    progress = trainer_folders.read_progress(whole[-1]) if whole else None
+    return entries, _base_name((progress or {}).get("best_model_checkpoint"))
+
+
+def _base_name(path: object) -> str | None:
+    return path.rstrip("/").rpartition("/")[2] or None if type(path) is str else None
 
 
 def _trainer_entry(place: Location, step: int, timeout: float) -> RunEntry:
+    names = place.children()
+    if not {trainer_folders.LIST_NAME, trainer_folders.PROGRESS_NAME} & set(names):
+        return RunEntry(place, step, State.LEFTOVER)
     for problem in trainer_folders.check_files(place, Meter(timeout), hashed=False):
         raise corrupt(f"{problem}.", problem)
     state, summary = place / trainer_folders.STATE_NAME, Summary()
     if state.kind() is not None:
-        summary = with_checkpoint(state, lambda stored: stored.summary, timeout=timeout)
-    names = place.children()
+        with closing(open_file_or_root(state)) as stored:
+            summary = stored.summary
     size = sum(
         trainer_folders.describe(place, name, Meter(timeout), hashed=False).size
         for name in names
@@ -112,29 +187,41 @@ def _trainer_ranking(progress: dict[str, Any], logs: list[dict[str, Any]]) -> Ra
     return Ranking(names[0], "max" if any(value < best for value in values) else "min")
 
 
-def _of_lightning(folder: Location, names: list[str], timeout: float) -> list[RunEntry]:
-    entries, known = [], False
-    for name in (name for name in names if name.endswith(".ckpt")):
-        place = folder / name
-
-        def read(stored: Checkpoint, place: Location = place) -> RunEntry | None:
-            top = dict(walk.children(stored.tree))
-            step = top.get("global_step")
-            if "pytorch-lightning_version" not in top or type(step) is not int:
-                return None
-            return _entry(place, step, stored.summary, stored.stored_bytes)
-
+def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], str | None]:
+    """The entries, oldest first, and the best one's name."""
+    entries: list[RunEntry] = []
+    bests: dict[Location, str | None] = {}
+    known = False
+    for place in (folder / name for name in names if name.endswith(".ckpt")):
+        named = re.search(r"\bstep=(\d+)", place.name)
         try:
-            if entry := with_checkpoint(place, read, timeout=timeout):
-                entries.append(entry)
-                known = True
+            with closing(open_file_or_root(place)) as stored:
+                top = dict(walk.children(stored.tree))
+                if "pytorch-lightning_version" in top and type(top.get("global_step")) is int:
+                    entries.append(
+                        _entry(place, top["global_step"], stored.summary, stored.stored_bytes)
+                    )
+                    bests[place], known = _lightning_best(top.get("callbacks")), True
         except CheckpointError as error:
-            if isinstance(error, CheckpointNotFoundError) and is_marked_unfinished(
-                place.children()
-            ):
-                warn(f"{place} is being saved, or a writer was killed while it did so.")
-                continue
-            named = re.search(r"\bstep=(\d+)", name)
-            entries.append(_failed(place, int(named[1]) if named else 0, error))
-            known |= bool(_LIGHTNING_NAME.fullmatch(name))
-    return entries if known else []
+            entry = _failed(place, int(named[1]) if named else 0, error)
+            if isinstance(error, CheckpointNotFoundError):
+                inside = place.children()
+                if is_marked_unfinished(inside):
+                    entry = replace(entry, state=State.LEFTOVER, error=None)
+                elif not any(map(parse_shard_name, inside)):
+                    continue  # It was deleted just now, or a strategy wrote it in its own format.
+            entries.append(entry)
+            known |= bool(_LIGHTNING_NAME.fullmatch(place.name))
+    # As for Lightning's ckpt_path="last", the clock decides, where every checkpoint records it.
+    dated = all(entry.summary and entry.summary.created for entry in entries)
+    entries.sort(key=lambda e: (0 if dated else e.step, e.summary.created if e.summary else 0))
+    # The step of a damaged last.ckpt is unknown, but it may well have been the latest.
+    entries.sort(key=lambda e: e.state is State.DAMAGED and e.location.name.startswith("last"))
+    marked = (bests.get(entry.location) for entry in reversed(entries))
+    return entries if known else [], next(filter(None, marked), None)
+
+
+def _lightning_best(callbacks: Node) -> str | None:
+    """The name that the first ``ModelCheckpoint`` with a ``monitor`` has recorded."""
+    states = (dict(walk.children(state)) for _, state in walk.children(callbacks))
+    return next((_base_name(s.get("best_model_path")) for s in states if s.get("monitor")), None)

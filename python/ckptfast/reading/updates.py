@@ -26,9 +26,9 @@ from ckptfast.pipeline.writer import Part
 from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request, damage_error
 from ckptfast.reading.fill import read_requests
+from ckptfast.reading.formats import open_file
 from ckptfast.reading.handles import OPEN_AT_ONCE
 from ckptfast.reading.native import NativeCheckpoint
-from ckptfast.reading.opening import open_file
 from ckptfast.reading.sharded import ShardedCheckpoint
 from ckptfast.records import Problem
 from ckptfast.storage.base import Location

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import IO, Any
 
-from ckptfast.catalog.history import Wanted
+from ckptfast.catalog.history import Wanted, check_wanted
 from ckptfast.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -17,7 +17,9 @@ from ckptfast.pipeline.inflight import wait_for_saves
 from ckptfast.progress import Progress, metered
 from ckptfast.reading import trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
+from ckptfast.reading.foreign.hub import find_weights
 from ckptfast.reading.opening import PathOrFile, with_checkpoint
+from ckptfast.reading.plugin_runs import choose_step, read_any_run
 from ckptfast.records import Problem, VerifyReport
 from ckptfast.storage import fileobj, locate
 from ckptfast.storage.base import Location
@@ -41,14 +43,28 @@ def verify(
     not raised. A path that holds no checkpoint, or one that this version cannot read, raises as it
     does in ``load``.
     """
-    timeout = check_timeout(timeout)
-    if step is None and not fileobj.is_file_object(path):
-        given: Any = path
+    timeout, step = check_timeout(timeout), check_wanted(step)
+    given: Any = path
+    if not fileobj.is_file_object(given):
         location = locate(given, timeout=timeout, storage_options=storage_options)
         wait_for_saves(reading=location)
-        if trainer_folders.is_trainer_folder(location):
-            return check_trainer_folder(location, progress, timeout)
+        if (folder := find_trainer_folder(location, step, timeout)) is not None:
+            return check_trainer_folder(folder, progress, timeout)
     return _verify_one(path, progress, timeout, storage_options, step)
+
+
+def find_trainer_folder(location: Location, step: Wanted, timeout: float) -> Location | None:
+    """The ``checkpoint-N`` that a path and a step mean, if they mean one."""
+    if step is None and trainer_folders.is_trainer_folder(location):
+        return location
+    names = location.children() if location.kind() == "folder" else []
+    if all(trainer_folders.step_of(name) is None for name in names):
+        return None
+    if step is not None:
+        found = [choose_step(location, step, timeout)[0]]
+    else:  # Without a step, a final model beside the checkpoints is meant.
+        found = [] if find_weights(location, names) else read_any_run(location, timeout).entries
+    return next(filter(trainer_folders.is_trainer_folder, (e.location for e in found[-1:])), None)
 
 
 def check_trainer_folder(folder: Location, progress: Progress, timeout: float) -> VerifyReport:
@@ -58,7 +74,7 @@ def check_trainer_folder(folder: Location, progress: Progress, timeout: float) -
     with metered(progress, "Verifying", total, timeout) as meter:
         problems = list(trainer_folders.check_files(folder, meter))
     parts = [folder / trainer_folders.STATE_NAME]
-    if files is None:
+    if files is None and not problems and find_weights(folder, folder.children()):
         parts.append(folder)  # That stands for its weights.
     for part in parts:
         try:

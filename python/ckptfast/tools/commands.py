@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
+from ckptfast.arguments import flag, whole_number
 from ckptfast.catalog.history import Wanted
 from ckptfast.catalog.run import check_is_run
 from ckptfast.errors import option, warn
 from ckptfast.pipeline.inflight import wait_for_saves
 from ckptfast.pipeline.writer import Compression
 from ckptfast.progress import Progress
+from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import open_checkpoint, with_checkpoint
 from ckptfast.reading.plugin_runs import read_any_run
 from ckptfast.records import ConvertResult
@@ -73,7 +75,7 @@ def convert(
     )
     return with_checkpoint(
         origin,
-        lambda found: write_mean([Input(found, origin)], target, settings, select, exclude),
+        lambda found: write_mean([_input(found, origin)], target, settings, select, exclude),
         step=step,
         timeout=timeout,
         allow_pickle=allow_pickle,
@@ -131,22 +133,28 @@ def average(
         inputs = []
         for origin, share in zip(origins, shares, strict=True):
             found = open_checkpoint(origin, timeout=timeout, allow_pickle=allow_pickle)
-            inputs.append(Input(stack.enter_context(closing(found)), origin, share))
+            inputs.append(_input(stack.enter_context(closing(found)), origin, share))
         return write_mean(inputs, target, settings, select, exclude)
 
 
+def _input(found: Checkpoint, origin: Location, share: float = 1.0) -> Input:
+    """For a Trainer's output folder, the source is the ``checkpoint-N``, which has the config."""
+    inner = origin / found.name.rpartition("/")[2]
+    is_step = found.format_version is None and str(inner) == found.name
+    return Input(found, inner if is_step else origin, share)
+
+
 def _settings(prefix: str, allow_pickle: bool, timeout: float, progress: Progress) -> Settings:
-    timeout = check_timeout(timeout)
+    timeout, allow_pickle = check_timeout(timeout), flag("allow_pickle", allow_pickle)
     return Settings(
         strip_prefix=prefix, allow_pickle=allow_pickle, timeout=timeout, progress=progress
     )
 
 
 def _latest(origins: list[Location], count: int, timeout: float) -> list[Location]:
-    if len(origins) != 1 or type(count) is not int or count < 1:
-        raise ValueError(
-            f"{option('last')} takes a positive number, and the folder of one run as the source."
-        )
+    count = whole_number(option("last").rstrip("="), count, 1)
+    if len(origins) != 1:
+        raise ValueError(f"{option('last')} takes the folder of one run as the source.")
     wait_for_saves(reading=origins[0])
     run = read_any_run(origins[0], timeout)
     if not run.entries:

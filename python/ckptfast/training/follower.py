@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
 
+from ckptfast.arguments import seconds
 from ckptfast.catalog.news import Glance, glance
-from ckptfast.catalog.run import check_is_run, read_run
+from ckptfast.catalog.run import check_is_run
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -22,7 +23,8 @@ from ckptfast.format.schema import Summary
 from ckptfast.ranks.team import Alone
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.native import NativeCheckpoint
-from ckptfast.reading.opening import open_checkpoint
+from ckptfast.reading.opening import open_checkpoint, open_entry
+from ckptfast.reading.plugin_runs import output_version, read_any_run
 from ckptfast.reading.updates import Updater
 from ckptfast.records import RestoreReport
 from ckptfast.restoring.matching import check_targets
@@ -41,6 +43,8 @@ _ATTEMPTS = 8
 
 class Follower:
     """Follows a run through its storage alone, with no lock and no group. See docs/incremental.md.
+
+    The run may also be the output folder of a Transformers or Lightning trainer.
 
     ::
 
@@ -68,8 +72,8 @@ class Follower:
         timeout: float = TIMEOUT,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not (isinstance(poll_seconds, int | float) and 0 < poll_seconds < math.inf):
-            raise ValueError(f"poll_seconds must be a positive number, not {poll_seconds!r}")
+        if (poll_seconds := seconds("poll_seconds", poll_seconds)) == math.inf:
+            raise ValueError("poll_seconds must be a finite number of seconds")
         check_targets(targets)
         check_rename(rename)
         self._targets, self._pause, self._timeout = targets, poll_seconds, check_timeout(timeout)
@@ -93,9 +97,8 @@ class Follower:
         It waits up to ``timeout`` seconds for a new one, or for ever if that is ``None``. The
         report's ``restored`` leaves out the tensors that did not change.
         """
-        if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
-            raise ValueError(f"timeout must be None or at least 0, not {timeout!r}")
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        wait = math.inf if timeout is None else seconds("timeout", timeout, allow_zero=True)
+        deadline = time.monotonic() + wait
         while (report := self._poll()) is None and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(self._pause, left))
         return report
@@ -116,13 +119,16 @@ class Follower:
 
     def _catch_up(self) -> RestoreReport | None:
         now, report = glance(self._run, self._step), None
+        if not now.steps:  # It may be the output folder of a trainer, which has other names.
+            now = now._replace(rewound=now.rewound + output_version(self._run))
         if now == self._seen:
             return None
         try:
             if (choice := self._successor(now) or self._latest()) is not None:
-                step, checkpoint = choice
+                step, checkpoint, summary = choice
                 with closing(checkpoint), naming(checkpoint.name):
                     report = self._apply(checkpoint)
+                self._held = summary
                 later = {number: found for number, found in now.steps.items() if number >= step}
                 self._step, now = step, now._replace(steps=later)
             elif self._step is not None and self._step not in now.steps:
@@ -134,7 +140,7 @@ class Follower:
         self._seen = now
         return report
 
-    def _successor(self, now: Glance) -> tuple[int, Checkpoint] | None:
+    def _successor(self, now: Glance) -> tuple[int, Checkpoint, Summary] | None:
         """The latest checkpoint, if it is plain from the glance that the run has just gone on."""
         held, seen = self._held, self._seen
         if held is None or seen is None or now.rewound != seen.rewound or not now.steps:
@@ -152,13 +158,13 @@ class Follower:
         summary = checkpoint.summary
         goes_on = summary.history == held.history and (summary.sequence or 0) > (held.sequence or 0)
         if isinstance(checkpoint, NativeCheckpoint) and goes_on and summary.step == step:
-            return step, checkpoint
+            return step, checkpoint, summary
         checkpoint.close()
         return None
 
-    def _latest(self) -> tuple[int, Checkpoint] | None:
+    def _latest(self) -> tuple[int, Checkpoint, Summary] | None:
         """What ``resume`` would take, unless the targets have it."""
-        run = read_run(self._run)
+        run = read_any_run(self._run, self._timeout)
         check_is_run(self._run, run.names)
         run.check_usable()
         if (entry := next(iter(run.latest_first()), None)) is None or entry.summary is None:
@@ -167,15 +173,18 @@ class Follower:
             return None
         for flaw in run.flaws() if entry is not run.entries[-1] else ():
             announce(f"Following step {entry.step}, passing over {flaw}")
-        if self._held is not None and self._held.created == entry.summary.created:
+        held, summary = self._held, entry.summary
+        if held is not None and (held.created, held.history) == (summary.created, summary.history):
             return None
         for doubt in run.doubts(entry) + entry.doubts():
             announce(doubt)
-        return entry.step, open_checkpoint(entry.location, timeout=self._timeout)
+        return entry.step, open_entry(entry, [], self._options.allow_pickle, self._timeout), summary
 
     def _apply(self, checkpoint: Checkpoint) -> RestoreReport:
+        # Only ckptfast's own format has the hashes that show which tensors have changed.
+        updater = self._updater if isinstance(checkpoint, NativeCheckpoint) else None
         call = Restoration(
-            self._targets, checkpoint.name, self._options, None, self._timeout, self._updater
+            self._targets, checkpoint.name, self._options, None, self._timeout, updater
         )
         try:
             call.attempt(checkpoint, Alone())
@@ -189,5 +198,4 @@ class Follower:
             raise
         report = call.report(complete=True)
         changed, self._unreported = self._unreported | dict.fromkeys(report.restored), {}
-        self._held = checkpoint.summary
         return dataclasses.replace(report, restored=tuple(changed))

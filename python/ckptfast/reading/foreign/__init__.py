@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ckptfast.errors import CheckpointError, UnsupportedFormatError
 from ckptfast.format.sniff import CutOffArchiveError, identify
-from ckptfast.reading.foreign import dcp, hub, safetensors, torchfile
+from ckptfast.reading.foreign import dcp, hub, listed, safetensors, torchfile
 from ckptfast.reading.foreign.archive import scan_members
 from ckptfast.reading.foreign.base import ForeignCheckpoint, parsing
 from ckptfast.reading.foreign.translation import translate
@@ -22,6 +22,8 @@ def open_foreign(kind: str, handle: ReadHandle, location: Location | None) -> Fo
     with _opening(handle.name) as checkpoint:
         checkpoint.handles.append(handle)
         _read_file(checkpoint, kind, handle, location)
+        if location is not None:
+            _expect_hashes(checkpoint, [location, *checkpoint.locations])
     return checkpoint
 
 
@@ -31,7 +33,17 @@ def open_foreign_folder(
     """Open a Hugging Face or ``torch.distributed.checkpoint`` folder, if this is one."""
     with _opening(str(location)) as checkpoint:
         found = _read_folder(checkpoint, location, names)
+        _expect_hashes(checkpoint, checkpoint.locations)
     return checkpoint if found else None
+
+
+def _expect_hashes(checkpoint: ForeignCheckpoint, files: list[Location]) -> None:
+    """``files`` are the locations of the checkpoint's handles, in order."""
+    if files and checkpoint.format != "dcp":
+        found = listed.find_listed(files)
+        pairs = zip(checkpoint.handles, found, strict=False)
+        checkpoint.hashed_files = {handle.name: file for handle, file in pairs if file}
+        checkpoint.checksummed |= all(found)
 
 
 def open_incomplete(location: Location, allow_pickle: bool) -> ForeignCheckpoint | None:

@@ -22,6 +22,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, NewerFormatError, Summary, TensorEntry
 from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request
+from ckptfast.reading.foreign.listed import ListedFile
 from ckptfast.reading.foreign.views import Tile
 from ckptfast.reading.handles import OpenFiles
 from ckptfast.records import Problem
@@ -42,6 +43,9 @@ class ForeignCheckpoint(Checkpoint):
         self.checksummed = False
         self.incomplete: list[CheckpointError] = []
         self._files = OpenFiles()
+        self.hashed_files: dict[str, ListedFile] = {}
+        """By name, the files to compare with the hashes of a Trainer's folder before a read."""
+        self._changed: dict[str, CorruptCheckpointError] = {}
         self.fingerprint = b""
         """Whatever tells two saves of one shape apart, such as their checksums."""
 
@@ -82,10 +86,24 @@ class ForeignCheckpoint(Checkpoint):
     def try_read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
         from ckptfast.reading.foreign.filling import fill
 
+        for request in requests if self.hashed_files or self._changed else ():
+            self._check_file_of(request.tensor, meter)
         return {
             at: replace(problem_of(error), key=self.entries[requests[at].tensor].path)
-            for at, error in fill(self.tiles, requests, meter).items()
+            for at, error in fill(self.tiles, self.entries, requests, meter).items()
         }
+
+    def _check_file_of(self, tensor: int, meter: Meter) -> None:
+        """Mark a tensor as damaged if its file differs from the hash. Each file is hashed once."""
+        tiles = self.tiles[tensor]
+        if isinstance(tiles, CorruptCheckpointError) or len(tiles) != 1:
+            return
+        name = tiles[0].view().blob.handle.name
+        if name in self.hashed_files:
+            if error := self.hashed_files[name].damage(meter.aside()):
+                self._changed[name] = error
+            del self.hashed_files[name]
+        self.tiles[tensor] = self._changed.get(name, tiles)
 
     def check(self, meter: Meter) -> list[Problem]:
         """Reading each tensor applies whatever checks the format has."""

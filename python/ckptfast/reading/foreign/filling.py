@@ -11,22 +11,26 @@ import torch
 
 from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format.boxes import intersect, relative
-from ckptfast.format.schema import ITEM_SIZES
+from ckptfast.format.schema import ITEM_SIZES, TensorEntry
+from ckptfast.overflow import check_cast
 from ckptfast.pipeline.resources import cores
 from ckptfast.pipeline.staging import copy_bits, cut, prefault
 from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Request
+from ckptfast.reading.fill import KEEP_DTYPE
 from ckptfast.reading.foreign.views import BLOCK, Tile, View, is_dense, span
+from ckptfast.records import KeyPath
 from ckptfast.waiting import Latch, in_parallel
 
 Advance = Callable[[int], None]
-_Part = tuple[int, View, int, torch.Tensor]
-"""The position of a request, a view, where in it to start, and what it fills."""
+_Part = tuple[int, KeyPath, View, int, torch.Tensor]
+"""The position of a request, its key, a view, where in it to start, and what it fills."""
 _SMALL = 256 << 10  # Below this, a local read costs less than handing it to a thread.
 
 
 def fill(
     tiles: Sequence[Sequence[Tile] | CorruptCheckpointError],
+    entries: Sequence[TensorEntry],
     requests: Sequence[Request],
     meter: Meter,
 ) -> dict[int, CorruptCheckpointError]:
@@ -43,10 +47,10 @@ def fill(
                 worth_it = (slow or part.nbytes >= _SMALL) and _is_raw(view, part)
                 if worth_it and part.data_ptr() not in claimed:
                     claimed.add(part.data_ptr())  # Tied targets must not be filled side by side.
-                    large.append((position, view, offset, part))
+                    large.append((position, entries[tensor].path, view, offset, part))
                     remote |= slow
                 else:
-                    copies.append((position, view, offset, part))
+                    copies.append((position, entries[tensor].path, view, offset, part))
         except CorruptCheckpointError as error:
             damage[position] = error
     damage |= _in_threads(large, meter, 16 if remote else min(8, cores()))
@@ -93,13 +97,13 @@ def _in_threads(parts: list[_Part], meter: Meter, width: int) -> dict[int, Corru
 
 
 def _attempt(part: _Part, advance: Advance) -> CorruptCheckpointError | None:
-    _, view, offset, into = part
+    _, key, view, offset, into = part
     try:
         if _is_raw(view, into):
             _read_raw(view, offset, into, advance)
         else:
             view.blob.check()
-            _copy(view, offset, into, advance)
+            _copy(key, view, offset, into, advance)
     except CorruptCheckpointError as error:
         return error
     return None
@@ -135,15 +139,15 @@ def _read_raw(view: View, offset: int, into: torch.Tensor, advance: Advance) -> 
         advance(len(block))
 
 
-def _copy(view: View, offset: int, into: torch.Tensor, advance: Advance) -> None:
+def _copy(key: KeyPath, view: View, offset: int, into: torch.Tensor, advance: Advance) -> None:
     item = ITEM_SIZES[view.dtype]
     nbytes = span(into.shape, view.strides) * item
     if nbytes > BLOCK:
         dim = max(range(into.dim()), key=lambda d: (into.shape[d] - 1) * view.strides[d])
         half = into.shape[dim] // 2
-        _copy(view, offset, into.narrow(dim, 0, half), advance)
+        _copy(key, view, offset, into.narrow(dim, 0, half), advance)
         rest = into.narrow(dim, half, into.shape[dim] - half)
-        _copy(view, offset + half * view.strides[dim], rest, advance)
+        _copy(key, view, offset + half * view.strides[dim], rest, advance)
         return
     buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     view.blob.read_into(offset * item, memory_of(buffer))
@@ -154,5 +158,6 @@ def _copy(view: View, offset: int, into: torch.Tensor, advance: Advance) -> None
         source = source.conj()
     if view.neg:
         source = source.neg()
+    check_cast(source, into.dtype, key, KEEP_DTYPE)
     copy_bits(into, source)
     advance(into.numel() * item)
