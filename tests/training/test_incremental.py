@@ -480,7 +480,23 @@ def test_ranks_build_on_their_shards_and_may_change_in_number(tmp_path, linked, 
 
 
 @pytest.mark.parametrize(
-    "options", [{"incremental": True}, {"full_every": 0}, {"full_every": 9999}]
+    ("incremental", "compression"), [("Delta", "FAST"), (True, None), (False, "None")]
+)
+def test_options_may_be_spelt_in_other_ways(tmp_path, monkeypatch, incremental, compression):
+    monkeypatch.setenv("CKPTFAST_SNAPSHOT_BYTES", "5GB")
+    with Checkpointer(tmp_path, incremental=incremental, compression=compression) as ckpt:
+        _, results = save_steps(ckpt, adapter_state(), range(2), train_adapter)
+    assert (results[0].written_bytes < 3 * CHUNK) == (compression == "FAST")
+    assert (results[1].written_bytes < 2 * SMALL) == bool(incremental)
+
+
+def test_text_is_not_taken_for_permission_to_pickle(tmp_path):
+    with pytest.raises(TypeError, match="allow_pickle must be True or False"):
+        Checkpointer(tmp_path, allow_pickle="false")
+
+
+@pytest.mark.parametrize(
+    "options", [{"incremental": "diff"}, {"full_every": 0}, {"full_every": 9999}]
 )
 def test_bad_options_are_refused(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptfast import _native
+from ckptfast.arguments import byte_size, choice
 from ckptfast.pipeline import cgroups
 from ckptfast.ranks.session import ranks_on_this_node
 
@@ -19,11 +20,9 @@ _LARGE_SAVE = 64 * _MIB
 _THREAD_ADDRESSES = 80 * _MIB  # Its stack, its two buffers, and the 64 MiB that malloc reserves.
 
 
-def _setting(name: str, least: int) -> int | None:
-    text = os.environ.get(name, "")
-    if text and not (text.isdecimal() and int(text) >= least):
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {text!r}")
-    return int(text) if text else None
+def _chosen_bytes() -> int | None:
+    text = os.environ.get("CKPTFAST_SNAPSHOT_BYTES")
+    return byte_size("CKPTFAST_SNAPSHOT_BYTES", text, least=0) if text else None
 
 
 def _ranks_on_this_node() -> tuple[int, int]:
@@ -40,8 +39,10 @@ def _ranks_on_this_node() -> tuple[int, int]:
 
 def cores(background: bool = False) -> int:
     """This process's share of the cores; half of it while training goes on."""
-    if chosen := _setting("CKPTFAST_THREADS", 1):
-        return chosen
+    if text := os.environ.get("CKPTFAST_THREADS"):
+        if not (text.isdecimal() and int(text)):
+            raise ValueError(f"CKPTFAST_THREADS must be a whole number of at least 1, not {text!r}")
+        return int(text)
     usable = math.ceil(min(os.cpu_count() or 1, cgroups.cpu_limit()))
     ranks, _ = _ranks_on_this_node()
     # A launcher that binds each rank to its own cores has divided them already.
@@ -61,10 +62,8 @@ def remote_budget() -> _native.Budget:
 
 
 def io_mode() -> _native.IoMode:
-    name = os.environ.get("CKPTFAST_IO") or "auto"
-    if name not in _native.IoMode.__members__:
-        raise ValueError(f"CKPTFAST_IO must be auto, buffered or direct, not {name!r}")
-    return _native.IoMode.__members__[name]
+    modes = _native.IoMode.__members__
+    return modes[choice("CKPTFAST_IO", os.environ.get("CKPTFAST_IO") or "auto", modes)]
 
 
 def write_mode(size: int) -> _native.IoMode:
@@ -76,14 +75,14 @@ def write_mode(size: int) -> _native.IoMode:
 def snapshot_limit(held: int) -> int:
     """The largest snapshot allowed, given the ``held`` bytes of an arena that it would replace."""
     addresses = _address_space_left() + held
-    if (chosen := _setting("CKPTFAST_SNAPSHOT_BYTES", 0)) is not None:
+    if (chosen := _chosen_bytes()) is not None:
         return int(min(chosen, addresses))
     return int(min(_memory_share() + held, addresses) / 2)
 
 
 def room_in_memory(held: int) -> int:
     """How much more this process may put on tmpfs. ``held`` is its part there and its snapshot."""
-    chosen = _setting("CKPTFAST_SNAPSHOT_BYTES", 0)
+    chosen = _chosen_bytes()
     return int(_memory_share() / 2) if chosen is None else chosen - held
 
 

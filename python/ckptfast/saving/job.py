@@ -13,6 +13,7 @@ from typing import Any, get_args
 
 import torch
 
+from ckptfast.arguments import choice, flag
 from ckptfast.errors import CheckpointError, UnsupportedTypeError
 from ckptfast.format import limits
 from ckptfast.format.container import check_section
@@ -89,16 +90,20 @@ class SaveOptions:
     """Set if the target is a folder of each node's own."""
 
     def __post_init__(self) -> None:
-        for name, allowed in (
-            ("compression", get_args(Compression)),
-            ("replicas", get_args(Replicas)),
+        aliases = {None: "none", False: "none", True: "fast"}
+        for name, value in (
+            (
+                "compression",
+                choice("compression", self.compression, get_args(Compression), aliases),
+            ),
+            ("replicas", choice("replicas", self.replicas, get_args(Replicas))),
+            ("allow_pickle", flag("allow_pickle", self.allow_pickle)),
+            ("timeout", check_timeout(self.timeout)),
+            ("metadata", _copy_metadata(self.metadata)),
         ):
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
-        if not (self.progress in (None, True, False) or callable(self.progress)):
-            raise TypeError(f"progress must be a bool or a function, not {self.progress!r}")
-        object.__setattr__(self, "timeout", check_timeout(self.timeout))
-        object.__setattr__(self, "metadata", _copy_metadata(self.metadata))
+            object.__setattr__(self, name, value)
+        if not callable(self.progress):
+            object.__setattr__(self, "progress", flag("progress", self.progress))
         for name in "select", "exclude":
             object.__setattr__(self, name, settled(getattr(self, name), name))
 

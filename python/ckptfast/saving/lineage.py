@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from ckptfast.arguments import choice
 from ckptfast.errors import CheckpointError, warn
 from ckptfast.format import limits
 from ckptfast.format.schema import DELTA_CODEC, Base, TensorEntry
@@ -75,9 +76,9 @@ class Lineage:
         self.reset()
 
     @staticmethod
-    def of(mode: Incremental | None, full_every: int | None) -> Lineage | None:
-        if mode not in (None, *get_args(Incremental)):
-            raise ValueError(f"incremental must be 'reuse', 'delta' or None, not {mode!r}")
+    def of(mode: Incremental | bool | None, full_every: int | None) -> Lineage | None:
+        aliases = {True: "reuse", False: None, "none": None}
+        mode = choice("incremental", mode, (*get_args(Incremental), None), aliases)
         if full_every is not None and full_every > limits.CHAIN:
             raise ValueError(f"full_every must be at most {limits.CHAIN}, not {full_every}")
         if full_every is not None and mode != "delta":

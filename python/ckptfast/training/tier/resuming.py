@@ -59,7 +59,7 @@ class TierResumer(Resumer):
         choice: Choice | None = None
         if wanted is None:
             choice = latest_of(run)
-        elif wanted == "best":
+        elif isinstance(wanted, str):
             run.check_usable()
             if best := run.best(self.retention.ranking):
                 choice = choice_of(best, [f"Took the best, passing over {f}" for f in run.flaws()])
