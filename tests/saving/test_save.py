@@ -12,7 +12,6 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import ckptfast
-from ckptfast import _native
 from ckptfast.pipeline import devices, transfer, writer
 from ckptfast.reading import fill
 from tests.support.files import GatedFile
@@ -212,26 +211,10 @@ def test_a_cancelled_save_starts_no_more_writes(monkeypatch):
     monkeypatch.setattr(transfer.Meter, "advance", interrupt)
     with pytest.raises(KeyboardInterrupt):
         ckptfast.save(weights(8_000_000), file, compression="none")
-    close, _ = transfer._stuck[-1]
+    close = transfer._stuck[-1]
     file.gate.set()
     assert close(60)
     assert file.tell() < 5 << 20
-
-
-def test_a_transfer_that_is_never_closed_keeps_what_a_stuck_worker_uses(monkeypatch):
-    monkeypatch.setattr(transfer, "_GRACE_SECONDS", 0)
-    file = GatedFile()
-    sink = transfer.Callback(lambda _, view: file.write(view))
-    mode, budget = _native.IoMode.auto, _native.Budget(1, 1, 1 << 20)
-    writer = _native.Writer(sink, mode, 0, _native.Compression.none, budget)
-    dropped = transfer.Transfer(writer, "write", "file", sink)
-    writer.submit_bytes(b"header", False)
-    assert file.reached.wait(60)
-    del dropped
-    close, (callbacks, _) = transfer._stuck[-1]
-    file.gate.set()
-    assert callbacks == [sink]
-    assert close(60)
 
 
 EXIT_WHILE_STUCK = """
