@@ -48,8 +48,6 @@ def write_mean(
     terms = []
     for checkpoint, source, weight in inputs:
         check_target(checkpoint, source, target, settings)
-        if is_trainer_folder(source):
-            check_weights(source, Meter(settings.timeout))
         notes: list[str] = []
         tree = consolidate(checkpoint, prune(checkpoint.tree, select, exclude), notes)
         terms.append(Term(checkpoint, tree, weight))
