@@ -35,7 +35,7 @@ class Losses(list):
         self[:] = [None] * state["count"]
 
 
-def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None, width=6, workers=0):
+def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None, width=6):
     torch.manual_seed(seed)
     accelerator = Accelerator(
         cpu=not deepspeed,
@@ -50,9 +50,7 @@ def prepared(seed=0, fsdp=False, stateful=True, deepspeed=None, width=6, workers
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    loader = DataLoader(
-        DATA, 2, sampler=RandomSampler(DATA), generator=torch.Generator(), num_workers=workers
-    )
+    loader = DataLoader(DATA, 2, sampler=RandomSampler(DATA), generator=torch.Generator())
     accelerator.register_for_checkpointing(losses := Losses())
     return accelerator, losses, *accelerator.prepare(model, optimizer, scheduler, loader)
 
@@ -147,9 +145,11 @@ def test_loaders_without_a_position_resume_exactly_between_epochs(tmp_path):
     assert_same(ranks.run(train, tmp_path / "run", seed=1, **options), unbroken)
 
 
-def test_a_save_within_an_epoch_that_would_be_repeated_is_warned_of(tmp_path):
-    with pytest.raises(ckptfast.CheckpointWarning, match="use_stateful_dataloader"):
-        train(tmp_path, stateful=False)
+def test_a_loader_saved_between_epochs_resumes_on_another_number_of_ranks(tmp_path):
+    saved = shared_ranks(2).run(train, tmp_path, stateful=False, steps=4, every=4)[0]
+    with pytest.raises(ckptfast.CheckpointWarning, match="rng"):  # No error, only this warning.
+        train(tmp_path, seed=1, stateful=False, steps=4)
+    assert_same(train(tmp_path, seed=1, stateful=False, steps=4, exclude="rng"), saved)
 
 
 def test_one_process_takes_over_from_fsdp2_without_the_positions(tmp_path):
@@ -157,19 +157,31 @@ def test_one_process_takes_over_from_fsdp2_without_the_positions(tmp_path):
     assert_same(train(tmp_path, seed=1, exclude="loaders/*/position"), saved)
 
 
-def test_what_would_not_be_saved_is_refused_or_warned_of(tmp_path):
+def test_what_would_not_be_saved_is_refused(tmp_path):
     with accelerating():
         with pytest.raises(ValueError, match="after prepare"):
             training_state(Accelerator(cpu=True))
         accelerator, _, model, *_ = prepared()
         state = training_state(accelerator)
-        with accelerator.accumulate(model), pytest.warns(ckptfast.CheckpointWarning, match="sync_"):
+        with accelerator.accumulate(model), pytest.raises(ckptfast.CheckpointError, match="sync_"):
             ckptfast.save(state, tmp_path / "a.ckpt")
         accelerator.prepare(torch.nn.Linear(1, 1))
         with pytest.raises(ckptfast.UnsupportedTypeError, match="Call training_state again"):
             ckptfast.save(state, tmp_path / "a.ckpt")
 
 
-def test_a_stateful_loader_with_workers_is_warned_of():
-    with accelerating(False), pytest.warns(ckptfast.CheckpointWarning, match="wrong batches"):
-        training_state(prepared(workers=1)[0])
+def test_hooks_that_would_not_be_called_are_refused():
+    with accelerating():
+        accelerator = prepared()[0]
+        accelerator.register_save_state_pre_hook(print)
+        with pytest.raises(ckptfast.UnsupportedTypeError, match="hooks"):
+            training_state(accelerator)
+
+
+@pytest.mark.parametrize("name", ["_custom_objects", "iteration"])
+def test_an_accelerate_without_a_private_name_is_refused_by_that_name(name):
+    with accelerating():
+        accelerator, *_, loader = prepared()
+        delattr(loader if name == "iteration" else accelerator, name)
+        with pytest.raises(ckptfast.UnsupportedTypeError, match=rf"needs accelerate.*\.{name},"):
+            training_state(accelerator)
