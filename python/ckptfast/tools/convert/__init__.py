@@ -10,10 +10,8 @@ from ckptfast.errors import UnsupportedTypeError, leave_out, option
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PICKLE
 from ckptfast.format.walk import leaves
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import consolidate
-from ckptfast.reading.trainer_folders import check_weights, is_trainer_folder
 from ckptfast.records import ConvertResult, key_name, some
 from ckptfast.storage.base import Location
 from ckptfast.tools.blend import Blend, Term
