@@ -19,6 +19,7 @@ from ckptfast.errors import (
     UnsupportedTypeError,
 )
 from ckptfast.markers import PerRank, Sharded
+from ckptfast.optimizer_steps import watch_steps as _watch_steps
 from ckptfast.records import (
     CheckpointInfo,
     ConvertResult,
@@ -95,6 +96,8 @@ __all__ = [
     "save_async",
     "verify",
 ]
+
+_watch_steps()
 
 if not TYPE_CHECKING:
 

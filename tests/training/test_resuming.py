@@ -10,7 +10,7 @@ import ckptfast
 from ckptfast import Checkpointer, CheckpointWarning
 from ckptfast.format import container
 from ckptfast.format.names import shard_name
-from ckptfast.training import checkpointer
+from ckptfast.restoring import restore
 from tests.support.command import run
 from tests.support.training import (
     assert_same,
@@ -226,13 +226,15 @@ def test_an_uncommitted_collective_save_is_no_checkpoint_and_the_next_writer_swe
 
 
 def test_a_reader_whose_choice_is_pruned_takes_the_new_latest(folder):
-    def restore_after_a_save(*args, **kwargs):
+    real = restore.with_checkpoint
+
+    def open_after_a_save(*args, **kwargs):
         if not path_of(folder, 3).exists():
             with Checkpointer(folder, keep_last=1) as writer:
                 writer.save(3, marked(3))
-        return ckptfast.restore(*args, **kwargs)
+        return real(*args, **kwargs)
 
-    with mock.patch.object(checkpointer, "restore", restore_after_a_save):
+    with mock.patch.object(restore, "with_checkpoint", open_after_a_save):
         assert Checkpointer(folder).resume(marked(0)) == 3
 
 

@@ -1,17 +1,40 @@
-"""The sections that say what a file holds, beside its tree: the index, strides, and omissions."""
+"""The sections that say what a file holds: its trees, the index, strides, and omissions."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ckptfast.format import tags
 from ckptfast.format.container import Container
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, TensorEntry, parse_entries
 from ckptfast.format.strides import is_permuted
-from ckptfast.format.walk import leaves, tensor_ids
+from ckptfast.format.walk import children, leaves, length, tag_of, tensor_ids, validate
 from ckptfast.garbage import uncollected
 from ckptfast.records import KeyPath
+
+
+def dict_node(items: Mapping[str, Node]) -> Node:
+    return {"t": tags.DICT, "k": list(items), "v": list(items.values())}
+
+
+def tree_sections(trees: Node) -> dict[str, bytes]:
+    """Encode a dict node of ``tree`` and ``extra``. An empty ``extra`` gets no section."""
+    return {
+        str(name): encode_json(node)
+        for name, node in children(trees)
+        if name == "tree" or length(node)
+    }
+
+
+def read_extra(container: Container, tensor_count: int) -> Node:
+    """Return what a save recorded beside its tree. Raises ``MalformedError``."""
+    node = container.json("extra") if "extra" in container.section_names() else dict_node({})
+    validate(node, tensor_count)
+    if tag_of(node) != tags.DICT:
+        raise MalformedError("its section 'extra' is not a dict")
+    return node
 
 
 def index_sections(

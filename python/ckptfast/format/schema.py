@@ -233,8 +233,8 @@ class Summary:
     """Names the ``Checkpointer`` that saved it, if that had a local tier."""
     forced: bool = False
     """Whether the local tier must copy it to the run's folder, however far the copy is behind."""
-    partial: bool = False
-    """Whether a ``Checkpointer`` saved it with ``select`` or ``exclude``."""
+    partial: str = ""
+    """If a ``Checkpointer`` saved it with ``select`` or ``exclude``, a name for their patterns."""
 
     def to_json(self) -> dict[str, Any]:
         fields = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
@@ -242,8 +242,8 @@ class Summary:
             del fields["bases"], fields["base_bytes"]
         if self.stint is None:
             del fields["stint"], fields["forced"]
-        if not self.partial:
-            del fields["partial"]
+        if fields.pop("partial"):
+            fields |= {"partial": True, "selection": self.partial}
         return fields
 
     @classmethod
@@ -266,6 +266,7 @@ class Summary:
                 and isinstance(fields.get("stint"), str | None)
                 and isinstance(fields.get("forced", False), bool)
                 and isinstance(fields.get("partial", False), bool)
+                and isinstance(fields.get("selection", ""), str)
                 and type(fields.get("base_bytes", 0)) is int
                 and fields.get("base_bytes", 0) >= 0
                 and 1 <= world_size <= limits.RANKS
@@ -277,8 +278,8 @@ class Summary:
                     "base_bytes": 0,
                     "stint": None,
                     "forced": False,
-                    "partial": False,
                     **fields,
+                    "partial": fields.get("selection", "unknown") if fields.get("partial") else "",
                     "bases": _parse_bases(fields.get("bases", ()), world_size),
                     "ranking": _parse_ranking(fields.get("ranking")),
                 }

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckptfast.errors import CheckpointError, CorruptCheckpointError, corrupt
 from ckptfast.format.boxes import Box
 from ckptfast.format.container import Container, damaged, parsing
+from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Summary, TensorEntry
 from ckptfast.pipeline.inflight import wait_for_copies
@@ -77,6 +78,11 @@ class Checkpoint(ABC):
     @abstractmethod
     def stored_bytes(self) -> int:
         """The size of all its files."""
+
+    @property
+    def extra(self) -> Node:
+        """What the save recorded beside the tree for a resume, as a dict node. It may be empty."""
+        return dict_node({})
 
     @property
     def left_out(self) -> Sequence[KeyPath]:

@@ -81,7 +81,7 @@ class NativeCheckpoint(Checkpoint):
                 yield file
                 continue
             try:
-                bad_rows[file.name] = _check_chunks(file, Reads(self.bases), meter)
+                bad_rows[file.name] = check_chunks(file, Reads(self.bases), meter)
                 _check_padding(file)
                 for section in set(file.section_names()) - {"chunks"}:
                     file.section(section)
@@ -110,7 +110,7 @@ class NativeCheckpoint(Checkpoint):
             yield from bad.values()
 
 
-def _check_chunks(file: Container, reads: Reads, meter: Meter) -> dict[int, Problem]:
+def check_chunks(file: Container, reads: Reads, meter: Meter) -> dict[int, Problem]:
     problems: dict[int, Problem] = {}
     sizes = file.chunks()["raw_size"]
     for start in range(0, len(sizes), _ROWS_AT_ONCE):

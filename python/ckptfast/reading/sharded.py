@@ -17,6 +17,7 @@ from ckptfast.format import walk
 from ckptfast.format.bases import Bases
 from ckptfast.format.boxes import Box, origin
 from ckptfast.format.container import Container, Role, damaged
+from ckptfast.format.contents import read_extra
 from ckptfast.format.names import shard_name
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
@@ -74,6 +75,11 @@ class ShardedCheckpoint(NativeCheckpoint):
             walk.validate(tree, len(self._index.entries))
         return tree
 
+    @functools.cached_property
+    def extra(self) -> Node:
+        with self.container.parsing():
+            return read_extra(self.container, len(self._index.entries))
+
     @property
     def tensors(self) -> list[TensorEntry]:
         return self._tensors
@@ -87,7 +93,7 @@ class ShardedCheckpoint(NativeCheckpoint):
             at = self._index.ranked(ranked)[1]
         shard = self.shard(rank)
         with shard.container.parsing():
-            node = shard.node_at(at)
+            node = shard.node_at(at, in_extra=ranked["a"].get("in") == "extra")
         return walk.renumber(node, lambda tensor: self._adopt(rank, shard, tensor))
 
     def _adopt(self, rank: int, shard: ShardIndex, tensor: int) -> int:

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from ckptfast.format.boxes import Box
 from ckptfast.format.container import Container, damaged
-from ckptfast.format.contents import read_index
+from ckptfast.format.contents import read_extra, read_index
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry, chunk_count
 from ckptfast.format.walk import validate
@@ -41,6 +41,11 @@ class SingleCheckpoint(NativeCheckpoint):
         with self.container.parsing():
             validate(tree, len(self.tensors))
         return tree
+
+    @cached_property
+    def extra(self) -> Node:
+        with self.container.parsing():
+            return read_extra(self.container, len(self.tensors))
 
     def extents(self, tensor: int, box: Box | None = None) -> Iterable[Extent]:
         entries, rows = self._index

@@ -33,6 +33,7 @@ from ckptfast.markers import PerRank
 from ckptfast.ranks.team import Team
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, objects, sharing, tensors
+from ckptfast.restoring.extra import match_extra
 from ckptfast.restoring.modules import ModuleMatch, look_at
 from ckptfast.restoring.optimizers import OptimizerMatch
 from ckptfast.restoring.plan import NOTHING, Later, Plan, Stage
@@ -78,7 +79,9 @@ class Matcher:
             per_rank = id(optimizer) in self._per_rank
             with restoring(path):
                 adapted = self._adapters.optimizer(optimizer)
+            plan.optimizers[path] = adapted
             OptimizerMatch(plan, adapted, path, per_rank=per_rank).match(node)
+        match_extra(plan)
 
     def taken_by_other_ranks(self, team: Team) -> Callable[[KeyPath], bool]:
         """Each rank sends one bit for each saved key, and only if some rank has a key left over."""

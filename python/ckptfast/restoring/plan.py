@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,10 +16,13 @@ from ckptfast.markers import Sharded
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.findings import Findings
 from ckptfast.restoring.saved import Saved
+from ckptfast.tree.modules import Survey
+from ckptfast.tree.unlisted import Unlisted
 
 Later = Callable[[], Any]
 """Gives a restored value, once the plan has been staged."""
 
+LEFT_OUT = "left out of the save"
 NOTHING: Any = object()
 """No live value, or no saved one: ``None`` is a value like any other."""
 
@@ -99,9 +102,31 @@ class Restored(NamedTuple):
     value: Later
 
 
+class LiveModule(NamedTuple):
+    """A module among the targets that the checkpoint has a state for."""
+
+    path: KeyPath
+    survey: Survey
+    is_partitioned: bool
+
+
+class Assumed(NamedTuple):
+    """A live value that the checkpoint describes by a checksum, and does not hold."""
+
+    path: KeyPath
+    live: Any
+    node: Node
+    item: Unlisted | None
+    """Its place, if ``state_dict()`` omits it. ``None`` if ``select`` or ``exclude`` did."""
+    is_late: bool
+    """Whether it is compared after the restore, since its module may compute it as it loads."""
+
+
 @dataclass
 class Plan:
     saved: Saved
+    resumes: bool = False
+    """Whether ``Checkpointer.resume`` is the caller."""
     found: Findings = field(default_factory=Findings)
     fills: list[Fill] = field(default_factory=list)
     comparisons: list[tuple[Fill, Fill]] = field(default_factory=list)
@@ -114,6 +139,15 @@ class Plan:
 
     parameters: dict[str, NamedParameter] = field(default_factory=dict)
     objects: list[Restored] = field(default_factory=list)
+    modules: list[LiveModule] = field(default_factory=list)
+    optimizers: dict[KeyPath, torch.optim.Optimizer] = field(default_factory=dict)
+    pairs: dict[KeyPath, Mapping[int, Any]] = field(default_factory=dict)
+    """For each optimizer, the saved parameter that each live one is paired with, by ``id``."""
+    left_out: set[KeyPath] = field(default_factory=set)
+    """The targets' keys that a partial save dropped."""
+    assumed: list[Assumed] = field(default_factory=list)
+    held: set[Fill] = field(default_factory=set)
+    """The fills whose targets hold the saved values already, so that they need not be read."""
     classes: dict[str, type] = field(default_factory=dict)
     """Those of live values, by the names that the checkpoint knows them by."""
     shared: dict[Any, int] = field(default_factory=dict)
@@ -123,6 +157,11 @@ class Plan:
     leftovers: list[Leftover] = field(default_factory=list)
     match: Callable[[Any, Node, KeyPath], object] = field(init=False)
     """Plans the restore of a further target, such as one that is found in an object's state."""
+
+    @property
+    def continues_training(self) -> bool:
+        """Whether training will go on from here, as opposed to a use of the weights alone."""
+        return self.resumes or bool(self.optimizers)
 
     def add(self, fill: Fill) -> int:
         self.fills.append(fill)
@@ -149,7 +188,8 @@ class Plan:
         if not self.saved.keeps(path):
             return False
         if self.saved.was_left_out(path):
-            self.found.skipped[key_name(path)] = "left out of the save"
+            self.found.skipped[key_name(path)] = LEFT_OUT
+            self.left_out.add(path)
             return False
         return True
 

@@ -17,9 +17,11 @@ from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import PathOrFile, with_checkpoint
 from ckptfast.reading.updates import Updater
 from ckptfast.records import RestoreReport, key_name
+from ckptfast.restoring import assumed
 from ckptfast.restoring.apply import Applier, Changes
 from ckptfast.restoring.containers import scanning_once
 from ckptfast.restoring.diagnosis import mismatch_error
+from ckptfast.restoring.held import already_held
 from ckptfast.restoring.matching import Matcher, check_targets
 from ckptfast.restoring.plan import Plan
 from ckptfast.restoring.renaming import Rename, check_rename
@@ -82,23 +84,7 @@ def restore(
         strict=strict, select=select, exclude=exclude, rename=rename, allow_pickle=allow_pickle
     )
     call = Restoration(targets, path, options, progress, timeout)
-    try:
-        with Ranks.of(group).meet("restore", timeout) as team:
-            check_targets(targets)
-            check_rename(rename)
-            call.settle_patterns()
-            with_checkpoint(
-                path,
-                lambda checkpoint: call.attempt(checkpoint, team),
-                step=step,
-                timeout=timeout,
-                storage_options=storage_options,
-                allow_pickle=allow_pickle,
-            )
-    except CheckpointError as error:
-        error.report = call.report(complete=False)
-        raise
-    return call.report(complete=True)
+    return call.run(Ranks.of(group), step, storage_options)
 
 
 def restore_leniently(targets: Any, checkpoint: Checkpoint, team: Team) -> RestoreReport:
@@ -124,14 +110,38 @@ class Restoration:
         progress: Progress,
         timeout: float,
         updater: Updater | None = None,
+        *,
+        resumes: bool = False,
     ) -> None:
-        self._updater = updater
+        self._path, self._updater, self._resumes = path, updater, resumes
         self._targets, self._options = targets, options
         self._progress, self._timeout = progress, timeout
         self._name = without_credentials(str(path))
         self._plan: Plan | None = None
         self._changes = Changes()
         self._disagreements = 0
+
+    def run(
+        self, ranks: Ranks, step: Wanted = None, storage_options: Mapping[str, Any] | None = None
+    ) -> RestoreReport:
+        """Open the checkpoint and restore it, on all ranks together."""
+        try:
+            with ranks.meet("restore", self._timeout) as team:
+                check_targets(self._targets)
+                check_rename(self._options.rename)
+                self.settle_patterns()
+                with_checkpoint(
+                    self._path,
+                    lambda checkpoint: self.attempt(checkpoint, team),
+                    step=step,
+                    timeout=self._timeout,
+                    storage_options=storage_options,
+                    allow_pickle=self._options.allow_pickle,
+                )
+        except CheckpointError as error:
+            error.report = self.report(complete=False)
+            raise
+        return self.report(complete=True)
 
     def settle_patterns(self) -> None:
         """They may be iterators, and are read more than once."""
@@ -158,6 +168,10 @@ class Restoration:
     ) -> None:
         with checkpoint.parsing():
             plan = self._make_plan(checkpoint, team)
+            assumed.check_before(plan, self._targets, team)
+            if self._resumes:
+                with team.metered(None, "Comparing", 0, self._timeout) as meter:
+                    plan.held = _together(team, checkpoint, lambda: already_held(plan, meter))
             applier = Applier(plan, self._changes)
             if len(plan.fills) < _MANY_TENSORS:
                 collect_again()
@@ -167,6 +181,8 @@ class Restoration:
                 _together(team, checkpoint, lambda: self._stage(plan, applier, meter))
                 _together(team, checkpoint, lambda: applier.fill(meter, self._updater))
         applier.apply(team.heartbeat, before_values=collect_again)
+        with checkpoint.parsing():
+            assumed.check_after(plan, team)
 
     def _agree_on(self, checkpoint: Checkpoint, team: Team) -> None:
         """Make sure that all ranks opened one save. They open it again if a commit fell between."""
@@ -179,7 +195,8 @@ class Restoration:
 
     def _make_plan(self, checkpoint: Checkpoint, team: Team) -> Plan:
         def match() -> Matcher:
-            self._plan = Plan(Saved(checkpoint, self._options, team.rank, team.size))
+            saved = Saved(checkpoint, self._options, team.rank, team.size)
+            self._plan = Plan(saved, self._resumes)
             return Matcher(self._plan, self._targets)
 
         matcher = _together(team, checkpoint, match)

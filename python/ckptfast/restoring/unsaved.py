@@ -1,28 +1,31 @@
-"""What a module holds outside its ``state_dict()``, where no checkpoint can reach it."""
+"""Refuses a restore that would leave some of a module's tensors on the meta device."""
 
 from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
 
 import torch
-from torch import nn
 
 from ckptfast.format.walk import SCALARS
+from ckptfast.markers import FlatShard
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring.plan import Plan
+from ckptfast.restoring.plan import LiveModule, Plan
 from ckptfast.restoring.tensors import LiveTensor
-from ckptfast.tree.modules import Survey, loaded_class
+from ckptfast.tree.modules import Survey
 
 _USUAL = frozenset((*SCALARS, tuple, set, dict, OrderedDict))
 """The types of most modules' attributes, none of which is a tensor."""
 
 
 def note_unsaved(plan: Plan, path: KeyPath, survey: Survey, restored: list[LiveTensor]) -> None:
-    """Report it, and refuse any tensor that would be left on the meta device."""
-    filled, held = set(map(id, restored)), set(map(id, survey.state.values()))
-    metric = loaded_class("torchmetrics", "Metric")
+    """Note a matched module, and refuse each meta tensor of it that is not ``restored``."""
+    filled = set(map(id, restored))
+    plan.modules.append(
+        LiveModule(
+            path, survey, any(isinstance(each, FlatShard) for each in survey.parameters.values())
+        )
+    )
     for place in survey.places:
         module = place.module
         attributes = {} if _USUAL.issuperset(map(type, vars(module).values())) else vars(module)
@@ -32,23 +35,6 @@ def note_unsaved(plan: Plan, path: KeyPath, survey: Survey, restored: list[LiveT
             if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in filled:
                 key = place.canonical + name
                 _refuse_meta(plan, (*path, key), in_state=key in survey.state)
-        for name, value, why in _tensors_of(module, metric):
-            if id(value) in held or (key := place.canonical + name) in survey.state:
-                continue
-            if plan.saved.keeps((*path, key)):
-                plan.found.unsaved[key_name((*path, key))] = why
-
-
-def _tensors_of(module: nn.Module, metric: type) -> Iterator[tuple[str, object, str]]:
-    """Each with what to say if it is not in the state."""
-    for name, value in module._parameters.items():
-        if value is not None and name != "_flat_param":  # FSDP1's, which holds the others.
-            yield name, value, "a parameter that state_dict() does not list"
-    for name, buffer in module._buffers.items():
-        if buffer is not None:
-            yield name, buffer, "a buffer that is not persistent; after to_empty(), initialise it"
-    for name in vars(module)["_defaults"] if isinstance(module, metric) else ():
-        yield name, getattr(module, name), "a metric's state, saved only after persistent(True)"
 
 
 def _refuse_meta(plan: Plan, path: KeyPath, *, in_state: bool) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format import walk
-from ckptfast.format.contents import index_sections
+from ckptfast.format.contents import dict_node, index_sections, tree_sections
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Base, MalformedError, TensorEntry
@@ -56,10 +56,10 @@ def merge_bases(lenders: Sequence[Sequence[tuple[str, int | None]]]) -> tuple[Ba
 
 
 def shard_sections(
-    tree: Node, entries: list[TensorEntry], slots: Sequence[int], stored: list[Stored]
+    trees: Node, entries: list[TensorEntry], slots: Sequence[int], stored: list[Stored]
 ) -> dict[str, bytes]:
     return {
-        "tree": encode_json(tree),
+        **tree_sections(trees),
         **index_sections(entries),
         "slots": np.array(slots, SLOT_NUMBER).tobytes(),
         "extents": np.array([*map(tuple, stored)], EXTENT).tobytes(),
@@ -72,23 +72,28 @@ def root_sections(
     reports: Sequence[Report],
     outlines: Mapping[str, Node],
 ) -> dict[str, bytes]:
-    """``outlines`` is by digest, and refers to tensors by slot."""
+    """``outlines`` is by digest. Each has ``tree`` and ``extra``, and refers to tensors by slot."""
     members: dict[str, list[int]] = {}
     for rank, report in enumerate(reports):
         members.setdefault(report.outline, []).append(rank)
     ranks = list(members.values())
     rank_sets: dict[tuple[int, ...], int] = {}
-    tree = merge.merge(
-        [outlines[digest] for digest in members],
-        lambda slot: plan.slots[slot].entry.kind == "buffer",
-        lambda sources: rank_sets.setdefault(sources, len(rank_sets)),
+    tree, extra = (
+        merge.merge(
+            [walk.find(outlines[digest], (section,)) for digest in members],
+            lambda slot: plan.slots[slot].entry.kind == "buffer",
+            lambda sources: rank_sets.setdefault(sources, len(rank_sets)),
+            section,
+        )
+        for section in ("tree", "extra")
     )
+    trees = dict_node({"tree": tree, "extra": extra})
     try:
-        if tree is not outlines[reports[0].outline]:
+        if tree is not walk.find(outlines[reports[0].outline], ("tree",)):
             walk.validate(tree, len(plan.slots))
     except MalformedError as error:  # A value kept by rank takes one more level than a scalar.
         raise UnsupportedTypeError(f"Cannot save: {error}. Make the state flatter.") from None
-    ids = {slot: number for number, slot in enumerate(sorted(walk.tensor_ids(tree)))}
+    ids = {slot: number for number, slot in enumerate(sorted(walk.tensor_ids(trees)))}
     slots = [
         (before, total, layout, ids.get(n, -1), apart or n in diverged)
         for n, (_, layout, (before, _, total), apart) in enumerate(plan.slots)
@@ -97,7 +102,7 @@ def root_sections(
     return {
         "chunks": b"",
         "shards": np.array(shards, SHARD).tobytes(),
-        "tree": encode_json(walk.with_ids(tree, ids)),
+        **tree_sections(walk.with_ids(trees, ids)),
         **index_sections([plan.slots[slot].entry for slot in ids], plan.left_out),
         "slots": np.array(slots, SLOT).tobytes(),
         "layouts": encode_json(plan.layouts),

@@ -10,25 +10,26 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, cast, get_args
 
+from ckptfast.arguments import choice, flag, plain_metrics, whole_number
 from ckptfast.catalog.entries import RunEntry
-from ckptfast.catalog.history import check_wanted, describe_steps
+from ckptfast.catalog.history import Wanted, check_wanted, describe_steps
 from ckptfast.catalog.run import Run
-from ckptfast.errors import warn
+from ckptfast.errors import StateMismatchError, warn
 from ckptfast.format.schema import Ranking
 from ckptfast.pipeline.inflight import run_in_background, wait_for_saves, wait_until_idle
 from ckptfast.pipeline.writer import Compression, Part
 from ckptfast.ranks.meeting import Ranks
 from ckptfast.ranks.session import default_group
 from ckptfast.records import SaveResult
-from ckptfast.restoring.restore import restore
+from ckptfast.restoring.restore import Restoration
+from ckptfast.restoring.saved import Options
 from ckptfast.saving.background import PendingSave, start_save
 from ckptfast.saving.job import Replicas, SaveOptions
 from ckptfast.saving.lineage import Incremental, Lineage
 from ckptfast.saving.save import save_to
 from ckptfast.storage import locate
-from ckptfast.training.arguments import plain_metrics, whole_number
 from ckptfast.training.keeper import logger
 from ckptfast.training.overlap import deferrable, hold_steps
 from ckptfast.training.resuming import announce
@@ -37,6 +38,7 @@ from ckptfast.training.route import Booking, DirectRoute, Policy, Route
 from ckptfast.training.schedule import Schedule
 from ckptfast.training.tier.options import TierOptions
 from ckptfast.training.tier.route import TieredRoute
+from ckptfast.tree.initial import note_initial_values
 from ckptfast.tree.select import Patterns, settled
 from ckptfast.waiting import TIMEOUT
 
@@ -94,12 +96,12 @@ class Checkpointer:
         save_on_sigterm: bool = False,
         overlap: bool = False,
         on_commit: Callable[[SaveResult], object] | None = None,
-        incremental: Incremental | None = None,
+        incremental: Incremental | bool | None = None,
         full_every: int | None = None,
         local: str | os.PathLike[str] | None = None,
         durable_every: int = 1,
         local_copies: int = 1,
-        compression: Compression = "auto",
+        compression: Compression | None = "auto",
         replicas: Replicas = "verify",
         allow_pickle: bool = False,
         timeout: float = TIMEOUT,
@@ -107,6 +109,8 @@ class Checkpointer:
         distributed: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        distributed, overlap = flag("distributed", distributed, True), flag("overlap", overlap)
+        mode = choice("mode", mode, get_args(Mode))
         if group is not None and not distributed:
             raise ValueError("group= makes a Checkpointer collective: leave out distributed=False")
         if not (on_commit is None or callable(on_commit)):
@@ -177,6 +181,7 @@ class Checkpointer:
         ``wait`` or ``close`` raises. ``select`` and ``exclude`` are those of ``ckptfast.save``.
         """
         step = whole_number("step", step, 0)
+        blocking, force = flag("blocking", blocking), flag("force", force)
         ranks, timeout = self._ranks(), self._options.timeout
         due = self._is_due(step, ranks) or force
         if not self._has_met:
@@ -210,7 +215,7 @@ class Checkpointer:
             blocking = blocking or self._schedule.stopping
             booking = self._route.book(step, options, force or blocking, ranks, team)
             if team.rank == 0:
-                self._check(step, options.metrics)
+                self._check(step, options)
             team.agree(step, "the step to save")
         target, options = booking.target, booking.options
         self._position = step  # Even a save that is interrupted may commit.
@@ -261,7 +266,7 @@ class Checkpointer:
     def resume(
         self,
         state: Any,
-        step: int | Literal["best"] | None = None,
+        step: Wanted = None,
         *,
         strict: bool = True,
         select: Patterns = None,
@@ -270,31 +275,31 @@ class Checkpointer:
     ) -> int | None:
         """Restore ``state`` in place, and return the step; ``None`` if the run has no checkpoint.
 
-        It takes the latest checkpoint, passing over damaged ones with a warning. A ``step`` is
-        restored or raises. The other arguments are those of ``restore``.
+        It takes the latest checkpoint that is whole and holds enough to continue from. A ``step``
+        is restored or raises. The other arguments are those of ``restore``.
         """
         if (step := check_wanted(step)) == "best":
             self._require_metric()
         ranks, timeout = self._ranks(), self._options.timeout
         with ranks.meet("Checkpointer.resume", timeout, self._route.name) as channel:
             self._collect()  # A save in flight may still be reading the tensors.
-            select, exclude = settled(select, "select"), settled(exclude, "exclude")
+            options = Options(
+                strict=flag("strict", strict, True),
+                select=settled(select, "select"),
+                exclude=settled(exclude, "exclude"),
+                rename=rename,
+                allow_pickle=self._options.allow_pickle,
+            )
             channel.agree([self._route.name, step], "the run folder and the step to resume")
         outcome = self._route.resume(
             step,
-            lambda place: restore(
-                state,
-                place,
-                strict=strict,
-                select=select,
-                exclude=exclude,
-                rename=rename,
-                group=cast("ProcessGroup", ranks),  # So that it counts as part of this call.
-                allow_pickle=self._options.allow_pickle,
-                timeout=timeout,
+            lambda place: Restoration(state, place, options, None, timeout, resumes=True).run(
+                ranks
             ),
             ranks,
         )
+        if outcome is None:
+            note_initial_values(state)
         self._position, self._last_restore = outcome or (None, None)
         self._answer = None
         self._schedule.restart(self._position)
@@ -431,8 +436,15 @@ class Checkpointer:
             while complaints:
                 warn(complaints.pop(0))
 
-    def _check(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Warn of a save that will not do what its caller may expect."""
+    def _check(self, step: int, options: SaveOptions) -> None:
+        """Refuse a save that would lose state, and warn of one that may surprise its caller."""
+        metrics = options.metrics
+        if options.partial and self._route.is_complete(step):
+            raise StateMismatchError(
+                f"Cannot save step {step} with select= or exclude=: it would replace the complete "
+                f"checkpoint of that step in {self._folder}. Save the part to a path of its own, "
+                "with ckptfast.save."
+            )
         first = step if self._position is None else min(step, self._position + 1)
         first += step == self._position  # Saving a step again merely replaces it.
         if overtaken := sorted(self._route.overtaken(first)):

@@ -166,6 +166,11 @@ class Keeper:
     def has_step(self, step: int) -> bool:
         return step in self._known
 
+    def is_complete(self, step: int) -> bool:
+        """Return whether a step is whole, and was saved without ``select`` or ``exclude``."""
+        commit = self._known.get(step)
+        return commit is not None and not commit.partial and commit not in self._damaged
+
     def shape_of(self, step: int) -> str | None:
         """Whether a file or a folder is in the place of a step. Neither can replace the other."""
         place = self._folder / step_name(step)
@@ -228,13 +233,7 @@ class Keeper:
     def committed(self, commit: Commit, has_bases: bool) -> None:
         """Note a durable commit. From here on, a failure is only a warning."""
         step = commit.step
-        replaced, self._known[step] = self._known.get(step), commit
-        lost_parts = commit.partial and replaced is not None and not replaced.partial
-        if lost_parts and all(other.partial for other in self._known.values()):
-            self._complain(
-                f"A save with select= or exclude= has replaced step {step}, the only complete "
-                f"checkpoint in {self._folder}. Make a complete save, or what it lacks is lost."
-            )
+        self._known[step] = commit
         self._highest = max(self._highest, step)
         self._open = [*(old for old in self._open if old.step != step), commit]
         self._indexed.pop(step, None)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ckptfast.catalog.entries import RunEntry
@@ -18,6 +18,7 @@ from ckptfast.errors import (
     CheckpointNotFoundError,
     CoordinationError,
     CorruptCheckpointError,
+    StateMismatchError,
     StorageError,
     corrupt,
     warn,
@@ -27,6 +28,8 @@ from ckptfast.format.names import STEP_PREFIX, step_name, step_of
 from ckptfast.ranks.meeting import Ranks
 from ckptfast.ranks.team import Team
 from ckptfast.records import Problem, RestoreReport
+from ckptfast.restoring.assumed import is_incomplete_save
+from ckptfast.restoring.plan import LEFT_OUT
 from ckptfast.storage.base import Location
 from ckptfast.training.retention import Retention
 
@@ -65,6 +68,8 @@ class Resumer:
     timeout: float
     damaged: dict[Commit, CorruptCheckpointError]
     """Checkpoints that a restore found damage in, with the cause. Those found here are added."""
+    incomplete: dict[Commit, CheckpointError] = field(default_factory=dict, kw_only=True)
+    """Partial saves that are not enough for these targets, with the cause."""
 
     def resume(self, wanted: Wanted, restore: Restore) -> tuple[int, RestoreReport] | None:
         """The step restored and its report, or ``None`` if the run has no checkpoint."""
@@ -78,6 +83,11 @@ class Resumer:
                 report: RestoreReport | None = self._restore(choice, restore)
             except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                 failure, report = error, error.report
+            except StateMismatchError as error:
+                if wanted is not None or not is_incomplete_save(error):
+                    raise
+                self.incomplete[Commit(*choice.commit)] = error
+                continue
             with self.ranks.meet("Checkpointer.resume", self.timeout) as channel:
                 corrupt = self._note_damage(choice, failure, channel)
                 failed = channel.any(failure is not None)
@@ -136,25 +146,28 @@ class Resumer:
         if wanted is not None:
             return choice_of(*choose(self.folder, wanted, self.retention.ranking, team.heartbeat))
         run = self._read_run(team)
-        if (choice := latest_of(run)) is None and (hint := sign_of_lost_steps(run, team.heartbeat)):
+        choice = latest_of(run, self.incomplete)
+        if choice is None and (hint := sign_of_lost_steps(run, team.heartbeat)):
             announce(f"Found no checkpoint to resume in {self.folder}, but {hint}")
         return choice
 
 
-def latest_of(run: Run) -> Choice | None:
+def latest_of(run: Run, incomplete: Mapping[Commit, CheckpointError] = {}) -> Choice | None:
+    """Choose the latest step that is not known to be ``incomplete``, and raise if all are."""
     run.check_usable()
     if not (order := run.latest_first()):
         return None
+    latest = order[0]
+    # Saves with the same patterns lack the same keys.
+    causes = {e.commit.partial: incomplete[e.commit] for e in order if e.commit in incomplete}
+    if not (order := [entry for entry in order if entry.commit.partial not in causes]):
+        raise causes[latest.commit.partial]
     entry = order[0]
     notes = [f"Resumed from step {entry.step}, passing over {flaw}" for flaw in run.flaws()]
-    complete = next((other for other in order if not other.commit.partial), entry)
-    if complete is not entry:
-        notes.append(
-            f"Step {entry.step} was saved with select= or exclude=, so what it lacks keeps its "
-            f"present value. resume(state, step={complete.step}) takes the last complete one."
-        )
+    if entry is not latest:
+        notes.append(f"Resumed from step {entry.step}, since {causes[latest.commit.partial]}")
     finite = next((other.step for other in order if other.commit.finite), None)
-    return choice_of(entry, notes + run.doubts(entry), finite)
+    return choice_of(entry, notes + run.doubts(latest), finite)
 
 
 def choice_of(entry: RunEntry, notes: list[str], last_finite: int | None = None) -> Choice:
@@ -193,8 +206,8 @@ def sign_of_lost_steps(run: Run, beat: Callable[[], object] = lambda: None) -> s
 
 
 def _check_all_replaced(touched: set[str], report: RestoreReport) -> None:
-    """With ``strict=False``, the fallback may lack keys that the failed attempt wrote to."""
-    missing = set(report.missing)
+    """Raise if the fallback neither restored nor verified a key that a failed attempt wrote."""
+    missing = {*report.missing, *(key for key, why in report.skipped.items() if why == LEFT_OUT)}
 
     def is_missing(key: str) -> bool:
         return not missing.isdisjoint(itertools.accumulate(key.split("/"), "{}/{}".format))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ckptfast.arguments import whole_number
 from ckptfast.catalog.history import Commit, best_first, newest_first, split_abandoned
 from ckptfast.format.schema import Ranking
-from ckptfast.training.arguments import whole_number
 
 Mode = Literal["min", "max"]
 
@@ -25,8 +25,6 @@ class Retention:
         for name in "keep_last", "keep_best", "keep_every":
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
-        if self.mode not in ("min", "max"):
-            raise ValueError(f"mode must be 'min' or 'max', not {self.mode!r}")
         if not isinstance(self.metric, str | None):
             raise TypeError(f"metric must be the name of a metric, not {self.metric!r}")
         if self.keep_best and self.metric is None:
@@ -45,11 +43,11 @@ class Retention:
         return None if self.metric is None else Ranking(self.metric, self.mode)
 
     def vital(self, commits: Sequence[Commit]) -> list[Commit]:
-        """The last finite checkpoint, the last such complete one, and the best, if any."""
+        """The last finite checkpoint of each selection of keys, and the best, if any."""
         behind = _behind(commits)
         finite = [commit for commit in newest_first(behind) if commit.finite]
-        complete = [commit for commit in finite if not commit.partial]
-        return finite[:1] + complete[:1] + best_first(behind, self.ranking)[: bool(self.keep_best)]
+        last = {commit.partial: commit for commit in reversed(finite)}
+        return [*last.values(), *best_first(behind, self.ranking)[: bool(self.keep_best)]]
 
     def keeps_for_now(self, commits: Sequence[Commit]) -> set[Commit]:
         """Those that hold a place which a later commit may take."""

@@ -93,6 +93,10 @@ class Route(ABC):
     def close(self, is_failing: bool) -> None:
         """``make_durable``, and release the folders. A job that ``is_failing`` waits less."""
 
+    def is_complete(self, step: int) -> bool:
+        """On rank 0: return whether a step was saved, and without ``select`` or ``exclude``."""
+        return False
+
     def close_with(self, owner: object) -> None:  # noqa: B027
         """Do what ``close`` would when ``owner`` is dropped, or the program ends."""
 
@@ -181,6 +185,9 @@ class DirectRoute(Route):
 
     def overtaken(self, first: int) -> Collection[int]:
         return self.keeper.overtaken(first)
+
+    def is_complete(self, step: int) -> bool:
+        return self.keeper.is_complete(step)
 
     def has_metric(self) -> bool:
         return self.keeper.has_metric()

@@ -12,25 +12,33 @@ import torch
 from torch import nn
 
 from ckptfast.format import tags, walk
-from ckptfast.format.contents import entries_in
+from ckptfast.format.contents import dict_node, entries_in
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Kind, TensorEntry
 from ckptfast.garbage import uncollected
 from ckptfast.markers import FlatShard, PerRank, Sharded
 from ckptfast.records import KeyPath
-from ckptfast.tree import configs, deepspeed, dtensors, generators, leaves, optimizers, subclasses
+from ckptfast.tree import (
+    configs,
+    deepspeed,
+    dtensors,
+    generators,
+    leaves,
+    loaders,
+    optimizers,
+    subclasses,
+)
 from ckptfast.tree.adapters import Adapters
-from ckptfast.tree.cautions import Stateful, check_loader, warn_of_metrics, warn_of_objects
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor
+from ckptfast.tree.extra import Recorder, Visited
 from ckptfast.tree.index import flags_of
-from ckptfast.tree.modules import Place, survey
-from ckptfast.tree.omissions import warn_of_omissions
+from ckptfast.tree.modules import survey
 from ckptfast.tree.placements import note_placements
 from ckptfast.tree.recall import RecallingWalker
 from ckptfast.tree.refusal import Refusal, calling, report
 from ckptfast.tree.registry import registration_of
 from ckptfast.tree.rng import RNGState
-from ckptfast.tree.select import Patterns, Selection, dropped, prune
+from ckptfast.tree.select import Patterns, Selection, dropped, prune, without_matches
 from ckptfast.tree.walker import PLAIN_DATA, Handlers
 
 
@@ -49,6 +57,13 @@ class Flat(NamedTuple):
     left_out: Sequence[KeyPath] = ()
     idle: Sequence[str] = ()
     """For one rank of several: the patterns that match nothing here."""
+    extra: Node = dict_node({})
+    """What a resume needs beside the tree. See ``tree/extra.py``."""
+
+    @property
+    def trees(self) -> Node:
+        """The tree and the extra state in one node, by the names of their sections."""
+        return dict_node({"tree": self.tree, "extra": self.extra})
 
 
 def flatten(
@@ -59,16 +74,19 @@ def flatten(
     exclude: Patterns = None,
     ranks: int = 1,
     recall: bool = False,
+    for_run: bool = False,
 ) -> Flat:
     """Raises one ``UnsupportedTypeError``, with the keys, for all that would not load again.
 
-    ``recall`` makes the next such call quicker, and the trees of the two share nodes.
+    ``recall`` makes the next such call quicker, and the trees of the two share nodes. ``for_run``
+    says that training will resume from this save.
     """
     partial = select is not None or exclude is not None
-    flattener = _Flattener(allow_pickle, Selection(select, exclude) if partial else None, recall)
+    selection = Selection(select, exclude) if partial else None
+    flattener = _Flattener(allow_pickle, selection, recall, ranks, for_run)
     with uncollected():
         tree = flattener.node(obj, (), "other")
-        flattener.finish(tree, ranks)
+        flattener.finish(tree)
         flattener.remember()
         index = flattener.index
         flat = Flat(
@@ -78,8 +96,9 @@ def flatten(
             index.per_rank,
             flattener.bulk,
             flattener.local_shards,
+            extra=flattener.recorder.node(),
         )
-        return _part_of(flat, select, exclude, ranks) if partial else flat
+        return _part_of(flat, obj, flattener.recorder, select, exclude, ranks) if partial else flat
 
 
 def inline_node(value: Any) -> Node:
@@ -90,10 +109,19 @@ def inline_node(value: Any) -> Node:
         raise report([refusal]) from refusal.__cause__
 
 
-def _part_of(flat: Flat, select: Patterns, exclude: Patterns, ranks: int) -> Flat:
+def _part_of(
+    flat: Flat, obj: Any, recorder: Recorder, select: Patterns, exclude: Patterns, ranks: int
+) -> Flat:
     idle: list[str] = []
-    tree = prune(flat.tree, select, exclude, idle if ranks > 1 else None)
+    in_tree = without_matches(exclude, flat.tree, recorder.excluded)
+    tree = prune(flat.tree, select, in_tree, idle if ranks > 1 else None)
     entries = entries_in(tree, flat.entries)
+    left_out = list(dropped(flat.tree, tree))
+    recorder.record_left_out(obj, left_out, [flat.tensors[old] for old in entries])
+    entries = {
+        **entries,
+        **{n: entries.get(n, flat.entries[n]) for n in walk.tensor_ids(flat.extra)},
+    }
     numbers = {old: new for new, old in enumerate(entries)}
     return Flat(
         walk.with_tables(walk.renumber(tree, numbers.__getitem__)),
@@ -102,8 +130,9 @@ def _part_of(flat: Flat, select: Patterns, exclude: Patterns, ranks: int) -> Fla
         {numbers[old] for old in flat.per_rank if old in numbers},
         flat.bulk,
         list(filter(Selection(select, exclude).keeps, flat.local_shards)),
-        list(dropped(flat.tree, tree)),
+        left_out,
         idle,
+        walk.renumber(recorder.node(), numbers.__getitem__),
     )
 
 
@@ -121,14 +150,20 @@ class _Deferred(NamedTuple):
 class _Flattener(RecallingWalker):
     """Adds tensors, and the values that keep state of their own, to the walk over plain data."""
 
-    def __init__(self, allow_pickle: bool, selection: Selection | None, recall: bool) -> None:
+    def __init__(
+        self,
+        allow_pickle: bool,
+        selection: Selection | None,
+        recall: bool,
+        ranks: int = 1,
+        for_run: bool = False,
+    ) -> None:
         super().__init__(_HANDLERS, allow_pickle, selection, recall)
         self.local_shards: list[KeyPath] = []
         self._adapters = Adapters()
-        self._stepped: list[tuple[KeyPath, torch.optim.Optimizer]] = []
+        self._ranks, self._for_run = ranks, for_run
+        self.recorder = Recorder(self.index, selection, for_run)
         self._names = optimizers.ParameterNames()
-        self._modules: list[tuple[KeyPath, list[Place]]] = []
-        self._objects: list[Stateful] = []
         self._optimizers: list[_Deferred] = []
         """They wait for the names of all parameters."""
         self._generators: list[_Deferred] = []
@@ -136,7 +171,7 @@ class _Flattener(RecallingWalker):
         self._shards_may_differ = False
         self._alive: list[Any] = []
 
-    def finish(self, tree: Node, ranks: int) -> None:
+    def finish(self, tree: Node) -> None:
         for deferred in itertools.chain(self._optimizers, self._generators):
             value, fill, node, path, per_rank, self._ancestors = deferred
             self.index.set_per_rank(per_rank)
@@ -144,12 +179,28 @@ class _Flattener(RecallingWalker):
                 node.update(fill(value, path))
             except Refusal as refusal:
                 node["w"] = self._refuse(refusal, value, path)
+        with_rng = any(isinstance(each.value, RNGState) for each in self._generators)
+        for path, value, _, _ in self.recorder.objects:
+            try:
+                if loaders.is_loader(value):
+                    loaders.check_exact(value, with_rng=with_rng)
+            except Refusal as refusal:
+                self._refuse(refusal, None, path)
+        self.recorder.record(self._names.by_id, self._extra, self._refuse)
         self._check(tree)
-        keeps = (self._selection or Selection()).keeps
-        found = [(path, optimizer) for path, optimizer in self._stepped if keeps(path)]
-        warn_of_omissions(self._modules, found, self._names.by_id, self.index.holds, keeps)
-        warn_of_metrics(self._modules, keeps)
-        warn_of_objects([each for each in self._objects if keeps(each.path)], ranks)
+
+    def _extra(self, value: Any, path: KeyPath, kind: Kind, per_rank: bool) -> Node:
+        """Return the node of a value that is stored beside the tree, whatever is selected."""
+        selection, self._selection, self._ancestors = self._selection, None, {}
+        self.index.set_per_rank(False)
+        try:
+            return self.node(PerRank(value) if per_rank else value, path, kind)
+        finally:
+            self._selection = selection
+
+    def _visited(self, value: Any, path: KeyPath, node: Node) -> Node:
+        self.recorder.objects.append(Visited(path, value, node, self.index.is_per_rank))
+        return node
 
     def _defer(
         self,
@@ -250,10 +301,10 @@ class _Flattener(RecallingWalker):
     def _module(self, module: nn.Module, path: KeyPath) -> Node:
         self._need_index(module)
         with calling("state_dict()"):
-            state, _, places, parameters = survey(module)
+            state, _, places, parameters = self.recorder.surveys[id(module)] = survey(module)
         deepspeed.check_module(module, places, restoring=False)
         self._names.add(path, parameters)
-        self._modules.append((path, places))
+        self._visited(module, path, None)
         if type(state) not in (dict, OrderedDict):
             return {"t": tags.MODULE, "w": self.node(state, path, "buffer")}
         keys, labels = self._keys(state, path)
@@ -294,12 +345,12 @@ class _Flattener(RecallingWalker):
         if self.index.is_per_rank and (outer := optimizers.zero_around(optimizer)) is not None:
             optimizers.copy_settings(outer, optimizer)  # As its next step will.
         optimizer = self._adapters.optimizer(optimizer)
-        self._stepped.append((path, optimizer))
         with calling("state_dict()"):
             state = optimizer.state_dict()
         named = optimizers.by_name(optimizer, state, self._names.by_id)
         if named is None:
-            return {"t": tags.STATEFUL, "w": self.node(state, path, "other")}
+            inner = self.node(state, path, "other")
+            return self._visited(optimizer, path, {"t": tags.STATEFUL, "w": inner})
         self._shards_may_differ = optimizers.chooses_class_by_shard(optimizer)
         keys, labels = self._keys(named, path)
         # A scheduler changes a tensor in param_groups outside step(), so that is not "optimizer".
@@ -313,7 +364,7 @@ class _Flattener(RecallingWalker):
         lists = [group["params"] for group in named["param_groups"]]
         if self._selection is not None and walk.parameter_lists(node) != lists:
             node["a"] = {"groups": lists}  # The walk has skipped them, but they number the state.
-        return node
+        return self._visited(optimizer, path, node)
 
     def _other(self, value: Any, path: KeyPath, kind: Kind) -> Node:
         registration = registration_of(type(value))
@@ -343,13 +394,23 @@ class _Flattener(RecallingWalker):
             plain, flags = configs.split_config(value)
             return {"t": tags.OMEGACONF, "w": self.node(plain, path, kind), "a": flags}
         if leaves.is_stateful(value):
-            self._need_index(value)
-            check_loader(value)
-            self._objects.append(Stateful(path, value, self.index.is_per_rank))
-            with calling("state_dict()"):
-                state = value.state_dict()
-            return {"t": tags.STATEFUL, "w": self.node(state, path, kind)}
+            return self._stateful(value, path, kind)
         return self._instance(value, path, kind) or leaves.last_resort(value)
+
+    def _stateful(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        self._need_index(value)
+        if self._for_run and not callable(getattr(value, "load_state_dict", None)):
+            raise Refusal(
+                "it has a state_dict() but no load_state_dict(), so no resume could put it back. "
+                "Give its class that method, or save its state_dict() in its place."
+            )
+        # A loader counts one rank's batches, which mean nothing to another number of ranks.
+        if loaders.is_loader(value) and self._ranks > 1 and not self.index.is_per_rank:
+            with self.index.privately():
+                return {"t": tags.PER_RANK, "w": self._stateful(value, path, kind)}
+        with calling("state_dict()"):
+            state = value.state_dict()
+        return self._visited(value, path, {"t": tags.STATEFUL, "w": self.node(state, path, kind)})
 
 
 def _is_taken_apart(value: Any) -> bool:

@@ -7,7 +7,7 @@ import heapq
 import itertools
 import operator
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ckptfast.errors import StateMismatchError, on_command_line
 from ckptfast.format.nodes import Node
@@ -30,6 +30,10 @@ class Selection:
 
     def keeps(self, path: KeyPath) -> bool:
         return (self._everything or self._select.covers(path)) and not self._exclude.covers(path)
+
+    def keeps_all(self, path: KeyPath) -> bool:
+        """Return whether it keeps this path and every path below it."""
+        return self.keeps(path) and not self._exclude.may_match_below(path, key_name(path))
 
     def excludes(self, path: KeyPath) -> bool:
         return self._exclude.covers(path)
@@ -79,6 +83,20 @@ def unmatched(tree: Node, patterns: Patterns) -> list[Pattern]:
     wanted = PatternSet(patterns, "select")
     _Pruner(wanted, PatternSet(None, "exclude")).visit(tree, (), "", True, False)
     return wanted.idle()
+
+
+def without_matches(
+    patterns: Patterns, tree: Node, others: Collection[KeyPath]
+) -> list[Pattern] | None:
+    """Drop the patterns that match nothing in a tree, but do match at or inside ``others``."""
+    if patterns is None:
+        return None
+    given = parse(patterns, "exclude")
+    for pattern in unmatched(tree, given) if others else ():
+        alone = PatternSet([pattern], "exclude")
+        if any(alone.covers(path) or alone.goes_inside(path, key_name(path)) for path in others):
+            given = [each for each in given if each != pattern]
+    return given
 
 
 def dropped(tree: Node, pruned: Node, path: KeyPath = ()) -> Iterator[KeyPath]:

@@ -209,7 +209,7 @@ class ShardIndex:
         self._extents, self._rows = extents[order], (ends - extents["chunks"])[order]
         self._starts = np.searchsorted(self._extents["tensor"], np.arange(len(self.slots) + 1))
         self._entries: list[TensorEntry] | None = None
-        self._finder: merge.NodeFinder | None = None
+        self._finders: dict[str, merge.NodeFinder] = {}
 
     @property
     def entries(self) -> list[TensorEntry]:
@@ -220,14 +220,14 @@ class ShardIndex:
             self._entries = entries
         return self._entries
 
-    def node_at(self, at: merge.Address) -> Node:
-        if self._finder is None:
-            tree = self.container.json("tree")
+    def node_at(self, at: merge.Address, *, in_extra: bool = False) -> Node:
+        if (section := "extra" if in_extra else "tree") not in self._finders:
+            tree = self.container.json(section)
             walk.validate(tree, len(self.slots))
             if merge.has_ranked(tree):
                 raise MalformedError("its tree refers to other shards")
-            self._finder = merge.NodeFinder(tree)
-        return self._finder.find(at)
+            self._finders[section] = merge.NodeFinder(tree)
+        return self._finders[section].find(at)
 
     def extents(self) -> list[ShardExtent]:
         if (self._extents["tensor"] >= len(self.slots)).any():

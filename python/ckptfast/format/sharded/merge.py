@@ -117,16 +117,24 @@ def merge(
     outlines: Sequence[Node],
     is_buffer: Callable[[int], bool],
     rank_set: Callable[[tuple[int, ...]], int],
+    section: str = "tree",
 ) -> Node:
-    """The union of outlines. ``rank_set`` numbers the ranks that some of them came from."""
+    """The union of outlines. ``rank_set`` numbers the ranks that some of them came from.
+
+    ``section`` is where the shards keep the values that ``RANKED`` nodes stand for.
+    """
     variants = [Variant(node, (number,)) for number, node in enumerate(outlines)]
-    return _Merger(is_buffer, rank_set).merge(variants, [], False)
+    return _Merger(is_buffer, rank_set, section).merge(variants, [], False)
 
 
 class _Merger:
     def __init__(
-        self, is_buffer: Callable[[int], bool], rank_set: Callable[[tuple[int, ...]], int]
+        self,
+        is_buffer: Callable[[int], bool],
+        rank_set: Callable[[tuple[int, ...]], int],
+        section: str,
     ) -> None:
+        self._where = {} if section == "tree" else {"in": section}
         self._is_buffer = is_buffer
         self._rank_set = rank_set
 
@@ -186,7 +194,8 @@ class _Merger:
         reasons = {self._reason(variant.node) for variant in variants}
         sources = tuple(sorted(source for variant in variants for source in variant.sources))
         why = reasons.pop() if len(reasons) == 1 else Reason.DIVERGED
-        return {"t": RANKED, "p": [], "a": {"why": why, "ranks": self._rank_set(sources), "at": at}}
+        attributes = {"why": why, "ranks": self._rank_set(sources), "at": at, **self._where}
+        return {"t": RANKED, "p": [], "a": attributes}
 
     def _reason(self, node: Node) -> str:
         if _is_marker(node):

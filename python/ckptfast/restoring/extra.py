@@ -1,0 +1,197 @@
+"""Restores what a save stored beside its tree: buffers, metrics, gradients and loose parameters.
+
+``tree/extra.py`` writes that record. ``assumed.py`` checks the tensors that it only describes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ckptfast.format.nodes import Node
+from ckptfast.format.tags import PER_RANK, RANKED
+from ckptfast.format.walk import children, tag_of, without_wrapper
+from ckptfast.optimizer_steps import mark_used
+from ckptfast.records import KeyPath, key_name
+from ckptfast.restoring import objects, tensors
+from ckptfast.restoring.buffers import BufferMatch
+from ckptfast.restoring.loading_logic import logic_by_prefix
+from ckptfast.restoring.plan import NOTHING, Assumed, Fill, Later, LiveModule, Plan, Stage
+from ckptfast.restoring.values import Composer
+from ckptfast.tree.dtensors import local_tensor
+from ckptfast.tree.extra import is_metric, parameters_of
+from ckptfast.tree.gradients import ZEROS
+from ckptfast.tree.unlisted import Holding, Unlisted, held_by, survey_without_state, unlisted_in
+
+_NEVER_SAVED = {
+    Holding.BUFFER: "a buffer that is not persistent, and that this checkpoint does not record",
+    Holding.PARAMETER: "a parameter that state_dict() does not list",
+    Holding.METRIC: "a metric's state, which only a restore with the optimizer puts back",
+}
+
+
+def match_extra(plan: Plan) -> None:
+    """Plan the restore of the extra state of all targets. Call it after they have been matched."""
+    optimizers = dict(plan.optimizers)
+    modules = list(plan.modules)
+    for path, held in _held_by_wrappers(plan):
+        if isinstance(held, nn.Module):
+            modules.append(LiveModule(path, survey_without_state(held), is_partitioned=False))
+        else:
+            optimizers[path] = held
+    for module in modules:
+        _match_module(plan, module)
+    for path, optimizer in optimizers.items():
+        _OptimizerExtras(plan, path, optimizer).match()
+
+
+def _held_by_wrappers(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
+    if plan.saved.record:
+        seen = {id(each.survey.places[0].module) for each in plan.modules}
+        seen.update(map(id, plan.optimizers.values()))
+        for path, holder in (*plan.optimizers.items(), *(each[:2] for each in plan.objects)):
+            for here, held in held_by(holder, path):
+                if id(held) not in seen:
+                    seen.add(id(held))
+                    yield here, held
+
+
+def _match_module(plan: Plan, module: LiveModule) -> None:
+    saved, places = plan.saved, module.survey.places
+    buffers = BufferMatch(plan, module)
+    for item in unlisted_in(module.survey, is_partitioned=module.is_partitioned):
+        path = (*module.path, item.key)
+        if not saved.keeps(path):
+            continue
+        node = saved.record.get("values", path)
+        is_wanted = plan.continues_training or item.holding in (
+            Holding.BUFFER,
+            Holding.UNREGISTERED,
+        )
+        if item.holding is Holding.METRIC:
+            is_wanted |= is_metric(places[0].module)
+        if is_wanted and (checksums := saved.record.get("assumed", path)) is not None:
+            is_late = bool(logic_by_prefix(places))
+            plan.assumed.append(Assumed(path, item.value, checksums, item, is_late))
+        elif node is None or not (is_wanted or item.holding is Holding.PARAMETER):
+            if item.value is not None and item.holding in _NEVER_SAVED and item.name[0] != "_":
+                plan.found.unsaved[key_name(path)] = _NEVER_SAVED[item.holding]
+        elif item.holding is Holding.METRIC:
+            _match_metric(plan, path, item, saved.own(node))
+        elif item.holding in (Holding.BUFFER, Holding.ATTRIBUTE):
+            buffers.match(path, item, node)
+        elif (node := plan.own(node, path, item.value)) is not NOTHING:
+            objects.match_tensor(plan, item.value, without_wrapper(node, PER_RANK), path)
+
+
+def _match_metric(plan: Plan, path: KeyPath, item: Unlisted, node: Node) -> None:
+    if not plan.saved.same_world or tag_of(node) == RANKED:
+        plan.found.skipped[key_name(path)] = "a metric's counts, saved by other ranks"
+        return
+    guide = item.value if isinstance(item.value, torch.Tensor) else NOTHING
+    value = Composer(plan).value(without_wrapper(node, PER_RANK), guide, path)
+    plan.found.matched.append(path)
+    plan.act(
+        Stage.VALUES, path, lambda: vars(item.owner).update({item.name: value(), "_computed": None})
+    )
+
+
+class _OptimizerExtras:
+    """Matches what was recorded for one optimizer, by the saved label of each parameter."""
+
+    def __init__(self, plan: Plan, path: KeyPath, optimizer: Optimizer) -> None:
+        self._plan, self._path, self._optimizer = plan, path, optimizer
+
+    def match(self) -> None:
+        for path, parameter, node in self._entries("parameters") or ():
+            if id(parameter) not in self._filled:
+                objects.match_tensor(self._plan, parameter, node, path)
+        if entries := self._entries("hidden_state"):
+            self._act(entries, self._state, self._optimizer.state.__setitem__)
+        if (entries := self._entries("gradients")) is not None:
+            self._plan.act(Stage.VALUES, self._path, self._clear_gradients)
+            self._act(entries, self._gradient, _set_gradient)
+
+    @functools.cached_property
+    def _filled(self) -> set[int]:
+        return {id(fill.live) for fill in self._plan.fills}
+
+    @functools.cached_property
+    def _parameters(self) -> list[Any]:
+        """Those whose state the caller has not excluded by excluding the parameter."""
+        named = self._plan.parameters.values() if self._plan.saved.selective else ()
+        excluded = {id(each.parameter) for each in named if self._plan.saved.excludes(each.path)}
+        return [None if id(each) in excluded else each for each in parameters_of(self._optimizer)]
+
+    def _entries(self, key: str) -> list[tuple[KeyPath, Any, Node]] | None:
+        """Return this rank's node for each live parameter that has one. ``None`` if no record."""
+        plan, path = self._plan, (*self._path, key)
+        node = plan.saved.record.get("values", path, NOTHING) if plan.saved.keeps(path) else NOTHING
+        if node is NOTHING or (node := plan.own(node, path, NOTHING)) is NOTHING:
+            return None
+        nodes, pairs, entries = dict(children(node)), plan.pairs.get(self._path), []
+        for position, parameter in enumerate(self._parameters if nodes else ()):
+            label = position if pairs is None else getattr(pairs.get(id(parameter)), "label", None)
+            if parameter is not None and label in nodes:
+                own = plan.own(nodes[label], path, NOTHING)
+                if own is not NOTHING and own is not None:
+                    entries.append(((*path, label), parameter, own))
+        return entries
+
+    def _act(
+        self,
+        entries: list[tuple[KeyPath, Any, Node]],
+        plan_value: Callable[[KeyPath, Any, Node], Later | None],
+        assign: Callable[[Any, Any], object],
+    ) -> None:
+        def run(parameter: Any, value: Later) -> None:
+            assign(parameter, value())
+
+        for path, parameter, node in entries:
+            if (value := plan_value(path, parameter, node)) is not None:
+                self._plan.act(Stage.VALUES, path, functools.partial(run, parameter, value))
+
+    def _state(self, path: KeyPath, parameter: Any, node: Node) -> Later:
+        """Moments of the parameter's shape go to its device, and are sharded as it is."""
+        guide = {
+            key: parameter
+            for key, child in children(node)
+            if type(child) is list
+            and tensors.can_fill(parameter, self._plan.saved.entry(child[0]).shape)
+        }
+        return Composer(self._plan).value(node, guide, path)
+
+    def _gradient(self, path: KeyPath, parameter: Any, node: Node) -> Later | None:
+        plan = self._plan
+        if node == ZEROS:
+            return lambda: ZEROS
+        if type(node) is not list:  # A sparse gradient.
+            return Composer(plan).value(node, NOTHING, path)
+        if not nn.parameter.is_lazy(parameter) and not tensors.check_fit(
+            plan, path, parameter, plan.saved.entry(node[0]).shape, local_tensor(parameter).dtype
+        ):
+            return None
+        allocate = tensors.allocator_beside(plan, path, parameter, node[0])
+        plan.add(fill := Fill(path, node[0], allocate=allocate))
+        plan.found.matched.append(path)
+        return fill.value
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            if isinstance(parameter, torch.Tensor):
+                parameter.grad = None
+
+
+def _set_gradient(parameter: Any, gradient: Any) -> None:
+    if gradient is ZEROS:
+        parameter.grad = torch.zeros_like(parameter)
+        mark_used(parameter.grad)  # Twice, to say that this program zeroes them in place.
+        mark_used(parameter.grad)
+    else:
+        dtype = getattr(parameter, "grad_dtype", parameter.dtype) or gradient.dtype
+        parameter.grad = gradient.to(parameter.device, dtype)

@@ -1,0 +1,141 @@
+"""Checksums of the tensors that a checkpoint depends on but does not hold.
+
+A checksum is a weighted sum of a tensor's elements, so the checksums of its shards add up to that
+of the whole, however it is cut. It is computed on the tensor's own device. The formula is in
+docs/format.md.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from ckptfast.format.boxes import Shape, origin, stretch_boxes
+from ckptfast.format.schema import MalformedError
+from ckptfast.markers import Sharded
+from ckptfast.optimizer_steps import version_of
+from ckptfast.tree.dtensors import is_sharded, local_boxes, local_tensor
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_HOST_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 22
+"""Elements that are summed at a time. On the host they should stay in the cache."""
+_MASK = (1 << 64) - 1
+
+_cache: WeakKeyDictionary[Any, dict[Hashable, tuple[Hashable, Checksum]]] = WeakKeyDictionary()
+"""By storage and then by view: what showed that the tensor was unchanged, and its checksum."""
+
+
+class Checksum(NamedTuple):
+    """The checksum of the part of a tensor that one rank holds."""
+
+    form: str
+    """The dtype and the shape of the whole tensor, as in ``float32[8, 4]``."""
+    start: int
+    """The row-major position of the part's first element."""
+    elements: int
+    value: int
+
+    def __str__(self) -> str:
+        return f"{self.form}:{self.start}:{self.elements}:{self.value:016x}"
+
+    @staticmethod
+    def parse(text: Any) -> Checksum:
+        try:
+            form, start, elements, value = text.split(":")
+            return Checksum(form, int(start), int(elements), int(value, 16))
+        except (AttributeError, ValueError):
+            raise MalformedError("it has a malformed checksum of a tensor") from None
+
+
+def combined(parts: Iterable[Checksum]) -> tuple[int, int]:
+    """Return the number of elements and the checksum of all parts. The first replica counts."""
+    distinct: dict[tuple[int, int], int] = {}
+    for part in parts:
+        distinct.setdefault((part.start, part.elements), part.value)
+    return sum(elements for _, elements in distinct), sum(distinct.values()) & _MASK
+
+
+def checksum(tensor: torch.Tensor | Sharded) -> Checksum:
+    """Read every element of this rank's part of a tensor, and return its checksum."""
+    shape = tensor.global_shape if isinstance(tensor, Sharded) else tuple(tensor.shape)
+    local = local_tensor(tensor)
+    form = f"{str(local.dtype).removeprefix('torch.')}{list(shape)}"
+    is_split = is_sharded(tensor) and _is_plain(local)
+    boxes = local_boxes(tensor) if is_split else [(p, (0,) * p.dim()) for p in _plain_parts(local)]
+    start = origin(boxes[0][1], shape) if is_split and boxes else 0
+    value = sum(_sum_of_box(*box) for box in boxes)
+    return Checksum(form, start, local.numel(), value & _MASK)
+
+
+def cached_checksum(tensor: torch.Tensor | Sharded) -> Checksum:
+    """Return ``checksum``, computed again only if the version counter or a sample has changed."""
+    local = local_tensor(tensor)
+    if (first := next(_plain_parts(local), None)) is None or not first.numel():
+        return checksum(tensor)
+    sample = _as_integers(first[tuple(slice(None, None, -(-n // 4)) for n in first.shape)])
+    signs = version_of(local if isinstance(tensor, Sharded) else tensor), sample.tolist()
+    views = _cache.setdefault(first.untyped_storage(), {})
+    view = type(tensor), local.dtype, first.storage_offset(), first.shape, first.stride()
+    if view not in views or views[view][0] != signs:
+        views[view] = signs, checksum(tensor)
+    return views[view][1]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_wrapper = hasattr(tensor, "__tensor_flatten__")
+    return tensor.layout == torch.strided and not (is_wrapper or tensor.is_quantized)
+
+
+def _plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
+    """Yield the dense tensors that hold the value of a sparse, quantized or wrapping one."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _plain_parts(getattr(tensor, name))
+    elif tensor.is_quantized:
+        yield tensor.int_repr()
+    elif tensor.layout != torch.strided:
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        yield from (entries.values(), entries.indices())
+    elif not tensor.is_meta:
+        yield tensor.detach().as_subclass(torch.Tensor)
+
+
+def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.resolve_conj().resolve_neg()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def _sum_of_box(box: torch.Tensor, offsets: Shape) -> int:
+    bits = _as_integers(box)
+    offsets = (*offsets, 0)[: bits.dim()]  # A complex number has become a pair.
+    shape, count = tuple(bits.shape), math.prod(bits.shape)
+    limit = _HOST_BLOCK if bits.is_cpu else _DEVICE_BLOCK
+    limit -= limit % shape[-1] if shape and 0 < shape[-1] < limit else 0  # Whole rows are quicker.
+    total = torch.zeros((), dtype=torch.int64, device=bits.device)
+    for at in range(0, count, limit):
+        for starts, sizes in stretch_boxes(shape, at, min(at + limit, count)):
+            block = bits[tuple(slice(a, a + n) for a, n in zip(starts, sizes, strict=True))]
+            # Two changes of the top bit alone would cancel.
+            block = block ^ (block >> 32) if block.dtype == torch.int64 else block.long()
+            for dim in reversed(range(len(shape))):
+                weights = _weights(dim, offsets[dim] + starts[dim], sizes[dim], block.device)
+                block = block.mul_(weights).sum(-1)
+            total = total + block
+    return int(total)
+
+
+@functools.lru_cache(maxsize=16)
+def _weights(dim: int, start: int, count: int, device: torch.device) -> torch.Tensor:
+    """Return an odd pseudo-random factor for each index along a dimension."""
+    mixed = np.arange(start + 1, start + count + 1, dtype=np.uint64) + np.uint64(dim << 56)
+    for _ in range(3):
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(32)
+    return torch.from_numpy((mixed | np.uint64(1)).view(np.int64)).to(device)

@@ -1,0 +1,61 @@
+"""The gradients that an optimizer's next step would use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ckptfast.optimizer_steps import mark_of, version_of
+from ckptfast.tree.dtensors import is_dtensor
+from ckptfast.tree.modules import Place, loaded_class
+from ckptfast.tree.refusal import Refusal
+
+ZEROS = 0
+"""Stands for a gradient of zeros. An optimizer steps its parameter, unlike one with ``None``."""
+_SAVE_AFTER_STEP = "Save just after a step that updates the weights."
+
+
+def pending(parameters: Iterable[torch.Tensor]) -> dict[int, Any]:
+    """Return the gradients to save, by the ``id`` of each parameter: tensors, or ``ZEROS``."""
+    gradients = {}
+    for parameter in (parameters := list(parameters)):
+        if parameter.requires_grad and (gradient := parameter.grad) is not None:
+            mark = mark_of(gradient)
+            if mark is not None and mark.version == version_of(gradient):
+                kept = parameters if mark.reused else ()
+                return {id(each): ZEROS for each in kept if each.grad is not None}
+            gradients[id(parameter)] = gradient
+    # All ranks must save a DTensor or none, so its values cannot decide.
+    if any(is_dtensor(each) or each.is_sparse or each.any() for each in gradients.values()):
+        return {key: gradient.detach() for key, gradient in gradients.items()}
+    return dict.fromkeys(gradients, ZEROS)
+
+
+def refuse_flattened(gradients: Mapping[int, Any]) -> None:
+    if any(gradient is not ZEROS for gradient in gradients.values()):
+        raise Refusal(
+            "FullyShardedDataParallel holds gradients that no step has used, and they cannot be "
+            f"saved. {_SAVE_AFTER_STEP}"
+        )
+
+
+def refuse_unreduced(places: Iterable[Place]) -> None:
+    """Refuse the gradients that FSDP2 keeps to itself while their reduction is turned off."""
+    if cls := loaded_class("torch.distributed.fsdp", "FSDPModule"):
+        sharded = (place.module for place in places if isinstance(place.module, cls))
+        if any(each is not None for module in sharded for each in _unreduced(module)):
+            raise Refusal(
+                "FSDP2 holds gradients that it has not reduced, and they cannot be saved. "
+                f"{_SAVE_AFTER_STEP} Or leave set_requires_gradient_sync() on."
+            )
+
+
+def _unreduced(module: Any) -> Iterator[torch.Tensor | None]:
+    state = module._get_fsdp_state()
+    for group in filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]):
+        yield group._partial_reduce_output
+        for parameter in () if group.reduce_grads else group.fsdp_params:
+            yield parameter.unsharded_accumulated_grad
+            yield getattr(getattr(parameter, "_unsharded_param", None), "grad", None)

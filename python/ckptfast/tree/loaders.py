@@ -1,0 +1,47 @@
+"""Refuses data loaders whose ``state_dict()`` is not enough to resume them exactly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from ckptfast.tree.modules import loaded_class
+from ckptfast.tree.refusal import Refusal
+
+
+def is_loader(value: Any) -> bool:
+    """Return whether a value is torchdata's ``StatefulDataLoader``, or Accelerate's wrapper."""
+    stateful = loaded_class("torchdata.stateful_dataloader", "StatefulDataLoader")
+    if not isinstance(value, loaded_class("accelerate.data_loader", "DataLoaderAdapter")):
+        return isinstance(value, stateful)
+    if not value.use_stateful_dataloader:
+        raise Refusal(
+            "this loader of Accelerate keeps no position. Make the Accelerator with "
+            "dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)."
+        )
+    return True
+
+
+def check_exact(value: Any, *, with_rng: bool) -> None:
+    """Refuse a loader that would resume otherwise. ``with_rng`` says that an RNGState is saved."""
+    loader = getattr(value, "base_dataloader", value)
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if type(sampler) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
+        cause = f"torch's {type(sampler).__name__} does not save its order"
+    elif loader.generator is None and with_rng:
+        cause = "when it starts it draws a seed from torch's global generator, which shifts dropout"
+    elif (
+        loader.generator is not None
+        and getattr(sampler, "generator", None) is loader.generator
+        and not loader.num_workers
+    ):
+        cause = "it shares a generator with its sampler, so later epochs come in another order"
+    else:
+        return
+    raise Refusal(
+        f"this loader would not resume exactly: {cause}. Make it with "
+        "generator=torch.Generator(), and in place of shuffle=True pass "
+        "sampler=RandomSampler(data, generator=torch.Generator().manual_seed(0)), with the "
+        "RandomSampler of torchdata.stateful_dataloader.sampler."
+    )

@@ -1,0 +1,192 @@
+"""Finds the state that modules and wrappers hold outside their ``state_dict()``."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ckptfast.markers import PerRank
+from ckptfast.records import KeyPath
+from ckptfast.tree.adapters import Adapters
+from ckptfast.tree.leaves import is_stateful
+from ckptfast.tree.modules import Place, Survey, loaded_class, places_in, survey
+
+_CONTAINERS = frozenset((list, tuple, dict, OrderedDict))
+_SCALARS = frozenset((int, float, str, bool, type(None)))
+_SEARCHED = _CONTAINERS | {torch.Tensor}
+_STANDARD = tuple(vars(nn.Module()))
+_SKIPPED = frozenset(
+    (
+        *_STANDARD,
+        "_flat_weights",  # An RNN's cache of its own parameters.
+        *("_hparams", "_hparams_initial"),  # Lightning's copies of the constructor's arguments.
+    )
+)
+_PROBED_ITEMS = 32
+"""How far a container is searched for its first module, so that a vocabulary costs nothing."""
+
+
+class Holding(enum.Enum):
+    """How a module holds a value that its ``state_dict()`` omits."""
+
+    BUFFER = enum.auto()
+    """A buffer that was registered with ``persistent=False``. It may be ``None``."""
+    ATTRIBUTE = enum.auto()
+    """A plain tensor attribute, or any other buffer."""
+    PARAMETER = enum.auto()
+    """A registered parameter, which a hook or an override drops."""
+    UNREGISTERED = enum.auto()
+    """A parameter in a plain list or dict, or in a module there."""
+    METRIC = enum.auto()
+    """A state of a torchmetrics metric."""
+
+
+class Unlisted(NamedTuple):
+    """A value that is ``getattr(owner, name)``, unless it is a bare parameter in a container."""
+
+    key: str
+    owner: nn.Module
+    name: str
+    value: Any
+    holding: Holding
+
+
+def unlisted_in(found: Survey, *, is_partitioned: bool = False) -> list[Unlisted]:
+    """List what a module's state omits. Of a partitioned module, only the buffers are listed."""
+    state = found.state if isinstance(found.state, Mapping) else {}
+    listed = {id(None), *map(id, state.values())}
+    metric = loaded_class("torchmetrics", "Metric")
+    result: list[Unlisted] = []
+    seen = {id(place.module) for place in found.places}
+
+    def visit(module: Any, lead: str, is_registered: bool) -> None:
+        for name, value in module._buffers.items():
+            if is_registered and name in module._non_persistent_buffers_set:
+                if value is None or id(value) not in listed:
+                    result.append(Unlisted(lead + name, module, name, value, Holding.BUFFER))
+            elif id(value) not in listed:
+                result.append(Unlisted(lead + name, module, name, value, Holding.ATTRIBUTE))
+        if is_partitioned:
+            return
+        for name, value in module._parameters.items():
+            if id(value) not in listed:
+                holding = Holding.PARAMETER if is_registered else Holding.UNREGISTERED
+                result.append(Unlisted(lead + name, module, name, value, holding))
+        attributes = module.__dict__
+        # The standard attributes end with dicts, so any that were set before them show here too.
+        if _SEARCHED.isdisjoint(
+            map(type, itertools.islice(attributes.values(), len(_STANDARD), None))
+        ):
+            return
+        if isinstance(module, metric):
+            for name in (*module._defaults, "_update_count"):
+                result.append(Unlisted(lead + name, module, name, attributes[name], Holding.METRIC))
+            return
+        for name, value in attributes.items():
+            if type(value) not in _SEARCHED or name in _SKIPPED or id(value) in listed:
+                continue
+            if type(value) is not torch.Tensor:
+                visit_container(module, lead + name, value)
+            elif value.grad_fn is None:
+                result.append(Unlisted(lead + name, module, name, value, Holding.ATTRIBUTE))
+
+    def visit_container(owner: nn.Module, key: str, container: Any) -> None:
+        for path, item in _search(container, (key,), nn.Module | nn.Parameter, 3):
+            name = ".".join(map(str, path))
+            if isinstance(item, nn.Parameter):
+                if id(item) not in listed:
+                    result.append(Unlisted(name, owner, name, item, Holding.UNREGISTERED))
+            elif id(item) not in seen and all(each is not owner for each in item.modules()):
+                seen.update(map(id, item.modules()))  # The test above skips a parent.
+                for place in places_in(item):
+                    visit(place.module, f"{name}.{place.canonical}", False)
+
+    for place in found.places:
+        if not place.is_wrapper:
+            visit(place.module, place.canonical, True)
+    return [each for each in result if each.key not in state]
+
+
+def _search(value: Any, path: KeyPath, kinds: Any, depth: int) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the instances of ``kinds`` in nested lists, tuples and dicts."""
+    if type(value) not in _CONTAINERS:
+        if type(value) not in _SCALARS and isinstance(value, kinds):
+            yield path, value
+    elif depth:
+        has_any = False
+        for count, (key, item) in enumerate(_items(value)):
+            if count == _PROBED_ITEMS and not has_any:
+                return
+            for found in (
+                () if type(item) in _SCALARS else _search(item, (*path, key), kinds, depth - 1)
+            ):
+                has_any = True
+                yield found
+
+
+def _items(container: Any) -> Iterator[tuple[Any, Any]]:
+    return iter(container.items()) if isinstance(container, Mapping) else enumerate(container)
+
+
+def held_by(wrapper: Any, path: KeyPath, depth: int = 3) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the modules and optimizers in an object's attributes, and in wrappers there."""
+    attributes = getattr(wrapper, "__dict__", {})
+    for name, value in attributes.items() if depth else ():
+        if type(value) in _SCALARS or name in ("state", "param_groups", "defaults"):
+            continue
+        for here, item in _search(value, (*path, name), object, 1):
+            if isinstance(item, nn.Module | Optimizer):
+                yield here, item
+            if not isinstance(item, nn.Module | torch.Tensor) and is_stateful(item):
+                yield from held_by(item, here, depth - 1)
+
+
+def survey_without_state(module: nn.Module) -> Survey:
+    """Survey a module as if its ``state_dict()`` were the usual one, without calling that."""
+    places: list[Place] = places_in(module)
+    state = {
+        place.canonical + name: value
+        for place in places
+        for name, value in (*place.module._parameters.items(), *place.module._buffers.items())
+        if value is not None and name not in place.module._non_persistent_buffers_set
+    }
+    return Survey(state, None, places, {})
+
+
+def values_at(
+    root: Any, paths: Collection[KeyPath], survey_of: Callable[[nn.Module], Survey] = survey
+) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the live values at or under some key paths, down to each tensor of a module.
+
+    An optimizer comes whole, and so does any other object that is itself at one of the paths.
+    """
+    above = {path[:length] for path in paths for length in range(len(path))}
+    adapters, ancestors = Adapters(), set[int]()
+
+    def visit(value: Any, path: KeyPath, is_inside: bool) -> Iterator[tuple[KeyPath, Any]]:
+        value = value.value if isinstance(value, PerRank) else value
+        content = adapters.adapt(value) if isinstance(value, nn.Module) else value
+        if isinstance(content, nn.Module):
+            content = survey_of(content).state
+        elif not (is_inside or isinstance(content, Optimizer)) and is_stateful(content):
+            content = content.state_dict()
+        if not isinstance(content, Mapping | list | tuple):
+            yield path, value
+        elif id(value) not in ancestors and len(ancestors) < 100:
+            ancestors.add(id(value))
+            for key, item in _items(content):
+                if is_inside and type(item) in _SCALARS:
+                    continue
+                here = (*path, key)
+                if is_inside or here in paths or here in above:
+                    yield from visit(item, here, is_inside or here in paths)
+            ancestors.remove(id(value))
+
+    return visit(root, (), () in paths)
