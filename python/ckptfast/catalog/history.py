@@ -32,7 +32,8 @@ class Commit:
     finite: bool = True
     history: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict, compare=False)
-    partial: bool = field(default=False, compare=False)
+    partial: str = field(default="", compare=False)
+    """A name for the ``select`` and ``exclude`` patterns of the save, or "" if it is complete."""
 
 
 def votes(first: Summary, second: Summary) -> tuple[bool, bool, bool]:
