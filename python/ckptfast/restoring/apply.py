@@ -64,7 +64,7 @@ class Applier:
     def __init__(self, plan: Plan, changes: Changes) -> None:
         self._plan, self._changes = plan, changes
         self._checkpoint = plan.saved.checkpoint
-        leaders = [fill for fill in plan.fills if fill.leader is None]
+        leaders = [fill for fill in plan.fills if fill.leader is None and fill not in plan.held]
         self._new = [fill for fill in leaders if fill.allocate is not None]
         self._in_place = [fill for fill in leaders if fill.allocate is None]
         self._overlapping = sharing.overlapping(self._in_place)

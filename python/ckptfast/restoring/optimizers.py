@@ -86,6 +86,7 @@ class OptimizerMatch:
         pairs = pair_parameters(plan, optimizer.param_groups, saved, path)
         if pairs is None:
             return
+        plan.pairs[path] = pairs
         self._was_new = not children(state) and not plan.saved.is_partial(path)
         self._match_state(dict(children(state)), saved, pairs)
         for number, group in enumerate(optimizer.param_groups):

@@ -14,8 +14,9 @@ from ckptfast.format.walk import children, is_mapping, tag_of, unwrap
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
+from ckptfast.restoring.record import Record
 from ckptfast.restoring.renaming import Rename, Renamer
-from ckptfast.tree.select import Patterns, Selection, prune
+from ckptfast.tree.select import Patterns, Selection, prune, without_matches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,19 +41,21 @@ class Saved:
         self.tree = checkpoint.tree
         self.entries = checkpoint.tensors
         self.new_names: dict[str, str] = {}
-        if options.rename is not None:
-            renamer = Renamer(options.rename, self.own)
+        renamer = None if options.rename is None else Renamer(options.rename, self.own)
+        if renamer is not None:
             self.tree, self.new_names = renamer.apply(self.tree), renamer.new_names
         self._old_names = {new: old for old, new in self.new_names.items()}
         self._left_out = set(map(key_name, checkpoint.left_out))
-        if options.rename is not None:
+        self.record = Record(checkpoint, renamer)
+        if renamer is not None:
             self._left_out |= set(map(renamer.name_of, self._left_out))
         self._partial = {
             key_name(path[:length]) for path in checkpoint.left_out for length in range(len(path))
         }
         self.selective = options.select is not None or options.exclude is not None
         if self.selective:
-            prune(self.tree, options.select, options.exclude)  # It refuses idle patterns.
+            in_tree = without_matches(options.exclude, self.tree, self.record.omitted)
+            prune(self.tree, options.select, in_tree)  # It refuses idle patterns.
         self._selection = Selection(options.select, options.exclude)
 
     def entry(self, number: int) -> TensorEntry:
