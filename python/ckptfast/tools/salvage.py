@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptfast.errors import CorruptCheckpointError, problem_of
+from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.format.tables import is_table
-from ckptfast.format.walk import DROPPED, children, is_branch, leaves, tensor_ids, with_values
+from ckptfast.format.walk import (
+    DROPPED,
+    children,
+    is_branch,
+    leaves,
+    length,
+    tensor_ids,
+    with_values,
+)
 from ckptfast.progress import metered
 from ckptfast.reading.batches import BatchReader
 from ckptfast.reading.checkpoint import Checkpoint
@@ -16,6 +26,7 @@ from ckptfast.reading.per_rank import consolidate
 from ckptfast.records import ConvertResult, KeyPath, Problem, key_name
 from ckptfast.storage.base import Location
 from ckptfast.tools.convert import Conversion, Settings, check_target, write
+from ckptfast.tools.convert.record import single_record
 
 _LISTED_IN_METADATA = 1000
 
@@ -40,7 +51,11 @@ def salvage(
         return [-len(problems)]
 
     tree = consolidate(checkpoint, checkpoint.tree, conversion.notes, stand_in)
-    ids = [id_ for id_ in tensor_ids(tree) if id_ not in problems]
+    extra = dict_node({})
+    if settings.format == "ckptfast":
+        with suppress(CorruptCheckpointError):  # A lost shard is reported with the tree's keys.
+            extra = single_record(checkpoint, lambda _: True, conversion.notes)
+    ids = [id_ for id_ in tensor_ids(dict_node({"": tree, "extra": extra})) if id_ not in problems]
     total = conversion.raw_bytes(ids)
     with metered(settings.progress, "Checking", total, settings.timeout) as meter:
         reader = BatchReader(checkpoint, meter)
@@ -56,6 +71,11 @@ def salvage(
             lost[path] = dataclasses.replace(found[0], key=path)
         else:
             intact = True
+    for path, node in leaves(extra):
+        if found := [problems[id_] for id_ in tensor_ids(node) if id_ in problems]:
+            lost[path[1:2]] = dataclasses.replace(found[0], key=path[1:2])
+    if length(extra):
+        conversion.extra = single_record(checkpoint, lambda name: (name,) not in lost, [])
     if not intact:
         return Salvaged(None, list(lost.values()))
     if lost:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptfast.errors import UnsupportedTypeError, leave_out, option
+from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PICKLE
 from ckptfast.format.walk import leaves
@@ -17,8 +18,9 @@ from ckptfast.storage.base import Location
 from ckptfast.tools.blend import Blend, Term
 from ckptfast.tools.convert import to_native, to_safetensors, to_torch
 from ckptfast.tools.convert.conversion import Conversion, Settings
+from ckptfast.tools.convert.record import single_record
 from ckptfast.tools.convert.target import check_target
-from ckptfast.tree.select import Patterns, prune
+from ckptfast.tree.select import Patterns, Selection, prune
 
 __all__ = ["Conversion", "Input", "Settings", "check_target", "write", "write_mean"]
 
@@ -49,8 +51,11 @@ def write_mean(
         notes: list[str] = []
         tree = consolidate(checkpoint, prune(checkpoint.tree, select, exclude), notes)
         terms.append(Term(checkpoint, tree, weight))
+    keeps, extra = Selection(select, exclude).keeps, dict_node({})
+    if settings.format == "ckptfast":
+        extra = single_record(checkpoint, lambda name: keeps(tuple(name.split("/"))), notes)
     blend = Blend(terms, settings.dtype)
-    conversion = Conversion(blend, target, settings, notes=notes)
+    conversion = Conversion(blend, target, settings, extra=extra, notes=notes)
     if settings.shard_bytes is not None:
         conversion.papers = to_safetensors.papers_of(inputs[-1].source, settings.dtype)
     if len(terms) > 1:  # The step and metrics of the last one are not those of the mean.

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptfast.format.contents import dict_node
+from ckptfast.format.nodes import Node
 from ckptfast.pipeline.writer import Compression
 from ckptfast.progress import Meter, Progress, metered
 from ckptfast.reading.checkpoint import Checkpoint
@@ -38,6 +40,8 @@ class Conversion:
     settings: Settings
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """Added to that of the source."""
+    extra: Node = field(default_factory=lambda: dict_node({}))
+    """What a resume needs beside the tree. Only ckptfast's own format can hold it."""
     left_out: list[KeyPath] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     papers: Papers = field(default_factory=Papers)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 
 from ckptfast.format.container import Role
-from ckptfast.format.contents import entries_in, index_sections
-from ckptfast.format.json_text import encode_json
+from ckptfast.format.contents import dict_node, entries_in, index_sections, tree_sections
 from ckptfast.format.nodes import Node
 from ckptfast.format.tables import is_table
-from ckptfast.format.walk import renumber, rewrite, with_tables
+from ckptfast.format.walk import renumber, rewrite, tensor_ids, with_tables
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
 from ckptfast.progress import Meter
 from ckptfast.reading.batches import BatchReader
@@ -29,10 +28,15 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
     checkpoint, settings = conversion.checkpoint, conversion.settings
     source = checkpoint.summary
     entries = entries_in(tree, checkpoint.tensors)
+    entries |= {n: entries.get(n, checkpoint.tensors[n]) for n in tensor_ids(conversion.extra)}
     numbers = {id_: number for number, id_ in enumerate(entries)}
+    trees = {
+        "tree": with_tables(renumber(rewrite(tree, _checked), numbers.__getitem__)),
+        "extra": renumber(conversion.extra, numbers.__getitem__),
+    }
     sections = {
         **index_sections(list(entries.values()), checkpoint.left_out),
-        "tree": encode_json(with_tables(renumber(rewrite(tree, _checked), numbers.__getitem__))),
+        **tree_sections(dict_node(trees)),
     }
     options = SaveOptions(
         compression=settings.compression,

@@ -1,0 +1,209 @@
+"""What a save leaves out must be in the targets already, or the resume raises."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ckptfast
+from ckptfast import Checkpointer, StateMismatchError
+from ckptfast.markers import Sharded
+from ckptfast.tree import checksums
+from tests.support import parallel
+from tests.support.ranks import shared_ranks
+from tests.support.training import path_of
+
+pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
+ADAPTERS = ["model/lora*", "optim"]
+
+
+def make(seed=0, width=8):
+    torch.manual_seed(seed)
+    base = nn.Linear(width, width).requires_grad_(False)
+    model = nn.ModuleDict({"base": base, "lora": nn.Linear(width, 2)})
+    return {"model": model, "optim": torch.optim.AdamW(model.lora.parameters())}
+
+
+def train(state):
+    model = state["model"]
+    model.lora(model.base(torch.ones(model.base.in_features))).sum().backward()
+    state["optim"].step()
+    return state
+
+
+def test_adapters_resume_on_their_own_base_and_on_no_other(tmp_path):
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, saved := train(make()), select=ADAPTERS)
+        assert ckpt.resume(live := make()) == 1
+        assert torch.equal(live["model"].lora.bias, saved["model"].lora.bias)
+
+        other = make()
+        other["model"].base.weight[3, 5] += 1e-6
+        for attempt in ckpt.resume, lambda state: ckptfast.restore(state, tmp_path):
+            with pytest.raises(StateMismatchError, match=r"base\.weight: .*frozen") as caught:
+                attempt(other)
+            assert not caught.value.report.changed
+        assert ckpt.resume(other, exclude="model/base.*") == 1
+        ckptfast.restore(
+            {"model": make(1)["model"]}, tmp_path
+        )  # The weights alone may go anywhere.
+
+
+def test_a_base_is_read_once_unless_it_changes(tmp_path, monkeypatch):
+    state, calls, real = make(), [], checksums.checksum
+    monkeypatch.setattr(checksums, "checksum", lambda t: calls.append(t) or real(t))
+    with Checkpointer(tmp_path) as ckpt:
+        for step in range(3):
+            ckpt.save(step, train(state), select=ADAPTERS)
+        assert len(calls) == 2
+        state["model"].base.weight.data += 1  # As a merge of the adapters does.
+        ckpt.save(3, state, select=ADAPTERS)
+        with pytest.raises(StateMismatchError, match=r"base\.weight"):
+            ckpt.resume(make())
+        assert ckpt.resume(make(), step=2) == 2
+
+
+@pytest.mark.parametrize("key", ["optim", "sched", "rng", "epoch", "model/lora.bias"])
+def test_resume_passes_over_a_save_that_lacks_what_training_changed(tmp_path, key):
+    def full():
+        state = make()
+        sched = torch.optim.lr_scheduler.StepLR(state["optim"], 1)
+        return {**state, "sched": sched, "rng": ckptfast.RNGState(), "epoch": 0}
+
+    names = ["optim", "sched", "rng", "epoch", "model/lora.bias", "model/lora.weight"]
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, state := train(full()))
+        for step in 2, 3:
+            ckpt.save(step, {**state, "epoch": 1}, select=[n for n in names if n != key])
+        with pytest.warns(ckptfast.CheckpointWarning, match=f"from step 1, since .*lacks {key},"):
+            assert ckpt.resume(full()) == 1
+        with pytest.raises(StateMismatchError, match="not enough"):
+            ckpt.resume(full(), step=2)
+        assert ckpt.resume(full(), exclude=key) == 3
+
+
+@pytest.mark.parametrize("incremental", [None, "reuse"])
+def test_a_damaged_base_is_no_error_for_a_model_that_has_it(tmp_path, incremental):
+    with Checkpointer(tmp_path, incremental=incremental, compression="none") as ckpt:
+        ckpt.save(1, saved := train(make(width=1024)))
+    files = [path_of(tmp_path, 1), *path_of(tmp_path, 1).glob("*.shard")]
+    with open(files[-1], "r+b") as file:
+        file.seek(3 << 20)
+        file.write(b"damage")
+    with pytest.raises(ckptfast.CorruptCheckpointError):
+        Checkpointer(tmp_path).resume(make(1, width=1024))
+    with Checkpointer(tmp_path, incremental=incremental) as ckpt:
+        assert ckpt.resume(live := make(width=1024)) == 1
+        torch.testing.assert_close(
+            live["model"].state_dict(), saved["model"].state_dict(), rtol=0, atol=0
+        )
+        ckpt.save(2, train(live))
+    assert ckptfast.verify(tmp_path, step=2).ok
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float64, torch.complex64])
+def test_the_checksums_of_shards_add_up_and_notice_any_change(dtype):
+    whole = (torch.randn(6, 5, 4) > 0) if dtype == torch.bool else torch.randn(6, 5, 4, dtype=dtype)
+    expected = checksums.checksum(whole)
+    parts = [
+        Sharded(whole[:, :2], whole.shape, (0, 0, 0)),
+        Sharded(whole[:, 2:], whole.shape, (0, 2, 0)),
+    ]
+    assert checksums.combined(map(checksums.checksum, parts * 2)) == (120, expected.value)
+    assert checksums.checksum(whole.transpose(0, 2).contiguous().transpose(0, 2)) == expected
+    for changed in ~whole if dtype == torch.bool else -whole, whole.flip(0), whole.roll(1, 2):
+        assert checksums.checksum(changed) != expected
+
+
+def test_the_checksum_is_the_one_that_the_format_specifies():
+    def factor(dim, index):
+        x = index + 1 + (dim << 56)
+        for _ in range(3):
+            x = x * 0x9E3779B97F4A7C15 % 2**64
+            x ^= x >> 32
+        return x | 1
+
+    rows = [[1, -2, 3], [4, 5, -6]]
+    terms = (
+        v * factor(0, i) * factor(1, j) for i, row in enumerate(rows) for j, v in enumerate(row)
+    )
+    found = checksums.checksum(torch.tensor(rows, dtype=torch.int16))
+    assert str(found) == f"int16[2, 3]:0:6:{sum(terms) % 2**64:016x}"
+
+
+def sharded_state(strategy, seed=0):
+    torch.manual_seed(seed)
+    model = parallel.Net()
+    model.up.requires_grad_(False)
+    model.register_buffer("count", torch.zeros(1), persistent=False)
+    model = parallel.parallelise(model, strategy)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return {"model": model, "optim": torch.optim.AdamW(trained, 0.01, foreach=False)}
+
+
+def accumulate(state, seed):
+    batch = torch.randn(4, 5, generator=torch.Generator().manual_seed(seed))
+    state["model"](batch).square().mean().backward()
+
+
+def save_between_steps(folder, strategy):
+    state = sharded_state(strategy)
+    parallel.train(state, 1)
+    getattr(state["model"], "module", state["model"]).count += 1
+    accumulate(state, 7)
+    with Checkpointer(folder) as ckpt:
+        ckpt.save(1, state, exclude="model/up.*")
+    parallel.train(state, 1, 1)
+    return parallel.whole(state["model"])
+
+
+def resume_and_step(folder, strategy):
+    with pytest.raises(StateMismatchError, match=r"up\.weight: .*frozen"):
+        Checkpointer(folder).resume(sharded_state(strategy, 1))
+    Checkpointer(folder).resume(state := sharded_state(strategy))
+    assert getattr(state["model"], "module", state["model"]).count == 1
+    parallel.train(state, 1, 1)
+    return parallel.whole(state["model"])
+
+
+@pytest.mark.parametrize(("before", "after"), [("fsdp", "fsdp"), ("fsdp", "ddp"), ("ddp", "fsdp")])
+def test_a_base_and_gradients_are_recognised_however_they_are_cut(tmp_path, before, after):
+    run = tmp_path / "run"
+    expected = shared_ranks(2).run(save_between_steps, run, before)[0]
+    for size in 2, 4:
+        found = shared_ranks(size).run(resume_and_step, run, after)[0]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    torch.testing.assert_close(resume_and_step(run, "plain"), expected, rtol=0, atol=0)
+    ckptfast.convert(run, path_of(tmp_path, 1))
+    with pytest.raises(StateMismatchError, match=r"up\.weight"):
+        ckptfast.restore(sharded_state("plain", 1), path_of(tmp_path, 1))
+    ckptfast.restore(sharded_state("plain"), path_of(tmp_path, 1))
+
+
+def resume_unreduced(folder, strategy):
+    def start():
+        state = sharded_state(strategy)
+        if strategy == "fsdp":
+            state["model"].set_requires_gradient_sync(False)
+        else:
+            state["model"].require_backward_grad_sync = False
+        return state
+
+    accumulate(state := start(), dist.get_rank())
+    with Checkpointer(folder) as ckpt:
+        if strategy == "fsdp":
+            with pytest.raises(ckptfast.UnsupportedTypeError, match="has not reduced"):
+                ckpt.save(1, state)
+            return
+        ckpt.save(1, state)
+        ckpt.resume(live := start())
+    assert torch.equal(*(each["model"].module.head.bias.grad for each in (live, state)))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_unreduced_gradients_go_back_to_their_rank_or_are_refused(tmp_path, strategy):
+    shared_ranks(2).run(resume_unreduced, tmp_path, strategy)
+    if strategy == "ddp":
+        with pytest.raises(StateMismatchError, match="optim/gradients: saved per rank"):
+            Checkpointer(tmp_path).resume(sharded_state("plain"))
+        assert Checkpointer(tmp_path).resume(sharded_state("plain"), exclude="optim/gradients") == 1
