@@ -44,9 +44,7 @@ def test_adapters_resume_on_their_own_base_and_on_no_other(tmp_path):
                 attempt(other)
             assert not caught.value.report.changed
         assert ckpt.resume(other, exclude="model/base.*") == 1
-        ckptfast.restore(
-            {"model": make(1)["model"]}, tmp_path
-        )  # The weights alone may go anywhere.
+        ckptfast.restore({"model": make(1)["model"]}, tmp_path)  # Weights alone fit any base.
 
 
 def test_a_base_is_read_once_unless_it_changes(tmp_path, monkeypatch):
@@ -93,7 +91,8 @@ def test_a_damaged_base_is_no_error_for_a_model_that_has_it(tmp_path, incrementa
     with pytest.raises(ckptfast.CorruptCheckpointError):
         Checkpointer(tmp_path).resume(make(1, width=1024))
     with Checkpointer(tmp_path, incremental=incremental) as ckpt:
-        assert ckpt.resume(live := make(width=1024)) == 1
+        live = make(width=1024)
+        assert ckpt.resume(live) == 1
         torch.testing.assert_close(
             live["model"].state_dict(), saved["model"].state_dict(), rtol=0, atol=0
         )

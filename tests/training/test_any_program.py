@@ -1,0 +1,25 @@
+"""Any training program resumes bit for bit, or raises. An ordinary one never raises.
+
+``CKPTFAST_TEST_PROGRAMS=10000`` runs more of them.
+"""
+
+import os
+import shutil
+from collections import Counter
+
+import pytest
+
+from tests.support.programs import outcome_of
+
+COUNT, BATCH = int(os.environ.get("CKPTFAST_TEST_PROGRAMS", 200)), 100
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("first", range(0, COUNT, BATCH))
+def test_a_resume_is_exact_or_raises(first, memory_folder, record_property):
+    outcomes = Counter()
+    for seed in range(first, first + BATCH):
+        outcomes[outcome_of(seed, memory_folder / str(seed))] += 1
+        shutil.rmtree(memory_folder / str(seed))
+    record_property("outcomes", dict(outcomes))
+    assert outcomes["exact"] > 3 * outcomes["refused"]
