@@ -355,7 +355,8 @@ def outcome_of(seed, folder):
         for launch, stop in enumerate([*stops, STEPS]):
             resumed = Job(seed, launch, folder).run(folder, stop)
     except ckptfast.CheckpointError as error:
-        assert not unbroken.is_ordinary, f"program {seed} of {unbroken.parts} was refused: {error}"
+        if unbroken.is_ordinary:
+            raise AssertionError(f"program {seed} of {unbroken.parts} raised: {error}") from error
         return "refused"
     torch.testing.assert_close(
         resumed.outcome(),

@@ -43,10 +43,13 @@ class Retention:
         return None if self.metric is None else Ranking(self.metric, self.mode)
 
     def vital(self, commits: Sequence[Commit]) -> list[Commit]:
-        """The last finite checkpoint of each selection of keys, and the best, if any."""
+        """Return the best, the last finite complete save, and each selection's last one since."""
         behind = _behind(commits)
-        finite = [commit for commit in newest_first(behind) if commit.finite]
-        last = {commit.partial: commit for commit in reversed(finite)}
+        last: dict[str, Commit] = {}
+        for commit in (commit for commit in newest_first(behind) if commit.finite):
+            last.setdefault(commit.partial, commit)
+            if not commit.partial:
+                break
         return [*last.values(), *best_first(behind, self.ranking)[: bool(self.keep_best)]]
 
     def keeps_for_now(self, commits: Sequence[Commit]) -> set[Commit]:
