@@ -87,7 +87,7 @@ class LoaderState:
         return base._ckptfast_state
 
     def __init__(self, loader: Any, dispatches: bool) -> None:
-        self._loader = weakref.proxy(loader)  # A cycle would keep the loader's workers alive.
+        self._loader: Any = weakref.proxy(loader)  # A cycle would keep its workers alive.
         self._base, self._dispatches = loader.base_dataloader, dispatches
         self._epoch: _Epoch | None = None
         self._position: dict[str, Any] | None = None  # Restored, and not yet used.
