@@ -119,7 +119,7 @@ class Checkpointer:
             full_every = whole_number("full_every", full_every, 1)
         self._lineage = Lineage.of(incremental, full_every)
         self._options = SaveOptions(
-            compression=compression,
+            compression=cast(Compression, compression),
             replicas=replicas,
             allow_pickle=allow_pickle,
             timeout=timeout,
@@ -156,6 +156,7 @@ class Checkpointer:
         self._has_met = False
         self._late_failure: Exception | None = None  # Of on_commit, for all ranks to raise.
         self._position: int | None = None  # The step last resumed, or whose save last began.
+        self._inherited: list[int] = []  # The steps for whose sake a save was refused.
         self._answer: tuple[int, bool] | None = None  # From should_save, for the save that follows.
         self._pending: PendingSave | None = None
         self._result: SaveResult | None = None
@@ -447,18 +448,27 @@ class Checkpointer:
             )
         first = step if self._position is None else min(step, self._position + 1)
         first += step == self._position  # Saving a step again merely replaces it.
-        if overtaken := sorted(self._route.overtaken(first)):
+        overtaken = sorted(self._route.overtaken(first))
+        if self._position is None:  # These are another job's, and this one has not resumed.
+            self._inherited = overtaken = overtaken or [s for s in self._inherited if s >= step]
+        if overtaken and self._position is None:
+            raise StateMismatchError(
+                f"Cannot save step {step}: {self._folder} already has {describe_steps(overtaken)}, "
+                "and this job has not resumed from it. Call resume() first, with step= to go back "
+                "to an earlier one, or use another folder for a new run."
+            )
+        if overtaken:
             announce(
                 f"Saving step {step}, although {self._folder} already has "
                 f"{describe_steps(overtaken)}. This save becomes the latest. Each of those stays "
                 "until the run reaches its step, and may then be replaced or pruned: copy out any "
-                "that you want. If this is no rollback, call resume() first or use another folder."
+                "that you want."
             )
         metric = self._retention.metric
         if metric and metrics and metric not in metrics and not self._route.has_metric():
             self._warn_once(
                 f"metrics has {sorted(metrics)} but not {metric!r}. A checkpoint without it is "
-                "never the best."
+                "never the best, and nothing is pruned until one has it."
             )
 
     def _warn_once(self, message: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import logging
 import re
@@ -148,7 +149,11 @@ class Resumer:
         run = self._read_run(team)
         choice = latest_of(run, self.incomplete)
         if choice is None and (hint := sign_of_lost_steps(run, team.heartbeat)):
-            announce(f"Found no checkpoint to resume in {self.folder}, but {hint}")
+            raise CheckpointNotFoundError(
+                errno.ENOENT,
+                f"Found no checkpoint to resume in {self.folder}, but {hint} To start a new run, "
+                "use an empty folder.",
+            )
         return choice
 
 

@@ -55,6 +55,8 @@ class Retention:
     def keeps_for_now(self, commits: Sequence[Commit]) -> set[Commit]:
         """Those that hold a place which a later commit may take."""
         behind = _behind(commits)
+        if self.keep_best and not any(self.metric in commit.metrics for commit in commits):
+            return set(commits)  # The metric may be misspelt, so any of them may be the best.
         return {
             *set(commits).difference(behind),
             *split_abandoned(commits)[0][: self.keep_last or 1],

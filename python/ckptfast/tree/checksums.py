@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -27,7 +27,7 @@ _HOST_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 22
 """Elements that are summed at a time. On the host they should stay in the cache."""
 _MASK = (1 << 64) - 1
 
-_cache: WeakKeyDictionary[Any, dict[Hashable, tuple[Hashable, Checksum]]] = WeakKeyDictionary()
+_cache: WeakKeyDictionary[Any, dict[Any, tuple[Any, Checksum]]] = WeakKeyDictionary()
 """By storage and then by view: what showed that the tensor was unchanged, and its checksum."""
 
 
