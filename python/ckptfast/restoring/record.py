@@ -20,6 +20,7 @@ class Record:
         self._parts = {
             part: {self._new_name(str(name)): node for name, node in children(entries)}
             for part, entries in children(checkpoint.extra)
+            if part != "links"
         }
 
     def __bool__(self) -> bool:

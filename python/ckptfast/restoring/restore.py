@@ -24,7 +24,6 @@ from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.held import already_held
 from ckptfast.restoring.matching import Matcher, check_targets
 from ckptfast.restoring.plan import Plan
-from ckptfast.restoring.record import Record
 from ckptfast.restoring.renaming import Rename, check_rename
 from ckptfast.restoring.saved import Options, Saved
 from ckptfast.storage.base import ReplacedError
@@ -197,7 +196,6 @@ class Restoration:
     def _make_plan(self, checkpoint: Checkpoint, team: Team) -> Plan:
         def match() -> Matcher:
             saved = Saved(checkpoint, self._options, team.rank, team.size)
-            vars(saved).setdefault("record", Record(checkpoint, None))
             self._plan = Plan(saved, self._resumes)
             return Matcher(self._plan, self._targets)
 
