@@ -20,11 +20,12 @@ from ckptfast.format.boxes import Shape, origin, stretch_boxes
 from ckptfast.format.schema import MalformedError
 from ckptfast.markers import Sharded
 from ckptfast.optimizer_steps import version_of
-from ckptfast.tree.dtensors import is_sharded, local_boxes, local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_sharded, local_boxes, local_tensor
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HOST_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 22
 """Elements that are summed at a time. On the host they should stay in the cache."""
+_SAMPLED = 16
 _MASK = (1 << 64) - 1
 
 _cache: WeakKeyDictionary[Any, dict[Any, tuple[Any, Checksum]]] = WeakKeyDictionary()
@@ -76,9 +77,14 @@ def checksum(tensor: torch.Tensor | Sharded) -> Checksum:
 def cached_checksum(tensor: torch.Tensor | Sharded) -> Checksum:
     """Return ``checksum``, computed again only if the version counter or a sample has changed."""
     local = local_tensor(tensor)
-    if (first := next(_plain_parts(local), None)) is None or not first.numel():
+    is_dense = type(local) in PLAIN_TENSORS and _is_plain(local)
+    first = local if is_dense else next(_plain_parts(local), None)
+    if first is None or not (count := first.numel()):
         return checksum(tensor)
-    sample = _as_integers(first[tuple(slice(None, None, -(-n // 4)) for n in first.shape)])
+    if first.is_contiguous():
+        sample = first.as_strided((min(count, _SAMPLED),), (max(1, count // _SAMPLED - 1),))
+    else:
+        sample = first[tuple(slice(None, None, -(-n // 4)) for n in first.shape)]
     signs = version_of(local if isinstance(tensor, Sharded) else tensor), sample.tolist()
     views = _cache.setdefault(first.untyped_storage(), {})
     view = type(tensor), local.dtype, first.storage_offset(), first.shape, first.stride()

@@ -229,11 +229,8 @@ class Recorder:
             places = enumerate(map(id, parameters))
             return {names.get(p, at): values.get(p) for at, p in places if fill or p in values}
 
-        loose = {
-            id(each): each.detach()
-            for each in parameters
-            if id(each) not in self._names and each.requires_grad and not self._is_saved(each)
-        }
+        unnamed = [each for each in parameters if id(each) not in self._names]
+        loose = {id(p): p.detach() for p in unnamed if p.requires_grad and not self._is_saved(p)}
         if hidden := self._hidden_state(holder, optimizer):
             if loose or not isinstance(holder.value, Optimizer):
                 raise Refusal(

@@ -21,6 +21,7 @@ from ckptfast.tree.modules import Place, Survey, loaded_class, places_in, survey
 _CONTAINERS = frozenset((list, tuple, dict, OrderedDict))
 _SCALARS = frozenset((int, float, str, bool, type(None)))
 _SEARCHED = _CONTAINERS | {torch.Tensor}
+_WEIGHTS = nn.Module, nn.Parameter
 _STANDARD = tuple(vars(nn.Module()))
 _SKIPPED = frozenset(
     (
@@ -64,7 +65,7 @@ def unlisted_in(found: Survey, *, is_partitioned: bool = False) -> list[Unlisted
     listed = {id(None), *map(id, state.values())}
     metric = loaded_class("torchmetrics", "Metric")
     result: list[Unlisted] = []
-    seen = {id(place.module) for place in found.places}
+    seen: set[int] = set()
 
     def visit(module: Any, lead: str, is_registered: bool) -> None:
         for name, value in module._buffers.items():
@@ -80,10 +81,7 @@ def unlisted_in(found: Survey, *, is_partitioned: bool = False) -> list[Unlisted
                 holding = Holding.PARAMETER if is_registered else Holding.UNREGISTERED
                 result.append(Unlisted(lead + name, module, name, value, holding))
         attributes = module.__dict__
-        # The standard attributes end with dicts, so any that were set before them show here too.
-        if _SEARCHED.isdisjoint(
-            map(type, itertools.islice(attributes.values(), len(_STANDARD), None))
-        ):
+        if not _may_hold_more(module):
             return
         if isinstance(module, metric):
             for name in (*module._defaults, "_update_count"):
@@ -98,7 +96,9 @@ def unlisted_in(found: Survey, *, is_partitioned: bool = False) -> list[Unlisted
                 result.append(Unlisted(lead + name, module, name, value, Holding.ATTRIBUTE))
 
     def visit_container(owner: nn.Module, key: str, container: Any) -> None:
-        for path, item in _search(container, (key,), nn.Module | nn.Parameter, 3):
+        for path, item in _search(container, (key,), _WEIGHTS, 3):
+            if not seen:
+                seen.update(id(place.module) for place in found.places)
             name = ".".join(map(str, path))
             if isinstance(item, nn.Parameter):
                 if id(item) not in listed:
@@ -108,10 +108,22 @@ def unlisted_in(found: Survey, *, is_partitioned: bool = False) -> list[Unlisted
                 for place in places_in(item):
                     visit(place.module, f"{name}.{place.canonical}", False)
 
-    for place in found.places:
-        if not place.is_wrapper:
-            visit(place.module, place.canonical, True)
+    # Most modules list all their parameters, and have neither buffers nor containers.
+    tables = [place.module._parameters.values() for place in found.places]
+    lists_all = listed.issuperset(map(id, itertools.chain.from_iterable(tables)))
+    for module, lead, _, _, is_wrapper in found.places:
+        if not is_wrapper and (module._buffers or not lists_all or _may_hold_more(module)):
+            visit(module, lead, True)
     return [each for each in result if each.key not in state]
+
+
+def _may_hold_more(module: nn.Module) -> bool:
+    """Return whether a module has a container or a tensor among its own attributes.
+
+    The standard attributes end with dicts, so any that were set before them show here too.
+    """
+    later = itertools.islice(module.__dict__.values(), len(_STANDARD), None)
+    return not _SEARCHED.isdisjoint(map(type, later))
 
 
 def _search(value: Any, path: KeyPath, kinds: Any, depth: int) -> Iterator[tuple[KeyPath, Any]]:

@@ -21,7 +21,7 @@ _DESCRIPTOR = b"PK\x07\x08"
 _HAS_DESCRIPTOR = 8
 
 
-class Record(Blob):
+class ZipRecord(Blob):
     """One member. Its own header is read only when its data is."""
 
     def __init__(self, archive: Archive, info: zipfile.ZipInfo) -> None:
@@ -59,7 +59,7 @@ class Archive:
             raise MalformedError("its zip directory lists no data.pkl")
         top = pickles[0].removesuffix("data.pkl")
         self.records = {
-            m.filename[len(top) :]: Record(self, m) for m in members if m.filename.startswith(top)
+            m.filename[len(top) :]: ZipRecord(self, m) for m in members if m.filename.startswith(top)
         }
 
     def read(self, name: str) -> bytes:
@@ -75,7 +75,7 @@ class Archive:
         return bytes(data)
 
 
-def _inflate(record: Record) -> memoryview:
+def _inflate(record: ZipRecord) -> memoryview:
     """torch compresses nothing, but it reads an archive that was unpacked and zipped again."""
     handle, info = record.handle, record.info
     if info.compress_type == zipfile.ZIP_DEFLATED:
