@@ -2,7 +2,7 @@
 
     python -m benchmarks.stacks.trainer [--model NAME] [--dir FOLDER] [--repeats N]
 
-Each figure is the time of the method that Trainer calls to save, on one trained model.
+Each figure is the time that a step which saves spends in the save, on one trained model.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def trainers(name: str, folder: Path) -> dict[str, Any]:
             optimizers=(stock.optimizer, stock.lr_scheduler),
             ckptfast_options=TrainerOptions(asynchronous=asynchronous),
         )
-        ours.state, ours._ckptfast_background = stock.state, asynchronous  # As train() sets them.
+        ours.state = stock.state
     return made
 
 
@@ -55,7 +55,9 @@ def save(trainer: Any, parent: Path) -> Figures:
     with scratch(parent) as folder:
         trainer.args.output_dir = str(folder)
         saved = folder / f"checkpoint-{trainer.state.global_step}"
-        waits = timed(lambda: trainer._save_checkpoint(trainer.model, None))
+        trainer.control = transformers.TrainerControl(should_save=True)
+        end_of_step = None, None, trainer.model, None, 0, None, 0.0
+        waits = timed(lambda: trainer._maybe_log_save_evaluate(*end_of_step))
         is_ours = isinstance(trainer, TrainerMixin)
         rest = timed(trainer._ckptfast_wait if is_ours else lambda: make_durable(saved))
         if is_ours and not (found := verify(saved)):

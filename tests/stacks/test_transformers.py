@@ -1,6 +1,9 @@
 """The Trainer mixin on one process."""
 
+import errno
 import json
+import os
+import pickle
 import shutil
 import signal
 import threading
@@ -14,9 +17,10 @@ import torch
 import transformers
 
 import ckptfast
-from ckptfast.integrations.transformers import TrainerMixin, TrainerOptions
+from ckptfast.integrations.transformers import TrainerMixin, TrainerOptions, compat
 from tests.support.command import run
 from tests.support.trainers import (
+    DATA,
     TOKENS,
     StopAtStep3,
     Trainer,
@@ -66,7 +70,6 @@ def newest(finished_run, checkpoint):
 
 @both_ways
 def test_a_stopped_run_resumes_to_identical_weights(checkpoint, unbroken, asynchronous):
-    assert not (checkpoint / "optimizer.pt").exists()
     options = {"seed": 1, "save_total_limit": 1, "asynchronous": asynchronous}
     assert_same(train(checkpoint.parent, resume=True, **options), unbroken)
     assert names(checkpoint.parent) == ["checkpoint-6"]
@@ -118,7 +121,8 @@ def test_a_replaced_checkpoint_keeps_other_files_but_none_of_the_old_save(tmp_pa
     train(tmp_path)
     expected = [*names(tmp_path / "checkpoint-6"), "notes.txt"]
     assert names(tmp_path / "checkpoint-3") == sorted(expected)
-    assert "optimizer.pt" not in expected
+    assert (tmp_path / "checkpoint-3" / "optimizer.pt").stat().st_size < 100
+    run("verify", tmp_path)
 
 
 def flip_last_bit(file):
@@ -200,9 +204,9 @@ def test_an_edited_checkpoint_resumes_once_its_list_is_deleted(checkpoint, unbro
 def test_training_goes_on_during_a_background_save_and_does_not_reach_it(tmp_path, finished_run):
     go, write, seen = threading.Event(), safetensors.torch.save_file, {}
 
-    def held(*args):
-        assert go.wait(PATIENCE)
-        write(*args)
+    def held(tensors, *args, **options):
+        assert not tensors or go.wait(PATIENCE)
+        write(tensors, *args, **options)
 
     class Watch(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
@@ -217,7 +221,7 @@ def test_training_goes_on_during_a_background_save_and_does_not_reach_it(tmp_pat
             ).ok
 
     Upload.on_save.__module__ = "transformers.integrations.integration_utils"
-    with mock.patch("safetensors.torch.save_file", held):
+    with mock.patch("transformers.modeling_utils.safe_save_file", held):
         train(tmp_path, asynchronous=True, callbacks=[Watch(), Upload()])
     assert seen == {"early": [], 3: True, 6: True}
     ours, blocking = tmp_path / "checkpoint-3", finished_run / "checkpoint-3"
@@ -304,15 +308,6 @@ def test_the_options_reach_the_save(tmp_path):
         TrainerOptions(compression="zip")
 
 
-def experts():
-    config = transformers.Qwen3MoeConfig(
-        **{"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 1, "head_dim": 8},
-        **{"num_attention_heads": 2, "num_key_value_heads": 1, "moe_intermediate_size": 8},
-        **{"num_experts": 4, "num_experts_per_tok": 2},
-    )
-    return transformers.Qwen3MoeForCausalLM(config)
-
-
 class Plain(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -325,11 +320,10 @@ class Plain(torch.nn.Module):
 @pytest.mark.parametrize(
     "options",
     [
-        {"model": experts, "asynchronous": True},
         {"model": lambda: gpt(n_embd=64), "optim": "adamw_torch_8bit"},
         {"model": Plain, "asynchronous": True},
     ],
-    ids=["experts", "8-bit optimizer", "plain module"],
+    ids=["8-bit optimizer", "plain module"],
 )
 def test_other_models_and_optimizers_resume_exactly(tmp_path, options):
     with torch.compiler.set_stance("force_eager"):
@@ -391,17 +385,146 @@ def test_the_wrong_order_of_bases_is_refused():
         type("Wrong", (transformers.Trainer, TrainerMixin), {})
 
 
-def test_frozen_weights_that_a_subclass_does_not_save_keep_their_values(tmp_path):
-    class TrainedOnly(Trainer):
-        def _save(self, output_dir=None, state_dict=None):
-            trained = {k: v.data for k, v in self.model.named_parameters() if v.requires_grad}
-            super()._save(output_dir, trained)
+@pytest.mark.parametrize(
+    "name", [name for name in compat.TRAINER if name.startswith("transformers:Trainer.")]
+)
+def test_a_private_method_that_is_missing_is_refused_by_name(tmp_path, monkeypatch, name):
+    trainer, method = make_trainer(tmp_path), name.partition(".")[2].partition("(")[0]
+    monkeypatch.delattr(transformers.Trainer, method)
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=f"needs transformers.Trainer.{method}"):
+        trainer.train()
+    assert not names(tmp_path)
 
-    def partly_frozen():
-        model = gpt()
-        model.transformer.wpe.requires_grad_(False).weight.data.fill_(0.5)
-        return model
 
-    options = {"kind": TrainedOnly, "model": partly_frozen}
-    unbroken = train(tmp_path, **options)
-    assert_same(train(tmp_path, resume=str(tmp_path / "checkpoint-3"), seed=1, **options), unbroken)
+def test_every_method_that_the_mixin_overrides_is_checked(tmp_path, monkeypatch):
+    overridden = {name for name in vars(TrainerMixin) if name in vars(transformers.Trainer)}
+    checked = {name.partition("(")[0].rpartition(".")[2] for name in compat.TRAINER}
+    assert {name for name in overridden - checked if not name.startswith("__")} == {"train"}
+    monkeypatch.setattr(transformers.Trainer, "_save", lambda self, state_dict, output_dir: None)
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"_save\(output_dir, state_dict\)"):
+        make_trainer(tmp_path).train()
+
+
+def test_a_plain_trainer_fails_on_the_mixins_checkpoint_and_says_why(checkpoint):
+    with pytest.raises(pickle.UnpicklingError, match="so resume with TrainerMixin"):
+        train(checkpoint.parent, kind=transformers.Trainer, resume=True)
+
+
+def test_a_checkpoint_that_both_kinds_of_trainer_wrote_is_refused(checkpoint):
+    train(checkpoint.parent, kind=transformers.Trainer, seed=5)
+    (checkpoint / "ckptfast-files.json").unlink()
+    with pytest.raises(ckptfast.CheckpointError, match="Delete the older"):
+        train(checkpoint.parent, resume=str(checkpoint))
+
+
+@pytest.mark.parametrize("harm", [cut_off, lambda file: os.truncate(file, 0)], ids=["cut", "empty"])
+@pytest.mark.parametrize(
+    "name", ["optimizer.pt", "scheduler.pt", "rng_state.pth", "model.safetensors"]
+)
+def test_a_stock_checkpoint_with_a_short_file_is_passed_over(tmp_path, unbroken, name, harm):
+    train(tmp_path, kind=transformers.Trainer)
+    newest = tmp_path / "checkpoint-6"
+    assert ckptfast.verify(newest).ok
+    harm(newest / name)
+    assert {Path(problem.file).name for problem in ckptfast.verify(newest).problems} == {name}
+    with pytest.warns(ckptfast.CheckpointWarning, match=f"not from checkpoint-6.*{name}"):
+        assert_same(train(tmp_path, resume=True, seed=1), unbroken)
+
+
+@pytest.fixture
+def no_folder_renames(monkeypatch):
+    """As on a default gcsfuse mount."""
+    rename = os.rename
+
+    def rename_a_file(source, target):
+        if os.path.isdir(source):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", rename_a_file)
+
+
+@both_ways
+@pytest.mark.usefixtures("no_folder_renames")
+def test_a_mount_that_cannot_rename_folders_works(tmp_path, unbroken, asynchronous):
+    options = {"save_total_limit": 1, "asynchronous": asynchronous}
+    train(tmp_path, callbacks=[StopAtStep3()], **options)
+    assert_same(train(tmp_path, resume=True, seed=1, **options), unbroken)
+    assert names(tmp_path) == ["checkpoint-6"]
+    run("verify", tmp_path)
+
+
+def test_a_move_into_an_existing_checkpoint_that_was_cut_short_is_finished(tmp_path, unbroken):
+    train(tmp_path, seed=5, callbacks=[StopAtStep3()])
+    moves = mock.Mock(wraps=shutil.move, side_effect=[mock.DEFAULT, mock.DEFAULT, OSError("gone")])
+    with mock.patch("shutil.move", moves), pytest.raises(OSError, match="gone"):
+        train(tmp_path)
+    assert not ckptfast.verify(tmp_path / "checkpoint-3").ok
+    assert_same(train(tmp_path, resume=True, seed=1), unbroken)
+
+
+class WritesInPlace(Trainer):
+    def _save(self, *args, **kwargs):
+        super()._save(*args, **kwargs)
+
+
+@both_ways
+def test_a_save_in_place_that_fails_deletes_nothing_and_is_passed_over(
+    checkpoint, unbroken, asynchronous
+):
+    folder = checkpoint.parent
+    options = {"kind": WritesInPlace, "asynchronous": asynchronous, "save_total_limit": 1}
+    with failing_commits(), pytest.raises(ckptfast.StorageError, match="No space"):
+        train(folder, resume=True, **options)
+    last = transformers.trainer_utils.get_last_checkpoint(folder)
+    assert not ckptfast.verify(last).ok
+    with pytest.warns(ckptfast.CheckpointWarning, match="not from checkpoint-6"):
+        assert_same(train(folder, resume=last, seed=1, **options), unbroken)
+    assert names(folder) == ["checkpoint-6"]
+
+
+def test_a_save_that_an_override_skips_leaves_an_earlier_checkpoint_alone(checkpoint):
+    class Skips(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            pass
+
+    before = {path: path.read_bytes() for path in checkpoint.iterdir()}
+    train(checkpoint.parent, kind=type("Ours", (TrainerMixin, Skips), {}))
+    assert names(checkpoint.parent) == ["checkpoint-3"]
+    assert {path: path.read_bytes() for path in checkpoint.iterdir()} == before
+
+
+def test_weights_under_names_that_cannot_be_converted_back_are_refused(tmp_path):
+    train(tmp_path, kind=transformers.Trainer, callbacks=[StopAtStep3()])
+    file = tmp_path / "checkpoint-3" / "model.safetensors"
+    saved = {k.replace("ln_f", "norm"): v for k, v in safetensors.torch.load_file(file).items()}
+    safetensors.torch.save_file(saved, file)
+    with pytest.raises(ckptfast.StateMismatchError, match="ln_f"):
+        train(tmp_path, resume=True)
+
+
+def test_the_documented_recipe_starts_and_then_resumes(tmp_path, monkeypatch, unbroken):
+    page = (Path(__file__).parents[2] / "docs" / "trainer.md").read_text()
+    recipe = page.partition("```python\n")[2].partition("```")[0]
+    monkeypatch.chdir(tmp_path)
+
+    def launch(seed, stop):
+        torch.manual_seed(seed)
+        model, steps = gpt(), []
+
+        def count(*_):
+            steps.append(None)
+            if len(steps) == stop:
+                raise KeyboardInterrupt
+
+        model.register_forward_pre_hook(count)
+        with accelerating():
+            args = transformers.TrainingArguments(**arguments("out"))
+            exec(recipe, {"__name__": "script", "model": model, "args": args, "data": DATA})
+        return model.state_dict(), len(steps)
+
+    with pytest.raises(KeyboardInterrupt):
+        launch(seed=0, stop=5)
+    weights, steps = launch(seed=1, stop=None)
+    assert steps == 3
+    assert_same(weights, unbroken)

@@ -1,8 +1,11 @@
 """The Trainer mixin on gloo ranks."""
 
+import os
 import shutil
 
+import peft
 import pytest
+import torch
 import torch.distributed as dist
 import transformers
 
@@ -12,6 +15,7 @@ from tests.support.ranks import shared_ranks
 from tests.support.trainers import (
     FSDP2,
     StopAtStep3,
+    Trainer,
     accelerating,
     gpt,
     kill_ranks,
@@ -93,6 +97,7 @@ def test_a_stock_fsdp2_run_can_switch_midway_and_a_lost_shard_is_passed_over(tmp
     unbroken = on_two_ranks(tmp_path / "unbroken", **FSDP2)
     folder = tmp_path / "run"
     on_two_ranks(folder, kind=transformers.Trainer, callbacks=[StopAtStep3()], **FSDP2)
+    assert ckptfast.verify(folder / "checkpoint-3").ok
     assert_same(on_two_ranks(folder, resume=True, seed=1, **FSDP2), unbroken)
     cut_off(max((folder / "checkpoint-6" / "optimizer.ckpt").glob("*-*")))
     assert not ckptfast.verify(folder / "checkpoint-6").ok
@@ -117,6 +122,15 @@ def test_ddp_loads_the_best_model_unless_it_is_damaged(tmp_path):
         assert "checkpoint-3/model.safetensors" in str(outcome)
 
 
+def test_weights_that_fsdp2_gathers_are_written_in_the_background_as_stock_writes_them(tmp_path):
+    options = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"}}
+    on_two_ranks(tmp_path / "stock", kind=transformers.Trainer, **options)
+    on_two_ranks(tmp_path / "ours", asynchronous=True, **options)
+    for name in "model.safetensors", "config.json":
+        ours, stock = (tmp_path / each / "checkpoint-3" / name for each in ("ours", "stock"))
+        assert ours.read_bytes() == stock.read_bytes()
+
+
 def train_with_lora(folder, **options):
     return train(folder, model=with_lora, **options, **FSDP2)
 
@@ -127,6 +141,60 @@ def test_fsdp2_with_lora_saves_only_the_adapters_and_resumes_exactly(tmp_path):
     saved = ckptfast.load(checkpoint / "optimizer.ckpt")["model"]
     assert list(saved) == [name for name in unbroken[0] if "lora_" in name]
     resumed = shared_ranks(2).run(train_with_lora, tmp_path, resume=str(checkpoint), seed=1)
+    assert_same(resumed, unbroken)
+
+
+def train_with_added_tokens(folder, method, **options):
+    def model():
+        base = transformers.GPT2LMHeadModel.from_pretrained(folder / "base")
+        base.resize_token_embeddings(20, mean_resizing=False)  # The new rows depend on the seed.
+        return peft.get_peft_model(base, method)
+
+    return train(folder, model=model, **options, **FSDP2)
+
+
+def test_fsdp2_with_lora_keeps_the_embeddings_of_added_tokens(tmp_path):
+    gpt().save_pretrained(tmp_path / "base")
+    method = peft.LoraConfig(r=2, fan_in_fan_out=True)
+    unbroken = shared_ranks(2).run(train_with_added_tokens, tmp_path, method)
+    options = {"resume": str(tmp_path / "checkpoint-3"), "seed": 1}
+    assert_same(shared_ranks(2).run(train_with_added_tokens, tmp_path, method, **options), unbroken)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_changed_bit_in_a_shard_is_passed_over(tmp_path, rank):
+    unbroken = on_two_ranks(tmp_path, **FSDP2)
+    shard = sorted(tmp_path.glob("checkpoint-6/optimizer.ckpt/*.shard"))[rank]
+    data = bytearray(shard.read_bytes())
+    data[60] ^= 1
+    shard.write_bytes(data)
+    assert not ckptfast.verify(tmp_path / "checkpoint-6").ok
+    assert_same(on_two_ranks(tmp_path, resume=True, seed=1, **FSDP2), unbroken)
+    run("verify", tmp_path)
+
+
+class SavesItsOwnOptimizer(Trainer):
+    def _save_optimizer_and_scheduler(self, output_dir):
+        super()._save_optimizer_and_scheduler(output_dir)
+        os.makedirs(output_dir, exist_ok=True)
+        torch.save(self.state.global_step, f"{output_dir}/critic-{dist.get_rank()}.pt")
+
+
+class SavesAfterwards(Trainer):
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        step = self.state.global_step
+        torch.save(step, f"{self.args.output_dir}/checkpoint-{step}/critic-{dist.get_rank()}.pt")
+
+
+@backends
+@pytest.mark.parametrize("kind", [SavesItsOwnOptimizer, SavesAfterwards])
+def test_the_files_that_a_subclass_writes_on_each_rank_stay(tmp_path, backend, kind):
+    unbroken = on_two_ranks(tmp_path, kind=kind, **BACKENDS[backend])
+    assert len(list(tmp_path.glob("checkpoint-*/critic-*.pt"))) == 4
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    run("verify", tmp_path)
+    resumed = on_two_ranks(tmp_path, kind=kind, resume=True, seed=1, **BACKENDS[backend])
     assert_same(resumed, unbroken)
 
 

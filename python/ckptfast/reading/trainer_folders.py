@@ -11,17 +11,35 @@ from typing import NamedTuple
 import xxhash
 
 from ckptfast.errors import CheckpointNotFoundError, UnsupportedFormatError, corrupt
+from ckptfast.format.sniff import SAFETENSORS_HEADER_LIMIT, ZIP_MAGIC
 from ckptfast.progress import Meter
 from ckptfast.records import Problem
-from ckptfast.storage.base import Location
+from ckptfast.storage.base import Location, ReadHandle
 
 STATE_NAME = "optimizer.ckpt"
 LIST_NAME = "ckptfast-files.json"
 PROGRESS_NAME = "trainer_state.json"
 
+PLACEHOLDER_NAMES = ("optimizer.pt", "scheduler.pt")
+PLACEHOLDER = (
+    b"\x80\x02cckptfast\n"
+    b"TrainerMixin saved this state in optimizer.ckpt, so resume with TrainerMixin\n."
+)
+"""The content of those files beside an ``optimizer.ckpt``.
+
+Without them, a plain Trainer would resume with a new optimizer. It is a pickle that refers to a
+name which does not exist, so ``torch.load`` fails and quotes that sentence.
+"""
+
 _VERSION = 1
 _BLOCK = 8 << 20
+_ZIP_END_SIZE = 22
 _WEIGHTS = re.compile(r"(.*/)?(adapter_|pytorch_)?model([-.][^/]*|_fsdp.bin)")
+_TRAINERS_OWN = re.compile(
+    r"((adapter_|pytorch_)?model(-\d+-of-\d+|_fsdp)?|optimizer|scheduler|scaler|rng_state(_\d+)?)"
+    r"\.(safetensors|bin|pt|pth)"
+)
+_TRAINERS_FOLDERS = re.compile(r"global_step\d+|(optimizer|pytorch_model_fsdp)_\d+")
 
 
 class Listed(NamedTuple):
@@ -36,13 +54,12 @@ def step_of(name: str) -> int | None:
 
 
 def is_trainer_folder(location: Location) -> bool:
-    """Whether the mixin wrote this folder. Its first release wrote no list."""
+    """Whether a Trainer wrote this folder. A plain one writes no list, and 0.1.0 wrote none."""
     if location.kind() != "folder":
         return False
     names = location.children()
-    return LIST_NAME in names or (
-        STATE_NAME in names and (PROGRESS_NAME in names or step_of(location.name) is not None)
-    )
+    signs = [STATE_NAME in names, PROGRESS_NAME in names, step_of(location.name) is not None]
+    return LIST_NAME in names or sum(signs) > 1
 
 
 def describe(folder: Location, name: str, meter: Meter, hashed: bool = True) -> Listed:
@@ -86,14 +103,53 @@ def check_files(folder: Location, meter: Meter, hashed: bool = True) -> Iterator
     if isinstance(files, Problem):
         yield files
     elif files is None:
-        # Trainer writes this file last, so without a list it is the only sign of a finished save.
-        if read_progress(folder) is None:
-            cause = "it is missing or cut off, as when a save is killed"
-            yield Problem(file=str(folder / PROGRESS_NAME), cause=cause)
+        yield from _check_unlisted(folder)
     else:
         for name, listed in files.items():
             if cause := _difference(folder, name, listed, meter, hashed):
                 yield Problem(file=str(folder / name), cause=cause)
+
+
+def _check_unlisted(folder: Location) -> Iterator[Problem]:
+    """Without hashes, look for the files that a kill or a power cut leaves empty or short."""
+    cause = "it is missing or cut off, as when a save is killed"
+    if read_progress(folder) is None:
+        yield Problem(file=str(folder / PROGRESS_NAME), cause=cause)
+    names = folder.children()
+    files = [folder / name for name in names if _TRAINERS_OWN.fullmatch(name)]
+    for below in (folder / name for name in names if _TRAINERS_FOLDERS.fullmatch(name)):
+        files += [below / n for n in below.children() if n.endswith((".pt", ".distcp"))]
+        files += [] if below.name.startswith("global_step") else [below / ".metadata"]
+    for file in files:
+        if file.kind() != "file":
+            yield Problem(file=str(file), cause=cause)
+            continue
+        with closing(file.open()) as handle:
+            if handle.size == len(PLACEHOLDER) and handle.read(0, handle.size) == PLACEHOLDER:
+                if STATE_NAME not in names:
+                    yield Problem(file=str(folder / STATE_NAME), cause=cause)
+            elif not _has_its_end(handle, file.name):
+                yield Problem(file=str(file), cause=cause)
+
+
+def _has_its_end(handle: ReadHandle, name: str) -> bool:
+    """Whether a safetensors file, a zip archive of ``torch.save`` or a pickle is of full length."""
+    size = handle.size
+    if size < _ZIP_END_SIZE:
+        return size == 0 and name.endswith(".distcp")  # A rank may have had nothing to write.
+    head = handle.read(0, 8)
+    if name.endswith(".safetensors"):
+        length = int.from_bytes(head, "little")
+        try:
+            header = json.loads(handle.read(8, min(length, size - 8, SAFETENSORS_HEADER_LIMIT)))
+            ends = [v["data_offsets"][1] for k, v in header.items() if k != "__metadata__"]
+            return bool(8 + length + max(ends, default=0) == size)
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            return False
+    tail = handle.read(size - _ZIP_END_SIZE, _ZIP_END_SIZE)
+    if name == ".metadata":
+        return tail.endswith(b".")
+    return tail.startswith(b"PK\x05\x06") if head.startswith(ZIP_MAGIC) else any(head)
 
 
 def check_weights(folder: Location, meter: Meter) -> None:

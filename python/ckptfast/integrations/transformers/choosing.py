@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import errno
+import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptfast.errors import CheckpointNotFoundError, CorruptCheckpointError, corrupt, warn
+from ckptfast.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    corrupt,
+    warn,
+)
+from ckptfast.pipeline.reads import Reads
 from ckptfast.ranks.team import Team
-from ckptfast.reading.trainer_folders import LIST_NAME, STATE_NAME, check_files
+from ckptfast.reading.checkpoint import Checkpoint
+from ckptfast.reading.native import _check_chunks
+from ckptfast.reading.opening import with_checkpoint
+from ckptfast.reading.sharded import ShardedCheckpoint
+from ckptfast.reading.trainer_folders import LIST_NAME, PLACEHOLDER, STATE_NAME, check_files
 from ckptfast.reading.verify import verify
 from ckptfast.storage import locate
 
 # What a checkpoint needs, and the patterns of the names under which Trainer may have saved that.
 _NEEDED = {
     STATE_NAME: (STATE_NAME, "optimizer.pt", "optimizer.bin", "optimizer_0", "global_step*"),
+    "scheduler.pt": (STATE_NAME, "scheduler.pt", "global_step*"),
     "rng_state.pth": ("rng_state*.pth",),
 }
 
@@ -27,6 +40,8 @@ def first_whole(folders: Sequence[Path], team: Team, checks: bool, timeout: floa
         try:
             if checks:
                 _check(folder, team, timeout)
+            if (folder / STATE_NAME).is_dir():
+                with_checkpoint(folder / STATE_NAME, lambda c: _check_shards(c, team, timeout))
         except (CheckpointNotFoundError, CorruptCheckpointError) as error:
             fault = error
         if not team.any(fault is not None):
@@ -44,14 +59,17 @@ def first_whole(folders: Sequence[Path], team: Team, checks: bool, timeout: floa
 def _check(folder: Path, team: Team, timeout: float) -> None:
     if not folder.is_dir():
         raise CheckpointNotFoundError(errno.ENOENT, f"There is no folder {folder}. Check the path.")
+    held = [path.name for path in folder.iterdir() if not _is_placeholder(path)]
     for name, patterns in _NEEDED.items():
-        if not any(any(folder.glob(pattern)) for pattern in patterns):
+        if not any(fnmatch.filter(held, pattern) for pattern in patterns):
             raise _lacks(folder, name)
-    if not any(any(folder.glob(name)) for name in (STATE_NAME, "scheduler.pt", "global_step*")):
-        raise _lacks(folder, "scheduler.pt")
+    if {STATE_NAME, "optimizer.pt"} <= set(held) and LIST_NAME not in held:
+        raise CheckpointError(
+            f"{folder} was saved both by TrainerMixin and by a plain Trainer. Delete the older of "
+            f"its {STATE_NAME} and its optimizer.pt."
+        )
     with team.metered(None, "Checking", 0, timeout) as meter:
         problems = list(check_files(locate(folder, timeout=timeout), meter))
-    # Shards are checked only by size here: one rank would take too long to read them all.
     if not problems and (folder / STATE_NAME).is_file():
         report = verify(folder / STATE_NAME, timeout=timeout, progress=lambda *_: team.heartbeat())
         if not report.ok:
@@ -59,6 +77,23 @@ def _check(folder: Path, team: Team, timeout: float) -> None:
     if problems:
         edited = f" If you changed it on purpose, delete {folder / LIST_NAME}."
         raise corrupt(f"{problems[0]}.{edited * (folder / LIST_NAME).exists()}", problems[0])
+
+
+def _is_placeholder(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size == len(PLACEHOLDER)
+
+
+def _check_shards(checkpoint: Checkpoint, team: Team, timeout: float) -> None:
+    """Check this rank's share of the shards. One rank would take too long to read them all."""
+    if not isinstance(checkpoint, ShardedCheckpoint):
+        return
+    with team.metered(None, "Checking", 0, timeout) as meter:
+        for rank in range(team.rank, checkpoint.summary.world_size, team.size):
+            shard = checkpoint.shard(rank).container
+            for problem in _check_chunks(shard, Reads(checkpoint.bases), meter).values():
+                raise corrupt(f"{problem}.", problem)
+            for section in set(shard.section_names()) - {"chunks"}:
+                shard.section(section)
 
 
 def _lacks(folder: Path, name: str) -> CheckpointNotFoundError:

@@ -7,15 +7,6 @@ A name is written as ``module:attribute``. A method that ckptfast overrides or c
 by the parameters that it must take first.
 """
 
-from __future__ import annotations
-
-import inspect
-import pkgutil
-import sys
-from collections.abc import Iterable
-
-from ckptfast.errors import UnsupportedTypeError
-
 PRETRAINED = (
     "transformers.conversion_mapping:get_model_conversion_mapping(model)",
     "transformers.core_model_loading:WeightConverter.add_tensor",
@@ -55,28 +46,3 @@ TRAINER = (
     *(name for name in PRETRAINED if "_loading:" in name or "_mapping:" in name),
 )
 """What ``TrainerMixin`` uses. It converts the names of weights as ``load_pretrained`` does."""
-
-
-def require(names: Iterable[str], feature: str, alternative: str) -> None:
-    """Raise ``UnsupportedTypeError`` for the first name that the installed library lacks."""
-    for name in names:
-        if not _exists(name):
-            library = name.partition(":")[0].partition(".")[0]
-            version = getattr(sys.modules.get(library), "__version__", "as installed")
-            raise UnsupportedTypeError(
-                f"ckptfast's {feature} needs {name.replace(':', '.')}, which {library} {version} "
-                f"does not have. Upgrade ckptfast, install another version of {library}, or use "
-                f"{alternative}."
-            )
-
-
-def _exists(name: str) -> bool:
-    path, _, parameters = name.removesuffix(")").partition("(")
-    try:
-        found = pkgutil.resolve_name(path)
-    except (AttributeError, ImportError):
-        return False
-    if not parameters:
-        return True
-    wanted = parameters.split(", ")
-    return [p for p in inspect.signature(found).parameters if p != "self"][: len(wanted)] == wanted

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-from unittest import mock
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-import safetensors.torch
-import torch
-from transformers import modeling_utils
-
-from ckptfast.integrations.transformers.run_folder import RunFolder
+from ckptfast.integrations.transformers.run_folder import RunFolder, Stamps
+from ckptfast.integrations.transformers.weights import DelayedWeights
 from ckptfast.pipeline.writer import Part
 from ckptfast.progress import Meter
 from ckptfast.ranks.meeting import Ranks
@@ -25,94 +22,71 @@ from ckptfast.saving.save import prepare
 from ckptfast.storage import locate
 
 
-class UnwrittenFile(NamedTuple):
-    """The arguments of a call to safetensors that has been put off."""
-
-    tensors: dict[str, torch.Tensor]
-    path: str
-    metadata: dict[str, str] | None
-
-
-@contextmanager
-def putting_off_weights(files: list[UnwrittenFile]) -> Iterator[None]:
-    """Let ``save_pretrained`` choose names, ties and shards, but only note the files it asks for.
-
-    It has no hook for that, so the name by which it calls safetensors is replaced meanwhile.
-    """
-
-    def note(tensors: dict[str, torch.Tensor], path: str, metadata: Any = None) -> None:
-        files.append(UnwrittenFile(dict(tensors), path, metadata))
-
-    with mock.patch.object(modeling_utils, "safe_save_file", note):
-        yield
-
-
-@dataclass(frozen=True, kw_only=True)
-class StagedCheckpoint:
-    """A folder in which Trainer has written its files, and what that still lacks."""
+@dataclass(kw_only=True)
+class UnfinishedCheckpoint:
+    """A folder in which Trainer writes its files, and what remains to be done afterwards."""
 
     run: RunFolder
-    name: str
+    folder: Path
+    """The ``checkpoint-N``, either in ``run.staging`` or in its final place."""
+    earlier: Stamps
+    """The files that were in the folder before this save."""
     commits: bool
     """Whether this rank commits it."""
-    state: dict[str, Any] | None
-    """What this rank puts in ``optimizer.ckpt``."""
     collective: bool
-    weights: list[UnwrittenFile] = field(default_factory=list)
-    limit: int | None = None
+    delays: bool
+    """Whether the job writes the optimizer and deletes older checkpoints, in place of Trainer."""
+    limit: int | None
     best: str | None = None
+    has_state: bool = False
+    """Whether the checkpoint has an ``optimizer.ckpt``."""
+    state: dict[str, Any] | None = None
+    """What this rank still has to put in ``optimizer.ckpt``."""
+    weights: DelayedWeights | None = None
 
 
 class FolderJob(Job):
-    """Writes what a staged checkpoint lacks, commits it, and then deletes older ones.
+    """Writes what an unfinished checkpoint lacks, commits it, and then deletes older ones.
 
     It ends on every rank only once that is done, and with the same outcome.
     """
 
-    def __init__(self, staged: StagedCheckpoint, options: SaveOptions, ranks: Ranks) -> None:
+    def __init__(self, work: UnfinishedCheckpoint, options: SaveOptions, ranks: Ranks) -> None:
         self._began = time.perf_counter()
-        self._staged, self._options = staged, options
+        self._work, self._options = work, options
         self._state: Job | None = None
-        if staged.state is not None:
-            place = locate(staged.run.staging / staged.name / STATE_NAME, timeout=options.timeout)
-            if staged.collective:
-                self._state = prepare(staged.state, place, options, ranks)
+        if work.state is not None:
+            place = locate(work.folder / STATE_NAME, timeout=options.timeout)
+            if work.collective:
+                self._state = prepare(work.state, place, options, ranks)
             else:
                 options = dataclasses.replace(options, progress=self._beat)
                 with ranks.failing_together("save", options.timeout):
-                    self._state = prepare(staged.state, place, options, Ranks(None))
+                    self._state = prepare(work.state, place, options, Ranks(None))
         self._meeting = ExitStack()
-        self._team = self._meeting.enter_context(ranks.meet("save", options.timeout, staged.name))
-        weights = [tensor.detach() for file in staged.weights for tensor in file.tensors.values()]
-        self.parts = [Part(tensor, 0, tensor.nbytes, "weight") for tensor in weights]
-        self.parts += self._state.parts if self._state else []
+        self._team = self._meeting.enter_context(
+            ranks.meet("save", options.timeout, work.folder.name)
+        )
+        self._weight_count = len(work.weights.parts) if work.weights else 0
+        self.parts = [part for each in (work.weights, self._state) if each for part in each.parts]
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
-        staged, left = self._staged, iter(parts)
+        work, name = self._work, self._work.folder.name
         with self._meeting:
-            files = [
-                file._replace(
-                    tensors={k: next(left).tensor.view(v.shape) for k, v in file.tensors.items()}
-                )
-                for file in staged.weights
-            ]
-            staged.weights.clear()
-            saved = self._state and self._state.run(list(left))
-            for file in files:
-                safetensors.torch.save_file(*file)
-                self._beat()
+            saved = self._state and self._state.run(parts[self._weight_count :])
+            if work.weights is not None:
+                work.weights.write(parts[: self._weight_count])
             self._team.barrier()  # Every rank's files are there.
             size = 0
-            if staged.commits:
+            if work.commits:
                 meter = Meter(self._options.timeout, report=self._beat)
-                try:
-                    size = staged.run.commit(staged.name, meter)
-                    staged.run.rotate(staged.limit, staged.name, staged.best)
-                finally:
-                    staged.run.tidy()
+                size = work.run.commit(work.folder, work.earlier, work.has_state, meter)
+                if work.delays:
+                    work.run.rotate(work.limit, name, work.best)
+                work.run.tidy()
             size = self._team.broadcast(size)
         return SaveResult(
-            path=str(staged.run.path / staged.name),
+            path=str(work.run.path / name),
             raw_bytes=size + (saved.raw_bytes - saved.stored_bytes if saved else 0),
             stored_bytes=size,
             seconds=time.perf_counter() - self._began,

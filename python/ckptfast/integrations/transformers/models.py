@@ -61,7 +61,7 @@ def twin_of(module: Any) -> Any:
     if "_orig_mod" in children:
         return children["_orig_mod"]
     cls = type(module)
-    twin = object.__new__(cls.__bases__[1] if cls.__bases__[0] is FSDPModule else cls)
+    twin: Any = object.__new__(cls.__bases__[1] if cls.__bases__[0] is FSDPModule else cls)
     tensors = {kind: dict(getattr(module, kind)) for kind in ("_parameters", "_buffers")}
     vars(twin).update(vars(module), _modules=children, **tensors)
     return twin

@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from transformers import Trainer
-from transformers.trainer_pt_utils import remove_dummy_checkpoint
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from ckptfast.arguments import flag
 from ckptfast.errors import warn
+from ckptfast.integrations.transformers import overrides
 from ckptfast.integrations.transformers import trainer_parts as parts
 from ckptfast.integrations.transformers.choosing import first_whole
-from ckptfast.integrations.transformers.folder_job import (
-    FolderJob,
-    StagedCheckpoint,
-    UnwrittenFile,
-    putting_off_weights,
-)
-from ckptfast.integrations.transformers.loading import load_pretrained
-from ckptfast.integrations.transformers.run_folder import RunFolder
-from ckptfast.integrations.transformers.uploads import (
-    needs_the_folder_at_once,
-    putting_off_uploads,
-)
+from ckptfast.integrations.transformers.folder_job import FolderJob, UnfinishedCheckpoint
+from ckptfast.integrations.transformers.run_folder import RunFolder, stamps
+from ckptfast.integrations.transformers.weights import DelayedWeights, load_converted
 from ckptfast.pipeline.inflight import wait_until_idle
 from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.meeting import Ranks
-from ckptfast.reading.trainer_folders import PROGRESS_NAME, STATE_NAME, check_weights
+from ckptfast.reading.trainer_folders import (
+    LIST_NAME,
+    PLACEHOLDER,
+    PLACEHOLDER_NAMES,
+    PROGRESS_NAME,
+    STATE_NAME,
+    check_weights,
+)
 from ckptfast.restoring.restore import restore
 from ckptfast.saving.background import PendingSave, start_job
 from ckptfast.saving.job import Replicas, SaveOptions, log_save
@@ -58,6 +57,8 @@ class TrainerOptions:
     timeout: float = TIMEOUT
 
     def __post_init__(self) -> None:
+        for name in "asynchronous", "allow_pickle":
+            object.__setattr__(self, name, flag(name, getattr(self, name)))
         self._for_save()
 
     def _for_save(self) -> SaveOptions:
@@ -70,7 +71,7 @@ class TrainerOptions:
 
 
 class TrainerMixin(_Base):
-    """A ``checkpoint-N`` folder appears only once it is whole and on stable storage.
+    """Makes a Trainer commit each checkpoint durably, and resume only from one that is whole.
 
     ::
 
@@ -79,17 +80,20 @@ class TrainerMixin(_Base):
 
         MyTrainer(model, args, ckptfast_options=TrainerOptions(asynchronous=True))
 
-    Trainer's own code writes the model and the small files, into a folder beside the checkpoints.
-    The optimizer and the scheduler go in ``optimizer.ckpt``, and so does a sharded model.
+    Trainer's own code writes the model and the small files. The optimizer and the scheduler go in
+    ``optimizer.ckpt``, and so does a sharded model.
     """
 
     ckptfast_options = TrainerOptions()
 
+    _ckptfast_in_loop = False  # Whether the training loop makes the save, and not the user's code.
     _ckptfast_background = False
-    _ckptfast_staging: str | None = None  # Set while Trainer's own code writes a checkpoint.
+    _ckptfast_work: UnfinishedCheckpoint | None = None  # Set while Trainer writes a checkpoint.
     _ckptfast_run: RunFolder | None = None
     _ckptfast_pending: PendingSave | None = None
-    _ckptfast_uploads: list[Callable[[], object]] | None = None
+    _ckptfast_callbacks: list[Any] | None = None  # Set while the loggers are left out of them.
+    _ckptfast_tell_loggers: Callable[[], object] | None = None
+    _ckptfast_saved_by_peft: frozenset[str] = frozenset()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -113,30 +117,16 @@ class TrainerMixin(_Base):
             args = (self._ckptfast_choose(args[0]), *args[1:])
         elif chosen := self._ckptfast_choose(kwargs.get("resume_from_checkpoint")):
             kwargs["resume_from_checkpoint"] = chosen
-        self._ckptfast_background = self._ckptfast_may_go_on()
-        uploads = self._ckptfast_uploads = []
-        callbacks = self.callback_handler.callbacks if self._ckptfast_background else []
+        if self.ckptfast_options.asynchronous and (reason := overrides.reason_to_wait(self)):
+            warn(
+                f"Training will wait for each save, because {reason} may need the whole "
+                "checkpoint as soon as the save returns."
+            )
         try:
-            with putting_off_uploads(callbacks, uploads):
-                return super().train(*args, **kwargs)
+            return super().train(*args, **kwargs)
         finally:
             wait_until_idle()  # If training failed, a failure of the save has been logged.
-            self._ckptfast_background = False
-            self._ckptfast_pending = self._ckptfast_uploads = self._ckptfast_run = None
-
-    def _ckptfast_may_go_on(self) -> bool:
-        """Whether saves can be made in the background."""
-        if not self.ckptfast_options.asynchronous:
-            return False
-        waiting = filter(needs_the_folder_at_once, self.callback_handler.callbacks)
-        names = [f"{type(callback).__name__}.on_save" for callback in waiting]
-        names += ["push_to_hub"] * (self.args.push_to_hub and self.args.hub_strategy != "end")
-        if names:
-            warn(
-                f"Training will wait for each save, because {names[0]} may need the checkpoint's "
-                "folder as soon as the save returns."
-            )
-        return not names
+            self._ckptfast_pending = self._ckptfast_tell_loggers = self._ckptfast_run = None
 
     def _ckptfast_group(self, sharded_only: bool = False) -> Any:
         """A model that is not sharded needs no storage that the ranks share."""
@@ -152,93 +142,140 @@ class TrainerMixin(_Base):
     # Saving
 
     def _ckptfast_save_options(self) -> SaveOptions:
+        frozen = parts.base_weights(self, self._ckptfast_saved_by_peft)
         options = self.ckptfast_options._for_save()
-        return replace(
-            options, step=self.state.global_step, exclude=parts.base_weights(self) or None
-        )
+        return replace(options, step=self.state.global_step, exclude=frozen or None)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        args, ranks = self.args, Ranks(self._ckptfast_group())
-        options = replace(self._ckptfast_save_options(), background=self._ckptfast_background)
+        ranks = Ranks(self._ckptfast_group())
+        background = self._ckptfast_background = (
+            self.ckptfast_options.asynchronous
+            and self._ckptfast_in_loop
+            and not overrides.reason_to_wait(self)
+        )
+        options = replace(self._ckptfast_save_options(), background=background)
         with ranks.failing_together("save", options.timeout):
             self._ckptfast_wait()
-            run = self._ckptfast_run = self._ckptfast_folder(self._get_output_dir(trial))
-            name = f"checkpoint-{self.state.global_step}"
-            weights = self._ckptfast_stage(run, name, model, trial)
-        sharded = parts.is_sharded(self)
-        has_state = not args.save_only_model and (sharded or args.should_save)
-        staged = StagedCheckpoint(
-            run=run,
-            name=name,
-            commits=args.should_save,
-            state=parts.state_of(self, with_model=sharded) if has_state else None,
-            collective=sharded,
-            weights=weights,
-            limit=args.save_total_limit,
-            best=self.state.best_model_checkpoint,
-        )
-        make = functools.partial(FolderJob, staged, options, ranks)
-        if options.background:
-            target = locate(run.path / name, timeout=options.timeout)
+            work = self._ckptfast_let_trainer_write(model, trial)
+        final = work.run.path / work.folder.name
+        make = functools.partial(FolderJob, work, options, ranks)
+        if background:
+            target = locate(final, timeout=options.timeout)
             self._ckptfast_pending = start_job(make, target, options.timeout, ranks)
+            self._ckptfast_hold_loggers()
             return
         wait_for_turn(ranks, options.timeout)
         job = make()
         log_save(job.run(job.parts))
-        if args.push_to_hub:
-            self._push_from_checkpoint(str(run.path / name))
+        if self.args.push_to_hub and work.delays:
+            self._push_from_checkpoint(str(final))
 
-    def _ckptfast_stage(
-        self, run: RunFolder, name: str, model: Any, trial: Any
-    ) -> list[UnwrittenFile]:
-        """Have Trainer write its part of a checkpoint, and return what was put off."""
-        weights: list[UnwrittenFile] = []
+    def _ckptfast_let_trainer_write(self, model: Any, trial: Any) -> UnfinishedCheckpoint:
+        """Run Trainer's own save, in the staging folder unless an override would notice that."""
+        run = self._ckptfast_run = self._ckptfast_folder(self._get_output_dir(trial))
+        is_staged, name = not overrides.of_folder(self), f"checkpoint-{self.state.global_step}"
+        folder = (run.staging if is_staged else run.path) / name
+        if is_staged:
+            folder.mkdir(parents=True, exist_ok=True)
+        work = self._ckptfast_work = UnfinishedCheckpoint(
+            run=run,
+            folder=folder,
+            earlier=stamps(folder) if self.args.should_save and not is_staged else {},
+            commits=self.args.should_save,
+            collective=parts.is_sharded(self),
+            delays=not overrides.of_checkpoint(self),
+            limit=self.args.save_total_limit,
+        )
         best = self.state.best_model_checkpoint
-        (run.staging / name).mkdir(parents=True, exist_ok=True)
-        self._ckptfast_staging = str(run.staging)
         try:
-            with putting_off_weights(weights) if self._ckptfast_background else nullcontext():
-                super()._save_checkpoint(model, trial)
+            super()._save_checkpoint(model, trial)
         finally:
-            self._ckptfast_staging = None
-        if self.state.best_global_step:  # Trainer has looked for it in the wrong folder.
+            self._ckptfast_work = None
+            if work.delays:
+                self.args.save_total_limit = work.limit
+        if is_staged and self.state.best_global_step:  # Trainer looked in the staging folder.
             place = run.path / f"checkpoint-{self.state.best_global_step}"
             exists = place.name == name or place.exists()
             self.state.best_model_checkpoint = str(place) if exists else best
             if self.args.should_save:
-                self.state.save_to_json(str(run.staging / name / PROGRESS_NAME))
-        return weights
+                self.state.save_to_json(str(folder / PROGRESS_NAME))
+        work.best = self.state.best_model_checkpoint
+        return work
+
+    def _ckptfast_staged(self) -> UnfinishedCheckpoint | None:
+        """The checkpoint that Trainer is writing in the staging folder, if there is one."""
+        work = self._ckptfast_work
+        return work if work and work.folder.parent == work.run.staging else None
 
     def _get_output_dir(self, trial: Any) -> str:
-        return self._ckptfast_staging or super()._get_output_dir(trial)
+        work = self._ckptfast_staged()
+        return str(work.run.staging) if work else super()._get_output_dir(trial)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self._ckptfast_staging is not None and parts.cannot_gather(self):
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if (work := self._ckptfast_staged()) and parts.cannot_gather(self):
             # Trainer would write DeepSpeed's own checkpoint in place of the weights.
-            self._save(output_dir, state_dict={})
-            remove_dummy_checkpoint(self.args.should_save, output_dir, [SAFE_WEIGHTS_NAME])
+            super()._save(output_dir, state_dict={})
+            if work.commits:
+                (work.folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
         else:
-            super().save_model(output_dir, _internal_call=_internal_call)
+            super().save_model(output_dir, *args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if (work := self._ckptfast_staged()) and work.commits and self._ckptfast_background:
+            state = args[0] if args else kwargs.get("state_dict")
+            work.weights = DelayedWeights.of(self.model, state, str(work.folder))
+            if work.weights is not None:
+                args, kwargs = ({},), {}  # Trainer writes all but the weights now.
+        super()._save(output_dir, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """For a checkpoint they are saved last, by the job that commits its folder."""
-        sharded = parts.is_sharded(self)
-        if self._ckptfast_staging is None and (sharded or self.args.should_save):
+        if overrides.of_optimizer(self):
+            super()._save_optimizer_and_scheduler(output_dir)
+            return
+        work, sharded = self._ckptfast_work, parts.is_sharded(self)
+        state = parts.state_of(self, sharded) if sharded or self.args.should_save else None
+        if work is not None:
+            work.has_state = True
+        if work is not None and work.delays:
+            work.state = state
+            self.args.save_total_limit = None  # Nothing may be deleted before the commit.
+        elif state is not None:
             options = self._ckptfast_save_options()
             place = locate(Path(output_dir, STATE_NAME), timeout=options.timeout)
-            ranks = Ranks(self._ckptfast_group(sharded_only=True))
-            save_to(parts.state_of(self, with_model=sharded), place, options, ranks)
+            save_to(state, place, options, Ranks(self._ckptfast_group(sharded_only=True)))
+        if self.args.should_save:
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+            for name in PLACEHOLDER_NAMES:
+                Path(output_dir, name).write_bytes(PLACEHOLDER)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self._ckptfast_staging is None:
+        if not (self._ckptfast_work and self._ckptfast_work.delays):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if self._ckptfast_pending is not None and self._ckptfast_pending.done():
             self._ckptfast_wait()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._ckptfast_in_loop = True
+        try:
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+        finally:
+            self._ckptfast_in_loop = False
+            if self._ckptfast_callbacks is not None:
+                self.callback_handler.callbacks = self._ckptfast_callbacks
+                self._ckptfast_callbacks = None
         if self._ckptfast_run is not None and not self._ckptfast_background:
             self._ckptfast_run.accept_edits()
+
+    def _ckptfast_hold_loggers(self) -> None:
+        """Leave the loggers out of the ``on_save`` event that follows, until after the commit."""
+        handler, later = self.callback_handler, copy.copy(self.callback_handler)
+        everyone = self._ckptfast_callbacks or handler.callbacks
+        later.callbacks = list(filter(overrides.is_logger, everyone))
+        if later.callbacks:
+            self._ckptfast_callbacks = everyone
+            handler.callbacks = [each for each in everyone if not overrides.is_logger(each)]
+            now = self.args, copy.deepcopy(self.state), copy.copy(self.control)
+            self._ckptfast_tell_loggers = functools.partial(later.on_save, *now)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._ckptfast_wait()
@@ -247,10 +284,11 @@ class TrainerMixin(_Base):
     def _ckptfast_wait(self) -> None:
         """Wait for the save in flight and raise its failure, or else tell the loggers of it."""
         pending, self._ckptfast_pending = self._ckptfast_pending, None
+        tell, self._ckptfast_tell_loggers = self._ckptfast_tell_loggers, None
         if pending is not None:
             pending.result()
-        while self._ckptfast_uploads:
-            self._ckptfast_uploads.pop(0)()
+        if tell is not None:
+            tell()
 
     # Resuming
 
@@ -261,12 +299,12 @@ class TrainerMixin(_Base):
         with Ranks(self._ckptfast_group()).meet("resume", timeout) as team:
             if checks:
                 run.tidy()
-            if wanted is True:
-                folders = [
-                    run.path / n for n in team.broadcast([p.name for p in run.checkpoints()])
-                ]
-            else:
-                folders = [Path(wanted)] if wanted else []
+            folders = [run.path / n for n in team.broadcast([p.name for p in run.checkpoints()])]
+            if wanted is not True:
+                # get_last_checkpoint names the highest step, even if it was never committed.
+                is_last = wanted and folders and Path(wanted).resolve() == folders[0].resolve()
+                if not team.broadcast(bool(is_last) and not (folders[0] / LIST_NAME).exists()):
+                    folders = [Path(wanted)] if wanted else []
             if not folders:
                 team.barrier()
                 return wanted
@@ -283,18 +321,25 @@ class TrainerMixin(_Base):
         prepared = super()._prepare_for_training(  # type: ignore[no-untyped-call]
             max_steps, train_dataloader, None if is_ours else checkpoint
         )
-        if self.is_deepspeed_enabled and self.args.save_strategy != "no":
-            self._ckptfast_save_options().flatten(parts.state_of(self, with_model=True))  # Refuses.
+        if self.args.save_strategy != "no" and not overrides.of_optimizer(self):
+            group = self._ckptfast_group(sharded_only=True)
+            with Ranks(group).meet("train", self.ckptfast_options.timeout) as team:
+                self._ckptfast_saved_by_peft = frozenset(team.broadcast(parts.saved_by_peft(self)))
+            if self.is_deepspeed_enabled:  # This refuses an engine that cannot be saved.
+                self._ckptfast_save_options().flatten(parts.state_of(self, with_model=True))
         if is_ours:
             self._load_optimizer_and_scheduler(checkpoint)
         return prepared
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if parts.holds_the_model(resume_from_checkpoint):
-            return  # It comes with the optimizer.
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         inherited = super()._load_from_checkpoint
-        if not self._ckptfast_load_weights(resume_from_checkpoint, inherited):
-            inherited(resume_from_checkpoint, model)
+        model = args[0] if args else kwargs.get("model")  # A subclass may load a second model.
+        is_done = model in (None, self.model, self.model_wrapped) and (
+            parts.holds_the_model(resume_from_checkpoint)  # It then comes with the optimizer.
+            or self._ckptfast_load_weights(resume_from_checkpoint, inherited)
+        )
+        if not is_done:
+            inherited(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and Path(checkpoint, STATE_NAME).exists():
@@ -329,11 +374,9 @@ class TrainerMixin(_Base):
     def _ckptfast_load_weights(self, checkpoint: str, inherited: Any) -> bool:
         """Load weights that may need converting, unless another class loads them its own way."""
         is_stock = getattr(inherited, "__func__", None) is getattr(Trainer, inherited.__name__)
-        if not (is_stock and parts.holds_pretrained(self, checkpoint)):
-            return False
-        assert self.model is not None
-        load_pretrained(self.model, checkpoint, self._ckptfast_group(sharded_only=True))
-        return True
+        group = self._ckptfast_group(sharded_only=True)
+        with Ranks(group).meet("load_weights", self.ckptfast_options.timeout) as team:
+            return is_stock and load_converted(self, checkpoint, team)
 
     def _ckptfast_restore(self, state: dict[str, Any], checkpoint: str) -> None:
         restore(

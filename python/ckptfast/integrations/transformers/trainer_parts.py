@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
-from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from accelerate import optimizer as accelerated
+from accelerate.utils import deepspeed
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from ckptfast.errors import StateMismatchError, UnsupportedTypeError
 from ckptfast.format import walk
+from ckptfast.integrations.private_names import require
+from ckptfast.integrations.transformers import compat
 from ckptfast.integrations.transformers.models import is_peft, plain_name
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.reading.trainer_folders import STATE_NAME
 
 
 def refuse_unsupported(trainer: Any) -> None:
+    require(compat.TRAINER, "TrainerMixin", "a plain Trainer")
     fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin
     for name, used in {
         "XLA": trainer.args.device.type == "xla" or trainer.is_fsdp_xla_enabled,
@@ -57,16 +59,34 @@ def model_of(trainer: Any) -> dict[str, Any]:
 def state_of(trainer: Any, with_model: bool) -> dict[str, Any]:
     scheduler, optimizer = trainer.lr_scheduler, trainer.optimizer
     if trainer.is_deepspeed_enabled:  # The engine holds the optimizer, and may hold the scheduler.
-        is_engines = isinstance(scheduler, DeepSpeedSchedulerWrapper)
+        is_engines = isinstance(scheduler, deepspeed.DeepSpeedSchedulerWrapper)
         return model_of(trainer) | ({} if is_engines else {"scheduler": scheduler})
-    while isinstance(optimizer, AcceleratedOptimizer):
+    while isinstance(optimizer, accelerated.AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     model = model_of(trainer) if with_model else {}
     return model | {"optimizer": optimizer, "scheduler": scheduler}
 
 
-def base_weights(trainer: Any) -> list[tuple[str, ...]]:
-    """The keys of a sharded model that PEFT has frozen and that belong to no adapter."""
+def saved_by_peft(trainer: Any) -> list[str]:
+    """The keys of a sharded model that PEFT saves. Those include embeddings that were resized."""
+    model = trainer.model
+    if not (is_sharded(trainer) and is_peft(model)):
+        return []
+    from peft import get_peft_model_state_dict
+
+    # PEFT would gather real tensors from the ranks, so it is given stand-ins without memory.
+    state = {
+        plain_name(key): torch.empty(()).expand(getattr(value, "ds_shape", value.shape))
+        for key, value in model.state_dict(keep_vars=True).items()
+        if torch.is_tensor(value)
+    }
+    saved = [get_peft_model_state_dict(model, dict(state), name) for name in model.peft_config]
+    found = {id(value) for tensors in saved for value in tensors.values()}
+    return [key for key, value in state.items() if id(value) in found]
+
+
+def base_weights(trainer: Any, kept: Collection[str]) -> list[tuple[str, ...]]:
+    """The keys of a sharded PEFT model that are frozen, in no adapter and not in ``kept``."""
     if not (is_sharded(trainer) and is_peft(trainer.model)):
         return []
     lead = ("engine", "module") if trainer.is_deepspeed_enabled else ("model",)
@@ -77,6 +97,7 @@ def base_weights(trainer: Any) -> list[tuple[str, ...]]:
         if isinstance(value, torch.nn.Parameter)
         and not value.requires_grad
         and adapters.isdisjoint(name.split("."))
+        and plain_name(name) not in kept
     ]
 
 
@@ -99,23 +120,3 @@ def check_backend(trainer: Any, checkpoint: str) -> None:
             f"{checkpoint} was saved {how} DeepSpeed, and its optimizer resumes only {how} it. "
             "To change that, start a new run from its weights."
         )
-
-
-def holds_pretrained(trainer: Any, checkpoint: str) -> bool:
-    """Whether the weights are as ``save_pretrained`` writes them, which may be under other names.
-
-    Trainer's own loading converts nothing, and so passes over the experts of many models.
-    """
-    folder, model = Path(checkpoint), trainer.model
-    if (
-        trainer.is_deepspeed_enabled
-        or not isinstance(model, PreTrainedModel)
-        or getattr(model, "hf_quantizer", None) is not None
-        or any(folder.glob("pytorch_model_fsdp*"))
-        or not any((folder / n).exists() for n in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
-    ):
-        return False
-    # If only the trained weights were saved, the frozen ones must keep their values.
-    frozen = {name for name, value in model.named_parameters() if not value.requires_grad}
-    saved = _top_keys(folder)
-    return frozen <= saved or not saved <= model.state_dict().keys()
