@@ -17,7 +17,7 @@ from ckptfast.errors import (
 from ckptfast.pipeline.reads import Reads
 from ckptfast.ranks.team import Team
 from ckptfast.reading.checkpoint import Checkpoint
-from ckptfast.reading.native import _check_chunks
+from ckptfast.reading.native import check_chunks
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.reading.sharded import ShardedCheckpoint
 from ckptfast.reading.trainer_folders import LIST_NAME, PLACEHOLDER, STATE_NAME, check_files
@@ -90,7 +90,7 @@ def _check_shards(checkpoint: Checkpoint, team: Team, timeout: float) -> None:
     with team.metered(None, "Checking", 0, timeout) as meter:
         for rank in range(team.rank, checkpoint.summary.world_size, team.size):
             shard = checkpoint.shard(rank).container
-            for problem in _check_chunks(shard, Reads(checkpoint.bases), meter).values():
+            for problem in check_chunks(shard, Reads(checkpoint.bases), meter).values():
                 raise corrupt(f"{problem}.", problem)
             for section in set(shard.section_names()) - {"chunks"}:
                 shard.section(section)
