@@ -64,6 +64,7 @@ class History(RunHistory):
             assert result.finite == self.log[-1].finite
             self.ledger.record(result.path, "whole", self.log[-1])
 
+        self.is_new_job = True
         return ThreadedCheckpointer(folder, metric="loss", on_commit=record, timeout=60, **options)
 
     def write(self, writer, step, finite, loss):
@@ -95,9 +96,12 @@ class History(RunHistory):
             except ckptfast.CheckpointError as error:
                 failure = error
         if failure is not None:
-            assert self.may_refuse(step, before), failure
+            is_overwrite = self.is_new_job and step <= max(before, default=-1)
+            refused = is_overwrite and "has not resumed" in str(failure)
+            assert refused or self.may_refuse(step, before), failure
         elif kill_at is None:
             assert self.entries()[step].saved == self.log[-1]
+        self.is_new_job &= failure is not None
         if kill_at is not None:
             self.kill(seen[kill_at % len(seen)])
         assert picture(self.outside) == outside

@@ -152,7 +152,7 @@ def test_a_kill_at_any_moment_of_a_collective_save_leaves_what_the_next_writer_c
         path_of(run, 2).symlink_to(path_of(other, 2))
     outside = picture(other)
     with hearing(), moments(run) as seen:
-        write_run(run, [2], ranks=2, keep_last=1)
+        write_run(run, [2], ranks=2, resumes=True, keep_last=1)
     assert len(seen) > 20
 
     resumed = []

@@ -1,5 +1,6 @@
 """Without hard links, no mishap may delete a shard that a listed step borrows."""
 
+import copy
 import errno
 import shutil
 from unittest import mock
@@ -34,8 +35,10 @@ def save(ckpt, *steps):
         ckpt.save(step, STATES[step], blocking=True)
 
 
-def write(run, *steps, **options):
+def write(run, *steps, after=None, **options):
     with Checkpointer(run, incremental="reuse", **options) as ckpt:
+        if after is not None:
+            ckpt.resume(copy.deepcopy(STATES[after]), after)
         save(ckpt, *steps)
 
 
@@ -71,7 +74,7 @@ def test_shards_that_were_kept_for_a_damaged_root_go_once_it_is_replaced(tmp_pat
     write(tmp_path, 0, 1, 2, 3, keep_last=3)
     cut_off(path_of(tmp_path, 3) / ROOT_NAME)
     with hearing():
-        write(tmp_path, 2, 3, keep_last=1)
+        write(tmp_path, 2, 3, after=1, keep_last=1)
     assert assert_all_load(tmp_path, STATES) == [3]
     assert set(shards_in(tmp_path)) == needed_shards(tmp_path)
 
@@ -99,7 +102,7 @@ def test_a_link_to_a_lender_stays_while_it_is_needed(tmp_path):
     write(run, 0, 1)
     path_of(run, 0).symlink_to(shutil.move(path_of(run, 0), tmp_path / "other disk"))
     with hearing(), pytest.raises(StorageError, match="later steps need files behind it"):
-        write(run, 0)
+        write(run, 0, after=1)
     write(run, 2, keep_last=2)
     assert assert_all_load(run, STATES) == [0, 1, 2]
     write(run, 4, 6, keep_last=1)

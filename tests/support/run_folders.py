@@ -91,8 +91,10 @@ def hearing():
             said += [str(warning.message) for warning in caught]
 
 
-def write_run(folder, steps, ranks=1, **options):
+def write_run(folder, steps, ranks=1, *, resumes=False, **options):
     with contextlib.closing(ThreadedCheckpointer(folder, ranks, **options)) as run:
+        if resumes:
+            run.resume(marked(0))
         for step in steps:
             run.save(step, marked(step), metrics={"loss": abs(step - 20)}, blocking=True)
     return folder

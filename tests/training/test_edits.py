@@ -160,23 +160,25 @@ def test_it_stops_for_good_if_another_has_saved_there_meanwhile(run, tmp_path, c
 
 
 @pytest.mark.parametrize("inside", ["", "runs/a"])
-def test_a_fresh_start_behind_a_link_that_leads_nowhere_warns(tmp_path, inside):
+def test_a_fresh_start_behind_a_link_that_leads_nowhere_is_refused(tmp_path, inside):
     (link := tmp_path / "scratch").symlink_to(tmp_path / "unmounted")
-    with pytest.warns(CheckpointWarning, match="scratch is a symbolic link to something"):
-        assert Checkpointer(link / inside).resume(marked(0)) is None
+    with pytest.raises(
+        ckptfast.CheckpointNotFoundError, match="scratch is a symbolic link to something"
+    ):
+        Checkpointer(link / inside).resume(marked(0))
 
 
 @pytest.mark.parametrize("name", ["step-5.ckpt", "step-00000005.ckpt.bak"])
-def test_a_fresh_start_beside_a_misnamed_step_warns(run, name):
+def test_a_fresh_start_beside_a_misnamed_step_is_refused(run, name):
     path_of(write_run(run, [5]), 5).rename(run / name)
-    with pytest.warns(CheckpointWarning, match=f"it holds '{name}'"):
-        assert Checkpointer(run).resume(marked(0)) is None
+    with pytest.raises(ckptfast.CheckpointNotFoundError, match=f"it holds '{name}'"):
+        Checkpointer(run).resume(marked(0))
 
 
-def test_a_fresh_start_above_a_run_warns(run):
+def test_a_fresh_start_above_a_run_is_refused(run):
     write_run(run / "copy", [5])
-    with pytest.warns(CheckpointWarning, match="copy holds steps"):
-        assert Checkpointer(run).resume(marked(0)) is None
+    with pytest.raises(ckptfast.CheckpointNotFoundError, match="copy holds steps"):
+        Checkpointer(run).resume(marked(0))
 
 
 @pytest.mark.filterwarnings("error")

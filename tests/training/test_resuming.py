@@ -239,8 +239,10 @@ def test_a_reader_whose_choice_is_pruned_takes_the_new_latest(folder):
 
 
 def test_a_copied_run_keeps_its_order(folder, tmp_path_factory):
-    with Checkpointer(folder) as ckpt, pytest.warns(CheckpointWarning):
-        ckpt.save(1, marked(1))
+    with Checkpointer(folder) as ckpt:
+        ckpt.resume(marked(0), step=0)
+        with pytest.warns(CheckpointWarning):
+            ckpt.save(1, marked(1))
     copy = shutil.copytree(folder, tmp_path_factory.mktemp("copy") / "run")
     assert Checkpointer(copy).steps() == [0, 2, 1]
 

@@ -167,16 +167,30 @@ def test_replacing_an_abandoned_step_is_announced(tmp_path):
             ckpt.save(2, marked(7))
 
 
-def test_forgetting_to_resume_warns_and_prunes_none_of_the_earlier_run(tmp_path):
+def test_a_job_that_has_not_resumed_cannot_save_over_the_run(tmp_path):
     run(tmp_path, [100, 200])
-    with pytest.warns(CheckpointWarning, match=r"call resume\(\) first"):
-        assert run(tmp_path, [0, 1, 2], keep_last=1).steps() == [100, 200, 2]
+    with Checkpointer(tmp_path, keep_last=1) as ckpt:
+        for step in 0, 1, 200:
+            with pytest.raises(ckptfast.StateMismatchError, match=r"Call resume\(\) first"):
+                ckpt.save(step, marked(step))
+        assert ckpt.steps() == [100, 200]
+        ckpt.save(201, marked(201))
+    assert ckpt.steps() == [201]
+
+
+def test_nothing_is_pruned_until_some_step_has_the_metric(tmp_path):
+    assert run(tmp_path, [1, 2, 3], keep_best=1, metric="loss").steps() == [1, 2, 3]
+    assert run(tmp_path, [4], [0.5], keep_best=1, metric="loss").steps() == [4]
 
 
 def test_an_abandoned_best_does_not_displace_the_best_of_the_new_history(tmp_path):
     run(tmp_path, [10], [0.1])
-    with pytest.warns(CheckpointWarning):
-        ckpt = run(tmp_path, [1, 2, 10], [0.5, 0.9, 0.9], keep_best=1, metric="loss")
+    with Checkpointer(tmp_path, keep_best=1, metric="loss") as ckpt:
+        ckpt.resume(marked(0))
+        with pytest.warns(CheckpointWarning):
+            ckpt.save(1, marked(1), metrics={"loss": 0.5})
+        for step in 2, 10:
+            ckpt.save(step, marked(step), metrics={"loss": 0.9})
     assert ckpt.best == str(path_of(tmp_path, 1))
 
 

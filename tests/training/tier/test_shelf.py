@@ -118,11 +118,12 @@ def test_a_job_that_dies_before_its_first_commit_loses_nothing(run, local):
     assert resumed(run, local) == (5, True, "")
 
 
-def test_forgetting_to_resume_loses_nothing_and_warns(run, local):
+def test_forgetting_to_resume_is_refused_and_loses_nothing(run, local):
     killed_job(run, local, range(1, 6))
-    with pytest.warns(match="already has steps 3, 5"), Checkpointer(run, local=local) as ckpt:
+    refused = pytest.raises(ckptfast.StateMismatchError, match="already has steps 3, 5")
+    with Checkpointer(run, local=local) as ckpt, refused:
         ckpt.save(0, big(0))
-    assert ckpt.steps() == [3, 5, 0]
+    assert resumed(run, local)[:2] == (5, True)
 
 
 def test_a_rollback_holds_across_a_kill(run, local):
@@ -326,6 +327,7 @@ def test_a_rollback_names_once_the_steps_that_stay(run, local):
     with pytest.raises(ckptfast.CheckpointNotFoundError, match="saves to a local tier first"):
         ckptfast.load(run)
     with hearing() as said, Checkpointer(run, local=local) as ckpt:
+        ckpt.resume(big(0))
         for step in range(3):
             ckpt.save(step, big(step))
             ckpt.steps()

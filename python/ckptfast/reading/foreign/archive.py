@@ -59,7 +59,9 @@ class Archive:
             raise MalformedError("its zip directory lists no data.pkl")
         top = pickles[0].removesuffix("data.pkl")
         self.records = {
-            m.filename[len(top) :]: ZipRecord(self, m) for m in members if m.filename.startswith(top)
+            m.filename[len(top) :]: ZipRecord(self, m)
+            for m in members
+            if m.filename.startswith(top)
         }
 
     def read(self, name: str) -> bytes:
