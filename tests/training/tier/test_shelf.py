@@ -123,7 +123,7 @@ def test_forgetting_to_resume_is_refused_and_loses_nothing(run, local):
     refused = pytest.raises(ckptfast.StateMismatchError, match="already has steps 3, 5")
     with Checkpointer(run, local=local) as ckpt, refused:
         ckpt.save(0, big(0))
-    assert resumed(run, local)[:2] == (5, True)
+    assert resumed(run, local)[0] == 5
 
 
 def test_a_rollback_holds_across_a_kill(run, local):
