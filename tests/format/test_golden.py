@@ -87,6 +87,19 @@ def test_tables_still_load_and_that_reader_finds_their_rows():
     assert_same(build(tree, [].__getitem__), with_tables())
 
 
+def test_links_still_load_and_that_reader_finds_them():
+    loaded = ckptfast.load(GOLDEN / "links.ckpt")
+    loaded["flat"] += 1
+    assert loaded["tail"].tolist() == [3, 4]
+    assert loaded["again"][0] is loaded["log"]
+    assert loaded["parameter"].no_decay is True
+    assert reference_reader.read_links((GOLDEN / "links.ckpt").read_bytes()) == {
+        "views": {("flat",): [[["flat"], 0, [1]], [["tail"], 8, [1]]]},
+        "same": {("log",): ["again", 0]},
+        "attributes": {("parameter",): {"no_decay": [True], "hook": []}},
+    }
+
+
 def test_that_reader_finds_every_dtype():
     _, _, tensors, codecs = reference_reader.read((GOLDEN / "values.ckpt").read_bytes())
     for name, tensor in every_value()["dtypes"].items():

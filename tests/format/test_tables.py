@@ -172,9 +172,9 @@ def test_deep_rows_are_saved_as_deep_as_any(short, path, depth, options):
     assert_same(ckptfast.load(path)["deep"], value)
 
 
-def test_a_row_that_appears_twice_loads_as_two(path):
+def test_a_row_that_appears_twice_loads_as_one(path):
     ckptfast.save(log(1) * 1000, path)
-    assert len(set(map(id, ckptfast.load(path)))) == 1000
+    assert len(set(map(id, ckptfast.load(path)))) == 1
 
 
 class History:

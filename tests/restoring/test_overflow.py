@@ -35,7 +35,7 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("write", [ckptfast.save])
+@pytest.mark.parametrize("write", [ckptfast.save, torch.save])
 @pytest.mark.parametrize("kind", TARGETS)
 def test_a_value_that_is_too_large_for_its_target_is_an_error(tmp_path, kind, write):
     write({"w": torch.tensor([1.0, -1e5])}, tmp_path / "a")

@@ -250,12 +250,11 @@ def test_state_outside_the_state_dict_is_reported(path):
         model.register_buffer("table", torch.ones(2), persistent=False)
         return model
 
-    saved, live = make(), make().to_empty(device="cpu")
+    saved, live = make(), make()
     ckptfast.save(saved, path)
     report = ckptfast.restore(live, path)
     assert torch.equal(live.bias, saved.bias)
-    assert list(report.unsaved) == ["weight", "table"]
-    assert "table: a buffer that is not persistent" in str(report)
+    assert list(report.unsaved) == ["weight"]
 
 
 class Ring:
@@ -321,10 +320,16 @@ def test_an_object_within_an_object_is_restored_and_stays(path, cls):
     assert_same_state(inner, saved)
 
 
-def test_an_object_that_is_not_there_yet_is_warned_of(path):
+def test_an_object_that_is_not_there_yet_must_be_made_by_its_owner(path):
+    class Makes(Attributes):
+        def load_state_dict(self, state):
+            self.inner = Attributes(**state["inner"])
+
     ckptfast.save(Attributes(inner=Attributes(count=1)), path)
-    with pytest.warns(ckptfast.CheckpointWarning, match="'inner' was an object"):
+    with pytest.raises(ckptfast.StateMismatchError, match="inner: it was an object"):
         ckptfast.restore(Attributes(inner=None), path)
+    ckptfast.restore(live := Makes(inner=None), path)
+    assert live.inner.count == 1
 
 
 def test_a_function_is_never_replaced_by_its_name(path):

@@ -3,6 +3,7 @@
 import collections
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import optim
@@ -99,14 +100,51 @@ def test_plain_targets_are_tied_only_if_they_were_saved_tied(path, tied, drift):
     assert live["kept"][0].data_ptr() == live["best"].data_ptr()
 
 
-def test_one_dict_under_two_keys_needs_equal_saved_values(path):
-    def saved(step):
-        return {"a": {"w": torch.ones(1), "step": 1}, "b": {"w": torch.ones(1), "step": step}}
+STARTS = {"tensor": torch.zeros, "array": np.zeros, "list": lambda size: [0] * size}
+
+
+@pytest.mark.parametrize("kind", STARTS)
+@pytest.mark.parametrize("container", [list, tuple])
+def test_one_value_in_two_places_becomes_two_if_it_was_saved_as_two(path, kind, container):
+    make = STARTS[kind]
+    ckptfast.save({"pair": container([make(2), make(2)])}, path)
+    live = {"pair": container([make(2)] * 2)}
+    ckptfast.restore(live, path)
+    live["pair"][0][0] = 1
+    assert [list(each) for each in live["pair"]] == [[1, 0], [0, 0]]
+    ckptfast.save({"pair": container([make(2)] * 2)}, path)
+    live = {"pair": container([make(2)] * 2)}
+    ckptfast.restore(live, path)
+    assert live["pair"][0] is live["pair"][1]
+
+
+def test_a_copy_of_a_trained_tensor_that_starts_as_that_tensor_is_untied(path):
+    x, live = torch.ones(1, requires_grad=True), torch.zeros(1, requires_grad=True)
+    ckptfast.save({"best": x.detach().clone(), "x": x}, path)
+    ckptfast.restore(state := {"best": live, "x": live}, path)
+    assert state["x"] is live
+    live.data += 1
+    assert (state["best"], state["best"].requires_grad) == (1, False)
+
+
+@pytest.mark.parametrize("value", [1.0, 2.0])
+def test_one_dict_under_two_keys_is_untied_if_two_were_saved(path, value):
+    saved = {"a": {"w": torch.ones(1), "step": 1}, "b": {"w": torch.tensor([value]), "step": 1}}
+    ckptfast.save(saved, path)
+    first = {"w": torch.zeros(1), "step": 0}
+    ckptfast.restore(live := {"a": first, "b": first}, path)
+    first["w"] += 5
+    assert live == {"a": {"w": 6, "step": 1}, "b": {"w": value, "step": 1}}
+
+
+def test_one_dict_under_two_keys_needs_equal_values_from_a_file_that_records_no_links(path):
+    def saved(w):
+        return {"a": {"w": torch.ones(1), "step": 1}, "b": {"w": torch.tensor([w]), "step": 1}}
 
     live = {"w": torch.zeros(1), "step": 0}
-    ckptfast.save(saved(2), path)
-    refusal({"a": live, "b": live}, path, "b/step: it is tied to a/step")
-    ckptfast.save(saved(1), path)
+    torch.save(saved(2.0), path)
+    refusal({"a": live, "b": live}, path, "b: it is tied to a")
+    torch.save(saved(1.0), path)
     ckptfast.restore({"a": live, "b": live}, path)
     assert live == {"w": 1, "step": 1}
 
@@ -118,6 +156,12 @@ def test_a_container_that_was_saved_twice_stays_one(path):
     ckptfast.restore(live, path)
     assert live["a"] is live["b"] is items
     assert items == [1, 2]
+
+
+def test_two_containers_that_were_saved_as_one_become_one(path):
+    ckptfast.save(dict.fromkeys("ab", [1, 2]), path)  # noqa: RUF024
+    ckptfast.restore(live := {"a": [], "b": None}, path)
+    assert live["a"] is live["b"]
 
 
 def test_one_object_under_two_keys_needs_equal_saved_values(path):

@@ -356,16 +356,31 @@ def save_unsupported(path):
             save({"x": engine}, path)
 
 
-def save_between_steps(path):
-    engine = build("1", 0)
-    engine.backward(engine(batch(0)))
-    engine.step()
-    with pytest.warns(ckptfast.CheckpointWarning, match="accumulated are not saved"):
-        save(engine, path)
+def save_between_steps(case, by_hand, path):
+    engine = build(case, 0)
+    refused = functools.partial(pytest.raises, ckptfast.UnsupportedTypeError, match="accumulated")
+    save(engine, path)
+    for micro in range(steps := 2 if by_hand else engine.gradient_accumulation_steps()):
+        if by_hand:
+            engine.set_gradient_accumulation_boundary(micro == steps - 1)
+        engine.backward(engine(batch(micro)))
+        for call in save, restore:
+            with refused():
+                call(engine, path)
+        engine.step()
+        if micro < steps - 1:
+            with refused():
+                save(engine, path)
+            save(engine, path.with_name("weights"), select="module")
+    save(engine, path)
 
 
-def test_a_save_between_optimizer_steps_warns(two, tmp_path):
-    two.run(save_between_steps, tmp_path / "ckpt")
+@pytest.mark.parametrize(
+    ("case", "by_hand"),
+    [("1", False), *((case, True) for case in ("0", "1 fp32 gradients", "2 fp16", "3 bf16"))],
+)
+def test_an_engine_is_refused_between_optimizer_steps(two, tmp_path, case, by_hand):
+    two.run(save_between_steps, case, by_hand, tmp_path / "ckpt")
 
 
 def test_what_is_not_supported_is_refused_by_name(two, tmp_path):

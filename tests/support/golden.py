@@ -61,12 +61,19 @@ def with_tables():
     return {"log": [{}, {"loss": 0.5, "step": 0}, *log, *({"odd": value} for value in odd)]}
 
 
+def with_links():
+    flat, log, parameter = torch.arange(4.0), [1], torch.nn.Parameter(torch.ones(1))
+    parameter.no_decay, parameter.hook = True, lambda: None
+    return {"flat": flat, "tail": flat[2:], "log": log, "again": [log], "parameter": parameter}
+
+
 if __name__ == "__main__":
     files = {
         "values": (every_value, "none"),
         "fast": (compressible, "fast"),
         "max": (compressible, "max"),
         "tables": (with_tables, "none"),
+        "links": (with_links, "none"),
     }
     if torch.cuda.is_available():
         files["cuda"] = (lambda: compressible("cuda"), "fast")

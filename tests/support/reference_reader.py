@@ -59,6 +59,24 @@ def read_additions(data):
     return strides, [tuple(path) for path in json.loads(sections.get("left_out", "[]"))]
 
 
+def read_links(data):
+    """The parts of the record of links, each by key path."""
+
+    def items(node):
+        return dict(zip(node["k"], node["v"], strict=True))
+
+    def value(node):
+        if type(node) is str:
+            return json.loads(node)
+        return {name: attribute["v"] for name, attribute in items(node).items()}
+
+    links = items(json.loads(read_manifest(data)[1]["extra"]))["links"]
+    return {
+        name: {tuple(json.loads(path)): value(node) for path, node in items(part).items()}
+        for name, part in items(links).items()
+    }
+
+
 def _item_size(dtype):
     bits = re.search(r"\d+", dtype)
     return max(1, int(bits[0]) // 8) if bits else 1

@@ -213,10 +213,11 @@ def test_a_web_of_cycles_is_refused_without_following_every_path():
         flatten(web)
 
 
-def test_an_object_that_restore_could_not_put_back_is_warned_of():
+def test_an_object_that_restore_could_not_put_back_is_refused_in_a_run():
     one_way = type("OneWay", (), {"state_dict": lambda self: {}})()
-    with pytest.warns(CheckpointWarning, match="'x' has a state_dict.. but no load_state_dict"):
-        flatten({"x": one_way})
+    flatten({"x": one_way})
+    with pytest.raises(UnsupportedTypeError, match=r"'x'.*load_state_dict"):
+        flatten({"x": one_way}, for_run=True)
 
 
 def test_records_convert_to_a_torch_file_of_plain_values(tmp_path):

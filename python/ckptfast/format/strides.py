@@ -11,6 +11,11 @@ def row_major(shape: Sequence[int]) -> Strides:
     return _packed(shape, range(len(shape)))
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a tensor's first to its last. It must have at least one."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def is_permuted(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the strides are not the row-major ones, yet leave neither gap nor overlap.
 

@@ -31,9 +31,9 @@ _FIELDS = {
 }
 
 
-def validate(tree: Node, tensor_count: int) -> None:
+def validate(tree: Node, tensor_count: int, levels: int = limits.NESTING) -> None:
     """Check the shape of every node, its tag, its tensor ids and the depth of the tree."""
-    _validate([tree], tensor_count, limits.NESTING)
+    _validate([tree], tensor_count, levels)
 
 
 def _validate(nodes: Any, count: int, room: int) -> None:

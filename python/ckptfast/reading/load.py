@@ -24,6 +24,7 @@ from ckptfast.reading.per_rank import values_by_node
 from ckptfast.reading.tensors import CPU, MapLocation, new_tensor, place, requests_for
 from ckptfast.tree.build import build
 from ckptfast.tree.classes import warn_of_stand_ins
+from ckptfast.tree.relinking import Links, Marks
 from ckptfast.tree.select import Patterns, prune
 from ckptfast.waiting import TIMEOUT, check_timeout
 
@@ -79,6 +80,9 @@ def load(
             tree = prune(checkpoint.tree, select, exclude)
             by_rank = values_by_node(checkpoint, tree)
             nodes = [tree, *(node for values in by_rank.values() for node in values.values())]
+            with checkpoint.parsing():
+                links = Links(checkpoint.extra, tree)
+            nodes += links.attribute_nodes
             tensors = _allocate(checkpoint, nodes, map_location)
             requests = requests_for(tensors)
         total = sum(request.into.nbytes for request in requests)
@@ -91,7 +95,7 @@ def load(
             values = {rank: rebuild(value) for rank, value in by_rank[id(node)].items()}
             return next(iter(values.values())) if reason_of(node) == Reason.BUFFER else values
 
-        def rebuild(node: Node) -> Any:
+        def rebuild(node: Node, marks: Marks | None = None) -> Any:
             return build(
                 node,
                 tensors.__getitem__,
@@ -99,11 +103,13 @@ def load(
                 unpickler=unpickler,
                 ranked=ranked,
                 untrusted=untrusted,
+                marks=marks,
             )
 
         untrusted: set[str] = set()
         with checkpoint.parsing(), uncollected():
-            value = rebuild(tree)
+            links.share_memory(tensors)
+            value = rebuild(tree, links.marks)
         warn_of_stand_ins(untrusted)
         return value
 

@@ -17,10 +17,10 @@ from ckptfast.reading.checkpoint import Request, damage_error
 from ckptfast.reading.updates import Updater
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import sharing, tensors
-from ckptfast.restoring.containers import same_bits
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.plan import Fill, Plan, Stage
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_boxes, local_tensor
+from ckptfast.tree.index import same_bits
 
 _COMPARED_BYTES = 16 << 20
 
@@ -86,6 +86,7 @@ class Applier:
     def stage(self, meter: Meter) -> None:
         """Do all that can be done without touching a target."""
         self._checkpoint.read(self._requests(self._new)[0], meter)
+        sharing.restore_views(self._plan)
         for fill, other in self._plan.comparisons:
             if not self._are_equal(fill, other, meter):
                 sharing.refuse_tie(self._plan, fill.path, other.path)

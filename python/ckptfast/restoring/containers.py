@@ -6,13 +6,11 @@ import argparse
 import copy
 import dataclasses
 import enum
-import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -23,16 +21,17 @@ from ckptfast.format.walk import SCALARS, path_keys
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.tree import generators, instances, subclasses
 from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.leaves import are_flat_dicts, is_stateful
+from ckptfast.tree.index import same_bits
+from ckptfast.tree.leaves import are_flat_dicts, is_stateful, shared_items
 from ckptfast.tree.registry import name_for, registration_of
 
 SEQUENCES = list, tuple, deque
+Refilled = dict[int, tuple[Any, Any]]
+"""Each live container that has been refilled and its saved one, by the ``id`` of either."""
 _RANDOM = frozenset(generators.CLASSES)
 _PLAIN = frozenset((dict, *SEQUENCES, *instances.STAND_INS))
 _NAMESPACES = argparse.Namespace, types.SimpleNamespace
 _FEW_ROWS = 64
-_ALONE = next(map(sys.getrefcount, list[Any]([{}])))
-"""The count of references to what only a list refers to, as ``map`` finds it."""
 _scanned: ContextVar[dict[int, tuple[Any, bool]] | None] = ContextVar("scanned", default=None)
 
 
@@ -153,13 +152,6 @@ def is_live(value: Any) -> bool:
     )
 
 
-def same_bits(one: torch.Tensor, two: torch.Tensor) -> bool:
-    if (one.dtype, one.shape) != (two.dtype, two.shape):
-        return False
-    dense = (t.detach().resolve_conj().resolve_neg().contiguous() for t in (one, two))
-    return torch.equal(*(t.as_strided((t.numel(),), (1,)).view(torch.uint8) for t in dense))
-
-
 def are_equal(one: Any, two: Any) -> bool:
     """``==``, for values that may hold tensors and arrays."""
     if one is two:
@@ -211,15 +203,17 @@ def can_refill(live: Any) -> bool:
     return (is_log(live) or items_of(live) is not None) and not is_frozen(live)
 
 
-def refill(live: Any, saved: Any, used: set[int]) -> Any:
+def refill(live: Any, saved: Any, used: Refilled) -> Any:
     """``saved``, in the containers of ``live`` where it can be, so that other references see it."""
+    if id(saved) in used:
+        return used[id(saved)][0]
     if type(live) in SCALARS or live is saved or id(live) in used:
         return saved
     if type(live) is not type(saved) and not (isinstance(live, dict) and isinstance(saved, dict)):
         return saved
     if not can_refill(live) or (isinstance(live, deque) and live.maxlen != saved.maxlen):
         return saved
-    used.add(id(live))
+    used[id(live)] = used[id(saved)] = live, saved
     old, new = fields_of(live), fields_of(saved)
     if old is not None and new is not None:
         values = {key: refill(old.get(key), value, used) for key, value in new.items()}
@@ -246,9 +240,6 @@ def refill(live: Any, saved: Any, used: set[int]) -> Any:
 
 def _worth_refilling(live: Any, count: int) -> list[tuple[int, Any]]:
     """Of the first items, by position. Nobody can tell if a row that only a log has is replaced."""
-    pairs = zip(range(count), live, strict=False)
     if not is_log(live):
-        return list(pairs)
-    if sum(map(sys.getrefcount, live)) == _ALONE * len(live):
-        return []
-    return list(compress(pairs, list(map(_ALONE.__lt__, map(sys.getrefcount, live)))))
+        return list(zip(range(count), live, strict=False))
+    return [pair for pair in shared_items(live) if pair[0] < count]

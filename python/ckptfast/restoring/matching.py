@@ -39,7 +39,7 @@ from ckptfast.restoring.optimizers import OptimizerMatch
 from ckptfast.restoring.plan import NOTHING, Later, Plan, Stage
 from ckptfast.restoring.stateful import match_stateful
 from ckptfast.restoring.values import STATES, Composer, refuse_kind
-from ckptfast.tree import generators, instances
+from ckptfast.tree import deepspeed, generators, instances
 from ckptfast.tree.adapters import Adapters
 from ckptfast.tree.build import build
 from ckptfast.tree.leaves import is_stateful
@@ -67,8 +67,9 @@ class Matcher:
         self._optimizers: list[tuple[Any, Node, KeyPath]] = []
         self._per_rank: set[int] = set()
         self._ancestors: set[int] = set()
-        self._refilled: set[int] = set()
-        self._replaced: dict[int, tuple[Node, Later]] = {}
+        self._refilled: containers.Refilled = {}
+        self._firsts: dict[int, tuple[Any, Node, KeyPath]] = {}
+        self._replaced: dict[int | KeyPath, tuple[Node, Later]] = {}
         if self._match(targets, plan.saved.tree, ()) is not None:
             plan.found.refuse(
                 (),
@@ -138,19 +139,24 @@ class Matcher:
             node = without_wrapper(node, PER_RANK)
         if containers.has_custom_coding(type(live)):
             return self._replace(live, node, path)
+        if self._was_saved_apart(live, node, path):
+            plan.found.matched.append(path)
+            return Composer(plan).value(node, live, path)
         if is_stateful(live):
             with restoring(path):
                 adapted = self._adapters.adapt(live)
+                if deepspeed.is_engine(live) and plan.saved.keeps((*path, "optimizer")):
+                    deepspeed.check_between_steps(live)
             if type(adapted) is dict and adapted is not live:
                 return self._match_parts(adapted, node, path)
             live = adapted
         if isinstance(live, torch.Generator) or (is_stateful(live) and not _is_tensors(live)):
-            self._repeats.note(live, None, node, path)
+            self._repeats.note(live, node, path)
         if isinstance(live, PerRank):
             self._per_rank.add(id(live.value))
             value = self._match(live.value, without_wrapper(node, PER_RANK), path)
             if value is not None:
-                self._repeats.note(live, None, node, path)
+                self._repeats.note(live, node, path)
                 plan.act(Stage.VALUES, path, lambda: setattr(live, "value", value()))
         elif isinstance(live, nn.Module):
             self._modules.append((path, ModuleMatch(plan, live, path)))
@@ -167,13 +173,27 @@ class Matcher:
         elif isinstance(live, torch.Generator):
             objects.match_generator(plan, live, node, path)
         elif tag_of(node) == tags.RANDOM and node.get("a") == generators.kind_of(live):
-            self._repeats.note(live, None, node, path)
+            self._repeats.note(live, node, path)
             objects.match_random(plan, live, node, path)
         elif is_stateful(live):
             match_stateful(plan, live, node, path)
         else:
             return self._match_data(live, node, path)
         return None
+
+    def _was_saved_apart(self, live: Any, node: Node, path: KeyPath) -> bool:
+        """Whether plain data that the targets reach a second time was saved as another object."""
+        is_array = type(live) is np.ndarray or (
+            type(live) is torch.Tensor and not live.requires_grad
+        )
+        if not (is_array or containers.can_refill(live)):
+            return False
+        _, first, there = self._firsts.setdefault(id(live), (live, node, path))
+        if there == path or containers.holds(live, containers.is_owned):
+            return False
+        if is_array:
+            return bool(unwrap(first) != unwrap(node))
+        return self.plan.saved.origin(path) != self.plan.saved.origin(there)
 
     def _match_parts(self, parts: dict[str, Any], node: Node, path: KeyPath) -> Later | None:
         """An engine takes what was saved of one, or else the weights of a module."""
@@ -219,7 +239,9 @@ class Matcher:
 
     def _replace(self, live: Any, node: Node, path: KeyPath) -> Later | None:
         plan = self.plan
-        earlier = self._replaced.get(id(live))
+        origin = plan.saved.origin(path) if type(node) is dict else None
+        identity = id(live) if origin is None else origin
+        earlier = self._replaced.get(identity)
         if earlier is not None and encode_json(earlier[0]) == encode_json(node):
             plan.found.matched.append(path)
             return earlier[1]  # One container was saved under two keys, and it stays one.
@@ -236,8 +258,8 @@ class Matcher:
         def result() -> Any:
             return containers.refill(live, value(), self._refilled)
 
-        if containers.can_refill(live) and not plan.saved.selective:
-            self._replaced.setdefault(id(live), (node, result))
+        if (origin or containers.can_refill(live)) and not plan.saved.selective:
+            self._replaced.setdefault(identity, (node, result))
         if path or not isinstance(live, list):
             return result
         plan.act(Stage.VALUES, path, result)
@@ -248,6 +270,8 @@ class Matcher:
     ) -> Later | None:
         plan, saved = self.plan, dict(children(node))
         changes: dict[Any, Later] = {}
+        if not containers.is_frozen(live):
+            self._repeats.note(live, node, path)
         # A load_state_dict may hold a collective, so all ranks take the order of the checkpoint.
         order = [label for label in saved if label in items] if plan.saved.size > 1 else []
         for label in dict.fromkeys([*order, *items]):
@@ -257,10 +281,10 @@ class Matcher:
                 self._pass_over(value, (*path, label), absent=True)
             elif (later := self._match(value, saved[label], (*path, label))) is not None:
                 changes[key] = later
-                if not containers.is_frozen(live):
-                    self._repeats.note(live, label, saved[label], (*path, label))
             elif plan.fills and (fill := plan.fills[-1]).path == (*path, label):
-                is_plain = type(value) is torch.Tensor and not value.requires_grad
+                is_plain = type(value) is torch.Tensor and not (
+                    value.requires_grad and plan.saved.entry(fill.tensor).flags
+                )
                 if is_plain and fill.live is value and not containers.is_frozen(live):
                     fill.replace = functools.partial(_put, live, key)
 
@@ -282,7 +306,6 @@ class Matcher:
                 key = build(keys[label], [].__getitem__, classes=plan.classes)
                 changes[key] = Composer(plan).value(child, NOTHING, here)
                 plan.found.matched.append(here)
-                self._repeats.note(live, label, child, here)
         reorders = self._keeps_order(live, path) and list(items) != list(saved)
         if not changes and not reorders:
             return None

@@ -16,6 +16,7 @@ from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.record import Record
 from ckptfast.restoring.renaming import Rename, Renamer
+from ckptfast.tree.relinking import Links, Marks
 from ckptfast.tree.select import Patterns, Selection, prune, without_matches
 
 
@@ -57,6 +58,23 @@ class Saved:
             in_tree = without_matches(options.exclude, self.tree, self.record.omitted)
             prune(self.tree, options.select, in_tree)  # It refuses idle patterns.
         self._selection = Selection(options.select, options.exclude)
+
+    @cached_property
+    def links(self) -> Links:
+        return Links(self.checkpoint.extra, self.checkpoint.tree)
+
+    def origin(self, path: KeyPath) -> KeyPath | None:
+        """Equal for keys that held one container at the save. ``None`` if that is not known."""
+        return self.links.origin(path) if self.options.rename is None else None
+
+    def marks_at(self, path: KeyPath) -> Marks | None:
+        """The repeated containers and the attributes at or below a key."""
+        if not (marks := self.links.marks).below and marks.attributes is None:
+            return None
+        if self.selective and not self.keeps_all(path):
+            return None
+        name = self.saved_name(path)
+        return marks.at(path if name == key_name(path) else tuple(name.split("/")))
 
     def entry(self, number: int) -> TensorEntry:
         return self.entries[number]

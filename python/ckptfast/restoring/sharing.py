@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
+
+import torch
 
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
+from ckptfast.format.strides import span
 from ckptfast.format.walk import renumber, rewrite
 from ckptfast.reading.tensors import META, new_tensor
 from ckptfast.records import KeyPath, key_name
@@ -71,7 +74,9 @@ def _separate_aliases(plan: Plan) -> None:
         if live is not None and fill.claim == Claim.REQUIRED:
             groups.setdefault(tensors.memory_key(live), []).append(fill)
     for fills in groups.values():
-        owners = [fill for fill in fills if fill.replace is None] or fills[:1]
+        owners = [fill for fill in fills if fill.replace is None]
+        if not owners:  # Nothing shows which of several trained tensors is only a copy.
+            owners = fills if getattr(fills[0].live, "requires_grad", False) else fills[:1]
         kept, first = {fill.tensor for fill in owners}, owners[0]
         leaders: dict[int, Fill] = {}
         for fill in fills:
@@ -81,9 +86,11 @@ def _separate_aliases(plan: Plan) -> None:
             if first.replace and first.live is not fill.live and first.path[:-1] == fill.path[:-1]:
                 # This looks like the state_dict() of a tied module, which can take one value only.
                 plan.comparisons.append((fill, first))
+            device = tensors.device_for(plan, entry, fill.live)
+            if (position := plan.shared.get((fill.tensor, device))) is not None:
+                leaders.setdefault(fill.tensor, plan.fills[position])  # It is being read already.
             if (leader := leaders.setdefault(fill.tensor, fill)) is not fill:
                 fill.leader = leader
-            device = tensors.device_for(plan, entry, fill.live)
             fill.allocate = functools.partial(
                 tensors.allocate_like, fill.live, entry.shape, None, device
             )
@@ -94,6 +101,18 @@ def _separate_aliases(plan: Plan) -> None:
 def _put_in_place(fill: Fill) -> None:
     assert fill.replace is not None
     fill.replace(fill.memory())
+
+
+def restore_views(plan: Plan) -> None:
+    """Let the new tensors of plain values and objects overlap as the saved ones did."""
+    new = {
+        number: plan.fills[position].new
+        for (number, where), position in plan.shared.items()
+        if isinstance(where, torch.device)
+    }
+    if len(new) > 1:
+        with torch.inference_mode(False):
+            plan.saved.links.share_memory(cast("dict[int, torch.Tensor]", new))
 
 
 def refuse_tie(plan: Plan, path: KeyPath, other: KeyPath) -> None:
@@ -112,10 +131,7 @@ def overlapping(fills: list[Fill]) -> list[Fill]:
         local = local_tensor(fill.value())
         if not (count := local.numel()):
             continue
-        reach = count
-        if not local.is_contiguous():
-            steps = zip(local.shape, local.stride(), strict=True)
-            reach = 1 + sum((size - 1) * stride for size, stride in steps)
+        reach = count if local.is_contiguous() else span(local.shape, local.stride())
         if reach < count:
             found[fill] = None
         start = local.data_ptr()
@@ -131,14 +147,14 @@ def overlapping(fills: list[Fill]) -> list[Fill]:
 
 
 class Repeats:
-    """Remembers what each object or slot is to get, in case the targets reach it again."""
+    """Remembers what each object is to get, in case the targets reach it again."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._first: dict[Hashable, tuple[Any, Node, KeyPath]] = {}
 
-    def note(self, owner: Any, slot: Hashable, node: Node, path: KeyPath) -> None:
-        _, first, there = self._first.setdefault((id(owner), slot), (owner, node, path))
+    def note(self, owner: Any, node: Node, path: KeyPath) -> None:
+        _, first, there = self._first.setdefault(id(owner), (owner, node, path))
         if there == path:
             return
         plan = self._plan

@@ -26,6 +26,7 @@ from ckptfast.restoring.values import Composer, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.index import lacks_memory
 from ckptfast.tree.modules import survey
+from ckptfast.tree.placeholders import InnerState
 from ckptfast.tree.rng import RNGState
 
 _log = logging.getLogger("ckptfast")
@@ -69,6 +70,7 @@ class _ObjectComposer(Composer):
         self._live, self._path = live, path
         self._lacking: dict[KeyPath, Any] = {}
         self._objects: dict[KeyPath, Any] = {}
+        self._unmade: list[KeyPath] = []
         self._resized: dict[str, tuple[int, ...]] = {}
         self._wider: dict[KeyPath, Later] = {}
         """Saved tensors of a wider dtype than the live ones, which the object may cast."""
@@ -81,6 +83,9 @@ class _ObjectComposer(Composer):
             return
         if len(below) == 1 or containers.holds(live, containers.is_live):
             self._lacking[path] = live
+
+    def lack_object(self, path: KeyPath) -> None:
+        self._unmade.append(path)
 
     def keep_object(self, node: Node, live: Any, path: KeyPath) -> Node:
         self._objects[path] = live
@@ -130,10 +135,12 @@ class _ObjectComposer(Composer):
                 raise
             self._live.load_state_dict(_changed(spare, changes, self._path))
         self._fill_kept()  # Again, in case it has reset them.
-        if self._resized or self._wider or difference:
+        if self._resized or self._wider or self._unmade or difference:
             after = self._live.state_dict()
             for path, tensor in tensors_in(after, self._path):
                 self._check_taken(path, tensor)
+            for path in self._unmade:
+                self._check_made(path, after)
             self._report_keys(*difference.judge(after))
 
     def _check_taken(self, path: KeyPath, tensor: Any) -> None:
@@ -144,6 +151,18 @@ class _ObjectComposer(Composer):
             check_cast(local_tensor(self._wider[path]()), tensor.dtype, path, KEEP_DTYPE)
         if (shape := self._resized.get(key_name(path))) is not None and tensor.shape != shape:
             raise ValueError(f"{key_name(path)} kept its shape {tuple(tensor.shape)}, not {shape}")
+
+    def _check_made(self, path: KeyPath, state: Any) -> None:
+        """An object may make an inner one from its state, but must not just keep that state."""
+        for label in path[len(self._path) :]:
+            state = (containers.items_of(state) or {}).get(label, (label, None))[1]
+        if isinstance(state, InnerState):
+            self.plan.found.refuse(
+                path,
+                "it was an object, and its owner has no such object to take the saved state",
+                "Create the inner object before you restore, or leave it out with exclude=.",
+            )
+            raise mismatch_error(self.plan.found, self.plan.saved)
 
     def _report_keys(self, missing: dict[KeyPath, Any], unexpected: list[KeyPath]) -> None:
         found = self.plan.found

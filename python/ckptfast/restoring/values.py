@@ -36,6 +36,7 @@ from ckptfast.tree.build import build
 from ckptfast.tree.dtensors import is_dtensor
 from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.registry import UnresolvedName, name_for, qualified_name
+from ckptfast.tree.relinking import Marks
 
 STATES = frozenset((MODULE, OPTIMIZER, STATEFUL, RNG))
 """The tags of what was saved by its ``state_dict()``."""
@@ -71,7 +72,13 @@ class Composer:
             return lambda: node
         containers.classes_in(live, self.plan.classes)
         tree = self._node(node, live, path)
-        result = functools.cache(lambda: self._build(tree, path))
+
+        def tensor(number: int) -> int:
+            return self._as_saved(number, path, self.device(number, None, path))
+
+        if (marks := self.plan.saved.marks_at(path)) is not None:
+            marks = marks.map_attributes(lambda attributes: renumber(attributes, tensor))
+        result = functools.cache(lambda: self._build(tree, path, marks))
         self.plan.preparations.append(result)
         return result
 
@@ -80,7 +87,7 @@ class Composer:
         self._made.append(functools.cache(make))
         return [_MADE + len(self._made) - 1]
 
-    def _build(self, tree: Node, path: KeyPath) -> Any:
+    def _build(self, tree: Node, path: KeyPath, marks: Marks | None = None) -> Any:
         fills, name = self.plan.fills, key_name(path)
         built = build(
             {"t": tags.DICT, "k": [name], "v": [tree]} if path else tree,  # For the key in errors.
@@ -90,6 +97,7 @@ class Composer:
             allow_pickle=self.plan.saved.options.allow_pickle,
             classes=self.plan.classes,
             untrusted=self.plan.found.untrusted,
+            marks=Marks({name: marks}) if path and marks else marks,
         )
         return built[name] if path else built
 
@@ -197,11 +205,8 @@ class Composer:
                 is_mapping(node) and not isinstance(live, dict)
             ):
                 return self.keep_object(node, live, path)
-        elif self.wants_objects and not isinstance(live, dict) and tag_of(node) in STATES:
-            self.plan.found.warnings[
-                f"{key_name(path)!r} was an object, and is restored as its state_dict(), since its "
-                "owner has no such object yet. Create it before you restore."
-            ] = None
+        elif not isinstance(live, dict) and tag_of(node) in STATES:
+            self.lack_object(path)
         return self._node(node, live, path)
 
     def keep_object(self, node: Node, live: Any, path: KeyPath) -> Node:
@@ -260,6 +265,9 @@ class Composer:
 
     def lack(self, path: KeyPath, live: Any) -> None:
         """Hears of each live key that was not saved. The new value does not have it."""
+
+    def lack_object(self, path: KeyPath) -> None:
+        """Hears of each saved object that has no live one. The new value has its state instead."""
 
     def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
         return tensors.device_for(self.plan, self.plan.saved.entry(number), live)

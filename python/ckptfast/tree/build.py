@@ -19,7 +19,7 @@ from ckptfast.format.schema import IS_PARAMETER, REQUIRES_GRAD, MalformedError, 
 from ckptfast.format.tables import Table
 from ckptfast.garbage import uncollected
 from ckptfast.markers import PerRank, Sharded
-from ckptfast.records import key_name
+from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import (
     arrays,
     atoms,
@@ -33,8 +33,11 @@ from ckptfast.tree import (
 )
 from ckptfast.tree.classes import Classes, warn_of_stand_ins
 from ckptfast.tree.index import with_flags
+from ckptfast.tree.placeholders import InnerState, UnsavedAttribute
+from ckptfast.tree.relinking import SEEN_THROUGH, Marks
 
 _ANY_ID = 1 << 63
+_OBJECTS = frozenset((tags.STATEFUL, tags.MODULE, tags.OPTIMIZER))
 
 
 def build(
@@ -46,12 +49,14 @@ def build(
     ranked: Callable[[Node], Any] | None = None,
     classes: Mapping[str, type] | None = None,
     untrusted: set[str] | None = None,
+    marks: Marks | None = None,
 ) -> Any:
     """The value of a node. ``tensor(id)`` gives the same finished tensor each time.
 
     ``classes`` are those of live values, by the names that nodes give; they come before the trusted
     ones. Where there is neither, a dataclass, named tuple or enum gets a stand-in. Its class's name
-    is added to ``untrusted`` if that is given, and is otherwise warned of.
+    is added to ``untrusted`` if that is given, and is otherwise warned of. ``marks`` say which
+    values are one object, and which have attributes.
 
     A bad node raises ``MalformedError`` or ``NewerFormatError``. A good one that this process
     cannot rebuild (a pickle, an unregistered class) raises ``UnsupportedTypeError``.
@@ -59,7 +64,7 @@ def build(
     walk.validate(node, _ANY_ID)
     builder = _Builder(tensor, unpickler if allow_pickle else None, ranked, Classes(classes or {}))
     try:
-        value = builder.values([node])[0]
+        value = builder.values([node if marks is None else builder.marked(node, marks)])[0]
     except _Failure as failure:
         where = key_name(tuple(reversed(failure.keys)))
         if failure.unsupported:
@@ -99,6 +104,46 @@ class _Builder:
         self._owners: dict[int, tuple[Node, Any]] = {}
         self._variables: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self._in_attributes = False
+        self._same: dict[KeyPath, Any] = {}
+        self._in_object = False
+
+    def marked(self, node: Node, marks: Marks) -> Node:
+        """Return a copy of a node in which each marked value has been built."""
+        if type(node) is Given:
+            return node
+        if walk.tag_of(node) in SEEN_THROUGH:
+            return {**node, "w": self.marked(node["w"], marks)}
+        if marks.same in self._same:
+            return Given(self._same[marks.same])
+        if marks.below:
+            node = self._marked_below(node, marks)
+        if marks.same is None and marks.attributes is None:
+            return node
+        value = self.values([node])[0]
+        if marks.same is not None:
+            self._same[marks.same] = value
+        if marks.attributes is not None and isinstance(value, torch.Tensor | OrderedDict):
+            for name, items in self.values([marks.attributes])[0].items():
+                if type(items) is not list:
+                    raise _Failure("its attributes are malformed")
+                # One that the class defines could hide a method, or decide how it is copied.
+                if not hasattr(type(value), str(name)) and (items or name not in vars(value)):
+                    vars(value)[name] = items[0] if items else UnsavedAttribute(name)
+        return Given(value)
+
+    def _marked_below(self, node: Node, marks: Marks) -> Node:
+        if type(node) is dict and "w" in node:
+            return {**node, "w": self._marked_below(node["w"], marks)}
+        if not walk.is_container(node):
+            return node
+        items = []
+        for key, child in walk.children(node):
+            try:
+                items.append(self.marked(child, marks.below[key]) if key in marks.below else child)
+            except _Failure as failure:
+                failure.keys.append(key)
+                raise
+        return {**node, "v": items}
 
     def values(self, items: list[Node], parent: Node = None) -> list[Any]:
         if len(items) > 16 and walk.SCALARS.issuperset(map(type, items)):
@@ -132,6 +177,9 @@ class _Builder:
 
     def _tagged(self, node: dict[str, Any]) -> Any:
         tag = node["t"]
+        # The keys of a scheduler's state_dict() show what it is, even where the user called that.
+        if not self._in_object and (tag == tags.STATEFUL or "base_lrs" in node.get("k", ())):
+            return self._object_state(node)
         if tag == tags.RANKED:
             if self._ranked is None or self._in_attributes:
                 raise _Failure("it refers to shards, but there are none")
@@ -144,7 +192,12 @@ class _Builder:
                 return _attempt(self._mapping, node, self.values(node["k"]), values)
             return tuple(values) if tag == tags.TUPLE else _attempt(_deque, node, values)
         if "w" in node:
-            return _attempt(self._wrapper, node, self.values([node["w"]])[0])
+            value = _attempt(self._wrapper, node, self.values([node["w"]])[0])
+            if self._in_object and tag in _OBJECTS and type(value) in (dict, OrderedDict):
+                state = InnerState(value)
+                vars(state).update(getattr(value, "__dict__", ()))
+                return state
+            return value
         parts = node.get("p", [])
         if tag == tags.SUBCLASS:
             if (key := repr(node)) not in self._subclasses:  # Equal nodes are tied.
@@ -163,6 +216,13 @@ class _Builder:
         value = _attempt(self._atom, node, self.values(parts))
         self._owners.update(dict.fromkeys(ids, (node, value)))
         return value
+
+    def _object_state(self, node: dict[str, Any]) -> Any:
+        self._in_object = True
+        try:
+            return self.values([node["w"]])[0] if "w" in node else self._tagged(node)
+        finally:
+            self._in_object = False
 
     def _subclass(self, node: dict[str, Any], parts: list[Any]) -> Any:
         name = subclasses.saved_parts(node).name

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ckptfast.errors import warn
 from ckptfast.markers import FlatShard
 from ckptfast.tree.modules import Place, Survey, loaded_class, survey
 from ckptfast.tree.optimizers import instances_of, wrapper_around
@@ -181,16 +180,30 @@ def stepped_by(engine: Any) -> tuple[Any, list[Any]]:
     return inner, []
 
 
-def warn_of_gradients(engine: Any) -> None:
-    if (
-        engine._is_gradient_accumulation_boundary is None  # Or the caller does the counting.
-        and engine.managed_gradient_accumulation()
-        and engine.micro_steps % engine.gradient_accumulation_steps()
+def check_between_steps(engine: Any) -> None:
+    """Refuse an engine that holds gradients, which each ZeRO stage keeps in tables of its own."""
+    counts = engine.managed_gradient_accumulation() and (
+        engine._is_gradient_accumulation_boundary is None
+    )
+    if _has_gradients(engine) or (
+        counts and engine.micro_steps % engine.gradient_accumulation_steps()
     ):
-        warn(
-            "The DeepSpeed engine is between two optimizer steps, and the gradients that it has "
-            "accumulated are not saved. Save just after a step that updates the weights."
+        raise Refusal(
+            "the DeepSpeed engine has accumulated gradients, which can be neither saved nor "
+            "restored. Call this just after a step that updates the weights, or use select= to "
+            "take only its 'module'."
         )
+
+
+def _has_gradients(engine: Any) -> bool:
+    zero = engine.optimizer
+    if type(zero).__name__ == _BF16:
+        return any(map(any, zero.fp32_groups_has_gradients))
+    if type(zero).__name__ == _STAGE_3:
+        return bool(zero.micro_step_id or zero._epilogue_ran_this_backward)
+    if type(zero).__name__ == _STAGE_2:
+        return bool(zero.micro_step_id >= 0)
+    return any(parameter.grad is not None for parameter in engine.module.parameters())
 
 
 def _wrapper_class() -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -24,6 +25,7 @@ from ckptfast.tree import (
     dtensors,
     generators,
     leaves,
+    links,
     loaders,
     optimizers,
     subclasses,
@@ -33,6 +35,7 @@ from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor
 from ckptfast.tree.extra import Recorder, Visited
 from ckptfast.tree.index import flags_of
 from ckptfast.tree.modules import survey
+from ckptfast.tree.placeholders import InnerState
 from ckptfast.tree.placements import note_placements
 from ckptfast.tree.recall import RecallingWalker
 from ckptfast.tree.refusal import Refusal, calling, report
@@ -96,9 +99,9 @@ def flatten(
             index.per_rank,
             flattener.bulk,
             flattener.local_shards,
-            extra=flattener.recorder.node(),
+            extra=flattener.extra_node(),
         )
-        return _part_of(flat, obj, flattener.recorder, select, exclude, ranks) if partial else flat
+        return _part_of(flat, obj, flattener, select, exclude, ranks) if partial else flat
 
 
 def inline_node(value: Any) -> Node:
@@ -110,9 +113,10 @@ def inline_node(value: Any) -> Node:
 
 
 def _part_of(
-    flat: Flat, obj: Any, recorder: Recorder, select: Patterns, exclude: Patterns, ranks: int
+    flat: Flat, obj: Any, flattener: _Flattener, select: Patterns, exclude: Patterns, ranks: int
 ) -> Flat:
     idle: list[str] = []
+    recorder = flattener.recorder
     in_tree = without_matches(exclude, flat.tree, recorder.excluded)
     tree = prune(flat.tree, select, in_tree, idle if ranks > 1 else None)
     entries = entries_in(tree, flat.entries)
@@ -132,7 +136,7 @@ def _part_of(
         list(filter(Selection(select, exclude).keeps, flat.local_shards)),
         left_out,
         idle,
-        walk.renumber(recorder.node(), numbers.__getitem__),
+        walk.renumber(flattener.extra_node(), numbers.__getitem__),
     )
 
 
@@ -186,8 +190,19 @@ class _Flattener(RecallingWalker):
                     loaders.check_exact(value, with_rng=with_rng)
             except Refusal as refusal:
                 self._refuse(refusal, None, path)
+        self.links.close(self.index, self._selection and self._selection.keeps)
         self.recorder.record(self._names.by_id, self._extra, self._refuse)
+        self._ancestors = {}
+        self.index.set_per_rank(False)
+        # A tensor on one rank's parameter may have another size on the next rank, or be absent.
+        encode = functools.partial(self.attributes_node, tensors=self._ranks == 1)
+        self._links = self.links.node(encode)
         self._check(tree)
+
+    def extra_node(self) -> Node:
+        """Return all that is recorded beside the tree. Call ``finish`` first."""
+        parts = {str(name): node for name, node in walk.children(self.recorder.node())}
+        return dict_node({**parts, links.SECTION: self._links})
 
     def _extra(self, value: Any, path: KeyPath, kind: Kind, per_rank: bool) -> Node:
         """Return the node of a value that is stored beside the tree, whatever is selected."""
@@ -367,6 +382,8 @@ class _Flattener(RecallingWalker):
         return self._visited(optimizer, path, node)
 
     def _other(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        if type(value) is InnerState:
+            return self._inner_state(value, path, kind)
         registration = registration_of(type(value))
         if registration is not None and registration.encode is not None:
             with calling("encode function"):
@@ -375,8 +392,9 @@ class _Flattener(RecallingWalker):
         if type(value) in generators.CLASSES:
             return self._random(value, path)
         if (adapted := self._adapters.adapt(value)) is not value:
-            if deepspeed.is_engine(value):
-                deepspeed.warn_of_gradients(value)
+            keeps = (self._selection or Selection()).may_keep
+            if deepspeed.is_engine(value) and keeps((*path, "optimizer")):
+                deepspeed.check_between_steps(value)
             self._alive.append(adapted)
             return self.node(adapted, path, kind)
         if isinstance(value, nn.Module):

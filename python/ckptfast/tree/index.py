@@ -27,6 +27,11 @@ from ckptfast.tree.refusal import Refusal
 from ckptfast.tree.registry import qualified_name
 
 DTYPE_NAMES = {vars(torch)[name]: name for name in ITEM_SIZES if name in vars(torch)}
+View = tuple[int, int, Strides]
+"""The id of a tensor, its offset in its storage in bytes, and its strides."""
+
+MODULE_KINDS = frozenset(("weight", "buffer"))
+"""Their attributes are not saved, as in torch, where ``state_dict()`` detaches each tensor."""
 _UNSEEN = None, None
 _new_entry: Any = tuple.__new__  # Three times as fast as the constructor of a NamedTuple.
 
@@ -45,6 +50,13 @@ def view_key(tensor: torch.Tensor) -> Hashable:
     memory = tensor.data_ptr() or (tensor.untyped_storage()._cdata, tensor.storage_offset())
     layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return memory, tensor.device, layout
+
+
+def same_bits(one: torch.Tensor, two: torch.Tensor) -> bool:
+    if (one.dtype, one.shape) != (two.dtype, two.shape):
+        return False
+    dense = (t.detach().resolve_conj().resolve_neg().contiguous() for t in (one, two))
+    return torch.equal(*(t.as_strided((t.numel(),), (1,)).view(torch.uint8) for t in dense))
 
 
 def _dtensor_key(tensor: Any) -> Hashable:
@@ -97,11 +109,8 @@ def lacks_memory(tensor: torch.Tensor) -> bool:
             return True
     except RuntimeError:  # A subclass that wraps other tensors.
         return True
-    last = tensor.numel() - 1
-    if not tensor.is_contiguous():
-        spans = zip(tensor.shape, tensor.stride(), strict=True)
-        last = sum((size - 1) * stride for size, stride in spans)
-    return tensor.storage_offset() + last >= storage.nbytes() // tensor.itemsize
+    span = tensor.numel() if tensor.is_contiguous() else strides.span(tensor.shape, tensor.stride())
+    return tensor.storage_offset() + span > storage.nbytes() // tensor.itemsize
 
 
 class _Ties:
@@ -118,6 +127,10 @@ class TensorIndex:
         self.entries: list[TensorEntry] = []
         self.tensors: list[Any] = []
         self.per_rank: set[int] = set()
+        self.views: list[View] = []
+        """The tensors that may overlap others: each but the first that fills a whole storage."""
+        self.with_attributes: list[tuple[KeyPath, dict[str, Any]]] = []
+        """The values that have Python attributes, with those."""
         self._shared, self._own = _Ties(), _Ties()
         self.ties = self._shared
         self._shapes: dict[tuple[int, ...], tuple[Any, Any]] = {}
@@ -158,13 +171,16 @@ class TensorIndex:
         if skip := tensor.storage_offset():
             skip *= tensor.itemsize
         steps: Strides | None = None
-        if address in (0, skip) or room < skip + tensor.nbytes or found != row_major:
+        nbytes = tensor.nbytes
+        if address in (0, skip) or room < skip + nbytes or found != row_major:
             check_dense(tensor)
             steps = strides.kept(size, found)
+        if kind not in MODULE_KINDS and (attributes := tensor.__dict__):
+            self.with_attributes.append((path, attributes))
         ties = self.ties
         number = len(self.entries)
         if not address or ties.first_at.setdefault(address, number) != number:
-            key = view_key(tensor)
+            key, room = view_key(tensor), -1
             first = ties.first_at.get(address)
             if first is not None and view_key(self.tensors[first]) == key:
                 return self._again(first, kind, flags)
@@ -180,6 +196,8 @@ class TensorIndex:
             raise _too_many()
         device = "cpu" if tensor.is_cpu else self._device_name(tensor.device)
         fields = path, dtype, shape, device, kind, flags, steps
+        if room != nbytes and address:
+            self.views.append((number, skip, found))
         self.entries.append(_new_entry(TensorEntry, fields))
         self.tensors.append(tensor)
         if ties is self._own:
@@ -216,6 +234,11 @@ class TensorIndex:
     def add_part(self, tensor: torch.Tensor, path: KeyPath, kind: Kind) -> Node:
         """A part of an atom. It is tied to nothing."""
         return self._append(tensor, tensor, tensor.shape, path, kind, 0)
+
+    def numbers_at(self, address: int) -> list[int]:
+        """The id of the first tensor at this address, outside ``PerRank`` and under it."""
+        sides = (self._shared, self._own)
+        return [ties.first_at[address] for ties in sides if address in ties.first_at]
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether this tensor, or one tied to it, has been added."""

@@ -6,8 +6,10 @@ import base64
 import gc
 import inspect
 import math
+import sys
 import types
 from collections.abc import Collection, Hashable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,8 @@ from ckptfast.tree.refusal import NeedsPickle, Refusal
 from ckptfast.tree.registry import UnresolvedName, qualified_name, registration_of
 
 INLINE_BYTES = 1024
+_ALONE = next(map(sys.getrefcount, list[Any]([{}])))
+"""The count of references to what only a list refers to, as ``map`` finds it."""
 _CELLS = SCALARS | {cls for cls in np.sctypeDict.values() if issubclass(cls, np.number | np.bool_)}
 
 
@@ -48,6 +52,13 @@ def are_flat_dicts(rows: Sequence[Any]) -> bool:
     return {dict}.issuperset(map(type, rows)) and _CELLS.issuperset(
         map(type, gc.get_referents(*rows))
     )
+
+
+def shared_items(items: Sequence[Any]) -> list[tuple[int, Any]]:
+    """The items that something besides this sequence refers to, by position."""
+    if sum(map(sys.getrefcount, items)) == _ALONE * len(items):
+        return []
+    return list(compress(enumerate(items), list(map(_ALONE.__lt__, map(sys.getrefcount, items)))))
 
 
 def check_hashes(keys: Collection[Any]) -> None:

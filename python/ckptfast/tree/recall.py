@@ -7,7 +7,7 @@ remembered, and neither are the tensors.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, compress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Kind, TensorEntry
 from ckptfast.records import KeyPath
 from ckptfast.tree.dtensors import PLAIN_TENSORS
-from ckptfast.tree.index import DTYPE_NAMES
+from ckptfast.tree.index import DTYPE_NAMES, MODULE_KINDS, View
+from ckptfast.tree.links import Unvisited
 from ckptfast.tree.select import Selection
 from ckptfast.tree.walker import DEEP, Handlers, Walker
 
@@ -39,6 +40,7 @@ class _Run(NamedTuple):
     """Shared between trees, so nothing may change them in place."""
     entries: list[TensorEntry]
     bulk: int
+    views: list[View]
 
 
 _Runs = dict[tuple[KeyPath, int], _Run]
@@ -99,12 +101,19 @@ class RecallingWalker(Walker):
                 continue
             tensors, addresses, looks = found
             looks += labels[at], kinds[at], manner
-            first, bulk = len(self.index.entries), self.bulk
+            first, bulk, views = len(self.index.entries), self.bulk, len(self.index.views)
             run = self._known.get((path, first))
             if run and run.looks == looks and self.index.add_known(tensors, addresses, run.entries):
                 self.bulk += run.bulk
+                self.index.views += run.views
+                if kinds[start] not in MODULE_KINDS and any(dicts := list(map(vars, tensors))):
+                    paths = map(attrgetter("path"), run.entries)
+                    self.index.with_attributes += compress(zip(paths, dicts, strict=True), dicts)
+                if type(values[start]) is dict:
+                    self.links.unvisited.append(Unvisited(path, labels[at], values[at]))
             else:
-                run = _Run(looks, walk(at), self.index.entries[first:], self.bulk - bulk)
+                made, entries = walk(at), self.index.entries[first:]
+                run = _Run(looks, made, entries, self.bulk - bulk, self.index.views[views:])
                 is_dense = all(tensor.dtype in DTYPE_NAMES for tensor in tensors)
                 if not is_dense or len(run.entries) != len(tensors):
                     nodes += run.nodes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import enum
 import json
 import math
@@ -13,16 +14,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ckptfast.format import limits, tables, tags, walk
+from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import REQUIRES_GRAD, Kind, MalformedError
 from ckptfast.format.walk import INT_LIMIT, SURROGATE
 from ckptfast.records import KeyPath
 from ckptfast.tree import atoms, instances, leaves, pickles
-from ckptfast.tree.index import TensorIndex
+from ckptfast.tree.dtensors import PLAIN_TENSORS
+from ckptfast.tree.index import TensorIndex, flags_of
+from ckptfast.tree.links import LinkRecorder
 from ckptfast.tree.refusal import NeedsPickle, Refusal, report
 from ckptfast.tree.registry import is_trusted, qualified_name
 from ckptfast.tree.select import Selection
@@ -39,6 +44,7 @@ _MOST_REFUSALS = 10_000
 class Walker:
     def __init__(self, handlers: Handlers, allow_pickle: bool, selection: Selection | None) -> None:
         self.index = TensorIndex()
+        self.links = LinkRecorder()
         self._handlers, self._fallback = handlers, handlers[object]
         self._allow_pickle = allow_pickle
         self._selection = selection
@@ -100,6 +106,10 @@ class Walker:
                 return self._refuse(_too_deep(), value, path)
             self._deepest = max(self._deepest or (), path, key=len)
         ancestors[identity] = value
+        if (cls in _MUTABLE or (cls not in self._handlers and _may_change(value))) and (
+            not self._inline
+        ):
+            self.links.visit(value, path)
         try:
             try:
                 return self._handlers.get(cls, self._fallback)(self, value, path, kind)
@@ -185,7 +195,38 @@ class Walker:
         return {**self._dict(vars(value), path, kind), "t": tag}
 
     def _ordered_dict(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        if vars(value).keys() - {"_metadata"} and not self._inline:
+            others = {name: item for name, item in vars(value).items() if name != "_metadata"}
+            self.index.with_attributes.append((path, others))
         return self._as_ordered(self._dict(value, path, kind), value, path)
+
+    def _inner_state(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        node = (self._ordered_dict if vars(value) else self._dict)(value, path, kind)
+        return {"t": tags.STATEFUL, "w": node}
+
+    def attributes_node(self, attributes: dict[str, Any], path: KeyPath, tensors: bool) -> Node:
+        """Each attribute as a list of its value, or as an empty list if that cannot be saved.
+
+        Frameworks hang hooks and process groups on parameters, so nothing here is refused.
+        """
+        before, self._allow_pickle, nodes = self._allow_pickle, False, {}
+        for name, value in list(attributes.items()):
+            if not walk.is_plain_key(name) or str(name).startswith("_ckptfast"):
+                continue
+            items: list[Node] = []
+            with contextlib.suppress(Refusal):
+                if type(value) not in PLAIN_TENSORS:
+                    items = self.inline_nodes([value], (*path, name))
+                elif tensors and (
+                    node := self.index.add_dense(value, (*path, name), "other", flags_of(value))
+                ):
+                    items = [node]
+            with contextlib.suppress(MalformedError):  # It may be nested too deeply.
+                walk.validate({"t": tags.LIST, "v": items}, limits.TENSORS, _ATTRIBUTE_LEVELS)
+                nodes[name] = {"t": tags.LIST, "v": items}
+            nodes.setdefault(name, {"t": tags.LIST, "v": []})
+        self._allow_pickle = before
+        return dict_node(nodes)
 
     def _as_ordered(self, node: dict[str, Any], value: Any, path: KeyPath) -> Node:
         node["t"] = tags.ORDERED_DICT
@@ -212,6 +253,8 @@ class Walker:
             self._weigh(items := list(value))
         elif len(value) >= tables.FEWEST_ROWS and (items := self._table(value, path)):
             self.bulk += 2 * items.characters()  # Each may be escaped once more.
+            for position, row in leaves.shared_items(value):
+                self.links.visit(row, (*path, position))
         else:
             items = self._values(range(len(value)), value, path, kind)
         if type(value) is deque:
@@ -286,6 +329,11 @@ class Walker:
         return {"t": tags.INSTANCE, "w": inner, "a": {**attributes, "kind": form}}
 
 
+def _may_change(value: Any) -> bool:
+    """Whether it matters that two references to a value of any other class stay one object."""
+    return not (callable(value) or isinstance(value, _UNCHANGING))
+
+
 def _bad_metadata() -> Refusal:
     return Refusal("its _metadata is not a dict of plain dicts by module name. Delete it.")
 
@@ -295,6 +343,15 @@ def _too_deep() -> Refusal:
 
 
 DEEP = limits.NESTING // 4
+_ATTRIBUTE_LEVELS = limits.NESTING - 8
+_MUTABLE = frozenset(
+    (
+        *(dict, OrderedDict, Counter, defaultdict, list, deque, set, bytearray),
+        *(argparse.Namespace, types.SimpleNamespace),
+    )
+)
+_UNCHANGING = torch.Tensor, np.generic, np.dtype, enum.Enum, tuple
+"""A tensor is among them because its ties are found by its memory."""
 _ONLY_STR = frozenset((str,))
 PLAIN_DATA: Handlers = {
     **dict.fromkeys(atoms.BY_TYPE, Walker._atom),
