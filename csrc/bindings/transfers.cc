@@ -190,6 +190,15 @@ void BindSnapshot(py::module_& module) {
       .def("pin", &PinArena, WithoutGil())
       .def("pin_refused", &Slab::pin_refused);
 
+  module.def("sample", [](const py::buffer& regions) {
+    std::vector<uint64_t> samples;
+    for (const Region& region : View<Region>(regions)) {
+      samples.push_back(Sample(HostMemory(region.address, region.size)));
+    }
+    return py::bytes(reinterpret_cast<const char*>(samples.data()),
+                     std::span(samples).size_bytes());
+  });
+
   using Self = Owner<Snapshot>;
   BindTransfer<Snapshot>(module, "Snapshot")
       .def(py::init([](const py::object& arena, size_t threads) {

@@ -5,6 +5,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <stdexcept>
 
@@ -103,6 +104,20 @@ void Snapshot::CopyOnHost(std::span<const Copy> copies) {
 
 void Snapshot::Settle() {
   crew_.Start(device_copies_.empty() ? 0 : 1, 1, [this](size_t) { copier_.Wait(); });
+}
+
+uint64_t Sample(Bytes memory) {
+  constexpr size_t kWidth = 32;
+  constexpr size_t kMostPlaces = 32;
+  constexpr size_t kLeastStride = 64 << 10;
+  if (memory.size() <= 2 * kWidth) return HashRaw(memory).low;
+  const size_t places = std::clamp<size_t>(memory.size() / kLeastStride, 2, kMostPlaces);
+  std::array<std::byte, kMostPlaces * kWidth> gathered;
+  for (size_t i = 0; i < places; ++i) {
+    const size_t at = (memory.size() - kWidth) * i / (places - 1);
+    std::memcpy(&gathered[i * kWidth], &memory[at], kWidth);
+  }
+  return HashRaw(std::span(gathered).first(places * kWidth)).low;
 }
 
 void PinArena(Slab& arena, int device, size_t threads) {

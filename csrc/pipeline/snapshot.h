@@ -49,6 +49,9 @@ class Snapshot {
   Crew crew_;  // Last, so that its workers end before the rest is destroyed.
 };
 
+// A hash of a few bytes from each of up to 32 places in `memory`, its two ends among them.
+uint64_t Sample(Bytes memory);
+
 // Like Slab::Pin, but first maps the pages from several threads, as the driver would from one.
 // The arena's contents are kept.
 void PinArena(Slab& arena, int device, size_t threads);

@@ -92,6 +92,9 @@ def prefault(address: int, size: int, /) -> None: ...
 def count_sound(stored: memoryview, offset: int, rows: NDArray[Any], /) -> int:
     """How many rows pass their checksums before one fails. ``stored`` begins at ``offset``."""
 
+def sample(regions: NDArray[Any], /) -> bytes:
+    """A 64-bit hash of a few places in each region of host memory."""
+
 def fail_at_exit() -> None: ...
 def kernel_name() -> str: ...
 def time_codec(

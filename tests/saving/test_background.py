@@ -274,7 +274,7 @@ def test_a_deferred_tensor_that_changes_before_the_fence_fails_the_save(path, mo
     tensor, finish = torch.ones(10), snapshot.Snapshot.finish
     monkeypatch.setattr(snapshot.Snapshot, "finish", lambda self: (tensor.add_(1), finish(self))[1])
     pending = start_save(tensor, locate(path), SaveOptions(), overlap=lambda part: True)
-    with pytest.raises(ckptfast.CheckpointError, match="changed outside"):
+    with pytest.raises(ckptfast.CheckpointError, match="overlap=True"):
         pending.result()
     assert not path.exists()
 

@@ -159,24 +159,15 @@ def save_as_a_neighbour_changes(path):
     torch.manual_seed(0)
     state = {"first": nn.Linear(1024, 1024), "second": nn.Linear(8, 8)}
     only_first = {"first": state["first"]}
-    outcomes = []
-    for own in state, only_first, only_first:
-        pending = ckptfast.save_async(
+    for own in state, only_first:
+        ckptfast.save_async(
             own if dist.get_rank() else state, path, group=dist.group.WORLD, replicas="trust"
-        )
-        try:
-            outcomes.append(pending.result().raw_bytes)
-        except ckptfast.CoordinationError as error:
-            outcomes.append(str(error))
-    return outcomes, whole(state)
+        ).result()
+    return whole(state)
 
 
-def test_a_trusted_snapshot_taken_under_an_outdated_plan_is_never_committed(tmp_path):
-    for (first, second, third), state in shared_ranks(2).run(
-        save_as_a_neighbour_changes, tmp_path / "ckpt"
-    ):
-        assert first == third
-        assert "copied the wrong share" in second
+def test_a_trusted_snapshot_follows_a_plan_that_another_rank_has_changed(tmp_path):
+    for state in shared_ranks(2).run(save_as_a_neighbour_changes, tmp_path / "ckpt"):
         assert_same(whole(ckptfast.load(tmp_path / "ckpt")), state)
 
 

@@ -213,6 +213,15 @@ def test_a_reused_nan_is_still_flagged(tmp_path):
             assert not ckpt.wait().finite
 
 
+def test_unchanged_bytes_are_judged_by_the_dtype_that_they_have_now(tmp_path):
+    bits = torch.full([8], -1, dtype=torch.int32)
+    with Checkpointer(tmp_path, incremental="reuse") as ckpt, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step, dtype in enumerate([torch.int32, torch.int32, torch.float32, torch.int32]):
+            ckpt.save(step, {"w": bits.view(dtype)})
+            assert ckpt.wait().finite == (dtype == torch.int32)
+
+
 @pytest.mark.parametrize("first", [None, "reuse"])
 def test_a_step_is_repeated_after_the_option_is_switched(tmp_path, first):
     for number, mode in enumerate([first, None if first else "reuse"]):
@@ -336,7 +345,7 @@ def test_the_files_that_a_checkpoint_needs_are_bounded(tmp_path, linked, blockin
     ):
         saved, _ = save_steps(ckpt, state, range(12), change_one, blocking=blocking)
     assert_all_load(tmp_path, saved)
-    assert len(shards_in(tmp_path)) <= (4 if blocking else 5)
+    assert len(shards_in(tmp_path)) <= 4
 
 
 def test_the_dead_bytes_that_a_checkpoint_pins_are_bounded(tmp_path):
@@ -355,12 +364,12 @@ def test_the_dead_bytes_that_a_checkpoint_pins_are_bounded(tmp_path):
 def test_unchanged_chunks_take_no_room_in_the_snapshot(tmp_path):
     state = {"frozen": torch.zeros(40 * CHUNK, dtype=torch.uint8), "adapter": weights(8192, 1)}
     with Checkpointer(tmp_path, incremental="reuse") as ckpt:
-        save_steps(ckpt, state, range(2), train_adapter)
-    assert len(memoryview(snapshot._spare[0])) < CHUNK
+        save_steps(ckpt, state, range(3), train_adapter)
+    assert len(memoryview(snapshot._spare[0])) < 3 * CHUNK  # It has the slice that is reread.
 
 
 def frozen_model():
-    model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 1))
+    model = torch.nn.Sequential(torch.nn.Linear(512, 2048), torch.nn.Linear(2048, 1))
     model[0].requires_grad_(False)
     return {"model": model, "optim": torch.optim.SGD(model[1].parameters(), lr=0.1, momentum=0.9)}
 
@@ -370,26 +379,6 @@ def step_and_save(ckpt, state, step):
     state["optim"].step()
     ckpt.save(step, state)
     return copy.deepcopy(state["model"].state_dict())
-
-
-def test_with_overlap_a_frozen_weight_that_changed_is_saved_or_fails_the_save(tmp_path):
-    state = frozen_model()
-    frozen = state["model"][0].weight
-    with Checkpointer(tmp_path, incremental="reuse", overlap=True) as ckpt:
-        saved = {step: step_and_save(ckpt, state, step) for step in range(3)}
-        ckpt.wait()
-        frozen.numpy()[0, 0] += 1  # Unseen until it is hashed, in the background.
-        step_and_save(ckpt, state, 3)
-        with pytest.raises(ckptfast.CheckpointError, match=r"'model/0\.weight' was left out"):
-            ckpt.wait()
-        saved |= {step: step_and_save(ckpt, state, step) for step in range(4, 7)}
-        ckpt.wait()
-        frozen += 1
-        saved[7] = step_and_save(ckpt, state, 7)
-    assert ckpt.steps() == sorted(saved)
-    for step, expected in saved.items():
-        loaded = ckptfast.load(tmp_path, step=step)["model"]
-        torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
 
 
 def train_for_a_step(layer):
@@ -410,6 +399,7 @@ def replace_one_value(layer):
         lambda layer: layer.load_state_dict(frozen_model()["model"][0].state_dict(), assign=True),
         lambda layer: layer.bfloat16().float(),
         lambda layer: layer.weight.data.add_(1),
+        lambda layer: layer.weight.data[300, 300].add_(1),
         train_for_a_step,
         replace_one_value,
     ],

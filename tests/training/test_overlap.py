@@ -122,6 +122,14 @@ def test_a_weight_that_is_changed_during_the_copy_fails_the_save(tmp_path, state
         assert ckpt.steps() == []
 
 
+def test_a_state_that_is_nested_too_deeply_is_refused_as_without_overlap(tmp_path, state):
+    for _ in range(5000):
+        state = [state]
+    refused = pytest.raises(ckptfast.UnsupportedTypeError, match="nested")
+    with Checkpointer(tmp_path, overlap=True) as ckpt, refused:
+        ckpt.save(0, state)
+
+
 def test_resume_waits_for_the_copy_before_it_overwrites_the_weights(tmp_path, state):
     with Checkpointer(tmp_path, overlap=True) as ckpt:
         ckpt.save(0, state)

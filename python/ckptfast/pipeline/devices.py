@@ -55,11 +55,15 @@ def dense_device(tensor: torch.Tensor) -> int | None:
     return HOST if tensor.is_cpu else native_device(tensor)
 
 
-def dense_devices(tensors: Sequence[torch.Tensor]) -> list[int | None]:
-    """``dense_device`` of each, and quicker."""
-    is_lazy = any(map(torch.Tensor.is_conj, tensors)) or any(map(torch.Tensor.is_neg, tensors))
+def dense_devices(tensors: Sequence[torch.Tensor], dtypes: set[torch.dtype]) -> list[int | None]:
+    """``dense_device`` of each, and quicker. ``dtypes`` are those that occur among them."""
+    is_lazy = any(map(torch.Tensor.is_neg, tensors)) or (
+        any(dtype.is_complex for dtype in dtypes) and any(map(torch.Tensor.is_conj, tensors))
+    )
     if is_lazy or not all(map(torch.Tensor.is_contiguous, tensors)):
         return list(map(dense_device, tensors))
+    if all(map(attrgetter("is_cpu"), tensors)):
+        return [HOST] * len(tensors)
     places = list(map(attrgetter("device"), tensors))
     numbers = {
         place: dense_device(t) for place, t in dict(zip(places, tensors, strict=True)).items()

@@ -15,8 +15,6 @@ from ckptfast.pipeline.writer import ContainerWriter, Part
 from ckptfast.progress import Meter
 from ckptfast.storage.base import WriteHandle
 
-_SAMPLE = 4096
-
 
 class _Nowhere(WriteHandle):
     def __init__(self, name: str) -> None:
@@ -40,28 +38,9 @@ def hash_parts(parts: Sequence[Part], name: str, meter: Meter) -> Hashes:
     """One for each chunk. ``name`` is what an error says was being worked on."""
     priors = np.zeros(sum(chunk_count(part.stop - part.start) for part in parts), PRIOR)
     with _writer(name, meter) as writer:
-        rows = writer.write([part._replace(store=False) for part in parts], priors)
+        rows = writer.write([Part(*part[:4], store=False) for part in parts], priors)
     hashes: Hashes = rows["raw_hash"]
     return hashes
-
-
-def stamps_of(parts: Sequence[Part], name: str, meter: Meter) -> list[tuple[int, ...]]:
-    """A quick sign of change for each part, none of which may be empty. It proves no sameness.
-
-    torch's version counter misses writes through ``.data`` and fused steps, and starts anew in
-    each tensor. So a stamp also has the address, and the hash of a few bytes from the middle.
-    """
-    if not parts:
-        return []
-    starts = [p.start + (p.stop - p.start) // (2 * _SAMPLE) * _SAMPLE for p in parts]
-    samples = [
-        part._replace(start=start, stop=min(start + _SAMPLE, part.stop))
-        for part, start in zip(parts, starts, strict=True)
-    ]
-    return [
-        (part.tensor._version, part.tensor.data_ptr(), *hash_)
-        for part, hash_ in zip(parts, hash_parts(samples, name, meter).tolist(), strict=True)
-    ]
 
 
 def hash_targets(pieces: Records, name: str, meter: Meter, owners: object) -> Hashes:

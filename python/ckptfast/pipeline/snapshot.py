@@ -17,16 +17,15 @@ from ckptfast.errors import CheckpointError
 from ckptfast.garbage import uncollected
 from ckptfast.pipeline import resources
 from ckptfast.pipeline.devices import current_streams, dense_devices
+from ckptfast.pipeline.guard import Guard
 from ckptfast.pipeline.staging import STAGING_BYTES, gather
 from ckptfast.pipeline.transfer import HOST, REGION, Transfer, log_pin_refused, translated
-from ckptfast.pipeline.writer import Part
+from ckptfast.pipeline.writer import AT_ONCE, Part
 from ckptfast.progress import Meter
 from ckptfast.waiting import Latch
 
 _ALIGNMENT = 64
 _SLACK = 32 << 20
-_AT_ONCE = 512
-"""So few tensors stay in the CPU's cache from one question about them to the next."""
 
 # The arena of the last snapshot, while no snapshot uses it. A forked child does not have its pages.
 _spare: list[_native.Arena] = []
@@ -108,7 +107,8 @@ class Snapshot:
         self._transfers: list[Transfer[_native.Snapshot]] = []
         self._deferred: Transfer[_native.Snapshot] | None = None
         self._deferred_devices: set[int] = set()
-        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._guard: Guard | None = None  # Of the deferred parts.
+        self._fenced: list[CheckpointError | None] = []  # What the guard said at the first fence.
         self._queued = Latch()
         self._fences: set[object] = set()  # One for each call of ``fence`` under way.
         self._reusable = False
@@ -117,17 +117,19 @@ class Snapshot:
         """After it, changes to any part that is not deferred no longer reach the snapshot."""
         regions = self._regions
         storages: list[torch.UntypedStorage] = []
-        is_dense = np.zeros(len(regions), bool)
-        for start in range(0, len(regions), _AT_ONCE):
-            at = slice(start, start + _AT_ONCE)
+        is_dense = np.ones(len(regions), bool)
+        for start in range(0, len(regions), AT_ONCE):
+            at = slice(start, start + AT_ONCE)
             tensors = self._tensors[at]
             # The storages, since assigning to a tensor's .data would free the memory under it.
             storages += map(torch.Tensor.untyped_storage, tensors)
             regions["address"][at] += np.fromiter(map(torch.Tensor.data_ptr, tensors), np.uint64)
             self._dtypes += map(attrgetter("dtype"), tensors)
-            devices = dense_devices(tensors)
-            is_dense[at] = None not in devices or [device is not None for device in devices]
-            regions["device"][at][is_dense[at]] = list(compress(devices, is_dense[at].tolist()))
+            devices = dense_devices(tensors, set(self._dtypes[at]))
+            if None in devices:
+                is_dense[at] = [device is not None for device in devices]
+                devices = [device or 0 for device in devices]
+            regions["device"][at] = devices
         for index in np.flatnonzero(self._is_copied & ~is_dense).tolist():
             self._rearrange(index)
         now = self._is_copied & is_dense
@@ -137,16 +139,26 @@ class Snapshot:
         if gpus := _devices_of(regions[now]) - {HOST}:
             self._pin(min(gpus))
         now &= ~later
+        guard = self._guard_of(~later, is_dense, storages, overlapped=False)
         if now.any():
             transfer = self._start(now, storages, resources.cores())
             transfer.wait(self._meter)
             streams = current_streams(_devices_of(regions[now]))
             transfer.start(lambda: transfer.native.fence(streams))
+        guard.check()
         if later.any():
-            deferred = compress(self._tensors, later.tolist())
-            self._versions = [(t, t._version) for t in deferred if not t.is_inference()]
+            self._guard = self._guard_of(later, is_dense, storages, overlapped=True)
+            self._copies = self._offsets[later] + np.uint64(self._bytes.data_ptr())
             self._deferred_devices = _devices_of(regions[later])
             self._deferred = self._start(later, storages, resources.cores(background=True))
+
+    def _guard_of(
+        self, chosen: NDArray[np.bool_], dense: NDArray[np.bool_], owners: object, overlapped: bool
+    ) -> Guard:
+        regions = self._regions[chosen]
+        regions["size"] *= (dense & self._is_copied)[chosen]
+        parts = self._parts if chosen.all() else list(compress(self._parts, chosen.tolist()))
+        return Guard(parts, self._name, regions, owners, overlapped)
 
     def _pin(self, device: int) -> None:
         with translated("save", self._name):
@@ -184,26 +196,40 @@ class Snapshot:
         call = object()
         try:
             self._fences.add(call)
+            if self._deferred_devices - {HOST} and not self._fenced:
+                self._fenced.append(self._complaint())
             if (transfer := self._deferred) is not None:
                 streams = current_streams(self._deferred_devices)
                 transfer.start(lambda: transfer.native.fence(streams))
         finally:
             self._fences.discard(call)
 
+    def _complaint(self) -> CheckpointError | None:
+        try:
+            if (guard := self._guard) is not None:
+                guard.check_versions()
+        except CheckpointError as error:
+            return error
+        return None
+
     def finish(self) -> list[Part]:
         """Wait for the copies, and return the parts as they lie in the arena."""
         if (deferred := self._deferred) is not None:
             deferred.wait(self._meter)
-            if any(tensor._version != version for tensor, version in self._versions):
-                raise CheckpointError(
-                    f"Cannot save {self._name}: a parameter or its optimizer state changed "
-                    "outside optimizer.step() while it was being copied. Turn overlap off."
-                )
+            assert self._guard is not None
+            self._guard.check()
+            self._guard.check_copies(self._copies)
         self._queued.set()
         for transfer in self._transfers:
             transfer.run(transfer.native.settle, self._meter)
         self._close_transfers()
-        self._reusable, self._versions = True, []
+        self._reusable = True
+        if self._deferred_devices - {HOST}:
+            # Those copies were only queued. A write counts until they have run or been fenced.
+            complaint = self._complaint()
+            if error := self._fenced[0] if self._fenced else complaint:
+                raise error
+        self._guard = None
         self._tensors = []  # Those that the caller has dropped need not outlast the write.
         with uncollected():
             return [
@@ -231,4 +257,5 @@ class Snapshot:
         self._close_transfers()
         if self._reusable:
             _spare[:] = [self._arena]
-        del self._arena, self._bytes, self._typed, self._parts, self._tensors, self._versions
+        del self._arena, self._bytes, self._typed, self._parts, self._tensors
+        self._guard = None

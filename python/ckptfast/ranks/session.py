@@ -72,6 +72,8 @@ class Session:
         self.size: int = group.size()
         self.name = secrets.token_hex(6) if group.rank() == 0 else None
         self.plans: dict[str, Any] = {}
+        self.counters: list[Any] = []
+        """On rank 0: how far each rank had trained at the last two saves."""
         self.unfinished: list[Callable[[Link], None]] = []
         """The endings of failed calls that this rank could not tell the others of at the time."""
         self.on_this_node: int | None = None

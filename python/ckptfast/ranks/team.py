@@ -73,11 +73,7 @@ class Team(ABC):
 
     def union(self, mask: int) -> int:
         """The bitwise or of every rank's non-negative integer."""
-
-        def combine(masks: list[str]) -> str:
-            return hex(functools.reduce(operator.or_, (int(mask, 16) for mask in set(masks))))
-
-        return int(self.exchange(hex(mask), combine), 16)
+        return int(self.exchange(hex(mask), union_of), 16)
 
     def barrier(self) -> None:
         """Return once every rank has come this far without an error."""
@@ -133,6 +129,11 @@ class Alone(Team):
 
     def heartbeat(self) -> None:
         """Nobody is waiting."""
+
+
+def union_of(masks: list[str]) -> str:
+    """The bitwise or of some hexadecimal numbers."""
+    return hex(functools.reduce(operator.or_, (int(mask, 16) for mask in set(masks))))
 
 
 def disagreement(values: Sequence[Any], what: str) -> str | None:

@@ -6,6 +6,7 @@ An incremental save by a lone process is the same, with one shard.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,20 +20,24 @@ from ckptfast.format.names import shard_name
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Summary
 from ckptfast.format.sharded import merge
-from ckptfast.pipeline.writer import ContainerWriter, Part
+from ckptfast.pipeline.guard import Guard
+from ckptfast.pipeline.writer import ContainerWriter, Part, whole_parts
 from ckptfast.progress import Meter
 from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.session import Session
+from ckptfast.ranks.team import union_of
 from ckptfast.records import SaveResult, key_name
-from ckptfast.saving import rounds
+from ckptfast.saving import lockstep, rounds
 from ckptfast.saving.commit import CollectiveCommit, NodeCommit
 from ckptfast.saving.holdings import survey
-from ckptfast.saving.increment import Increment
+from ckptfast.saving.increment import EVERYTHING, Increment
 from ckptfast.saving.job import Job, SaveOptions
 from ckptfast.saving.manifest import Report, merge_bases, root_sections, shard_sections
 from ckptfast.saving.shard import ShardWriter
-from ckptfast.saving.single import whole_tensors
-from ckptfast.saving.spans import TRUSTED_KINDS, assigned_spans, whole_spans
+from ckptfast.saving.single import whole_tensors, wrapper_of
+from ckptfast.saving.spans import TRUSTED_KINDS, Span, assigned_spans, whole_spans
 from ckptfast.storage.base import Location
+from ckptfast.storage.failures import WRITE_FAILURES
 
 
 class CollectiveJob(Job):
@@ -44,6 +49,9 @@ class CollectiveJob(Job):
         self._diverged_slots: set[int] = set()
         self._is_alone = ranks.group is None
         self._increment: Increment | None = None
+        self._has_planned_early = self._has_shared_changes = False
+        self._checks_lockstep = options.step is None and self._channel.size > 1
+        self._collectives = lockstep.count_collectives(ranks.group)
         try:
             self._prepare(obj)
         except BaseException as error:
@@ -56,7 +64,6 @@ class CollectiveJob(Job):
         self._channel = self._ranks.channel("save", timeout, f"{self._path} {options.step}")
         kind = CollectiveCommit if options.local is None else NodeCommit
         self._commit = kind(target, self._channel, timeout)
-        self._agreed: rounds.Agreed | None = None
 
     def redirect(self, target: Location, options: SaveOptions) -> None:
         """After ``run`` has failed on all ranks, allow another to a different place."""
@@ -80,49 +87,107 @@ class CollectiveJob(Job):
             else:
                 self._holdings, views = survey(flat.entries, flat.tensors, flat.per_rank)
             self._holdings.left_out, self._holdings.idle = flat.left_out, flat.idle
+        pieces, self._per_rank = self._holdings.pieces, flat.per_rank
+        self.parts = whole_parts(
+            views,
+            [flat.entries[piece.tensor] for piece in pieces],
+            [wrapper_of(flat.tensors[piece.tensor]) for piece in pieces],
+        )
         if options.replicas == "trust" and options.background:
-            known = rounds.remembered(self._channel, self._holdings.digests()[1]) or self._agree()
-            self._held = assigned_spans(self._holdings, self._entries, known.assignment, "trust")
+            self._hold_own_share()
         else:
             self._held = whole_spans(self._holdings)
-        self.parts = []
-        for span in self._held:
-            piece = self._holdings.pieces[span.piece]
-            kind = self._entries[piece.tensor].kind
-            self.parts.append(Part(views[span.piece], *span.bounds(piece), kind))
         if options.lineage is not None and options.step is not None:
             self._increment = Increment(
-                options.lineage, self._entries, self._holdings.pieces, self._target, options.step
+                options.lineage,
+                self._entries,
+                self._holdings,
+                self._target,
+                options.step,
+                options.sequence or 0,
             )
+
+    def _hold_own_share(self) -> None:
+        holdings, whole = self._holdings, self.parts
+        self._held = assigned_spans(holdings, self._entries, self._plan_early().assignment, "trust")
+        self._held += (Span(piece, range(1), store=False) for piece in sorted(self._step_pieces))
+        bounds = (span.bounds(holdings.pieces[span.piece]) for span in self._held)
+        self.parts = [
+            Part(whole[span.piece].tensor, start, stop, *whole[span.piece][3:])
+            for span, (start, stop) in zip(self._held, bounds, strict=True)
+        ]
+
+    @functools.cached_property
+    def _step_pieces(self) -> set[int]:
+        pieces = self._holdings.pieces if self._checks_lockstep else []
+        return set(lockstep.step_pieces(self._entries, pieces, self._per_rank))
+
+    @functools.cached_property
+    def _digests(self) -> tuple[str, str]:
+        return self._holdings.digests()
 
     def settle(self, defer: Callable[[Part], bool] | None) -> None:
         if self._increment is not None:
             with self._stage("hash"):
-                meter = Meter(self._options.timeout)
                 self._held, self.parts = self._increment.settle(
-                    self._held, self.parts, defer, meter
+                    self._held,
+                    self.parts,
+                    defer,
+                    Meter(self._options.timeout, report=lambda *_: self._channel.heartbeat()),
+                    self._share_changes if self._channel.size > 1 else None,
                 )
 
-    def _agree(self) -> rounds.Agreed:
+    def _exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        terms = {
+            "the path": self._path,
+            "the step": self._options.step,
+            "replicas=": self._options.replicas,
+            "incremental=": self._options.lineage is not None,
+        }
+        return rounds.exchange(self._channel, terms, value, decide)
+
+    def _plan_early(self) -> rounds.Agreed:
+        """With ``replicas="trust"``, a rank must know its share before it takes a snapshot."""
+        self._has_planned_early = True
+        known = rounds.remembered(self._channel, self._digests[1])
+        return self._plan(known, self._exchange(known and known.token, rounds.plan_holds))
+
+    def _plan(self, known: rounds.Agreed | None, holds: bool) -> rounds.Agreed:
+        if known is not None and holds:
+            return known
+        return rounds.agree_on_plan(self._channel, self._holdings, *self._digests)
+
+    def _share_changes(self, changes: int) -> int:
+        self._has_shared_changes = True
+        return int(self._exchange(hex(changes), union_of), 16)
+
+    def _agree(self, parts: Sequence[Part]) -> rounds.Agreed:
         """Settle the path, the save id and the plan."""
-        if self._agreed is None:
-            channel, options = self._channel, self._options
-            with self._stage("plan"):
-                described, key = self._holdings.digests()
-                known = rounds.remembered(channel, key)
-                terms = {
-                    "the path": self._path,
-                    "the step": options.step,
-                    "replicas=": options.replicas,
-                }
-                if options.local is not None:
-                    options.local.prepare()
-                save_id, cached = rounds.open_save(channel, terms, known, self._claim)
-                self._commit.join(save_id)
-                if known is None or not cached:
-                    known = rounds.agree_on_plan(channel, self._holdings, described, key)
-                self._agreed = known
-        return self._agreed
+        channel, options = self._channel, self._options
+        # A rank that takes no snapshot still has its part in the rounds before those of the others.
+        if options.replicas == "trust" and not self._has_planned_early:
+            self._plan_early()
+        if self._increment is not None and channel.size > 1 and not self._has_shared_changes:
+            self._share_changes(EVERYTHING)
+        counters = None
+        if self._checks_lockstep:
+            steps = lockstep.optimizer_steps(
+                self._entries, self._holdings.pieces, self._step_pieces, self._held, parts
+            )
+            counters = lockstep.Counters(self._digests[1], self._collectives, steps)
+
+        def decide(values: list[Any]) -> tuple[str, bool]:
+            if counters is not None:
+                history = Session.of(self._ranks.group).counters
+                lockstep.check([lockstep.Counters(*theirs) for _, theirs in values], history)
+            return self._claim().hex(), rounds.plan_holds([token for token, _ in values])
+
+        if options.local is not None:
+            options.local.prepare()
+        known = rounds.remembered(channel, self._digests[1])
+        save_id, holds = self._exchange([known and known.token, counters], decide)
+        self._commit.join(bytes.fromhex(save_id))
+        return self._plan(known, holds)
 
     def _claim(self) -> bytes:
         self._options.before_writing(self._channel.heartbeat)
@@ -130,17 +195,20 @@ class CollectiveJob(Job):
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
         try:
-            report = self._write_shard(self._agree(), parts)
+            with self._stage("plan"):
+                agreed = self._agree(parts)
+            report = self._write_shard(agreed, parts)
             with self._stage("commit"):
-                totals = self._commit.commit(report, self._make_root)
+                totals = self._commit.commit(report, functools.partial(self._make_root, agreed))
         except BaseException as error:
-            self.abandon(error)
+            may_redirect = self._options.local is not None and isinstance(error, WRITE_FAILURES)
+            self.abandon(error, may_redirect)
             raise
         self._channel.close()
         if self._increment is not None:
             digest = bytes.fromhex(report.digest)
             self._increment.committed(
-                self._channel.rank, self._commit.save_id, digest, report.lenders
+                self._channel.rank, self._commit.save_id, digest, report.lenders, agreed.assignment
             )
         return SaveResult(
             path=str(self._target),
@@ -151,15 +219,16 @@ class CollectiveJob(Job):
             **totals._asdict(),
         )
 
-    def abandon(self, error: BaseException) -> None:
+    def abandon(self, error: BaseException, may_redirect: bool = False) -> None:
         if self._increment is not None:
-            self._increment.abandon()
+            self._increment.abandon(may_redirect)
         self._commit.abandon(error)
 
     def _write_shard(self, agreed: rounds.Agreed, parts: Sequence[Part]) -> Report:
         channel, options, seats = self._channel, self._options, agreed.assignment.seats
         increment = self._increment
-        shard = ShardWriter(self._holdings, self._entries, self._held, parts, increment)
+        guard = Guard(parts if parts is self.parts else (), str(self._target))
+        shard = ShardWriter(self._holdings, self._held, parts, increment)
         spans = assigned_spans(self._holdings, self._entries, agreed.assignment, options.replicas)
         place = self._target / shard_name(self._commit.save_id, channel.rank)
         stored = [span for span in spans if span.store]
@@ -169,9 +238,8 @@ class CollectiveJob(Job):
                 channel.metered(options.progress, "Saving", size, options.timeout)
             )
             if increment is not None:
-                settled = [s for s, part in zip(self._held, parts, strict=True) if part.settled]
                 with self._stage("bases"):
-                    meter.total = increment.open(stored, settled, meter)
+                    meter.total = increment.open(stored, meter)
             if options.local is not None:
                 copied = () if parts is self.parts else parts
                 snapshot = sum(part.stop - part.start for part in copied if not part.settled)
@@ -195,6 +263,7 @@ class CollectiveJob(Job):
                 rest = shard.remainder(spans, diverged)
                 if rest:
                     shard.write(out, rest)
+                guard.check()
             with self._stage("compare"):
                 outline = self._outline(agreed, diverged)
                 name = rounds.post_outline(channel, outline, agreed.assignment.leader)
@@ -239,11 +308,11 @@ class CollectiveJob(Job):
             return merge.marker("buffer" if self._entries[tensor].kind == "buffer" else "diverged")
         return [agreed.assignment.seats[tensor].slot]
 
-    def _make_root(self, reports: list[Report]) -> tuple[Summary, bytes]:
+    def _make_root(self, agreed: rounds.Agreed, reports: list[Report]) -> tuple[Summary, bytes]:
         channel = self._channel
         owners = {report.outline: rank for rank, report in enumerate(reports)}
         outlines = {name: rounds.fetch_outline(channel, name, r) for name, r in owners.items()}
-        plan = self._agree().plan
+        plan = agreed.plan
         assert plan is not None
         summary = self._options.summary(
             raw_bytes=sum(report.raw_bytes for report in reports),

@@ -60,11 +60,11 @@ class Foundation:
     def close(self) -> None:
         self._files.close()
 
-    def _guarded(self, use: Callable[[], None]) -> None:
-        """If the earlier files cannot be used, everything is stored afresh."""
+    def _guarded(self, use: Callable[[], object]) -> bool:
+        """Whether ``use`` succeeded. If not, the earlier files cannot be built on."""
         try:
             use()
-            return
+            return True
         except CheckpointNotFoundError as error:
             _log.info("Saving in full, since the last checkpoint is gone: %s", error)
         except (CorruptCheckpointError, StorageError) as error:
@@ -72,6 +72,14 @@ class Foundation:
                 raise
             self._complain(f"Saving in full, since the last checkpoint cannot be read: {error}")
         self.usable[:] = False
+        return False
+
+    def confirm(self) -> None:
+        """Look whether the last shard has moved. The files stay open, so ``read`` works anyway."""
+        if (last := self._last) is not None and self.usable.any() and not self.is_remote:
+            self._guarded(
+                lambda: (last.folder / shard_name(last.save_id, last.rank)).open().close()
+            )
 
     def _survey(self, last: LastShard) -> None:
         if last.folder.is_link():  # Pruning would remove the link, whatever lay behind it.
@@ -110,11 +118,12 @@ class Foundation:
 
     def read(
         self, chosen: Indices, addresses: npt.NDArray[np.uint64], owners: object, meter: Meter
-    ) -> None:
+    ) -> list[int]:
         """Decode chunks into the memory of ``owners``, or only check those whose address is 0.
 
-        Damaged chunks become unusable.
+        Those that cannot be read become unusable, and are returned.
         """
+        failed: list[int] = []
 
         def run() -> None:
             shard = self._bases.shard
@@ -125,11 +134,11 @@ class Foundation:
             for tag, address, size, row in zip(*columns, strict=True):
                 reads.add(shard, (address, size, row, 0, HOST), size, tag)
             if damage := reads.run({}, meter.aside()):
-                self.usable[[tag for tag, _ in damage]] = False
+                failed.extend(tag for tag, _ in damage)
+                self.usable[failed] = False
                 self._lost(f"{damage[0][1]}.")
 
-        if len(chosen):
-            self._guarded(run)
+        return failed if not len(chosen) or self._guarded(run) else chosen.tolist()
 
     @property
     def is_remote(self) -> bool:

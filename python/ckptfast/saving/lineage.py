@@ -16,20 +16,19 @@ from ckptfast.format.schema import DELTA_CODEC, Base, TensorEntry
 from ckptfast.ranks.team import Team
 from ckptfast.reading.opening import open_checkpoint
 from ckptfast.reading.sharded import ShardedCheckpoint
-from ckptfast.records import KeyPath
+from ckptfast.records import KeyPath, RestoreReport, key_name
+from ckptfast.saving.holdings import Holdings
 from ckptfast.saving.previous import PreviousValues
 from ckptfast.storage.base import Location
 
 Incremental = Literal["reuse", "delta"]
 
-PieceKey = tuple[KeyPath, int, int]
-"""A tensor's path, how many tensors before it have that path, and the origin of one of its boxes.
+PieceKey = tuple[KeyPath, int, int, str]
+"""A tensor's path, how many tensors before it have that path, the origin of one of its boxes, and
+its dtype, on which it depends whether the same bytes are finite.
 
 It only says where to look for a chunk's past. What is found there counts by its hash alone.
 """
-
-Stamps = dict[tuple[PieceKey, int], tuple[int, ...]]
-"""How the spans of frozen weights looked, by piece and first chunk."""
 
 _LONGEST_BY_DEFAULT = 20
 
@@ -41,7 +40,7 @@ KNOWN_CHUNK = np.dtype(
         ("flags", "u1"),
         ("row", "i4"),  # In this rank's last shard, or -1 if another rank stored the chunk.
         ("last_time", "u1"),  # How it compared with the save before.
-        ("retiring", "?"),  # It is to be stored again even if it is the same.
+        ("unread", "?"),  # An earlier job stored it, and the resume did not read it.
     ]
 )
 
@@ -62,7 +61,7 @@ def piece_keys(entries: Sequence[TensorEntry], pieces: Iterable[tuple[int, int]]
     for entry in entries:
         seen[entry.path] = count = seen.get(entry.path, -1) + 1
         nth.append(count)
-    return [(entries[tensor].path, nth[tensor], origin) for tensor, origin in pieces]
+    return [(entries[n].path, nth[n], origin, entries[n].dtype) for n, origin in pieces]
 
 
 class Lineage:
@@ -91,10 +90,10 @@ class Lineage:
         self.pieces: dict[PieceKey, tuple[int, int]] = {}
         """Where each piece begins in ``chunks``, and how many it has there."""
         self.chunks = np.zeros(0, KNOWN_CHUNK)
-        self.stamps: Stamps = {}
+        self.holdings: Holdings | None = None
+        self.slots = np.zeros(0, np.intp)
+        """For each of those pieces, the number by which all ranks know its tensor, or -1."""
         self.previous = PreviousValues(self.longest_chain)
-        self.reread_to = 0
-        """The position in ``chunks`` from which the next save goes on checking the bases."""
 
     def check(self, step: int, team: Team) -> None:
         """Start afresh unless rank 0 builds on the same save, and ``step`` is not before it."""
@@ -103,15 +102,27 @@ class Lineage:
         if self.last is not None and (own != theirs or step < self.last.step):
             self.reset()
 
-    def adopt(self, folder: Location, step: int, rank: int, timeout: float) -> None:
-        """Build on a checkpoint that has been restored, if it has a shard of this rank."""
+    def adopt(
+        self,
+        folder: Location,
+        step: int,
+        rank: int,
+        timeout: float,
+        report: RestoreReport | None = None,
+    ) -> None:
+        """Build on a checkpoint that has been restored, if it has a shard of this rank.
+
+        The next save checks the stored bytes of every tensor that ``report`` does not list.
+        """
         self.reset()
         try:
-            self._adopt(folder, step, rank, timeout)
+            self._adopt(folder, step, rank, timeout, set(report.restored if report else ()))
         except CheckpointError as error:
             logging.getLogger("ckptfast").info("The next save will be a full one: %s", error)
 
-    def _adopt(self, folder: Location, step: int, rank: int, timeout: float) -> None:
+    def _adopt(
+        self, folder: Location, step: int, rank: int, timeout: float, restored: set[str]
+    ) -> None:
         with closing(open_checkpoint(folder, timeout=timeout)) as checkpoint:
             if not isinstance(checkpoint, ShardedCheckpoint):
                 return
@@ -136,6 +147,8 @@ class Lineage:
             for field in "raw_hash", "raw_size", "flags":
                 into[field] = own[field]
             into["row"] = range(extent.row, extent.row + extent.chunks)
+            names = (key_name(key[0][:length]) for length in range(len(key[0]), -1, -1))
+            into["unread"] = restored.isdisjoint(names)
             if file.base_count:
                 into["last_time"] = np.where(own["file"], SAME, CHANGED)
                 paid += [key] * bool((own["codec"] == DELTA_CODEC).any())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptfast.errors import CoordinationError
@@ -35,21 +35,23 @@ def remembered(channel: Team, key: str) -> Agreed | None:
     return plans.get(key)
 
 
-def open_save(
-    channel: Team, terms: Mapping[str, Any], known: Agreed | None, claim: Callable[[], bytes]
-) -> tuple[bytes, bool]:
-    """Check that all make the same save. Returns rank 0's ``claim()``, and whether a plan holds."""
+def exchange(
+    channel: Team, terms: Mapping[str, Any], value: Any, decide: Callable[[list[Any]], Any]
+) -> Any:
+    """``channel.exchange``, which first checks that all ranks make the same save."""
 
-    def decide(values: list[Any]) -> Any:
+    def check_and_decide(values: list[Any]) -> Any:
         for number, what in enumerate(terms):
-            if complaint := disagreement([value[0][number] for value in values], what):
+            if complaint := disagreement([theirs[number] for theirs, _ in values], what):
                 raise CoordinationError(complaint)
-        tokens = {token for *_, token in values}
-        return [claim().hex(), len(tokens) == 1 and None not in tokens]
+        return decide([value for _, value in values])
 
-    own = [list(terms.values()), known and known.token]
-    save_id, cached = channel.exchange(own, decide)
-    return bytes.fromhex(save_id), cached
+    return channel.exchange([list(terms.values()), value], check_and_decide)
+
+
+def plan_holds(tokens: Sequence[str | None]) -> bool:
+    """Whether every rank remembers the same plan for the tensors that it has now."""
+    return len(set(tokens)) == 1 and None not in tokens
 
 
 def agree_on_plan(channel: Team, holdings: Holdings, described: str, key: str) -> Agreed:

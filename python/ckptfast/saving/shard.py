@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from ckptfast.errors import CoordinationError
 from ckptfast.format.container import digest
-from ckptfast.format.schema import CHUNK_SIZE, TensorEntry
+from ckptfast.format.schema import CHUNK_SIZE
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
-from ckptfast.records import key_name
 from ckptfast.saving.holdings import Holdings
 from ckptfast.saving.increment import Increment
 from ckptfast.saving.manifest import Stored
@@ -22,7 +20,6 @@ class ShardWriter:
     def __init__(
         self,
         holdings: Holdings,
-        entries: Sequence[TensorEntry],
         held: Sequence[Span],
         parts: Sequence[Part],
         increment: Increment | None = None,
@@ -32,7 +29,6 @@ class ShardWriter:
         self.raw_bytes = 0
         self.finite = True
         self._pieces = holdings.pieces
-        self._entries = entries
         self._held, self._parts = held, parts
 
     def size_of(self, spans: Sequence[Span]) -> int:
@@ -61,11 +57,7 @@ class ShardWriter:
                 yield some, part._replace(start=start + shift, stop=stop + shift, store=span.store)
                 if not (rest := range(some.chunks.stop, rest.stop)):
                     return
-        raise CoordinationError(
-            f"another rank's set of tensors has changed since the last save, so this rank copied "
-            f"the wrong share of {key_name(self._entries[piece.tensor].path)!r}. Nothing was "
-            'committed. Save again, or use replicas="verify" if that happens often.'
-        )
+        raise AssertionError(f"the snapshot lacks a part of tensor {piece.tensor}")
 
     def write(self, writer: ContainerWriter, spans: Sequence[Span]) -> dict[int, str]:
         """Returns a hash of the compared spans of each tensor."""

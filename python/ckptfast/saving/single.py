@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import IO, cast
 
 import torch
@@ -16,13 +15,14 @@ from ckptfast.format.contents import index_sections
 from ckptfast.format.json_text import encode_json
 from ckptfast.garbage import uncollected
 from ckptfast.markers import FlatShard
+from ckptfast.pipeline.guard import Guard
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite, whole_parts
 from ckptfast.progress import metered
 from ckptfast.records import KeyPath, SaveResult, key_name
 from ckptfast.saving.job import Job, SaveOptions
 from ckptfast.storage import fileobj
 from ckptfast.storage.base import Location, WriteHandle
-from ckptfast.tree.dtensors import PLAIN_TENSORS, is_sharded, local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, is_sharded, local_tensor
 from ckptfast.tree.flatten import Flat
 
 Destination = Location | IO[bytes]
@@ -49,6 +49,11 @@ def whole_tensors(flat: Flat, target: Destination) -> list[torch.Tensor]:
     ]
 
 
+def wrapper_of(value: object) -> torch.Tensor | None:
+    """An in-place operation on a ``DTensor`` is counted on it, and not on its local tensor."""
+    return value if type(value) not in PLAIN_TENSORS and is_dtensor(value) else None
+
+
 class SingleFileJob(Job):
     def __init__(self, obj: object, target: Destination, options: SaveOptions) -> None:
         self._began = time.perf_counter()
@@ -56,15 +61,17 @@ class SingleFileJob(Job):
         self._options = options
         flat = options.flatten(obj)
         self._tree, self._entries, self._left_out = flat.tree, flat.entries, flat.left_out
-        self.parts = whole_parts(whole_tensors(flat, target), map(attrgetter("kind"), flat.entries))
+        tensors = whole_tensors(flat, target)
+        wrappers = () if tensors is flat.tensors else list(map(wrapper_of, flat.tensors))
+        self.parts = whole_parts(tensors, flat.entries, wrappers)
         self._planning = time.perf_counter() - self._began
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
         options, background = self._options, parts is not self.parts
         if not background:  # Assigning to the caller's ``.data`` must not free what is being read.
             with uncollected():
-                tensors = [part.tensor.detach() for part in parts]
-                parts = whole_parts(tensors, map(attrgetter("kind"), parts))
+                parts = [Part._make((part.tensor.detach(), *part[1:])) for part in parts]
+        guard = Guard(() if background else parts, str(self._target))
         options.before_writing(lambda: None)
         raw_bytes = sum(part.stop for part in parts)
         if options.local is not None:
@@ -81,6 +88,7 @@ class SingleFileJob(Job):
                 handle, Role.SINGLE, os.urandom(16), options.compression, background, meter
             ) as writer:
                 finite = is_finite(parts, writer.write(parts))
+                guard.check()
                 size, _ = writer.finish(
                     options.summary(raw_bytes=raw_bytes, finite=finite), sections
                 )

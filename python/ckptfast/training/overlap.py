@@ -38,7 +38,7 @@ def deferrable(state: Any) -> Callable[[Part], bool] | None:
 
     Other weights, such as an EMA copy, may change at any moment, so nothing could fence them.
     """
-    found = list(_objects(state, set()))
+    found = list(_objects(state))
     stepped = [tensor for each in found for tensor in _stepped_by(each)]
     if not any(map(_memory, stepped)):
         return None
@@ -69,15 +69,18 @@ def _stepped_by(value: Any) -> list[torch.Tensor]:
     return [each for each in trained + moments if isinstance(each, torch.Tensor)]
 
 
-def _objects(value: Any, seen: set[int]) -> Iterator[Any]:
-    if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
-        yield value
-    elif isinstance(value, PerRank | Mapping | list | tuple) and id(value) not in seen:
-        seen.add(id(value))
-        if isinstance(value, PerRank):
-            value = [value.value]
-        for child in value.values() if isinstance(value, Mapping) else value:
-            yield from _objects(child, seen)
+def _objects(state: Any) -> Iterator[Any]:
+    """The modules and optimizers in a state. It does not recurse, since the state may be deep."""
+    left, seen = [state], {}
+    while left:
+        value = left.pop()
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            yield value
+        elif isinstance(value, PerRank | Mapping | list | tuple) and id(value) not in seen:
+            seen[id(value)] = value
+            if isinstance(value, PerRank):
+                value = [value.value]
+            left += value.values() if isinstance(value, Mapping) else value
 
 
 def _memory(tensor: torch.Tensor) -> int:
