@@ -81,7 +81,7 @@ class CollectiveJob(Job):
         options = self._options
         with self._stage("flatten"):
             flat = options.flatten(obj, self._channel.size)
-            self._tree, self._entries = flat.tree, flat.entries
+            self._tree, self._entries = flat.trees, flat.entries
             if self._is_alone:
                 self._holdings, views = survey(flat.entries, whole_tensors(flat, self._target), ())
             else:

@@ -16,7 +16,7 @@ import torch
 from ckptfast.arguments import choice, flag
 from ckptfast.errors import CheckpointError, UnsupportedTypeError
 from ckptfast.format import limits
-from ckptfast.format.container import check_section
+from ckptfast.format.container import check_section, digest
 from ckptfast.format.contents import index_sections
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.schema import Ranking, Summary
@@ -108,8 +108,12 @@ class SaveOptions:
             object.__setattr__(self, name, settled(getattr(self, name), name))
 
     @property
-    def partial(self) -> bool:
-        return self.select is not None or bool(self.exclude)
+    def partial(self) -> str:
+        """A name for what ``select`` and ``exclude`` choose. It is empty if they are not given."""
+        if self.select is None and not self.exclude:
+            return ""
+        chosen = [each and sorted(map(repr, each)) for each in (self.select, self.exclude)]
+        return digest(encode_json(chosen)).hex()[:16]
 
     def flatten(self, obj: object, ranks: int = 1) -> Flat:
         """An object, checked against the limits of a manifest if it may come near them."""
@@ -120,6 +124,7 @@ class SaveOptions:
             exclude=self.exclude,
             ranks=ranks,
             recall=self.background,
+            for_run=self.step is not None,
         )
         if flat.bulk > min(limits.SECTION_BYTES // 2, 4 * limits.LARGE_TREE_BRACKETS):
             check_section("tree", encode_json(flat.tree))
@@ -150,7 +155,7 @@ class SaveOptions:
             ranking=self.ranking,
             stint=self.stint,
             forced=self.forced,
-            partial=self.partial and self.step is not None,
+            partial="" if self.step is None else self.partial,
         )
 
 

@@ -11,8 +11,7 @@ import torch
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format.container import Role
-from ckptfast.format.contents import index_sections
-from ckptfast.format.json_text import encode_json
+from ckptfast.format.contents import index_sections, tree_sections
 from ckptfast.garbage import uncollected
 from ckptfast.markers import FlatShard
 from ckptfast.pipeline.guard import Guard
@@ -60,7 +59,7 @@ class SingleFileJob(Job):
         self._target = target
         self._options = options
         flat = options.flatten(obj)
-        self._tree, self._entries, self._left_out = flat.tree, flat.entries, flat.left_out
+        self._tree, self._entries, self._left_out = flat.trees, flat.entries, flat.left_out
         tensors = whole_tensors(flat, target)
         wrappers = () if tensors is flat.tensors else list(map(wrapper_of, flat.tensors))
         self.parts = whole_parts(tensors, flat.entries, wrappers)
@@ -80,7 +79,7 @@ class SingleFileJob(Job):
         began = time.perf_counter()
         sections = {
             **index_sections(self._entries, self._left_out),
-            "tree": encode_json(self._tree),
+            **tree_sections(self._tree),
         }
         with metered(options.progress, "Saving", raw_bytes, options.timeout) as meter:
             handle = self._create(raw_bytes)

@@ -58,7 +58,7 @@ class TierResumer(Resumer):
         )
         choice: Choice | None = None
         if wanted is None:
-            choice = latest_of(run)
+            choice = latest_of(run, self.incomplete)
         elif isinstance(wanted, str):
             run.check_usable()
             if best := run.best(self.retention.ranking):

@@ -219,6 +219,11 @@ class TieredRoute(Route):
         self._left_behind |= steps
         return steps
 
+    def is_complete(self, step: int) -> bool:
+        held = (each.commit for each in (self._tier.ledger.held if self._tier else []))
+        in_folder = self._direct is not None and self._direct.is_complete(step)
+        return in_folder or any(commit.step == step and not commit.partial for commit in held)
+
     def has_metric(self) -> bool:
         held, metric = self._tier.ledger.held if self._tier else [], self._policy.retention.metric
         in_folder = self._direct is not None and self._direct.has_metric()
