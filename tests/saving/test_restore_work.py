@@ -55,13 +55,12 @@ def test_saves_that_change_nothing_neither_end_a_chain_nor_hide_it(tmp_path):
     assert whole == [0, 4]
 
 
-@pytest.mark.parametrize(("blocking", "expected"), [(True, [0, 2, 4]), (False, [0, 2, 4, 5])])
-def test_a_costly_chain_that_stops_growing_makes_way_for_others(tmp_path, blocking, expected):
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_costly_chain_that_stops_growing_makes_way_for_others(tmp_path, blocking):
     state = {"early": weights(SIZE, 0), "late": weights(SIZE, 1)}
 
     def shares(step):
         return {"early": 0.25 * (step == 1), "late": 0.02}
 
-    # "early" is stored whole at step 4, or at step 5 if the snapshot had left it out. The chain of
-    # "late" then has all the time.
-    assert whole_saves(tmp_path, state, shares, 12, blocking=blocking) == expected
+    # "early" is stored whole at step 4. The chain of "late" then has all the time.
+    assert whole_saves(tmp_path, state, shares, 12, blocking=blocking) == [0, 2, 4]

@@ -70,12 +70,12 @@ def test_a_driver_that_fails_its_self_test_is_not_used(monkeypatch):
         assert not devices._driver_works.__wrapped__(3)
 
 
-def test_a_tensor_that_another_thread_changes_still_gives_a_whole_checkpoint(path):
-    tensor, stop = torch.zeros(4_000_000), threading.Event()
+def test_a_tensor_that_another_process_could_change_still_gives_a_whole_checkpoint(path):
+    tensor, stop = torch.zeros(4_000_000).share_memory_(), threading.Event()
 
     def churn():
         while not stop.is_set():
-            tensor.add_(1.37)
+            tensor.data.add_(1.37)
 
     thread = threading.Thread(target=churn)
     thread.start()

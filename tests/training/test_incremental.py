@@ -273,7 +273,7 @@ def test_a_bad_base_is_named_and_resume_falls_back_past_all_that_need_it(tmp_pat
     assert problem.file.endswith(bases[0].name)
     assert problem.key is not None
     with pytest.warns(CheckpointWarning, match="passing over the damaged step"):
-        assert Checkpointer(tmp_path).resume(adapter_state()) == 0
+        assert Checkpointer(tmp_path).resume(state | {"frozen": -state["frozen"]}) == 0
 
 
 def test_damage_to_a_delta_names_its_file(tmp_path):

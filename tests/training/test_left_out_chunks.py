@@ -182,14 +182,15 @@ def test_the_first_save_after_a_resume_checks_what_the_resume_did_not_read(tmp_p
 
 
 def test_the_slice_that_is_reread_moves_on_from_job_to_job(tmp_path):
-    state = frozen_state()
-    with Checkpointer(tmp_path, incremental="reuse", compression="none") as ckpt:
+    state, options = frozen_state(), {"incremental": "reuse", "compression": "none"}
+    with Checkpointer(tmp_path, **options) as ckpt:
         warm_up(ckpt, state)
     base, intact = largest_shard(tmp_path), largest_shard(tmp_path).read_bytes()
-    for step in range(3, 8):
+    for step in range(3, 13, 2):
         base.write_bytes(intact)
-        with Checkpointer(tmp_path, incremental="reuse", compression="none") as ckpt:
+        with Checkpointer(tmp_path, **options) as ckpt:
             ckpt.resume(state)
+            ckpt.save(step, state, blocking=True)
             rot(base, 7 * CHUNK)
-            ckpt.save(step, state)
-    assert_all_load(tmp_path, {7: state}, [7])
+            ckpt.save(step + 1, state)
+    assert_all_load(tmp_path, {12: state}, [12])

@@ -239,7 +239,7 @@ class CollectiveJob(Job):
             )
             if increment is not None:
                 with self._stage("bases"):
-                    meter.total = increment.open(stored, meter)
+                    meter.total = increment.open(stored, self._held, parts, meter)
             if options.local is not None:
                 copied = () if parts is self.parts else parts
                 snapshot = sum(part.stop - part.start for part in copied if not part.settled)

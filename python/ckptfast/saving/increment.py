@@ -214,7 +214,9 @@ class Increment:
         self._to_reread: Mask = in_turn | old["unread"]
         return base
 
-    def open(self, stored: Sequence[Span], meter: Meter) -> int:
+    def open(
+        self, stored: Sequence[Span], held: Sequence[Span], parts: Sequence[Part], meter: Meter
+    ) -> int:
         """Decide what each chunk may do, and check a slice of the bases. Estimates the bytes."""
         old, mine, self._meter = self._old, np.zeros(len(self._old), bool), meter
         mine[self._positions(stored)[0]] = True
@@ -224,12 +226,15 @@ class Increment:
             self._foundation.confirm()
         base = self._foundation
         proven = base.usable & self._settled
+        if (unread := base.usable & old["unread"]).any():  # Only those that stay need rereading.
+            self._vouch(held, parts, unread, meter)
         self._priors = priors = np.zeros(len(old), PRIOR)
         priors["raw_hash"], priors["likely_same"] = old["raw_hash"], old["last_time"] != CHANGED
         if self._longest > 1:
             self._arrange_deltas(base, mine, self._longest, meter)
-        in_use = base.usable & (old["unread"] | (old["last_time"] == SAME) | (priors["most"] > 0))
-        chosen = np.flatnonzero(self._to_reread & in_use)
+        in_use = (old["last_time"] == SAME) | (priors["most"] > 0)
+        in_use = np.where(old["unread"], self._vouched, in_use)
+        chosen = np.flatnonzero(self._to_reread & base.usable & in_use)
         base.read(chosen, np.zeros(len(chosen), np.uint64), None, meter)
         base.usable |= proven  # A read that failed was of other chunks.
         priors["reusable"] = base.usable

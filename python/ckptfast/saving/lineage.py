@@ -16,7 +16,7 @@ from ckptfast.format.schema import DELTA_CODEC, Base, TensorEntry
 from ckptfast.ranks.team import Team
 from ckptfast.reading.opening import open_checkpoint
 from ckptfast.reading.sharded import ShardedCheckpoint
-from ckptfast.records import KeyPath, RestoreReport, key_name
+from ckptfast.records import KeyPath
 from ckptfast.saving.holdings import Holdings
 from ckptfast.saving.previous import PreviousValues
 from ckptfast.storage.base import Location
@@ -40,7 +40,7 @@ KNOWN_CHUNK = np.dtype(
         ("flags", "u1"),
         ("row", "i4"),  # In this rank's last shard, or -1 if another rank stored the chunk.
         ("last_time", "u1"),  # How it compared with the save before.
-        ("unread", "?"),  # An earlier job stored it, and the resume did not read it.
+        ("unread", "?"),  # An earlier job stored it, and the resume may not have read it.
     ]
 )
 
@@ -102,27 +102,15 @@ class Lineage:
         if self.last is not None and (own != theirs or step < self.last.step):
             self.reset()
 
-    def adopt(
-        self,
-        folder: Location,
-        step: int,
-        rank: int,
-        timeout: float,
-        report: RestoreReport | None = None,
-    ) -> None:
-        """Build on a checkpoint that has been restored, if it has a shard of this rank.
-
-        The next save checks the stored bytes of every tensor that ``report`` does not list.
-        """
+    def adopt(self, folder: Location, step: int, rank: int, timeout: float) -> None:
+        """Build on a checkpoint that has been restored, if it has a shard of this rank."""
         self.reset()
         try:
-            self._adopt(folder, step, rank, timeout, set(report.restored if report else ()))
+            self._adopt(folder, step, rank, timeout)
         except CheckpointError as error:
             logging.getLogger("ckptfast").info("The next save will be a full one: %s", error)
 
-    def _adopt(
-        self, folder: Location, step: int, rank: int, timeout: float, restored: set[str]
-    ) -> None:
+    def _adopt(self, folder: Location, step: int, rank: int, timeout: float) -> None:
         with closing(open_checkpoint(folder, timeout=timeout)) as checkpoint:
             if not isinstance(checkpoint, ShardedCheckpoint):
                 return
@@ -139,7 +127,7 @@ class Lineage:
         starts = np.cumsum([0, *counts.values()]).tolist()
         pieces = {key: (at, n) for at, (key, n) in zip(starts, counts.items(), strict=False)}
         chunks = np.zeros(starts[-1], KNOWN_CHUNK)
-        chunks["row"] = -1
+        chunks["row"], chunks["unread"] = -1, True
         paid = []
         for key, extent in zip(keys, extents, strict=True):
             own = rows[extent.row :][: extent.chunks]
@@ -147,8 +135,6 @@ class Lineage:
             for field in "raw_hash", "raw_size", "flags":
                 into[field] = own[field]
             into["row"] = range(extent.row, extent.row + extent.chunks)
-            names = (key_name(key[0][:length]) for length in range(len(key[0]), -1, -1))
-            into["unread"] = restored.isdisjoint(names)
             if file.base_count:
                 into["last_time"] = np.where(own["file"], SAME, CHANGED)
                 paid += [key] * bool((own["codec"] == DELTA_CODEC).any())

@@ -113,7 +113,7 @@ class TierResumer(Resumer):
         place = self.local / choice.name
         if self.nodes.peers is None:
             report = _restore_locally(restore, place)
-            self._build_on(place, choice, report)
+            self._build_on(place, choice)
             return report
         with (
             self.ranks.meet("Checkpointer.resume", self.timeout) as team,
@@ -122,12 +122,12 @@ class TierResumer(Resumer):
             gathered = Gathered(finder, choice.name, is_single=not choice.local)
             report = _restore_locally(restore, gathered)
             if any(name.endswith(f"-{team.rank:05}.shard") for name in place.children()):
-                self._build_on(gathered, choice, report)
+                self._build_on(gathered, choice)
         return report
 
-    def _build_on(self, place: Location, choice: Choice, report: RestoreReport) -> None:
+    def _build_on(self, place: Location, choice: Choice) -> None:
         if (lineage := self.lineage) is not None:
-            lineage.adopt(place, choice.saved_step, self.nodes.rank, self.timeout, report)
+            lineage.adopt(place, choice.saved_step, self.nodes.rank, self.timeout)
             lineage.last = lineage.last and lineage.last._replace(folder=self.local / choice.name)
 
     def _note_damage(self, choice: Choice, failure: CheckpointError | None, team: Team) -> bool:
