@@ -200,7 +200,8 @@ def write(container: Any, changes: dict[Any, Any]) -> Any:
 def can_refill(live: Any) -> bool:
     if isinstance(live, set):
         return True
-    return (is_log(live) or items_of(live) is not None) and not is_frozen(live)
+    is_sequence = isinstance(live, SEQUENCES) and not has_custom_coding(type(live))
+    return (is_sequence or fields_of(live) is not None) and not is_frozen(live)
 
 
 def refill(live: Any, saved: Any, used: Refilled) -> Any:

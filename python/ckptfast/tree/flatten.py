@@ -190,7 +190,7 @@ class _Flattener(RecallingWalker):
                     loaders.check_exact(value, with_rng=with_rng)
             except Refusal as refusal:
                 self._refuse(refusal, None, path)
-        self.links.close(self.index, self._selection and self._selection.keeps)
+        self.links.close(self.index, None if self._selection is None else self._selection.keeps)
         self.recorder.record(self._names.by_id, self._extra, self._refuse)
         self._ancestors = {}
         self.index.set_per_rank(False)

@@ -197,7 +197,7 @@ class TensorIndex:
         device = "cpu" if tensor.is_cpu else self._device_name(tensor.device)
         fields = path, dtype, shape, device, kind, flags, steps
         if room != nbytes and address:
-            self.views.append((number, skip, found))
+            self.views.append((number, int(skip), found))
         self.entries.append(_new_entry(TensorEntry, fields))
         self.tensors.append(tensor)
         if ties is self._own:

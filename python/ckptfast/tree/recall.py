@@ -26,6 +26,7 @@ RUN = 64
 """Values that are recalled together. One that is tied or unusual costs only its own run."""
 
 _PLAIN, _ONLY_DICT, _ONLY_STR = frozenset(PLAIN_TENSORS), frozenset((dict,)), frozenset((str,))
+_ATTRIBUTES, _PATH = attrgetter("__dict__"), attrgetter("path")
 _FACTS: tuple[Callable[[Any], Any], ...] = (
     type,
     *map(attrgetter, ("dtype", "shape", "device", "requires_grad")),
@@ -106,8 +107,8 @@ class RecallingWalker(Walker):
             if run and run.looks == looks and self.index.add_known(tensors, addresses, run.entries):
                 self.bulk += run.bulk
                 self.index.views += run.views
-                if kinds[start] not in MODULE_KINDS and any(dicts := list(map(vars, tensors))):
-                    paths = map(attrgetter("path"), run.entries)
+                if kinds[start] not in MODULE_KINDS and any(map(_ATTRIBUTES, tensors)):
+                    paths, dicts = map(_PATH, run.entries), list(map(_ATTRIBUTES, tensors))
                     self.index.with_attributes += compress(zip(paths, dicts, strict=True), dicts)
                 if type(values[start]) is dict:
                     self.links.unvisited.append(Unvisited(path, labels[at], values[at]))
