@@ -15,7 +15,7 @@ import tokenizers
 import torch
 import transformers
 
-from ckptfast.integrations.transformers import TrainerMixin, TrainerOptions
+from ckptfast.integrations.transformers import TrainerMixin, TrainerOptions, save_pretrained
 from tests.support.command import run
 from tests.support.trainers import DATA, TOKENS, accelerating, arguments, gpt
 from tests.support.training import assert_same
@@ -324,3 +324,21 @@ def test_the_best_model_is_loaded_whole_where_a_plain_trainer_would_leave_out_th
     best = transformers.Qwen3MoeForCausalLM.from_pretrained("out/checkpoint-3").state_dict()
     assert_same({key: tensors[key] for key in best}, dict(best))
     assert_same(tensors["model.rotary_emb.inv_freq"], experts().model.rotary_emb.inv_freq)
+
+
+def test_an_adalora_adapter_that_has_pruned_its_ranks_is_exported_as_peft_saves_it(tmp_path):
+    config = peft.AdaLoraConfig(init_r=4, target_r=2, total_step=4, target_modules=["q_proj"])
+    model = peft.get_peft_model(llama(), config)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(5):
+        model(input_ids=TOKENS, labels=TOKENS).loss.backward()
+        optimizer.step()
+        model.base_model.update_and_allocate(step)
+    save_pretrained(model, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "peft")
+    ours, theirs = (
+        safetensors.torch.load_file(tmp_path / name / "adapter_model.safetensors")
+        for name in ("ours", "peft")
+    )
+    assert [len(value) for key, value in theirs.items() if key.endswith("lora_A")] == [2]
+    assert_same(dict(sorted(ours.items())), dict(sorted(theirs.items())))
