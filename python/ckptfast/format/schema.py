@@ -243,7 +243,7 @@ class Summary:
         if self.stint is None:
             del fields["stint"], fields["forced"]
         if fields.pop("partial"):
-            fields |= {"partial": True, "selection": str(self.partial)}
+            fields |= {"partial": True, "selection": self.partial}
         return fields
 
     @classmethod

@@ -16,13 +16,13 @@ from ckptfast.format.tags import PER_RANK, RANKED, Reason
 from ckptfast.format.walk import reason_of, tag_of, without_wrapper
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import tensors
-from ckptfast.restoring.containers import same_bits
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.loading_logic import logic_by_prefix
 from ckptfast.restoring.plan import NOTHING, Later, LiveModule, Plan, Stage
 from ckptfast.restoring.values import Composer
 from ckptfast.tree.checksums import checksum
 from ckptfast.tree.dtensors import local_tensor
+from ckptfast.tree.index import same_bits
 from ckptfast.tree.initial import Initial, checksum_text, initial_of, set_initial
 from ckptfast.tree.unlisted import Unlisted
 

@@ -55,17 +55,11 @@ def merge_bases(lenders: Sequence[Sequence[tuple[str, int | None]]]) -> tuple[Ba
     return tuple(Base(save_id, step, ranks) for (save_id, step), ranks in stretches.items())
 
 
-def _paired(node: Node) -> Node:
-    if type(node) is dict and node.get("k") == ["tree", "extra"]:
-        return node
-    return dict_node({"tree": node, "extra": dict_node({})})
-
-
 def shard_sections(
     trees: Node, entries: list[TensorEntry], slots: Sequence[int], stored: list[Stored]
 ) -> dict[str, bytes]:
     return {
-        **tree_sections(_paired(trees)),
+        **tree_sections(trees),
         **index_sections(entries),
         "slots": np.array(slots, SLOT_NUMBER).tobytes(),
         "extents": np.array([*map(tuple, stored)], EXTENT).tobytes(),
@@ -80,7 +74,6 @@ def root_sections(
 ) -> dict[str, bytes]:
     """``outlines`` is by digest. Each has ``tree`` and ``extra``, and refers to tensors by slot."""
     members: dict[str, list[int]] = {}
-    outlines = {name: _paired(node) for name, node in outlines.items()}
     for rank, report in enumerate(reports):
         members.setdefault(report.outline, []).append(rank)
     ranks = list(members.values())

@@ -93,9 +93,9 @@ class Route(ABC):
     def close(self, is_failing: bool) -> None:
         """``make_durable``, and release the folders. A job that ``is_failing`` waits less."""
 
+    @abstractmethod
     def is_complete(self, step: int) -> bool:
         """On rank 0: return whether a step was saved, and without ``select`` or ``exclude``."""
-        return False
 
     def close_with(self, owner: object) -> None:  # noqa: B027
         """Do what ``close`` would when ``owner`` is dropped, or the program ends."""

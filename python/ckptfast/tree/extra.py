@@ -105,6 +105,7 @@ class Recorder:
                 step()
             except Refusal as refusal:
                 refuse(refusal, None, path)
+        del self._store  # It refers to the caller, and a cycle would keep the tensors alive.
 
     def _held(self, kept: Sequence[Visited]) -> Iterator[tuple[Visited, Visited]]:
         """Yield each wrapper with each module or optimizer that is saved only through it."""

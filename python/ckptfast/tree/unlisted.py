@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ckptfast.format import limits
 from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath
 from ckptfast.tree.adapters import Adapters
@@ -62,59 +64,65 @@ class Unlisted(NamedTuple):
 def unlisted_in(found: Survey, *, is_partitioned: bool = False) -> list[Unlisted]:
     """List what a module's state omits. Of a partitioned module, only the buffers are listed."""
     state = found.state if isinstance(found.state, Mapping) else {}
-    listed = {id(None), *map(id, state.values())}
-    metric = loaded_class("torchmetrics", "Metric")
-    result: list[Unlisted] = []
-    seen: set[int] = set()
-
-    def visit(module: Any, lead: str, is_registered: bool) -> None:
-        for name, value in module._buffers.items():
-            if is_registered and name in module._non_persistent_buffers_set:
-                if value is None or id(value) not in listed:
-                    result.append(Unlisted(lead + name, module, name, value, Holding.BUFFER))
-            elif id(value) not in listed:
-                result.append(Unlisted(lead + name, module, name, value, Holding.ATTRIBUTE))
-        if is_partitioned:
-            return
-        for name, value in module._parameters.items():
-            if id(value) not in listed:
-                holding = Holding.PARAMETER if is_registered else Holding.UNREGISTERED
-                result.append(Unlisted(lead + name, module, name, value, holding))
-        attributes = module.__dict__
-        if not _may_hold_more(module):
-            return
-        if isinstance(module, metric):
-            for name in (*module._defaults, "_update_count"):
-                result.append(Unlisted(lead + name, module, name, attributes[name], Holding.METRIC))
-            return
-        for name, value in attributes.items():
-            if type(value) not in _SEARCHED or name in _SKIPPED or id(value) in listed:
-                continue
-            if type(value) is not torch.Tensor:
-                visit_container(module, lead + name, value)
-            elif value.grad_fn is None:
-                result.append(Unlisted(lead + name, module, name, value, Holding.ATTRIBUTE))
-
-    def visit_container(owner: nn.Module, key: str, container: Any) -> None:
-        for path, item in _search(container, (key,), _WEIGHTS, 3):
-            if not seen:
-                seen.update(id(place.module) for place in found.places)
-            name = ".".join(map(str, path))
-            if isinstance(item, nn.Parameter):
-                if id(item) not in listed:
-                    result.append(Unlisted(name, owner, name, item, Holding.UNREGISTERED))
-            elif id(item) not in seen and all(each is not owner for each in item.modules()):
-                seen.update(map(id, item.modules()))  # The test above skips a parent.
-                for place in places_in(item):
-                    visit(place.module, f"{name}.{place.canonical}", False)
-
+    finder = _Finder(found.places, {id(None), *map(id, state.values())})
     # Most modules list all their parameters, and have neither buffers nor containers.
     tables = [place.module._parameters.values() for place in found.places]
-    lists_all = listed.issuperset(map(id, itertools.chain.from_iterable(tables)))
+    lists_all = finder.listed.issuperset(map(id, itertools.chain.from_iterable(tables)))
+    result: list[Unlisted] = []
     for module, lead, _, _, is_wrapper in found.places:
-        if not is_wrapper and (module._buffers or not lists_all or _may_hold_more(module)):
-            visit(module, lead, True)
+        if module._buffers and not is_wrapper:
+            result += finder.buffers(module, lead, is_registered=True)
+        if not (is_wrapper or is_partitioned) and (not lists_all or _may_hold_more(module)):
+            result += finder.others(module, lead, Holding.PARAMETER)
     return [each for each in result if each.key not in state]
+
+
+class _Finder:
+    """Looks into single modules. ``listed`` has the ``id`` of each value in the state."""
+
+    def __init__(self, places: list[Place], listed: set[int]) -> None:
+        self._places, self.listed = places, listed
+
+    @functools.cached_property
+    def _seen(self) -> set[int]:
+        return {id(place.module) for place in self._places}
+
+    def buffers(self, module: nn.Module, lead: str, *, is_registered: bool) -> Iterator[Unlisted]:
+        for name, value in module._buffers.items():
+            is_omitted = is_registered and name in module._non_persistent_buffers_set
+            if id(value) not in self.listed or (is_omitted and value is None):
+                holding = Holding.BUFFER if is_omitted else Holding.ATTRIBUTE
+                yield Unlisted(lead + name, module, name, value, holding)
+
+    def others(self, module: Any, lead: str, of_parameters: Holding) -> Iterator[Unlisted]:
+        """Yield a module's parameters, attributes, and the contents of its plain containers."""
+        for name, value in module._parameters.items():
+            if id(value) not in self.listed:
+                yield Unlisted(lead + name, module, name, value, of_parameters)
+        if isinstance(module, loaded_class("torchmetrics", "Metric")):
+            for name in (*module._defaults, "_update_count"):
+                yield Unlisted(lead + name, module, name, getattr(module, name), Holding.METRIC)
+            return
+        for name, value in vars(module).items():
+            if type(value) not in _SEARCHED or name in _SKIPPED or id(value) in self.listed:
+                continue
+            if type(value) is not torch.Tensor:
+                yield from self._contents(module, lead + name, value)
+            elif value.grad_fn is None:
+                yield Unlisted(lead + name, module, name, value, Holding.ATTRIBUTE)
+
+    def _contents(self, owner: nn.Module, key: str, container: Any) -> Iterator[Unlisted]:
+        for path, item in _search(container, (key,), _WEIGHTS, 3):
+            name = ".".join(map(str, path))
+            if isinstance(item, nn.Parameter):
+                if id(item) not in self.listed:
+                    yield Unlisted(name, owner, name, item, Holding.UNREGISTERED)
+            # A module that contains the owner is a reference back to a parent.
+            elif id(item) not in self._seen and all(m is not owner for m in item.modules()):
+                self._seen.update(map(id, item.modules()))
+                for module, lead, *_ in places_in(item):
+                    yield from self.buffers(module, f"{name}.{lead}", is_registered=False)
+                    yield from self.others(module, f"{name}.{lead}", Holding.UNREGISTERED)
 
 
 def _may_hold_more(module: nn.Module) -> bool:
@@ -180,9 +188,10 @@ def values_at(
     An optimizer comes whole, and so does any other object that is itself at one of the paths.
     """
     above = {path[:length] for path in paths for length in range(len(path))}
-    adapters, ancestors = Adapters(), set[int]()
-
-    def visit(value: Any, path: KeyPath, is_inside: bool) -> Iterator[tuple[KeyPath, Any]]:
+    adapters = Adapters()
+    pending: list[tuple[Any, KeyPath, bool, tuple[int, ...]]] = [(root, (), () in paths, ())]
+    while pending:
+        value, path, is_inside, ancestors = pending.pop()
         value = value.value if isinstance(value, PerRank) else value
         content = adapters.adapt(value) if isinstance(value, nn.Module) else value
         if isinstance(content, nn.Module):
@@ -191,14 +200,10 @@ def values_at(
             content = content.state_dict()
         if not isinstance(content, Mapping | list | tuple):
             yield path, value
-        elif id(value) not in ancestors and len(ancestors) < 100:
-            ancestors.add(id(value))
-            for key, item in _items(content):
-                if is_inside and type(item) in _SCALARS:
-                    continue
+        elif id(value) not in ancestors and len(ancestors) < limits.NESTING:
+            for key, item in reversed(list(_items(content))):
                 here = (*path, key)
-                if is_inside or here in paths or here in above:
-                    yield from visit(item, here, is_inside or here in paths)
-            ancestors.remove(id(value))
-
-    return visit(root, (), () in paths)
+                if type(item) not in _SCALARS if is_inside else here in paths or here in above:
+                    pending.append(
+                        (item, here, is_inside or here in paths, (*ancestors, id(value)))
+                    )
