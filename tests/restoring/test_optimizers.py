@@ -255,6 +255,20 @@ def test_without_its_module_an_optimizer_goes_by_position_with_checks(path):
     refusal({"optim": fewer}, path, r"groups of \[6\] parameters in the checkpoint, \[2\]")
 
 
+def test_an_optimizer_that_is_restored_after_its_module_finds_reordered_parameters(path):
+    def make(order):
+        model = holder(a=torch.randn(2, 3), b=torch.randn(2, 3).t().contiguous().t())
+        return {"model": model, "optim": optim.Adam([getattr(model, name) for name in order])}
+
+    saved, live = make("ab"), make("ba")
+    step_randomly(saved["optim"])
+    ckptfast.save(saved, path)
+    for key in live:
+        ckptfast.restore({key: live[key]}, path)
+    for name in "ab":
+        assert torch.equal(moment(live, name), moment(saved, name))
+
+
 def test_a_foreign_optimizer_by_position_has_its_shapes_checked(path):
     saved = MasterWeights([nn.Parameter(torch.zeros(2, 3))])
     saved.step()

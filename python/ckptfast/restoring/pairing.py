@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format.nodes import Node
-from ckptfast.records import KeyPath
+from ckptfast.format.schema import CHUNK_SIZE
+from ckptfast.pipeline.hashing import hash_parts
+from ckptfast.pipeline.writer import Part
+from ckptfast.progress import Meter
+from ckptfast.reading.native import NativeCheckpoint
+from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.plan import NamedParameter, Plan
+from ckptfast.restoring.tensors import can_fill
+from ckptfast.tree.dtensors import PLAIN_TENSORS
+from ckptfast.waiting import TIMEOUT
 
 Label = str | int
 
@@ -61,6 +71,8 @@ def pair_parameters(
     loose = {key for key in members - pairs.keys() if numbered or key not in named}
     if not loose or by_given_name:
         return pairs
+    if not (pairs or numbered) and (by_value := _pair_by_value(plan, groups, saved)):
+        return by_value
     sizes = [len(group["params"]) for group in groups]
     saved_sizes = [len(group.labels) for group in saved]
     if sizes != saved_sizes:
@@ -78,6 +90,38 @@ def pair_parameters(
             anonymous = type(label) is int or id(parameter) not in named
             if id(parameter) in loose and label not in taken and anonymous:
                 pairs.setdefault(id(parameter), Pair(label, number, False))
+    return pairs
+
+
+def _pair_by_value(
+    plan: Plan, groups: list[dict[str, Any]], saved: list[SavedGroup]
+) -> dict[int, Pair] | None:
+    """Recognise parameters that an earlier call has restored, by the hashes of their first chunks.
+
+    The result is ``None`` unless every one is found. Equal parameters are paired in their order.
+    """
+    checkpoint, parameters = plan.saved.checkpoint, [p for g in groups for p in g["params"]]
+    if not isinstance(checkpoint, NativeCheckpoint) or not all(
+        type(p) in PLAIN_TENSORS and can_fill(p, tuple(p.shape)) and p.numel() for p in parameters
+    ):
+        return None
+    ids = {key_name(entry.path): id_ for id_, entry in enumerate(checkpoint.tensors)}
+    candidates: dict[Any, list[Pair]] = {}
+    for number, group in enumerate(saved):
+        for label in filter(ids.__contains__, group.labels):
+            with suppress(CorruptCheckpointError):  # This restore needs none of those bytes.
+                for extent in checkpoint.extents(ids[str(label)], None):
+                    if extent.chunks and not extent.first:
+                        row = extent.container.chunks(extent.row, extent.row + 1)
+                        key = extent.shape, row["raw_hash"].tobytes()
+                        candidates.setdefault(key, []).append(Pair(label, number, True))
+    parts = [Part(p.detach(), 0, min(p.nbytes, CHUNK_SIZE)) for p in parameters]
+    hashes = hash_parts(parts, checkpoint.name, Meter(TIMEOUT, 0))
+    pairs = {}
+    for parameter, found in zip(parameters, hashes, strict=True):
+        if not (equal := candidates.get((tuple(parameter.shape), found.tobytes()))):
+            return None
+        pairs[id(parameter)] = equal.pop(0)
     return pairs
 
 
