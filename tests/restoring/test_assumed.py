@@ -11,6 +11,7 @@ from ckptfast.markers import Sharded
 from ckptfast.tree import checksums
 from tests.support import parallel
 from tests.support.ranks import shared_ranks
+from tests.support.run_folders import hearing
 from tests.support.training import path_of
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
@@ -96,7 +97,8 @@ def test_a_damaged_base_is_no_error_for_a_model_that_has_it(tmp_path, incrementa
         torch.testing.assert_close(
             live["model"].state_dict(), saved["model"].state_dict(), rtol=0, atol=0
         )
-        ckpt.save(2, train(live))
+        with hearing():  # An incremental save says that it has stored the base afresh.
+            ckpt.save(2, train(live), blocking=True)
     assert ckptfast.verify(tmp_path, step=2).ok
 
 
