@@ -50,7 +50,8 @@ class Guard:
         regions = _large_regions(parts) if regions is None else regions
         chosen = (regions["device"] == HOST) & (regions["size"] >= (1 if overlapped else _LARGE))
         if not overlapped:
-            chosen[chosen] = [not parts[n].tensor.is_shared() for n in np.flatnonzero(chosen)]
+            large = np.flatnonzero(chosen).tolist()
+            chosen[large] = [not parts[index].tensor.is_shared() for index in large]
         self._sampled, self._regions = np.flatnonzero(chosen), regions[chosen]
         self._samples = _sample(self._regions)
 

@@ -266,7 +266,8 @@ class Increment:
         ]
         columns = np.zeros((3, len(self._keys)), np.uint64)
         self._buffers, *flags = self._previous.arrange(candidates)
-        columns[:, pieces] = [0 if b is None else b.ctypes.data for b in self._buffers], *flags
+        columns[0, pieces] = [0 if each is None else each.ctypes.data for each in self._buffers]
+        columns[1:, pieces] = flags
         addresses, filled, expected = columns[:, self._piece_of]
         kept = mine & (addresses > 0)
         priors["previous"][kept] = (addresses + self._offsets.astype(np.uint64))[kept]

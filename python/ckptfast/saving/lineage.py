@@ -76,7 +76,7 @@ class Lineage:
 
     @staticmethod
     def of(mode: Incremental | bool | None, full_every: int | None) -> Lineage | None:
-        aliases = {True: "reuse", False: None, "none": None}
+        aliases: dict[object, Incremental | None] = {True: "reuse", False: None, "none": None}
         mode = choice("incremental", mode, (*get_args(Incremental), None), aliases)
         if full_every is not None and full_every > limits.CHAIN:
             raise ValueError(f"full_every must be at most {limits.CHAIN}, not {full_every}")

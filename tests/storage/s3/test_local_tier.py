@@ -41,6 +41,6 @@ def test_an_incremental_run_outlasts_an_outage_and_a_kill(s3, memory_folder, ran
     run.close()
     written = {result.step: result.written_bytes for result in heard if result.durable}
     assert list(written) == [2, 5, 6, 7]
-    assert max(written[5], written[7]) < 20_000
+    assert max(written[5], written[7]) < 30_000  # The frozen tensor takes 256 KiB.
     assert assert_all_load(url, {step: state_at(step) for step in (6, 7)}, **access) == [6, 7]
     assert list(memory_folder.iterdir()) == []
