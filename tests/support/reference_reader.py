@@ -65,14 +65,17 @@ def read_links(data):
     def items(node):
         return dict(zip(node["k"], node["v"], strict=True))
 
-    def value(node):
-        if type(node) is str:
-            return json.loads(node)
+    def parse(path):
+        return json.loads(f"[{path}]")
+
+    def value(part, node):
+        if part != "attributes":
+            return json.loads(node) if part == "views" else parse(node)
         return {name: attribute["v"] for name, attribute in items(node).items()}
 
     links = items(json.loads(read_manifest(data)[1]["extra"]))["links"]
     return {
-        name: {tuple(json.loads(path)): value(node) for path, node in items(part).items()}
+        name: {tuple(parse(path)): value(name, node) for path, node in items(part).items()}
         for name, part in items(links).items()
     }
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import ckptfast
+from ckptfast.format import limits
 from ckptfast.format.contents import dict_node
 from ckptfast.format.schema import MalformedError
 from ckptfast.tree.flatten import flatten
@@ -229,6 +230,14 @@ def test_the_state_of_an_inner_object_names_the_way_out_when_it_is_used_as_that(
     assert (live.after, inner.last_epoch) == (inner, 5)
 
 
+def test_a_record_that_no_reader_would_accept_is_not_written(monkeypatch):
+    monkeypatch.setattr(limits, "BRACKETS", 100)
+    tensor = torch.ones(1)
+    tensor.table = [[] for _ in range(100)]
+    with pytest.raises(ckptfast.UnsupportedTypeError, match="extra section"):
+        saved(tensor)
+
+
 def read(part, key, text, tensors):
     tree = dict_node({name: [number] for number, name in enumerate("ab")})
     record = dict_node({"links": dict_node({part: dict_node({key: text})})})
@@ -238,9 +247,9 @@ def read(part, key, text, tensors):
 @pytest.mark.parametrize(
     ("part", "key", "text"),
     [
-        ("same", "[", '["a"]'),
-        ("same", '["b"]', "[" * 100_000),
-        ("same", '["b"]', "[[]]"),
+        ("same", "[", '"a"'),
+        ("same", '"b"', "[" * 100_000),
+        ("same", '"b"', "[]"),
         ("views", "", "{}"),
         ("views", "", '[[["a"],-4,[1]]]'),
         ("views", "", '[[["a"],0,[1.0]]]'),

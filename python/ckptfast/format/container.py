@@ -44,7 +44,7 @@ STRETCHES = "stretches"
 TABLES = "tables"
 FEATURES = (LARGE_TREE, INCREMENTAL, STRETCHES, TABLES)
 """Those that this release implements."""
-_SMALL_JSON = ("summary", "tensors", "strides", "left_out", "layouts", "ranks")
+_SMALL_JSON = ("summary", "tensors", "strides", "left_out", "extra", "layouts", "ranks")
 FRAME_SIZE = 4096 * CHUNK.itemsize
 _HEADER = struct.Struct("<8sHB5x16s")
 _LOCATOR = struct.Struct("<QQ")

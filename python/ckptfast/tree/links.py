@@ -72,7 +72,7 @@ class LinkRecorder:
                     self.visit(value, (*path, label))
         groups: dict[KeyPath, list[str]] = {}
         for path, first in self._repeats.items():
-            groups.setdefault(first, [_text(first)]).append(_text(path))
+            groups.setdefault(first, [_name(first)]).append(_name(path))
         # Sorted, since all ranks must agree, whichever occurrence each has met first.
         ordered = sorted(map(sorted, groups.values()))
         return dict_node({other: least for least, *others in ordered for other in others})
@@ -81,7 +81,7 @@ class LinkRecorder:
         found = self._attributes
 
         def make() -> Node:
-            nodes = ((_text(path), encode(attributes, path)) for path, attributes in found)
+            nodes = ((_name(path), encode(attributes, path)) for path, attributes in found)
             return dict_node({key: node for key, node in nodes if node["k"]})
 
         dicts = list(map(operator.itemgetter(1), found))
@@ -103,6 +103,11 @@ def _text(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+def _name(path: KeyPath) -> str:
+    """It has no brackets, since a manifest may hold only so many."""
+    return _text(path)[1:-1]
+
+
 def _views(index: TensorIndex) -> Node:
     views = index.views
     if not views:
@@ -120,13 +125,13 @@ def _views(index: TensorIndex) -> Node:
         for storage, view in zip(storages, views, strict=True):
             members[storage][view[0]] = view
         groups = chain.from_iterable(_groups(index, each.values()) for each in members.values())
-        return dict_node({_text(rows[0][0]): _text(rows) for rows in sorted(groups, key=_first)})
+        return dict_node({_name(rows[0][0]): _text(rows) for rows in sorted(groups, key=_first)})
 
     return _cached("views", (views, storages, owners, index.entries[:]), make)
 
 
 def _first(rows: list[Any]) -> str:
-    return _text(rows[0][0])
+    return _name(rows[0][0])
 
 
 def _groups(index: TensorIndex, views: Iterable[View]) -> Iterator[list[Any]]:

@@ -73,11 +73,11 @@ class Links:
         self._views = [text for _, text in parts.get("views", ()) if type(text) is str]
         for key, first in parts.get("same", ()):
             if type(first) is str:
-                self._mark_same(_path(_parsed(key)), _path(_parsed(first)))
+                self._mark_same(_path(_parsed(f"[{key}]")), _path(_parsed(f"[{first}]")))
             else:
                 self._is_complete = False
         for key, node in parts.get("attributes", ()):
-            path = _path(_parsed(key))
+            path = _path(_parsed(f"[{key}]"))
             if walk.tag_of(node) == tags.DICT and self._find(path) is not _ABSENT:
                 items = [_NOT_SAVED if has_ranked(item) else item for item in node["v"]]
                 self.marks.add(path).attributes = node = {**node, "v": items}
@@ -162,10 +162,10 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(torch.uint8 if tensor.itemsize == 1 else tensor.dtype)
 
 
-def _parsed(text: Any) -> Any:
+def _parsed(text: str) -> Any:
     try:
         return json.loads(text)
-    except (TypeError, ValueError, RecursionError):
+    except (ValueError, RecursionError):
         raise MalformedError("its record of links is not JSON") from None
 
 
