@@ -258,7 +258,7 @@ def test_one_process_does_not_give_its_generators_to_every_rank(path):
 
 def save_diverged_steps(path):
     state = stepped(0)
-    state["optim"].state[state["model"][0].bias]["step"] += dist.get_rank()
+    state["optim"].state[state["model"][0].bias]["step"] -= dist.get_rank()  # It went unused.
     ckptfast.save(state, path, group=dist.group.WORLD)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import compress
-from operator import attrgetter, ne
+from operator import ne
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from ckptfast import _native
 from ckptfast.errors import CheckpointError
 from ckptfast.format.bases import Hashes, Records
 from ckptfast.pipeline.devices import dense_device
+from ckptfast.pipeline.parts import column, versions_of
 from ckptfast.pipeline.transfer import HOST, REGION
-from ckptfast.pipeline.writer import AT_ONCE, Part, versions_of
+from ckptfast.pipeline.writer import Part
 from ckptfast.records import key_name
 
 _LARGE = 1 << 20
@@ -50,8 +51,8 @@ class Guard:
         regions = _large_regions(parts) if regions is None else regions
         chosen = (regions["device"] == HOST) & (regions["size"] >= (1 if overlapped else _LARGE))
         if not overlapped:
-            large = np.flatnonzero(chosen).tolist()
-            chosen[large] = [not parts[index].tensor.is_shared() for index in large]
+            large, tensors = np.flatnonzero(chosen).tolist(), column(parts, "tensor")
+            chosen[large] = [not tensors[index].is_shared() for index in large]
         self._sampled, self._regions = np.flatnonzero(chosen), regions[chosen]
         self._samples = _sample(self._regions)
 
@@ -61,13 +62,11 @@ class Guard:
         self._compare(self._regions)
 
     def check_versions(self) -> None:
-        for start in range(0, len(self._parts), AT_ONCE):
-            parts = self._parts[start : start + AT_ONCE]
-            tensors, *_, wrappers, before = zip(*parts, strict=True)
-            if (now := tuple(versions_of(tensors, wrappers))) != before:
-                for part in compress(parts, map(ne, now, before)):
-                    if part.version is not None:
-                        raise self._error(part)
+        parts, before = self._parts, column(self._parts, "version")
+        if (now := versions_of(column(parts, "tensor"), column(parts, "wrapper"))) != before:
+            for part in compress(parts, map(ne, now, before)):
+                if part.version is not None:
+                    raise self._error(part)
 
     def check_copies(self, addresses: Hashes) -> None:
         """Raise if the copies at these addresses caught a write that has been undone since."""
@@ -93,7 +92,7 @@ def _sample(regions: Records) -> Hashes:
 
 def _large_regions(parts: Sequence[Part]) -> Records:
     regions = np.zeros(len(parts), REGION)
-    stops = np.fromiter(map(attrgetter("stop"), parts), np.int64, len(parts))
+    stops = np.array(column(parts, "stop"), np.int64)
     for index in np.flatnonzero(stops >= _LARGE).tolist():
         tensor, start, stop = parts[index][:3]
         if dense_device(tensor) == HOST:

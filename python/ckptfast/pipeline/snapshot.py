@@ -18,14 +18,17 @@ from ckptfast.garbage import uncollected
 from ckptfast.pipeline import resources
 from ckptfast.pipeline.devices import current_streams, dense_devices
 from ckptfast.pipeline.guard import Guard
+from ckptfast.pipeline.parts import column
 from ckptfast.pipeline.staging import STAGING_BYTES, gather
 from ckptfast.pipeline.transfer import HOST, REGION, Transfer, log_pin_refused, translated
-from ckptfast.pipeline.writer import AT_ONCE, Part
+from ckptfast.pipeline.writer import Part
 from ckptfast.progress import Meter
 from ckptfast.waiting import Latch
 
 _ALIGNMENT = 64
 _SLACK = 32 << 20
+_AT_ONCE = 512
+"""So few tensors stay in the CPU's cache from one question about them to the next."""
 
 # The arena of the last snapshot, while no snapshot uses it. A forked child does not have its pages.
 _spare: list[_native.Arena] = []
@@ -74,7 +77,7 @@ def take_snapshot(
 
 
 def _column(parts: Sequence[Part], field: str, dtype: type[np.generic]) -> NDArray[Any]:
-    return np.fromiter(map(attrgetter(field), parts), dtype, len(parts))
+    return np.fromiter(column(parts, field), dtype, len(parts))
 
 
 def _devices_of(regions: NDArray[np.void]) -> set[int]:
@@ -97,7 +100,7 @@ class Snapshot:
         self._bytes = torch.frombuffer(arena, dtype=torch.uint8)
         self._typed: dict[torch.dtype, torch.Tensor] = {}
         self._parts = parts
-        self._tensors: list[torch.Tensor] = list(map(attrgetter("tensor"), parts))
+        self._tensors: Sequence[torch.Tensor] = column(parts, "tensor")
         self._dtypes: list[torch.dtype] = []
         """As they were at ``begin``. The caller may assign other ``.data`` after that."""
         self._regions, self._is_copied = regions, regions["store"]
@@ -118,8 +121,8 @@ class Snapshot:
         regions = self._regions
         storages: list[torch.UntypedStorage] = []
         is_dense = np.ones(len(regions), bool)
-        for start in range(0, len(regions), AT_ONCE):
-            at = slice(start, start + AT_ONCE)
+        for start in range(0, len(regions), _AT_ONCE):
+            at = slice(start, start + _AT_ONCE)
             tensors = self._tensors[at]
             # The storages, since assigning to a tensor's .data would free the memory under it.
             storages += map(torch.Tensor.untyped_storage, tensors)
@@ -166,8 +169,8 @@ class Snapshot:
         if self._arena.pin_refused():
             log_pin_refused()
 
-    def _view(self, index: int) -> torch.Tensor:
-        part, dtype = self._parts[index], self._dtypes[index]
+    def _view(self, index: int, part: Part) -> torch.Tensor:
+        dtype = self._dtypes[index]
         if dtype not in self._typed:
             whole = len(self._bytes) // _ALIGNMENT * _ALIGNMENT
             self._typed[dtype] = self._bytes[:whole].view(dtype)
@@ -175,7 +178,8 @@ class Snapshot:
         return self._typed[dtype].as_strided((count,), (1,), first // dtype.itemsize)
 
     def _rearrange(self, index: int) -> None:
-        part, into = self._parts[index], self._view(index)
+        part = self._parts[index]
+        into = self._view(index, part)
         step = STAGING_BYTES // into.element_size()  # torch makes a dense copy on the device first.
         for at in range(0, len(into), step):
             gather(into[at : at + step], part.tensor, part.start // into.element_size() + at)
@@ -235,7 +239,7 @@ class Snapshot:
             return [
                 part
                 if part.settled
-                else Part(self._view(index), 0, part.stop - part.start, part.kind, part.store)
+                else Part(self._view(index, part), 0, part.stop - part.start, part.kind, part.store)
                 for index, part in enumerate(self._parts)
             ]
 

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
-from operator import add, attrgetter
-from types import NoneType
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -41,9 +38,6 @@ from ckptfast.progress import Meter
 from ckptfast.storage.base import WriteHandle
 
 _Region = tuple[int, int, int, int, bool]
-
-AT_ONCE = 512
-"""So few tensors stay in the CPU's cache from one question about them to the next."""
 
 # Masks hold infinities, and so does a best loss so far. Some buffers start out as NaN.
 _FAULTS = {
@@ -214,38 +208,3 @@ class Part(NamedTuple):
     """The ``DTensor`` that the tensor belongs to. It has a version counter of its own."""
     version: int | None = None
     """The sum of the two version counters at the call, or ``None`` if the tensor is not live."""
-
-
-def whole_parts(
-    tensors: Sequence[torch.Tensor],
-    entries: Sequence[TensorEntry],
-    wrappers: Sequence[torch.Tensor | None] = (),
-) -> list[Part]:
-    """A part for all of each live tensor, three times as fast as the constructor makes them."""
-    parts: list[Part] = []
-    for start in range(0, len(tensors), AT_ONCE):
-        at = slice(start, start + AT_ONCE)
-        sizes, kinds = map(attrgetter("nbytes"), tensors[at]), map(attrgetter("kind"), entries[at])
-        fields = zip(
-            *(tensors[at], repeat(0), sizes, kinds, repeat(True), repeat(False), entries[at]),
-            *(wrappers[at] or repeat(None), versions_of(tensors[at], wrappers[at])),
-            strict=False,
-        )
-        parts += map(tuple.__new__, repeat(Part), fields)
-    return parts
-
-
-def versions_of(
-    tensors: Sequence[torch.Tensor], wrappers: Sequence[torch.Tensor | None]
-) -> list[int]:
-    try:
-        versions = list(map(attrgetter("_version"), tensors))
-    except RuntimeError:
-        versions = list(map(_version, tensors))
-    if set(map(type, wrappers)) - {NoneType}:
-        return list(map(add, versions, map(_version, wrappers)))
-    return versions
-
-
-def _version(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None or tensor.is_inference() else tensor._version

@@ -21,7 +21,8 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Summary
 from ckptfast.format.sharded import merge
 from ckptfast.pipeline.guard import Guard
-from ckptfast.pipeline.writer import ContainerWriter, Part, whole_parts
+from ckptfast.pipeline.parts import WholeParts
+from ckptfast.pipeline.writer import ContainerWriter, Part
 from ckptfast.progress import Meter
 from ckptfast.ranks.meeting import Ranks
 from ckptfast.ranks.session import Session
@@ -88,11 +89,12 @@ class CollectiveJob(Job):
                 self._holdings, views = survey(flat.entries, flat.tensors, flat.per_rank)
             self._holdings.left_out, self._holdings.idle = flat.left_out, flat.idle
         pieces, self._per_rank = self._holdings.pieces, flat.per_rank
-        self.parts = whole_parts(
+        whole = WholeParts(
             views,
             [flat.entries[piece.tensor] for piece in pieces],
             [wrapper_of(flat.tensors[piece.tensor]) for piece in pieces],
         )
+        self.parts = list(whole)
         if options.replicas == "trust" and options.background:
             self._hold_own_share()
         else:

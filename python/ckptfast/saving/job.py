@@ -20,6 +20,7 @@ from ckptfast.format.container import check_section, digest
 from ckptfast.format.contents import index_sections
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.schema import Ranking, Summary
+from ckptfast.pipeline.parts import WholeParts
 from ckptfast.pipeline.writer import Compression, Part
 from ckptfast.progress import Progress
 from ckptfast.records import SaveResult
@@ -197,7 +198,7 @@ def log_save(result: SaveResult) -> None:
 class Job(ABC):
     """Exactly one of ``run`` and ``abandon`` is called, possibly on another thread."""
 
-    parts: list[Part]
+    parts: list[Part] | WholeParts
     """All that the save will read from live tensors. Everything else has been copied already."""
 
     def is_quick(self) -> bool:

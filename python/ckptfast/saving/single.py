@@ -15,7 +15,8 @@ from ckptfast.format.contents import index_sections, tree_sections
 from ckptfast.garbage import uncollected
 from ckptfast.markers import FlatShard
 from ckptfast.pipeline.guard import Guard
-from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite, whole_parts
+from ckptfast.pipeline.parts import WholeParts
+from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
 from ckptfast.progress import metered
 from ckptfast.records import KeyPath, SaveResult, key_name
 from ckptfast.saving.job import Job, SaveOptions
@@ -62,7 +63,7 @@ class SingleFileJob(Job):
         self._tree, self._entries, self._left_out = flat.trees, flat.entries, flat.left_out
         tensors = whole_tensors(flat, target)
         wrappers = () if tensors is flat.tensors else list(map(wrapper_of, flat.tensors))
-        self.parts = whole_parts(tensors, flat.entries, wrappers)
+        self.parts = WholeParts(tensors, flat.entries, wrappers)
         self._planning = time.perf_counter() - self._began
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
