@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import warnings
 
 import pytest
@@ -138,7 +139,37 @@ def test_one_process_resumes_within_an_epoch_and_at_its_end(tmp_path, stop):
     assert_same(train(tmp_path / "run", seed=1, steps=18), train(tmp_path / "unbroken", steps=18))
 
 
-def test_loaders_without_a_position_resume_exactly_between_epochs(tmp_path):
+def train_batches(path, count, seed=0, **options):
+    """Resume if there is a checkpoint, and save after ``count`` batches, whatever they leave."""
+    group = torch.distributed.group.WORLD if torch.distributed.is_initialized() else None
+    with accelerating(options.get("fsdp", False)):
+        accelerator, _, model, optimizer, scheduler, loader = prepared(seed, **options)
+        state = training_state(accelerator)
+        if path.exists():
+            ckptfast.restore(state, path, group=group)
+        for batch in itertools.islice(loader, count):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch).square().mean())
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+        ckptfast.save(state, path, group=group)
+        return whole_weights(model)
+
+
+@pytest.mark.parametrize(("size", "fsdp"), [(1, False), (2, False), (2, True)], ids=str)
+def test_a_save_between_two_optimizer_steps_is_exact_or_refused(tmp_path, size, fsdp):
+    ranks = shared_ranks(size)
+    outcome = ranks.attempt(train_batches, tmp_path / "run", 3, fsdp=fsdp)[0]
+    if fsdp:
+        assert isinstance(outcome, ckptfast.CheckpointError)
+        assert "gradients" in str(outcome)
+    else:
+        unbroken = ranks.run(train_batches, tmp_path / "unbroken", 6)
+        assert_same(ranks.run(train_batches, tmp_path / "run", 3, seed=1), unbroken)
+
+
+def test_the_default_loader_resumes_exactly_between_epochs(tmp_path):
     ranks, options = shared_ranks(2), {"stateful": False, "every": 4}
     unbroken = ranks.run(train, tmp_path / "unbroken", **options)
     ranks.run(train, tmp_path / "run", steps=4, **options)
@@ -161,10 +192,8 @@ def test_what_would_not_be_saved_is_refused(tmp_path):
     with accelerating():
         with pytest.raises(ValueError, match="after prepare"):
             training_state(Accelerator(cpu=True))
-        accelerator, _, model, *_ = prepared()
+        accelerator = prepared()[0]
         state = training_state(accelerator)
-        with accelerator.accumulate(model), pytest.raises(ckptfast.CheckpointError, match="sync_"):
-            ckptfast.save(state, tmp_path / "a.ckpt")
         accelerator.prepare(torch.nn.Linear(1, 1))
         with pytest.raises(ckptfast.UnsupportedTypeError, match="Call training_state again"):
             ckptfast.save(state, tmp_path / "a.ckpt")

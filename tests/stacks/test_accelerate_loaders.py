@@ -183,6 +183,15 @@ def test_the_position_that_an_earlier_release_saved_is_resumed(tmp_path):
         assert next(iter(loader)).tolist() == [2, 3]
 
 
+@pytest.mark.parametrize("kind", ["default", "seedable", "stateful workers", "hub stream"])
+def test_a_prepared_loader_that_cannot_resume_by_itself_is_refused(tmp_path, kind):
+    with accelerating():
+        accelerator, loader = prepare(LOADERS[kind][0], 0, **LOADERS[kind][1])
+        with pytest.raises(ckptfast.UnsupportedTypeError, match="training_state"):
+            ckptfast.save({"loader": loader}, tmp_path / "a.ckpt")
+        ckptfast.save({"loader": training_state(accelerator)["loaders"]}, tmp_path / "a.ckpt")
+
+
 def test_the_loader_is_still_a_data_loader_that_can_be_pickled():
     with accelerating():
         accelerator, loader = prepare(lambda: data.DataLoader(range(SIZE), 2), 0)

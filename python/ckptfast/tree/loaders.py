@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from ckptfast.tree.modules import loaded_class
 from ckptfast.tree.refusal import Refusal
@@ -15,10 +20,14 @@ def is_loader(value: Any) -> bool:
     stateful = loaded_class("torchdata.stateful_dataloader", "StatefulDataLoader")
     if not isinstance(value, loaded_class("accelerate.data_loader", "DataLoaderAdapter")):
         return isinstance(value, stateful)
-    if not value.use_stateful_dataloader:
+    # Its state_dict() has neither the epoch nor the order, and is only right in the plainest case.
+    in_order = type(value.get_sampler()) is SequentialSampler and not value.num_workers
+    dispatches = isinstance(value, loaded_class("accelerate.data_loader", "DataLoaderDispatcher"))
+    if dispatches or not (value.use_stateful_dataloader and in_order):
         raise Refusal(
-            "this loader of Accelerate keeps no position. Make the Accelerator with "
-            "dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)."
+            "the state_dict() of this loader of Accelerate is not enough to resume it. In its "
+            'place, save training_state(accelerator)["loaders"], with the training_state of '
+            "ckptfast.integrations.accelerate."
         )
     return True
 

@@ -79,10 +79,11 @@ class _Accumulation:
                 "The accelerator has prepared or registered more since training_state was called, "
                 "and that would not be saved. Call training_state again."
             )
-        if not self._accelerator.sync_gradients:
+        is_deepspeed = self._accelerator.distributed_type == DistributedType.DEEPSPEED
+        if is_deepspeed and not self._accelerator.sync_gradients:
             raise UnsupportedTypeError(
-                "Gradients are being accumulated, and each rank has its own until they are "
-                "synchronised. Save only when accelerator.sync_gradients is true."
+                "DeepSpeed is accumulating gradients, which it keeps where a save cannot reach "
+                "them. Save only when accelerator.sync_gradients is true."
             )
         return {"step": self._accelerator.step}
 
