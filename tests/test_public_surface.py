@@ -11,6 +11,8 @@ import ckptfast
 from tests.support import surface
 
 RELEASES = sorted(Path(__file__).parent.glob("golden/*/surface.json"))
+NEW_DEFAULTS = {"ckptfast.integrations.lightning.CheckpointIO.__init__": {"asynchronous": "False"}}
+"""Defaults that have changed on purpose. CHANGELOG.md gives the upgrade step of each."""
 
 
 def calls_still_work(old, new):
@@ -54,7 +56,11 @@ def test_all_that_was_released_is_still_there():
     present = json.loads(json.dumps(surface.describe()))
     assert RELEASES
     for release in RELEASES:
-        assert breaks(json.loads(release.read_text()), present) == []
+        released = json.loads(release.read_text())
+        for name, defaults in NEW_DEFAULTS.items():
+            for parameter in released[name]["parameters"]:
+                parameter[2] = defaults.get(parameter[0], parameter[2])
+        assert breaks(released, present) == []
 
 
 def test_the_results_that_the_first_release_pickled_have_every_field():

@@ -1,4 +1,4 @@
-"""Metrics and loaders are warned of at the save, and resume exactly once the remedy is followed."""
+"""Metrics resume exactly. A loader does so too, or is refused with a remedy that makes it."""
 
 import pytest
 import torch
@@ -42,13 +42,15 @@ def measure(run, steps):
 
 
 @pytest.mark.parametrize("kind", METRICS)
-def test_a_metric_resumes_once_it_is_persistent(path, kind):
-    with pytest.warns(ckptfast.CheckpointWarning, match=r"persistent\(True\)"):
-        ckptfast.save({"metric": METRICS[kind](), "step": 3}, path)
-    report = ckptfast.restore({"metric": METRICS[kind](), "step": 0}, path)
-    assert report.unsaved
-    assert all("persistent(True)" in why for why in report.unsaved.values())
+def test_a_metric_resumes_as_it_is(path, kind):
+    measure(first := {"metric": METRICS[kind]()}, BEFORE)
+    ckptfast.save(first, path)
+    ckptfast.restore(second := {"metric": METRICS[kind]()}, path)
+    assert same(measure(second, AFTER), measure(first, AFTER))
 
+
+@pytest.mark.parametrize("kind", METRICS)
+def test_a_persistent_metric_resumes_by_every_route(path, kind):
     def build(seed):
         metric = METRICS[kind]()
         metric.persistent(True)
@@ -70,7 +72,7 @@ def draw(batches, steps):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_loader_resumes_once_it_has_a_generator(path, workers):
-    with pytest.warns(ckptfast.CheckpointWarning, match=r"generator=torch\.Generator"):
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"generator=torch\.Generator"):
         ckptfast.save(loading(shuffle=True), path)
 
     def build():

@@ -1,7 +1,6 @@
 """Loaders and metrics resume exactly, or the save gives a remedy that makes them."""
 
 import re
-import warnings
 from pathlib import Path
 
 import accelerate
@@ -58,28 +57,29 @@ def test_the_documented_loader_resumes_exactly(tmp_path, workers, stop):
         (lambda own: {"sampler": torch.utils.data.RandomSampler(DATA), "generator": own}, "order"),
     ],
 )
-def test_a_loader_that_would_diverge_is_warned_of(tmp_path, options, cause):
+def test_a_loader_that_would_diverge_is_refused(tmp_path, options, cause):
     def make():
         loader = StatefulDataLoader(DATA, 2, **options(torch.Generator().manual_seed(0)))
         return loader, {"loader": loader, "rng": ckptfast.RNGState()}
 
-    with pytest.warns(ckptfast.CheckpointWarning, match=f"'loader'.*{cause}"):
-        assert not resumes_exactly(make, tmp_path, 7)
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=f"'loader'.*{cause}"):
+        batches(make, tmp_path / "a", 7)
 
 
-def warnings_of_a_collective_save(path, wrapped):
-    loader, state = documented()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ckptfast.CheckpointWarning)
-        ckptfast.save(state if wrapped else {"loader": loader}, path, group=dist.group.WORLD)
-    return any("PerRank(loader)" in str(warning.message) for warning in caught)
+def save_and_restore_a_position_for_each_rank(path):
+    loader = documented()[0]
+    order = [batch.tolist() for batch in documented()[0]]
+    used = iter(loader)
+    for _ in range(dist.get_rank() + 1):
+        next(used)
+    ckptfast.save({"loader": loader}, path, group=dist.group.WORLD)
+    ckptfast.restore({"loader": (fresh := documented()[0])}, path, group=dist.group.WORLD)
+    assert [batch.tolist() for batch in fresh] == order[dist.get_rank() + 1 :]
 
 
 def test_a_position_is_not_handed_to_another_number_of_ranks_unnoticed(tmp_path):
-    for wrapped in False, True:
-        found = shared_ranks(2).run(warnings_of_a_collective_save, tmp_path / "a", wrapped)
-        assert found == [not wrapped] * 2
-    with pytest.raises((ckptfast.CheckpointWarning, ckptfast.StateMismatchError), match="loader"):
+    shared_ranks(2).run(save_and_restore_a_position_for_each_rank, tmp_path / "a")
+    with pytest.raises(ckptfast.StateMismatchError, match="loader"):
         ckptfast.restore({"loader": documented()[1]["loader"]}, tmp_path / "a")
 
 
@@ -90,21 +90,16 @@ def test_a_prepared_loader_is_refused_unless_it_is_stateful(tmp_path):
         loader = accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(plain)
         return loader, {"loader": loader, "rng": ckptfast.RNGState()}
 
-    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"'loader'.*use_stateful_dataloader"):
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"'loader'.*training_state"):
         ckptfast.save(make(stateful=False)[1], tmp_path / "a")
     assert resumes_exactly(make, tmp_path, 3)
 
 
-def test_a_metric_that_would_forget_its_counts_is_warned_of(tmp_path):
+@pytest.mark.parametrize("holder", [dict, torch.nn.ModuleDict])
+def test_a_metric_keeps_its_counts(tmp_path, holder):
     metric, fresh = torchmetrics.SumMetric(), torchmetrics.SumMetric()
-    ckptfast.save(torch.nn.ModuleDict({"idle": metric}), tmp_path / "a")
     metric.update(3.0)
-    for state in {"total": metric}, torch.nn.ModuleDict({"total": metric}):
-        with pytest.warns(ckptfast.CheckpointWarning, match=r"total.*persistent\(True\)"):
-            ckptfast.save(state, tmp_path / "a")
-    metric.persistent(True)
-    fresh.persistent(True)
-    ckptfast.save({"total": metric}, tmp_path / "a")
-    ckptfast.restore({"total": fresh}, tmp_path / "a")
+    ckptfast.save(holder({"total": metric}), tmp_path / "a")
+    ckptfast.restore(holder({"total": fresh}), tmp_path / "a")
     fresh.update(1.0)
     assert fresh.compute() == 4
