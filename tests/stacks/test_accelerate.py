@@ -157,16 +157,18 @@ def train_batches(path, count, seed=0, **options):
         return whole_weights(model)
 
 
-@pytest.mark.parametrize(("size", "fsdp"), [(1, False), (2, False), (2, True)], ids=str)
-def test_a_save_between_two_optimizer_steps_is_exact_or_refused(tmp_path, size, fsdp):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_save_between_two_optimizer_steps_resumes_exactly(tmp_path, size):
     ranks = shared_ranks(size)
-    outcome = ranks.attempt(train_batches, tmp_path / "run", 3, fsdp=fsdp)[0]
-    if fsdp:
+    unbroken = ranks.run(train_batches, tmp_path / "unbroken", 6)
+    ranks.run(train_batches, tmp_path / "run", 3)
+    assert_same(ranks.run(train_batches, tmp_path / "run", 3, seed=1), unbroken)
+
+
+def test_a_save_between_two_optimizer_steps_is_refused_under_fsdp2(tmp_path):
+    for outcome in shared_ranks(2).attempt(train_batches, tmp_path / "run", 3, fsdp=True):
         assert isinstance(outcome, ckptfast.CheckpointError)
-        assert "gradients" in str(outcome)
-    else:
-        unbroken = ranks.run(train_batches, tmp_path / "unbroken", 6)
-        assert_same(ranks.run(train_batches, tmp_path / "run", 3, seed=1), unbroken)
+        assert "sync_gradients" in str(outcome)
 
 
 def test_the_default_loader_resumes_exactly_between_epochs(tmp_path):

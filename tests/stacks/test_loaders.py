@@ -95,11 +95,14 @@ def test_a_prepared_loader_is_refused_unless_it_is_stateful(tmp_path):
     assert resumes_exactly(make, tmp_path, 3)
 
 
-@pytest.mark.parametrize("holder", [dict, torch.nn.ModuleDict])
-def test_a_metric_keeps_its_counts(tmp_path, holder):
+def test_a_metric_within_a_model_keeps_its_counts(tmp_path):
+    def state(metric):
+        model = torch.nn.ModuleDict({"total": metric, "layer": torch.nn.Linear(1, 1)})
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+
     metric, fresh = torchmetrics.SumMetric(), torchmetrics.SumMetric()
     metric.update(3.0)
-    ckptfast.save(holder({"total": metric}), tmp_path / "a")
-    ckptfast.restore(holder({"total": fresh}), tmp_path / "a")
+    ckptfast.save(state(metric), tmp_path / "a")
+    ckptfast.restore(state(fresh), tmp_path / "a")
     fresh.update(1.0)
     assert fresh.compute() == 4

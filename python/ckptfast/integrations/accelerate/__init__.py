@@ -15,6 +15,7 @@ from ckptfast.tree.rng import RNGState
 __all__ = ["training_state"]
 
 _REFUSED = (DistributedType.MEGATRON_LM, DistributedType.XLA)
+_HIDE_GRADIENTS = (DistributedType.DEEPSPEED, DistributedType.FSDP)
 
 
 def training_state(accelerator: Accelerator) -> dict[str, Any]:
@@ -79,10 +80,10 @@ class _Accumulation:
                 "The accelerator has prepared or registered more since training_state was called, "
                 "and that would not be saved. Call training_state again."
             )
-        is_deepspeed = self._accelerator.distributed_type == DistributedType.DEEPSPEED
-        if is_deepspeed and not self._accelerator.sync_gradients:
+        kind = self._accelerator.distributed_type
+        if kind in _HIDE_GRADIENTS and not self._accelerator.sync_gradients:
             raise UnsupportedTypeError(
-                "DeepSpeed is accumulating gradients, which it keeps where a save cannot reach "
+                f"{kind.value} is accumulating gradients, which it keeps where a save cannot reach "
                 "them. Save only when accelerator.sync_gradients is true."
             )
         return {"step": self._accelerator.step}
