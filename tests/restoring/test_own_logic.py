@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 from torch.optim import lr_scheduler
 
 import ckptfast
-from tests.support.restoring import assert_same_state, holder, network, refusal, train
+from tests.support.restoring import Attributes, assert_same_state, holder, network, refusal, train
 
 
 @pytest.fixture
@@ -268,17 +268,6 @@ class Ring:
         with torch.no_grad():
             self.items[:] = 0
             self.items[:] = state["items"]
-
-
-class Attributes:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
-
-    def state_dict(self):
-        return dict(vars(self))
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
 
 
 @pytest.mark.parametrize("kind", [torch.tensor, np.array, lambda v: nn.Parameter(torch.tensor(v))])

@@ -23,6 +23,17 @@ def holder(**tensors):
     return module
 
 
+class Attributes:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 def train(model, optimizer, steps, scheduler=None):
     for step in steps:
         batch = torch.randn(8, 3, generator=torch.Generator().manual_seed(step))

@@ -19,6 +19,7 @@ from ckptfast.format.schema import MalformedError
 from ckptfast.tree.flatten import flatten
 from ckptfast.tree.relinking import Links
 from tests.support.ranks import Ranks
+from tests.support.restoring import Attributes
 from tests.support.values import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
@@ -160,17 +161,6 @@ def test_an_attribute_that_is_not_data_stops_no_save_and_raises_when_it_is_used(
     for use in loaded.hook, lambda: bool(loaded.lock), lambda: loaded.owner.weight:
         with pytest.raises(ckptfast.UnsupportedTypeError, match="Set it again"):
             use()
-
-
-class Attributes:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
-
-    def state_dict(self):
-        return dict(vars(self))
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
 
 
 def test_an_object_is_restored_with_its_views_repeats_and_attributes():
