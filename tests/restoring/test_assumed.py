@@ -193,6 +193,7 @@ def resume_unreduced(folder, strategy):
     accumulate(state := start(), dist.get_rank())
     with Checkpointer(folder) as ckpt:
         if strategy == "fsdp":
+            state["model"].set_requires_gradient_sync(True)  # As at the end of a no_sync().
             with pytest.raises(ckptfast.UnsupportedTypeError, match="has not reduced"):
                 ckpt.save(1, state)
             return

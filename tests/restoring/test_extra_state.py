@@ -130,6 +130,15 @@ def test_buffers_that_start_as_one_tensor_come_apart(tmp_path):
     assert (live.table.tolist(), live.best.tolist()) == ([0, 0], [1, 1])
 
 
+def test_a_module_with_no_other_state_is_restored(path):
+    saved, live = nn.Module(), nn.Module()
+    for module, value in (saved, 3), (live, 0):
+        module.register_buffer("count", torch.tensor(value), persistent=False)
+    ckptfast.save(saved, path)
+    ckptfast.restore(live, path)
+    assert live.count == 3
+
+
 def test_exclude_keeps_a_buffer_out_of_a_save(path):
     ckptfast.save({"model": with_buffer(torch.ones(2))}, path, exclude="model/table")
     assert keys(path) == {"model/weight", "model/bias"}

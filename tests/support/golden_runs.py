@@ -32,7 +32,29 @@ def write_run(folder, group=None):
             ckpt.save(step, state_at(step), metrics={"loss": loss}, blocking=True)
 
 
+def adapters(trained):
+    """A frozen base, a running mean, a table, a loose parameter, and gradients not yet used."""
+    model = torch.nn.Linear(4, 2)
+    model.weight.requires_grad_(False).copy_(bell(8, "base").view(2, 4))
+    model.bias.data.fill_(trained)
+    model.register_buffer("mean", torch.zeros(2), persistent=False)
+    model.register_buffer("table", bell(3, "table"), persistent=False)
+    loose = torch.nn.Parameter(torch.full((1,), float(trained)))
+    return {"model": model, "optim": torch.optim.SGD([model.bias, loose], lr=0.5)}
+
+
+def write_adapters(folder):
+    state = adapters(trained=1)
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.resume(state)
+        state["model"].mean += 2
+        state["model"].bias.grad = torch.full((2,), 3.0)
+        ckpt.save(1, state, exclude="model/weight")
+
+
 if __name__ == "__main__":
+    if not (partial := Path(sys.argv[1], "adapters")).exists():
+        write_adapters(partial)
     if not (alone := Path(sys.argv[1], "run")).exists():
         write_run(alone)
     if not (together := Path(sys.argv[1], "collective-run")).exists():

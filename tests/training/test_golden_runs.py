@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import ckptfast
-from tests.support.golden_runs import LOSSES, state_at
+from tests.support.golden_runs import LOSSES, adapters, state_at
 from tests.support.training import assert_same
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "v1"
@@ -40,6 +40,25 @@ def test_a_released_run_goes_on_and_is_pruned(run):
     state = state_at(0)
     ckptfast.restore(state, run)
     assert_at(state, 50)
+
+
+def test_a_partial_save_without_a_record_resumes_unchecked():
+    state = adapters(trained=0)
+    state["model"].weight += 1
+    assert ckptfast.Checkpointer(GOLDEN.with_name("0.2.0") / "adapters").resume(state) == 1
+    assert (state["model"].bias.tolist(), state["model"].mean.tolist()) == ([1, 1], [0, 0])
+
+
+def test_a_stored_record_is_restored_and_checked():
+    ckpt, state = ckptfast.Checkpointer(GOLDEN / "adapters"), adapters(trained=0)
+    assert ckpt.resume(state) == 1
+    bias, loose = state["optim"].param_groups[0]["params"]
+    found = [each.tolist() for each in (bias, state["model"].mean, bias.grad, loose)]
+    assert found == [[1, 1], [2, 2], [3, 3], [1]]
+    for name in "weight", "table":
+        getattr((state := adapters(trained=0))["model"], name).add_(1)
+        with pytest.raises(ckptfast.StateMismatchError, match=f"model/{name}: "):
+            ckptfast.restore(state, ckpt.latest) if name == "weight" else ckpt.resume(state)
 
 
 @pytest.mark.parametrize("node", ["node-0", "node-1"])

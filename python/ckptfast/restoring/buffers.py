@@ -68,6 +68,7 @@ class BufferMatch:
         elif plan.saved.entry(node[0]).shape != tensors.shape_of(live):
             return  # It is a cache, which its owner rebuilds.
         value = Composer(plan).value(node, NOTHING if live is None else live, path)
+        plan.has_buffers = True
         # A load hook may compute the buffer from the weights, so it is judged after that has run.
         decide = functools.cache(lambda: self._decide(path, item, value()))
         if not self._has_logic:

@@ -24,7 +24,7 @@ from ckptfast.restoring.loading_logic import logic_by_prefix
 from ckptfast.restoring.plan import NOTHING, Assumed, Fill, Later, LiveModule, Plan, Stage
 from ckptfast.restoring.values import Composer
 from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.extra import is_metric, parameters_of
+from ckptfast.tree.extra import is_for_metrics, parameters_of
 from ckptfast.tree.gradients import ZEROS
 from ckptfast.tree.unlisted import Holding, Unlisted, held_by, survey_without_state, unlisted_in
 
@@ -74,7 +74,7 @@ def _match_module(plan: Plan, module: LiveModule) -> None:
             Holding.UNREGISTERED,
         )
         if item.holding is Holding.METRIC:
-            is_wanted |= is_metric(places[0].module)
+            is_wanted |= is_for_metrics(module.survey)
         if is_wanted and (checksums := saved.record.get("assumed", path)) is not None:
             is_late = bool(logic_by_prefix(places))
             plan.assumed.append(Assumed(path, item.value, checksums, item, is_late))

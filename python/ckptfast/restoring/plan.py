@@ -146,6 +146,8 @@ class Plan:
     left_out: set[KeyPath] = field(default_factory=set)
     """The targets' keys that a partial save dropped."""
     assumed: list[Assumed] = field(default_factory=list)
+    has_buffers: bool = False
+    """Whether a buffer that ``state_dict()`` omits was matched. It may be a target's only state."""
     held: set[Fill] = field(default_factory=set)
     """The fills whose targets hold the saved values already, so that they need not be read."""
     classes: dict[str, type] = field(default_factory=dict)

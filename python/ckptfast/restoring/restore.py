@@ -208,7 +208,8 @@ class Restoration:
         if plan.found.forbid_restoring(strict=self._options.strict):
             plan.found.confirm([*plan.found.doubted, *plan.found.offered])
             raise mismatch_error(plan.found, plan.saved)
-        if not team.any(bool(plan.found.matched or plan.found.offered or plan.found.warnings)):
+        found = plan.found
+        if not team.any(bool(found.matched or found.offered or found.warnings or plan.has_buffers)):
             raise mismatch_error(plan.found, plan.saved)
         return plan
 

@@ -153,7 +153,7 @@ class Recorder:
         for item in unlisted_in(found, is_partitioned=isinstance(module.value, ModuleStandIn)):
             value = item.value
             if item.holding is Holding.METRIC:
-                if self._resumable or is_metric(module.value):
+                if self._resumable or is_for_metrics(found):
                     self._put(module, item.key, PerRank(value), "buffer")
             elif value is not None and (not _has_values(value) or self._is_saved(value)):
                 continue
@@ -301,9 +301,10 @@ class Recorder:
             self._notes["trained"][key_name(path)] = True
 
 
-def is_metric(module: nn.Module) -> bool:
-    """Return whether a module is a metric of torchmetrics, or a collection of them."""
-    return any(cls.__module__.startswith("torchmetrics.") for cls in type(module).__mro__)
+def is_for_metrics(module: Survey) -> bool:
+    """Return whether a module is a torchmetrics metric or a collection of them, and not a model."""
+    classes = type(module.places[0].module).__mro__
+    return not module.state or any(cls.__module__.startswith("torchmetrics.") for cls in classes)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:

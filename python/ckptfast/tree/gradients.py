@@ -56,6 +56,6 @@ def _unreduced(module: Any) -> Iterator[torch.Tensor | None]:
     state = module._get_fsdp_state()
     for group in filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]):
         yield group._partial_reduce_output
-        for parameter in () if group.reduce_grads else group.fsdp_params:
+        for parameter in group.fsdp_params:
             yield parameter.unsharded_accumulated_grad
             yield getattr(getattr(parameter, "_unsharded_param", None), "grad", None)
