@@ -72,6 +72,13 @@ def own_pace(state, group, rank, step):
         state["optim"].step()
 
 
+def report_to_rank_0(state, group, rank, step):
+    """The counts of collectives keep pace until gloo counts the messages of this barrier."""
+    dist.all_reduce(torch.ones(1), group=group)
+    if step == 2:
+        dist.monitored_barrier(group)
+
+
 def train_and_save(path, train, optimizers, own_keys=False, per_rank=False):
     group, rank = dist.new_group(), dist.get_rank()
     state = trained(optimizers[rank % len(optimizers)], f"part{rank}" if own_keys else "model")
@@ -89,6 +96,7 @@ def train_and_save(path, train, optimizers, own_keys=False, per_rank=False):
     [
         (pipeline, ["SGD"]),
         (pipeline, ["Adam"], True),
+        (report_to_rank_0, ["SGD"]),
         (uneven_inputs, ["Adam"]),
         (own_pace, ["Adam"], True),
         (own_pace, ["Adam", "RMSprop", "SGD", "Adagrad"]),

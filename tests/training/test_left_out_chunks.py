@@ -121,6 +121,27 @@ def test_a_save_that_leaves_the_local_tier_finds_the_bytes_that_it_left_out(tmp_
     assert_all_load(run, {3: state}, [3])
 
 
+def leave_the_tier_from_two_threads(run, local, direct_rank):
+    """One rank writes its live tensors during the call, and the other takes a snapshot."""
+    state, full = frozen_state(), ckptfast.StorageError(28, "full")
+    with (
+        mock.patch.object(TierSave, "is_quick", return_value=dist.get_rank() == direct_rank),
+        Checkpointer(run, local=local, incremental="reuse", timeout=PATIENCE) as ckpt,
+    ):
+        ckpt.save(0, state)
+        ckpt.wait()
+        with mock.patch.object(TierSave, "check_room", side_effect=full):
+            ckpt.save(1, state)
+            ckpt.wait()
+
+
+@pytest.mark.parametrize("direct_rank", [0, 1])
+def test_ranks_leave_the_local_tier_together_with_or_without_a_snapshot(tmp_path, direct_rank):
+    run = tmp_path / "run"
+    shared_ranks(2).run(leave_the_tier_from_two_threads, run, tmp_path / "local", direct_rank)
+    assert_all_load(run, {1: frozen_state()}, [1])
+
+
 def test_a_save_whose_bytes_are_nowhere_any_more_commits_nothing(tmp_path):
     state = frozen_state()
 

@@ -129,7 +129,8 @@ class CollectiveJob(Job):
         return self._holdings.digests()
 
     def settle(self, defer: Callable[[Part], bool] | None) -> None:
-        if self._increment is not None:
+        """After a ``redirect`` it does nothing, since the other ranks may be past this round."""
+        if self._increment is not None and not self._has_shared_changes:
             with self._stage("hash"):
                 self._held, self.parts = self._increment.settle(
                     self._held,
@@ -176,7 +177,9 @@ class CollectiveJob(Job):
             steps = lockstep.optimizer_steps(
                 self._entries, self._holdings.pieces, self._step_pieces, self._held, parts
             )
-            counters = lockstep.Counters(self._digests[1], self._collectives, steps)
+            counters = lockstep.Counters(
+                self._digests[1], self._collectives, steps, options.background
+            )
 
         def decide(values: list[Any]) -> tuple[str, bool]:
             if counters is not None:

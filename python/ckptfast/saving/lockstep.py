@@ -35,6 +35,8 @@ class Counters(NamedTuple):
     collectives: int | None
     steps: dict[str, float]
     """The highest step of each optimizer, by a digest of the keys and shapes of its state."""
+    background: bool
+    """Whether the rank goes on training while its save waits for the others."""
 
 
 def count_collectives(group: Any) -> int | None:
@@ -140,7 +142,9 @@ def _steps_differ(ranks: list[Counters], history: list[list[Counters]]) -> str |
 def _collectives_differ(ranks: list[Counters], history: list[list[Counters]]) -> str | None:
     if _common(_steps(ranks), len(ranks)) is not None:
         return None
-    # Between two ranks, each send and its receive add one to both counts.
-    if len(ranks) == 2 or _kept_pace(ranks, history, _counts):
+    # Between two ranks, each send and its receive add one to both counts. Among more, only sends
+    # can make the counts of blocking saves differ, since a collective waits for a rank that saves.
+    may_run_ahead = any(own.background for own in ranks)
+    if len(ranks) == 2 or (may_run_ahead and _kept_pace(ranks, history, _counts)):
         return _difference(_counts(ranks), "run {:.0f} collectives of the group")
     return None
