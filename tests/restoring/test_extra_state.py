@@ -66,6 +66,13 @@ def test_a_resume_restores_a_changed_buffer_whatever_it_starts_from(tmp_path, si
             ckpt.save(step, {"model": live})
 
 
+def test_a_resume_restores_a_few_rows_that_were_written_through_data(tmp_path):
+    saved, live = with_buffer(torch.zeros(1000, 64)), with_buffer(torch.zeros(1000, 64))
+    run_once(tmp_path, {"model": saved}, lambda: saved.table.data[5:9].fill_(1))
+    Checkpointer(tmp_path).resume({"model": live})
+    assert torch.equal(live.table, saved.table)
+
+
 @pytest.mark.parametrize("size", [3, 1 << 16])
 def test_a_constant_table_must_be_the_same(tmp_path, size):
     run_once(tmp_path, {"model": with_buffer(torch.arange(float(size)))})

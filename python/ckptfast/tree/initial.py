@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ckptfast.tree.checksums import cached_checksum
+from ckptfast.tree.checksums import checksum
 from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.modules import Survey
 from ckptfast.tree.unlisted import (
@@ -45,7 +45,8 @@ def set_initial(item: Unlisted, initial: Initial) -> None:
 
 
 def checksum_text(value: torch.Tensor | None) -> str:
-    return "" if value is None else str(cached_checksum(value))
+    """Read the whole tensor: a write to a few rows through ``.data`` leaves no other sign."""
+    return "" if value is None else str(checksum(value))
 
 
 def note_initial_values(state: Any) -> None:
