@@ -1,3 +1,4 @@
+import dataclasses
 import io
 
 import pytest
@@ -131,6 +132,29 @@ def test_pickle_is_neither_written_nor_run_without_opting_in(tmp_path):
     dcp.load(marked(0), storage_reader=StorageReader(path))
     dcp.load(state, storage_reader=StorageReader(path, allow_pickle=True))
     assert state["a"].getvalue() == "needs pickle"
+
+
+@dataclasses.dataclass
+class Inner:
+    width: int
+
+
+@dataclasses.dataclass
+class Config:
+    inner: Inner
+
+
+def test_a_dataclass_comes_back_as_itself_or_is_refused(tmp_path, monkeypatch):
+    saved = Config(Inner(3))
+    dcp.save({"a": {"config": saved}}, storage_writer=StorageWriter(tmp_path))
+    for live, allow_pickle in (Config(Inner(0)), False), (None, False), (None, True):
+        state = {"a": {"config": live}}
+        dcp.load(state, storage_reader=StorageReader(tmp_path, allow_pickle=allow_pickle))
+        found = state["a"]["config"]
+        assert (type(found), type(found.inner), found) == (Config, Inner, saved)
+    monkeypatch.delitem(globals(), "Inner")
+    with pytest.raises(dcp.CheckpointException, match=r"has not imported .*Inner"):
+        dcp.load({"a": {"config": None}}, storage_reader=StorageReader(tmp_path))
 
 
 def test_damage_and_absence_are_named(tmp_path):

@@ -1,22 +1,27 @@
 import contextlib
+import dataclasses
 import errno
+import functools
 import multiprocessing.connection
 import os
 import pickle
 import socket
+import time
 from unittest import mock
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from omegaconf import DictConfig, OmegaConf
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
 
 import ckptfast
 from ckptfast.integrations import lightning as ours
 from ckptfast.integrations.lightning import CheckpointIO, load_from_checkpoint
+from ckptfast.saving.single import SingleFileJob
 from tests.support.ranks import shared_ranks
 from tests.support.training import (
     assert_same,
@@ -49,7 +54,9 @@ def fit(folder, epochs, *, seed=0, plugin=(), resume=None, callbacks=(), model=N
     data = DataLoader(torch.randn(6, 4, generator=torch.Generator().manual_seed(0)), batch_size=2)
     torch.manual_seed(seed)
     model = model or Model()
-    keeper = ModelCheckpoint(folder, "{epoch}", save_last=True, monitor="train/loss")
+    keeping = {"filename": "{epoch}", "save_last": True, "monitor": "train/loss"}
+    keeper = ModelCheckpoint(folder, **keeping | options.pop("keeping", {}))
+    weights_only = options.pop("weights_only", None)
     trainer = lightning.Trainer(
         max_epochs=epochs,
         plugins=None if plugin is False else [CheckpointIO(**dict(plugin))],
@@ -61,7 +68,7 @@ def fit(folder, epochs, *, seed=0, plugin=(), resume=None, callbacks=(), model=N
         enable_model_summary=False,
         **options,
     )
-    trainer.fit(model, data, ckpt_path=resume)
+    trainer.fit(model, data, ckpt_path=resume, weights_only=weights_only)
     return trainer
 
 
@@ -162,7 +169,7 @@ def test_a_folder_that_deepspeed_wrote_is_deleted_when_its_strategy_asks(tmp_pat
 def test_a_run_of_the_stock_plugin_can_switch_midway(tmp_path):
     unbroken = fit(tmp_path / "unbroken", 4)
     fit(tmp_path / "run", 2, plugin=False)
-    with pytest.raises(ckptfast.UnsupportedTypeError, match="allow_pickle"):
+    with pytest.raises(ckptfast.UnsupportedTypeError, match="weights_only=False"):
         fit(tmp_path / "run", 4, resume="last")  # Its hyperparameters hold a pickled class.
     resumed = fit(tmp_path / "run", 4, seed=1, resume="last", plugin={"allow_pickle": True})
     assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
@@ -268,19 +275,99 @@ def test_a_synchronous_or_requeue_save_ends_before_it_returns(tmp_path, name, as
         CheckpointIO(asynchronous=asynchronous).save_checkpoint(marked(0), tmp_path / name)
 
 
-def save_through(kind, path):
-    strategy = kind(**({} if kind is FSDPStrategy else {"save_distributed_checkpoint": False}))
-    strategy.checkpoint_io = CheckpointIO()
-    CheckpointIO().save_checkpoint(marked(0), path.with_name("another.ckpt"))
-    strategy.save_checkpoint(marked(0), path)
+def save_through_fsdp(path):
+    model = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cpu"))
+    strategy = FSDPStrategy(checkpoint_io=CheckpointIO())
+    saved = {"pytorch-lightning_version": "2", "state_dict": model.state_dict()}
+    strategy.save_checkpoint(saved, str(path))
 
 
-@pytest.mark.parametrize("kind", [FSDPStrategy, ModelParallelStrategy])
-def test_a_strategy_that_could_not_resume_is_refused(tmp_path, kind):
-    [error] = shared_ranks(1).attempt(save_through, kind, tmp_path / "a.ckpt")
-    assert isinstance(error, ckptfast.UnsupportedTypeError)
-    assert kind.__name__ in str(error)
-    assert names(tmp_path) == ["another.ckpt"]
+def test_fsdp_strategy_gets_a_file_that_it_can_load_with_torch(tmp_path):
+    shared_ranks(1).run(save_through_fsdp, tmp_path / "a.ckpt")
+    assert list(torch.load(tmp_path / "a.ckpt")["state_dict"]) == ["weight", "bias"]
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_save_replaces_the_link_to_the_best_checkpoint(tmp_path, asynchronous):
+    plugin = CheckpointIO(asynchronous=asynchronous)
+    plugin.save_checkpoint(marked(0), tmp_path / "best.ckpt")
+    (tmp_path / "last.ckpt").symlink_to("best.ckpt")
+    plugin.save_checkpoint(marked(1), tmp_path / "last.ckpt")
+    assert_same(ckptfast.load(tmp_path / "last.ckpt"), marked(1))
+    assert_same(ckptfast.load(tmp_path / "best.ckpt"), marked(0))
+
+
+def test_the_link_to_the_last_checkpoint_never_waits_for_a_background_save(tmp_path):
+    def look(trainer, _):
+        seen.append((tmp_path / "last.ckpt").exists())
+
+    def slowly(*arguments, run=SingleFileJob.run, **options):
+        time.sleep(0.1)
+        return run(*arguments, **options)
+
+    seen = []
+    options = {"keeping": {"save_last": "link", "monitor": None}, "plugin": {"asynchronous": True}}
+    with mock.patch.object(SingleFileJob, "run", slowly):
+        fit(tmp_path, 4, callbacks=[LambdaCallback(on_train_epoch_start=look)], **options)
+    assert seen[2:] == [True, True]
+
+
+@dataclasses.dataclass
+class Size:
+    width: int
+
+
+@dataclasses.dataclass
+class Settings:
+    size: Size | None
+
+
+class Annotated(Model):
+    def __init__(self, settings: Settings, other=None, optimizer=torch.optim.SGD):
+        super().__init__(settings.size.width, optimizer)
+
+
+@pytest.mark.filterwarnings("ignore::ckptfast.CheckpointWarning")
+def test_a_dataclass_among_the_hyperparameters_comes_back_or_is_refused(tmp_path):
+    path, settings = tmp_path / "last.ckpt", Settings(Size(5))
+    fit(tmp_path, 1, model=Annotated(settings))
+    found = load_from_checkpoint(Annotated, path).hparams.settings
+    assert (type(found), type(found.size), found) == (Settings, Size, settings)
+    assert Settings not in torch.serialization.get_safe_globals()
+
+    fit(tmp_path, 2, model=Annotated(settings, Count(3)), resume="last")
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"Count.*weights_only=False"):
+        load_from_checkpoint(Annotated, path)
+    found = load_from_checkpoint(Annotated, path, weights_only=False).hparams
+    assert (type(found.other), found.optimizer) == (Count, torch.optim.SGD)
+
+
+@dataclasses.dataclass
+class Count:
+    value: int
+
+
+@pytest.mark.filterwarnings("ignore::ckptfast.CheckpointWarning")
+def test_a_dataclass_in_the_state_loads_when_it_does_without_the_plugin(tmp_path):
+    plugin, path = CheckpointIO(), tmp_path / "a.ckpt"
+    plugin.save_checkpoint({"callbacks": {"mine": [Count(3)]}}, path)
+    with pytest.raises(ckptfast.UnsupportedTypeError, match="weights_only=False"):
+        plugin.load_checkpoint(path)
+    assert type(plugin.load_checkpoint(path, weights_only=False)["callbacks"]["mine"][0]) is Count
+    with torch.serialization.safe_globals([Count]):
+        assert type(plugin.load_checkpoint(path)["callbacks"]["mine"][0]) is Count
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_partial_is_saved_and_loads_as_it_does_without_the_plugin(tmp_path, asynchronous):
+    optimizer = functools.partial(torch.optim.SGD, momentum=0.5)
+    fit(tmp_path, 1, model=Model(optimizer=optimizer), plugin={"asynchronous": asynchronous})
+    with pytest.raises(ckptfast.UnsupportedTypeError, match="weights_only=False") as refusal:
+        load_from_checkpoint(Model, tmp_path / "last.ckpt")
+    assert "exclude" not in str(refusal.value)
+    model = load_from_checkpoint(Model, tmp_path / "last.ckpt", weights_only=False)
+    assert model.configure_optimizers()[0][0].defaults["momentum"] == 0.5
+    assert fit(tmp_path, 2, model=model, resume="last", weights_only=False).global_step == 6
 
 
 def test_a_lightning_without_a_private_name_is_refused_by_that_name(tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 import ckptfast
 from ckptfast.integrations.lightning import CheckpointIO
 from ckptfast.saving.single import SingleFileJob
+from tests.support.command import run
+from tests.support.training import cut_off
 from tests.support.values import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
@@ -68,6 +70,10 @@ SCRIPTS = {
         keeper(filename="{epoch}", monitor="loss", save_top_k=3, every_n_train_steps=1)
     ],
     "link": lambda: [keeper(monitor=None, save_last="link")],
+    "two callbacks": lambda: [
+        keeper(monitor="loss", mode="max", save_last=False, save_on_train_epoch_end=True),
+        keeper(monitor=None, save_on_train_epoch_end=True),
+    ],
     "files": lambda: [keeper(), Archiver(), callbacks.EarlyStopping("val", patience=9)],
     "ema": lambda: [keeper(), callbacks.WeightAveraging(avg_fn=get_ema_avg_fn(0.5))],
     "swa": lambda: [keeper(), callbacks.StochasticWeightAveraging(0.1, 1, annealing_epochs=1)],
@@ -112,7 +118,7 @@ def test_the_plugin_changes_nothing_but_the_format(tmp_path, script, monkeypatch
     assert ckptfast.inspect("run").format == "ckptfast"
 
 
-@pytest.mark.parametrize("script", ["top k", "one name", "epoch names"])
+@pytest.mark.parametrize("script", ["top k", "one name", "epoch names", "two callbacks", "link"])
 def test_slow_background_saves_overwrite_no_checkpoint(tmp_path, script, monkeypatch):
     def slowly(*arguments, run=SingleFileJob.run, **options):
         time.sleep(0.05)
@@ -131,3 +137,45 @@ def test_the_best_step_of_the_folder_is_the_one_that_lightning_chose(tmp_path, m
     model = Model()
     assert ckptfast.Follower("run", {"state_dict": model}).update().step == 8
     assert_same(model.state_dict(), ckptfast.load("run/last.ckpt")["state_dict"])
+
+
+@pytest.mark.parametrize("plugins", [None, [CheckpointIO()]], ids=["stock", "plugin"])
+@pytest.mark.parametrize(
+    ("filename", "extension"),
+    [("{epoch}-{val/loss:.3f}", ".ckpt"), ("kept/{epoch}/model", ".ckpt"), ("{step}", ".weights")],
+)
+def test_a_folder_with_subfolders_or_another_extension_is_a_run(
+    tmp_path, plugins, filename, extension
+):
+    class Slashed(Model):
+        def validation_step(self, batch):
+            self.log("val/loss", abs(self.current_epoch - 1.0))
+
+    folder, model, loader = tmp_path / "runs" / "a", Slashed(), DataLoader(DATA, batch_size=4)
+    saver = callbacks.ModelCheckpoint(folder, filename, monitor="val/loss", save_top_k=-1)
+    saver.FILE_EXTENSION = extension
+    follower = ckptfast.Follower(folder, {"state_dict": (served := Model())})
+    followed = []
+    watcher = callbacks.LambdaCallback(
+        on_train_epoch_start=lambda *_: followed.append(follower.update())
+    )
+    lightning.Trainer(
+        max_epochs=3,
+        plugins=plugins,
+        callbacks=[saver, watcher],
+        accelerator="cpu",
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(model, loader, loader)
+    assert [report and report.step for report in [*followed, follower.update()]] == [None, 2, 4, 6]
+    assert_same(served.state_dict(), model.state_dict())
+
+    ckptfast.convert(folder, folder / "export.pt", step=2)
+    listing = run("ls", folder, "--json").json
+    assert [row["step"] for row in listing["checkpoints"]] == [2, 4, 6]
+    assert (listing["latest"], listing["best"]) == (6, 4)
+    assert ckptfast.inspect(folder, step="best").path == saver.best_model_path
+    assert run("ls", folder.parent, "--json").json["checkpoints"] == []
+    cut_off(Path(saver.best_model_path))
+    assert "3 checkpoints, 1 with problems" in run("verify", folder, code=1).out

@@ -1,6 +1,7 @@
 """`ModelParallelStrategy` on gloo ranks, and the `pytorch_lightning` package."""
 
 import contextlib
+import functools
 import importlib
 import os
 from unittest import mock
@@ -55,6 +56,8 @@ def model_class(package):
 
 def fit(folder, package, epochs=4, seed=0, resume=None, kill=None, stock=False, **options):
     theirs, ours = modules(package)
+    extra = options.pop("extra", None)
+    plugins = options.pop("plugin", False) and [ours.CheckpointIO()]
     world, settings = {}, {"plugins": None if stock else [ours.CheckpointIO()]}
     if dist.is_initialized():  # Lightning then takes the ranks for those of torchrun.
         size = dist.get_world_size()
@@ -62,9 +65,10 @@ def fit(folder, package, epochs=4, seed=0, resume=None, kill=None, stock=False, 
         world |= {"RANK": str(dist.get_rank()), "WORLD_SIZE": str(size), "MASTER_PORT": "0"}
         kind = (theirs.strategies if stock else ours).ModelParallelStrategy
         strategy = kind(data_parallel_size=size, tensor_parallel_size=1, **options)
-        settings = {"strategy": strategy, "devices": size}
+        settings = {"strategy": strategy, "devices": size, "plugins": plugins or None}
     torch.manual_seed(seed)
     model = model_class(package)()
+    model.hparams.extra = extra
     data = DataLoader(torch.randn(12, 4, generator=torch.Generator().manual_seed(0)), batch_size=2)
     with mock.patch.dict(os.environ, world), killed(kill) if kill else contextlib.nullcontext():
         trainer = theirs.Trainer(
@@ -117,6 +121,28 @@ def test_a_run_of_the_stock_strategy_can_switch_midway(tmp_path):
     assert_same(parameters(resumed[0]), parameters(unbroken[0]))
     assert names(folder) == ["epoch=3.ckpt", "last.ckpt"]
     assert ckptfast.inspect(folder / "last.ckpt").format == "ckptfast"
+
+
+def test_lightnings_own_strategy_resumes_from_a_gathered_save_through_the_plugin(tmp_path):
+    two, options = shared_ranks(2), {"stock": True, "save_distributed_checkpoint": False}
+    saved = two.run(fit, tmp_path, "lightning", epochs=2, plugin=True, **options)[0]
+    resumed = two.run(fit, tmp_path, "lightning", 2, 1, "last", plugin=True, **options)[0]
+    assert_same(resumed, saved)
+
+
+def test_a_sharded_save_replaces_the_link_to_an_earlier_checkpoint(tmp_path):
+    shared_ranks(2).run(fit, tmp_path, "lightning", epochs=1)
+    (tmp_path / "last.ckpt").rename(tmp_path / "best.ckpt")
+    (tmp_path / "last.ckpt").symlink_to("best.ckpt")
+    shared_ranks(2).run(fit, tmp_path, "lightning", epochs=2, resume="last")
+    steps = {name: ckptfast.load(tmp_path / name)["global_step"] for name in names(tmp_path)}
+    assert steps == {"best.ckpt": 3, "epoch=1.ckpt": 6, "last.ckpt": 6}
+
+
+def test_a_sharded_save_pickles_a_hyperparameter_that_needs_it(tmp_path):
+    shared_ranks(2).run(fit, tmp_path, "lightning", epochs=1, extra=functools.partial(max, 3))
+    saved = ckptfast.load(tmp_path / "last.ckpt", allow_pickle=True)
+    assert saved["hyper_parameters"]["extra"](1) == 3
 
 
 def test_a_gathered_save_is_refused_before_training(tmp_path):

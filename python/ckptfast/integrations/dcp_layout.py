@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from ckptfast.reading.per_rank import value_for
 from ckptfast.reading.tensors import CPU, dtype_of, new_tensor, requests_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree.build import build
+from ckptfast.tree.classes import imported_class
 
 UNFLATTENED = "dcp_unflattened"
 """In the metadata of a checkpoint whose planner kept each top-level value whole."""
@@ -120,10 +122,23 @@ def describe(checkpoint: Checkpoint) -> dcp.Metadata:
 
 
 def read_value(checkpoint: Checkpoint, item: Item, meter: Meter, allow_pickle: bool) -> Any:
+    """Build a value other than a tensor, with the dataclasses that this process has imported.
+
+    DCP drops such values from the state before a reader sees it, so their classes are not at hand.
+    """
     tensors = {id_: new_tensor(checkpoint, id_, CPU) for id_ in walk.tensor_ids(item.node)}
     checkpoint.read(requests_for(tensors), meter)
+    make = functools.partial(build, item.node, tensors.__getitem__, allow_pickle=allow_pickle)
+    untrusted: set[str] = set()
     try:
-        return build(item.node, tensors.__getitem__, allow_pickle=allow_pickle)
+        value = make(untrusted=untrusted)
+        classes = {name: cls for name in untrusted if (cls := imported_class(name)) is not None}
+        if absent := sorted(untrusted - classes.keys()):
+            raise UnsupportedTypeError(
+                f"this process has not imported {', '.join(absent)[:400]}. Import that class "
+                "before the load. If it has moved, give ckptfast.register its old name=."
+            )
+        return make(classes=classes) if classes else value
     except UnsupportedTypeError as error:
         raise UnsupportedTypeError(f"{checkpoint.name}, {key_name(item.path)!r}: {error}")._about(
             checkpoint.name

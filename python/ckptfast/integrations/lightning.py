@@ -32,7 +32,6 @@ class CheckpointIO(Plugin, plugins.CheckpointIO):
     """
 
     _plugins = plugins
-    _strategies = strategies
 
 
 class ModelParallelStrategy(ShardedSaves, strategies.ModelParallelStrategy):
@@ -48,6 +47,7 @@ def load_from_checkpoint(
     map_location: Any = None,
     *,
     strict: bool | None = None,
+    weights_only: bool | None = None,
     allow_pickle: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     **hyperparameters: Any,
@@ -58,6 +58,6 @@ def load_from_checkpoint(
     """
     options = {"allow_pickle": allow_pickle, "storage_options": storage_options}
     built: M = build_module(
-        lightning.pytorch, cls, path, map_location, strict, hyperparameters, **options
+        lightning.pytorch, cls, path, map_location, strict, weights_only, hyperparameters, **options
     )
     return built

@@ -27,7 +27,6 @@ class CheckpointIO(Plugin, plugins.CheckpointIO):
     """For ``Trainer(plugins=[CheckpointIO()])``. The options are those of ``ckptfast.save``."""
 
     _plugins = plugins
-    _strategies = strategies
 
 
 class ModelParallelStrategy(ShardedSaves, strategies.ModelParallelStrategy):
@@ -43,6 +42,7 @@ def load_from_checkpoint(
     map_location: Any = None,
     *,
     strict: bool | None = None,
+    weights_only: bool | None = None,
     allow_pickle: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     **hyperparameters: Any,
@@ -53,6 +53,6 @@ def load_from_checkpoint(
     """
     options = {"allow_pickle": allow_pickle, "storage_options": storage_options}
     built: M = build_module(
-        pytorch_lightning, cls, path, map_location, strict, hyperparameters, **options
+        pytorch_lightning, cls, path, map_location, strict, weights_only, hyperparameters, **options
     )
     return built

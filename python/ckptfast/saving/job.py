@@ -83,6 +83,8 @@ class SaveOptions:
     """What an incremental save builds on."""
     as_folder: bool = False
     """Whether even a lone process writes a root and a shard."""
+    replace_link: bool = False
+    """Whether a single file replaces a symbolic link at its path, and not the link's target."""
     before_writing: Callable[[Callable[[], None]], None] = _nothing
     """Called on rank 0, on the thread that writes, before anything is created."""
     stint: str | None = None

@@ -113,7 +113,7 @@ class SingleFileJob(Job):
 
     def _create(self, size: int) -> WriteHandle:
         if isinstance(self._target, Location):
-            return self._target.create(size)
+            return self._target.create(size, replace_link=self._options.replace_link)
         return fileobj.writer(self._target, self._options.timeout)
 
     def abandon(self, error: BaseException) -> None:

@@ -27,7 +27,6 @@ from ckptfast.tree import (
     generators,
     optimizers,
     pickles,
-    registry,
     sparse,
     subclasses,
 )
@@ -54,15 +53,17 @@ def build(
     """The value of a node. ``tensor(id)`` gives the same finished tensor each time.
 
     ``classes`` are those of live values, by the names that nodes give; they come before the trusted
-    ones. Where there is neither, a dataclass, named tuple or enum gets a stand-in. Its class's name
-    is added to ``untrusted`` if that is given, and is otherwise warned of. ``marks`` say which
-    values are one object, and which have attributes.
+    ones. With ``allow_pickle``, any other is imported. Failing that, a dataclass, named tuple or
+    enum gets a stand-in. Its class's name is added to ``untrusted`` if that is given, and is
+    otherwise warned of. ``marks`` say which values are one object, and which have attributes.
 
     A bad node raises ``MalformedError`` or ``NewerFormatError``. A good one that this process
     cannot rebuild (a pickle, an unregistered class) raises ``UnsupportedTypeError``.
     """
     walk.validate(node, _ANY_ID)
-    builder = _Builder(tensor, unpickler if allow_pickle else None, ranked, Classes(classes or {}))
+    # An unpickler of the caller's own may restrict imports, so only the standard one allows them.
+    known = Classes(classes or {}, may_import=allow_pickle and unpickler is pickle.Unpickler)
+    builder = _Builder(tensor, unpickler if allow_pickle else None, ranked, known)
     try:
         value = builder.values([node if marks is None else builder.marked(node, marks)])[0]
     except _Failure as failure:
@@ -246,7 +247,7 @@ class _Builder:
             case tags.COUNTER, _:
                 return Counter(items)
             case tags.DEFAULTDICT, None | str() as name:
-                return defaultdict(None if name is None else registry.resolve(name), items)
+                return defaultdict(None if name is None else self.classes.named(name), items)
             case tags.NAMESPACE | tags.SIMPLE_NAMESPACE as tag, _:
                 result = argparse.Namespace() if tag == tags.NAMESPACE else types.SimpleNamespace()
                 vars(result).update(items)
@@ -308,7 +309,7 @@ class _Builder:
                 _check_hashes(parts)
                 return set(parts) if tag == tags.SET else frozenset(parts)
             case tags.NAME, [str(name)], _:
-                return registry.resolve(name)
+                return self.classes.named(name)
             case tags.ENUM, [str() | None, _, bool()], {"class": str(name)}:
                 return self.classes.member(name, parts)
             case tags.RANDOM, _, str(kind):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from ckptfast.errors import UnsupportedTypeError, leave_out, warn
@@ -23,11 +24,25 @@ _HOW_TO_TRUST = (
 class Classes:
     """The classes of one ``build``."""
 
-    def __init__(self, given: Mapping[str, type]) -> None:
+    def __init__(self, given: Mapping[str, type], may_import: bool = False) -> None:
         self.untrusted: set[str] = set()
         """Those that got stand-ins."""
         self._found: dict[str, Any] = dict(given)
+        self._may_import = may_import
         self._required = False
+
+    def _find(self, name: str) -> Any:
+        if name not in self._found:
+            self._found[name] = registry.trusted(name)
+            if self._found[name] is None and self._may_import:
+                with suppress(AttributeError, ImportError, ValueError):
+                    self._found[name] = pkgutil.resolve_name(name)
+        return self._found[name]
+
+    def named(self, name: str) -> Any:
+        """The class or function that was saved under a name, or else an inert placeholder."""
+        found = self._find(name)
+        return found if callable(found) else registry.resolve(name)
 
     @contextmanager
     def required(self) -> Iterator[None]:
@@ -41,9 +56,7 @@ class Classes:
     def make(
         self, name: str, real: Callable[[Any], Any], stand_in: Callable[[], Any] | None = None
     ) -> Any:
-        if name not in self._found:
-            self._found[name] = registry.trusted(name)
-        if isinstance(cls := self._found[name], type):
+        if isinstance(cls := self._find(name), type):
             try:
                 return real(cls)
             except MemoryError:
@@ -96,16 +109,23 @@ class Classes:
             ) from error
 
 
-def _imported_member(name: str, member: str | None) -> enum.Enum | None:
-    """Look a member up in an enum that this process has already imported. No code is run."""
+def imported_class(name: str) -> type | None:
+    """Look a class up in the modules that this process has already imported. No code is run."""
     words = name.split(".", _MOST_WORDS)
-    for count in range(1, len(words)) if registry.trusted(name) is None else ():
+    for count in range(1, len(words)):
         module = sys.modules.get(".".join(words[:count]))
         found = vars(module).get(words[count]) if type(module) is types.ModuleType else None
         for word in words[count + 1 :]:
             found = vars(found).get(word) if isinstance(found, type) else None
-        if isinstance(found, enum.EnumMeta) and member is not None:
-            return cast(enum.Enum | None, found.__members__.get(member))
+        if isinstance(found, type):
+            return found
+    return None
+
+
+def _imported_member(name: str, member: str | None) -> enum.Enum | None:
+    found = imported_class(name) if registry.trusted(name) is None else None
+    if isinstance(found, enum.EnumMeta) and member is not None:
+        return cast(enum.Enum | None, found.__members__.get(member))
     return None
 
 

@@ -1,9 +1,14 @@
-"""Builds a ``LightningModule`` or a ``LightningDataModule`` from a checkpoint."""
+"""Loads a checkpoint for Lightning, and builds a module or a data module from one."""
 
 from __future__ import annotations
 
+import argparse
 import os
-from typing import Any
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, get_args, get_type_hints
 
 import torch
 
@@ -15,8 +20,82 @@ from ckptfast.integrations.lightning_shared import compat
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.load import load
 from ckptfast.reading.opening import with_checkpoint
-from ckptfast.tree.registry import UnresolvedName
+from ckptfast.storage.redaction import without_credentials
+from ckptfast.tree.instances import StandIn, TupleStandIn, fields_of, kind_of, saved_name
+from ckptfast.tree.registry import UnresolvedName, is_trusted
 from ckptfast.waiting import TIMEOUT
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+_REMEDY = (
+    "If you trust the checkpoint, pass weights_only=False to the call that loads it, such as "
+    "trainer.fit or load_from_checkpoint."
+)
+
+
+def load_values(path: Any, map_location: Any, **options: Any) -> dict[str, Any]:
+    """Load a checkpoint to resume from.
+
+    Only the hyperparameters may hold stand-ins, since a ``Trainer`` does not restore them.
+    """
+    checkpoint = _load(path, map_location, **options)
+    _refuse_stand_ins({k: v for k, v in checkpoint.items() if k not in _HYPERPARAMETERS}, path)
+    return checkpoint
+
+
+def _load(path: Any, map_location: Any, **options: Any) -> dict[str, Any]:
+    """``load``, with a remedy in its errors that Lightning's users can apply."""
+    try:
+        checkpoint: dict[str, Any] = load(path, map_location, **options)
+    except UnsupportedTypeError as error:
+        if not options["allow_pickle"]:
+            cause = str(error).partition(" If you trust")[0]
+            error.args = (f"{cause} {_REMEDY}",)
+        raise
+    return checkpoint
+
+
+def _refuse_stand_ins(values: dict[str, Any], path: Any) -> None:
+    for key, value in values.items():
+        for found in _values_in(value):
+            if isinstance(found, StandIn | TupleStandIn):
+                raise UnsupportedTypeError(
+                    f"{without_credentials(str(path))} holds a {saved_name(found)[:200]} in "
+                    f"{key!r}, and this process does not trust that class. Call ckptfast.register "
+                    f"on it before loading. {_REMEDY}"
+                )
+
+
+def _values_in(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """Yield a value, and all that it holds through containers, namespaces and dataclasses."""
+    seen = set() if seen is None else seen
+    if type(value) in walk.SCALARS or id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    items: list[Any] = []
+    if isinstance(value, dict):
+        items = [*value, *value.values()]
+    elif isinstance(value, list | tuple | set | frozenset | deque):
+        items = list(value)
+    elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        items = list(vars(value).values())
+    elif kind_of(type(value)) is not None:
+        items = list(fields_of(value).values())
+    for item in items:
+        yield from _values_in(item, seen)
+
+
+def _annotated_classes(holder: Callable[..., Any], seen: set[type]) -> Iterator[type]:
+    """The dataclasses and named tuples that annotations name, also through their own fields."""
+    hints: list[Any] = []
+    with suppress(NameError, TypeError):  # A name may be imported only for type checkers.
+        hints += get_type_hints(holder).values()
+    for hint in hints:
+        hints += get_args(hint)
+        if type(hint) is type and kind_of(hint) is not None and hint not in seen:
+            seen.add(hint)
+            yield hint
+            yield from _annotated_classes(hint, seen)
 
 
 def build_module(
@@ -25,6 +104,7 @@ def build_module(
     path: str | os.PathLike[str],
     map_location: Any,
     strict: bool | None,
+    weights_only: bool | None,
     hyperparameters: dict[str, Any],
     **options: Any,
 ) -> Any:
@@ -32,6 +112,8 @@ def build_module(
     if "hparams_file" in hyperparameters:
         raise TypeError("hparams_file is not supported: pass its values as keyword arguments")
     strict = None if strict is None else flag("strict", strict)
+    allowed = flag("allow_pickle", options["allow_pickle"])
+    options["allow_pickle"] = not flag("weights_only", weights_only, default=not allowed)
     key = cls.CHECKPOINT_HYPER_PARAMS_KEY
 
     def check(stored: Checkpoint) -> None:
@@ -44,9 +126,12 @@ def build_module(
                 )._about(stored.name)
 
     with_checkpoint(path, check, timeout=TIMEOUT, **options)
-    saved = load(path, map_location, **options)
+    annotated = [each for each in _annotated_classes(cls.__init__, set()) if not is_trusted(each)]
+    with torch.serialization.safe_globals([*annotated]):
+        saved = _load(path, map_location, **options)
     checkpoint = package.utilities.migration.migrate_checkpoint(saved)[0]
     checkpoint.setdefault(key, {}).update(hyperparameters)
+    _refuse_stand_ins({k: checkpoint.get(k) for k in (key, "state_dict")}, path)
     if isinstance(checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE), UnresolvedName):
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_TYPE] = type(checkpoint[key])  # OmegaConf's.
     built = compat.load_state(package, cls, checkpoint, strict, **hyperparameters)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import gc
+import dataclasses
 import logging
 import os
 import re
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -16,9 +18,9 @@ import torch.distributed as dist
 from ckptfast.arguments import flag
 from ckptfast.catalog.folder import remove_checkpoint
 from ckptfast.errors import UnsupportedTypeError
+from ckptfast.integrations.lightning_shared.loading import load_values
 from ckptfast.pipeline.inflight import run_in_background, wait_for_saves
 from ckptfast.pipeline.writer import Compression
-from ckptfast.reading.load import load
 from ckptfast.saving.background import start_save
 from ckptfast.saving.job import SaveOptions
 from ckptfast.saving.save import save_to
@@ -28,13 +30,15 @@ from ckptfast.waiting import TIMEOUT
 
 logger = logging.getLogger("ckptfast")
 
+_TRAINERS_KEY = "pytorch-lightning_version"
+"""Every checkpoint of a ``Trainer`` has this key, and one of ``Fabric`` does not."""
+
 
 class Plugin:
     """The methods of ``CheckpointIO``, for either package."""
 
     _plugins: Any
-    _strategies: Any
-    """Those modules of the package."""
+    """That module of the package."""
 
     def __init__(
         self,
@@ -46,9 +50,8 @@ class Plugin:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._asynchronous = flag("asynchronous", asynchronous)
-        self._strategy_is_checked = False
         self._options = SaveOptions(
-            compression=compression, allow_pickle=allow_pickle, timeout=timeout
+            compression=compression, allow_pickle=allow_pickle, timeout=timeout, replace_link=True
         )
         self._storage_options = storage_options
         self._committed: threading.Event | None = None  # Of the last save, if there was one.
@@ -60,14 +63,16 @@ class Plugin:
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
-        self._check_strategy()
         self.wait()
         target = self._locate(path, storage_options)
         committed = self._committed = threading.Event()
-        if self._asynchronous and not _is_needed_at_once(checkpoint, target):
-            start_save(checkpoint, target, self._options, after=lambda _: committed.set())
+        if _is_gathered(checkpoint, path):
+            self._plugins.TorchCheckpointIO().save_checkpoint(checkpoint, path, storage_options)
+            committed.set()
+        elif self._asynchronous and not _is_needed_at_once(checkpoint, os.fspath(path), target):
+            self._save(partial(start_save, checkpoint, target, after=lambda _: committed.set()))
         else:
-            save_to(checkpoint, target, self._options)
+            self._save(partial(save_to, checkpoint, target))
             committed.set()
 
     def load_checkpoint(
@@ -76,14 +81,13 @@ class Plugin:
         map_location: Any = None,
         weights_only: bool | None = None,
     ) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = load(
+        return load_values(
             path,
             "cpu" if map_location is None else map_location,
             allow_pickle=self._allows_pickle(weights_only),
             timeout=self._options.timeout,
             storage_options=self._storage_options,
         )
-        return checkpoint
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
         target, committed = self._locate(path), self._committed
@@ -124,26 +128,12 @@ class Plugin:
     def _allows_pickle(self, weights_only: bool | None) -> bool:
         return not flag("weights_only", weights_only, default=not self._options.allow_pickle)
 
-    def _check_strategy(self) -> None:
-        """Refuse a strategy that saves through this plugin but loads around it.
-
-        Lightning does not tell a plugin which strategy it serves. So at the first save, this looks
-        for a live one whose ``checkpoint_io`` is this plugin.
-        """
-        if self._strategy_is_checked or not _world_size():
-            return
-        kinds = self._strategies.FSDPStrategy, self._strategies.ModelParallelStrategy
-        for strategy in (each for each in gc.get_objects() if issubclass(type(each), kinds)):
-            plugin = strategy.checkpoint_io
-            plugin = getattr(plugin, "checkpoint_io", plugin)  # AsyncCheckpointIO wraps one.
-            if plugin is self and not hasattr(strategy, "_ckptfast_plugin"):
-                remedy = f"Use the ModelParallelStrategy of {type(self).__module__}"
-                raise UnsupportedTypeError(
-                    f"{type(strategy).__name__} loads checkpoints without asking the CheckpointIO "
-                    "plugin, so it could not resume from ckptfast's. "
-                    f"{'Remove the plugin' if isinstance(strategy, kinds[0]) else remedy}."
-                )
-        self._strategy_is_checked = True
+    def _save(self, save: Callable[[SaveOptions], object]) -> None:
+        """Call ``save``, which pickles as Lightning does only if some value needs that."""
+        try:
+            save(self._options)
+        except UnsupportedTypeError:  # It is raised on all ranks, before anything is written.
+            save(dataclasses.replace(self._options, allow_pickle=True))
 
 
 def _world_size() -> int:
@@ -151,17 +141,43 @@ def _world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
 
-def _is_needed_at_once(checkpoint: dict[str, Any], target: Location) -> bool:
+def _is_gathered(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> bool:
+    """Whether ``FSDPStrategy`` or Lightning's ``ModelParallelStrategy`` is saving a whole model.
+
+    They save through the plugin but load with torch, and Lightning does not tell a plugin which
+    strategy it serves. Unlike the others, they turn the path into a ``Path``, and their weights
+    lack the ``_metadata`` of a module's ``state_dict()`` or have FSDP's wrappers in it.
+    """
+    if not (_world_size() and isinstance(path, Path) and _TRAINERS_KEY in checkpoint):
+        return False
+    modules = getattr(checkpoint.get("state_dict"), "_metadata", None)
+    return modules is None or any("_fsdp_wrapped_module" in name for name in modules)
+
+
+def _is_needed_at_once(checkpoint: dict[str, Any], path: str, target: Location) -> bool:
     """Whether Lightning may look for the file as soon as the save returns.
 
     Other ranks take it as written after Lightning's barrier, and an "hpc" save is followed by a
     request to SLURM to requeue the job. ``ModelCheckpoint`` takes a name for free if no file has
-    it, so a new file is needed at once unless its name shows that no later save can want it.
+    it, so a new file is needed at once unless no later save and no other callback can want it.
+    With ``save_last="link"``, it also makes a link to the file, in a folder that must exist.
     """
     if _world_size() > 1 or target.name.startswith("hpc_ckpt_"):
         return True
-    if "global_step" not in checkpoint or target.kind() is not None:
+    if _TRAINERS_KEY not in checkpoint or target.kind() is not None:
         return False
+    # A save of the weights alone does not show which callbacks there are.
+    if "callbacks" not in checkpoint or target.parent.kind() is None:
+        return True
+    savers = [
+        state
+        for state in checkpoint["callbacks"].values()
+        if isinstance(state, dict)
+        and "best_model_path" in state
+        and path.startswith(os.path.join(state.get("dirpath") or "", ""))
+    ]
+    if len(savers) > 1 or any(os.path.islink(s.get("last_model_path", "")) for s in savers):
+        return True
     named = re.findall(r"(?<![a-z])(step|epoch)=\d", target.name)
     progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
     return not ("step" in named or ("epoch" in named and progress.get("is_last_batch")))

@@ -11,9 +11,9 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from ckptfast.errors import CheckpointError, UnsupportedTypeError
 from ckptfast.format import walk
 from ckptfast.integrations.lightning_shared import compat
+from ckptfast.integrations.lightning_shared.loading import load_values
 from ckptfast.integrations.lightning_shared.plugin import Plugin
 from ckptfast.ranks.meeting import Ranks
-from ckptfast.reading.load import load
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.restoring.restore import restore
 from ckptfast.saving.save import save_to
@@ -80,13 +80,13 @@ class ShardedSaves:
             if self.is_global_zero:
                 aside = _move_aside(target)
         try:
-            save_to(state, target, plugin._options, ranks)
+            plugin._save(lambda options: save_to(state, target, options, ranks))
         except CheckpointError:
             if aside is not None and target.kind() is None:
                 os.rename(aside, str(target))
             raise
         if aside is not None:
-            plugin._plugins.TorchCheckpointIO().remove_checkpoint(aside)
+            plugin.remove_checkpoint(aside)
 
     def load_checkpoint(
         self: Any, checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None
@@ -111,8 +111,7 @@ class ShardedSaves:
         strict = self.lightning_module.strict_loading
         restore(targets, place, strict=strict, group=dist.group.WORLD, **options)
         sharded = [(key,) for key in _SHARDED if key in keys]
-        rest: dict[str, Any] = load(place, "cpu", exclude=sharded, **options)
-        return rest
+        return load_values(place, "cpu", exclude=sharded, **options)
 
 
 def _is_lightnings_folder(place: Location) -> bool:
@@ -130,13 +129,14 @@ def _same_tensors(now: Any, before: dict[str, Any] | None) -> bool:
 
 
 def _move_aside(target: Location) -> str | None:
-    """Clear the path of a checkpoint that a collective save would refuse to replace.
+    """Clear the path of a checkpoint that a collective save would refuse, or write through.
 
-    That is one of Lightning's own, or a single file, as after a run has changed its strategy.
+    That is one of Lightning's own, or a single file, as after a run has changed its strategy, or
+    the link that ``save_last="link"`` has left.
     """
-    if not os.path.exists(path := str(target)):
+    if not os.path.lexists(path := str(target)):
         return None
-    if target.kind() != "file" and not _is_lightnings_folder(target):
+    if not (target.is_link() or target.kind() == "file" or _is_lightnings_folder(target)):
         return None
     os.rename(path, aside := f"{path}.replaced")
     return aside
