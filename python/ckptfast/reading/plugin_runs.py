@@ -23,14 +23,12 @@ from ckptfast.errors import (
 from ckptfast.format import walk
 from ckptfast.format.container import digest
 from ckptfast.format.names import ROOT_NAME, parse_shard_name
-from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Ranking, Summary
 from ckptfast.progress import Meter
-from ckptfast.reading import trainer_folders
+from ckptfast.reading import lightning_folders, trainer_folders
 from ckptfast.reading.formats import open_file_or_root
 from ckptfast.storage.base import Location
 
-_LIGHTNING_NAME = re.compile(r"last(-v\d+)?\.ckpt|.*\b(epoch|step)=\d+.*\.ckpt")
 _TAIL = 4096
 
 
@@ -39,12 +37,15 @@ class OutputFolder(Run):
     """A run that a framework keeps."""
 
     best_name: str | None = None
-    """The name of the checkpoint that the framework itself has recorded as the best."""
+    """The path, within the folder, of the checkpoint that the framework has marked as the best."""
+
+    def is_marked_best(self, entry: RunEntry) -> bool:
+        return self.best_name is not None and entry.location == self.folder / self.best_name
 
     def best(self, ranking: Ranking | None) -> RunEntry | None:
         if ranking is not None and (self.best_name is None or ranking != self.ranking):
             return super().best(ranking)
-        return next((e for e in self.whole.values() if e.location.name == self.best_name), None)
+        return next(filter(self.is_marked_best, self.whole.values()), None)
 
 
 def read_any_run(folder: Location, timeout: float, thorough: bool = False) -> Run:
@@ -74,7 +75,7 @@ def choose_step(folder: Location, wanted: Wanted, timeout: float) -> tuple[RunEn
         if not isinstance(run := read_any_run(folder, timeout), OutputFolder):
             raise
     if wanted == "best":
-        found = [entry for entry in run.entries if entry.location.name == run.best_name]
+        found = list(filter(run.is_marked_best, run.entries))
     else:
         found = [entry for entry in run.entries if entry.step == wanted]
     if not found:
@@ -87,8 +88,9 @@ def output_version(folder: Location) -> bytes:
     """A value that changes whenever a framework saves its latest checkpoint. It is cheap to get."""
     names = sorted(folder.children())
     steps = {n: step for n in names if (step := trainer_folders.step_of(n)) is not None}
-    watched = sorted(steps, key=steps.__getitem__)[-2:] + [n for n in names if n.endswith(".ckpt")]
-    return "".join(_version(folder / name) for name in watched).encode()
+    watched = sorted(steps, key=steps.__getitem__)[-2:]
+    watched += lightning_folders.candidates(folder, names)
+    return "".join(name + _version(folder / name) for name in watched).encode()
 
 
 def _version(place: Location) -> str:
@@ -104,7 +106,9 @@ def _version(place: Location) -> str:
 
 def _entry(place: Location, step: int, summary: Summary, size: int) -> RunEntry:
     # Two may have one step, and one may be saved again, so the version tells commits apart.
-    summary = replace(summary, step=step, sequence=None, history=_version(place))
+    summary = replace(
+        summary, step=step, sequence=None, history=f"{place.parent} {_version(place)}"
+    )
     return RunEntry(place, step, State.WHOLE, summary, size)
 
 
@@ -188,20 +192,20 @@ def _trainer_ranking(progress: dict[str, Any], logs: list[dict[str, Any]]) -> Ra
 
 
 def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], str | None]:
-    """The entries, oldest first, and the best one's name."""
-    entries: list[RunEntry] = []
+    """The entries, oldest first, and the best one's path within the folder."""
+    found: dict[str, RunEntry] = {}
     bests: dict[Location, str | None] = {}
-    known = False
-    for place in (folder / name for name in names if name.endswith(".ckpt")):
-        named = re.search(r"\bstep=(\d+)", place.name)
+    layouts: set[lightning_folders.Layout] = set()
+    for name in lightning_folders.candidates(folder, names):
+        place, named = folder / name, re.search(r"\bstep=(\d+)", name)
         try:
             with closing(open_file_or_root(place)) as stored:
                 top = dict(walk.children(stored.tree))
                 if "pytorch-lightning_version" in top and type(top.get("global_step")) is int:
-                    entries.append(
-                        _entry(place, top["global_step"], stored.summary, stored.stored_bytes)
-                    )
-                    bests[place], known = _lightning_best(top.get("callbacks")), True
+                    step = top["global_step"]
+                    found[name] = _entry(place, step, stored.summary, stored.stored_bytes)
+                    bests[place], recorded = lightning_folders.recorded_paths(top.get("callbacks"))
+                    layouts |= lightning_folders.layouts_shown(name, recorded)
         except CheckpointError as error:
             entry = _failed(place, int(named[1]) if named else 0, error)
             if isinstance(error, CheckpointNotFoundError):
@@ -210,18 +214,17 @@ def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], s
                     entry = replace(entry, state=State.LEFTOVER, error=None)
                 elif not any(map(parse_shard_name, inside)):
                     continue  # It was deleted just now, or a strategy wrote it in its own format.
-            entries.append(entry)
-            known |= bool(_LIGHTNING_NAME.fullmatch(place.name))
+            found[name] = entry
+            if name.endswith(".ckpt") and lightning_folders.is_named_by_lightning(name):
+                layouts.add(lightning_folders.layout_of(name))
+    # Other files are exports, or belong to other runs that are kept below this folder.
+    found = {n: entry for n, entry in found.items() if lightning_folders.layout_of(n) in layouts}
+    entries = list(found.values())
     # As for Lightning's ckpt_path="last", the clock decides, where every checkpoint records it.
     dated = all(entry.summary and entry.summary.created for entry in entries)
     entries.sort(key=lambda e: (0 if dated else e.step, e.summary.created if e.summary else 0))
     # The step of a damaged last.ckpt is unknown, but it may well have been the latest.
     entries.sort(key=lambda e: e.state is State.DAMAGED and e.location.name.startswith("last"))
-    marked = (bests.get(entry.location) for entry in reversed(entries))
-    return entries if known else [], next(filter(None, marked), None)
-
-
-def _lightning_best(callbacks: Node) -> str | None:
-    """The name that the first ``ModelCheckpoint`` with a ``monitor`` has recorded."""
-    states = (dict(walk.children(state)) for _, state in walk.children(callbacks))
-    return next((_base_name(s.get("best_model_path")) for s in states if s.get("monitor")), None)
+    best = next(filter(None, (bests.get(entry.location) for entry in reversed(entries))), None)
+    matches = [name for name in found if f"/{best}".endswith(f"/{name}")]
+    return entries, max(matches, key=len, default=_base_name(best))
