@@ -32,6 +32,7 @@ from ckptfast.records import (
 from ckptfast.version import __version__
 
 if TYPE_CHECKING:
+    from ckptfast.integrations.follower import Follower
     from ckptfast.reading.inspect import inspect
     from ckptfast.reading.load import load
     from ckptfast.reading.verify import verify
@@ -40,14 +41,13 @@ if TYPE_CHECKING:
     from ckptfast.saving.save import save
     from ckptfast.tools.commands import average, convert
     from ckptfast.training.checkpointer import Checkpointer
-    from ckptfast.training.follower import Follower
     from ckptfast.tree.registry import register
     from ckptfast.tree.rng import RNGState
 
 # Imported on first use, so that `ckptfast --help` and `inspect` never import torch.
 _LAZY = {
     "Checkpointer": "training.checkpointer",
-    "Follower": "training.follower",
+    "Follower": "integrations.follower",
     "PendingSave": "saving.background",
     "RNGState": "tree.rng",
     "average": "tools.commands",

@@ -37,6 +37,8 @@ from ckptfast.records import RestoreReport, some
 from ckptfast.restoring.restore import restore_leniently
 from ckptfast.restoring.tensors import may_cast
 from ckptfast.storage import locate
+from ckptfast.storage.base import Location
+from ckptfast.tools.weights.folder import ADAPTER_CONFIG_NAME
 from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
@@ -98,7 +100,46 @@ def _load_model(model: Any, checkpoint: Checkpoint, team: Team) -> RestoreReport
     return _told(report, sorted(odd.missing_keys), sorted(odd.unexpected_keys), skipped)
 
 
+def under_live_names(
+    model: torch.nn.Module, checkpoint: Checkpoint, folder: Location
+) -> tuple[Checkpoint, bool]:
+    """The weights in ``folder`` under the model's own keys, and whether they are a PEFT adapter.
+
+    It changes nothing in the model, and leaves it to a restore to report keys that do not match.
+    """
+    try:
+        inner = unwrap(model)
+    except TypeError:  # Trainer saves any other module under the keys of its state_dict().
+        return checkpoint, False
+    require(compat.PRETRAINED, "Follower", "from_pretrained")
+    if is_peft(inner):
+        check_config(inner.active_peft_config, folder)
+        return _adapter_of(inner, checkpoint), True
+    if (folder / ADAPTER_CONFIG_NAME).kind() is not None:
+        raise StateMismatchError(
+            f"{folder} holds a PEFT adapter, and the model is not a PeftModel. Wrap the base model "
+            "with peft.PeftModel.from_pretrained(model, that_folder), and follow with the result."
+        )
+    state = _state(inner)
+    matched = match_model(twin_of(inner), state, checkpoint)
+    if matched.mismatched:
+        _check(matched, state, checkpoint)
+    stored = {id(state[key]): tensor for key, tensor in matched.tensors.items()}
+    tied = {key: stored[id(live)] for key, live in state.items() if id(live) in stored}
+    spare = {key: Traced((0,), torch.float32, []) for key in sorted(matched.unexpected)}
+    return MatchedCheckpoint(checkpoint, tied | matched.tensors | spare), False
+
+
 def _load_adapter(model: Any, checkpoint: Checkpoint, team: Team) -> RestoreReport:
+    return _told(restore_leniently(model, _adapter_of(model, checkpoint), team), [], [], {})
+
+
+def _adapter_of(model: Any, checkpoint: Checkpoint) -> MatchedCheckpoint:
+    if any(getattr(module, "merged_adapters", None) for module in model.modules()):
+        raise StateMismatchError(
+            "The model's adapter is merged into its base weights, so new values would have no "
+            "effect. Call model.unmerge_adapter() first."
+        )
     state = _state(model)
     matched = match_adapter(model, state, checkpoint)
     if not matched.tensors:
@@ -108,8 +149,7 @@ def _load_adapter(model: Any, checkpoint: Checkpoint, team: Team) -> RestoreRepo
         )
     matched.mismatched |= dict.fromkeys(sorted(matched.unexpected), "the model has no place for it")
     _check(matched, state, checkpoint)
-    report = restore_leniently(model, MatchedCheckpoint(checkpoint, matched.tensors), team)
-    return _told(report, [], [], {})
+    return MatchedCheckpoint(checkpoint, matched.tensors)
 
 
 def _check(matched: Matched, state: Mapping[str, Any], checkpoint: Checkpoint) -> None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
+
+import torch
 
 from ckptfast.arguments import seconds
 from ckptfast.catalog.news import Glance, glance
@@ -21,6 +24,7 @@ from ckptfast.errors import (
 )
 from ckptfast.format.schema import Summary
 from ckptfast.ranks.team import Alone
+from ckptfast.reading import trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.reading.opening import open_checkpoint, open_entry
@@ -44,7 +48,8 @@ _ATTEMPTS = 8
 class Follower:
     """Follows a run through its storage alone, with no lock and no group. See docs/incremental.md.
 
-    The run may also be the output folder of a Transformers or Lightning trainer.
+    The run may also be the output folder of a Transformers or Lightning trainer. A Transformers
+    or PEFT model gets the weights of a ``checkpoint-N`` as from ``load_pretrained``.
 
     ::
 
@@ -127,7 +132,7 @@ class Follower:
             if (choice := self._successor(now) or self._latest()) is not None:
                 step, checkpoint, summary = choice
                 with closing(checkpoint), naming(checkpoint.name):
-                    report = self._apply(checkpoint)
+                    report = self._apply(checkpoint, step)
                 self._held = summary
                 later = {number: found for number, found in now.steps.items() if number >= step}
                 self._step, now = step, now._replace(steps=later)
@@ -180,12 +185,29 @@ class Follower:
             announce(doubt)
         return entry.step, open_entry(entry, [], self._options.allow_pickle, self._timeout), summary
 
-    def _apply(self, checkpoint: Checkpoint) -> RestoreReport:
+    def _under_live_names(self, checkpoint: Checkpoint, step: int) -> tuple[Checkpoint, bool]:
+        """The checkpoint under the targets' own keys, and whether it is only their PEFT adapter.
+
+        Transformers and PEFT store many weights under other names or in other shapes.
+        """
+        if isinstance(checkpoint, NativeCheckpoint) or self._options.rename is not None:
+            return checkpoint, False
+        modeling = sys.modules.get("transformers.modeling_utils")
+        modules = self._targets.modules() if isinstance(self._targets, torch.nn.Module) else ()
+        if modeling and any(isinstance(module, modeling.PreTrainedModel) for module in modules):
+            folder = self._run / f"checkpoint-{step}"
+            if checkpoint.format != "dcp" and trainer_folders.is_trainer_folder(folder):
+                from ckptfast.integrations.transformers.loading import under_live_names
+
+                return under_live_names(self._targets, checkpoint, folder)
+        return checkpoint, False
+
+    def _apply(self, checkpoint: Checkpoint, step: int) -> RestoreReport:
+        checkpoint, is_adapter = self._under_live_names(checkpoint, step)
+        options = dataclasses.replace(self._options, strict=False) if is_adapter else self._options
         # Only ckptfast's own format has the hashes that show which tensors have changed.
         updater = self._updater if isinstance(checkpoint, NativeCheckpoint) else None
-        call = Restoration(
-            self._targets, checkpoint.name, self._options, None, self._timeout, updater
-        )
+        call = Restoration(self._targets, checkpoint.name, options, None, self._timeout, updater)
         try:
             call.attempt(checkpoint, Alone())
         except BaseException as error:
@@ -198,4 +220,5 @@ class Follower:
             raise
         report = call.report(complete=True)
         changed, self._unreported = self._unreported | dict.fromkeys(report.restored), {}
-        return dataclasses.replace(report, restored=tuple(changed))
+        missing = () if is_adapter else report.missing  # The base model is not meant to be there.
+        return dataclasses.replace(report, restored=tuple(changed), missing=missing)
