@@ -19,6 +19,7 @@ from typing import Any
 from benchmarks.tables import print_table
 from ckptfast.format.boxes import Box
 from ckptfast.format.container import Container, Role, encode_header, encode_manifest
+from ckptfast.format.contents import dict_node
 from ckptfast.format.schema import Summary, TensorEntry
 from ckptfast.format.sharded import merge
 from ckptfast.format.sharded.index import RootIndex
@@ -134,7 +135,7 @@ def simulate(layout: str, size: int, tensors: int) -> Outcome:
         slots = [[row[0]] for row in orders.by_class[digest][2]]
         keys = [entry.path[0] for entry in entries[stage]]
         outline = {"t": "dict", "k": [*keys, "rng"], "v": [*slots, merge.marker("rng")]}
-        outlines[digest] = pack(outline)
+        outlines[digest] = pack(dict_node({"tree": outline, "extra": dict_node({})}))
     reports = [
         pack(Report(2**30 + rank, os.urandom(16).hex(), 2**31, True, digests[seat.stage]))
         for rank, seat in enumerate(seats)

@@ -55,7 +55,8 @@ def test_permuted_tensors_keep_their_strides(tmp_path, route):
 @pytest.mark.parametrize("save", [ckptfast.save, torch.save])
 def test_gaps_and_overlaps_are_closed_and_an_array_keeps_its_order(tmp_path, save):
     base = torch.arange(24.0).view(4, 6)
-    save([base.t()[::2], base[:1].expand(3, 6), base.numpy().T], tmp_path / "a")
+    views = [base.t()[::2], base.clone()[:1].expand(3, 6), base.clone().numpy().T]
+    save(views, tmp_path / "a")
     sliced, expanded, array = ckptfast.load(tmp_path / "a")
     assert (sliced.stride(), expanded.stride(), array.strides) == ((4, 1), (6, 1), (4, 24))
     assert (sliced.tolist(), array.tolist()) == (base.t()[::2].tolist(), base.t().tolist())

@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import torch
 
 from ckptfast.errors import CorruptCheckpointError, problem_of
 from ckptfast.format.bases import Bases, Records, is_incremental
@@ -60,7 +59,7 @@ class Reads:
                 records["size"][index] = 0
             files.append(FileReads(container, container.table, records, tags))
         # An assignment to a target's ``.data``, by a progress function say, would free its storage.
-        owners = [o.untyped_storage() if isinstance(o, torch.Tensor) else o for o in self.in_use]
+        owners = [o.untyped_storage() if hasattr(o, "untyped_storage") else o for o in self.in_use]
         delivery = Delivery(streams, meter, owners, self._past_cache)
         damage += delivery.run([reads for reads in files if self._is_plain(reads.file)])
         for reads in files:

@@ -270,6 +270,7 @@ def test_a_run_that_was_killed_before_its_first_copy_is_one_line_of_saves(run, l
     ckpt.save(5, big(5))
     kill(ckpt)
     with hearing(), Checkpointer(run, local=local) as ckpt:
+        ckpt.resume(big(0))
         ckpt.save(2, big(2))
     assert ckpt.latest == str(path_of(run, 2))
 
