@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import resource
 import sys
@@ -224,6 +225,22 @@ def test_a_loader_that_forks_mid_save_harms_neither_the_save_nor_the_lock(tmp_pa
             loader = DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
             assert [int(batch) for batch in loader] == [0, 1, 2, 3]
         assert ckptfast.verify(ckpt.latest).ok
+        with pytest.raises(ckptfast.CoordinationError):
+            Checkpointer(tmp_path).save(1, marked(1))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_may_close_the_checkpointer_during_its_parents_save(tmp_path):
+    with Checkpointer(tmp_path) as ckpt:
+        with paused_commits() as reached:
+            ckpt.save(0, marked(0))
+            reached.wait()
+            # As when a child of os.fork() leaves the ``with`` block through sys.exit().
+            child = multiprocessing.get_context("fork").Process(target=ckpt.close, daemon=True)
+            child.start()
+            child.join(PATIENCE)
+        assert child.exitcode == 0
+        assert ckptfast.verify(ckpt.wait().path).ok
         with pytest.raises(ckptfast.CoordinationError):
             Checkpointer(tmp_path).save(1, marked(1))
 

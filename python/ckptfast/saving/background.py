@@ -68,6 +68,10 @@ class PendingSave:
         """Whether the save has committed or failed."""
         return self._queued.ended
 
+    def _is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that started the save."""
+        return self._queued.process != os.getpid()
+
     def _start(self, overlap: Callable[[Part], bool] | None, timeout: float, began: float) -> None:
         job = self._job
         assert job is not None

@@ -328,6 +328,8 @@ class Checkpointer:
             else:  # The wait was interrupted, and the save goes on.
                 run_in_background(functools.partial(self._route.close, is_failing))
 
+        if self._pending is not None and self._pending._is_inherited():
+            self._pending = None
         with ExitStack() as afterwards:
             for call in self._pass_on_sigterm, self._unhook, release:
                 afterwards.callback(call)
