@@ -36,12 +36,15 @@ int64_t PageFaults() {
 // `pages` lie within one huge page. The number of faults tells which kind the kernel gave.
 void Populate(MutableBytes pages, size_t page) {
   static PageChooser chooser;
-  if (chooser.Next() == PageChooser::kSmall) ::madvise(pages.data(), pages.size(), MADV_NOHUGEPAGE);
+  const bool is_small = chooser.Next() == PageChooser::kSmall;
+  if (is_small) ::madvise(pages.data(), pages.size(), MADV_NOHUGEPAGE);
   const int64_t before = PageFaults();
   const double began = CpuSeconds();
   ::madvise(pages.data(), pages.size(), kPopulateWrite);
   const double seconds = CpuSeconds() - began;
   const auto faults = static_cast<size_t>(PageFaults() - before);
+  // Each change of advice splits the mapping, and a process may have only so many pieces.
+  if (is_small) ::madvise(pages.data(), pages.size(), MADV_HUGEPAGE);
   if (pages.size() < kFewPages * page) return;
   if (faults == 1) {
     chooser.Observe(PageChooser::kHuge, 1, seconds);
