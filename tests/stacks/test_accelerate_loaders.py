@@ -49,9 +49,23 @@ class Shuffled(data.Sampler):
         yield from random.sample(range(SIZE), SIZE)
 
 
-def hub_stream():
-    rows = datasets.Dataset.from_dict({"x": range(SIZE)}).to_iterable_dataset()
-    return data.DataLoader(rows, 2, collate_fn=lambda rows: torch.tensor([r["x"] for r in rows]))
+class OwnGenerators(data.Dataset):
+    def __init__(self):
+        self.transforms = [np.random.default_rng(0), random.Random(0)]
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return index + sum(each.random() for each in self.transforms) / 2
+
+
+def hub_stream(shuffle=False, **options):
+    rows = datasets.Dataset.from_dict({"x": range(SIZE)}).to_iterable_dataset(2)
+    rows = rows.shuffle(seed=1, buffer_size=4) if shuffle else rows
+    return data.DataLoader(
+        rows, 2, collate_fn=lambda rows: torch.tensor([r["x"] for r in rows]), **options
+    )
 
 
 def seeded():
@@ -81,19 +95,32 @@ LOADERS = {
         lambda: data.DataLoader(range(SIZE), 2, True, num_workers=1, persistent_workers=True),
         {},
     ),
+    "random persistent workers": (shuffled(num_workers=2, persistent_workers=True), {}),
+    "stateful persistent workers": (shuffled(num_workers=1, persistent_workers=True), STATEFUL),
+    "generators in persistent workers": (
+        lambda: data.DataLoader(OwnGenerators(), 2, num_workers=1, persistent_workers=True),
+        {},
+    ),
     "own sampler": (lambda: data.DataLoader(Augmented(), 2, sampler=Shuffled()), STATEFUL),
     "dispatched": (shuffled(), STATEFUL | {"dispatch_batches": True}),
     "stream": (lambda: data.DataLoader(Stream(), 2), {}),
     "stream with workers": (lambda: data.DataLoader(Stream(), 2, num_workers=1), STATEFUL),
     "split stream": (lambda: data.DataLoader(Stream(), 4), {"split_batches": True}),
     "sharded stream": (lambda: data.DataLoader(Stream(), 2), {"dispatch_batches": False}),
+    "shuffled hub stream with persistent workers": (
+        lambda: hub_stream(shuffle=True, num_workers=1, persistent_workers=True),
+        {},
+    ),
+    "hub stream with workers": (lambda: hub_stream(num_workers=1), STATEFUL),
     "hub stream": (hub_stream, SEEDABLE),
+    "shuffled hub stream": (lambda: hub_stream(shuffle=True), STATEFUL),
 }
 
 
 def prepare(loader, seed, **config):
-    for set_seed in torch.manual_seed, random.seed, np.random.seed:
-        set_seed(seed)
+    torch.manual_seed(seed)
+    for set_seed in random.seed, np.random.seed:
+        set_seed(seed % 2**32)
     GradientState._reset_state()
     accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
     return accelerator, accelerator.prepare(torch.nn.Linear(1, 1), loader())[1]
@@ -118,11 +145,13 @@ def train(kind, steps, seed=0, source=None, folder=None, adapter=True):
 def resume_at_many_steps(kind, folder, epoch):
     steps = 2 * epoch + 2
     unbroken = train(kind, steps, folder=folder)
+    # Accelerate starts these workers in prepare, so their first epoch follows from the seed.
+    other = 0 if kind in ("stateful workers", "worker seeds") else 1
     for stop in 1, epoch - 1, epoch, epoch + 2:
-        again = folder / f"from-{stop}"
-        assert train(kind, steps - stop, 1, folder / f"{stop}.ckpt", again) == unbroken[stop:], stop
-    assert train(kind, steps - 2, 2, folder / "from-1" / "1.ckpt") == unbroken[2:]
-    if "worker" not in kind or not LOADERS[kind][1]:  # Accelerate starts those before its sampler.
+        again, seed = folder / f"from-{stop}", other if stop < epoch else 1
+        assert train(kind, steps - stop, seed, folder / f"{stop}.ckpt", again) == unbroken[stop:]
+    assert train(kind, steps - 2, 2 * other, folder / "from-1" / "1.ckpt") == unbroken[2:]
+    if kind != "stateful persistent workers":  # They are started again, to report their state.
         assert train(kind, steps, adapter=False) == unbroken
 
 
@@ -134,6 +163,153 @@ def test_one_process_resumes_exactly(tmp_path, kind):
 @pytest.mark.parametrize("kind", [kind for kind in LOADERS if "worker" not in kind])
 def test_two_ranks_resume_exactly(tmp_path, kind):
     shared_ranks(2).run(resume_at_many_steps, kind, tmp_path, 4)
+
+
+def test_workers_that_prepare_started_need_the_same_seed_or_none(tmp_path):
+    train("stateful workers", 2, folder=tmp_path / "seeded")
+    with pytest.raises(ckptfast.StateMismatchError, match="same seed"):
+        train("stateful workers", 1, 1, tmp_path / "seeded" / "2.ckpt")
+    unbroken = train("stateful workers", 4, 2**40, folder=tmp_path)  # As torch seeds itself.
+    assert train("stateful workers", 2, 2**41, tmp_path / "2.ckpt") == unbroken[2:]
+
+
+def script(kind, habits, folder, source=None, adapter=True, exclude=None):
+    """Three epochs with an evaluation loader. Returns all that it saw after each save."""
+    with accelerating():
+        accelerator, loader = prepare(LOADERS[kind][0], 0, **LOADERS[kind][1])
+        held_out = accelerator.prepare(LOADERS[kind][0]())
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        state = (training_state(accelerator) if adapter else {}) | {"epoch": 0, "step": 0}
+        group = torch.distributed.group.WORLD if torch.distributed.is_initialized() else None
+        seen, saves = [], {}
+
+        def save():
+            saves[name := f"{state['epoch']}-{state['step']}"] = len(seen)
+            if adapter:
+                ckptfast.save(state, folder / name, group=group)
+
+        def evaluate():
+            seen.append([batch.tolist() for batch in itertools.islice(held_out, 3)])
+
+        if "samples before resume" in habits:
+            next(iter(loader))
+        if source:
+            ckptfast.restore(state, source, group=group, exclude=exclude)
+        if "samples first" in habits:
+            next(iter(held_out)), next(iter(loader))
+        if "keeps a sample" in habits:
+            next(_kept := iter(loader))
+        while state["epoch"] < 3:
+            if "samples each epoch" in habits:
+                next(iter(loader))
+            if "evaluates first" in habits and "saves epochs" in habits:
+                evaluate()
+            for number, batch in enumerate(loader):
+                seen.append((batch.tolist(), torch.rand(()).item()))
+                optimizer.step()
+                state["step"] += 1
+                if "evaluates" in habits and state["step"] % 2:
+                    evaluate()
+                if "samples in the loop" in habits:
+                    seen.append(next(iter(loader)).tolist())
+                if "saves epochs" not in habits and state["step"] % 4 == 3:
+                    save()
+                if "short epochs" in habits and number == 2:
+                    break
+                if len(seen) > 24 and "saves epochs" not in habits:
+                    return seen, saves
+            state["epoch"] += 1
+            if "saves epochs" in habits:
+                save()
+        return seen, saves
+
+
+def follow_the_script(kind, habits, folder):
+    unbroken, saves = script(kind, habits, folder)
+    assert script(kind, habits, folder, adapter=False)[0] == unbroken
+    # After one epoch, these two cannot yet be told from a first sample, and from a last save.
+    skipped = int(not {"samples each epoch", "short epochs"}.isdisjoint(habits))
+    for name, count in list(saves.items())[skipped : skipped + 2]:
+        resumed = script(kind, habits, folder / "again", folder / name)[0]
+        assert resumed[:8] == unbroken[count:][:8], name
+
+
+HABITS = [
+    ("evaluates",),
+    ("samples first",),
+    ("samples before resume",),
+    ("keeps a sample",),
+    ("samples in the loop",),
+    ("saves epochs", "samples first", "evaluates"),
+    ("saves epochs", "evaluates first"),
+    ("saves epochs", "samples each epoch"),
+    ("saves epochs", "short epochs"),
+]
+
+
+@pytest.mark.parametrize("habits", HABITS, ids="+".join)
+@pytest.mark.parametrize("kind", ["default", "generator", "seedable", "stream", "hub stream"])
+def test_a_loader_that_is_left_early_resumes_exactly(tmp_path, kind, habits):
+    follow_the_script(kind, habits, tmp_path)
+
+
+@pytest.mark.parametrize("habits", [HABITS[0], HABITS[1], HABITS[5]], ids="+".join)
+@pytest.mark.parametrize("kind", ["default", "stream"])
+def test_a_loader_that_two_ranks_leave_early_resumes_exactly(tmp_path, kind, habits):
+    shared_ranks(2).run(follow_the_script, kind, habits, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["stateful workers", "persistent workers"])
+def test_workers_that_are_left_early_resume_exactly(tmp_path, kind):
+    follow_the_script(kind, ("samples first", "evaluates"), tmp_path)
+
+
+def test_random_persistent_workers_that_were_just_left_are_refused(tmp_path):
+    kind, habits = "random persistent workers", ("samples first",)
+    unbroken, _ = script(kind, habits, tmp_path)
+    again = kind, habits, tmp_path / "again", tmp_path / "0-3"
+    with pytest.raises(
+        ckptfast.StateMismatchError, match=r"persistent workers.*loaders/1/position"
+    ):
+        script(*again)
+    assert script(*again, exclude="loaders/1/position")[0][:8] == unbroken[3:11]
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_a_save_after_leaving_the_training_loop_goes_on_with_its_epoch(tmp_path, accumulates):
+    with accelerating():
+        accelerator, loader = prepare(lambda: data.DataLoader(range(SIZE), 2), 0)
+        state = training_state(accelerator)
+        for _ in itertools.islice(loader, 2):
+            if accumulates:
+                accelerator.sync_gradients = False
+            else:
+                torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+        ckptfast.save(state, tmp_path / "a.ckpt")
+        ckptfast.restore(state, tmp_path / "a.ckpt")
+        assert next(iter(loader)).tolist() == [4, 5]
+
+
+def test_set_epoch_says_that_a_short_epoch_is_over(tmp_path):
+    with accelerating():
+        accelerator, loader = prepare(lambda: data.DataLoader(range(SIZE), 2), 0)
+        state = training_state(accelerator)
+        for _ in itertools.islice(loader, 2):
+            torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+        loader.set_epoch(1)
+        ckptfast.save(state, tmp_path / "a.ckpt")
+        ckptfast.restore(state, tmp_path / "a.ckpt")
+        assert next(iter(loader)).tolist() == [0, 1]
+
+
+def test_two_iterators_in_training_are_refused(tmp_path):
+    with accelerating():
+        accelerator, loader = prepare(shuffled(), 0)
+        state, pairs = training_state(accelerator), zip(loader, loader, strict=True)
+        for _ in itertools.islice(pairs, 2):
+            torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+        with pytest.raises(ckptfast.UnsupportedTypeError, match="Two iterators"):
+            ckptfast.save(state, tmp_path / "a.ckpt")
 
 
 def test_a_stateful_loader_does_not_read_the_used_batches_again(tmp_path, monkeypatch):
@@ -152,10 +328,11 @@ def test_a_stream_that_cannot_be_repeated_is_refused_with_a_remedy(tmp_path):
     with accelerating():
         accelerator, loader = prepare(lambda: data.DataLoader(Unseeded(), 2), 0)
         state = training_state(accelerator)
-        next(iter(loader))
+        next(batches := iter(loader))
         ckptfast.save(state, tmp_path / "a.ckpt")
+        del batches
         ckptfast.restore(state, tmp_path / "a.ckpt")
-        with pytest.raises(ckptfast.StateMismatchError, match=r'exclude="loaders/\*/position"'):
+        with pytest.raises(ckptfast.StateMismatchError, match='exclude="loaders/0/position"'):
             next(iter(loader))
         accelerator, loader = prepare(lambda: data.DataLoader(Unseeded(), 2), 0)
         ckptfast.restore(

@@ -44,7 +44,7 @@ def training_state(accelerator: Accelerator) -> dict[str, Any]:
     state = found | {
         "optimizers": _unwrapped(found["optimizers"], optimizer.AcceleratedOptimizer, "optimizer"),
         "schedulers": _unwrapped(found["schedulers"], scheduler.AcceleratedScheduler, "scheduler"),
-        "loaders": [LoaderState.of(loader) for loader in found["loaders"]],
+        "loaders": [LoaderState.of(loader, n) for n, loader in enumerate(found["loaders"])],
         "scaler": accelerator.scaler,
         "accelerator": _Accumulation(accelerator),
         "rng": RNGState(),

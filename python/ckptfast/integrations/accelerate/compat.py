@@ -1,7 +1,8 @@
-"""The private names of Accelerate that ckptfast relies on, which ``training_state`` checks."""
+"""The private names of Accelerate and its loaders that ckptfast relies on."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from ckptfast.integrations.private_names import require, require_attributes
@@ -24,7 +25,8 @@ _CLASSES = (
     "accelerate.utils:DeepSpeedOptimizerWrapper",
     "accelerate.utils:DeepSpeedSchedulerWrapper",
 )
-_LOADER = "base_dataloader", "end_of_dataloader", "iteration", "use_stateful_dataloader"
+_LOADER = "base_dataloader", "end_of_dataloader", "gradient_state", "iteration"
+_BASE = "use_stateful_dataloader", "_iterator"
 _DISPATCHER = "skip_batches", "split_batches", "state", "submesh_tp"
 
 
@@ -34,7 +36,7 @@ def check_accelerator(accelerator: Any) -> None:
 
 
 def check_loader(loader: Any, dispatches: bool) -> None:
-    require_attributes(loader, _LOADER + _DISPATCHER * dispatches, *_FEATURE)
+    require_attributes(loader, _LOADER + _BASE + _DISPATCHER * dispatches, *_FEATURE)
 
 
 def prepared(accelerator: Any) -> dict[str, list[Any]]:
@@ -45,3 +47,29 @@ def prepared(accelerator: Any) -> dict[str, list[Any]]:
 def has_hooks(accelerator: Any) -> bool:
     """Whether a hook of ``save_state`` or ``load_state`` is registered."""
     return any(getattr(accelerator, name) for name in _HOOKS)
+
+
+def has_iterator(base: Any) -> bool:
+    """Whether a ``DataLoader`` keeps an iterator, as it does for persistent workers."""
+    return base._iterator is not None
+
+
+def set_iterator(base: Any, iterator: Any) -> None:
+    base._iterator = iterator
+
+
+def is_hub_stream(dataset: Any) -> bool:
+    """Whether it is an ``IterableDataset`` of the ``datasets`` library."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def has_shuffle_buffer(stream: Any) -> bool:
+    """Whether such a stream may hold rows that its ``state_dict()`` omits."""
+    pending = [getattr(stream, "_ex_iterable", None)]
+    while pending:
+        source = pending.pop()
+        if source is None or type(source).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        pending += getattr(source, "ex_iterables", [])
+        pending += [source.ex_iterable] if hasattr(source, "ex_iterable") else []
+    return False

@@ -13,38 +13,26 @@ import itertools
 import random
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate import data_loader
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import IterableDataset
 
 from ckptfast.errors import StateMismatchError
 from ckptfast.format.container import digest
 from ckptfast.integrations.accelerate import compat
+from ckptfast.integrations.accelerate.passes import Fetch, Pass, Passes
+from ckptfast.integrations.accelerate.workers import Workers
 from ckptfast.markers import PerRank
 
 _LIBRARIES = "accelerate", "torch", "torchdata"
 """The order of their samplers depends only on the epoch and on generators that are saved."""
-
-
-class _Fetch(NamedTuple):
-    """The generators and the ``StatefulDataLoader`` just before a fetch, and the batch it gave."""
-
-    generators: Any
-    snapshot: Any
-    batch: Any
-
-
-@dataclass
-class _Epoch:
-    number: int
-    opening: dict[str, Any]
-    """What is needed to make the epoch's iterator again."""
-    recent: collections.deque[_Fetch]
-    fetched: int = 0
+_STATES: weakref.WeakSet[LoaderState] = weakref.WeakSet()
+"""Those of all loaders that still exist."""
+_CLOCK = itertools.count()
 
 
 class _StandIn:
@@ -79,19 +67,23 @@ class LoaderState:
     """Its ``order`` is equal on all ranks. It has a ``position`` only where each rank needs one."""
 
     @staticmethod
-    def of(loader: Any) -> LoaderState:
+    def of(loader: Any, number: int) -> LoaderState:
         dispatches = isinstance(loader, data_loader.DataLoaderDispatcher)
         compat.check_loader(loader, dispatches)
         if type(base := loader.base_dataloader) is not _StandIn:
-            base = loader.base_dataloader = _StandIn(base, LoaderState(loader, dispatches))
+            base = loader.base_dataloader = _StandIn(base, LoaderState(loader, dispatches, number))
         return base._ckptfast_state
 
-    def __init__(self, loader: Any, dispatches: bool) -> None:
+    def __init__(self, loader: Any, dispatches: bool, number: int) -> None:
+        self._remedy = f'pass exclude="loaders/{number}/position" to start its epoch again.'
         self._loader: Any = weakref.proxy(loader)  # A cycle would keep its workers alive.
         self._base, self._dispatches = loader.base_dataloader, dispatches
-        self._epoch: _Epoch | None = None
+        self._passes = Passes()
         self._position: dict[str, Any] | None = None  # Restored, and not yet used.
-        self._has_iterated = self._skips_first = False
+        self._restored: dict[str, Any] | None = None  # Kept until training goes on.
+        self._first_pass: tuple[int, list[Any]] | None = None  # Its time and the generators then.
+        self._skips_first = False
+        self._sends = dispatches and loader.state.num_processes > 1  # Only rank 0 then fetches.
         # A dispatcher fetches a batch for each rank at once, on rank 0.
         together = dispatches and not (loader.split_batches or loader.submesh_tp)
         self._ahead = loader.state.num_processes if together else 1
@@ -109,49 +101,102 @@ class LoaderState:
             type(sampler).__module__.partition(".")[0] not in _LIBRARIES for sampler in samplers
         )
         stateful = loader.use_stateful_dataloader
+        stream = base.dataset
+        if isinstance(stream, data_loader.IterableDatasetShard):
+            stream = stream.dataset
+        self._hub_stream = stream if compat.is_hub_stream(stream) else None
         self._outlasts_epochs = stateful and any(
-            hasattr(each, "state_dict") for each in holders[1:]
+            hasattr(each, "state_dict") and each is not self._hub_stream for each in holders[1:]
         )
         # A snapshot omits the workers' generators. Only a check of the batches would show that.
-        self._takes_snapshots = stateful and (self._has_own_order or not base.num_workers)
-        if stateful and base.num_workers:
-            # Accelerate started the workers before it had given the loader its final sampler.
-            base.load_state_dict({})
+        self._takes_snapshots = (
+            stateful
+            and (self._has_own_order or not base.num_workers)
+            and not (self._hub_stream is not None and compat.has_shuffle_buffer(stream))
+        )
+        self._workers = Workers(base) if base.persistent_workers else None
+        self._started = not stateful and compat.has_iterator(base)
+        # prepare has started a stateful loader's workers, with random numbers that are gone now.
+        # A resumed program has the same ones only if it sets a seed. torch's own has 64 bits.
+        is_seeded = (base.generator or torch.default_generator).initial_seed() < 2**32
+        self._has_prepared = bool(stateful and base.num_workers and is_seeded and not self._workers)
+        if base.num_workers and not self._has_prepared:
+            self._drop_iterator()
+        _STATES.add(self)
+        weakref.finalize(loader, _STATES.discard, self)
+
+    # Saving
 
     def state_dict(self) -> dict[str, Any]:
-        loader, epoch, position = self._loader, self._epoch, self._position
-        order = {"epoch": loader.iteration}
+        loader, passes, position = self._loader, self._passes, self._position
+        self._note_end()
+        may_train = passes.trains or not any(each._passes.trains for each in list(_STATES))
+        epoch = passes.current(
+            loader.iteration, may_train and not loader.gradient_state.sync_gradients
+        )
+        if epoch is not None:
+            _forget_restored()
+        elif self._restored is not None and passes.trains and self._was_left():
+            position = self._restored["position"]
+            return {"order": self._restored["order"]} | _per_rank(position)
+        order = {"epoch": loader.iteration, "started": self._started} | passes.history()
         others = list(self._generators)
         if isinstance(self._sampler, data_loader.SeedableRandomSampler):
             order["seed"] = self._sampler.initial_seed
         elif isinstance(self._shuffler, torch.Generator) and self._ahead == 1:
             order["generator"] = self._shuffler.get_state()
             others.remove(self._shuffler)
-        if epoch is not None:
-            position = {"generators": [generator.get_state() for generator in self._generators]}
-            if not loader.end_of_dataloader:
-                position |= self._progress(epoch)
-            else:
-                # At its last batch, the loader has yet to count the epoch that is ending.
-                order["epoch"] = max(loader.iteration, epoch.number + 1)
-                if self._outlasts_epochs:
-                    position["ended"] = loader.state_dict()
-                elif all(g is self._base.generator and not self._base.num_workers for g in others):
-                    position = None
-        return {"order": order} | ({} if position is None else {"position": PerRank(position)})
+        if passes.latest is None:
+            return {"order": order} | _per_rank(position)
+        position = {"generators": [generator.get_state() for generator in self._generators]}
+        if epoch is not None and not epoch.ended:
+            return {"order": order} | _per_rank(position | self._progress(epoch))
+        if epoch is not None:  # At its last batch, the loader has yet to count the epoch.
+            order["epoch"] = loader.iteration + 1
+        ended, workers = passes.latest.ended, self._workers
+        if workers and (saved := workers.saved(workers.at_end(ended))):
+            position["workers"] = saved
+        if self._outlasts_epochs:
+            position["ended" if ended else "left"] = loader.state_dict()
+        only_seeds = all(g is self._base.generator and not self._base.num_workers for g in others)
+        return {"order": order} | _per_rank(None if len(position) == 1 and only_seeds else position)
 
-    def _progress(self, epoch: _Epoch) -> dict[str, Any]:
+    def _progress(self, epoch: Pass) -> dict[str, Any]:
         used = max(0, epoch.fetched - 1) // self._ahead * self._ahead
-        progress = {"opening": epoch.opening, "used": used}
+        progress = {"opening": epoch.opening, "used": used, "steps": epoch.steps}
+        if self._workers and epoch.opening["reuses_workers"]:
+            progress["workers"] = self._workers.saved(self._workers.at_start)
         if used:  # Otherwise it is a rank to which the batches are sent.
             last, *waiting = list(epoch.recent)[used - epoch.fetched - 1 :]
             progress |= {"snapshot": last.snapshot, "before_next": waiting[0].generators}
             progress["next"] = _fingerprint([fetch.batch for fetch in waiting])
         return progress
 
+    def _note_end(self) -> None:
+        if (latest := self._passes.latest) is not None:
+            latest.ended |= self._loader.end_of_dataloader
+
+    def _note_step(self) -> None:
+        self._restored = None
+        self._note_end()
+        self._passes.note_step()
+
+    def _was_left(self) -> bool:
+        """Whether there has been a pass since the restore, and none has reached its end."""
+        epoch = self._restored and self._restored["order"]["epoch"]
+        return self._passes.latest is not None and self._loader.iteration == epoch
+
+    # Restoring
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         order, position = state["order"], state.get("position")
         position = position.value if isinstance(position, PerRank) else position
+        if None in ((position or {}).get("workers") or {}).get("states", ()):
+            raise StateMismatchError(
+                "The persistent workers of this loader use random numbers, and their generators "
+                "were not known at the save: the loader had just been left early, or is a stream "
+                "between two epochs. Resume from another step, or " + self._remedy
+            )
         self._loader.set_epoch(order["epoch"])
         if "seed" in order:
             self._sampler.initial_seed = order["seed"]
@@ -160,100 +205,192 @@ class LoaderState:
         if position is not None and "generators" in position:
             for generator, saved in zip(self._generators, position["generators"], strict=True):
                 generator.set_state(saved.cpu())
-        if self._loader.use_stateful_dataloader and (position or order["epoch"]):
-            self._base.load_state_dict({})  # This drops the iterator that Accelerate has made.
-        self._epoch, self._position = None, position
+        self._started = order.get("started", order["epoch"] > 0)
+        is_in_first = position is not None and position.get("opening", {}).get("prepared")
+        if self._workers or ((position or self._started) and not is_in_first):
+            self._drop_iterator()
+        self._passes = Passes(**{key: order[key] for key in Passes().history() if key in order})
+        self._position, self._first_pass = position, None
+        self._restored = {"order": order, "position": position}
 
     def forget_position(self) -> None:
-        self._position = None
+        self._position = self._restored = None
+
+    def _drop_iterator(self) -> None:
+        self._has_prepared = False
+        if self._loader.use_stateful_dataloader:
+            self._base.load_state_dict({})
+        else:
+            compat.set_iterator(self._base, None)
+
+    def _rewind(self) -> None:
+        """Undo the passes that a resumed program has made on its way back to the training loop.
+
+        The unbroken run made them before the save. Between two epochs, though, an evaluation may
+        be due, and so may a sample batch if the program takes one for each epoch.
+        """
+        if self._restored is None or not self._passes.trains:
+            return
+        if self._passes.latest is not None and not self._was_left():
+            _forget_restored()
+            return
+        in_epoch = "used" in (self._restored["position"] or ())
+        undone = []
+        for each in list(_STATES):
+            latest = each._passes.latest
+            if each._restored and each._first_pass and latest:
+                is_extra = in_epoch or (each._is_sample(latest) and not each._passes.samples)
+                if is_extra and (each is self or not latest.is_open):
+                    undone.append((each._first_pass, each, each._restored))
+        for (_, generators), each, restored in sorted(undone, key=lambda row: -row[0][0]):
+            each._set_random_state(generators)
+            each.load_state_dict(restored)
+
+    def _is_sample(self, epoch: Pass) -> bool:
+        was_left = self._loader.iteration == epoch.opening["epoch"]
+        return was_left and not epoch.trains and (self._sends or epoch.fetched <= 2)
+
+    def _note_samples(self) -> None:
+        """As a later epoch starts, note which loaders gave a sample batch since the last step."""
+        if self._passes.trains and not self._passes.is_training:
+            for each in list(_STATES):
+                last = each._passes.since_step
+                each._passes.samples |= last is not None and each._is_sample(last)
+
+    # Iterating
 
     def iterate(self) -> Iterator[Any]:
         """Start an epoch, or go on with the one that was restored."""
+        self._rewind()
+        self._note_samples()
         loader, base, position = self._loader, self._base, self._position or {}
         if self._skips_first:
             loader.skip_batches, self._skips_first = 0, False
-        reuses_workers = base.persistent_workers and (self._has_iterated or loader.iteration > 0)
-        reuses_workers = position.get("opening", {}).get("reuses_workers", reuses_workers)
         now = self._random_state()
-        if "ended" in position or (reuses_workers and not self._has_iterated):
-            if "ended" in position:
-                base.load_state_dict(position["ended"])
-            iter(base)  # It stands for the iterator of the epoch before.
-            loader.set_epoch(loader.iteration)
-            self._set_random_state(now)
-        elif position and "generators" not in position:  # Release 0.2 saved only a snapshot.
-            base.load_state_dict(position)
-            self._takes_snapshots = True
-        self._has_iterated = True
         if "used" in position:
-            batches = self._resume(position)
+            opening = {"epoch": loader.iteration} | position["opening"]
+            epoch = Pass(
+                opening, collections.deque(maxlen=self._ahead + 1), position.get("steps", 0)
+            )
+            batches = self._resume(position, epoch)
             self._set_random_state(now)
         else:
-            iterator = iter(base)
-            opening = {
-                "before": now,
-                "after": self._random_state(),
-                "reuses_workers": reuses_workers,
-            }
-            batches = self._read(iterator, opening)
-        self._position = None
-        return batches
+            if position and "generators" not in position:  # Release 0.2 saved only a snapshot.
+                base.load_state_dict(position)
+                self._takes_snapshots = True
+            elif self._started and not compat.has_iterator(base):
+                self._stand_for_earlier_pass(position)
+                self._set_random_state(now)
+            opening = {"epoch": loader.iteration, "before": now, "prepared": self._has_prepared}
+            opening["reuses_workers"] = self._started and self._workers is not None
+            epoch = Pass(opening, collections.deque(maxlen=self._ahead + 1))
+            batches = self._read(self._iterator(), epoch)
+            opening["after"] = self._random_state()
+        self._first_pass = self._first_pass or (next(_CLOCK), now)
+        self._position, self._started, self._has_prepared = None, True, False
+        handed_out = (batch for batch in batches)
+        epoch.iterator = weakref.ref(handed_out)
+        self._passes.add(epoch)
+        return handed_out
 
-    def _read(self, iterator: Iterator[Any], opening: Any, fetched: int = 0) -> Iterator[Any]:
-        recent = collections.deque[_Fetch](maxlen=self._ahead + 1)
-        epoch = self._epoch = _Epoch(self._loader.iteration, opening, recent, fetched)
+    def _iterator(self) -> Iterator[Any]:
+        latest = self._passes.latest
+        return (
+            self._workers.iterate(not latest or latest.ended) if self._workers else iter(self._base)
+        )
 
-        def batches() -> Iterator[Any]:
-            while True:
-                generators = self._random_state()
-                snapshot = self._base.state_dict() if self._takes_snapshots else None
-                try:
-                    batch = next(iterator)
-                except StopIteration:
-                    return
-                recent.append(_Fetch(generators, snapshot, batch if self._has_own_order else None))
-                epoch.fetched += 1
-                yield batch
+    def _stand_for_earlier_pass(self, position: Mapping[str, Any]) -> None:
+        """Start persistent workers, and give a data set or sampler the state that it keeps."""
+        snapshot = position.get("ended", position.get("left"))
+        if snapshot is not None:
+            self._base.load_state_dict(snapshot)
+        elif self._workers is None:
+            return
+        iterator = (
+            self._workers.start(position.get("workers")) if self._workers else iter(self._base)
+        )
+        if "left" in position:  # That snapshot is from before the last fetch.
+            next(iterator, None)
+        self._loader.set_epoch(self._loader.iteration)
 
-        return batches()
+    def _read(self, iterator: Any, epoch: Pass) -> Iterator[Any]:
+        is_checked = self._has_own_order or self._workers or epoch.opening.get("prepared")
+        while True:
+            self._passes.note_fetch(epoch)
+            generators = self._random_state()
+            snapshot = iterator.state_dict() if self._takes_snapshots else None
+            try:
+                batch = next(iterator)
+            except StopIteration:
+                epoch.ended |= not self._sends
+                return
+            batch = self._workers.batch_of(batch) if self._workers else batch
+            epoch.recent.append(Fetch(generators, snapshot, batch if is_checked else None))
+            epoch.fetched += 1
+            yield batch
 
-    def _reopen(self, opening: Mapping[str, Any], fetched: int = 0) -> Iterator[Any]:
-        self._loader.set_epoch(self._loader.iteration)  # A sampler may have gone on to the next.
+    def _reopen(self, position: Mapping[str, Any], epoch: Pass, snapshot: Any = None) -> Any:
+        """Make the iterator of a saved pass again, at its start or at ``snapshot``."""
+        loader, opening, number = self._loader, epoch.opening, self._loader.iteration
+        if snapshot is not None:
+            self._base.load_state_dict(snapshot)
+        elif self._workers:
+            self._drop_iterator()
+            if opening["reuses_workers"]:
+                self._stand_for_earlier_pass(position)
+        loader.set_epoch(opening["epoch"])  # A sampler may have gone on to the next.
+        loader.iteration = number
         self._set_random_state(opening["before"])
-        iterator = iter(self._base)
+        iterator = self._iterator()
         self._set_random_state(opening["after"])
-        return self._read(iterator, opening, fetched)
+        return iterator
 
-    def _resume(self, position: Mapping[str, Any]) -> Iterator[Any]:
-        used, opening = position["used"], position["opening"]
+    def _resume(self, position: Mapping[str, Any], epoch: Pass) -> Iterator[Any]:
+        used, is_prepared = position["used"], self._has_prepared
         if self._dispatches:
             # A dispatcher fills up its last batch from its first, so it gets that and skips it.
             self._loader.skip_batches, self._skips_first = 1, True
         if not used:
-            return self._reopen(opening)
-        usable = position["snapshot"] is not None and self._loader.use_stateful_dataloader
-        for snapshot in [position["snapshot"]] * usable + [None]:
-            first: list[Any] = []
-            if snapshot is None or self._dispatches:
-                batches = self._reopen(opening)
-                first += itertools.islice(batches, self._ahead * self._dispatches)
-            if snapshot is not None:
-                # It is from one batch earlier. That fetch makes the sampler shuffle as it did then.
-                self._base.load_state_dict(snapshot)
-                batches = self._reopen(opening, used - 1)
-            left = used - len(first) if snapshot is None else 1
-            collections.deque(itertools.islice(batches, left), maxlen=0)
-            self._set_random_state(position["before_next"])
-            waiting = list(itertools.islice(batches, self._ahead))
-            checked = waiting if self._has_own_order else [None] * len(waiting)
-            if _fingerprint(checked) == position["next"]:
-                return itertools.chain(first, waiting, batches)
-        self._epoch = None
+            return self._read(self._reopen(position, epoch), epoch)
+        snapshot = position["snapshot"] if self._loader.use_stateful_dataloader else None
+        if (position.get("workers") or {}).get("states"):
+            snapshot = None
+        first: list[Any] = []
+        if snapshot is None or self._dispatches or is_prepared:
+            iterator = self._reopen(position, epoch)
+            first += itertools.islice(self._read(iterator, epoch), self._ahead * self._dispatches)
+        passed = len(first)
+        if snapshot is not None:
+            # It is from one batch earlier. That fetch makes the sampler shuffle as it did then.
+            rest = self._go_on(self._reopen(position, epoch, snapshot), used - 1, position, epoch)
+            if self._hub_stream is not None:  # It would start each pass of this epoch there.
+                self._hub_stream.load_state_dict({})
+            if rest is not None:
+                return itertools.chain(first, rest)
+            if is_prepared:  # Only prepare can make this iterator.
+                compat.set_iterator(self._base, iterator)
+            else:
+                iterator, passed = self._reopen(position, epoch), 0
+        if (rest := self._go_on(iterator, passed, position, epoch)) is not None:
+            return itertools.chain(first, rest)
         raise StateMismatchError(
             f"The loader cannot go on after batch {used} of its epoch: it now gives other data "
-            "there than when it was saved. Its data has changed, or its order depends on random "
-            "numbers that were not saved. Seed them from the epoch, or pass "
-            'exclude="loaders/*/position" to resume, which starts the epoch again.'
+            "there than when it was saved. Its data has changed, or it depends on random numbers "
+            "that were not saved. Seed them from the epoch, and set the same seed as before "
+            "ahead of prepare, or " + self._remedy
+        )
+
+    def _go_on(
+        self, iterator: Any, passed: int, position: Mapping[str, Any], epoch: Pass
+    ) -> Iterator[Any] | None:
+        """The batches after the used ones, or ``None`` if the first is not the saved one."""
+        epoch.fetched, epoch.ended, batches = passed, False, self._read(iterator, epoch)
+        collections.deque(itertools.islice(batches, position["used"] - passed), maxlen=0)
+        self._set_random_state(position["before_next"])
+        waiting = list(itertools.islice(batches, self._ahead))
+        found = [fetch.batch for fetch in epoch.recent][-len(waiting) :] if waiting else []
+        return (
+            itertools.chain(waiting, batches) if _fingerprint(found) == position["next"] else None
         )
 
     def _random_state(self) -> list[Any]:
@@ -266,6 +403,26 @@ class LoaderState:
         generators = torch.default_generator, *self._generators
         for generator, saved in zip(generators, state[2:], strict=True):
             generator.set_state(saved.cpu())
+
+
+def _forget_restored() -> None:
+    """Training has gone on, so no pass is undone any more."""
+    for state in list(_STATES):
+        state._restored = None
+
+
+def _after_step(*_: Any) -> None:
+    if torch.compiler.is_compiling():  # This would break the graph of a compiled step.
+        return
+    for state in list(_STATES):
+        state._note_step()
+
+
+register_optimizer_step_post_hook(_after_step)
+
+
+def _per_rank(position: Any) -> dict[str, Any]:
+    return {} if position is None else {"position": PerRank(position)}
 
 
 def _samplers(holder: Any) -> list[Any]:
