@@ -216,6 +216,42 @@ def test_a_sharded_peft_model_takes_its_adapter(tmp_path):
         load_pretrained(with_lora(2), tmp_path / "base")
 
 
+def with_named_adapters(way, names, seed):
+    model = tiny("tied")
+    torch.manual_seed(seed)
+    for number, name in enumerate(names):
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        if way == "transformers":
+            model.add_adapter(config, name)
+        elif number:
+            model.add_adapter(name, config)
+        else:
+            model = peft.get_peft_model(model, config, name)
+    return model
+
+
+@pytest.mark.parametrize("way", ["peft", "transformers"])
+@pytest.mark.parametrize("names", [["default"], ["french"], ["default", "french"]], ids="+".join)
+def test_each_exported_adapter_is_loaded_by_its_name(way, names, tmp_path):
+    (earlier := with_named_adapters(way, names, 0)).set_adapter(names[0])
+    save_pretrained(earlier, tmp_path)
+    save_pretrained(saved := with_named_adapters(way, names, 1), tmp_path)
+    model = with_named_adapters(way, names, 2)
+    for name in names:
+        model.set_adapter(name)
+        load_pretrained(model, tmp_path)
+    assert_equal(tensors_of(model), tensors_of(saved))
+
+
+@pytest.mark.parametrize("writer", ["peft", "transformers"])
+@pytest.mark.parametrize("reader", ["peft", "transformers"])
+def test_a_named_adapter_that_its_library_saved_is_loaded(writer, reader, tmp_path):
+    (saved := with_named_adapters(writer, ["french"], 1)).save_pretrained(tmp_path)
+    load_pretrained(model := with_named_adapters(reader, ["french"], 2), tmp_path)
+    tokens = torch.arange(4)[None]
+    assert torch.equal(model.eval()(tokens).logits, saved.eval()(tokens).logits)
+
+
 def adapted(**settings):
     config = peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj", "v_proj"]} | settings)
     return peft.get_peft_model(tiny("tied"), config)

@@ -380,6 +380,16 @@ def test_an_unsupported_backend_is_refused_before_training(tmp_path):
         trainer.train()
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["to fused", "from fused"])
+def test_a_change_of_adamws_kernel_resumes_as_in_a_plain_trainer(tmp_path, order):
+    before, after = ["adamw_torch", "adamw_torch_fused"][::order]
+    results = []
+    for folder, kind in (tmp_path / "stock", transformers.Trainer), (tmp_path / "ours", Trainer):
+        train(folder, kind=kind, optim=before, callbacks=[StopAtStep3()])
+        results.append(train(folder, kind=kind, optim=after, resume=True))
+    assert_same(*results)
+
+
 def test_the_wrong_order_of_bases_is_refused():
     with pytest.raises(TypeError, match="Put it first"):
         type("Wrong", (transformers.Trainer, TrainerMixin), {})

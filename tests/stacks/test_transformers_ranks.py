@@ -1,6 +1,8 @@
 """The Trainer mixin on gloo ranks."""
 
+import functools
 import os
+import re
 import shutil
 
 import peft
@@ -142,6 +144,29 @@ def test_fsdp2_with_lora_saves_only_the_adapters_and_resumes_exactly(tmp_path):
     assert list(saved) == [name for name in unbroken[0] if "lora_" in name]
     resumed = shared_ranks(2).run(train_with_lora, tmp_path, resume=str(checkpoint), seed=1)
     assert_same(resumed, unbroken)
+
+
+def resume_on_another_base(folder):
+    def model():
+        changed = with_lora()
+        changed.get_input_embeddings().weight.data += 1
+        return changed
+
+    return train(folder, model=model, resume=True, **FSDP2)
+
+
+def test_a_sharded_resume_that_is_refused_advises_what_a_trainer_can_do(tmp_path):
+    shared_ranks(2).run(train_with_lora, tmp_path)
+    wider = {"model": functools.partial(gpt, n_embd=16), "resume": True, **FSDP2}
+    for cause, outcomes in {
+        "left it out as frozen": shared_ranks(2).attempt(resume_on_another_base, tmp_path),
+        "missing from the checkpoint": shared_ranks(2).attempt(train, tmp_path, **wider),
+    }.items():
+        for outcome in outcomes:
+            assert isinstance(outcome, ckptfast.StateMismatchError)
+            assert cause in str(outcome)
+            assert "start a new run" in str(outcome)
+            assert not re.search("exclude=|strict=|rename=", str(outcome))
 
 
 def train_with_added_tokens(folder, method, **options):

@@ -45,6 +45,6 @@ def check_config(live: Any, folder: Location) -> None:
     if differences:
         raise StateMismatchError(
             f"The adapter would compute something else than {place} describes: "
-            f"{'; '.join(differences)}. Give get_peft_model() the config that "
+            f"{'; '.join(differences)}. Make the adapter from the config that "
             "PeftConfig.from_pretrained() reads from that folder."
         )

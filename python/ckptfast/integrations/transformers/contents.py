@@ -14,7 +14,7 @@ from transformers.core_model_loading import build_glob_alternation, revert_weigh
 from transformers.dynamic_module_utils import custom_object_save
 
 from ckptfast.errors import UnsupportedTypeError
-from ckptfast.integrations.transformers.models import is_peft, plain_name
+from ckptfast.integrations.transformers.models import has_adapters, is_peft, plain_name
 from ckptfast.tools.weights.casting import FLOATS, dtype_name
 from ckptfast.tools.weights.folder import Papers
 from ckptfast.tree.dtensors import is_dtensor
@@ -33,12 +33,14 @@ def contents_of(model: Any, state: Tensors, dtype: str | None) -> Iterator[Conte
     if is_peft(model):
         for name in model.peft_config:
             yield _adapter(model, state, name)
-    elif getattr(model, "_hf_peft_config_loaded", False):
+    elif has_adapters(model):
         for name, config in model.peft_config.items():
             tensors = model.get_adapter_state_dict(name, state_dict=dict(state))
             tensors = {f"base_model.model.{key}": value for key, value in tensors.items()}
-            folder = "" if name == model.active_adapters()[0] else name
-            yield Contents(folder, tensors, Papers(_written(config.save_pretrained)))
+            # Of several, each has a subfolder, so that none is stale after another became active.
+            folders = [name] * (len(model.peft_config) > 1)
+            for folder in folders + [""] * (name == model.active_adapters()[0]):
+                yield Contents(folder, tensors, Papers(_written(config.save_pretrained)))
     else:
         yield _whole(model, state, dtype)
 

@@ -22,6 +22,7 @@ from ckptfast.integrations.transformers.matching import (
     match_model,
 )
 from ckptfast.integrations.transformers.models import (
+    has_adapters,
     is_peft,
     plain_name,
     refuse_flattened,
@@ -52,8 +53,8 @@ def load_pretrained(
 
     >>> print(load_pretrained(model, snapshot_download(name), group=dist.group.WORLD))
 
-    The model may be sharded, or on the meta device. Each rank reads only what it holds. For a PEFT
-    model, the folder is that of its adapter.
+    The model may be sharded, or on the meta device. Each rank reads only what it holds. A model
+    with adapters takes its active one, from the subfolder of that name if there is one.
 
     Args:
         group: Load on all ranks of this process group together.
@@ -62,16 +63,13 @@ def load_pretrained(
         require(compat.PRETRAINED, "load_pretrained", "from_pretrained")
         inner = unwrap(model)
         refuse_flattened(model, "load_pretrained")
-        if not is_peft(inner) and getattr(inner, "hf_quantizer", None) is not None:
+        if has_adapters(inner):
+            return _load_adapter(inner, folder, team)
+        if getattr(inner, "hf_quantizer", None) is not None:
             raise UnsupportedTypeError(
                 "load_pretrained cannot fill a quantized model. Use from_pretrained."
             )
-        if is_peft(inner):
-            place = locate(folder)
-            home = place.parent if place.kind() == "file" else place
-            check_config(inner.active_peft_config, home)
-        load = _load_adapter if is_peft(inner) else _load_model
-        return with_checkpoint(folder, lambda checkpoint: load(inner, checkpoint, team))
+        return with_checkpoint(folder, lambda checkpoint: _load_model(inner, checkpoint, team))
 
 
 def _state(model: Any) -> dict[str, Any]:
@@ -114,7 +112,7 @@ def under_live_names(
     require(compat.PRETRAINED, "Follower", "from_pretrained")
     if is_peft(inner):
         check_config(inner.active_peft_config, folder)
-        return _adapter_of(inner, checkpoint), True
+        return _adapter_of(inner, inner.active_adapter, checkpoint), True
     if (folder / ADAPTER_CONFIG_NAME).kind() is not None:
         raise StateMismatchError(
             f"{folder} holds a PEFT adapter, and the model is not a PeftModel. Wrap the base model "
@@ -130,22 +128,37 @@ def under_live_names(
     return MatchedCheckpoint(checkpoint, tied | matched.tensors | spare), False
 
 
-def _load_adapter(model: Any, checkpoint: Checkpoint, team: Team) -> RestoreReport:
-    return _told(restore_leniently(model, _adapter_of(model, checkpoint), team), [], [], {})
+def _load_adapter(model: Any, folder: str | os.PathLike[str], team: Team) -> RestoreReport:
+    name, *others = model.active_adapters if is_peft(model) else model.active_adapters()
+    if others:
+        raise UnsupportedTypeError(
+            "load_pretrained fills one adapter, and this model has several active ones. Call "
+            "set_adapter and load_pretrained for each in turn."
+        )
+    place = locate(folder)
+    if place.kind() == "file":
+        place = place.parent
+    elif (place / name / ADAPTER_CONFIG_NAME).kind() == "file":  # As save_pretrained writes it.
+        place, folder = place / name, os.path.join(folder, name)
+    check_config(model.peft_config[name], place)
+    report = with_checkpoint(
+        folder, lambda stored: restore_leniently(model, _adapter_of(model, name, stored), team)
+    )
+    return _told(report, [], [], {})
 
 
-def _adapter_of(model: Any, checkpoint: Checkpoint) -> MatchedCheckpoint:
+def _adapter_of(model: Any, name: str, checkpoint: Checkpoint) -> MatchedCheckpoint:
     if any(getattr(module, "merged_adapters", None) for module in model.modules()):
         raise StateMismatchError(
             "The model's adapter is merged into its base weights, so new values would have no "
             "effect. Call model.unmerge_adapter() first."
         )
     state = _state(model)
-    matched = match_adapter(model, state, checkpoint)
+    matched = match_adapter(model, name, state, checkpoint)
     if not matched.tensors:
         raise StateMismatchError(
             f"{checkpoint.name} holds nothing of this model's adapter. If it is the base model, "
-            "load it before get_peft_model()."
+            "load it before get_peft_model() or add_adapter()."
         )
     matched.mismatched |= dict.fromkeys(sorted(matched.unexpected), "the model has no place for it")
     _check(matched, state, checkpoint)

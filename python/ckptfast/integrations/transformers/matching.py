@@ -15,6 +15,7 @@ from ckptfast.errors import UnsupportedFormatError
 from ckptfast.format.boxes import relative
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.walk import leaves
+from ckptfast.integrations.transformers.models import is_peft
 from ckptfast.integrations.transformers.tracing import Inlay, Step, Traced
 from ckptfast.pipeline.staging import copy_bits, cut
 from ckptfast.progress import Meter
@@ -87,14 +88,18 @@ def match_model(model: Any, state: Mapping[str, Any], checkpoint: Checkpoint) ->
     return matched
 
 
-def match_adapter(model: Any, state: Mapping[str, Any], checkpoint: Checkpoint) -> Matched:
-    """For the active adapter. The names under which PEFT would save it say where each goes."""
+def match_adapter(
+    model: Any, adapter: str, state: Mapping[str, Any], checkpoint: Checkpoint
+) -> Matched:
+    """The names under which PEFT would save the adapter say where each tensor goes."""
     from peft import get_peft_model_state_dict
 
     stored, matched = _traced(checkpoint), Matched()
+    if not is_peft(model):  # Files have the prefix that a PEFT model puts before each key.
+        stored = {key.removeprefix("base_model.model."): value for key, value in stored.items()}
     live = {k: Traced.of(k, v.shape, v.dtype) for k, v in state.items() if torch.is_tensor(v)}
     needed, possible = (
-        get_peft_model_state_dict(model, dict(live), model.active_adapter, False, embeddings)
+        get_peft_model_state_dict(model, dict(live), adapter, False, embeddings)
         for embeddings in (False, True)
     )
     keys = {id(tensor): key for key, tensor in live.items()}

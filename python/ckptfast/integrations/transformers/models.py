@@ -17,6 +17,11 @@ def is_peft(model: Any) -> bool:
     return peft is not None and isinstance(model, peft.PeftModel)
 
 
+def has_adapters(model: Any) -> bool:
+    """Whether it is a PEFT model, or has adapters from Transformers' ``add_adapter``."""
+    return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
 def unwrap(model: Any) -> Any:
     """The model inside DDP, ``torch.compile`` or a DeepSpeed engine."""
     inner = model

@@ -344,6 +344,8 @@ class TrainerMixin(_Base):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and Path(checkpoint, STATE_NAME).exists():
             state = parts.state_of(self, with_model=parts.holds_the_model(checkpoint))
+            if "optimizer" in state:
+                parts.take_saved_kernels(state["optimizer"], checkpoint)
             self._ckptfast_restore(state, checkpoint)
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
@@ -378,6 +380,7 @@ class TrainerMixin(_Base):
         with Ranks(group).meet("load_weights", self.ckptfast_options.timeout) as team:
             return is_stock and load_converted(self, checkpoint, team)
 
+    @parts.advising_a_trainer()
     def _ckptfast_restore(self, state: dict[str, Any], checkpoint: str) -> None:
         restore(
             state,

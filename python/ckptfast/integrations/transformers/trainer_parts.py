@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,21 @@ from accelerate import optimizer as accelerated
 from accelerate.utils import deepspeed
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
-from ckptfast.errors import StateMismatchError, UnsupportedTypeError
+from ckptfast.errors import CheckpointError, StateMismatchError, UnsupportedTypeError
 from ckptfast.format import walk
 from ckptfast.integrations.private_names import require
 from ckptfast.integrations.transformers import compat
 from ckptfast.integrations.transformers.models import is_peft, plain_name
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.reading.trainer_folders import STATE_NAME
+
+# A sentence or a line that names such an argument.
+_ADVICE = re.compile(r"(?:(?!\. ).)*?\b(?:exclude|rename|strict)=.*?(?:\.(?= )|$)", re.M)
+
+_REMEDY = (
+    "Build the model, with the same pretrained weights, and the optimizer as the saving run did. "
+    "To change them, start a new run from the checkpoint's weights."
+)
 
 
 def refuse_unsupported(trainer: Any) -> None:
@@ -105,6 +115,32 @@ def _top_keys(path: Path) -> set[Any]:
     if not path.exists():
         return set()
     return with_checkpoint(path, lambda stored: {key for key, _ in walk.children(stored.tree)})
+
+
+def take_saved_kernels(optimizer: Any, checkpoint: str) -> None:
+    """Set ``fused`` and the like as they were saved, which a plain Trainer's resume does too."""
+
+    def saved_groups(stored: Any) -> list[dict[Any, Any]]:
+        saved = dict(walk.children(dict(walk.children(stored.tree)).get("optimizer")))
+        return [dict(walk.children(node)) for _, node in walk.children(saved.get("param_groups"))]
+
+    groups = with_checkpoint(Path(checkpoint, STATE_NAME), saved_groups)
+    for live, saved in zip(optimizer.param_groups, groups, strict=False):
+        for key in live.keys() & saved.keys() & {"fused", "foreach", "capturable"}:
+            if isinstance(saved[key], bool | None):
+                live[key] = saved[key]
+
+
+@contextmanager
+def advising_a_trainer() -> Iterator[None]:
+    """Replace advice on arguments of ``restore``, which the user of a Trainer cannot pass."""
+    try:
+        yield
+    except CheckpointError as error:
+        text, count = _ADVICE.subn("", str(error))
+        if count:
+            error.args = ("\n".join([*filter(str.strip, text.splitlines()), _REMEDY]),)
+        raise
 
 
 def holds_the_model(checkpoint: str) -> bool:
