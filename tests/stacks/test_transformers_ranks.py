@@ -107,6 +107,14 @@ def test_a_stock_fsdp2_run_can_switch_midway_and_a_lost_shard_is_passed_over(tmp
     run("verify", folder / "checkpoint-6")
 
 
+def test_shards_are_moved_into_a_checkpoint_that_an_unsharded_run_left(tmp_path):
+    train(tmp_path, seed=5)
+    unbroken = on_two_ranks(tmp_path, **FSDP2)
+    run("verify", tmp_path)
+    resume = str(tmp_path / "checkpoint-3")
+    assert_same(on_two_ranks(tmp_path, resume=resume, seed=1, **FSDP2), unbroken)
+
+
 def test_fsdp2_loads_the_best_model_at_the_end(tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 3, "greater_is_better": True}
     best = on_two_ranks(tmp_path, load_best_model_at_end=True, **options, **FSDP2)

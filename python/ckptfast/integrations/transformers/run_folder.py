@@ -77,7 +77,10 @@ class RunFolder:
                 folder.rename(final)
             except OSError:  # The folder exists, or the mount cannot rename one, as with gcsfuse.
                 final.mkdir(exist_ok=True)
-                self._publish(final, files)  # From now on, ``tidy`` would finish the move.
+                sync_folder(str(self.staging))
+                sync_folder(str(self.path))
+                # Once this list is there, ``tidy`` would finish the move.
+                locate(final / LIST_NAME, timeout=self._timeout).publish(encode_list(files))
                 self._move_files(folder, files)
         sync_folder(str(self.path))
         self._last = final, files, stamps(final)
