@@ -15,6 +15,7 @@ import tokenizers
 import torch
 import transformers
 
+import ckptfast
 from ckptfast.integrations.transformers import TrainerMixin, TrainerOptions, save_pretrained
 from tests.support.command import run
 from tests.support.trainers import DATA, TOKENS, accelerating, arguments, gpt
@@ -317,6 +318,12 @@ def test_a_script_gives_the_same_weights_losses_and_files(name):
         ours = launch(script, mode, resume=f"out/{middle}")
         assert_same(ours[0], resumed[0])
         assert ours[1] == resumed[1], mode
+
+
+def test_the_weights_are_not_stored_again_beside_the_optimizer():
+    launch(Script(), "blocking")
+    stored = ckptfast.inspect("out/checkpoint-3/optimizer.ckpt").tensors
+    assert {tensor.key[-1] for tensor in stored} == {"step", "exp_avg", "exp_avg_sq"}
 
 
 def test_the_best_model_is_loaded_whole_where_a_plain_trainer_would_leave_out_the_experts():

@@ -72,6 +72,8 @@ class SaveOptions:
     replicas: Replicas = "verify"
     background: bool = False
     """Whether training goes on meanwhile."""
+    for_run: bool = False
+    """Whether a ``Checkpointer`` saves, so that the checkpoint alone must be enough to resume."""
     step: int | None = None
     sequence: int | None = None
     history: str | None = None
@@ -127,7 +129,7 @@ class SaveOptions:
             exclude=self.exclude,
             ranks=ranks,
             recall=self.background,
-            for_run=self.step is not None,
+            for_run=self.for_run,
         )
         if flat.bulk > min(limits.SECTION_BYTES // 2, 4 * limits.LARGE_TREE_BRACKETS):
             check_section("tree", encode_json(flat.tree))

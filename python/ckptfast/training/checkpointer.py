@@ -123,6 +123,7 @@ class Checkpointer:
             replicas=replicas,
             allow_pickle=allow_pickle,
             timeout=timeout,
+            for_run=True,
             ranking=None if metric is None else Ranking(metric, mode),
         )
         self._retention = Retention(

@@ -151,6 +151,7 @@ class IsolatedNode(Node):
         _check(_libc.unshare(sum(_FLAGS.values())))
         _check(_libc.sethostname(self.name.encode(), len(self.name)))
         _mount("tmpfs", self.local, "tmpfs")
+        os.chmod(self.local, 0o700)  # A new tmpfs is open to all, like /dev/shm.
         ready.send(True)
         signal.pause()
 
