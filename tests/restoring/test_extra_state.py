@@ -1,7 +1,10 @@
 """What training changes outside ``state_dict()`` is stored beside the tree, and restored."""
 
+import gc
 import subprocess
 import sys
+import threading
+import weakref
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch import nn
 
 import ckptfast
 from ckptfast import Checkpointer, StateMismatchError, UnsupportedTypeError
+from tests.support.ranks import shared_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
 
@@ -105,12 +109,125 @@ def test_a_zeroed_table_takes_the_saved_values(path):
     assert torch.equal(live.table, saved.table)
 
 
-def test_a_cache_of_another_shape_is_neither_stored_nor_restored(tmp_path):
-    saved, live = with_buffer(torch.arange(2)), with_buffer(torch.arange(2))
-    run_once(tmp_path, {"model": saved}, lambda: setattr(saved, "table", torch.arange(9)))
-    assert "model/table" not in keys(tmp_path)
-    Checkpointer(tmp_path).resume({"model": live})
-    assert live.table.tolist() == [0, 1]
+class KeyedCache(nn.Linear):
+    """Like dynamic rotary embeddings: a number says what the table was computed for."""
+
+    def __init__(self, grows, rate=0.1):
+        super().__init__(2, 2)
+        self.grows, self.rate, self.length = grows, rate, None
+        self.register_buffer("table", None, persistent=False)
+        self.table_for(2)
+
+    def table_for(self, length):
+        if length != self.length:
+            self.length, self.table = length, torch.full((length if self.grows else 2,), 1 / length)
+        return self.table.tolist()
+
+
+@pytest.mark.parametrize("grows", [False, True])
+@pytest.mark.parametrize("resumed_first", [False, True])
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_table_and_its_key_come_back_together(tmp_path, grows, resumed_first, weights_only):
+    saved, live = KeyedCache(grows), KeyedCache(grows)
+    with Checkpointer(tmp_path) as ckpt:
+        if resumed_first:
+            ckpt.resume(training(saved))
+        saved.table_for(4)
+        ckpt.save(1, training(saved))
+        ckptfast.restore({"model": live}, tmp_path) if weights_only else ckpt.resume(training(live))
+    assert live.table[0] == 1 / live.length
+    assert live.length == (2 if grows and (weights_only or not resumed_first) else 4)
+
+
+def test_an_attribute_that_training_left_alone_stays_the_new_jobs(tmp_path):
+    saved, live = KeyedCache(True), KeyedCache(True, rate=0.2)
+    run_once(tmp_path, training(saved), lambda: saved.table_for(4))
+    Checkpointer(tmp_path).resume(training(live))
+    assert (live.length, live.rate) == (4, 0.2)
+
+
+def test_a_rollback_undoes_later_changes_of_attributes(tmp_path):
+    model = nn.Linear(2, 2)
+    model.count, model.queue, model.mean, model.views = 0, [], None, [model.bias.detach()]
+    state, queue = training(model), model.queue
+    run_once(tmp_path, state, lambda: model.bias.data.fill_(7))
+    model.count, model.mean, model.best = 3, torch.ones(2), 0.5
+    queue.append(torch.ones(2))
+    model.requires_grad_(False).bias.zero_()
+    Checkpointer(tmp_path).resume(state)
+    assert (model.count, queue, model.mean, hasattr(model, "best")) == (0, [], None, False)
+    assert model.weight.requires_grad
+    assert model.bias.tolist() == [7, 7]
+    assert model.views[0].data_ptr() == model.bias.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda m: m[0].register_forward_hook(lambda *_: None),
+        lambda m: setattr(m, "handle", threading.Lock()),
+        lambda m: setattr(m, "flat", m[0].weight.detach().view(-1)),
+    ],
+)
+def test_a_flag_for_something_that_cannot_be_stored_is_not_restored(tmp_path, prepare):
+    saved, live = (nn.Sequential(nn.Linear(2, 2)) for _ in range(2))
+    run_once(tmp_path, training(saved), lambda: (prepare(saved), setattr(saved, "is_ready", True)))
+    Checkpointer(tmp_path).resume(training(live))
+    assert not hasattr(live, "is_ready")
+
+
+def test_remembering_attributes_keeps_no_module_alive(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2))
+    model[0].parent = [model]
+    run_once(tmp_path, training(model))
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def resume_own_tables(folder):
+    saved, live = KeyedCache(False), KeyedCache(False)
+    saved.load_state_dict({"weight": torch.ones(2, 2), "bias": torch.ones(2)})
+    with Checkpointer(folder) as ckpt:
+        ckpt.resume(training(saved))
+        saved.table_for(2 + 2 * torch.distributed.get_rank())
+        ckpt.save(1, training(saved))
+        ckpt.resume(training(live))
+    return live.length, live.table[0].item()
+
+
+def test_each_rank_gets_its_own_attributes(tmp_path):
+    assert list(shared_ranks(2).run(resume_own_tables, tmp_path)) == [(2, 0.5), (4, 0.25)]
+    Checkpointer(tmp_path).resume(training(live := KeyedCache(False)))
+    assert live.table[0] == 1 / live.length
+
+
+def test_a_resume_takes_every_saved_key_or_raises(tmp_path):
+    added = {"best": 0.5, "center": torch.ones(2), "ema": nn.Linear(2, 2)}
+    run_once(tmp_path, training(nn.Linear(2, 2)) | added)
+    with pytest.raises(StateMismatchError, match=r"(?s)ema.*exclude="):
+        Checkpointer(tmp_path).resume(live := training(nn.Linear(2, 2)))
+    Checkpointer(tmp_path).resume(live, exclude="ema")
+    assert (live["best"], live["center"].tolist()) == (0.5, [1, 1])
+    assert Checkpointer(tmp_path).resume({"model": nn.Linear(2, 2)}) == 1
+
+
+def test_gradients_outside_the_optimizer_are_restored(path):
+    def make():
+        model = nn.Linear(2, 2)
+        return {"model": model, "optim": torch.optim.SGD([model.weight])}
+
+    backward((saved := make())["model"])
+    ckptfast.save(saved, path)
+    ckptfast.restore(live := make(), path)
+    assert torch.equal(live["model"].bias.grad, saved["model"].bias.grad)
+
+
+def test_a_step_that_the_scaler_skipped_is_no_divergence(path):
+    state = training(nn.Linear(2, 2))
+    state["model"].bias.grad = torch.full((2,), torch.nan)
+    assert ckptfast.save(state | {"scaler": torch.amp.GradScaler("cpu")}, path).finite
 
 
 def test_a_buffer_that_a_load_hook_computes_is_judged_afterwards(tmp_path):

@@ -6,7 +6,9 @@ weights start from other random values, as they do in a script that sets no seed
 
 import copy
 import random
+from collections import defaultdict, deque
 
+import numpy as np
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -70,6 +72,94 @@ class ResetCounter(Table):
         return x / (1 + self.table.clone())
 
 
+class Moments:
+    def __init__(self):
+        self.mean, self.count = torch.zeros(WIDTH), 0
+
+
+class Memory(nn.Module):
+    """Keeps what it has seen in plain attributes."""
+
+    def __init__(self, start, update):
+        super().__init__()
+        self.memory, self.update = start(), update
+
+    def forward(self, x):
+        return x + self.update(self, x.detach().mean(0)).float()
+
+
+def assign(module, value, result):
+    module.memory = value
+    return result
+
+
+def widen(module, x):
+    module.memory = module.memory / 2 + x.double()
+    return module.memory
+
+
+def enqueue(module, x):
+    module.memory.append(x)
+    return sum(module.memory) / 4
+
+
+def tally(module, x):
+    module.memory[int(x.argmax())] += 1
+    return x / module.memory[int(x.argmax())]
+
+
+def average(module, x):
+    module.memory.count += 1
+    return module.memory.mean.lerp_(x, 1 / module.memory.count).clone()
+
+
+def add_to_array(module, x):
+    module.memory += x.numpy()
+    return torch.tensor(module.memory)
+
+
+def draw(module, x):
+    module.memory = module.memory or torch.Generator().manual_seed(1)
+    return torch.randn(WIDTH, generator=module.memory)
+
+
+MEMORIES = {
+    "counter": (lambda: 0, lambda m, x: assign(m, m.memory + 1, x / (m.memory + 1))),
+    "number, then tensor": (lambda: 0.0, widen),
+    "other dtype": (lambda: torch.zeros(WIDTH), widen),
+    "other shape": (lambda: torch.zeros(()), widen),
+    "tuple": (lambda: (0, 0), lambda m, x: assign(m, (x, m.memory[0]), x * m.memory[1])),
+    "list": (list, enqueue),
+    "deque": (lambda: deque(maxlen=3), enqueue),
+    "counts": (lambda: defaultdict(int), tally),
+    "helper": (Moments, average),
+    "array": (lambda: np.zeros(WIDTH), add_to_array),
+    "generator": (lambda: torch.Generator().manual_seed(1), draw),
+    "lazy generator": (lambda: None, draw),
+    "Random": (lambda: random.Random(1), lambda m, x: x * m.memory.random()),
+}
+
+
+class TwoViews(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total, self.squares = torch.zeros(2, WIDTH)
+
+    def forward(self, x):
+        batch = x.detach().mean(0)
+        return x + self.total.add_(batch) - self.squares.add_(batch.tanh())
+
+
+class FreezesLater(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+    def forward(self, x):
+        if len(x) == 5:
+            self.weight.requires_grad_(False)
+        return super().forward(x)
+
+
 class Frozen(nn.Module):
     def __init__(self, values):
         super().__init__()
@@ -123,7 +213,7 @@ def tied():
 def running_mean(pick):
     kind = pick(["persistent", "buffer", "buffer", "attribute"])
     starts = [torch.zeros(WIDTH), constant(WIDTH), torch.randn(WIDTH)]
-    start = pick([*starts, None] if kind == "buffer" else starts)
+    start = pick([*starts, None] if kind != "persistent" else starts)
     return RunningMean(kind, pick(["assign", "data", "in place"]), start)
 
 
@@ -133,6 +223,9 @@ LAYERS = {
     "dropout": lambda pick: nn.Dropout(0.2),
     "running mean": running_mean,
     "table": lambda pick: Table(constant(pick([WIDTH, 20_000]))),
+    "memory": lambda pick: Memory(*MEMORIES[pick(list(MEMORIES))]),
+    "two views": lambda pick: TwoViews(),
+    "freezes later": lambda pick: FreezesLater(),
     "growing cache": lambda pick: GrowingCache(),
     "reset counter": lambda pick: ResetCounter(),
     "frozen": lambda pick: Frozen(constant(pick([WIDTH, WIDTH, 70_000]), WIDTH)),

@@ -25,12 +25,9 @@ from ckptfast.tree.modules import survey
 from ckptfast.tree.unlisted import values_at
 
 
-class _IncompleteSaveError(StateMismatchError):
-    """A partial save lacks state that training had changed, so an earlier step may be better."""
-
-
 def is_incomplete_save(error: BaseException) -> bool:
-    return isinstance(error, _IncompleteSaveError)
+    """Return whether a partial save lacks trained state, so that an earlier step may be better."""
+    return "_lacking" in vars(error)
 
 
 def check_before(plan: Plan, targets: Any, team: Team) -> None:
@@ -58,11 +55,13 @@ def check_before(plan: Plan, targets: Any, team: Team) -> None:
     if not plan.resumes:
         lacking = []
     if not plan.found.mismatched and team.any(bool(lacking)):
-        raise _IncompleteSaveError(
+        error = StateMismatchError(
             f"{saved.checkpoint.name} is not enough to resume from. It was saved with select= or "
             f"exclude=, and lacks {some(lacking) or 'state of another rank'}, which the targets do "
             "not hold as the saving job did. To go on without that, pass exclude= to resume."
         )._about(saved.checkpoint.name)
+        vars(error)["_lacking"] = lacking
+        raise error
     _raise_mismatches(plan)
 
 

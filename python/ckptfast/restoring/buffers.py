@@ -1,30 +1,33 @@
-"""Decides whether a buffer that ``state_dict()`` omits takes its saved value.
+"""Decides whether a buffer or an attribute that ``state_dict()`` omits takes its saved value.
 
-One that training changes must take it. One that is constant, such as a rotary table, must already
-be equal to it: otherwise the model has been configured differently, or never initialised.
+One that training changes must take it. A tensor that is constant, such as a rotary table, must
+already be equal to it: otherwise the model has been configured differently, or never initialised.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
-from ckptfast.format.nodes import Node
-from ckptfast.format.tags import PER_RANK, RANKED, Reason
-from ckptfast.format.walk import reason_of, tag_of, without_wrapper
+from ckptfast.format.tags import PER_RANK, RANKED
+from ckptfast.format.walk import tag_of, without_wrapper
+from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring import tensors
+from ckptfast.restoring import containers, tensors
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.loading_logic import logic_by_prefix
 from ckptfast.restoring.plan import NOTHING, Later, LiveModule, Plan, Stage
 from ckptfast.restoring.values import Composer
-from ckptfast.tree.checksums import checksum
+from ckptfast.tree import generators
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.index import same_bits
-from ckptfast.tree.initial import Initial, checksum_text, initial_of, set_initial
-from ckptfast.tree.unlisted import Unlisted
+from ckptfast.tree.initial import Initial, baseline_of, checksum_text, initial_of, set_initial
+from ckptfast.tree.unlisted import Holding, Unlisted
 
 
 def refuse_constant(plan: Plan, path: KeyPath, *, can_take_saved: bool) -> None:
@@ -48,62 +51,95 @@ def _pattern(path: KeyPath) -> str:
     return key_name((*path[:-1], f"*.{key.rpartition('.')[2]}" if "." in key else key))
 
 
+class _Composer(Composer):
+    """Puts a tensor that was on an accelerator, and has no live counterpart, beside the weights."""
+
+    def __init__(self, plan: Plan, module: LiveModule) -> None:
+        super().__init__(plan)
+        self._weight = next(iter(module.survey.parameters.values()), None)
+
+    def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
+        is_guided = isinstance(live, torch.Tensor) or self.plan.saved.entry(number).device == "cpu"
+        return super().device(number, live if is_guided else self._weight, path)
+
+
 class BufferMatch:
-    """Plans the restore of one module's unlisted buffers and tensor attributes."""
+    """Plans the restore of one module's unlisted buffers and attributes."""
 
     def __init__(self, plan: Plan, module: LiveModule) -> None:
         self._plan, self._module = plan, module
         self._taken: dict[int, Any] = {}
         """By the address of a live tensor, the new one that has been copied into it."""
 
-    def match(self, path: KeyPath, item: Unlisted, node: Node) -> None:
-        plan, live = self._plan, item.value
-        node = self._own(node)
-        if live is None:
-            if not plan.continues_training:
-                return
-        elif type(node) is not list or not tensors.is_dense(live) or tensors.is_placeholder(live):
-            if live.layout == torch.strided:
-                return
-        elif plan.saved.entry(node[0]).shape != tensors.shape_of(live):
-            return  # It is a cache, which its owner rebuilds.
-        value = Composer(plan).value(node, NOTHING if live is None else live, path)
-        plan.has_buffers = True
-        # A load hook may compute the buffer from the weights, so it is judged after that has run.
-        decide = functools.cache(lambda: self._decide(path, item, value()))
-        if not self._has_logic:
-            plan.checks.append(decide)
-        plan.act(Stage.VALUES, path, lambda: self._apply(path, item, value, decide()))
-
-    def _own(self, node: Node) -> Node:
-        """Return this rank's version of a recorded node, or else that of the lowest rank."""
-        saved = self._plan.saved
-        node = saved.own(node)
-        if tag_of(node) == RANKED and reason_of(node) != Reason.BUFFER:
-            node = saved.checkpoint.rank_node(node, saved.checkpoint.ranks_of(node)[0])
-        return without_wrapper(node, PER_RANK)
+    def match(self, items: list[Unlisted]) -> None:
+        """Plan the restore of the recorded values of one owner, which belong together."""
+        plan, record = self._plan, self._plan.saved.record
+        paths = [(*self._module.path, item.key) for item in items]
+        nodes = [record.get("values", path) for path in paths]
+        checkpoint, ranked = plan.saved.checkpoint, [n for n in nodes if tag_of(n) == RANKED]
+        # At another world size, all come from one rank.
+        rank = min((checkpoint.ranks_of(node)[0] for node in ranked), default=0)
+        rank = plan.saved.rank if plan.saved.same_world else rank
+        decisions: list[Callable[[], Initial | None]] = []
+        for item, path, node in zip(items, paths, nodes, strict=True):
+            if tag_of(node := value_for(checkpoint, node, rank)) == RANKED:
+                continue
+            live, node = item.value, without_wrapper(node, PER_RANK)
+            if isinstance(live, torch.Tensor) and live.layout == torch.strided:
+                if not tensors.is_dense(live) or tensors.is_placeholder(live):
+                    continue
+                fits = type(node) is list and (
+                    plan.saved.entry(node[0]).shape == tensors.shape_of(live)
+                )
+            else:
+                fits = isinstance(live, torch.Tensor)
+            composer = _Composer(plan, self._module)
+            value = composer.value(node, live if fits else NOTHING, path)
+            plan.has_buffers = True
+            first = self._first_seen(path, rank)
+            decide = functools.cache(
+                functools.partial(self._decide, item, path, value, first, fits)
+            )
+            decisions.append(decide)
+            # A load hook may compute a buffer from the weights, so it is judged after that has run.
+            if not self._has_logic:
+                plan.checks.append(decide)
+            follows = not fits or (
+                item.holding is Holding.ATTRIBUTE and not plan.continues_training
+            )
+            follows &= not (plan.continues_training and first and first.before_training)
+            leaders = decisions if follows else []
+            run = functools.partial(self._apply, path, item, value, decide, leaders)
+            plan.act(Stage.VALUES, path, run)
 
     @functools.cached_property
     def _has_logic(self) -> bool:
         return bool(logic_by_prefix(self._module.survey.places))
 
-    def _first_seen(self, path: KeyPath) -> Initial | None:
-        """Return what the buffer held when the saving job first saw it, if that was earlier."""
+    def _first_seen(self, path: KeyPath, rank: int) -> Initial | None:
+        """Return what an attribute held when the saving job first saw it, if that was earlier."""
         for part in "initial", "earlier":
             if (node := self._plan.saved.record.get(part, path)) is not None:
-                return Initial(str(self._own(node)), before_training=part == "initial")
+                text = value_for(self._plan.saved.checkpoint, node, rank)
+                return Initial(text if isinstance(text, str) else "", part == "initial")
         return None
 
-    def _decide(self, path: KeyPath, item: Unlisted, saved: torch.Tensor) -> Initial | None:
-        """Return what to remember of a buffer that takes its saved value, or else ``None``."""
-        live, first, own = getattr(item.owner, item.name), self._first_seen(path), initial_of(item)
-        now = str(checksum(saved))
-        if first is not None and first.checksum != now:
+    def _decide(
+        self, item: Unlisted, path: KeyPath, value: Later, first: Initial | None, fits: bool
+    ) -> Initial | None:
+        """Return what to remember of an attribute that takes its saved value, or else ``None``."""
+        live, saved, own = getattr(item.owner, item.name, None), value(), initial_of(item)
+        if not (self._plan.continues_training or (fits and item.holding is Holding.BUFFER)):
+            return None
+        now = checksum_text(saved)
+        if first is not None and (first.checksum != now or not now):
             return Initial(first.checksum, first.before_training, has_changed=True)
-        if live is None:
+        if now and not isinstance(live, torch.Tensor):
             return Initial("", before_training=True, has_changed=True)
+        if not (now and isinstance(live, torch.Tensor)) or live.grad_fn is not None:
+            return None
         if own is not None and own.checksum != checksum_text(live):  # It has changed in this job.
-            return own
+            return dataclasses.replace(own, has_changed=True)
         is_constant = first is not None and first.before_training
         if live.layout != torch.strided or live.shape != saved.shape:
             return None
@@ -117,21 +153,69 @@ class BufferMatch:
         refuse_constant(self._plan, path, can_take_saved=True)
         return None
 
-    def _apply(self, path: KeyPath, item: Unlisted, value: Later, initial: Initial | None) -> None:
-        plan, live, saved = self._plan, getattr(item.owner, item.name), value()
+    def _apply(
+        self,
+        path: KeyPath,
+        item: Unlisted,
+        value: Later,
+        decide: Callable[[], Initial | None],
+        leaders: list[Callable[[], Initial | None]],
+    ) -> None:
+        """Set an attribute if ``decide`` says so, or if one of ``leaders`` has found a change."""
+        plan, live, saved = self._plan, getattr(item.owner, item.name, None), value()
+        others, initial = [each() for each in leaders], decide()
         if key_name(path) in plan.found.mismatched:
             raise mismatch_error(plan.found, plan.saved)
+        if initial is None and any(each and each.has_changed for each in others):
+            initial = Initial("", before_training=True, has_changed=True)
         if initial is None:
             return
-        set_initial(item, initial)
-        if live is not None and self._may_fill(live, saved):
-            if same_bits(local_tensor(live), local_tensor(saved)):
-                return
+        if isinstance(saved, torch.Tensor) or item.name in getattr(item.owner, "_buffers", ()):
+            set_initial(item, initial)
+        elif (first := baseline_of(item.owner)) is not None:
+            first.mark_changed(item.name)
+        if isinstance(saved, torch.Tensor) and isinstance(live, torch.Tensor):
+            # A dtype that training has changed is state. Otherwise the model may have been cast.
+            if not initial.has_changed or initial.checksum.startswith(
+                f"{tensors.dtype_name(saved.dtype)}["
+            ):
+                saved = saved.to(live.dtype)
+            if live.layout == saved.layout == torch.strided and not initial.has_changed:
+                is_same = same_bits(local_tensor(live), local_tensor(saved))
+                if is_same and self._may_fill(live, saved):
+                    return
+        self.put(item.owner, item.name, saved)
+        plan.found.matched.append(path)
+
+    def put(self, owner: Any, name: str, saved: Any) -> None:
+        """Give an attribute a value, in its own memory and containers where that is possible."""
+        live = getattr(owner, name, NOTHING)
+        if (result := containers.refill(live, self._filled(live, saved), {})) is not live:
+            setattr(owner, name, result)
+
+    def _filled(self, live: Any, saved: Any) -> Any:
+        if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+            if live.dtype != saved.dtype or live.grad_fn or not self._may_fill(live, saved):
+                return saved
             with torch.inference_mode(live.is_inference()):
                 live.detach().copy_(saved)
+        elif type(live) is not type(saved):
+            return saved
+        elif isinstance(live, torch.Generator):
+            live.set_state(saved.get_state())
+        elif generators.kind_of(live) and generators.kind_of(live) == generators.kind_of(saved):
+            generators.copy_state(live, saved)
+        elif isinstance(live, np.ndarray) and live.flags.writeable:
+            if (live.shape, live.dtype) != (saved.shape, saved.dtype):
+                return saved
+            live[...] = saved
+        elif containers.holds(live, containers.is_live) and (old := containers.items_of(live)):
+            new = (containers.items_of(saved) or {}).items()
+            both = {key: self._filled(old[at][1], item) for at, (key, item) in new if at in old}
+            return containers.write(saved, both)
         else:
-            setattr(item.owner, item.name, saved if live is None else saved.to(live.dtype))
-        plan.found.matched.append(path)
+            return saved
+        return live
 
     def _may_fill(self, live: torch.Tensor, saved: torch.Tensor) -> bool:
         """Return false for memory that a tensor with other saved values shares."""
@@ -144,7 +228,7 @@ class BufferMatch:
 
     @functools.cached_property
     def _listed(self) -> set[int]:
-        state = self._module.survey.state.values()
+        state = [*self._module.survey.state.values(), *(each.live for each in self._plan.assumed)]
         return {
             tensors.address_of(each)
             for each in state

@@ -48,6 +48,13 @@ def mismatch_error(found: Findings, saved: Saved) -> StateMismatchError:
         )
     if cause is not None:
         lines.append(cause)
+    elif not found.missing and any(path[-2:-1] == ("state",) for path in found.unexpected):
+        lines.append(
+            "The saved optimizer has more parameters. If training had added them, call "
+            "add_param_group() before you restore. Pass strict=False only to stop training them."
+        )
+    elif not found.missing and found.unexpected and all(len(p) == 1 for p in found.unexpected):
+        lines.append("Add those to the targets. To go on without them, name them in exclude=.")
     elif saved.options.strict and not (empty or found.mismatched or found.unmatched):
         lines.append(
             "If the model has changed on purpose, map its keys with rename=, or pass strict=False "

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,10 +24,19 @@ from ckptfast.restoring.buffers import BufferMatch
 from ckptfast.restoring.loading_logic import logic_by_prefix
 from ckptfast.restoring.plan import NOTHING, Assumed, Fill, Later, LiveModule, Plan, Stage
 from ckptfast.restoring.values import Composer
-from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.extra import is_for_metrics, parameters_of
+from ckptfast.tree.checksums import has_values
+from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
+from ckptfast.tree.extra import has_own_buffers, is_for_metrics, parameters_of
 from ckptfast.tree.gradients import ZEROS
-from ckptfast.tree.unlisted import Holding, Unlisted, held_by, survey_without_state, unlisted_in
+from ckptfast.tree.initial import (
+    ABSENT,
+    baseline_of,
+    changed_flags,
+    initial_of,
+    note_module,
+    root_baseline,
+)
+from ckptfast.tree.unlisted import Holding, Unlisted, held_by, owners_in, survey_without_state
 
 _NEVER_SAVED = {
     Holding.BUFFER: "a buffer that is not persistent, and that this checkpoint does not record",
@@ -62,31 +72,113 @@ def _held_by_wrappers(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def _match_module(plan: Plan, module: LiveModule) -> None:
-    saved, places = plan.saved, module.survey.places
-    buffers = BufferMatch(plan, module)
-    for item in unlisted_in(module.survey, is_partitioned=module.is_partitioned):
+    saved, found = plan.saved, module.survey
+    is_full = plan.continues_training or is_for_metrics(found)
+    items, owners = owners_in(found, is_partitioned=module.is_partitioned)
+    buffers, recorded = BufferMatch(plan, module), saved.record.keys_under("values", module.path)
+    if plan.resumes and saved.record and root_baseline(found):
+        _roll_back(plan, module, items, owners, buffers)
+    if is_full:
+        note = functools.partial(note_module, found, is_partitioned=module.is_partitioned)
+        plan.act(Stage.MODULES, module.path, note)
+    # The record also has attributes that hold no tensor in the target, or do not exist there yet.
+    for key in sorted(recorded - {item.key for item in items}):
+        stem, dot, name = key.rpartition(".")
+        if (owner := owners.get(stem + dot)) is not None:
+            live = getattr(owner, name, None)
+            if not isinstance(live, nn.Module | nn.Parameter) and key not in found.state:
+                items.append(Unlisted(key, owner, name, live, Holding.ATTRIBUTE))
+        elif not (plan.continues_training and saved.keeps(path := (*module.path, key))):
+            continue
+        elif stem in found.parameters:
+            _match_parameter(plan, path, found.parameters[stem], name)
+        elif name == "_update_count" and saved.size == 1 and saved.same_world:
+            plan.found.unexpected.append((*module.path, stem))  # A metric that training has added.
+    by_owner: dict[int, list[Unlisted]] = {}
+    for item in items:
         path = (*module.path, item.key)
         if not saved.keeps(path):
             continue
         node = saved.record.get("values", path)
-        is_wanted = plan.continues_training or item.holding in (
-            Holding.BUFFER,
-            Holding.UNREGISTERED,
-        )
-        if item.holding is Holding.METRIC:
-            is_wanted |= is_for_metrics(module.survey)
-        if is_wanted and (checksums := saved.record.get("assumed", path)) is not None:
-            is_late = bool(logic_by_prefix(places))
+        is_wanted = is_full or item.holding in (Holding.BUFFER, Holding.UNREGISTERED)
+        if is_wanted and saved.own(checksums := saved.record.get("assumed", path)) is not None:
+            is_late = bool(logic_by_prefix(found.places))
             plan.assumed.append(Assumed(path, item.value, checksums, item, is_late))
-        elif node is None or not (is_wanted or item.holding is Holding.PARAMETER):
+        elif node is None or (item.holding is Holding.METRIC and not is_wanted):
             if item.value is not None and item.holding in _NEVER_SAVED and item.name[0] != "_":
                 plan.found.unsaved[key_name(path)] = _NEVER_SAVED[item.holding]
         elif item.holding is Holding.METRIC:
             _match_metric(plan, path, item, saved.own(node))
         elif item.holding in (Holding.BUFFER, Holding.ATTRIBUTE):
-            buffers.match(path, item, node)
+            if is_wanted or has_own_buffers(item.owner):
+                by_owner.setdefault(id(item.owner), []).append(item)
         elif (node := plan.own(node, path, item.value)) is not NOTHING:
             objects.match_tensor(plan, item.value, without_wrapper(node, PER_RANK), path)
+    for group in by_owner.values():
+        buffers.match(group)
+
+
+def _roll_back(
+    plan: Plan,
+    module: LiveModule,
+    items: list[Unlisted],
+    owners: dict[str, Any],
+    buffers: BufferMatch,
+) -> None:
+    """Undo the changes that this job has made to attributes that were unchanged at the save."""
+
+    def lacks(key: str) -> bool:
+        path = (*module.path, key)
+        node = plan.saved.own(plan.saved.record.get("values", path))
+        return plan.saved.keeps(path) and (node is None or plan.saved.is_elsewhere(node))
+
+    def undo(key: str, run: Callable[..., object], *arguments: Any) -> None:
+        if lacks(key):
+            plan.act(Stage.VALUES, (*module.path, key), functools.partial(run, *arguments))
+
+    for key, flag in changed_flags(module.survey).items():
+        undo(f"{key}.requires_grad", module.survey.parameters[key].requires_grad_, not flag)
+
+    def is_saved(tensor: torch.Tensor) -> bool:
+        return _storage_of(tensor) in storages()
+
+    storages = functools.cache(lambda: set(map(_storage_of, module.survey.state.values())))
+    made = [
+        item
+        for item in items
+        if item.holding in (Holding.BUFFER, Holding.ATTRIBUTE)
+        and item.value is not None
+        and (initial := initial_of(item))
+        and not initial.checksum
+        and has_values(item.value)
+    ]
+    for lead, owner in owners.items():
+        if (first := baseline_of(owner)) is None or not first.before_training:
+            continue
+        new = [each.name for each in made if each.owner is owner]
+        for name in (*first.changes(owner, is_saved), *new):
+            if name not in first.copies and name not in first.tensors:
+                undo(lead + name, delattr, owner, name)
+            elif (value := first.copies.get(name)) is not ABSENT:
+                undo(lead + name, buffers.put, owner, name, copy.deepcopy(value))
+            elif lacks(lead + name):
+                why = "it has changed since that save, which did not store it"
+                plan.found.refuse((*module.path, lead + name), why, "Build the state afresh.")
+
+
+def _storage_of(value: Any) -> int:
+    is_plain = type(value) in PLAIN_TENSORS and value.layout == torch.strided
+    return int(value.untyped_storage().data_ptr()) if is_plain else id(value)
+
+
+def _match_parameter(plan: Plan, path: KeyPath, parameter: Any, name: str) -> None:
+    """Plan the restore of a parameter's ``requires_grad``, or of a gradient outside optimizers."""
+    node = plan.own(plan.saved.record.get("values", path), path, NOTHING)
+    if name == "requires_grad" and type(node := without_wrapper(node, PER_RANK)) is bool:
+        plan.act(Stage.VALUES, path, lambda: parameter.requires_grad_(node))
+        plan.found.matched.append(path)
+    elif node is not NOTHING and (value := _gradient(plan, path, parameter, node)):
+        plan.act(Stage.VALUES, path, lambda: _set_gradient(parameter, value()))
 
 
 def _match_metric(plan: Plan, path: KeyPath, item: Unlisted, node: Node) -> None:
@@ -115,7 +207,7 @@ class _OptimizerExtras:
             self._act(entries, self._state, self._optimizer.state.__setitem__)
         if (entries := self._entries("gradients")) is not None:
             self._plan.act(Stage.VALUES, self._path, self._clear_gradients)
-            self._act(entries, self._gradient, _set_gradient)
+            self._act(entries, functools.partial(_gradient, self._plan), _set_gradient)
 
     @functools.cached_property
     def _filled(self) -> set[int]:
@@ -138,7 +230,10 @@ class _OptimizerExtras:
         for position, parameter in enumerate(self._parameters if nodes else ()):
             label = position if pairs is None else getattr(pairs.get(id(parameter)), "label", None)
             if parameter is not None and label in nodes:
-                own = plan.own(nodes[label], path, NOTHING)
+                # Unlike a buffer, one rank's gradient does not serve another number of ranks.
+                if tag_of(own := nodes[label]) == RANKED and not plan.saved.same_world:
+                    own = {"t": PER_RANK, "w": None}
+                own = plan.own(own, path, NOTHING)
                 if own is not NOTHING and own is not None:
                     entries.append(((*path, label), parameter, own))
         return entries
@@ -166,25 +261,25 @@ class _OptimizerExtras:
         }
         return Composer(self._plan).value(node, guide, path)
 
-    def _gradient(self, path: KeyPath, parameter: Any, node: Node) -> Later | None:
-        plan = self._plan
-        if node == ZEROS:
-            return lambda: ZEROS
-        if type(node) is not list:  # A sparse gradient.
-            return Composer(plan).value(node, NOTHING, path)
-        if not nn.parameter.is_lazy(parameter) and not tensors.check_fit(
-            plan, path, parameter, plan.saved.entry(node[0]).shape, local_tensor(parameter).dtype
-        ):
-            return None
-        allocate = tensors.allocator_beside(plan, path, parameter, node[0])
-        plan.add(fill := Fill(path, node[0], allocate=allocate))
-        plan.found.matched.append(path)
-        return fill.value
-
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:
             if isinstance(parameter, torch.Tensor):
                 parameter.grad = None
+
+
+def _gradient(plan: Plan, path: KeyPath, parameter: Any, node: Node) -> Later | None:
+    if node == ZEROS:
+        return lambda: ZEROS
+    if type(node) is not list:  # A sparse gradient.
+        return Composer(plan).value(node, NOTHING, path)
+    if not nn.parameter.is_lazy(parameter) and not tensors.check_fit(
+        plan, path, parameter, plan.saved.entry(node[0]).shape, local_tensor(parameter).dtype
+    ):
+        return None
+    allocate = tensors.allocator_beside(plan, path, parameter, node[0])
+    plan.add(fill := Fill(path, node[0], allocate=allocate))
+    plan.found.matched.append(path)
+    return fill.value
 
 
 def _set_gradient(parameter: Any, gradient: Any) -> None:

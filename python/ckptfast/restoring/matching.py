@@ -296,11 +296,16 @@ class Matcher:
             here = (*path, label)
             if label in items or plan.saved.is_elsewhere(child):
                 continue
-            if not path and is_dict and not hasattr(live, "_metadata"):
+            is_top = not path and is_dict and not hasattr(live, "_metadata")
+            is_data = not _is_structure(plan.saved.own(child) if is_top else child)
+            if is_top and plan.resumes and plan.saved.size == 1:
+                is_data = (STATES | {RANKED}).isdisjoint(tags_of(child))
+            # A resume with an optimizer continues training, which needs all that was saved.
+            if is_top and not (plan.resumes and (is_data or containers.holds(live, _steps))):
                 if plan.saved.wants(child, here):
                     plan.found.skipped[key_name(here)] = "not among the targets"
                     plan.found.spare.append((here, child))
-            elif not is_dict or _is_structure(child):
+            elif not is_dict or not is_data:
                 plan.leave_over(here, child)
             elif (child := plan.resolve(child, here)) is not NOTHING:
                 key = build(keys[label], [].__getitem__, classes=plan.classes)
@@ -351,6 +356,11 @@ class Matcher:
 
 def _put(container: Any, key: Any, value: Any) -> None:
     containers.write(container, {key: value})
+
+
+def _steps(live: Any) -> bool:
+    """Whether it is an optimizer, or a wrapper of one."""
+    return hasattr(type(live), "step") and hasattr(live, "zero_grad")
 
 
 def _is_tensors(live: Any) -> bool:

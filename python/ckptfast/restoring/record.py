@@ -33,6 +33,11 @@ class Record:
         """Return the node that a part holds for a target's key path. It may be ``RANKED``."""
         return self._parts.get(part, {}).get(key_name(path), default)
 
+    def keys_under(self, part: str, path: KeyPath) -> set[str]:
+        """Return the keys that a part has directly below a target's key path."""
+        lead = key_name((*path, "?"))[:-1]
+        return {name[len(lead) :] for name in self._parts.get(part, ()) if name.startswith(lead)}
+
     @functools.cached_property
     def omitted(self) -> list[KeyPath]:
         """The keys that the tree lacks, and that ``exclude`` may name all the same."""

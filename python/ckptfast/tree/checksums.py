@@ -21,6 +21,7 @@ from ckptfast.format.schema import MalformedError
 from ckptfast.markers import Sharded
 from ckptfast.optimizer_steps import version_of
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_sharded, local_boxes, local_tensor
+from ckptfast.tree.index import lacks_memory
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HOST_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 22
@@ -91,6 +92,16 @@ def cached_checksum(tensor: torch.Tensor | Sharded) -> Checksum:
     if view not in views or views[view][0] != signs:
         views[view] = signs, checksum(tensor)
     return views[view][1]
+
+
+def has_values(tensor: Any) -> bool:
+    """Return false for a lazy, meta or nested tensor, and for one whose memory was freed."""
+    local = local_tensor(tensor)
+    if torch.nn.parameter.is_lazy(local) or local.is_meta or local.is_nested:
+        return False
+    return not (
+        type(local) in PLAIN_TENSORS and local.layout == torch.strided and lacks_memory(local)
+    )
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

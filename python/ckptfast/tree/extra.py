@@ -21,10 +21,21 @@ from ckptfast.format.nodes import Node
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import generators, gradients
-from ckptfast.tree.checksums import cached_checksum
+from ckptfast.tree.checksums import cached_checksum, has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
-from ckptfast.tree.index import TensorIndex, lacks_memory
-from ckptfast.tree.initial import Initial, checksum_text, initial_of, set_initial
+from ckptfast.tree.index import TensorIndex
+from ckptfast.tree.initial import (
+    DERIVED,
+    SMALL_BYTES,
+    baseline_of,
+    changed_flags,
+    checksum_text,
+    detached,
+    initial_of,
+    may_have_changed,
+    note_owners,
+    root_baseline,
+)
 from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.modules import Survey, survey
 from ckptfast.tree.partitions import ModuleStandIn, OptimizerStandIn
@@ -33,14 +44,12 @@ from ckptfast.tree.select import Selection
 from ckptfast.tree.unlisted import (
     Holding,
     Unlisted,
+    attributes_of,
     held_by,
     survey_without_state,
     unlisted_in,
     values_at,
 )
-
-SMALL_BYTES = 64 << 10
-"""A buffer of up to this size is stored without asking whether it has changed."""
 
 
 class Visited(NamedTuple):
@@ -84,7 +93,7 @@ class Recorder:
         refuse: Callable[[Refusal, Any, KeyPath], object],
     ) -> None:
         """Go through the objects, once the tree is complete. ``names`` is by parameter ``id``."""
-        self._names, self._store = names, store
+        self._names, self._store, self._in_tree = names, store, len(self._index.tensors)
         kept = [each for each in self.objects if self._selection.may_keep(each.path)]
         modules = [each for each in kept if isinstance(each.value, nn.Module)]
         optimizers = [(each, each) for each in kept if isinstance(each.value, Optimizer)]
@@ -145,31 +154,84 @@ class Recorder:
         return True
 
     def _assume(self, path: KeyPath, tensor: Any) -> None:
-        if _has_values(tensor):
+        if has_values(tensor):
             self._notes["assumed"][key_name(path)] = str(cached_checksum(tensor))
 
     def _module(self, module: Visited) -> None:
-        found = self.surveys[id(module.value)]
-        for item in unlisted_in(found, is_partitioned=isinstance(module.value, ModuleStandIn)):
+        found, is_partitioned = (
+            self.surveys[id(module.value)],
+            isinstance(module.value, ModuleStandIn),
+        )
+        is_full = self._resumable or is_for_metrics(found)
+        items, owners = unlisted_in(
+            found, may_have_changed if is_full else None, is_partitioned=is_partitioned
+        )
+        if not is_full:
+            owners = {lead: each for lead, each in owners.items() if has_own_buffers(each)}
+        elif root_baseline(found):  # Later helpers are caches.
+            owners = {k: v for k, v in owners.items() if isinstance(v, nn.Module) or baseline_of(v)}
+        tracked, stored = set(map(id, owners.values())), set()
+        for item in items:
             value = item.value
             if item.holding is Holding.METRIC:
-                if self._resumable or is_for_metrics(found):
+                if is_full:
                     self._put(module, item.key, PerRank(value), "buffer")
-            elif value is not None and (not _has_values(value) or self._is_saved(value)):
+            elif value is not None and not has_values(value):
                 continue
-            elif item.holding is Holding.BUFFER or (
-                item.holding is Holding.ATTRIBUTE and self._resumable
-            ):
-                self._buffer(module, item)
-            elif item.holding is not Holding.ATTRIBUTE and self._is_trained(item):
+            elif item.holding in (Holding.BUFFER, Holding.ATTRIBUTE):
+                if id(item.owner) in tracked or (is_full and isinstance(item.owner, nn.Module)):
+                    self._buffer(module, item)
+                    stored.add(id(item.owner))
+            elif self._is_saved(value):
+                continue
+            elif self._is_trained(item):
                 self._put(module, item.key, value, "weight")
             elif self._resumable:
                 self._assume((*module.path, item.key), value)
+        note_owners(items, owners, before_training=False)
+        for lead, owner in owners.items():
+            self._attributes(module, lead, owner, has_tensors=id(owner) in stored)
+        if self._resumable and not is_partitioned:
+            self._parameters(module, found)
+
+    def _attributes(self, module: Visited, lead: str, owner: Any, *, has_tensors: bool) -> None:
+        """Store the attributes that training has changed, other than single tensors."""
+        first = baseline_of(owner)
+        assert first is not None
+        changes = first.changes(owner, self._is_in_tree)
+        if has_tensors and not first.before_training:  # Any number may describe those tensors.
+            for name, value in attributes_of(owner):
+                if type(value) in (int, float) and name not in changes:
+                    self._put(module, lead + name, PerRank(value), "buffer")
+        for name, value in changes.items():
+            first.mark_changed(name)
+            if self._put(module, lead + name, PerRank(detached(value)), "buffer"):
+                self._notes["initial"][key_name((*module.path, lead + name))] = ""
+
+    def _parameters(self, module: Visited, found: Survey) -> None:
+        """Store ``requires_grad`` where it has changed, and gradients that no optimizer has."""
+        for key, flag in changed_flags(found).items():
+            self._put(module, f"{key}.requires_grad", flag, "other")
+        if self._optimizers and not self._stepped.issuperset(map(id, found.parameters.values())):
+            for key, each in found.parameters.items():
+                if id(each) not in self._stepped and each.requires_grad and each.grad is not None:
+                    self._put(module, f"{key}.grad", each.grad.detach(), "other")
 
     def _is_saved(self, tensor: torch.Tensor) -> bool:
-        """Return whether the tree holds this tensor, or a larger one of which it is a view."""
-        base = tensor._base
-        return self._index.holds(tensor) or (base is not None and self._index.holds(base))
+        """Return whether the save holds this tensor, or a larger one of which it is a view."""
+        return self._index.holds(tensor) or (tensor._base is not None and self._is_in_tree(tensor))
+
+    def _is_in_tree(self, tensor: torch.Tensor) -> bool:
+        """Return the same for the tree alone, without what has been stored beside it."""
+        base, index = tensor._base, self._index
+        if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided:
+            return index.holds(tensor) or (base is not None and index.holds(base))
+        return any(
+            number < self._in_tree
+            and (each is tensor or index.tensors[number].nbytes >= each.nbytes)
+            for each in ([tensor] if type(base) not in PLAIN_TENSORS else [tensor, base])
+            for number in index.numbers_at(each.data_ptr())
+        )
 
     def _is_trained(self, item: Unlisted) -> bool:
         if not self._optimizers:
@@ -183,22 +245,21 @@ class Recorder:
     def _buffer(self, module: Visited, item: Unlisted) -> None:
         """Record a tensor that may be a constant, a cache, or something that training updates."""
         path, value, initial = (*module.path, item.key), item.value, initial_of(item)
-        is_small = value is None or value.numel() * value.element_size() <= SMALL_BYTES
-        if initial is None:
-            is_own_attribute = item.name not in item.owner._buffers
-            if is_own_attribute and not is_small:  # It has appeared since the start: a cache.
-                return
-            set_initial(item, Initial(checksum_text(value), before_training=False))
         if value is None:
+            if (
+                initial
+                and initial.checksum
+                and self._put(module, item.key, PerRank(None), "buffer")
+            ):
+                self._notes["initial"][key_name(path)] = ""
             return
-        if (
-            initial is not None
-            and initial.checksum
-            and f"{list(value.shape)}:" not in initial.checksum
-        ):
-            return  # Its shape has changed, so it is a cache that its owner rebuilds.
+        is_derived = value.grad_fn is not None if initial is None else initial.checksum == DERIVED
+        if is_derived or self._is_in_tree(value):
+            return
+        value, is_small = value.detach(), value.numel() * value.element_size() <= SMALL_BYTES
+        is_new = initial is not None and f"{list(value.shape)}:" not in initial.checksum
         if not is_small and initial is not None and not initial.has_changed:
-            initial.has_changed = checksum_text(value) != initial.checksum
+            initial.has_changed = is_new or checksum_text(value) != initial.checksum
         # At first sight, only a persistent buffer is known to be left out on purpose.
         is_constant = (
             item.holding is Holding.ATTRIBUTE if initial is None else not initial.has_changed
@@ -207,10 +268,16 @@ class Recorder:
             if self._selection.excludes(path):
                 self.excluded.append(path)
             else:
-                self._assume(path, value)
-        elif self._put(module, item.key, value.detach(), "buffer") and initial is not None:
-            part = "initial" if initial.before_training else "earlier"
-            self._notes[part][key_name(path)] = initial.checksum
+                known = initial and initial.checksum
+                self._notes["assumed"][key_name(path)] = known or checksum_text(value)
+            return
+        is_own = is_new and type(value) is torch.Tensor  # Another rank's may have another shape.
+        if self._put(module, item.key, PerRank(value) if is_own else value, "buffer"):
+            if not is_small:  # On another rank it may be unchanged.
+                self._notes["assumed"][key_name(path)] = None
+            if initial is not None:
+                part = "initial" if initial.before_training else "earlier"
+                self._notes[part][key_name(path)] = initial.checksum
 
     def _optimizer(self, holder: Visited, saved: Visited) -> None:
         optimizer = saved.value
@@ -249,7 +316,10 @@ class Recorder:
         ):
             self._put(saved, "parameters", by_label(loose), "weight")
         pending = gradients.pending(parameters)
-        self._put(saved, "gradients", by_label(pending, fill=True) if pending else None, "other")
+        # NaN in a buffer does not flag a save as diverged. Under a scaler it only skips a step.
+        is_scaled = any(isinstance(each.value, torch.amp.GradScaler) for each in self.objects)
+        kind = "buffer" if is_scaled else "other"
+        self._put(saved, "gradients", by_label(pending, fill=True) if pending else None, kind)
 
     def _is_covered(self, inner: Optimizer) -> bool:
         """Return whether an optimizer that was recorded before this one has all its parameters."""
@@ -307,6 +377,11 @@ def is_for_metrics(module: Survey) -> bool:
     return not module.state or any(cls.__module__.startswith("torchmetrics.") for cls in classes)
 
 
+def has_own_buffers(owner: Any) -> bool:
+    """Return whether a module has non-persistent buffers, which a save of weights includes."""
+    return isinstance(owner, nn.Module) and bool(owner._non_persistent_buffers_set)
+
+
 def parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -325,12 +400,3 @@ def _address(tensor: Any) -> int:
     local = local_tensor(tensor)
     is_plain = type(local) in PLAIN_TENSORS and local.layout == torch.strided
     return (is_plain and local.data_ptr()) or id(tensor)
-
-
-def _has_values(tensor: Any) -> bool:
-    local = local_tensor(tensor)
-    if nn.parameter.is_lazy(local) or local.is_meta or local.is_nested:
-        return False
-    return not (
-        type(local) in PLAIN_TENSORS and local.layout == torch.strided and lacks_memory(local)
-    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,13 +176,7 @@ class _Flattener(RecallingWalker):
         self._alive: list[Any] = []
 
     def finish(self, tree: Node) -> None:
-        for deferred in itertools.chain(self._optimizers, self._generators):
-            value, fill, node, path, per_rank, self._ancestors = deferred
-            self.index.set_per_rank(per_rank)
-            try:
-                node.update(fill(value, path))
-            except Refusal as refusal:
-                node["w"] = self._refuse(refusal, value, path)
+        self._fill(itertools.chain(self._optimizers, self._generators))
         with_rng = any(isinstance(each.value, RNGState) for each in self._generators)
         for path, value, _, _ in self.recorder.objects:
             try:
@@ -191,13 +185,23 @@ class _Flattener(RecallingWalker):
             except Refusal as refusal:
                 self._refuse(refusal, None, path)
         self.links.close(self.index, None if self._selection is None else self._selection.keeps)
+        self._generators = []
         self.recorder.record(self._names.by_id, self._extra, self._refuse)
+        self._fill(self._generators)
         self._ancestors = {}
         self.index.set_per_rank(False)
         # A tensor on one rank's parameter may have another size on the next rank, or be absent.
         encode = functools.partial(self.attributes_node, tensors=self._ranks == 1)
         self._links = self.links.node(encode)
         self._check(tree)
+
+    def _fill(self, queue: Iterable[_Deferred]) -> None:
+        for value, fill, node, path, per_rank, self._ancestors in queue:
+            self.index.set_per_rank(per_rank)
+            try:
+                node.update(fill(value, path))
+            except Refusal as refusal:
+                node["w"] = self._refuse(refusal, value, path)
 
     def extra_node(self) -> Node:
         """Return all that is recorded beside the tree. Call ``finish`` first."""
@@ -209,7 +213,8 @@ class _Flattener(RecallingWalker):
         selection, self._selection, self._ancestors = self._selection, None, {}
         self.index.set_per_rank(False)
         try:
-            return self.node(PerRank(value) if per_rank else value, path, kind)
+            is_bare = per_rank and not isinstance(value, PerRank)
+            return self.node(PerRank(value) if is_bare else value, path, kind)
         finally:
             self._selection = selection
 

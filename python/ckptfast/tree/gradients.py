@@ -21,7 +21,7 @@ def pending(parameters: Iterable[torch.Tensor]) -> dict[int, Any]:
     """Return the gradients to save, by the ``id`` of each parameter: tensors, or ``ZEROS``."""
     gradients = {}
     for parameter in (parameters := list(parameters)):
-        if (gradient := parameter.grad) is not None and parameter.requires_grad:
+        if (gradient := parameter.grad) is not None:
             mark = mark_of(gradient)
             if mark is not None and mark.version == version_of(gradient):
                 kept = parameters if mark.reused else ()

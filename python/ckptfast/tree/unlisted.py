@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -22,14 +23,19 @@ from ckptfast.tree.modules import Place, Survey, loaded_class, places_in, survey
 
 _CONTAINERS = frozenset((list, tuple, dict, OrderedDict))
 _SCALARS = frozenset((int, float, str, bool, type(None)))
-_SEARCHED = _CONTAINERS | {torch.Tensor}
 _WEIGHTS = nn.Module, nn.Parameter
-_STANDARD = tuple(vars(nn.Module()))
+STANDARD = tuple(vars(nn.Module()))
 _SKIPPED = frozenset(
     (
-        *_STANDARD,
-        "_flat_weights",  # An RNN's cache of its own parameters.
+        *STANDARD,
+        *("_flat_weights", "_flat_weight_refs"),  # An RNN's cache of its own parameters.
         *("_hparams", "_hparams_initial"),  # Lightning's copies of the constructor's arguments.
+    )
+)
+_METRIC_CACHES = frozenset(
+    (
+        *("_defaults", "_update_count", "_computed", "_forward_cache", "_cache", "_is_synced"),
+        *("_device", "_dtype", "_groups", "_groups_checked", "_state_is_copy"),
     )
 )
 _PROBED_ITEMS = 32
@@ -55,26 +61,73 @@ class Unlisted(NamedTuple):
     """A value that is ``getattr(owner, name)``, unless it is a bare parameter in a container."""
 
     key: str
-    owner: nn.Module
+    owner: Any
     name: str
     value: Any
     holding: Holding
 
 
-def unlisted_in(found: Survey, *, is_partitioned: bool = False) -> list[Unlisted]:
-    """List what a module's state omits. Of a partitioned module, only the buffers are listed."""
+def unlisted_in(
+    found: Survey,
+    searches: Callable[[nn.Module], bool] | None = None,
+    *,
+    is_partitioned: bool = False,
+) -> tuple[list[Unlisted], dict[str, Any]]:
+    """List the tensors that a module's state omits, and the objects searched, by key prefix.
+
+    ``searches`` says which submodules may have more than their buffers. Of a partitioned module,
+    only the buffers are listed.
+    """
     state = found.state if isinstance(found.state, Mapping) else {}
     finder = _Finder(found.places, {id(None), *map(id, state.values())})
     # Most modules list all their parameters, and have neither buffers nor containers.
     tables = [place.module._parameters.values() for place in found.places]
     lists_all = finder.listed.issuperset(map(id, itertools.chain.from_iterable(tables)))
+    searches = searches or _may_hold_more
     result: list[Unlisted] = []
     for module, lead, _, _, is_wrapper in found.places:
         if module._buffers and not is_wrapper:
             result += finder.buffers(module, lead, is_registered=True)
-        if not (is_wrapper or is_partitioned) and (not lists_all or _may_hold_more(module)):
+            if module._non_persistent_buffers_set:
+                finder.owners[lead] = module
+        if not (is_wrapper or is_partitioned) and (not lists_all or searches(module)):
             result += finder.others(module, lead, Holding.PARAMETER)
-    return [each for each in result if each.key not in state]
+    return [each for each in result if each.key not in state], finder.owners
+
+
+def owners_in(found: Survey, *, is_partitioned: bool) -> tuple[list[Unlisted], dict[str, Any]]:
+    """Return the same as ``unlisted_in``, with every submodule among the objects."""
+    items, owners = unlisted_in(found, is_partitioned=is_partitioned)
+    places = () if is_partitioned else found.places
+    return items, {each.canonical: each.module for each in places if not each.is_wrapper} | owners
+
+
+def attributes_of(owner: Any, *, tensors: bool = False) -> list[tuple[str, Any]]:
+    """List an object's own attributes that are single tensors, or else those that are not."""
+    skipped = _SKIPPED
+    if isinstance(owner, loaded_class("torchmetrics", "Metric")):
+        skipped = skipped.union(_METRIC_CACHES, owner._defaults)
+    elif isinstance(owner, loaded_class("torchmetrics", "MetricCollection")):
+        skipped |= _METRIC_CACHES
+    return [
+        (name, value)
+        for name, value in vars(owner).items()
+        if name not in skipped and (type(value) is torch.Tensor) == tensors
+    ]
+
+
+def is_helper(value: Any) -> bool:
+    """Return whether a value is a plain object with tensors or arrays, such as running moments."""
+    cls = type(value)
+    return (
+        cls not in _SCALARS
+        and hasattr(cls, "__weakref__")
+        and not any(hasattr(cls, name) for name in ("state_dict", "__len__", "__getattr__"))
+        and not (isinstance(value, torch.Tensor | type) or cls.__module__.startswith("torch."))
+        and not {torch.Tensor, np.ndarray}.isdisjoint(
+            map(type, getattr(value, "__dict__", {}).values())
+        )
+    )
 
 
 class _Finder:
@@ -82,6 +135,7 @@ class _Finder:
 
     def __init__(self, places: list[Place], listed: set[int]) -> None:
         self._places, self.listed = places, listed
+        self.owners: dict[str, Any] = {}
 
     @functools.cached_property
     def _seen(self) -> set[int]:
@@ -96,22 +150,23 @@ class _Finder:
 
     def others(self, module: Any, lead: str, of_parameters: Holding) -> Iterator[Unlisted]:
         """Yield a module's parameters, attributes, and the contents of its plain containers."""
-        for name, value in module._parameters.items():
+        self.owners[lead] = module
+        for name, value in module._parameters.items() if isinstance(module, nn.Module) else ():
             if id(value) not in self.listed:
                 yield Unlisted(lead + name, module, name, value, of_parameters)
         if isinstance(module, loaded_class("torchmetrics", "Metric")):
             for name in (*module._defaults, "_update_count"):
                 yield Unlisted(lead + name, module, name, getattr(module, name), Holding.METRIC)
-            return
-        for name, value in vars(module).items():
-            if type(value) not in _SEARCHED or name in _SKIPPED or id(value) in self.listed:
-                continue
-            if type(value) is not torch.Tensor:
-                yield from self._contents(module, lead + name, value)
-            elif value.grad_fn is None:
+        for name, value in attributes_of(module, tensors=True):
+            if id(value) not in self.listed:
                 yield Unlisted(lead + name, module, name, value, Holding.ATTRIBUTE)
+        for name, value in attributes_of(module) if isinstance(module, nn.Module) else ():
+            if type(value) in _CONTAINERS:
+                yield from self._contents(module, lead + name, value)
+            elif is_helper(value):
+                yield from self.others(value, f"{lead}{name}.", of_parameters)
 
-    def _contents(self, owner: nn.Module, key: str, container: Any) -> Iterator[Unlisted]:
+    def _contents(self, owner: Any, key: str, container: Any) -> Iterator[Unlisted]:
         for path, item in _search(container, (key,), _WEIGHTS, 3):
             name = ".".join(map(str, path))
             if isinstance(item, nn.Parameter):
@@ -126,12 +181,12 @@ class _Finder:
 
 
 def _may_hold_more(module: nn.Module) -> bool:
-    """Return whether a module has a container or a tensor among its own attributes.
+    """Return whether a module has more than numbers and strings among its own attributes.
 
     The standard attributes end with dicts, so any that were set before them show here too.
     """
-    later = itertools.islice(module.__dict__.values(), len(_STANDARD), None)
-    return not _SEARCHED.isdisjoint(map(type, later))
+    later = itertools.islice(module.__dict__.values(), len(STANDARD), None)
+    return not _SCALARS.issuperset(map(type, later))
 
 
 def _search(value: Any, path: KeyPath, kinds: Any, depth: int) -> Iterator[tuple[KeyPath, Any]]:
@@ -177,7 +232,8 @@ def survey_without_state(module: nn.Module) -> Survey:
         for name, value in (*place.module._parameters.items(), *place.module._buffers.items())
         if value is not None and name not in place.module._non_persistent_buffers_set
     }
-    return Survey(state, None, places, {})
+    parameters = {key: value for key, value in state.items() if isinstance(value, nn.Parameter)}
+    return Survey(state, None, places, parameters)
 
 
 def values_at(

@@ -17,9 +17,12 @@ from ckptfast.tree.checksums import Checksum, combined
 def single_record(checkpoint: Checkpoint, keeps: Callable[[str], bool], notes: list[str]) -> Node:
     """Return the entries of ``checkpoint.extra`` whose names ``keeps`` accepts, for one rank."""
     parts: dict[str, dict[str, Node]] = {}
+    initial = dict(children(dict(children(checkpoint.extra)).get("initial")))
     for part, entries in children(checkpoint.extra):
         for name, node in children(entries):
             node = value_for(checkpoint, node, None)
+            if name in initial and part == "values" and tag_of(node) == RANKED:
+                node = value_for(checkpoint, node, 0)  # As for the buffers beside this attribute.
             if part != "values" and tag_of(node) == RANKED:
                 node = _whole_checksum(checkpoint, node)
             if has_ranked(node):
