@@ -141,7 +141,7 @@ def resume(run, case):
     for _ in "into a new engine", "back in time":
         with ckptfast.Checkpointer(run / "run") as checkpointer, warnings.catch_warnings():
             warnings.simplefilter("error", ckptfast.CheckpointWarning)
-            assert checkpointer.resume({case: engine}) == BEFORE
+            assert checkpointer.resume({case: engine}, select=case) == BEFORE
         assert_same(gathered(engine), saved)
         assert train(engine, AFTER) == losses
         assert_same(gathered(engine), end)

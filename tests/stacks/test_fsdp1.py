@@ -147,7 +147,7 @@ def resume(run, case):
     for _ in "into new objects", "back in time":
         with ckptfast.Checkpointer(run / "run") as checkpointer, warnings.catch_warnings():
             warnings.simplefilter("error", ckptfast.CheckpointWarning)
-            assert checkpointer.resume({case: state}) == BEFORE
+            assert checkpointer.resume({case: state}, select=case) == BEFORE
         assert train(state, AFTER) == losses
         assert_same(gathered(state), end)
         with torch.no_grad():  # FSDP keeps the weights that it gathers for this.

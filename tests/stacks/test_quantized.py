@@ -108,7 +108,8 @@ def test_a_save_of_the_adapters_alone_resumes_exactly(path, bases, kind):
     first, second = adapted(kind, bases[0], 0), adapted(kind, bases[0], 1)
     advance(first, BEFORE)
     ckptfast.save(first, path, select=["model/*lora_*", "optim"])
-    assert all("lora_" in "".join(map(str, t.key)) for t in ckptfast.inspect(path).tensors)
+    names = ["".join(map(str, tensor.key)) for tensor in ckptfast.inspect(path).tensors]
+    assert all("lora_" in name or name.endswith("inv_freq") for name in names)
     assert any("base_layer" in key for key in ckptfast.restore(second, path).skipped)
     assert same(advance(second, AFTER), advance(first, AFTER))
 

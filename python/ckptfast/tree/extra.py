@@ -223,7 +223,8 @@ class Recorder:
 
     def _is_in_tree(self, tensor: torch.Tensor) -> bool:
         """Return the same for the tree alone, without what has been stored beside it."""
-        base, index = tensor._base, self._index
+        base: Any = tensor._base
+        index = self._index
         if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided:
             return index.holds(tensor) or (base is not None and index.holds(base))
         return any(

@@ -117,7 +117,7 @@ class Baseline:
         if bool in map(type, found.values()) and (opaque or _has_other_hooks(owner)):
             return {name: value for name, value in found.items() if type(value) is not bool}
         own = list(itertools.islice(vars(owner).values(), self._skip, None))
-        if not (found or getattr(owner, "_non_persistent_buffers_set", ())) and all(
+        if not (found or vars(owner).get("_non_persistent_buffers_set")) and all(
             map(_is_fixed, own)
         ):
             self._ids = list(map(id, own))

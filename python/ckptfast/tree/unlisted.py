@@ -232,7 +232,9 @@ def survey_without_state(module: nn.Module) -> Survey:
         for name, value in (*place.module._parameters.items(), *place.module._buffers.items())
         if value is not None and name not in place.module._non_persistent_buffers_set
     }
-    parameters = {key: value for key, value in state.items() if isinstance(value, nn.Parameter)}
+    parameters: dict[str, torch.Tensor] = {
+        key: value for key, value in state.items() if isinstance(value, nn.Parameter)
+    }
     return Survey(state, None, places, parameters)
 
 
