@@ -299,7 +299,11 @@ class Recorder:
             return {names.get(p, at): values.get(p) for at, p in places if fill or p in values}
 
         unnamed = [each for each in parameters if id(each) not in self._names]
-        loose = {id(p): p.detach() for p in unnamed if p.requires_grad and not self._is_saved(p)}
+        loose = {
+            id(p): p.detach()
+            for p in unnamed
+            if p.requires_grad and not (p.numel() and self._is_saved(p))
+        }
         if hidden := self._hidden_state(holder, optimizer):
             if loose or not isinstance(holder.value, Optimizer):
                 raise Refusal(

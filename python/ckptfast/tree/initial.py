@@ -188,7 +188,7 @@ def changed_flags(found: Survey) -> dict[str, bool]:
     """Return ``requires_grad`` of each parameter that has been frozen or unfrozen, by its key."""
     if (first := root_baseline(found)) is None:
         return {}
-    now = {key: parameter.requires_grad for key, parameter in found.parameters.items()}
+    now = {key: getattr(each, "requires_grad", True) for key, each in found.parameters.items()}
     first.requires_grad = first.requires_grad or now
     if now == first.requires_grad:
         return {}
