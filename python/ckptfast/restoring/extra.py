@@ -22,7 +22,7 @@ from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import objects, tensors
 from ckptfast.restoring.buffers import BufferMatch
 from ckptfast.restoring.loading_logic import logic_by_prefix
-from ckptfast.restoring.plan import NOTHING, Assumed, Fill, Later, LiveModule, Plan, Stage
+from ckptfast.restoring.plan import NOTHING, Action, Assumed, Fill, Later, LiveModule, Plan, Stage
 from ckptfast.restoring.values import Composer
 from ckptfast.tree.checksums import has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
@@ -134,7 +134,9 @@ def _roll_back(
 
     def undo(key: str, run: Callable[..., object], *arguments: Any) -> None:
         if lacks(key):
-            plan.act(Stage.VALUES, (*module.path, key), functools.partial(run, *arguments))
+            # First, since the module may load the attribute itself, as in set_extra_state().
+            step = Action(Stage.MODULES, (*module.path, key), functools.partial(run, *arguments))
+            plan.actions.insert(0, step)
 
     for key, flag in changed_flags(module.survey).items():
         undo(f"{key}.requires_grad", module.survey.parameters[key].requires_grad_, not flag)

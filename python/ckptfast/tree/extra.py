@@ -46,6 +46,7 @@ from ckptfast.tree.unlisted import (
     Unlisted,
     attributes_of,
     held_by,
+    is_metric,
     survey_without_state,
     unlisted_in,
     values_at,
@@ -378,8 +379,7 @@ class Recorder:
 
 def is_for_metrics(module: Survey) -> bool:
     """Return whether a module is a torchmetrics metric or a collection of them, and not a model."""
-    classes = type(module.places[0].module).__mro__
-    return not module.state or any(cls.__module__.startswith("torchmetrics.") for cls in classes)
+    return not module.state or is_metric(module.places[0].module.__class__)
 
 
 def has_own_buffers(owner: Any) -> bool:

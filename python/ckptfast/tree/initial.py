@@ -10,7 +10,7 @@ import functools
 import itertools
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +72,9 @@ class Baseline:
     _marks: Mapping[str, Any] = {}
     _with_tensors: frozenset[str] = frozenset()
     _ids: list[int] | None = None
+    """Those of the attributes when they were last found unchanged."""
+    _watched: Sequence[str] = ()
+    """The attributes that can change and keep their ``id``."""
 
     def __init__(self, owner: Any, *, before_training: bool) -> None:
         self.before_training, self._hooks = before_training, _count_hooks(owner)
@@ -100,6 +103,10 @@ class Baseline:
 
         An attribute that refers to a tensor for which ``is_saved`` is true cannot be stored.
         """
+        if self._ids == self._ids_of(owner) and all(
+            _mark(vars(owner)[name]) == self._marks.get(name) for name in self._watched
+        ):
+            return {}
         found, opaque = {}, []
         for name, value in (*attributes_of(owner), *attributes_of(owner, tensors=True)):
             if type(value) not in SCALARS and any(map(is_saved, _tensors_in(value))):
@@ -116,13 +123,15 @@ class Baseline:
             return {}
         if bool in map(type, found.values()) and (opaque or _has_other_hooks(owner)):
             return {name: value for name, value in found.items() if type(value) is not bool}
-        own = list(itertools.islice(vars(owner).values(), self._skip, None))
-        if not (found or vars(owner).get("_non_persistent_buffers_set")) and all(
-            map(_is_fixed, own)
-        ):
-            self._ids = list(map(id, own))
-            self._alive = [each for each in own if not [*_leaves(each)]]  # No id is reused.
+        if not (found or vars(owner).get("_non_persistent_buffers_set")):
+            own = dict(itertools.islice(vars(owner).items(), self._skip, None))
+            self._watched = [name for name, value in own.items() if not _is_fixed(value)]
+            self._alive = [each for each in own.values() if not [*_leaves(each)]]  # For their ids.
+            self._ids = None if self._with_tensors else self._ids_of(owner)
         return found
+
+    def _ids_of(self, owner: Any) -> list[int]:
+        return [*map(id, itertools.islice(owner.__dict__.values(), self._skip, None))]
 
     def _first_mark(self, name: str) -> Any:
         return self._marks.get(name) or _mark(self.copies.get(name, ABSENT))
@@ -141,9 +150,7 @@ class Baseline:
 def may_have_changed(module: nn.Module) -> bool:
     """Return false if a module has the very same attributes as before, and none can be mutated."""
     first = _baselines.get(id(module))
-    return first is None or first._ids != [
-        *map(id, itertools.islice(module.__dict__.values(), first._skip, None))
-    ]
+    return first is None or bool(first._watched) or first._ids != first._ids_of(module)
 
 
 def baseline_of(owner: Any) -> Baseline | None:

@@ -105,15 +105,19 @@ def owners_in(found: Survey, *, is_partitioned: bool) -> tuple[list[Unlisted], d
 def attributes_of(owner: Any, *, tensors: bool = False) -> list[tuple[str, Any]]:
     """List an object's own attributes that are single tensors, or else those that are not."""
     skipped = _SKIPPED
-    if isinstance(owner, loaded_class("torchmetrics", "Metric")):
-        skipped = skipped.union(_METRIC_CACHES, owner._defaults)
-    elif isinstance(owner, loaded_class("torchmetrics", "MetricCollection")):
-        skipped |= _METRIC_CACHES
+    if is_metric(owner.__class__):
+        skipped = skipped.union(_METRIC_CACHES, vars(owner).get("_defaults", ()))
     return [
         (name, value)
         for name, value in vars(owner).items()
         if name not in skipped and (type(value) is torch.Tensor) == tensors
     ]
+
+
+@functools.lru_cache(maxsize=256)
+def is_metric(cls: type) -> bool:
+    """Return whether a class is a metric of torchmetrics, or a collection of them."""
+    return any(each.__module__.startswith("torchmetrics.") for each in cls.__mro__)
 
 
 def is_helper(value: Any) -> bool:
