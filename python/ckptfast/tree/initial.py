@@ -150,7 +150,9 @@ class Baseline:
 def may_have_changed(module: nn.Module) -> bool:
     """Return false if a module has the very same attributes as before, and none can be mutated."""
     first = _baselines.get(id(module))
-    return first is None or bool(first._watched) or first._ids != first._ids_of(module)
+    if first is None or first._watched:
+        return True
+    return first._ids != [*map(id, itertools.islice(module.__dict__.values(), first._skip, None))]
 
 
 def baseline_of(owner: Any) -> Baseline | None:

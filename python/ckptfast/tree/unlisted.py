@@ -221,6 +221,8 @@ def held_by(wrapper: Any, path: KeyPath, depth: int = 3) -> Iterator[tuple[KeyPa
         if type(value) in _SCALARS or name in ("state", "param_groups", "defaults"):
             continue
         for here, item in _search(value, (*path, name), object, 1):
+            if isinstance(item, loaded_class("deepspeed.runtime.engine", "DeepSpeedEngine")):
+                continue  # It is saved by its parts, and its other attributes are its own affair.
             if isinstance(item, nn.Module | Optimizer):
                 yield here, item
             if not isinstance(item, nn.Module | torch.Tensor) and is_stateful(item):
