@@ -379,7 +379,8 @@ class Recorder:
 
 def is_for_metrics(module: Survey) -> bool:
     """Return whether a module is a torchmetrics metric or a collection of them, and not a model."""
-    return not module.state or is_metric(module.places[0].module.__class__)
+    cls: type = type(module.places[0].module)
+    return not module.state or is_metric(cls)
 
 
 def has_own_buffers(owner: Any) -> bool:
