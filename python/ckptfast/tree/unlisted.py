@@ -23,6 +23,7 @@ from ckptfast.tree.modules import Place, Survey, loaded_class, places_in, survey
 
 _CONTAINERS = frozenset((list, tuple, dict, OrderedDict))
 _SCALARS = frozenset((int, float, str, bool, type(None)))
+_ARRAYS = frozenset((torch.Tensor, np.ndarray))
 _WEIGHTS = nn.Module, nn.Parameter
 STANDARD = tuple(vars(nn.Module()))
 _SKIPPED = frozenset(
@@ -104,6 +105,8 @@ def owners_in(found: Survey, *, is_partitioned: bool) -> tuple[list[Unlisted], d
 
 def attributes_of(owner: Any, *, tensors: bool = False) -> list[tuple[str, Any]]:
     """List an object's own attributes that are single tensors, or else those that are not."""
+    if tensors and torch.Tensor not in map(type, vars(owner).values()):
+        return []
     skipped = _SKIPPED
     if is_metric(owner.__class__):
         skipped = skipped.union(_METRIC_CACHES, vars(owner).get("_defaults", ()))
@@ -122,15 +125,18 @@ def is_metric(cls: type) -> bool:
 
 def is_helper(value: Any) -> bool:
     """Return whether a value is a plain object with tensors or arrays, such as running moments."""
-    cls = type(value)
+    cls: type = type(value)
+    return _is_plain_class(cls) and not _ARRAYS.isdisjoint(
+        map(type, getattr(value, "__dict__", {}).values())
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _is_plain_class(cls: type) -> bool:
     return (
-        cls not in _SCALARS
-        and hasattr(cls, "__weakref__")
+        hasattr(cls, "__weakref__")
         and not any(hasattr(cls, name) for name in ("state_dict", "__len__", "__getattr__"))
-        and not (isinstance(value, torch.Tensor | type) or cls.__module__.startswith("torch."))
-        and not {torch.Tensor, np.ndarray}.isdisjoint(
-            map(type, getattr(value, "__dict__", {}).values())
-        )
+        and not (issubclass(cls, type) or cls.__module__.startswith("torch."))
     )
 
 
@@ -167,7 +173,7 @@ class _Finder:
         for name, value in attributes_of(module) if isinstance(module, nn.Module) else ():
             if type(value) in _CONTAINERS:
                 yield from self._contents(module, lead + name, value)
-            elif is_helper(value):
+            elif type(value) not in _SCALARS and is_helper(value):
                 yield from self.others(value, f"{lead}{name}.", of_parameters)
 
     def _contents(self, owner: Any, key: str, container: Any) -> Iterator[Unlisted]:
