@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 import ckptfast
-from ckptfast.catalog.index import write_index
-from ckptfast.catalog.run import read_run
 from ckptfast.format.names import INDEX_NAME, step_name
+from ckptfast.runs.index import write_index
+from ckptfast.runs.listing import read_run
 from ckptfast.storage import locate
 from ckptfast.storage.s3.reader import stamp
 from tests.support import s3
@@ -65,7 +65,7 @@ def old_steps(steps: int, ranks: int) -> dict[str, bytes]:
                         first,
                         location=locate(folder / step_name(step)),
                         summary=replace(first.summary, **facts),
-                        stamp=stamp(hashlib.md5(data).hexdigest(), len(data)),
+                        version_tag=stamp(hashlib.md5(data).hexdigest(), len(data)),
                     )
                     entries.append(entry)
                 files[name.replace(step_name(0), step_name(step))] = data

@@ -23,9 +23,9 @@ import ckptfast
 from benchmarks.measure import Figures, Result, interleave, timed
 from benchmarks.tables import print_table, with_spread
 from ckptfast.format.names import step_name
-from ckptfast.progress import Meter
 from ckptfast.ranks.peers import Peers
 from ckptfast.reading.copying import copy_container
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.pages import Pages
 
 GLOO, COPY = "gloo's send and recv", "open and copy_container"

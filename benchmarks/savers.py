@@ -16,7 +16,7 @@ from benchmarks.peers import PEERS, dcp_writer
 from benchmarks.settings import Settings
 from benchmarks.tensors import copy_into, host_buffers, wait_for_device
 from benchmarks.training import SEQUENCE, State, Training
-from ckptfast.pipeline.inflight import run_in_background
+from ckptfast.runtime.background import run_in_background
 from tests.support.identical import blank_like, check_identical
 
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.tables import print_table
-from ckptfast.catalog.notes import NodeNote
 from ckptfast.format.schema import Summary
-from ckptfast.ranks.link import pack, unpack
+from ckptfast.ranks.store_client import pack, unpack
+from ckptfast.runs.local_records import NodeNote
 from ckptfast.training.tier import census, gathered
 from ckptfast.training.tier.nodes import sort_into_nodes
 from ckptfast.training.tier.placement import ROOT, Pull
@@ -53,7 +53,7 @@ def _meet(nodes: int, rng: random.Random) -> tuple[list[bytes], list[bytes]]:
 def _inventory(units: list[int], saves: dict[int, str], nodes: int) -> dict[str, Any]:
     def root(step: int) -> dict[str, Any]:
         ranks = nodes * RANKS_PER_NODE
-        return Summary(step=step, sequence=step, world_size=ranks, stint="a").to_json()
+        return Summary(step=step, sequence=step, world_size=ranks, writer_id="a").to_json()
 
     return {
         "note": NodeNote("run", None, nodes, True) if units else None,

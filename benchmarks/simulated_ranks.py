@@ -24,7 +24,7 @@ from ckptfast.format.schema import Summary, TensorEntry
 from ckptfast.format.sharded import merge
 from ckptfast.format.sharded.index import RootIndex
 from ckptfast.format.sharded.splits import Split, boxes_of_cell
-from ckptfast.ranks.link import pack, unpack
+from ckptfast.ranks.store_client import pack, unpack
 from ckptfast.saving.holdings import Holdings
 from ckptfast.saving.manifest import Report, root_sections
 from ckptfast.saving.planner import make_plan

@@ -12,7 +12,7 @@ import ckptfast
 PACKAGE = Path(ckptfast.__file__).parent
 REPOSITORY = Path(__file__).parents[1]
 ROOMS = [
-    *("format", "storage", "tree", "ranks", "pipeline", "catalog", "reading", "saving"),
+    *("runtime", "format", "storage", "tree", "ranks", "pipeline", "runs", "reading", "saving"),
     *("restoring", "training", "tools", "integrations", "cli"),
 ]
 SOURCES = {
@@ -59,7 +59,7 @@ def test_imports_point_down_and_only_the_pipeline_calls_the_extension():
     assert len(pairs) > 100
     for module, imported in pairs:
         assert room(module) in ("", "__main__") or height(imported) <= height(module), imported
-        assert imported != "ckptfast._native" or room(module) == "pipeline", module
+        assert imported != "ckptfast._native" or room(module) in ("runtime", "pipeline"), module
 
 
 def test_no_files_import_each_other():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import TypeVar
 from ckptfast.records import KeyPath, Problem, RestoreReport
 
 E = TypeVar("E", bound="CheckpointError")
+logger = logging.getLogger("ckptfast")
 on_command_line = ContextVar("on_command_line", default=False)
 
 
@@ -115,3 +117,9 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith("ckptfast."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CheckpointWarning, stacklevel=level)
+
+
+def log_and_warn(message: str) -> None:
+    """Log a warning as well as issuing it, since a job's warnings are often filtered out."""
+    logger.warning("%s", message)
+    warn(message)

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 import ckptfast
-from ckptfast.catalog.marks import saves_in, write_mark
-from ckptfast.catalog.notes import NodeNote
 from ckptfast.format.names import shard_name
+from ckptfast.runs.intents import saves_in, write_mark
+from ckptfast.runs.local_records import NodeNote
 from ckptfast.storage import locate
 from tests.support.command import make_run, run
 from tests.support.increments import links, shards_in, weights, without_links

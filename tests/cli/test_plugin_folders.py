@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 
 import ckptfast
-from ckptfast.progress import Meter
 from ckptfast.reading.trainer_folders import describe, encode_list
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage import locate
 from tests.support.command import flip_in, run, weights
 from tests.support.training import assert_same, cut_off

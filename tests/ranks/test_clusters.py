@@ -14,9 +14,10 @@ from torch.distributed import distributed_c10d
 
 import ckptfast
 from ckptfast import Checkpointer, CoordinationError, Sharded
-from ckptfast.catalog import folder, run
-from ckptfast.ranks import channel, session
-from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks import group_state, store_communicator
+from ckptfast.ranks.operation import Operation
+from ckptfast.runs import listing as run
+from ckptfast.runs import step_folder as folder
 from ckptfast.storage.local import LocalLocation
 from tests.support.ranks import shared_ranks
 
@@ -77,8 +78,8 @@ def meet_in_siblings():
     pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
     store = dist.PrefixStore("siblings", distributed_c10d._get_default_store())
     with (
-        mock.patch.object(channel, "store_of", return_value=store),
-        Ranks(pair).channel("the test", 10) as talk,
+        mock.patch.object(store_communicator, "store_of", return_value=store),
+        Operation(pair, 10).communicator("the test") as talk,
     ):
         for _ in range(3):
             if rank == 0:
@@ -187,18 +188,18 @@ def test_a_listing_that_outlasts_the_timeout_counts_as_progress(tmp_path, call, 
 
 def count_neighbours():
     """Rank 3 claims to be on another machine."""
-    me = session.this_process()
+    me = group_state.this_process()
     place = mock.Mock(boot="another", namespace=me.namespace) if dist.get_rank() == 3 else me
-    session._sessions.clear()
-    counts = [session.ranks_on_this_node()]
+    group_state._sessions.clear()
+    counts = [group_state.ranks_on_this_node()]
     with (
-        mock.patch.object(session, "this_process", return_value=place),
-        Ranks(dist.group.WORLD).channel("the test", 30) as talk,
+        mock.patch.object(group_state, "this_process", return_value=place),
+        Operation(dist.group.WORLD, 30).communicator("the test") as talk,
     ):
-        counts.append(session.ranks_on_this_node())
+        counts.append(group_state.ranks_on_this_node())
         talk.barrier()
-    counts.append(session.ranks_on_this_node())
-    session._sessions.clear()
+    counts.append(group_state.ranks_on_this_node())
+    group_state._sessions.clear()
     return counts
 
 

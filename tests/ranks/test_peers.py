@@ -19,11 +19,11 @@ import torch
 import torch.distributed as dist
 
 import ckptfast
-from ckptfast.progress import Meter
 from ckptfast.ranks import lines, serving
 from ckptfast.ranks.lines import Switchboard
 from ckptfast.ranks.peers import Peers
 from ckptfast.reading.copying import copy_container
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage import locate
 from ckptfast.storage.base import ReplacedError
 from ckptfast.storage.pages import Pages

@@ -8,9 +8,9 @@ import torch
 
 import ckptfast
 from ckptfast.format.container import Container
-from ckptfast.progress import Meter
 from ckptfast.reading import copying
 from ckptfast.reading.copying import check_stored, copy_container
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage import locate, ranges
 from ckptfast.storage.base import ReadHandle
 from ckptfast.storage.pages import Pages

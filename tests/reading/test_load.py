@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import ckptfast
 from ckptfast.pipeline import staging
-from ckptfast.progress import Meter
 from ckptfast.reading import fill
 from ckptfast.reading.checkpoint import Request
 from ckptfast.reading.opening import open_checkpoint
+from ckptfast.runtime.progress import Meter
 from tests.support.files import CountingFile, flip
 
 

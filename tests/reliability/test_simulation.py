@@ -1,4 +1,4 @@
-from ckptfast.ranks.channel import Channel
+from ckptfast.ranks.store_communicator import StoreCommunicator
 from ckptfast.saving.commit import CollectiveCommit
 from tests.reliability.harness.tally import Tally
 from tests.reliability.simulation import schedules
@@ -44,7 +44,7 @@ def guesses_that_it_left_out_the_call(channel):
 def test_guessing_which_call_a_rank_is_in_is_caught(monkeypatch):
     late = [Fault("late", 1, 1, 1.5)]
     assert not violations("one path", late)
-    join = Channel._join
+    join = StoreCommunicator._join
 
     def join_and_guess(channel, patience):
         join(channel, patience)
@@ -52,7 +52,7 @@ def test_guessing_which_call_a_rank_is_in_is_caught(monkeypatch):
             channel._leave(channel._turn.number)
             channel.session.skip_to(channel._turn, channel._turn.number + 1)
 
-    monkeypatch.setattr(Channel, "_join", join_and_guess)
+    monkeypatch.setattr(StoreCommunicator, "_join", join_and_guess)
     assert "shards of different calls" in violations("one path", late)[0]
     assert any("shards of different calls" in v for v in map(_violation, range(200)))
 

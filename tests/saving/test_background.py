@@ -12,8 +12,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import ckptfast
-from ckptfast import waiting
-from ckptfast.pipeline import inflight, snapshot
+from ckptfast.pipeline import snapshot
+from ckptfast.runtime import background as inflight
+from ckptfast.runtime import waiting
 from ckptfast.saving import background
 from ckptfast.saving.background import start_save
 from ckptfast.saving.job import SaveOptions

@@ -12,8 +12,8 @@ from torch import nn
 
 import ckptfast
 from ckptfast import PerRank, Sharded
-from ckptfast.catalog.folder import remove_checkpoint
 from ckptfast.reading.opening import with_checkpoint
+from ckptfast.runs.step_folder import remove_checkpoint
 from ckptfast.saving import background, rounds
 from ckptfast.storage import locate
 from tests.support.parallel import make_state, train, whole

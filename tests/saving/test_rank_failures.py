@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import ckptfast
 from ckptfast import CommitUnknownError, CoordinationError, Sharded, StorageError
-from ckptfast.catalog import folder
 from ckptfast.pipeline.writer import ContainerWriter
+from ckptfast.runs import step_folder as folder
 from ckptfast.storage import locate
 from tests.support.ranks import Died, Ranks, die, freeze, shared_ranks
 
@@ -240,7 +240,7 @@ def test_shards_are_not_swept_while_another_job_holds_the_folder(tmp_path):
     ranks, path = shared_ranks(2), tmp_path / "ckpt"
     ranks.run(save, path, 1)
     theirs = path / f"{'ab' * 16}-00000.shard"
-    with folder.claimed(locate(path), 1, lambda: None, tuple):
+    with folder.claimed(locate(path), 1, tuple):
         shutil.copy(next(path.glob("*.shard")), theirs)
         for error in ranks.attempt(save, path, 2, timeout=0.5):
             assert "Another job has been saving" in str(error)

@@ -19,10 +19,10 @@ from ckptfast.errors import (
     CoordinationError,
     StorageError,
 )
+from ckptfast.runtime.waiting import in_parallel
 from ckptfast.storage import locate
 from ckptfast.storage.base import ReplacedError
 from ckptfast.storage.owners import this_process
-from ckptfast.waiting import in_parallel
 from tests.support.storage import get, put, serving
 
 

@@ -12,7 +12,7 @@ import ckptfast
 from ckptfast import Checkpointer
 from ckptfast.format.names import shard_name
 from ckptfast.pipeline.writer import Part
-from ckptfast.ranks import meeting
+from ckptfast.ranks import operation
 from ckptfast.training import schedule
 from ckptfast.training.overlap import deferrable
 from tests.support.ranks import shared_ranks
@@ -137,7 +137,9 @@ def run_on_skewed_clocks(folder, signal_at):
 
     with (
         mock.patch.object(schedule, "monotonic", clock),
-        mock.patch.object(meeting, "Channel", wraps=meeting.Channel) as channels,
+        mock.patch.object(
+            operation, "StoreCommunicator", wraps=operation.StoreCommunicator
+        ) as channels,
         Checkpointer(folder, every_seconds=4, save_on_sigterm=True, timeout=30) as ckpt,
     ):
         while not ckpt.preempted:

@@ -11,8 +11,8 @@ import torch.distributed as dist
 import ckptfast
 from ckptfast import Checkpointer, CheckpointWarning, CorruptCheckpointError, Sharded
 from ckptfast.pipeline import snapshot
-from ckptfast.saving import foundation
-from ckptfast.saving.increment import Increment
+from ckptfast.saving.incremental import base_index
+from ckptfast.saving.incremental.increment import Increment
 from tests.support.increments import (
     CHUNK,
     assert_all_load,
@@ -340,7 +340,7 @@ def test_the_files_that_a_checkpoint_needs_are_bounded(tmp_path, linked, blockin
         state[str(step % 12)] += 1
 
     with (
-        mock.patch.object(foundation, "MOST_FILES", 3),
+        mock.patch.object(base_index, "MOST_FILES", 3),
         Checkpointer(tmp_path, incremental="reuse", keep_last=1) as ckpt,
     ):
         saved, _ = save_steps(ckpt, state, range(12), change_one, blocking=blocking)

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import ckptfast
-from ckptfast import Checkpointer, waiting
+from ckptfast import Checkpointer
+from ckptfast.runtime import waiting
 from tests.support.training import PATIENCE, assert_same, marked, path_of
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
@@ -18,7 +19,10 @@ pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
 # The code that holds files and locks, and all that stands between it and the caller.
 HOLDERS = tuple(
     str(Path(ckptfast.__file__).parent / name)
-    for name in ("storage", "waiting.py", "saving", "training", "catalog", "pipeline", "reading")
+    for name in (
+        *("storage", "runtime/waiting.py", "runtime/background.py", "saving", "training", "runs"),
+        *("pipeline", "reading"),
+    )
 )
 
 
@@ -55,16 +59,16 @@ class Workers:
     """Lets a test wait for the calls that an interrupted caller has left to its workers."""
 
     def __init__(self, monkeypatch):
-        self._errands, self._worker = [], waiting._worker
+        self._futures, self._worker = [], waiting._worker
         monkeypatch.setattr(waiting, "_worker", lambda: self)
 
-    def put(self, errand):
-        self._worker().put(errand)
-        self._errands.append(errand.ended)
+    def put(self, future):
+        self._worker().put(future)
+        self._futures.append(future.ended)
 
     def wait(self):
-        while self._errands:
-            assert self._errands.pop(0).wait(PATIENCE)
+        while self._futures:
+            assert self._futures.pop(0).wait(PATIENCE)
 
 
 @pytest.fixture

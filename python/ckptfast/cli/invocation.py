@@ -18,11 +18,11 @@ import click
 
 from ckptfast import errors
 from ckptfast.cli.output import say, say_json
-from ckptfast.waiting import TIMEOUT
+from ckptfast.runtime.waiting import TIMEOUT
 
 if TYPE_CHECKING:
-    from ckptfast.catalog.history import Wanted
     from ckptfast.reading.checkpoint import Checkpoint
+    from ckptfast.runs.order import Wanted
     from ckptfast.storage.base import Location
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ pickle_option = click.option(
 
 
 def _step(context: click.Context, _: click.Parameter, text: str | None) -> Wanted:
-    from ckptfast.catalog.history import check_wanted
+    from ckptfast.runs.order import check_wanted
 
     try:
         return check_wanted(int(text) if text and text.isdecimal() else text)

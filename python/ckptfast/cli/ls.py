@@ -18,8 +18,8 @@ from ckptfast.format.names import ROOT_NAME, STEP_PREFIX
 from ckptfast.training.retention import Mode
 
 if TYPE_CHECKING:
-    from ckptfast.catalog.entries import RunEntry
-    from ckptfast.catalog.local_steps import LocalSteps
+    from ckptfast.runs.entries import RunEntry
+    from ckptfast.runs.local_steps import LocalSteps
     from ckptfast.storage.base import Location
 
 _LOWER_IS_BETTER = re.compile(
@@ -43,11 +43,11 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
 
     Only their summaries are read: `ckptfast verify RUN` checks the rest.
     """
-    from ckptfast.catalog import usage
-    from ckptfast.catalog.history import describe_steps
-    from ckptfast.catalog.local_steps import local_steps
     from ckptfast.format.schema import Ranking
     from ckptfast.reading.plugin_runs import OutputFolder, read_any_run
+    from ckptfast.runs import usage
+    from ckptfast.runs.local_steps import local_steps
+    from ckptfast.runs.order import describe_steps
 
     folder = invocation.locate(run)
     _check_folder(folder)

@@ -86,9 +86,9 @@ def verify(invocation: Invocation, paths: tuple[str, ...]) -> int:
 
 
 def _check_path(invocation: Invocation, path: str) -> Iterator[_Outcome]:
-    from ckptfast.catalog.entries import State
     from ckptfast.reading.foreign.hub import find_weights
     from ckptfast.reading.plugin_runs import OutputFolder, read_any_run
+    from ckptfast.runs.entries import State
     from ckptfast.storage.redaction import without_credentials
 
     try:

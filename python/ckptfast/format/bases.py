@@ -13,7 +13,7 @@ from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format import limits
 from ckptfast.format.container import ByteSource, Container, Role, damaged
 from ckptfast.format.schema import CHUNK, DELTA_CODEC, MalformedError
-from ckptfast.waiting import in_parallel
+from ckptfast.runtime.waiting import in_parallel
 
 BASE = np.dtype([("save_id", "V16"), ("size", "<u8"), ("digest", "V16")])
 LINK = np.dtype(

@@ -11,8 +11,8 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, TensorEntry, parse_entries
 from ckptfast.format.strides import is_permuted
 from ckptfast.format.walk import children, leaves, length, tag_of, tensor_ids, validate
-from ckptfast.garbage import uncollected
 from ckptfast.records import KeyPath
+from ckptfast.runtime.garbage import uncollected
 
 
 def dict_node(items: Mapping[str, Node]) -> Node:

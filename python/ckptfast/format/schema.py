@@ -207,6 +207,10 @@ def _parse_bases(rows: Any, world_size: int) -> tuple[Base, ...]:
     return bases
 
 
+_STORED_AS = {"run_id": "history", "writer_id": "stint"}
+"""The fields of a summary that have another name in a file."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Summary:
     """The part of a manifest that is always read. A root's sizes cover all of its shards."""
@@ -222,14 +226,14 @@ class Summary:
     step: int | None = None
     sequence: int | None = None
     """The position of this save among the commits of its run."""
-    history: str | None = None
+    run_id: str | None = None
     """Names the line of commits that ``sequence`` counts. The first release has none."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     ranking: Ranking | None = None
     bases: tuple[Base, ...] = ()
     base_bytes: int = 0
     """The total size of their files."""
-    stint: str | None = None
+    writer_id: str | None = None
     """Names the ``Checkpointer`` that saved it, if that had a local tier."""
     forced: bool = False
     """Whether the local tier must copy it to the run's folder, however far the copy is behind."""
@@ -240,11 +244,11 @@ class Summary:
         fields = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         if not self.bases:
             del fields["bases"], fields["base_bytes"]
-        if self.stint is None:
-            del fields["stint"], fields["forced"]
+        if self.writer_id is None:
+            del fields["writer_id"], fields["forced"]
         if fields.pop("partial"):
             fields |= {"partial": True, "selection": self.partial}
-        return fields
+        return {_STORED_AS.get(name, name): value for name, value in fields.items()}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Summary:
@@ -274,11 +278,10 @@ class Summary:
                 and all(type(value) in (int, float) for value in metrics.values())
             ):
                 fields = {
-                    "history": None,
                     "base_bytes": 0,
-                    "stint": None,
                     "forced": False,
                     **fields,
+                    **{name: fields.get(stored) for name, stored in _STORED_AS.items()},
                     "partial": fields.get("selection", "unknown") if fields.get("partial") else "",
                     "bases": _parse_bases(fields.get("bases", ()), world_size),
                     "ranking": _parse_ranking(fields.get("ranking")),

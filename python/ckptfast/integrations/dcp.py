@@ -32,16 +32,16 @@ from ckptfast.errors import CoordinationError, StateMismatchError, UnsupportedTy
 from ckptfast.integrations.dcp_layout import UNFLATTENED, describe, find_items, place, read_value
 from ckptfast.markers import Sharded
 from ckptfast.pipeline.writer import Compression
-from ckptfast.progress import Meter
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.session import default_group
+from ckptfast.ranks.group_state import default_group
+from ckptfast.ranks.operation import Operation
 from ckptfast.reading.checkpoint import Checkpoint, Request
 from ckptfast.reading.opening import with_checkpoint
+from ckptfast.runtime.progress import Meter
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.saving.job import SaveOptions
 from ckptfast.saving.save import save_to
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
-from ckptfast.waiting import TIMEOUT, check_timeout
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -121,21 +121,21 @@ class StorageWriter(_AtPath, storage.StorageWriter):
         paths = getattr(planner, "mappings", {})
         state: dict[Any, Any] = {}
         results = []
-        ranks = Ranks(group)
-        with ranks.meet("dcp.save", self._options.timeout, str(self._where())) as channel:
+        operation = Operation(group, self._options.timeout)
+        with operation.meet("dcp.save", str(self._where())) as comm:
             for item in plan.items:
                 data = planner.resolve_data(item)
                 if not _is_spare(item):
                     place(state, item.index.fqn, paths.get(item.index.fqn), _value(item, data))
                 size = data.nbytes if isinstance(data, torch.Tensor) else len(data.getbuffer())
                 results.append(WriteResult(item.index, size, None))
-            channel.barrier()  # So that a refusal on one rank reaches the others at once.
+            comm.barrier()  # So that a refusal on one rank reaches the others at once.
         # DCP's callers expect a folder. Only a file that is already at the path is kept as one.
         is_folder = group is None and self._where().kind() != "file"
         options = dataclasses.replace(self._options, as_folder=is_folder)
         if not getattr(planner, "flatten_state_dict", False):
             options = dataclasses.replace(options, metadata={UNFLATTENED: True})
-        save_to(state, self._where(), options, ranks)
+        save_to(state, self._where(), options, operation)
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:

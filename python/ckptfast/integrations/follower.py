@@ -14,16 +14,15 @@ from typing import Any
 import torch
 
 from ckptfast.arguments import seconds
-from ckptfast.catalog.news import Glance, glance
-from ckptfast.catalog.run import check_is_run
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
+    log_and_warn,
     naming,
 )
 from ckptfast.format.schema import Summary
-from ckptfast.ranks.team import Alone
+from ckptfast.ranks.communicator import SingleProcess
 from ckptfast.reading import trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.native import NativeCheckpoint
@@ -35,11 +34,13 @@ from ckptfast.restoring.matching import check_targets
 from ckptfast.restoring.renaming import Rename, check_rename
 from ckptfast.restoring.restore import Restoration
 from ckptfast.restoring.saved import Options
+from ckptfast.runs.changes import Glance, glance
+from ckptfast.runs.listing import check_is_run
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import locate
 from ckptfast.storage.base import ReplacedError
-from ckptfast.training.resuming import announce, sign_of_lost_steps
+from ckptfast.training.resume import sign_of_lost_steps
 from ckptfast.tree.select import Patterns, settled
-from ckptfast.waiting import TIMEOUT, check_timeout
 
 _ATTEMPTS = 8
 """How often to choose again because the run's writer pruned the choice meanwhile."""
@@ -161,7 +162,7 @@ class Follower:
         except CheckpointError:
             return None  # The catalog says what it is.
         summary = checkpoint.summary
-        goes_on = summary.history == held.history and (summary.sequence or 0) > (held.sequence or 0)
+        goes_on = summary.run_id == held.run_id and (summary.sequence or 0) > (held.sequence or 0)
         if isinstance(checkpoint, NativeCheckpoint) and goes_on and summary.step == step:
             return step, checkpoint, summary
         checkpoint.close()
@@ -174,15 +175,15 @@ class Follower:
         run.check_usable()
         if (entry := next(iter(run.latest_first()), None)) is None or entry.summary is None:
             if (hint := sign_of_lost_steps(run)) is not None:
-                announce(f"Found no checkpoint to follow in {self._run}, but {hint}")
+                log_and_warn(f"Found no checkpoint to follow in {self._run}, but {hint}")
             return None
         for flaw in run.flaws() if entry is not run.entries[-1] else ():
-            announce(f"Following step {entry.step}, passing over {flaw}")
+            log_and_warn(f"Following step {entry.step}, passing over {flaw}")
         held, summary = self._held, entry.summary
-        if held is not None and (held.created, held.history) == (summary.created, summary.history):
+        if held is not None and (held.created, held.run_id) == (summary.created, summary.run_id):
             return None
         for doubt in run.doubts(entry) + entry.doubts():
-            announce(doubt)
+            log_and_warn(doubt)
         return entry.step, open_entry(entry, [], self._options.allow_pickle, self._timeout), summary
 
     def _under_live_names(self, checkpoint: Checkpoint, step: int) -> tuple[Checkpoint, bool]:
@@ -209,7 +210,7 @@ class Follower:
         updater = self._updater if isinstance(checkpoint, NativeCheckpoint) else None
         call = Restoration(self._targets, checkpoint.name, options, None, self._timeout, updater)
         try:
-            call.attempt(checkpoint, Alone())
+            call.attempt(checkpoint, SingleProcess())
         except BaseException as error:
             report = call.report(complete=False)
             self._unreported |= dict.fromkeys((*report.restored, *report.damaged))

@@ -13,8 +13,8 @@ from ckptfast import _native
 from ckptfast.errors import CheckpointError, StorageError, warn
 from ckptfast.format.schema import CHUNK, CHUNK_SIZE
 from ckptfast.pipeline.transfer import HOST, REGION, TARGET, Callback, Transfer
-from ckptfast.progress import Meter
-from ckptfast.waiting import TIMEOUT
+from ckptfast.runtime.progress import Meter
+from ckptfast.runtime.waiting import TIMEOUT
 
 # The values of Element in csrc/codec/chunk.h. Complex numbers are coded as their two halves.
 ELEMENTS = {

@@ -12,7 +12,7 @@ from ckptfast.format.container import Role
 from ckptfast.format.schema import ChunkTable, chunk_count
 from ckptfast.pipeline.transfer import PRIOR, REGION
 from ckptfast.pipeline.writer import ContainerWriter, Part
-from ckptfast.progress import Meter
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import WriteHandle
 
 

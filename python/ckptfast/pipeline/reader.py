@@ -14,8 +14,8 @@ from ckptfast.format.container import Container
 from ckptfast.format.schema import CHUNK, ChunkTable
 from ckptfast.pipeline import resources
 from ckptfast.pipeline.transfer import RECIPE, Callback, Transfer, log_pin_refused
-from ckptfast.progress import Meter
 from ckptfast.records import Problem
+from ckptfast.runtime.progress import Meter
 
 _FILES_AT_ONCE = 8
 _LOCAL_GAP = 16 << 10

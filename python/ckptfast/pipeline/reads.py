@@ -15,7 +15,7 @@ from ckptfast.format.schema import CHUNK_SIZE
 from ckptfast.pipeline import chains
 from ckptfast.pipeline.reader import Damage, Delivery, FileReads
 from ckptfast.pipeline.transfer import TARGET
-from ckptfast.progress import Meter
+from ckptfast.runtime.progress import Meter
 
 Target = tuple[int, int, int, int, int]
 """Address (0 to check only), size, first row, bytes to skip in that row, and device."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from ckptfast import _native
 from ckptfast.arguments import byte_size, choice
 from ckptfast.pipeline import cgroups
-from ckptfast.ranks.session import ranks_on_this_node
+from ckptfast.ranks.group_state import ranks_on_this_node
 
 _MIB = 1 << 20
 _MOST_CORES = 32

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from ckptfast import _native
 from ckptfast.errors import CheckpointError
-from ckptfast.garbage import uncollected
 from ckptfast.pipeline import resources
 from ckptfast.pipeline.devices import current_streams, dense_devices
 from ckptfast.pipeline.guard import Guard
@@ -22,8 +21,9 @@ from ckptfast.pipeline.parts import column
 from ckptfast.pipeline.staging import STAGING_BYTES, gather
 from ckptfast.pipeline.transfer import HOST, REGION, Transfer, log_pin_refused, translated
 from ckptfast.pipeline.writer import Part
-from ckptfast.progress import Meter
-from ckptfast.waiting import Latch
+from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.progress import Meter
+from ckptfast.runtime.waiting import Latch
 
 _ALIGNMENT = 64
 _SLACK = 32 << 20

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import functools
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,8 +12,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from ckptfast import _native
-from ckptfast.errors import CheckpointError, StorageError
-from ckptfast.progress import Meter
+from ckptfast.errors import CheckpointError, StorageError, logger
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.failures import storage_error
 
 HOST = -1
@@ -157,6 +156,6 @@ class Transfer(Generic[Native]):
 
 @functools.cache
 def log_pin_refused() -> None:
-    logging.getLogger("ckptfast").warning(
+    logger.warning(
         "The system refused to pin host memory, so copies to and from the GPU will be slower."
     )

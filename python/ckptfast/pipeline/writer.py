@@ -34,7 +34,7 @@ from ckptfast.pipeline.transfer import (
     log_pin_refused,
     translated,
 )
-from ckptfast.progress import Meter
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import WriteHandle
 
 _Region = tuple[int, int, int, int, bool]

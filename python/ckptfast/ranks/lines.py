@@ -23,8 +23,8 @@ from typing import Any, TypeVar
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from ckptfast import waiting
-from ckptfast.ranks.link import Link, LinkError, Store
+from ckptfast.ranks.store_client import Store, StoreClient, StoreError
+from ckptfast.runtime import waiting
 
 T = TypeVar("T")
 Work = Any
@@ -106,7 +106,7 @@ class Switchboard:
         self.timeout = timeout
         self.closed = threading.Event()
         self._pid = os.getpid()
-        self._store, self._link, self._link_lock = store, Link(store), threading.Lock()
+        self._store, self._link, self._link_lock = store, StoreClient(store), threading.Lock()
         self._busy = 0
         self._idle = threading.Condition()
 
@@ -114,14 +114,14 @@ class Switchboard:
     def is_inherited(self) -> bool:
         return os.getpid() != self._pid
 
-    def with_store(self, use: Callable[[Link], T]) -> T:
+    def with_store(self, use: Callable[[StoreClient], T]) -> T:
         if not self._link_lock.acquire(timeout=self.timeout):
             raise LineError(f"the group's store has not answered for {self.timeout:g} s")
         try:
             self._link.patience = self.timeout
             return use(self._link)
-        except LinkError as error:
-            self._link = Link(self._store)
+        except StoreError as error:
+            self._link = StoreClient(self._store)
             raise LineError(f"the group's store {error}") from None
         finally:
             self._link_lock.release()

@@ -11,11 +11,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from ckptfast import waiting
 from ckptfast.errors import CheckpointNotFoundError, CoordinationError
 from ckptfast.format.container import damaged
 from ckptfast.ranks.lines import Line, LineError, Switchboard
-from ckptfast.ranks.link import Store
 from ckptfast.ranks.serving import (
     KEPT_LINES,
     MESSAGE_SIZE,
@@ -28,6 +26,8 @@ from ckptfast.ranks.serving import (
     tags_of,
     to_message,
 )
+from ckptfast.ranks.store_client import Store
+from ckptfast.runtime import waiting
 from ckptfast.storage.base import Location, ReadHandle, ReplacedError, byte_view
 
 T = TypeVar("T")

@@ -218,6 +218,6 @@ class _Clerk:
 
 def _version(file: ReadHandle) -> str:
     if file.fd is None:
-        return f"{file.size} {file.stamp}"
+        return f"{file.size} {file.version_tag}"
     status = os.fstat(file.fd)
     return f"{file.size} {status.st_ino} {status.st_mtime_ns}"

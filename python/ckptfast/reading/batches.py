@@ -10,10 +10,10 @@ import torch
 
 from ckptfast.format.boxes import stretch_boxes
 from ckptfast.format.schema import ITEM_SIZES
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request, damage_error
 from ckptfast.reading.fill import torch_dtype
 from ckptfast.records import Problem
+from ckptfast.runtime.progress import Meter
 
 BATCH_BYTES = 64 << 20
 """A multiple of the chunk size, so that stretches begin where chunks do."""

@@ -13,9 +13,9 @@ from ckptfast.format.container import Container, damaged, parsing
 from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Summary, TensorEntry
-from ckptfast.pipeline.inflight import wait_for_copies
-from ckptfast.progress import Meter
 from ckptfast.records import KeyPath, Problem
+from ckptfast.runtime.background import wait_for_copies
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptfast import waiting
 from ckptfast.format.container import HEADER_SIZE, Container, damaged
 from ckptfast.format.schema import ChunkTable
 from ckptfast.pipeline.hashing import first_damaged
-from ckptfast.progress import Meter
+from ckptfast.runtime import waiting
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location, ReadHandle
 from ckptfast.storage.ranges import Appender, read_in_place
 
@@ -109,7 +109,7 @@ def _pass(
     """
     longest = max((window.stop - window.start for window in windows), default=0)
     buffers = [np.empty(longest, np.uint8).data for _ in windows[:_WINDOWS_AT_ONCE] if not memory]
-    under_way: deque[waiting.Errand[memoryview]] = deque()
+    under_way: deque[waiting.Future[memoryview]] = deque()
 
     def finish() -> None:
         view = under_way.popleft().result(None)
@@ -126,8 +126,8 @@ def _pass(
         while under_way:
             finish()
     except Exception:
-        for errand in under_way:  # The caller is about to close what they read.
-            errand.ended.wait()
+        for future in under_way:  # The caller is about to close what they read.
+            future.ended.wait()
         raise
 
 

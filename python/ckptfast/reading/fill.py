@@ -13,16 +13,16 @@ from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError, opti
 from ckptfast.format import boxes
 from ckptfast.format.boxes import Box
 from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, TensorEntry
-from ckptfast.garbage import uncollected
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline import staging
 from ckptfast.pipeline.devices import current_streams, dense_device
 from ckptfast.pipeline.reads import Reads
 from ckptfast.pipeline.staging import STAGING_BYTES
 from ckptfast.pipeline.transfer import HOST
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Extent, Request
 from ckptfast.records import KeyPath, Problem, key_name
+from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.progress import Meter
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
 KEEP_DTYPE = "Give the target the saved dtype, or leave the key out with exclude=."

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import IO, Any
 
-from ckptfast.catalog.history import Wanted
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import CheckpointInfo, TensorInfo
-from ckptfast.waiting import TIMEOUT
+from ckptfast.runs.order import Wanted
+from ckptfast.runtime.waiting import TIMEOUT
 
 
 def inspect(

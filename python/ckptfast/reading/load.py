@@ -11,22 +11,22 @@ import torch
 
 from ckptfast import keywords
 from ckptfast.arguments import flag
-from ckptfast.catalog.history import Wanted
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError
 from ckptfast.format.tags import Reason
 from ckptfast.format.walk import host_tensor_ids, reason_of, tensor_ids
-from ckptfast.garbage import uncollected
-from ckptfast.progress import Progress, metered
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.reading.per_rank import values_by_node
 from ckptfast.reading.tensors import CPU, MapLocation, new_tensor, place, requests_for
+from ckptfast.runs.order import Wanted
+from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.progress import Progress, metered
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.tree.build import build
 from ckptfast.tree.classes import warn_of_stand_ins
 from ckptfast.tree.relinking import Links, Marks
 from ckptfast.tree.select import Patterns, prune
-from ckptfast.waiting import TIMEOUT, check_timeout
 
 
 def load(

@@ -19,9 +19,9 @@ from ckptfast.format.contents import read_left_out
 from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES
 from ckptfast.pipeline.reads import Reads
 from ckptfast.pipeline.transfer import HOST
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Extent, Request
 from ckptfast.records import KeyPath, Problem
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import ReadHandle
 
 _ROWS_AT_ONCE = 1 << 16

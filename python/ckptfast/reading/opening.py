@@ -11,9 +11,6 @@ from dataclasses import replace
 from typing import IO, Any, TypeVar
 
 from ckptfast.arguments import flag
-from ckptfast.catalog.entries import RunEntry, State
-from ckptfast.catalog.history import Wanted, check_wanted
-from ckptfast.catalog.run import read_run
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -22,14 +19,17 @@ from ckptfast.errors import (
 )
 from ckptfast.format.names import ROOT_NAME, RUN_NOTE_NAME, parse_shard_name, parse_step_name
 from ckptfast.format.sniff import identify
-from ckptfast.pipeline.inflight import wait_for_saves
 from ckptfast.reading import trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.formats import not_found, open_file
 from ckptfast.reading.plugin_runs import choose_step, read_output_folder
+from ckptfast.runs.entries import RunEntry, State
+from ckptfast.runs.listing import read_run
+from ckptfast.runs.order import Wanted, check_wanted
+from ckptfast.runtime.background import wait_for_saves
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import fileobj, locate
 from ckptfast.storage.base import Location, ReplacedError
-from ckptfast.waiting import TIMEOUT, check_timeout
 
 T = TypeVar("T")
 PathOrFile = str | os.PathLike[str] | Location | IO[bytes]

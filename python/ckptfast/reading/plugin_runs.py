@@ -10,10 +10,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptfast.catalog.entries import RunEntry, State
-from ckptfast.catalog.folder import is_marked_unfinished
-from ckptfast.catalog.history import Wanted
-from ckptfast.catalog.run import Run, choose, read_run
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -24,9 +20,13 @@ from ckptfast.format import walk
 from ckptfast.format.container import digest
 from ckptfast.format.names import ROOT_NAME, parse_shard_name
 from ckptfast.format.schema import Ranking, Summary
-from ckptfast.progress import Meter
 from ckptfast.reading import lightning_folders, trainer_folders
 from ckptfast.reading.formats import open_file_or_root
+from ckptfast.runs.entries import RunEntry, State
+from ckptfast.runs.listing import Run, choose, read_run
+from ckptfast.runs.order import Wanted
+from ckptfast.runs.step_folder import is_marked_unfinished
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location
 
 _TAIL = 4096
@@ -106,9 +106,7 @@ def _version(place: Location) -> str:
 
 def _entry(place: Location, step: int, summary: Summary, size: int) -> RunEntry:
     # Two may have one step, and one may be saved again, so the version tells commits apart.
-    summary = replace(
-        summary, step=step, sequence=None, history=f"{place.parent} {_version(place)}"
-    )
+    summary = replace(summary, step=step, sequence=None, run_id=f"{place.parent} {_version(place)}")
     return RunEntry(place, step, State.WHOLE, summary, size)
 
 

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar, cast
 
-from ckptfast.catalog.folder import committed_id
-from ckptfast.catalog.loans import open_base
 from ckptfast.errors import CheckpointNotFoundError, CorruptCheckpointError, problem_of
 from ckptfast.format import walk
 from ckptfast.format.bases import Bases
@@ -27,8 +25,10 @@ from ckptfast.reading.checkpoint import Extent
 from ckptfast.reading.handles import OPEN_AT_ONCE, OpenFiles
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.records import Problem
+from ckptfast.runs.references import open_base
+from ckptfast.runs.step_folder import committed_id
+from ckptfast.runtime.waiting import Future, in_parallel
 from ckptfast.storage.base import Location, ReadHandle, ReplacedError
-from ckptfast.waiting import Errand, in_parallel
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class ShardedCheckpoint(NativeCheckpoint):
         self.name, self.identity = str(folder), root.save_id.hex()
         self._folder = folder
         self._files = OpenFiles()
-        self.ahead: dict[str, Errand[ReadHandle]] = {}
+        self.ahead: dict[str, Future[ReadHandle]] = {}
         """By name, shards that were asked for before the root had come."""
         self._shards: dict[int, ShardIndex | CorruptCheckpointError] = {}
         with root.parsing():
@@ -240,7 +240,7 @@ class ShardedCheckpoint(NativeCheckpoint):
         super().close()
 
 
-def _result(early: Errand[ReadHandle] | None) -> ReadHandle | None:
+def _result(early: Future[ReadHandle] | None) -> ReadHandle | None:
     with suppress(CheckpointNotFoundError):  # Opening it again finds out why.
         return early.result(None) if early else None
     return None

@@ -12,8 +12,8 @@ import xxhash
 
 from ckptfast.errors import CheckpointNotFoundError, UnsupportedFormatError, corrupt
 from ckptfast.format.sniff import SAFETENSORS_HEADER_LIMIT, ZIP_MAGIC
-from ckptfast.progress import Meter
 from ckptfast.records import Problem
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location, ReadHandle
 
 STATE_NAME = "optimizer.ckpt"

@@ -23,7 +23,6 @@ from ckptfast.pipeline.reader import Damage, Delivery
 from ckptfast.pipeline.reads import Reads
 from ckptfast.pipeline.transfer import TARGET
 from ckptfast.pipeline.writer import Part
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request, damage_error
 from ckptfast.reading.fill import read_requests
 from ckptfast.reading.formats import open_file
@@ -31,8 +30,9 @@ from ckptfast.reading.handles import OPEN_AT_ONCE
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.reading.sharded import ShardedCheckpoint
 from ckptfast.records import Problem
+from ckptfast.runtime.progress import Meter
+from ckptfast.runtime.waiting import start
 from ckptfast.storage.base import Location
-from ckptfast.waiting import start
 
 _MOST_AHEAD = 256 << 20
 """The bytes of shards that may be fetched before it is known that they are needed."""

@@ -6,24 +6,24 @@ import os
 from collections.abc import Mapping
 from typing import IO, Any
 
-from ckptfast.catalog.history import Wanted, check_wanted
 from ckptfast.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     UnsupportedFormatError,
     problem_of,
 )
-from ckptfast.pipeline.inflight import wait_for_saves
-from ckptfast.progress import Progress, metered
 from ckptfast.reading import trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.foreign.hub import find_weights
 from ckptfast.reading.opening import PathOrFile, with_checkpoint
 from ckptfast.reading.plugin_runs import choose_step, read_any_run
 from ckptfast.records import Problem, VerifyReport
+from ckptfast.runs.order import Wanted, check_wanted
+from ckptfast.runtime.background import wait_for_saves
+from ckptfast.runtime.progress import Progress, metered
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import fileobj, locate
 from ckptfast.storage.base import Location
-from ckptfast.waiting import TIMEOUT, check_timeout
 
 
 def verify(

@@ -12,13 +12,13 @@ from ckptfast.errors import CheckpointError, StateMismatchError
 from ckptfast.format.boxes import Shape, stretch_boxes
 from ckptfast.format.schema import ITEM_SIZES
 from ckptfast.pipeline.staging import advise_huge_pages, cut
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Request, damage_error
 from ckptfast.reading.updates import Updater
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import sharing, tensors
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.plan import Fill, Plan, Stage
+from ckptfast.runtime.progress import Meter
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_boxes, local_tensor
 from ckptfast.tree.index import same_bits
 

@@ -13,7 +13,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.tags import RANKED
 from ckptfast.format.walk import tag_of
 from ckptfast.markers import Sharded
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import KeyPath, key_name, some
 from ckptfast.restoring.buffers import refuse_constant
 from ckptfast.restoring.diagnosis import mismatch_error
@@ -30,7 +30,7 @@ def is_incomplete_save(error: BaseException) -> bool:
     return "_lacking" in vars(error)
 
 
-def check_before(plan: Plan, targets: Any, team: Team) -> None:
+def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
     """Raise on all ranks if the checkpoint is not enough for these targets. Nothing has changed."""
     saved = plan.saved
     if not (saved.record.has("assumed") or saved.record.has("trained")):
@@ -45,7 +45,7 @@ def check_before(plan: Plan, targets: Any, team: Team) -> None:
             lacking.append(path)
         elif (node := saved.record.get("assumed", path)) is not None:
             plan.assumed.append(Assumed(path, live, node, None, is_late=False))
-    for each in _differing(plan, team, late=False):
+    for each in _differing(plan, comm, late=False):
         if each.item is not None or (
             isinstance(each.live, nn.Parameter) and not each.live.requires_grad
         ):
@@ -54,7 +54,7 @@ def check_before(plan: Plan, targets: Any, team: Team) -> None:
             lacking.append(each.path)
     if not plan.resumes:
         lacking = []
-    if not plan.found.mismatched and team.any(bool(lacking)):
+    if not plan.found.mismatched and comm.any(bool(lacking)):
         error = StateMismatchError(
             f"{saved.checkpoint.name} is not enough to resume from. It was saved with select= or "
             f"exclude=, and lacks {some(lacking) or 'state of another rank'}, which the targets do "
@@ -65,10 +65,10 @@ def check_before(plan: Plan, targets: Any, team: Team) -> None:
     _raise_mismatches(plan)
 
 
-def check_after(plan: Plan, team: Team) -> None:
+def check_after(plan: Plan, comm: Communicator) -> None:
     """Check the tensors that a module's own loading logic may have computed."""
     if plan.saved.record.has("assumed"):
-        for each in _differing(plan, team, late=True):
+        for each in _differing(plan, comm, late=True):
             _refuse(plan, each)
         _raise_mismatches(plan)
 
@@ -93,12 +93,12 @@ def _refuse(plan: Plan, each: Assumed) -> None:
         plan.found.skipped[key_name(each.path)] = why
 
 
-def _differing(plan: Plan, team: Team, *, late: bool) -> Iterator[Assumed]:
+def _differing(plan: Plan, comm: Communicator, *, late: bool) -> Iterator[Assumed]:
     """Compare checksums. The ranks add theirs up only if a tensor is cut otherwise than it was."""
     sharded: dict[str, tuple[Assumed, Checksum]] = {}
     verdicts: dict[KeyPath, tuple[Assumed, bool]] = {}
     for each in (each for each in plan.assumed if each.is_late == late):
-        team.heartbeat()
+        comm.heartbeat()
         live = getattr(each.item.owner, each.item.name, each.live) if each.item else each.live
         text = _recorded(plan, each.node)[0]
         if not isinstance(live, torch.Tensor | Sharded) or ":" not in str(text):
@@ -113,8 +113,8 @@ def _differing(plan: Plan, team: Team, *, late: bool) -> Iterator[Assumed]:
             sharded[plan.saved.saved_name(each.path)] = each, ours
         if each.item and ours == theirs:
             set_initial(each.item, Initial(text, before_training=True))
-    if team.any(any(each.path not in verdicts for each, _ in sharded.values())):
-        wholes = team.exchange({name: list(ours) for name, (_, ours) in sharded.items()}, _add_up)
+    if comm.any(any(each.path not in verdicts for each, _ in sharded.values())):
+        wholes = comm.exchange({name: list(ours) for name, (_, ours) in sharded.items()}, _add_up)
         for name, (each, _) in sharded.items():
             elements, value = combined(map(Checksum.parse, _recorded(plan, each.node, every=True)))
             if wholes[name][0] == elements:  # Otherwise some shards are outside this call's group.

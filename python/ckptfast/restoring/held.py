@@ -14,12 +14,12 @@ from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format.bases import Hashes
 from ckptfast.format.schema import CHUNK_SIZE, chunk_count
 from ckptfast.pipeline.hashing import hash_parts
-from ckptfast.pipeline.inflight import wait_for_copies
 from ckptfast.pipeline.writer import Part
-from ckptfast.progress import Meter
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.restoring.plan import Fill, Plan
 from ckptfast.restoring.tensors import dtype_name
+from ckptfast.runtime.background import wait_for_copies
+from ckptfast.runtime.progress import Meter
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_boxes
 
 

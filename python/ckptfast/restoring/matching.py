@@ -30,7 +30,7 @@ from ckptfast.format.walk import (
     without_wrapper,
 )
 from ckptfast.markers import PerRank
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, objects, sharing, tensors
 from ckptfast.restoring.extra import match_extra
@@ -84,17 +84,17 @@ class Matcher:
             OptimizerMatch(plan, adapted, path, per_rank=per_rank).match(node)
         match_extra(plan)
 
-    def taken_by_other_ranks(self, team: Team) -> Callable[[KeyPath], bool]:
+    def taken_by_other_ranks(self, comm: Communicator) -> Callable[[KeyPath], bool]:
         """Each rank sends one bit for each saved key, and only if some rank has a key left over."""
         plan, saved = self.plan, self.plan.saved
-        if team.size == 1 or not team.any(bool(plan.leftovers)):
+        if comm.size == 1 or not comm.any(bool(plan.leftovers)):
             return lambda path: False
         numbers = saved.numbering()
         mine = bytearray(len(numbers) // 8 + 1)
         for path in plan.present:
             if (number := numbers.get(saved.saved_name(path))) is not None:
                 mine[number // 8] |= 1 << number % 8
-        everyone = team.union(int.from_bytes(mine, "little")).to_bytes(len(mine), "little")
+        everyone = comm.union(int.from_bytes(mine, "little")).to_bytes(len(mine), "little")
 
         def is_taken(path: KeyPath) -> bool:
             number = numbers.get(saved.saved_name(path))

@@ -13,13 +13,13 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import CHUNK_SIZE
 from ckptfast.pipeline.hashing import hash_parts
 from ckptfast.pipeline.writer import Part
-from ckptfast.progress import Meter
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.plan import NamedParameter, Plan
 from ckptfast.restoring.tensors import can_fill
+from ckptfast.runtime.progress import Meter
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.tree.dtensors import PLAIN_TENSORS
-from ckptfast.waiting import TIMEOUT
 
 Label = str | int
 

@@ -7,12 +7,9 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ckptfast.catalog.history import Wanted
 from ckptfast.errors import CheckpointError, warn
-from ckptfast.garbage import uncollected
-from ckptfast.progress import Meter, Progress
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
+from ckptfast.ranks.operation import Operation
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import PathOrFile, with_checkpoint
 from ckptfast.reading.updates import Updater
@@ -26,11 +23,14 @@ from ckptfast.restoring.matching import Matcher, check_targets
 from ckptfast.restoring.plan import Plan
 from ckptfast.restoring.renaming import Rename, check_rename
 from ckptfast.restoring.saved import Options, Saved
+from ckptfast.runs.order import Wanted
+from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.progress import Meter, Progress
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.base import ReplacedError
 from ckptfast.storage.redaction import without_credentials
 from ckptfast.tree.classes import warn_of_stand_ins
 from ckptfast.tree.select import Patterns, settled
-from ckptfast.waiting import TIMEOUT, check_timeout
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -79,20 +79,20 @@ def restore(
         progress: ``True`` for a bar, or a function of the bytes done and in all.
         storage_options: Passed to fsspec for a URL.
     """
-    timeout = check_timeout(timeout)
+    operation = Operation(group, timeout, progress, name="restore")
     options = Options(
         strict=strict, select=select, exclude=exclude, rename=rename, allow_pickle=allow_pickle
     )
-    call = Restoration(targets, path, options, progress, timeout)
-    return call.run(Ranks.of(group), step, storage_options)
+    call = Restoration(targets, path, options, operation.progress, operation.timeout)
+    return call.run(operation, step, storage_options)
 
 
-def restore_leniently(targets: Any, checkpoint: Checkpoint, team: Team) -> RestoreReport:
+def restore_leniently(targets: Any, checkpoint: Checkpoint, comm: Communicator) -> RestoreReport:
     """``restore`` with ``strict=False``, from a checkpoint that is open already."""
     options = Options(strict=False, select=None, exclude=None, rename=None, allow_pickle=False)
     call = Restoration(targets, checkpoint.name, options, None, TIMEOUT)
     try:
-        call.attempt(checkpoint, team)
+        call.attempt(checkpoint, comm)
     except CheckpointError as error:
         error.report = call.report(complete=False)
         raise
@@ -122,17 +122,20 @@ class Restoration:
         self._disagreements = 0
 
     def run(
-        self, ranks: Ranks, step: Wanted = None, storage_options: Mapping[str, Any] | None = None
+        self,
+        operation: Operation,
+        step: Wanted = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> RestoreReport:
         """Open the checkpoint and restore it, on all ranks together."""
         try:
-            with ranks.meet("restore", self._timeout) as team:
+            with operation.meet("restore") as comm:
                 check_targets(self._targets)
                 check_rename(self._options.rename)
                 self.settle_patterns()
                 with_checkpoint(
                     self._path,
-                    lambda checkpoint: self.attempt(checkpoint, team),
+                    lambda checkpoint: self.attempt(checkpoint, comm),
                     step=step,
                     timeout=self._timeout,
                     storage_options=storage_options,
@@ -150,66 +153,66 @@ class Restoration:
         self._options = dataclasses.replace(self._options, select=select, exclude=exclude)
 
     @scanning_once()
-    def attempt(self, checkpoint: Checkpoint, team: Team) -> None:
+    def attempt(self, checkpoint: Checkpoint, comm: Communicator) -> None:
         self._name, self._plan = checkpoint.name, None
         self._changes.start_again()
-        self._agree_on(checkpoint, team)
+        self._agree_on(checkpoint, comm)
         with ExitStack() as pause:
             pause.enter_context(uncollected())
             try:
-                self._carry_out(checkpoint, team, collect_again=pause.close)
+                self._carry_out(checkpoint, comm, collect_again=pause.close)
             finally:
                 if self._plan is not None:
                     self._plan.release()
-        team.barrier()
+        comm.barrier()
 
     def _carry_out(
-        self, checkpoint: Checkpoint, team: Team, collect_again: Callable[[], None]
+        self, checkpoint: Checkpoint, comm: Communicator, collect_again: Callable[[], None]
     ) -> None:
         with checkpoint.parsing():
-            plan = self._make_plan(checkpoint, team)
-            assumed.check_before(plan, self._targets, team)
+            plan = self._make_plan(checkpoint, comm)
+            assumed.check_before(plan, self._targets, comm)
             if self._resumes:
-                with team.metered(None, "Comparing", 0, self._timeout) as meter:
-                    plan.held = _together(team, checkpoint, lambda: already_held(plan, meter))
+                with comm.metered(None, "Comparing", 0, self._timeout) as meter:
+                    plan.held = _together(comm, checkpoint, lambda: already_held(plan, meter))
             applier = Applier(plan, self._changes)
             if len(plan.fills) < _MANY_TENSORS:
                 collect_again()
-            with team.metered(
+            with comm.metered(
                 self._progress, "Restoring", applier.allocate(), self._timeout
             ) as meter:
-                _together(team, checkpoint, lambda: self._stage(plan, applier, meter))
-                _together(team, checkpoint, lambda: applier.fill(meter, self._updater))
-        applier.apply(team.heartbeat, before_values=collect_again)
+                _together(comm, checkpoint, lambda: self._stage(plan, applier, meter))
+                _together(comm, checkpoint, lambda: applier.fill(meter, self._updater))
+        applier.apply(comm.heartbeat, before_values=collect_again)
         with checkpoint.parsing():
-            assumed.check_after(plan, team)
+            assumed.check_after(plan, comm)
 
-    def _agree_on(self, checkpoint: Checkpoint, team: Team) -> None:
+    def _agree_on(self, checkpoint: Checkpoint, comm: Communicator) -> None:
         """Make sure that all ranks opened one save. They open it again if a commit fell between."""
-        if team.size == 1 or team.exchange(checkpoint.identity, lambda ids: len(set(ids)) == 1):
+        if comm.size == 1 or comm.exchange(checkpoint.identity, lambda ids: len(set(ids)) == 1):
             return
         self._disagreements += 1
         if self._disagreements > _REOPENINGS:
-            team.agree(checkpoint.identity, f"the save that they see at {checkpoint.name}")
+            comm.agree(checkpoint.identity, f"the save that they see at {checkpoint.name}")
         raise ReplacedError(f"{checkpoint.name} was replaced while the ranks opened it")
 
-    def _make_plan(self, checkpoint: Checkpoint, team: Team) -> Plan:
+    def _make_plan(self, checkpoint: Checkpoint, comm: Communicator) -> Plan:
         def match() -> Matcher:
-            saved = Saved(checkpoint, self._options, team.rank, team.size)
+            saved = Saved(checkpoint, self._options, comm.rank, comm.size)
             self._plan = Plan(saved, self._resumes)
             return Matcher(self._plan, self._targets)
 
-        matcher = _together(team, checkpoint, match)
+        matcher = _together(comm, checkpoint, match)
         plan = matcher.plan
-        taken = matcher.taken_by_other_ranks(team)
-        _together(team, checkpoint, lambda: matcher.finish(taken))
+        taken = matcher.taken_by_other_ranks(comm)
+        _together(comm, checkpoint, lambda: matcher.finish(taken))
         self._changes.require_overwriting(plan)
         # A rank may have nothing to restore, as long as it lacks nothing and another rank has.
         if plan.found.forbid_restoring(strict=self._options.strict):
             plan.found.confirm([*plan.found.doubted, *plan.found.offered])
             raise mismatch_error(plan.found, plan.saved)
         found = plan.found
-        if not team.any(bool(found.matched or found.offered or found.warnings or plan.has_buffers)):
+        if not comm.any(bool(found.matched or found.offered or found.warnings or plan.has_buffers)):
             raise mismatch_error(plan.found, plan.saved)
         return plan
 
@@ -235,7 +238,7 @@ class Restoration:
         )
 
 
-def _together(team: Team, checkpoint: Checkpoint, step: Callable[[], T]) -> T:
+def _together(comm: Communicator, checkpoint: Checkpoint, step: Callable[[], T]) -> T:
     """Return once ``step`` has succeeded on every rank.
 
     A replacement that one rank meets is raised on all, so that they start again in step.
@@ -243,8 +246,8 @@ def _together(team: Team, checkpoint: Checkpoint, step: Callable[[], T]) -> T:
     try:
         result = step()
     except ReplacedError:
-        team.any(True)
+        comm.any(True)
         raise
-    if team.any(False):
+    if comm.any(False):
         raise ReplacedError(f"{checkpoint.name} was replaced while another rank read it")
     return result

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
-import logging
 from typing import Any
 
 import torch
 from torch import nn
 
+from ckptfast.errors import logger
 from ckptfast.format.nodes import Given, Node
 from ckptfast.format.tags import PER_RANK
 from ckptfast.format.walk import children, is_mapping, tag_of
@@ -29,8 +29,6 @@ from ckptfast.tree.modules import survey
 from ckptfast.tree.placeholders import InnerState
 from ckptfast.tree.rng import RNGState
 
-_log = logging.getLogger("ckptfast")
-
 
 def match_stateful(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
     if not callable(getattr(live, "load_state_dict", None)):
@@ -43,7 +41,7 @@ def match_stateful(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
     try:
         state = live.state_dict()
     except Exception:  # Some objects have no state to give until they have been used.
-        _log.debug("%s gave no state_dict() to restore into", key_name(path), exc_info=True)
+        logger.debug("%s gave no state_dict() to restore into", key_name(path), exc_info=True)
         state = NOTHING
     if isinstance(state, dict) and not is_mapping(node):
         refuse_kind(plan, path, node, live)

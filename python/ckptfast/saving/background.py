@@ -12,18 +12,18 @@ from typing import IO, TYPE_CHECKING, Any
 
 from ckptfast import keywords
 from ckptfast.errors import warn
-from ckptfast.pipeline.inflight import QueuedSave, refuse_in_background
 from ckptfast.pipeline.snapshot import Snapshot, take_snapshot
 from ckptfast.pipeline.writer import Compression, Part
-from ckptfast.progress import Progress
-from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
+from ckptfast.runtime.background import QueuedSave, refuse_in_background
+from ckptfast.runtime.progress import Progress
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.saving.job import Job, Replicas, SaveOptions, log_save
 from ckptfast.saving.save import find_target, prepare, wait_for_turn
 from ckptfast.saving.single import Destination
 from ckptfast.storage.base import Location
 from ckptfast.tree.select import Patterns
-from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -47,9 +47,13 @@ class PendingSave:
     _result: SaveResult
 
     def __init__(
-        self, job: Job, target: Destination, after: Callable[[SaveResult], None] | None
+        self,
+        job: Job,
+        target: Destination,
+        operation: Operation,
+        after: Callable[[SaveResult], None] | None,
     ) -> None:
-        self._name = str(target)
+        self._name, self._operation = str(target), operation
         self._job: Job | None = job  # Until it has been run or abandoned.
         self._after = after
         self._snapshot: Snapshot | None = None
@@ -123,7 +127,8 @@ class PendingSave:
         self._result = dataclasses.replace(self._result, timings=timings)
         log_save(self._result)
         if after is not None:
-            after(self._result)
+            with self._operation.running():
+                after(self._result)
 
 
 def save_async(
@@ -151,8 +156,8 @@ def save_async(
     One save is in flight at a time: the next waits for it, and so does the end of the program. A
     failure is logged at once, and raised by ``result()`` or else by the next save.
     """
-    ranks = Ranks(group)
-    with ranks.failing_together("save"):
+    operation = Operation(group, timeout, progress)
+    with operation.failing_together("save"):
         path = keywords.path_of("save_async", path, torch_keywords, keywords.SAVE)
         options = SaveOptions(
             select=select,
@@ -164,15 +169,15 @@ def save_async(
             progress=progress,
             replicas=replicas,
         )
-        target = find_target(path, options, storage_options, ranks)
-    return start_save(obj, target, options, ranks)
+        target = find_target(path, options, storage_options, operation)
+    return start_save(obj, target, options, operation)
 
 
 def start_save(
     obj: object,
     target: Destination,
     options: SaveOptions,
-    ranks: Ranks | None = None,
+    operation: Operation | None = None,
     *,
     overlap: Callable[[Part], bool] | None = None,
     after: Callable[[SaveResult], None] | None = None,
@@ -182,17 +187,16 @@ def start_save(
     Parts for which ``overlap`` is true are copied while the caller goes on, and must not change
     until ``wait_for_copies()`` has returned. ``after`` runs once the commit is durable.
     """
-    team = Ranks.of(ranks)
+    operation = operation or Operation(None, options.timeout)
     options = dataclasses.replace(options, background=True)
-    make = functools.partial(prepare, obj, target, options, team)
-    return start_job(make, target, options.timeout, team, overlap=overlap, after=after)
+    make = functools.partial(prepare, obj, target, options, operation)
+    return start_job(make, target, operation, overlap=overlap, after=after)
 
 
 def start_job(
     make: Callable[[], Job],
     target: Destination,
-    timeout: float,
-    ranks: Ranks,
+    operation: Operation,
     *,
     overlap: Callable[[Part], bool] | None = None,
     after: Callable[[SaveResult], None] | None = None,
@@ -200,10 +204,10 @@ def start_job(
     """``start_save`` for any job. ``make`` is called once the save in flight has ended."""
     refuse_in_background("start another")
     with _turn:
-        wait_for_turn(ranks, timeout)
+        wait_for_turn(operation)
         began = time.perf_counter()
-        pending = PendingSave(make(), target, after)
-        pending._start(overlap, timeout, began)
+        pending = PendingSave(make(), target, operation, after)
+        pending._start(overlap, operation.timeout, began)
         return pending
 
 

@@ -23,15 +23,15 @@ from ckptfast.format.sharded import merge
 from ckptfast.pipeline.guard import Guard
 from ckptfast.pipeline.parts import WholeParts
 from ckptfast.pipeline.writer import ContainerWriter, Part
-from ckptfast.progress import Meter
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.session import Session
-from ckptfast.ranks.team import union_of
+from ckptfast.ranks.communicator import union_of
+from ckptfast.ranks.group_state import GroupState
+from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult, key_name
+from ckptfast.runtime.progress import Meter
 from ckptfast.saving import lockstep, rounds
 from ckptfast.saving.commit import CollectiveCommit, NodeCommit
 from ckptfast.saving.holdings import survey
-from ckptfast.saving.increment import EVERYTHING, Increment
+from ckptfast.saving.incremental.increment import EVERYTHING, Increment
 from ckptfast.saving.job import Job, SaveOptions
 from ckptfast.saving.manifest import Report, merge_bases, root_sections, shard_sections
 from ckptfast.saving.shard import ShardWriter
@@ -42,17 +42,19 @@ from ckptfast.storage.failures import WRITE_FAILURES
 
 
 class CollectiveJob(Job):
-    def __init__(self, obj: object, target: Location, options: SaveOptions, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(
+        self, obj: object, target: Location, options: SaveOptions, operation: Operation
+    ) -> None:
+        self._operation = operation
         self._aim(target, options)
         self._started = time.perf_counter()
         self._timings: dict[str, float] = defaultdict(float)
         self._diverged_slots: set[int] = set()
-        self._is_alone = ranks.group is None
+        self._is_alone = operation.group is None
         self._increment: Increment | None = None
         self._has_planned_early = self._has_shared_changes = False
-        self._checks_lockstep = options.step is None and self._channel.size > 1
-        self._collectives = lockstep.count_collectives(ranks.group)
+        self._checks_lockstep = options.step is None and self._comm.size > 1
+        self._collectives = lockstep.count_collectives(operation.group)
         try:
             self._prepare(obj)
         except BaseException as error:
@@ -62,9 +64,9 @@ class CollectiveJob(Job):
     def _aim(self, target: Location, options: SaveOptions) -> None:
         self._target, self._options, timeout = target, options, options.timeout
         self._path = str(target) if options.local is None else "each node's local folder"
-        self._channel = self._ranks.channel("save", timeout, f"{self._path} {options.step}")
+        self._comm = self._operation.communicator("save", f"{self._path} {options.step}")
         kind = CollectiveCommit if options.local is None else NodeCommit
-        self._commit = kind(target, self._channel, timeout)
+        self._commit = kind(target, self._comm, timeout)
 
     def redirect(self, target: Location, options: SaveOptions) -> None:
         """After ``run`` has failed on all ranks, allow another to a different place."""
@@ -81,7 +83,7 @@ class CollectiveJob(Job):
     def _prepare(self, obj: Any) -> None:
         options = self._options
         with self._stage("flatten"):
-            flat = options.flatten(obj, self._channel.size)
+            flat = options.flatten(obj, self._comm.size)
             self._tree, self._entries = flat.trees, flat.entries
             if self._is_alone:
                 self._holdings, views = survey(flat.entries, whole_tensors(flat, self._target), ())
@@ -136,8 +138,8 @@ class CollectiveJob(Job):
                     self._held,
                     self.parts,
                     defer,
-                    Meter(self._options.timeout, report=lambda *_: self._channel.heartbeat()),
-                    self._share_changes if self._channel.size > 1 else None,
+                    Meter(self._options.timeout, report=lambda *_: self._comm.heartbeat()),
+                    self._share_changes if self._comm.size > 1 else None,
                 )
 
     def _exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
@@ -147,18 +149,18 @@ class CollectiveJob(Job):
             "replicas=": self._options.replicas,
             "incremental=": self._options.lineage is not None,
         }
-        return rounds.exchange(self._channel, terms, value, decide)
+        return rounds.exchange(self._comm, terms, value, decide)
 
     def _plan_early(self) -> rounds.Agreed:
         """With ``replicas="trust"``, a rank must know its share before it takes a snapshot."""
         self._has_planned_early = True
-        known = rounds.remembered(self._channel, self._digests[1])
+        known = rounds.remembered(self._comm, self._digests[1])
         return self._plan(known, self._exchange(known and known.token, rounds.plan_holds))
 
     def _plan(self, known: rounds.Agreed | None, holds: bool) -> rounds.Agreed:
         if known is not None and holds:
             return known
-        return rounds.agree_on_plan(self._channel, self._holdings, *self._digests)
+        return rounds.agree_on_plan(self._comm, self._holdings, *self._digests)
 
     def _share_changes(self, changes: int) -> int:
         self._has_shared_changes = True
@@ -166,11 +168,11 @@ class CollectiveJob(Job):
 
     def _agree(self, parts: Sequence[Part]) -> rounds.Agreed:
         """Settle the path, the save id and the plan."""
-        channel, options = self._channel, self._options
+        comm, options = self._comm, self._options
         # A rank that takes no snapshot still has its part in the rounds before those of the others.
         if options.replicas == "trust" and not self._has_planned_early:
             self._plan_early()
-        if self._increment is not None and channel.size > 1 and not self._has_shared_changes:
+        if self._increment is not None and comm.size > 1 and not self._has_shared_changes:
             self._share_changes(EVERYTHING)
         counters = None
         if self._checks_lockstep:
@@ -183,37 +185,38 @@ class CollectiveJob(Job):
 
         def decide(values: list[Any]) -> tuple[str, bool]:
             if counters is not None:
-                history = Session.of(self._ranks.group).counters
+                history = GroupState.of(self._operation.group).counters
                 lockstep.check([lockstep.Counters(*theirs) for _, theirs in values], history)
             return self._claim().hex(), rounds.plan_holds([token for token, _ in values])
 
         if options.local is not None:
             options.local.prepare()
-        known = rounds.remembered(channel, self._digests[1])
+        known = rounds.remembered(comm, self._digests[1])
         save_id, holds = self._exchange([known and known.token, counters], decide)
         self._commit.join(bytes.fromhex(save_id))
         return self._plan(known, holds)
 
     def _claim(self) -> bytes:
-        self._options.before_writing(self._channel.heartbeat)
+        self._options.before_writing()
         return self._commit.claim(self._options.save_id)
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
         try:
-            with self._stage("plan"):
-                agreed = self._agree(parts)
-            report = self._write_shard(agreed, parts)
-            with self._stage("commit"):
-                totals = self._commit.commit(report, functools.partial(self._make_root, agreed))
+            with self._operation.running(self._comm):
+                with self._stage("plan"):
+                    agreed = self._agree(parts)
+                report = self._write_shard(agreed, parts)
+                with self._stage("commit"):
+                    totals = self._commit.commit(report, functools.partial(self._make_root, agreed))
         except BaseException as error:
             may_redirect = self._options.local is not None and isinstance(error, WRITE_FAILURES)
             self.abandon(error, may_redirect)
             raise
-        self._channel.close()
+        self._comm.close()
         if self._increment is not None:
             digest = bytes.fromhex(report.digest)
             self._increment.committed(
-                self._channel.rank, self._commit.save_id, digest, report.lenders, agreed.assignment
+                self._comm.rank, self._commit.save_id, digest, report.lenders, agreed.assignment
             )
         return SaveResult(
             path=str(self._target),
@@ -230,17 +233,17 @@ class CollectiveJob(Job):
         self._commit.abandon(error)
 
     def _write_shard(self, agreed: rounds.Agreed, parts: Sequence[Part]) -> Report:
-        channel, options, seats = self._channel, self._options, agreed.assignment.seats
+        comm, options, seats = self._comm, self._options, agreed.assignment.seats
         increment = self._increment
         guard = Guard(parts if parts is self.parts else (), str(self._target))
         shard = ShardWriter(self._holdings, self._held, parts, increment)
         spans = assigned_spans(self._holdings, self._entries, agreed.assignment, options.replicas)
-        place = self._target / shard_name(self._commit.save_id, channel.rank)
+        place = self._target / shard_name(self._commit.save_id, comm.rank)
         stored = [span for span in spans if span.store]
         size = shard.size_of(stored)
         with ExitStack() as stack:
             meter = stack.enter_context(
-                channel.metered(options.progress, "Saving", size, options.timeout)
+                comm.metered(options.progress, "Saving", size, options.timeout)
             )
             if increment is not None:
                 with self._stage("bases"):
@@ -271,13 +274,13 @@ class CollectiveJob(Job):
                 guard.check()
             with self._stage("compare"):
                 outline = self._outline(agreed, diverged)
-                name = rounds.post_outline(channel, outline, agreed.assignment.leader)
+                name = rounds.post_outline(comm, outline, agreed.assignment.leader)
             with self._stage("sync"):
                 slots = [seats[n].slot if n in seats else -1 for n in range(len(self._entries))]
                 sections, lenders, base_bytes = increment.finish() if increment else ({}, [], 0)
                 size, digest = out.finish(
                     options.summary(
-                        raw_bytes=shard.raw_bytes, finite=shard.finite, world_size=channel.size
+                        raw_bytes=shard.raw_bytes, finite=shard.finite, world_size=comm.size
                     ),
                     shard_sections(self._tree, self._entries, slots, shard.stored) | sections,
                 )
@@ -291,7 +294,7 @@ class CollectiveJob(Job):
         for tensor, value in hashes.items():
             seat = seats[tensor]
             topics[seat.leader, f"{seat.layout}-{self._entries[tensor].kind}"][seat.slot] = value
-        self._diverged_slots = rounds.find_diverged(self._channel, topics)
+        self._diverged_slots = rounds.find_diverged(self._comm, topics)
         diverged = {tensor for tensor, seat in seats.items() if seat.slot in self._diverged_slots}
         for tensor in sorted(diverged) if self._options.replicas == "trust" else ():
             if self._entries[tensor].kind in TRUSTED_KINDS:
@@ -314,15 +317,15 @@ class CollectiveJob(Job):
         return [agreed.assignment.seats[tensor].slot]
 
     def _make_root(self, agreed: rounds.Agreed, reports: list[Report]) -> tuple[Summary, bytes]:
-        channel = self._channel
+        comm = self._comm
         owners = {report.outline: rank for rank, report in enumerate(reports)}
-        outlines = {name: rounds.fetch_outline(channel, name, r) for name, r in owners.items()}
+        outlines = {name: rounds.fetch_outline(comm, name, r) for name, r in owners.items()}
         plan = agreed.plan
         assert plan is not None
         summary = self._options.summary(
             raw_bytes=sum(report.raw_bytes for report in reports),
             finite=all(report.finite for report in reports),
-            world_size=channel.size,
+            world_size=comm.size,
             shard_bytes=sum(report.size for report in reports),
         )
         summary = dataclasses.replace(

@@ -16,12 +16,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from ckptfast.catalog import folder
-from ckptfast.catalog.run import lent_by
 from ckptfast.errors import CheckpointError, CommitUnknownError
 from ckptfast.format.names import ROOT_NAME
 from ckptfast.format.schema import Summary
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
+from ckptfast.runs import step_folder
+from ckptfast.runs.listing import lent_by
 from ckptfast.saving.manifest import Report
 from ckptfast.storage.base import Location
 
@@ -43,39 +43,35 @@ class Totals(NamedTuple):
 
 
 class CollectiveCommit:
-    def __init__(self, target: Location, channel: Team, timeout: float) -> None:
+    def __init__(self, target: Location, comm: Communicator, timeout: float) -> None:
         self.save_id = b""
-        self._target, self._channel, self._timeout = target, channel, timeout
+        self._target, self._comm, self._timeout = target, comm, timeout
         self._claim = ExitStack()
         self._root_may_be_in_place = False
 
     def claim(self, save_id: bytes | None = None) -> bytes:
         """On rank 0: lock the folder, and choose the id of this save."""
-        channel, target = self._channel, self._target
+        comm, target = self._comm, self._target
         self._claim.enter_context(
-            folder.claimed(target, self._timeout, channel.heartbeat, lambda: lent_by(target))
+            step_folder.claimed(target, self._timeout, lambda: lent_by(target))
         )
         is_marked = save_id is not None  # By a Checkpointer, which is why it chose the id.
         save_id = save_id or os.urandom(16)
-        if channel.size > 1 or not is_marked:
-            self._claim.enter_context(folder.announced(target, save_id))
+        if comm.size > 1 or not is_marked:
+            self._claim.enter_context(step_folder.announced(target, save_id))
         return save_id
 
     def join(self, save_id: bytes) -> None:
         """On every rank, with the id that ``claim`` gave."""
-        self.save_id, channel = save_id, self._channel
-        if channel.rank:
-            folder.check_shared(
-                self._target, save_id, channel.rank, self._timeout, channel.heartbeat
-            )
+        self.save_id, comm = save_id, self._comm
+        if comm.rank:
+            step_folder.check_shared(self._target, save_id, comm.rank, self._timeout)
 
     def commit(self, report: Report, make_root: MakeRoot) -> Totals:
         """On every rank, once its shard is durable. ``make_root`` is called on rank 0."""
-        self._root_may_be_in_place = self._channel.rank != 0
+        self._root_may_be_in_place = self._comm.rank != 0
         try:
-            return Totals(
-                *self._channel.exchange(report, lambda all: self._publish(all, make_root))
-            )
+            return Totals(*self._comm.exchange(report, lambda all: self._publish(all, make_root)))
         except CheckpointError as error:
             if not self._is_in_doubt(error):
                 self._root_may_be_in_place &= isinstance(error, CommitUnknownError)
@@ -84,19 +80,19 @@ class CollectiveCommit:
 
     def abandon(self, error: BaseException) -> None:
         with self._claim:
-            self._channel.close(error)  # First, so that the other ranks have stopped writing.
+            self._comm.close(error)  # First, so that the other ranks have stopped writing.
             if self.save_id and not self._root_may_be_in_place:
                 # A rank that was late may have finished its shard after rank 0 cleared the folder.
-                folder.discard(self._target, self.save_id, self._channel.rank)
+                step_folder.discard(self._target, self.save_id, self._comm.rank)
 
     def _publish(self, values: list[Any], make_root: MakeRoot) -> Totals:
-        channel, target = self._channel, self._target
+        comm, target = self._comm, self._target
         reports = [Report(*value) for value in values]
         summary, root = make_root(reports)
         self._check([report.size for report in reports])
         with (target / ROOT_NAME).create(len(root), replace_link=True) as handle:
             handle.write(root)
-            channel.seal()
+            comm.seal()
             self._root_may_be_in_place = True
             try:
                 handle.commit()
@@ -108,25 +104,21 @@ class CollectiveCommit:
         return Totals.of(summary, len(root))
 
     def _check(self, sizes: list[int]) -> None:
-        folder.check_shards(self._target, self.save_id, sizes, self._channel.heartbeat)
+        step_folder.check_shards(self._target, self.save_id, sizes)
 
     def _sweep(self, summary: Summary) -> None:
-        def beat() -> None:
-            with suppress(CheckpointError):  # No failure can undo the commit.
-                self._channel.heartbeat()
-
         target = self._target
-        folder.sweep_replaced(target, self.save_id, summary, beat, lambda: lent_by(target))
+        step_folder.sweep_replaced(target, self.save_id, summary, lambda: lent_by(target))
 
     def _is_in_doubt(self, error: CheckpointError) -> bool:
-        if self._channel.rank != 0:
-            return not self._channel.is_known_to_have_failed
+        if self._comm.rank != 0:
+            return not self._comm.is_known_to_have_failed
         # If the storage itself could not say, there is nobody left to ask.
         return self._root_may_be_in_place and not isinstance(error, CommitUnknownError)
 
     def _ask_storage(self, error: CheckpointError) -> Totals:
         with suppress(CheckpointError):
-            root = folder.read_root(self._target)
+            root = step_folder.read_root(self._target)
             if root is not None and root.save_id == self.save_id:
                 self._target.sync()
                 return Totals.of(root.summary, root.source.size)
@@ -152,7 +144,7 @@ class NodeCommit(CollectiveCommit):
     def commit(self, report: Report, make_root: MakeRoot) -> Totals:
         """It counts only if every rank has heard of it, since each keeps its own ledger."""
         totals = super().commit(report, make_root)
-        self._channel.barrier()
+        self._comm.barrier()
         return totals
 
     def _ask_storage(self, error: CheckpointError) -> Totals:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import platform
 import time
 from abc import ABC, abstractmethod
@@ -14,7 +13,7 @@ from typing import Any, get_args
 import torch
 
 from ckptfast.arguments import choice, flag
-from ckptfast.errors import CheckpointError, UnsupportedTypeError
+from ckptfast.errors import CheckpointError, UnsupportedTypeError, logger
 from ckptfast.format import limits
 from ckptfast.format.container import check_section, digest
 from ckptfast.format.contents import index_sections
@@ -22,21 +21,21 @@ from ckptfast.format.json_text import encode_json
 from ckptfast.format.schema import Ranking, Summary
 from ckptfast.pipeline.parts import WholeParts
 from ckptfast.pipeline.writer import Compression, Part
-from ckptfast.progress import Progress
 from ckptfast.records import SaveResult
-from ckptfast.saving.lineage import Lineage
+from ckptfast.runtime.progress import Progress
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
+from ckptfast.saving.incremental.state import IncrementalState
 from ckptfast.saving.spans import Replicas as Replicas
 from ckptfast.storage.base import Location
 from ckptfast.tree.flatten import Flat, flatten
 from ckptfast.tree.select import Patterns, settled
 from ckptfast.version import __version__
-from ckptfast.waiting import TIMEOUT, check_timeout
 
 _FEW_KEYS = 100_000
 """An index of this many has kilobytes of room for each, so a save need not stall to encode it."""
 
 
-def _nothing(heartbeat: Callable[[], None]) -> None:
+def _nothing() -> None:
     """Unlike a lambda, it lets a plugin that holds options be pickled."""
 
 
@@ -76,20 +75,20 @@ class SaveOptions:
     """Whether a ``Checkpointer`` saves, so that the checkpoint alone must be enough to resume."""
     step: int | None = None
     sequence: int | None = None
-    history: str | None = None
+    run_id: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     ranking: Ranking | None = None
     save_id: bytes | None = None
     """For a collective save, if the caller must know it beforehand."""
-    lineage: Lineage | None = None
+    lineage: IncrementalState | None = None
     """What an incremental save builds on."""
     as_folder: bool = False
     """Whether even a lone process writes a root and a shard."""
     replace_link: bool = False
     """Whether a single file replaces a symbolic link at its path, and not the link's target."""
-    before_writing: Callable[[Callable[[], None]], None] = _nothing
+    before_writing: Callable[[], None] = _nothing
     """Called on rank 0, on the thread that writes, before anything is created."""
-    stint: str | None = None
+    writer_id: str | None = None
     forced: bool = False
     local: LocalSave | None = None
     """Set if the target is a folder of each node's own."""
@@ -155,10 +154,10 @@ class SaveOptions:
             shard_bytes=shard_bytes,
             step=self.step,
             sequence=self.sequence,
-            history=self.history,
+            run_id=self.run_id,
             metrics=dict(self.metrics),
             ranking=self.ranking,
-            stint=self.stint,
+            writer_id=self.writer_id,
             forced=self.forced,
             partial="" if self.step is None else self.partial,
         )
@@ -192,7 +191,7 @@ def _depth(value: object) -> int:
 
 
 def log_save(result: SaveResult) -> None:
-    logging.getLogger("ckptfast").info(
+    logger.info(
         "Saved %s: %.1f MB stored of %.1f MB, stall %.3f s, duration %.3f s",
         *(result.path, result.stored_bytes / 1e6, result.raw_bytes / 1e6),
         *(result.timings.get("stall", result.seconds), result.seconds),

@@ -11,7 +11,7 @@ from ckptfast.format.container import digest
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.sharded import merge
-from ckptfast.ranks.team import Each, Team, disagreement
+from ckptfast.ranks.communicator import Communicator, Scatter, disagreement
 from ckptfast.saving.planner import WritePlan, make_plan
 
 if TYPE_CHECKING:
@@ -30,15 +30,15 @@ class Agreed(NamedTuple):
     """On rank 0."""
 
 
-def remembered(channel: Team, key: str) -> Agreed | None:
-    plans: dict[str, Agreed] = channel.plans
+def remembered(comm: Communicator, key: str) -> Agreed | None:
+    plans: dict[str, Agreed] = comm.plans
     return plans.get(key)
 
 
 def exchange(
-    channel: Team, terms: Mapping[str, Any], value: Any, decide: Callable[[list[Any]], Any]
+    comm: Communicator, terms: Mapping[str, Any], value: Any, decide: Callable[[list[Any]], Any]
 ) -> Any:
-    """``channel.exchange``, which first checks that all ranks make the same save."""
+    """``comm.exchange``, which first checks that all ranks make the same save."""
 
     def check_and_decide(values: list[Any]) -> Any:
         for number, what in enumerate(terms):
@@ -46,7 +46,7 @@ def exchange(
                 raise CoordinationError(complaint)
         return decide([value for _, value in values])
 
-    return channel.exchange([list(terms.values()), value], check_and_decide)
+    return comm.exchange([list(terms.values()), value], check_and_decide)
 
 
 def plan_holds(tokens: Sequence[str | None]) -> bool:
@@ -54,24 +54,24 @@ def plan_holds(tokens: Sequence[str | None]) -> bool:
     return len(set(tokens)) == 1 and None not in tokens
 
 
-def agree_on_plan(channel: Team, holdings: Holdings, described: str, key: str) -> Agreed:
+def agree_on_plan(comm: Communicator, holdings: Holdings, described: str, key: str) -> Agreed:
     plan = None
 
-    def decide(values: list[Any]) -> Each:
+    def decide(values: list[Any]) -> Scatter:
         nonlocal plan
         digests = [described for described, _ in values]
         owners = {described: rank for rank, described in enumerate(digests)}
-        descriptions = {d: channel.fetch(f"description/{d}", rank) for d, rank in owners.items()}
+        descriptions = {d: comm.fetch(f"description/{d}", rank) for d, rank in owners.items()}
         plan, orders = make_plan(digests, [held for _, held in values], descriptions)
         for name, class_orders in orders.by_class.items():
-            channel.post(f"orders/{name}", class_orders)
+            comm.post(f"orders/{name}", class_orders)
         token = secrets.token_hex(8)
-        return Each([token, row] for row in orders.by_rank)
+        return Scatter([token, row] for row in orders.by_rank)
 
-    channel.post(f"description/{described}", holdings.description, once=True)
-    token, row = channel.exchange([described, holdings.holdings], decide)
-    agreed = Agreed(token, holdings.assignment(channel.fetch(f"orders/{described}", 0), row), plan)
-    plans = channel.plans
+    comm.post(f"description/{described}", holdings.description, once=True)
+    token, row = comm.exchange([described, holdings.holdings], decide)
+    agreed = Agreed(token, holdings.assignment(comm.fetch(f"orders/{described}", 0), row), plan)
+    plans = comm.plans
     plans.pop(key, None)
     plans[key] = agreed
     if len(plans) > _PLANS_KEPT:
@@ -79,43 +79,43 @@ def agree_on_plan(channel: Team, holdings: Holdings, described: str, key: str) -
     return agreed
 
 
-def find_diverged(channel: Team, hashes: Mapping[tuple[int, str], dict[int, str]]) -> set[int]:
+def find_diverged(comm: Communicator, hashes: Mapping[tuple[int, str], dict[int, str]]) -> set[int]:
     """The slots whose replicas differ anywhere. ``hashes`` is by leader and topic, then by slot.
 
     A rank reads one digest for each topic from that topic's leader, and more only if it differs.
     """
     own = {key: list(by_slot.items()) for key, by_slot in hashes.items()}
     sums = {key: digest(encode_json(sorted(items))).hex() for key, items in own.items()}
-    led = {topic: total for (leader, topic), total in sums.items() if leader == channel.rank}
+    led = {topic: total for (leader, topic), total in sums.items() if leader == comm.rank}
     for topic in led:
-        channel.post(f"hashes/{channel.rank}/{topic}", own[channel.rank, topic])
+        comm.post(f"hashes/{comm.rank}/{topic}", own[comm.rank, topic])
     if led:
-        channel.post(f"sums/{channel.rank}", led)
-    leaders = {leader for leader, _ in own} - {channel.rank}
-    theirs = {leader: channel.fetch(f"sums/{leader}", leader) for leader in sorted(leaders)}
+        comm.post(f"sums/{comm.rank}", led)
+    leaders = {leader for leader, _ in own} - {comm.rank}
+    theirs = {leader: comm.fetch(f"sums/{leader}", leader) for leader in sorted(leaders)}
     differing = 0
     for (leader, topic), total in sums.items():
-        if leader != channel.rank and theirs[leader][topic] != total:
-            for slot, value in channel.fetch(f"hashes/{leader}/{topic}", leader):
+        if leader != comm.rank and theirs[leader][topic] != total:
+            for slot, value in comm.fetch(f"hashes/{leader}/{topic}", leader):
                 differing |= (hashes[leader, topic][slot] != value) << slot
-    bits = bin(channel.union(differing))[:1:-1]
+    bits = bin(comm.union(differing))[:1:-1]
     return {slot for slot, bit in enumerate(bits) if bit == "1"}
 
 
-def post_outline(channel: Team, outline: Node, leader: int) -> str:
+def post_outline(comm: Communicator, outline: Node, leader: int) -> str:
     """Leave an outline for rank 0 under the digest returned, sharing it with similar ranks."""
     name = digest(encode_json(outline)).hex()
-    if leader != channel.rank:
-        theirs = channel.fetch(f"outline-of/{leader}", leader)
+    if leader != comm.rank:
+        theirs = comm.fetch(f"outline-of/{leader}", leader)
         if theirs == name:
             return name
-        outline = merge.mask(outline, fetch_outline(channel, theirs, leader))
+        outline = merge.mask(outline, fetch_outline(comm, theirs, leader))
         name = digest(encode_json(outline)).hex()
-    channel.post(f"outline/{name}", outline, once=True)
-    if leader == channel.rank:
-        channel.post(f"outline-of/{leader}", name)
+    comm.post(f"outline/{name}", outline, once=True)
+    if leader == comm.rank:
+        comm.post(f"outline-of/{leader}", name)
     return name
 
 
-def fetch_outline(channel: Team, name: str, rank: int) -> Node:
-    return channel.fetch(f"outline/{name}", rank)
+def fetch_outline(comm: Communicator, name: str, rank: int) -> Node:
+    return comm.fetch(f"outline/{name}", rank)

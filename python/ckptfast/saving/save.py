@@ -8,13 +8,14 @@ from typing import IO, TYPE_CHECKING, Any, cast
 
 from ckptfast import keywords
 from ckptfast.errors import naming
-from ckptfast.garbage import uncollected
 from ckptfast.pipeline.devices import refuse_capture
-from ckptfast.pipeline.inflight import wait_for_saves
 from ckptfast.pipeline.writer import Compression
-from ckptfast.progress import Progress
-from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
+from ckptfast.runtime.background import wait_for_saves
+from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.progress import Progress
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.saving.collective import CollectiveJob
 from ckptfast.saving.job import Job, Replicas, SaveOptions, log_save
 from ckptfast.saving.local import LocalJob
@@ -23,7 +24,6 @@ from ckptfast.storage import fileobj, locate
 from ckptfast.storage.base import Location
 from ckptfast.storage.urls import ends_with_slash
 from ckptfast.tree.select import Patterns
-from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -67,8 +67,8 @@ def save(
         storage_options: Passed to fsspec for a URL.
         torch_keywords: Those of ``torch.save``. ``f`` is the path; the others change nothing.
     """
-    ranks = Ranks(group)
-    with ranks.failing_together("save"):
+    operation = Operation(group, timeout, progress)
+    with operation.failing_together("save"):
         path = keywords.path_of("save", path, torch_keywords, keywords.SAVE)
         options = SaveOptions(
             select=select,
@@ -80,17 +80,17 @@ def save(
             progress=progress,
             replicas=replicas,
         )
-        target = find_target(path, options, storage_options, ranks)
-    return save_to(obj, target, options, ranks)
+        target = find_target(path, options, storage_options, operation)
+    return save_to(obj, target, options, operation)
 
 
 def find_target(
-    path: Any, options: SaveOptions, storage_options: Mapping[str, Any] | None, ranks: Ranks
+    path: Any, options: SaveOptions, storage_options: Mapping[str, Any] | None, operation: Operation
 ) -> Destination:
     if fileobj.is_file_object(path):
         return cast(IO[bytes], path)
     target = locate(path, timeout=options.timeout, storage_options=storage_options)
-    if ranks.group is None and not isinstance(path, Location) and ends_with_slash(path):
+    if operation.group is None and not isinstance(path, Location) and ends_with_slash(path):
         raise ValueError(
             f"The path ends with a slash, so it names a folder, but this save is one file. Add a "
             f"name, as in {target / 'model.ckpt'}, or leave out the slash."
@@ -99,35 +99,35 @@ def find_target(
 
 
 def save_to(
-    obj: object, target: Destination, options: SaveOptions, ranks: Ranks | None = None
+    obj: object, target: Destination, options: SaveOptions, operation: Operation | None = None
 ) -> SaveResult:
-    ranks = Ranks.of(ranks)
-    wait_for_turn(ranks, options.timeout)
-    job = prepare(obj, target, options, ranks)
+    operation = operation or Operation(None, options.timeout)
+    wait_for_turn(operation)
+    job = prepare(obj, target, options, operation)
     log_save(result := job.run(job.parts))
     return result
 
 
-def wait_for_turn(ranks: Ranks, timeout: float) -> None:
-    with ranks.failing_together("save", timeout):
+def wait_for_turn(operation: Operation) -> None:
+    with operation.failing_together("save"):
         refuse_capture()
         wait_for_saves()
 
 
-def prepare(obj: object, target: Destination, options: SaveOptions, ranks: Ranks) -> Job:
-    job = _make_job(obj, target, options, ranks)
+def prepare(obj: object, target: Destination, options: SaveOptions, operation: Operation) -> Job:
+    job = _make_job(obj, target, options, operation)
     return job if options.local is None else LocalJob(job, options)
 
 
 def _make_job(
-    obj: object, target: Destination, options: SaveOptions, ranks: Ranks
+    obj: object, target: Destination, options: SaveOptions, operation: Operation
 ) -> SingleFileJob | CollectiveJob:
     with naming(str(target)), uncollected():
-        if ranks.group is None and not options.as_folder:
+        if operation.group is None and not options.as_folder:
             return SingleFileJob(obj, target, options)
-        with ranks.failing_together("save", options.timeout):
+        with operation.failing_together("save"):
             if not isinstance(target, Location):
                 raise ValueError(
                     "A collective save writes a folder, so it needs a path, not a file object."
                 )
-        return CollectiveJob(obj, target, options, ranks)
+        return CollectiveJob(obj, target, options, operation)

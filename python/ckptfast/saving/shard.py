@@ -9,7 +9,7 @@ from ckptfast.format.container import digest
 from ckptfast.format.schema import CHUNK_SIZE
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
 from ckptfast.saving.holdings import Holdings
-from ckptfast.saving.increment import Increment
+from ckptfast.saving.incremental.increment import Increment
 from ckptfast.saving.manifest import Stored
 from ckptfast.saving.spans import Span
 

@@ -12,13 +12,13 @@ import torch
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format.container import Role
 from ckptfast.format.contents import index_sections, tree_sections
-from ckptfast.garbage import uncollected
 from ckptfast.markers import FlatShard
 from ckptfast.pipeline.guard import Guard
 from ckptfast.pipeline.parts import WholeParts
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
-from ckptfast.progress import metered
 from ckptfast.records import KeyPath, SaveResult, key_name
+from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.progress import metered
 from ckptfast.saving.job import Job, SaveOptions
 from ckptfast.storage import fileobj
 from ckptfast.storage.base import Location, WriteHandle
@@ -72,7 +72,7 @@ class SingleFileJob(Job):
             with uncollected():
                 parts = [Part._make((part.tensor.detach(), *part[1:])) for part in parts]
         guard = Guard(() if background else parts, str(self._target))
-        options.before_writing(lambda: None)
+        options.before_writing()
         raw_bytes = sum(part.stop for part in parts)
         if options.local is not None:
             options.local.prepare()

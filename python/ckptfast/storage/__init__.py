@@ -9,11 +9,11 @@ from pathlib import PurePath
 from typing import Any
 
 from ckptfast.errors import StorageError
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import urls
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
 from ckptfast.storage.redaction import without_credentials
-from ckptfast.waiting import TIMEOUT, check_timeout
 
 
 def locate(

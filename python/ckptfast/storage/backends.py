@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from ckptfast import waiting
 from ckptfast.errors import CheckpointError, CheckpointNotFoundError, StorageError
+from ckptfast.runtime import waiting
 from ckptfast.storage.base import ReadHandle, ReplacedError, byte_view
 from ckptfast.storage.failures import clean_up, not_found, storage_error, timed_out
 from ckptfast.storage.redaction import scrub, secrets_in, secrets_in_url, without_credentials
@@ -257,7 +257,7 @@ class _PathReader(_Reader):
     def __init__(self, backend: Backend, path: str, name: str, info: Mapping[str, Any]) -> None:
         self.name, self.size = name, int(info["size"])
         self._backend, self._path, self._version = backend, path, _version(info)
-        self.stamp = info.get("blob_id")  # on the Hub
+        self.version_tag = info.get("blob_id")  # on the Hub
 
     def _fetch(self, offset: int, size: int) -> tuple[bytes, bool]:
         def read() -> tuple[bytes, bool]:

@@ -34,8 +34,8 @@ class ReadHandle(ABC):
     size: int
     fd: int | None = None
     """A descriptor that the native engine may read directly, in place of ``read_into``."""
-    stamp: str | None = None
-    """What ``Location.stamps`` gives for this version of the file, if the storage has stamps."""
+    version_tag: str | None = None
+    """What ``Location.version_tags`` gives for this version of the file, if it gives any."""
     remote: bool = False
     """Whether requests are slow to start, so that they should be large and concurrent."""
 
@@ -113,8 +113,8 @@ class Location(ABC):
     """How many small files are worth reading at once, to hide the storage's latency."""
     has_links = False
     """Whether ``hard_link`` is worth trying."""
-    has_stamps = False
-    """Whether ``stamps`` gives any."""
+    has_version_tags = False
+    """Whether ``version_tags`` gives any."""
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -156,7 +156,7 @@ class Location(ABC):
         """Those of ``children`` that start with ``prefix``. A store lists only these."""
         return [name for name in self.children() if name.startswith(prefix)]
 
-    def stamps(self, prefix: str, after: str = "") -> dict[str, str]:
+    def version_tags(self, prefix: str, after: str = "") -> dict[str, str]:
         """For files in and below this folder, by relative path: a text that changes with content.
 
         Only storage that can list them in a few requests has any. It gives the paths that start

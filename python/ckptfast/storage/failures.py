@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from ckptfast import waiting
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     CommitUnknownError,
     StorageError,
 )
+from ckptfast.runtime import waiting
 
 T = TypeVar("T")
 

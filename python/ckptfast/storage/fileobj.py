@@ -13,13 +13,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ckptfast import waiting
 from ckptfast.errors import StorageError
+from ckptfast.runtime import waiting
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.base import ReadHandle, WriteHandle, byte_view
 from ckptfast.storage.failures import clean_up, guarded, timed_out
 from ckptfast.storage.local import LocalReader
 from ckptfast.storage.redaction import without_credentials
-from ckptfast.waiting import TIMEOUT
 
 T = TypeVar("T")
 

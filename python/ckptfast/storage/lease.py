@@ -11,7 +11,6 @@ join that check through ``watch``.
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 import secrets
@@ -26,6 +25,7 @@ from ckptfast.errors import (
     CheckpointNotFoundError,
     CoordinationError,
     StorageError,
+    logger,
 )
 from ckptfast.storage.base import Location, ReplacedError
 from ckptfast.storage.failures import CLEANUP_SECONDS
@@ -37,7 +37,6 @@ _TRUSTED_SHARE = 2 / 3  # of a lease; the rest is for requests already on their 
 
 _CLAIM = re.compile(rf"(.*)\.({OWNER_PATTERN})\.[0-9a-f]{{8}}", re.DOTALL)
 
-_log = logging.getLogger("ckptfast")
 _held: set[Lock] = set()
 os.register_at_fork(after_in_child=_held.clear)
 
@@ -162,7 +161,7 @@ class _Lease:
                 if self._released.is_set():  # and release() may have given up waiting
                     self.claim.remove()
             except CheckpointError as error:
-                _log.warning("Cannot renew the lock %s: %s", self._lock, error)
+                logger.warning("Cannot renew the lock %s: %s", self._lock, error)
 
     def _renew(self) -> None:
         with self._renewing:
@@ -176,7 +175,7 @@ class _Lease:
                 self._publish()
                 self._lost = self._acquired and self._lapsed() and self._has_rival()
             if self._lost:
-                _log.error("Another process has taken over the lock %s.", self._lock)
+                logger.error("Another process has taken over the lock %s.", self._lock)
                 self.claim.remove()
             else:
                 self._renewed = began
@@ -209,7 +208,7 @@ class _Lease:
                 watched[claim] = content
         if watched:
             message = "Waiting up to %g s to see whether the holder of %s is still running."
-            _log.warning(message, LEASE_SECONDS, self._lock)
+            logger.warning(message, LEASE_SECONDS, self._lock)
         expiry = _now() + LEASE_SECONDS
         while watched:
             time.sleep(RENEW_SECONDS / 5)

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from ckptfast import waiting
 from ckptfast.errors import StorageError, warn
+from ckptfast.runtime import waiting
 from ckptfast.storage import lease, temporaries
 from ckptfast.storage.base import WriteHandle
 from ckptfast.storage.failures import already_ended, clean_up, commit_unknown, guarded, is_a_folder
@@ -29,7 +29,7 @@ _SLOW_TO_FREE = 16 << 20
 
 _turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
 _turns_guard = threading.Lock()
-_freeing: list[waiting.Errand[None]] = []
+_freeing: list[waiting.Future[None]] = []
 
 
 def _reset_in_child() -> None:

@@ -10,7 +10,6 @@ whose writer Ctrl-C made it drop without a word.
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
 import re
 import secrets
@@ -18,7 +17,7 @@ import time
 import weakref
 from contextlib import suppress
 
-from ckptfast.errors import StorageError
+from ckptfast.errors import StorageError, logger
 from ckptfast.storage.mounts import Mount, mount_of
 from ckptfast.storage.owners import OWNER_PATTERN, Owner, this_process
 from ckptfast.storage.posix import UNSUPPORTED, Descriptor
@@ -42,7 +41,6 @@ _replace_works: set[int] = set()
 _in_use: set[str] = set()
 _writers: dict[Temporary, weakref.ref[object]] = {}
 os.register_at_fork(after_in_child=_writers.clear)
-_log = logging.getLogger("ckptfast")
 
 
 class Temporary:
@@ -164,7 +162,7 @@ def sweep_for(target: str, mount: Mount) -> bool:
     try:
         return _target_hash(name) in sweep(folder, mount)
     except OSError as error:
-        _log.debug("Cannot sweep %s: %s", folder, error)
+        logger.debug("Cannot sweep %s: %s", folder, error)
         return False
 
 
@@ -195,7 +193,7 @@ def sweep(folder: str, mount: Mount) -> set[str]:
                     swept = path.removesuffix(_SUFFIX) + _SWEPT_SUFFIX
                     os.rename(path, swept)
                     os.unlink(swept)
-                    _log.info("Removed %s, which an interrupted save left behind", path)
+                    logger.info("Removed %s, which an interrupted save left behind", path)
     return busy
 
 

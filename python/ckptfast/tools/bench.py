@@ -18,10 +18,10 @@ from rich.progress import track
 from ckptfast.errors import corrupt
 from ckptfast.pipeline.resources import cores
 from ckptfast.pipeline.writer import Compression
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import Problem
+from ckptfast.runtime.progress import Meter
 from ckptfast.saving.job import SaveOptions
 from ckptfast.saving.save import save_to
 from ckptfast.storage.base import Location

@@ -15,9 +15,9 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.walk import leaves, tensor_ids
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline.staging import copy_bits, cut
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request
 from ckptfast.records import KeyPath, Problem, key_name, some
+from ckptfast.runtime.progress import Meter
 from ckptfast.tools.derived import DerivedCheckpoint
 from ckptfast.tools.weights.casting import FLOATS
 

@@ -9,22 +9,22 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from ckptfast.arguments import flag, whole_number
-from ckptfast.catalog.history import Wanted
-from ckptfast.catalog.run import check_is_run
 from ckptfast.errors import option, warn
-from ckptfast.pipeline.inflight import wait_for_saves
 from ckptfast.pipeline.writer import Compression
-from ckptfast.progress import Progress
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import open_checkpoint, with_checkpoint
 from ckptfast.reading.plugin_runs import read_any_run
 from ckptfast.records import ConvertResult
+from ckptfast.runs.listing import check_is_run
+from ckptfast.runs.order import Wanted
+from ckptfast.runtime.background import wait_for_saves
+from ckptfast.runtime.progress import Progress
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
 from ckptfast.tools.convert import Input, Settings, write_mean
 from ckptfast.tools.convert.target import settings_for
 from ckptfast.tree.select import Patterns
-from ckptfast.waiting import TIMEOUT, check_timeout
 
 if TYPE_CHECKING:
     import torch

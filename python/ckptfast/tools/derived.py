@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.records import KeyPath, Problem
+from ckptfast.runtime.progress import Meter
 
 
 class DerivedCheckpoint(Checkpoint):

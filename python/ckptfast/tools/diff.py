@@ -19,15 +19,15 @@ from ckptfast.format.walk import (
     rewrite,
     unwrap,
 )
-from ckptfast.progress import Progress
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.reading.per_rank import with_ranks
 from ckptfast.records import KeyPath
+from ckptfast.runtime.progress import Progress
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.tools.display import value_text
 from ckptfast.tools.distance import Distance, measure
 from ckptfast.tree.select import Selection, prune, unmatched
-from ckptfast.waiting import TIMEOUT
 
 TensorPair = tuple[int, int]
 

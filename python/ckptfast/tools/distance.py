@@ -10,9 +10,9 @@ import torch
 
 from ckptfast.format.schema import ITEM_SIZES
 from ckptfast.pipeline.staging import INTEGERS
-from ckptfast.progress import Progress, metered
 from ckptfast.reading.batches import BatchReader, Stretch, plan
 from ckptfast.reading.checkpoint import Checkpoint
+from ckptfast.runtime.progress import Progress, metered
 
 _STEP = 1 << 18  # Elements that are widened at a time.
 

@@ -19,11 +19,11 @@ from ckptfast.format.walk import (
     tensor_ids,
     with_values,
 )
-from ckptfast.progress import metered
 from ckptfast.reading.batches import BatchReader
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import consolidate
 from ckptfast.records import ConvertResult, KeyPath, Problem, key_name
+from ckptfast.runtime.progress import metered
 from ckptfast.storage.base import Location
 from ckptfast.tools.convert import Conversion, Settings, check_target, write
 from ckptfast.tools.convert.record import single_record

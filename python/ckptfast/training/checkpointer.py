@@ -13,26 +13,25 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, cast, get_args
 
 from ckptfast.arguments import choice, flag, plain_metrics, whole_number
-from ckptfast.catalog.entries import RunEntry
-from ckptfast.catalog.history import Wanted, check_wanted, describe_steps
-from ckptfast.catalog.run import Run
-from ckptfast.errors import StateMismatchError, warn
+from ckptfast.errors import StateMismatchError, log_and_warn, logger, warn
 from ckptfast.format.schema import Ranking
-from ckptfast.pipeline.inflight import run_in_background, wait_for_saves, wait_until_idle
 from ckptfast.pipeline.writer import Compression, Part
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.session import default_group
+from ckptfast.ranks.group_state import default_group
+from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
 from ckptfast.restoring.restore import Restoration
 from ckptfast.restoring.saved import Options
+from ckptfast.runs.entries import RunEntry
+from ckptfast.runs.listing import Run
+from ckptfast.runs.order import Wanted, check_wanted, describe_steps
+from ckptfast.runtime.background import run_in_background, wait_for_saves, wait_until_idle
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.saving.background import PendingSave, start_save
+from ckptfast.saving.incremental.state import Incremental, IncrementalState
 from ckptfast.saving.job import Replicas, SaveOptions
-from ckptfast.saving.lineage import Incremental, Lineage
 from ckptfast.saving.save import save_to
 from ckptfast.storage import locate
-from ckptfast.training.keeper import logger
 from ckptfast.training.overlap import deferrable, hold_steps
-from ckptfast.training.resuming import announce
 from ckptfast.training.retention import Mode, Retention
 from ckptfast.training.route import Booking, DirectRoute, Policy, Route
 from ckptfast.training.schedule import Schedule
@@ -40,7 +39,6 @@ from ckptfast.training.tier.options import TierOptions
 from ckptfast.training.tier.route import TieredRoute
 from ckptfast.tree.initial import note_initial_values
 from ckptfast.tree.select import Patterns, settled
-from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -117,7 +115,7 @@ class Checkpointer:
             raise TypeError(f"on_commit must be a function of a SaveResult, not {on_commit!r}")
         if full_every is not None:
             full_every = whole_number("full_every", full_every, 1)
-        self._lineage = Lineage.of(incremental, full_every)
+        self._lineage = IncrementalState.of(incremental, full_every)
         self._options = SaveOptions(
             compression=cast(Compression, compression),
             replicas=replicas,
@@ -184,25 +182,25 @@ class Checkpointer:
         """
         step = whole_number("step", step, 0)
         blocking, force = flag("blocking", blocking), flag("force", force)
-        ranks, timeout = self._ranks(), self._options.timeout
-        due = self._is_due(step, ranks) or force
+        operation = self._operation()
+        due = self._is_due(step, operation) or force
         if not self._has_met:
             self._has_met = True  # Whatever comes of it, since the ranks may not all learn that.
-            with ranks.meet("Locking the run folder", timeout, self._route.name) as team:
-                team.agree(self._route.name, "the run folder")
-                self._route.lock(ranks, team)
-                team.barrier()
+            with operation.meet("Locking the run folder", self._route.name) as comm:
+                comm.agree(self._route.name, "the run folder")
+                self._route.lock(operation, comm)
+                comm.barrier()
         if not due:
             self._answer = None
             # Ranks finish at different moments, so they wait for a step at which all can raise.
-            if ranks.group is None and self._pending is not None and self._pending.done():
+            if operation.group is None and self._pending is not None and self._pending.done():
                 self._collect()
-            if ranks.group is None:
+            if operation.group is None:
                 self._route.check()
             return False
 
         # What fails here fails on all ranks, and the step stays due for another try.
-        with ranks.meet("Checkpointer.save", timeout, f"{self._route.name} {step}") as team:
+        with operation.meet("Checkpointer.save", f"{self._route.name} {step}") as comm:
             self._collect()
             wait_for_saves()
             options = dataclasses.replace(
@@ -215,24 +213,29 @@ class Checkpointer:
                 lineage=self._lineage,
             )
             blocking = blocking or self._schedule.stopping
-            booking = self._route.book(step, options, force or blocking, ranks, team)
-            if team.rank == 0:
+            booking = self._route.book(step, options, force or blocking, operation, comm)
+            if comm.rank == 0:
                 self._check(step, options)
-            team.agree(step, "the step to save")
+            comm.agree(step, "the step to save")
         target, options = booking.target, booking.options
         self._position = step  # Even a save that is interrupted may commit.
         try:
             if blocking:
-                booking.secure(result := save_to(state, target, options, ranks))
+                booking.secure(result := save_to(state, target, options, operation))
             else:
                 self._pending = start_save(
-                    state, target, options, ranks, overlap=self._defer(state), after=booking.finish
+                    state,
+                    target,
+                    options,
+                    operation,
+                    overlap=self._defer(state),
+                    after=booking.finish,
                 )
         except BaseException:
             self._route.failed()
             raise
         if blocking:
-            self._finish_blocking(booking, result, ranks)
+            self._finish_blocking(booking, result, operation)
         else:
             self._saved()
         return True
@@ -242,13 +245,13 @@ class Checkpointer:
         self._preempted = self._schedule.stopping
         self._schedule.saved()
 
-    def _finish_blocking(self, booking: Booking, result: SaveResult, ranks: Ranks) -> None:
+    def _finish_blocking(self, booking: Booking, result: SaveResult, operation: Operation) -> None:
         failure = _failure_of(lambda: booking.notify(result))
         self._route.make_durable()
         failure = failure or _failure_of(self._route.check)
         self._saved()
         if failure is not None:
-            if ranks.group is None:
+            if operation.group is None:
                 raise failure
             logger.error("on_commit failed, and the next call will raise that: %r", failure)
             self._late_failure = failure
@@ -256,13 +259,13 @@ class Checkpointer:
 
     def should_save(self, step: int) -> bool:
         """Whether ``save(step, ...)`` would save, so that costly metrics can wait until then."""
-        return self._is_due(whole_number("step", step, 0), self._ranks())
+        return self._is_due(whole_number("step", step, 0), self._operation())
 
-    def _is_due(self, step: int, ranks: Ranks) -> bool:
+    def _is_due(self, step: int, operation: Operation) -> bool:
         if not self._unhook.alive:
             raise ValueError(f"the Checkpointer of {self._folder} is closed")
         if self._answer is None or self._answer[0] != step:
-            self._answer = step, self._schedule.due(step, ranks, self._options.timeout)
+            self._answer = step, self._schedule.due(step, operation, self._options.timeout)
         return self._answer[1]
 
     def resume(
@@ -282,8 +285,8 @@ class Checkpointer:
         """
         if (step := check_wanted(step)) == "best":
             self._require_metric()
-        ranks, timeout = self._ranks(), self._options.timeout
-        with ranks.meet("Checkpointer.resume", timeout, self._route.name) as channel:
+        operation = self._operation()
+        with operation.meet("Checkpointer.resume", self._route.name) as comm:
             self._collect()  # A save in flight may still be reading the tensors.
             options = Options(
                 strict=flag("strict", strict, True),
@@ -292,13 +295,13 @@ class Checkpointer:
                 rename=rename,
                 allow_pickle=self._options.allow_pickle,
             )
-            channel.agree([self._route.name, step], "the run folder and the step to resume")
+            comm.agree([self._route.name, step], "the run folder and the step to resume")
         outcome = self._route.resume(
             step,
-            lambda place: Restoration(state, place, options, None, timeout, resumes=True).run(
-                ranks
-            ),
-            ranks,
+            lambda place: Restoration(
+                state, place, options, None, operation.timeout, resumes=True
+            ).run(operation),
+            operation,
         )
         if outcome is None:
             note_initial_values(state)
@@ -395,8 +398,11 @@ class Checkpointer:
         """Whether a checkpoint has been committed because of SIGTERM. The same on every rank."""
         return self._preempted
 
-    def _ranks(self) -> Ranks:
-        return Ranks(default_group() if self._group is None and self._distributed else self._group)
+    def _operation(self) -> Operation:
+        return Operation(
+            default_group() if self._group is None and self._distributed else self._group,
+            self._options.timeout,
+        )
 
     def _defer(self, state: Any) -> Callable[[Part], bool] | None:
         if not self._overlap:
@@ -429,7 +435,7 @@ class Checkpointer:
         was_finite = self._result is None or self._result.finite
         self._result = result
         if was_finite and not result.finite:
-            announce(
+            log_and_warn(
                 f"{result.path} holds NaN or infinity. It was saved and flagged, and the last "
                 "finite checkpoint will not be deleted."
             )
@@ -461,7 +467,7 @@ class Checkpointer:
                 "to an earlier one, or use another folder for a new run."
             )
         if overtaken:
-            announce(
+            log_and_warn(
                 f"Saving step {step}, although {self._folder} already has "
                 f"{describe_steps(overtaken)}. This save becomes the latest. Each of those stays "
                 "until the run reaches its step, and may then be replaced or pruned: copy out any "
@@ -477,7 +483,7 @@ class Checkpointer:
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            announce(message)
+            log_and_warn(message)
 
     def _require_metric(self) -> None:
         if self._retention.metric is None:

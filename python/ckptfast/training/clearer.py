@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-
-from ckptfast.catalog.entries import RunEntry, State, find_entry, read_entry
-from ckptfast.catalog.folder import remove_checkpoint, sweep_unneeded
-from ckptfast.catalog.loans import Loans
-from ckptfast.catalog.marks import mark_covers, saves_in, write_mark
-from ckptfast.catalog.run import Run
+from ckptfast.errors import logger
 from ckptfast.format.names import (
     STEP_PREFIX,
     aside_name,
@@ -17,9 +11,12 @@ from ckptfast.format.names import (
     step_name,
     step_of,
 )
+from ckptfast.runs.entries import RunEntry, State, find_entry, read_entry
+from ckptfast.runs.intents import mark_covers, saves_in, write_mark
+from ckptfast.runs.listing import Run
+from ckptfast.runs.references import Loans
+from ckptfast.runs.step_folder import remove_checkpoint, sweep_unneeded
 from ckptfast.storage.base import Location
-
-logger = logging.getLogger("ckptfast")
 
 
 class Clearer:
@@ -105,7 +102,7 @@ class Clearer:
         if entry is not None and entry.state is State.LEFTOVER:
             self.remove(entry)
         elif entry is not None and entry.state is State.WHOLE and not entry.location.is_link():
-            sweep_unneeded(entry.location, lambda: None, lambda: self.loans.lent(step))
+            sweep_unneeded(entry.location, lambda: self.loans.lent(step))
 
     def remove(self, entry: RunEntry) -> bool:
         """Returns whether all of it is gone. Shards that other steps need stay, under the mark."""

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import errno
-import logging
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from ckptfast import waiting
-from ckptfast.catalog.entries import RunEntry, State, find_entry, read_entry
-from ckptfast.catalog.history import Commit
-from ckptfast.catalog.index import SHORT_RUN, write_index
-from ckptfast.catalog.marks import saves_in
-from ckptfast.catalog.news import note_rewind
-from ckptfast.catalog.run import Run, check_is_run, read_run
 from ckptfast.errors import (
     CheckpointError,
     CoordinationError,
     CorruptCheckpointError,
     StorageError,
+    logger,
 )
 from ckptfast.format.container import digest
 from ckptfast.format.names import (
@@ -31,17 +24,21 @@ from ckptfast.format.names import (
     step_name,
     step_of,
 )
+from ckptfast.ranks.operation import heartbeat
+from ckptfast.runs.changes import note_rewind
+from ckptfast.runs.entries import RunEntry, State, find_entry, read_entry
+from ckptfast.runs.index import SHORT_RUN, write_index
+from ckptfast.runs.intents import saves_in
+from ckptfast.runs.listing import Run, check_is_run, read_run
+from ckptfast.runs.order import Commit
+from ckptfast.runtime import waiting
 from ckptfast.storage import lease
 from ckptfast.storage.base import Location
 from ckptfast.training.clearer import Clearer
 from ckptfast.training.retention import Retention
 
-Beat = Callable[[], object]
-
 _INDEX_EVERY = 4  # Commits. Those that the index lacks cost each listing a few requests.
 _LOOKED_AT_SINGLY = 4  # For more kept checkpoints than this, one listing of the folder is quicker.
-
-logger = logging.getLogger("ckptfast")
 
 
 class Keeper:
@@ -57,7 +54,7 @@ class Keeper:
         damaged: Mapping[Commit, CorruptCheckpointError],
     ) -> None:
         self._folder, self._retention, self._damaged = folder, retention, damaged
-        self.history: str | None = None
+        self.run_id: str | None = None
         """Names this run in its checkpoints, to tell them from any that are copied in."""
         self.stale = False
         """Set when the folder may differ from what is remembered, as after a failed save."""
@@ -78,34 +75,30 @@ class Keeper:
         self._lock, self._taking, self._progress = ExitStack(), threading.Lock(), 0
         self._unlock = weakref.finalize(self, self._lock.close)
 
-    def take(self, beat: Beat) -> None:
+    def take(self) -> None:
         """Lock and list the folder, unless that has been done.
 
         A worker does it, where Ctrl-C cannot fall between taking the lock and remembering it.
         """
-        errand, seen = waiting.start(self._take_once), self._progress
-        while not errand.ended.wait(waiting.SIGNAL_SECONDS):
-            if seen != (seen := self._progress):
-                beat()
-        errand.result(None)
+        future = waiting.start(self._take_once)
+        while not future.ended.wait(waiting.SIGNAL_SECONDS):
+            heartbeat()
+        future.result(None)
 
     def _take_once(self) -> None:
-        def count() -> None:
-            self._progress += 1
-
         with self._taking:
-            if self.history is None and self._unlock.alive:
+            if self.run_id is None and self._unlock.alive:
                 place = digest(self._folder.identity.encode(errors="replace")).hex()[:16]
-                with self._locked(count) as run:
+                with self._locked() as run:
                     run.with_damage(self._damaged).check_end()
                 self._highest = max(self._known, default=-1)
                 # A run that was copied elsewhere, or begun anew here, is another line of commits.
-                lines = (commit.history or "" for commit in reversed(run.whole))
+                lines = (commit.run_id or "" for commit in reversed(run.whole))
                 ours = (line for line in lines if line.startswith(place))
-                self.history = next(ours, place + secrets.token_hex(4))
+                self.run_id = next(ours, place + secrets.token_hex(4))
 
     @contextmanager
-    def _locked(self, beat: Beat) -> Iterator[Run]:
+    def _locked(self) -> Iterator[Run]:
         """Lock and list the folder. If the caller accepts what is there, the lock is kept."""
         folder = self._folder
         with ExitStack() as stack:
@@ -120,7 +113,7 @@ class Keeper:
                 if folder.kind() == "file":
                     check_is_run(folder, [])
                 raise
-            run = read_run(folder, beat=beat)
+            run = read_run(folder)
             check_is_run(folder, run.names)
             yield run
             self._remember(run)
@@ -138,7 +131,7 @@ class Keeper:
         self._known = {commit.step: commit for commit in run.whole}
         self._last_name = max(map(step_name, self._known), default="")
         self._sequence = max(self._sequence, run.next_sequence)
-        self._indexed = {entry.step: entry for entry in run.entries if entry.stamp}
+        self._indexed = {entry.step: entry for entry in run.entries if entry.version_tag}
         self._unindexed = self._indexed.keys() - run.from_index
         self._clearer.remember(run)
         self.stale = False
@@ -161,7 +154,7 @@ class Keeper:
 
     def is_own(self, history: str) -> bool:
         """Whether a history was begun in this folder."""
-        return self.history is not None and history[:16] == self.history[:16]
+        return self.run_id is not None and history[:16] == self.run_id[:16]
 
     def has_step(self, step: int) -> bool:
         return step in self._known
@@ -176,13 +169,13 @@ class Keeper:
         place = self._folder / step_name(step)
         return place.kind() if step in self._clearer.listed and not place.is_link() else None
 
-    def begin(self, step: int, saves: Collection[str], beat: Beat) -> None:
+    def begin(self, step: int, saves: Collection[str]) -> None:
         """Make the place of a step ready for a save, or refuse to replace what is there.
 
         A save that writes a folder gives the ids of all the shards that it may put in.
         """
         place = self._folder / step_name(step)
-        self._confirm_lock(str(place), beat)
+        self._confirm_lock(str(place))
         self.stale |= self._writing  # Ctrl-C may have fallen between a commit and its note.
         self._writing = True
         self._clearer.listed.add(step)
@@ -212,7 +205,7 @@ class Keeper:
             is_leftover = entry is not None and entry.state is State.LEFTOVER
             self._clearer.mark(step, {*saves, *saves_in(place.children() if is_leftover else ())})
 
-    def _confirm_lock(self, place: str, beat: Beat) -> None:
+    def _confirm_lock(self, place: str) -> None:
         """If the folder was moved or the lock lapsed, lock it again unless another has saved."""
         try:
             lease.confirm(place)
@@ -220,7 +213,7 @@ class Keeper:
             self._lost = str(error)
             self._lock.close()
         if (cause := self._lost) is not None:
-            with self._locked(beat) as run:
+            with self._locked() as run:
                 if any(c.sequence and c != self._known.get(c.step) for c in run.whole):
                     raise CoordinationError(
                         f"This Checkpointer lost its lock on {self._folder}, and another has saved "
@@ -316,7 +309,7 @@ class Keeper:
         return False
 
     def _update_index(self, least: int) -> None:
-        if not self._folder.has_stamps:
+        if not self._folder.has_version_tags:
             self._unindexed.clear()
         if len(self._unindexed) >= least and len(self._known) >= SHORT_RUN:
             with suppress(CheckpointError):  # It is only a hint.

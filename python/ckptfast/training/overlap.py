@@ -11,8 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ckptfast.markers import PerRank
-from ckptfast.pipeline.inflight import wait_for_copies
 from ckptfast.pipeline.writer import Part
+from ckptfast.runtime.background import wait_for_copies
 from ckptfast.tree import deepspeed
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.modules import submodules_of

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ckptfast.arguments import whole_number
-from ckptfast.catalog.history import Commit, best_first, newest_first, split_abandoned
 from ckptfast.format.schema import Ranking
+from ckptfast.runs.order import Commit, best_first, newest_first, split_abandoned
 
 Mode = Literal["min", "max"]
 

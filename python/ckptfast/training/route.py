@@ -9,19 +9,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from ckptfast.catalog.history import Commit, Wanted
-from ckptfast.catalog.marks import saves_in
-from ckptfast.catalog.run import Run, check_is_run, read_run
 from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format.names import step_name
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
+from ckptfast.ranks.operation import Operation
 from ckptfast.records import RestoreReport, SaveResult
+from ckptfast.runs.intents import saves_in
+from ckptfast.runs.listing import Run, check_is_run, read_run
+from ckptfast.runs.order import Commit, Wanted
+from ckptfast.saving.incremental.state import IncrementalState
 from ckptfast.saving.job import SaveOptions
-from ckptfast.saving.lineage import Lineage
 from ckptfast.storage.base import Location
-from ckptfast.training.keeper import Beat, Keeper
-from ckptfast.training.resuming import Restore, Resumer
+from ckptfast.training.keeper import Keeper
+from ckptfast.training.resume import Restore, Resumer
 from ckptfast.training.retention import Retention
 
 Outcome = tuple[int, RestoreReport] | None
@@ -29,7 +29,7 @@ Outcome = tuple[int, RestoreReport] | None
 
 class Policy(NamedTuple):
     retention: Retention
-    lineage: Lineage | None
+    lineage: IncrementalState | None
     on_commit: Callable[[SaveResult], object] | None
     timeout: float
 
@@ -64,12 +64,17 @@ class Route(ABC):
     """Warnings that wait for the training thread."""
 
     @abstractmethod
-    def lock(self, ranks: Ranks, team: Team) -> None:
+    def lock(self, operation: Operation, comm: Communicator) -> None:
         """At the first call of ``save``."""
 
     @abstractmethod
     def book(
-        self, step: int, options: SaveOptions, forced: bool, ranks: Ranks, team: Team
+        self,
+        step: int,
+        options: SaveOptions,
+        forced: bool,
+        operation: Operation,
+        comm: Communicator,
     ) -> Booking: ...
 
     @abstractmethod
@@ -77,7 +82,7 @@ class Route(ABC):
         """Note that the save last booked has failed, or was interrupted."""
 
     @abstractmethod
-    def resume(self, wanted: Wanted, restore: Restore, ranks: Ranks) -> Outcome: ...
+    def resume(self, wanted: Wanted, restore: Restore, operation: Operation) -> Outcome: ...
 
     @abstractmethod
     def read(self) -> Run: ...
@@ -117,26 +122,31 @@ class DirectRoute(Route):
         self.keeper = Keeper(folder, policy.retention, self.damaged)  # Idle but on rank 0.
         self.complaints = self.keeper.complaints
 
-    def lock(self, ranks: Ranks, team: Team) -> None:
-        if team.rank == 0:
-            self.keeper.take(team.heartbeat)
+    def lock(self, operation: Operation, comm: Communicator) -> None:
+        if comm.rank == 0:
+            self.keeper.take()
 
     def book(
-        self, step: int, options: SaveOptions, forced: bool, ranks: Ranks, team: Team
+        self,
+        step: int,
+        options: SaveOptions,
+        forced: bool,
+        operation: Operation,
+        comm: Communicator,
     ) -> Booking:
         target, keeper = self.folder / step_name(step), self.keeper
         if (lineage := self._policy.lineage) is not None:
-            lineage.check(step, team)
-        if team.rank != 0:
+            lineage.check(step, comm)
+        if comm.rank != 0:
             return Booking(target, options)
-        keeper.take(team.heartbeat)
+        keeper.take()
         # A lone process writes a step that it repeats in the form that the step has.
         usual = "folder" if lineage else "file"
-        as_folder = ranks.group is not None or (keeper.shape_of(step) or usual) == "folder"
+        as_folder = operation.group is not None or (keeper.shape_of(step) or usual) == "folder"
         options = dataclasses.replace(
             options,
             sequence=keeper.next_sequence(),
-            history=keeper.history,
+            run_id=keeper.run_id,
             save_id=os.urandom(16) if as_folder else None,
             as_folder=as_folder,
         )
@@ -145,13 +155,13 @@ class DirectRoute(Route):
         )
         return Booking(target, options, notify=functools.partial(self.saved, options))
 
-    def begin(self, options: SaveOptions, beat: Beat) -> None:
+    def begin(self, options: SaveOptions) -> None:
         assert options.step is not None
         saves = {options.save_id.hex()} if options.save_id else set()
         last = options.lineage and options.lineage.last
         if saves and last and last.folder.has_links:
             saves |= saves_in(last.folder.children())
-        self.keeper.begin(options.step, saves, beat)
+        self.keeper.begin(options.step, saves)
 
     def saved(self, options: SaveOptions, result: SaveResult) -> None:
         has_bases = result.stored_bytes > result.written_bytes
@@ -166,20 +176,20 @@ class DirectRoute(Route):
     def failed(self) -> None:
         self.keeper.stale = True
 
-    def resume(self, wanted: Wanted, restore: Restore, ranks: Ranks) -> Outcome:
+    def resume(self, wanted: Wanted, restore: Restore, operation: Operation) -> Outcome:
         retention, lineage, _, timeout = self._policy
         try:
-            resumer = Resumer(self.folder, retention, ranks, timeout, self.damaged)
+            resumer = Resumer(self.folder, retention, operation, timeout, self.damaged)
             outcome = resumer.resume(wanted, restore)
         finally:
             self.keeper.stale = True
         if lineage is not None and outcome is not None:
-            rank = 0 if ranks.group is None else ranks.group.rank()
+            rank = 0 if operation.group is None else operation.group.rank()
             lineage.adopt(self.folder / step_name(outcome[0]), outcome[0], rank, timeout)
         return outcome
 
-    def read(self, beat: Beat = lambda: None) -> Run:
-        run = read_run(self.folder, beat=beat).with_damage(self.damaged)
+    def read(self) -> Run:
+        run = read_run(self.folder).with_damage(self.damaged)
         check_is_run(self.folder, run.names)
         return run
 
@@ -202,7 +212,7 @@ def commit_of(options: SaveOptions, result: SaveResult) -> Commit:
         options.step,
         options.sequence,
         result.finite,
-        options.history,
+        options.run_id,
         options.metrics,
         options.partial,
     )

@@ -11,7 +11,7 @@ from time import monotonic
 from types import FrameType
 
 from ckptfast import arguments
-from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.operation import Operation
 
 _SIGNAL_DELAY = 1.0
 """Seconds that ranks aim to leave between two looks at one another's signal flags."""
@@ -49,9 +49,9 @@ class Schedule:
         if self.stopping and self._signal is not None:
             self._signal.serve()
 
-    def due(self, step: int, ranks: Ranks, timeout: float) -> bool:
+    def due(self, step: int, operation: Operation, timeout: float) -> bool:
         previous, self._step = self._step, step
-        time_is_up = self._look(step, ranks, timeout)
+        time_is_up = self._look(step, operation, timeout)
         if every := self._every_steps:
             skipped_over = previous is not None and step // every > previous // every
             by_step = step % every == 0 or skipped_over
@@ -59,17 +59,17 @@ class Schedule:
             by_step = self._every_seconds is None
         return by_step or time_is_up or self.stopping
 
-    def _look(self, step: int, ranks: Ranks, timeout: float) -> bool:
+    def _look(self, step: int, operation: Operation, timeout: float) -> bool:
         """Read the clock and the signal flag, if it is time to. Whether the interval is over."""
         if self._every_seconds is None and self._signal is None:
             return False
         self._countdown -= 1
-        if self._countdown > 0 and ranks.group is not None:
+        if self._countdown > 0 and operation.group is not None:
             return False
-        with ranks.meet("Checkpointer.should_save", timeout, str(step)) as channel:
-            if self._signal is not None and channel.any(self._signal.raised):
+        with operation.meet("Checkpointer.should_save", str(step)) as comm:
+            if self._signal is not None and comm.any(self._signal.raised):
                 self.stopping = True
-            time_is_up, self._stride = channel.broadcast(self._plan())
+            time_is_up, self._stride = comm.broadcast(self._plan())
         self._countdown = self._stride
         return bool(time_is_up)
 

@@ -17,9 +17,9 @@ from ckptfast.format import tags, walk
 from ckptfast.format.nodes import Given, Node
 from ckptfast.format.schema import IS_PARAMETER, REQUIRES_GRAD, MalformedError, NewerFormatError
 from ckptfast.format.tables import Table
-from ckptfast.garbage import uncollected
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.records import KeyPath, key_name
+from ckptfast.runtime.garbage import uncollected
 from ckptfast.tree import (
     arrays,
     atoms,

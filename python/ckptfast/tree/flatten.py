@@ -16,9 +16,9 @@ from ckptfast.format import tags, walk
 from ckptfast.format.contents import dict_node, entries_in
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Kind, TensorEntry
-from ckptfast.garbage import uncollected
 from ckptfast.markers import FlatShard, PerRank, Sharded
 from ckptfast.records import KeyPath
+from ckptfast.runtime.garbage import uncollected
 from ckptfast.tree import (
     configs,
     deepspeed,

@@ -18,10 +18,10 @@ from ckptfast.format.schema import CHUNK_SIZE, chunk_count
 from ckptfast.format.sharded.layout import Portion
 from ckptfast.format.sharded.progressions import Progressions, to_progressions
 from ckptfast.format.sharded.splits import Split, boxes_of_cell, cell_count, cells_meeting
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Request
 from ckptfast.reading.handles import OPEN_AT_ONCE
 from ckptfast.reading.opening import with_checkpoint
+from ckptfast.runtime.progress import Meter
 from tests.support.threaded_ranks import save_from_threads
 
 

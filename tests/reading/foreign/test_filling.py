@@ -13,7 +13,7 @@ import torch
 import ckptfast
 from ckptfast.reading.handles import OPEN_AT_ONCE
 from ckptfast.reading.opening import with_checkpoint
-from ckptfast.waiting import Latch, in_parallel
+from ckptfast.runtime.waiting import Latch, in_parallel
 from tests.support.values import assert_same
 
 

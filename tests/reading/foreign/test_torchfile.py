@@ -17,10 +17,10 @@ from torch import nn
 
 import ckptfast
 from ckptfast import CheckpointError, CorruptCheckpointError, UnsupportedTypeError
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Request
 from ckptfast.reading.foreign import filling
 from ckptfast.reading.opening import with_checkpoint
+from ckptfast.runtime.progress import Meter
 from tests.support.command import flip_in, weights
 from tests.support.values import assert_same, every_value
 

@@ -17,8 +17,8 @@ import torch
 from torch._C._distributed_c10d import HashStore
 
 import ckptfast
-from ckptfast.catalog.run import read_run
 from ckptfast.format.names import ROOT_NAME, marker_name, step_name, step_of
+from ckptfast.runs.listing import read_run
 from ckptfast.storage import locate
 from tests.reliability.harness.tally import require
 from tests.support.increments import links, nudge, weights

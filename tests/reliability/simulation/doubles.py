@@ -10,8 +10,6 @@ from unittest import mock
 
 import numpy as np
 
-from ckptfast import waiting
-from ckptfast.catalog import folder
 from ckptfast.errors import (
     CheckpointNotFoundError,
     CommitUnknownError,
@@ -21,8 +19,10 @@ from ckptfast.errors import (
 from ckptfast.format.container import Container
 from ckptfast.format.names import ROOT_NAME, parse_shard_name, shard_name
 from ckptfast.format.schema import CHUNK
-from ckptfast.pipeline import inflight
-from ckptfast.ranks import channel, link
+from ckptfast.ranks import store_client, store_communicator
+from ckptfast.runs import step_folder as folder
+from ckptfast.runtime import background as save_queue
+from ckptfast.runtime import waiting
 from ckptfast.saving import background, collective
 from ckptfast.storage.base import Location, ReadHandle, WriteHandle
 
@@ -83,7 +83,7 @@ class Store:
 
 
 class StoreErrand:
-    """A call of a ``Link``. If the store is slow, the request or else the reply is held up.
+    """A call of a ``StoreClient``. If the store is slow, the request or else the reply is held up.
 
     A request that its sender has given up on still takes effect.
     """
@@ -278,10 +278,10 @@ def _snapshot(parts, *_):
 
 
 def _at_once(function, discard=None):
-    errand = waiting.Errand(function, discard)
-    errand._run()
-    errand.ended.set()
-    return errand
+    future = waiting.Future(function, discard)
+    future._run()
+    future.ended.set()
+    return future
 
 
 @contextmanager
@@ -300,13 +300,13 @@ def installed(world):
     )
     with ExitStack() as stack:
         for owner, name, double in (
-            (channel, "time", world),
+            (store_communicator, "time", world),
             (folder, "time", world),
-            (link, "waiting", for_links),
+            (store_client, "waiting", for_links),
             (waiting, "start", _at_once),
             (waiting.Latch, "wait", wait),
-            (inflight, "_start_thread", start_thread),
-            *((inflight, name, None) for name in ("_running", "_uncollected", "_this_thread")),
+            (save_queue, "_start_thread", start_thread),
+            *((save_queue, name, None) for name in ("_running", "_uncollected", "_this_thread")),
             (collective, "ContainerWriter", ShardWriter),
             (background, "take_snapshot", _snapshot),
         ):

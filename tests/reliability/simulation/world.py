@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from ckptfast.errors import StorageError
-from ckptfast.pipeline import inflight
+from ckptfast.runtime import background
 from tests.reliability.harness.tally import Violation
 
 _END_OF_TIME = 1000.0
@@ -91,13 +91,13 @@ class World:
                     self._wake(thread, rank.frozen_until)
                 elif not rank.dead:
                     self.rank = rank
-                    inflight._running, inflight._uncollected = rank.running, rank.uncollected
-                    inflight._this_thread = thread.locals
+                    background._running, background._uncollected = rank.running, rank.uncollected
+                    background._this_thread = thread.locals
                     thread.switch()
         finally:
             self.rank = None
             for thread in self._threads:
-                inflight._running, inflight._uncollected = thread.rank.running, []
+                background._running, background._uncollected = thread.rank.running, []
                 thread.throw()
 
     def monotonic(self):

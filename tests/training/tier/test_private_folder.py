@@ -8,9 +8,9 @@ import stat
 import pytest
 
 from ckptfast import Checkpointer, StorageError
-from ckptfast.catalog.local_steps import local_steps
-from ckptfast.catalog.notes import NodeNote
-from ckptfast.catalog.run import read_run
+from ckptfast.runs.listing import read_run
+from ckptfast.runs.local_records import NodeNote
+from ckptfast.runs.local_steps import local_steps
 from ckptfast.storage import locate
 from tests.support.run_folders import hearing
 from tests.support.tiers import big, kill, steps_in, value_of

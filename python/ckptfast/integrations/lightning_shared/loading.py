@@ -20,10 +20,10 @@ from ckptfast.integrations.lightning_shared import compat
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.load import load
 from ckptfast.reading.opening import with_checkpoint
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.redaction import without_credentials
 from ckptfast.tree.instances import StandIn, TupleStandIn, fields_of, kind_of, saved_name
 from ckptfast.tree.registry import UnresolvedName, is_trusted
-from ckptfast.waiting import TIMEOUT
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _REMEDY = (

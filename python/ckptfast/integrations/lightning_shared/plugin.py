@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import re
 import sys
@@ -16,19 +15,17 @@ from typing import Any
 import torch.distributed as dist
 
 from ckptfast.arguments import flag
-from ckptfast.catalog.folder import remove_checkpoint
-from ckptfast.errors import UnsupportedTypeError
+from ckptfast.errors import UnsupportedTypeError, logger
 from ckptfast.integrations.lightning_shared.loading import load_values
-from ckptfast.pipeline.inflight import run_in_background, wait_for_saves
 from ckptfast.pipeline.writer import Compression
+from ckptfast.runs.step_folder import remove_checkpoint
+from ckptfast.runtime.background import run_in_background, wait_for_saves
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.saving.background import start_save
 from ckptfast.saving.job import SaveOptions
 from ckptfast.saving.save import save_to
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
-from ckptfast.waiting import TIMEOUT
-
-logger = logging.getLogger("ckptfast")
 
 _TRAINERS_KEY = "pytorch-lightning_version"
 """Every checkpoint of a ``Trainer`` has this key, and one of ``Fabric`` does not."""

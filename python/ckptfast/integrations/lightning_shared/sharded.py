@@ -13,7 +13,7 @@ from ckptfast.format import walk
 from ckptfast.integrations.lightning_shared import compat
 from ckptfast.integrations.lightning_shared.loading import load_values
 from ckptfast.integrations.lightning_shared.plugin import Plugin
-from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.operation import Operation
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.restoring.restore import restore
 from ckptfast.saving.save import save_to
@@ -75,12 +75,12 @@ class ShardedSaves:
         handed_out, self._handed_out = self._handed_out, None
         if _same_tensors(state.get("state_dict"), handed_out):  # No hook has changed it.
             state["state_dict"] = self.model  # The module tells weights from buffers.
-        ranks, aside = Ranks(dist.group.WORLD), None
-        with ranks.failing_together("save", plugin._options.timeout):
+        operation, aside = Operation(dist.group.WORLD, plugin._options.timeout), None
+        with operation.failing_together("save"):
             if self.is_global_zero:
                 aside = _move_aside(target)
         try:
-            plugin._save(lambda options: save_to(state, target, options, ranks))
+            plugin._save(lambda options: save_to(state, target, options, operation))
         except CheckpointError:
             if aside is not None and target.kind() is None:
                 os.rename(aside, str(target))

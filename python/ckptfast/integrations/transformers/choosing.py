@@ -15,7 +15,7 @@ from ckptfast.errors import (
     warn,
 )
 from ckptfast.pipeline.reads import Reads
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.native import check_chunks
 from ckptfast.reading.opening import with_checkpoint
@@ -32,19 +32,19 @@ _NEEDED = {
 }
 
 
-def first_whole(folders: Sequence[Path], team: Team, checks: bool, timeout: float) -> Path:
+def first_whole(folders: Sequence[Path], comm: Communicator, checks: bool, timeout: float) -> Path:
     """The first that every rank with ``checks`` finds whole. If none is, the first one's error."""
     faults: list[tuple[Path, Exception | None]] = []
     for folder in folders:
         fault = None
         try:
             if checks:
-                _check(folder, team, timeout)
+                _check(folder, comm, timeout)
             if (folder / STATE_NAME).is_dir():
-                with_checkpoint(folder / STATE_NAME, lambda c: _check_shards(c, team, timeout))
+                with_checkpoint(folder / STATE_NAME, lambda c: _check_shards(c, comm, timeout))
         except (CheckpointNotFoundError, CorruptCheckpointError) as error:
             fault = error
-        if not team.any(fault is not None):
+        if not comm.any(fault is not None):
             for passed, why in faults:
                 if why is not None:
                     warn(f"Resuming from {folder}, and not from {passed.name}. {why}")
@@ -52,11 +52,11 @@ def first_whole(folders: Sequence[Path], team: Team, checks: bool, timeout: floa
         faults.append((folder, fault))
     if (first := faults[0][1]) is not None:
         raise first
-    team.barrier()  # It raises the error of the rank that found the fault.
+    comm.barrier()  # It raises the error of the rank that found the fault.
     raise AssertionError("no rank reported the fault that it found")
 
 
-def _check(folder: Path, team: Team, timeout: float) -> None:
+def _check(folder: Path, comm: Communicator, timeout: float) -> None:
     if not folder.is_dir():
         raise CheckpointNotFoundError(errno.ENOENT, f"There is no folder {folder}. Check the path.")
     held = [path.name for path in folder.iterdir() if not _is_placeholder(path)]
@@ -68,10 +68,10 @@ def _check(folder: Path, team: Team, timeout: float) -> None:
             f"{folder} was saved both by TrainerMixin and by a plain Trainer. Delete the older of "
             f"its {STATE_NAME} and its optimizer.pt."
         )
-    with team.metered(None, "Checking", 0, timeout) as meter:
+    with comm.metered(None, "Checking", 0, timeout) as meter:
         problems = list(check_files(locate(folder, timeout=timeout), meter))
     if not problems and (folder / STATE_NAME).is_file():
-        report = verify(folder / STATE_NAME, timeout=timeout, progress=lambda *_: team.heartbeat())
+        report = verify(folder / STATE_NAME, timeout=timeout, progress=lambda *_: comm.heartbeat())
         if not report.ok:
             raise corrupt(f"{report.problems[0]}.", report.problems[0])
     if problems:
@@ -83,12 +83,12 @@ def _is_placeholder(path: Path) -> bool:
     return path.is_file() and path.stat().st_size == len(PLACEHOLDER)
 
 
-def _check_shards(checkpoint: Checkpoint, team: Team, timeout: float) -> None:
+def _check_shards(checkpoint: Checkpoint, comm: Communicator, timeout: float) -> None:
     """Check this rank's share of the shards. One rank would take too long to read them all."""
     if not isinstance(checkpoint, ShardedCheckpoint):
         return
-    with team.metered(None, "Checking", 0, timeout) as meter:
-        for rank in range(team.rank, checkpoint.summary.world_size, team.size):
+    with comm.metered(None, "Checking", 0, timeout) as meter:
+        for rank in range(comm.rank, checkpoint.summary.world_size, comm.size):
             shard = checkpoint.shard(rank).container
             for problem in check_chunks(shard, Reads(checkpoint.bases), meter).values():
                 raise corrupt(f"{problem}.", problem)

@@ -27,8 +27,9 @@ from ckptfast.integrations.transformers.models import (
 )
 from ckptfast.integrations.transformers.tracing import Inlay, Step, Traced
 from ckptfast.pipeline.staging import cut
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.team import Each, Team
+from ckptfast.ranks.communicator import Communicator, Scatter
+from ckptfast.ranks.operation import Operation
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
 from ckptfast.tools.weights.casting import check_dtype, dtype_name
@@ -36,7 +37,6 @@ from ckptfast.tools.weights.folder import Papers
 from ckptfast.tools.weights.layout import SHARD_SIZE, WeightsFile, fits, lay_out
 from ckptfast.tools.weights.together import Patch, write_together
 from ckptfast.tree.dtensors import is_dtensor, local_boxes, local_tensor
-from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -58,9 +58,9 @@ def save_pretrained(
         max_shard_size: The most bytes of tensors in one file: a number, or a text such as "5GB".
         group: All ranks of this process group call together, and each writes what it holds.
     """
-    with Ranks.of(group).meet("save_pretrained", TIMEOUT) as team:
+    with Operation(group).meet("save_pretrained") as comm:
         place = locate(folder)
-        Export.of(model, team, dtype, max_shard_size).write(place, team)
+        Export.of(model, comm, dtype, max_shard_size).write(place, comm)
 
 
 class _Owned(NamedTuple):
@@ -91,7 +91,7 @@ class Export:
     def of(
         cls,
         model: torch.nn.Module,
-        team: Team,
+        comm: Communicator,
         dtype: torch.dtype | str | None = None,
         max_shard_size: int | str = SHARD_SIZE,
     ) -> Export:
@@ -110,15 +110,15 @@ class Export:
             dtypes = dtypes_of(twin, shapes, cast)
             traced = {key: Traced.of(key, shapes[key].shape, dtypes[key]) for key in shapes}
             found = list(contents_of(twin, {**held, **traced}, cast))
-        return cls([_plan(contents, held, limit, team) for contents in found])
+        return cls([_plan(contents, held, limit, comm) for contents in found])
 
-    def write(self, place: Location, team: Team, timeout: float = TIMEOUT) -> None:
+    def write(self, place: Location, comm: Communicator, timeout: float = TIMEOUT) -> None:
         for f in self.folders:
             folder = place / f.name if f.name else place
-            write_together(folder, f.entries, f.files, f.papers, f.patches, team, timeout)
+            write_together(folder, f.entries, f.files, f.papers, f.patches, comm, timeout)
 
 
-def _plan(contents: Contents, held: Mapping[str, Any], limit: int, team: Team) -> _Folder:
+def _plan(contents: Contents, held: Mapping[str, Any], limit: int, comm: Communicator) -> _Folder:
     held, entries = dict(held), {}
     uses: dict[str | Step, list[tuple[str, Inlay]]] = {}
     for name, tensor in contents.tensors.items():
@@ -133,12 +133,12 @@ def _plan(contents: Contents, held: Mapping[str, Any], limit: int, team: Team) -
         for inlay in tensor.inlays:
             uses.setdefault(inlay.source, []).append((name, inlay))
     files = lay_out(entries, {}, None if contents.papers.is_adapter else limit)
-    team.agree(
+    comm.agree(
         digest(b"".join(file.header for file in files)).hex(),
         "the model's tensors, dtype and max_shard_size, whose digests are",
     )
     sources = {key: _owned(key, held[key]) for key in uses if isinstance(key, str)}
-    mine = _deal(sources, team)
+    mine = _deal(sources, comm)
 
     def patches() -> Iterator[Patch]:
         for key, values, offsets in mine:
@@ -147,8 +147,8 @@ def _plan(contents: Contents, held: Mapping[str, Any], limit: int, team: Team) -
                     taken = cut(values, relative(part.taken, offsets))
                     yield Patch(name, part.as_result(taken), part.at[0])
         for number, step in enumerate(key for key in uses if isinstance(key, Step)):
-            whole = step.compute(functools.partial(_gather, held, team))
-            for name, inlay in uses[step] if number % team.size == team.rank else ():
+            whole = step.compute(functools.partial(_gather, held, comm))
+            for name, inlay in uses[step] if number % comm.size == comm.rank else ():
                 yield Patch(name, inlay.as_result(cut(whole, inlay.taken)), inlay.at[0])
             del whole
 
@@ -172,7 +172,7 @@ def _owned(key: str, value: Any) -> _Owned:
     )
 
 
-def _deal(sources: dict[str, _Owned], team: Team) -> list[tuple[str, torch.Tensor, Shape]]:
+def _deal(sources: dict[str, _Owned], comm: Communicator) -> list[tuple[str, torch.Tensor, Shape]]:
     """The boxes that this rank writes. Of its holders, the one with least to do takes a box."""
     boxes = [(key, *box) for key, owned in sources.items() for box in owned.boxes]
     numbers = {key: number for number, key in enumerate(sources)}
@@ -183,7 +183,7 @@ def _deal(sources: dict[str, _Owned], team: Team) -> list[tuple[str, torch.Tenso
             for position, box in enumerate(offer):
                 holders.setdefault(tuple(box), {})[rank] = position
         covers: list[list[list[int]]] = [[] for _ in sources]
-        loads, orders = [0] * len(offers), Each([] for _ in offers)
+        loads, orders = [0] * len(offers), Scatter([] for _ in offers)
         for (number, *box), ranks in holders.items():
             rank = min(ranks, key=loads.__getitem__)
             loads[rank] += math.prod(box[len(box) // 2 :])
@@ -198,16 +198,16 @@ def _deal(sources: dict[str, _Owned], team: Team) -> list[tuple[str, torch.Tenso
         return orders
 
     offer = [[numbers[key], *offsets, *values.shape] for key, values, offsets in boxes]
-    return [boxes[position] for position in sorted(team.exchange(offer, decide))]
+    return [boxes[position] for position in sorted(comm.exchange(offer, decide))]
 
 
-def _gather(held: Mapping[str, Any], team: Team, key: str) -> torch.Tensor:
+def _gather(held: Mapping[str, Any], comm: Communicator, key: str) -> torch.Tensor:
     """A whole tensor, for the few conversions that do more than move boxes."""
     owned = _owned(key, held[key])
     if owned.dtensor is not None:
-        if team.size < owned.dtensor.device_mesh.size():
+        if comm.size < owned.dtensor.device_mesh.size():
             raise CoordinationError(f"{key!r} is sharded over more ranks than group= has.")
-        team.barrier()  # A rank that has failed would never join the collective.
+        comm.barrier()  # A rank that has failed would never join the collective.
         whole: torch.Tensor = owned.dtensor.detach().full_tensor()
         return whole.cpu()
     return owned.boxes[0][0].cpu()

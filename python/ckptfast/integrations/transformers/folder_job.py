@@ -5,18 +5,17 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptfast.integrations.transformers.run_folder import RunFolder, Stamps
+from ckptfast.integrations.transformers.output_folder import TrainerFolder, Stamps
 from ckptfast.integrations.transformers.weights import DelayedWeights
 from ckptfast.pipeline.writer import Part
-from ckptfast.progress import Meter
-from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.operation import Operation
 from ckptfast.reading.trainer_folders import STATE_NAME
 from ckptfast.records import SaveResult
+from ckptfast.runtime.progress import Meter
 from ckptfast.saving.job import Job, SaveOptions
 from ckptfast.saving.save import prepare
 from ckptfast.storage import locate
@@ -26,7 +25,7 @@ from ckptfast.storage import locate
 class UnfinishedCheckpoint:
     """A folder in which Trainer writes its files, and what remains to be done afterwards."""
 
-    run: RunFolder
+    run: TrainerFolder
     folder: Path
     """The ``checkpoint-N``, either in ``run.staging`` or in its final place."""
     earlier: Stamps
@@ -51,32 +50,33 @@ class FolderJob(Job):
     It ends on every rank only once that is done, and with the same outcome.
     """
 
-    def __init__(self, work: UnfinishedCheckpoint, options: SaveOptions, ranks: Ranks) -> None:
+    def __init__(
+        self, work: UnfinishedCheckpoint, options: SaveOptions, operation: Operation
+    ) -> None:
         self._began = time.perf_counter()
         self._work, self._options = work, options
         self._state: Job | None = None
         if work.state is not None:
             place = locate(work.folder / STATE_NAME, timeout=options.timeout)
             if work.collective:
-                self._state = prepare(work.state, place, options, ranks)
+                self._state = prepare(work.state, place, options, operation)
             else:
                 options = dataclasses.replace(options, progress=self._beat)
-                with ranks.failing_together("save", options.timeout):
-                    self._state = prepare(work.state, place, options, Ranks(None))
-        self._meeting = ExitStack()
-        self._team = self._meeting.enter_context(
-            ranks.meet("save", options.timeout, work.folder.name)
-        )
+                with operation.failing_together("save"):
+                    self._state = prepare(
+                        work.state, place, options, Operation(None, options.timeout)
+                    )
+        self._comm = operation.communicator("save", work.folder.name)
         self._weight_count = len(work.weights.parts) if work.weights else 0
         self.parts = [part for each in (work.weights, self._state) if each for part in each.parts]
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
         work, name = self._work, self._work.folder.name
-        with self._meeting:
+        with self._comm:
             saved = self._state and self._state.run(parts[self._weight_count :])
             if work.weights is not None:
                 work.weights.write(parts[: self._weight_count])
-            self._team.barrier()  # Every rank's files are there.
+            self._comm.barrier()  # Every rank's files are there.
             size = 0
             if work.commits:
                 meter = Meter(self._options.timeout, report=self._beat)
@@ -84,7 +84,7 @@ class FolderJob(Job):
                 if work.delays:
                     work.run.rotate(work.limit, name, work.best)
                 work.run.tidy()
-            size = self._team.broadcast(size)
+            size = self._comm.broadcast(size)
         return SaveResult(
             path=str(work.run.path / name),
             raw_bytes=size + (saved.raw_bytes - saved.stored_bytes if saved else 0),
@@ -98,7 +98,7 @@ class FolderJob(Job):
     def abandon(self, error: BaseException) -> None:
         if self._state is not None:
             self._state.abandon(error)
-        self._meeting.__exit__(type(error), error, None)
+        self._comm.close(error)
 
     def _beat(self, *_: int) -> None:
-        self._team.heartbeat()
+        self._comm.heartbeat()

@@ -30,17 +30,17 @@ from ckptfast.integrations.transformers.models import (
     unwrap,
 )
 from ckptfast.integrations.transformers.tracing import Traced
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
+from ckptfast.ranks.operation import Operation
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import RestoreReport, some
 from ckptfast.restoring.restore import restore_leniently
 from ckptfast.restoring.tensors import may_cast
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
 from ckptfast.tools.weights.folder import ADAPTER_CONFIG_NAME
-from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -59,36 +59,36 @@ def load_pretrained(
     Args:
         group: Load on all ranks of this process group together.
     """
-    with Ranks.of(group).meet("load_pretrained", TIMEOUT) as team:
+    with Operation(group).meet("load_pretrained") as comm:
         require(compat.PRETRAINED, "load_pretrained", "from_pretrained")
         inner = unwrap(model)
         refuse_flattened(model, "load_pretrained")
         if has_adapters(inner):
-            return _load_adapter(inner, folder, team)
+            return _load_adapter(inner, folder, comm)
         if getattr(inner, "hf_quantizer", None) is not None:
             raise UnsupportedTypeError(
                 "load_pretrained cannot fill a quantized model. Use from_pretrained."
             )
-        return with_checkpoint(folder, lambda checkpoint: _load_model(inner, checkpoint, team))
+        return with_checkpoint(folder, lambda checkpoint: _load_model(inner, checkpoint, comm))
 
 
 def _state(model: Any) -> dict[str, Any]:
     return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
 
-def _load_model(model: Any, checkpoint: Checkpoint, team: Team) -> RestoreReport:
+def _load_model(model: Any, checkpoint: Checkpoint, comm: Communicator) -> RestoreReport:
     state = _state(model)
-    with team.metered(None, "Comparing", 0, TIMEOUT) as meter:
+    with comm.metered(None, "Comparing", 0, TIMEOUT) as meter:
         matched = match_model(twin_of(model), state, checkpoint)
         changes = ties.settle(model, state, matched, checkpoint, meter)
         _check(matched, state, checkpoint)
         missing = [key for key in state if key not in matched.tensors]
         # Every rank has passed its checks by now, and all give a new head the same values.
-        seed = team.broadcast(int(torch.randint(1 << 62, (), device="cpu")) if missing else 0)
+        seed = comm.broadcast(int(torch.randint(1 << 62, (), device="cpu")) if missing else 0)
         for change in changes:
             change()
         initialise(model, state, missing, seed)
-    report = restore_leniently(model, MatchedCheckpoint(checkpoint, matched.tensors), team)
+    report = restore_leniently(model, MatchedCheckpoint(checkpoint, matched.tensors), comm)
     model._weight_conversions = matched.conversions  # Saving then writes the folder's own names.
 
     odd = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(matched.unexpected))
@@ -128,7 +128,7 @@ def under_live_names(
     return MatchedCheckpoint(checkpoint, tied | matched.tensors | spare), False
 
 
-def _load_adapter(model: Any, folder: str | os.PathLike[str], team: Team) -> RestoreReport:
+def _load_adapter(model: Any, folder: str | os.PathLike[str], comm: Communicator) -> RestoreReport:
     name, *others = model.active_adapters if is_peft(model) else model.active_adapters()
     if others:
         raise UnsupportedTypeError(
@@ -142,7 +142,7 @@ def _load_adapter(model: Any, folder: str | os.PathLike[str], team: Team) -> Res
         place, folder = place / name, os.path.join(folder, name)
     check_config(model.peft_config[name], place)
     report = with_checkpoint(
-        folder, lambda stored: restore_leniently(model, _adapter_of(model, name, stored), team)
+        folder, lambda stored: restore_leniently(model, _adapter_of(model, name, stored), comm)
     )
     return _told(report, [], [], {})
 

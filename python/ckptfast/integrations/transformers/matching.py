@@ -18,10 +18,10 @@ from ckptfast.format.walk import leaves
 from ckptfast.integrations.transformers.models import is_peft
 from ckptfast.integrations.transformers.tracing import Inlay, Step, Traced
 from ckptfast.pipeline.staging import copy_bits, cut
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request
 from ckptfast.reading.fill import torch_dtype
 from ckptfast.records import Problem
+from ckptfast.runtime.progress import Meter
 from ckptfast.tools.derived import DerivedCheckpoint
 from ckptfast.tools.weights.casting import dtype_name
 

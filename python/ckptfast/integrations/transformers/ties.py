@@ -10,9 +10,9 @@ import torch
 from ckptfast.errors import warn
 from ckptfast.integrations.transformers.matching import Matched, MatchedCheckpoint
 from ckptfast.integrations.transformers.models import twin_of
-from ckptfast.progress import Meter
 from ckptfast.reading.batches import BatchReader
 from ckptfast.reading.checkpoint import Checkpoint
+from ckptfast.runtime.progress import Meter
 from ckptfast.tree.dtensors import is_dtensor
 
 Change = Callable[[], None]

@@ -19,11 +19,10 @@ from ckptfast.integrations.transformers import overrides
 from ckptfast.integrations.transformers import trainer_parts as parts
 from ckptfast.integrations.transformers.choosing import first_whole
 from ckptfast.integrations.transformers.folder_job import FolderJob, UnfinishedCheckpoint
-from ckptfast.integrations.transformers.run_folder import RunFolder, stamps
+from ckptfast.integrations.transformers.output_folder import TrainerFolder, stamps
 from ckptfast.integrations.transformers.weights import DelayedWeights, load_converted
-from ckptfast.pipeline.inflight import wait_until_idle
 from ckptfast.pipeline.writer import Compression
-from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.operation import Operation
 from ckptfast.reading.trainer_folders import (
     LIST_NAME,
     PLACEHOLDER,
@@ -33,11 +32,12 @@ from ckptfast.reading.trainer_folders import (
     check_weights,
 )
 from ckptfast.restoring.restore import restore
+from ckptfast.runtime.background import wait_until_idle
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.saving.background import PendingSave, start_job
 from ckptfast.saving.job import Replicas, SaveOptions, log_save
 from ckptfast.saving.save import save_to, wait_for_turn
 from ckptfast.storage import locate
-from ckptfast.waiting import TIMEOUT
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -89,7 +89,7 @@ class TrainerMixin(_Base):
     _ckptfast_in_loop = False  # Whether the training loop makes the save, and not the user's code.
     _ckptfast_background = False
     _ckptfast_work: UnfinishedCheckpoint | None = None  # Set while Trainer writes a checkpoint.
-    _ckptfast_run: RunFolder | None = None
+    _ckptfast_run: TrainerFolder | None = None
     _ckptfast_pending: PendingSave | None = None
     _ckptfast_callbacks: list[Any] | None = None  # Set while the loggers are left out of them.
     _ckptfast_tell_loggers: Callable[[], object] | None = None
@@ -134,10 +134,13 @@ class TrainerMixin(_Base):
             return dist.group.WORLD
         return dist.group.WORLD if self.args.world_size > 1 and not sharded_only else None
 
-    def _ckptfast_folder(self, path: str) -> RunFolder:
+    def _ckptfast_operation(self, sharded_only: bool = False) -> Operation:
+        return Operation(self._ckptfast_group(sharded_only), self.ckptfast_options.timeout)
+
+    def _ckptfast_folder(self, path: str) -> TrainerFolder:
         args = self.args
         node = args.process_index - args.local_process_index if args.save_on_each_node else 0
-        return RunFolder(path, node, self.ckptfast_options.timeout)
+        return TrainerFolder(path, node, self.ckptfast_options.timeout)
 
     # Saving
 
@@ -147,24 +150,24 @@ class TrainerMixin(_Base):
         return replace(options, step=self.state.global_step, exclude=frozen or None)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        ranks = Ranks(self._ckptfast_group())
+        operation = self._ckptfast_operation()
         background = self._ckptfast_background = (
             self.ckptfast_options.asynchronous
             and self._ckptfast_in_loop
             and not overrides.reason_to_wait(self)
         )
         options = replace(self._ckptfast_save_options(), background=background)
-        with ranks.failing_together("save", options.timeout):
+        with operation.failing_together("save"):
             self._ckptfast_wait()
             work = self._ckptfast_let_trainer_write(model, trial)
         final = work.run.path / work.folder.name
-        make = functools.partial(FolderJob, work, options, ranks)
+        make = functools.partial(FolderJob, work, options, operation)
         if background:
             target = locate(final, timeout=options.timeout)
-            self._ckptfast_pending = start_job(make, target, options.timeout, ranks)
+            self._ckptfast_pending = start_job(make, target, operation)
             self._ckptfast_hold_loggers()
             return
-        wait_for_turn(ranks, options.timeout)
+        wait_for_turn(operation)
         job = make()
         log_save(job.run(job.parts))
         if self.args.push_to_hub and work.delays:
@@ -242,7 +245,7 @@ class TrainerMixin(_Base):
         elif state is not None:
             options = self._ckptfast_save_options()
             place = locate(Path(output_dir, STATE_NAME), timeout=options.timeout)
-            save_to(state, place, options, Ranks(self._ckptfast_group(sharded_only=True)))
+            save_to(state, place, options, self._ckptfast_operation(sharded_only=True))
         if self.args.should_save:
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             for name in PLACEHOLDER_NAMES:
@@ -296,19 +299,19 @@ class TrainerMixin(_Base):
         """Clear away what a killed save left, and turn ``True`` into the last whole checkpoint."""
         run = self._ckptfast_folder(str(self.args.output_dir))
         timeout, checks = self.ckptfast_options.timeout, self.args.should_save
-        with Ranks(self._ckptfast_group()).meet("resume", timeout) as team:
+        with self._ckptfast_operation().meet("resume") as comm:
             if checks:
                 run.tidy()
-            folders = [run.path / n for n in team.broadcast([p.name for p in run.checkpoints()])]
+            folders = [run.path / n for n in comm.broadcast([p.name for p in run.checkpoints()])]
             if wanted is not True:
                 # get_last_checkpoint names the highest step, even if it was never committed.
                 is_last = wanted and folders and Path(wanted).resolve() == folders[0].resolve()
-                if not team.broadcast(bool(is_last) and not (folders[0] / LIST_NAME).exists()):
+                if not comm.broadcast(bool(is_last) and not (folders[0] / LIST_NAME).exists()):
                     folders = [Path(wanted)] if wanted else []
             if not folders:
-                team.barrier()
+                comm.barrier()
                 return wanted
-            return str(first_whole(folders, team, checks, timeout))
+            return str(first_whole(folders, comm, checks, timeout))
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
@@ -322,9 +325,8 @@ class TrainerMixin(_Base):
             max_steps, train_dataloader, None if is_ours else checkpoint
         )
         if self.args.save_strategy != "no" and not overrides.of_optimizer(self):
-            group = self._ckptfast_group(sharded_only=True)
-            with Ranks(group).meet("train", self.ckptfast_options.timeout) as team:
-                self._ckptfast_saved_by_peft = frozenset(team.broadcast(parts.saved_by_peft(self)))
+            with self._ckptfast_operation(sharded_only=True).meet("train") as comm:
+                self._ckptfast_saved_by_peft = frozenset(comm.broadcast(parts.saved_by_peft(self)))
             if self.is_deepspeed_enabled:  # This refuses an engine that cannot be saved.
                 self._ckptfast_save_options().flatten(parts.state_of(self, with_model=True))
         if is_ours:
@@ -365,20 +367,19 @@ class TrainerMixin(_Base):
             self._ckptfast_restore(parts.model_of(self), best)
             return
         timeout = self.ckptfast_options.timeout
-        with Ranks(self._ckptfast_group()).meet("load_best_model", timeout) as team:
+        with self._ckptfast_operation().meet("load_best_model") as comm:
             if self.args.should_save:
-                with team.metered(None, "Checking", 0, timeout) as meter:
+                with comm.metered(None, "Checking", 0, timeout) as meter:
                     check_weights(locate(best, timeout=timeout), meter)
-            team.barrier()
+            comm.barrier()
         if not self._ckptfast_load_weights(best, inherited):
             inherited()
 
     def _ckptfast_load_weights(self, checkpoint: str, inherited: Any) -> bool:
         """Load weights that may need converting, unless another class loads them its own way."""
         is_stock = getattr(inherited, "__func__", None) is getattr(Trainer, inherited.__name__)
-        group = self._ckptfast_group(sharded_only=True)
-        with Ranks(group).meet("load_weights", self.ckptfast_options.timeout) as team:
-            return is_stock and load_converted(self, checkpoint, team)
+        with self._ckptfast_operation(sharded_only=True).meet("load_weights") as comm:
+            return is_stock and load_converted(self, checkpoint, comm)
 
     @parts.advising_a_trainer()
     def _ckptfast_restore(self, state: dict[str, Any], checkpoint: str) -> None:

@@ -19,7 +19,7 @@ from ckptfast.errors import StateMismatchError
 from ckptfast.integrations.transformers.matching import MatchedCheckpoint, match_model
 from ckptfast.integrations.transformers.models import plain_name, twin_of
 from ckptfast.pipeline.writer import Part
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import KeyPath, some
@@ -78,7 +78,7 @@ def _view(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def load_converted(trainer: Any, folder: str, team: Team) -> bool:
+def load_converted(trainer: Any, folder: str, comm: Communicator) -> bool:
     """Load the folder's weights if Trainer cannot, and return whether that was so.
 
     ``save_pretrained`` renames or splits the tensors of many models, such as LLaVA and mixtures of
@@ -108,7 +108,7 @@ def load_converted(trainer: Any, folder: str, team: Team) -> bool:
         if not (matched.conversions or trainer.is_fsdp_enabled):
             return False
         tensors = {key: found[id(value)] for key, value in state.items() if id(value) in found}
-        restore_leniently(model, MatchedCheckpoint(checkpoint, tensors), team)
+        restore_leniently(model, MatchedCheckpoint(checkpoint, tensors), comm)
         return True
 
     return with_checkpoint(folder, load)

@@ -20,12 +20,12 @@ from ckptfast.format.container import damaged, digest
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, NewerFormatError, Summary, TensorEntry
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Checkpoint, Request
 from ckptfast.reading.foreign.listed import ListedFile
 from ckptfast.reading.foreign.views import Tile
 from ckptfast.reading.handles import OpenFiles
 from ckptfast.records import Problem
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location, ReadHandle
 
 
@@ -63,8 +63,12 @@ class ForeignCheckpoint(Checkpoint):
 
     @property
     def identity(self) -> str:  # type: ignore[override]
-        stamps = [handle.stamp for handle in self.handles]  # Safetensors has no fingerprint.
-        return digest(encode_json([self.entries, self.metadata, stamps]) + self.fingerprint).hex()
+        version_tags = [
+            handle.version_tag for handle in self.handles
+        ]  # Safetensors has no fingerprint.
+        return digest(
+            encode_json([self.entries, self.metadata, version_tags]) + self.fingerprint
+        ).hex()
 
     @property
     def stored_bytes(self) -> int:

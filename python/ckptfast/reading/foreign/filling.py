@@ -15,12 +15,12 @@ from ckptfast.format.schema import ITEM_SIZES, TensorEntry
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline.resources import cores
 from ckptfast.pipeline.staging import copy_bits, cut, prefault
-from ckptfast.progress import Meter
 from ckptfast.reading.checkpoint import Request
 from ckptfast.reading.fill import KEEP_DTYPE
 from ckptfast.reading.foreign.views import BLOCK, Tile, View, is_dense, span
 from ckptfast.records import KeyPath
-from ckptfast.waiting import Latch, in_parallel
+from ckptfast.runtime.progress import Meter
+from ckptfast.runtime.waiting import Latch, in_parallel
 
 Advance = Callable[[int], None]
 _Part = tuple[int, KeyPath, View, int, torch.Tensor]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptfast.errors import CorruptCheckpointError, corrupt
-from ckptfast.progress import Meter
 from ckptfast.reading.trainer_folders import LIST_NAME, Listed, describe, read_list, step_of
 from ckptfast.records import Problem
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location
 
 

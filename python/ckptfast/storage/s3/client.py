@@ -19,8 +19,8 @@ from typing import Any, TypeVar
 import s3fs
 from fsspec.config import apply_config
 
-from ckptfast import waiting
-from ckptfast.errors import CheckpointError, StorageError
+from ckptfast.errors import CheckpointError, StorageError, logger
+from ckptfast.runtime import waiting
 from ckptfast.storage.redaction import scrub, secrets_in
 from ckptfast.storage.s3 import credentials, loop
 from ckptfast.storage.s3.faults import Blame, Fault, diagnose
@@ -37,7 +37,6 @@ _QUIET_RETRIES = 3
 _CONNECTIONS = 64
 _CACHED_CLIENTS = 8
 
-_log = logging.getLogger("ckptfast")
 _jitter = random.SystemRandom()  # leaves the training run's generator alone
 _clients: dict[str, Client] = {}
 _clients_guard = threading.Lock()
@@ -266,7 +265,7 @@ class Requests:
                 raise self._error(reported, errno.ETIMEDOUT, after)
             level = logging.WARNING if tries > _QUIET_RETRIES else logging.DEBUG
             cause = self.client.scrub(outcome.cause)
-            _log.log(level, "Trying again to %s %s: %s.", self.action, self.name, cause)
+            logger.log(level, "Trying again to %s %s: %s.", self.action, self.name, cause)
             await asyncio.sleep(rest)
             pause = min(2 * pause, LONGEST_PAUSE)
 

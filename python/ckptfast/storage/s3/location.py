@@ -37,7 +37,7 @@ def locate_s3(url: str, timeout: float | None, options: Mapping[str, Any]) -> S3
 
 class S3Location(Location):
     parallel_reads = 16
-    has_stamps = True
+    has_version_tags = True
 
     def __init__(self, client: Client, bucket: str, key: str, timeout: float | None) -> None:
         self._client, self._bucket, self._key = client, bucket, key
@@ -92,7 +92,7 @@ class S3Location(Location):
         keys = [entry["Key"] for entry in objects] + folders
         return sorted({key[len(self._prefix) :].rstrip("/") for key in keys} - {""})
 
-    def stamps(self, prefix: str, after: str = "") -> dict[str, str]:
+    def version_tags(self, prefix: str, after: str = "") -> dict[str, str]:
         try:
             # The names of shards have a hyphen, so the store gives one entry for all of a folder's.
             objects, groups = self._list(prefix, "-", after)

@@ -17,8 +17,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from ckptfast import waiting
 from ckptfast.errors import StorageError
+from ckptfast.runtime import waiting
 from ckptfast.storage.failures import timed_out
 
 T = TypeVar("T")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import errno
 import hashlib
-import logging
 import os
 import secrets
 import threading
@@ -14,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from ckptfast.errors import CheckpointError, StorageError
+from ckptfast.errors import CheckpointError, StorageError, logger
 from ckptfast.storage import lease
 from ckptfast.storage.base import WriteHandle, byte_view
 from ckptfast.storage.failures import CLEANUP_SECONDS, already_ended, commit_unknown
@@ -26,8 +25,6 @@ from ckptfast.storage.s3.parts import UploadPart
 # Object metadata that tells this upload from any other, should the final answer be lost.
 _MARK = "ckptfast-upload"
 _SETTLE_SECONDS = 30.0
-
-_log = logging.getLogger("ckptfast")
 
 
 class S3Writer(WriteHandle):
@@ -276,7 +273,7 @@ async def _abort_upload(requests: Requests, key: str, upload_id: str) -> bool:
         await brief.call("abort_multipart_upload", Key=key, UploadId=upload_id)
     except RequestError as error:
         if error.fault.status != 404:
-            _log.warning(
+            logger.warning(
                 "An unfinished upload of s3://%s/%s remains, because %s. The bucket's "
                 "AbortIncompleteMultipartUpload rule, if it has one, will remove it.",
                 requests.bucket,

@@ -10,12 +10,12 @@ from typing import Any
 from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.pipeline.writer import Compression
-from ckptfast.progress import Meter, Progress, metered
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.records import ConvertResult, KeyPath, key_name
+from ckptfast.runtime.progress import Meter, Progress, metered
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.base import Location, WriteHandle
 from ckptfast.tools.weights.folder import Papers
-from ckptfast.waiting import TIMEOUT
 
 _GATHERED = 1 << 20
 

@@ -10,9 +10,9 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.tables import is_table
 from ckptfast.format.walk import renumber, rewrite, tensor_ids, with_tables
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
-from ckptfast.progress import Meter
 from ckptfast.reading.batches import BatchReader
 from ckptfast.records import ConvertResult, KeyPath
+from ckptfast.runtime.progress import Meter
 from ckptfast.saving.job import SaveOptions
 from ckptfast.tools.convert.conversion import Conversion
 

@@ -15,7 +15,7 @@ from ckptfast.format.schema import TensorEntry
 from ckptfast.format.strides import row_major
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline.staging import copy_bits, cut
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import KeyPath
 from ckptfast.storage.base import Location
 from ckptfast.storage.joint import JointFile, invite
@@ -40,7 +40,7 @@ def write_together(
     files: Sequence[WeightsFile],
     papers: Papers,
     patches: Callable[[], Iterable[Patch]],
-    team: Team,
+    comm: Communicator,
     timeout: float,
 ) -> None:
     """The patches of all ranks must cover each entry once. Only rank 0 needs the papers."""
@@ -49,18 +49,18 @@ def write_together(
             f"{folder} is a URL, and the ranks can only share files on a file system. Save to a "
             "folder, or use ckptfast.save; `ckptfast convert` writes either to a URL."
         )
-    team.agree(folder.name, "the name of the folder")
+    comm.agree(folder.name, "the name of the folder")
     with ExitStack() as stack:
         begun = []
-        if team.rank == 0:
+        if comm.rank == 0:
             target = stack.enter_context(ModelFolder(folder, files, papers))
             handles = [target.create(n) for n in range(len(files))]
             for name, handle, file in zip(target.names, handles, files, strict=True):
                 handle.write(file.header)
                 begun.append([name, *invite(handle, file.size, timeout)])
-        begun = team.broadcast(begun)
+        begun = comm.broadcast(begun)
         # Over a network, writers of one file can undo each other. So each reads its part back.
-        doubtful = team.size > 1 and not all(local for _, _, local in begun)
+        doubtful = comm.size > 1 and not all(local for _, _, local in begun)
         for checking in [False, True][: 1 + doubtful]:
             with ExitStack() as opened:
                 joints = [
@@ -76,23 +76,23 @@ def write_together(
                     )
                     for name, temporary, _ in begun
                 ]
-                _put(entries, dict(zip(joints, files, strict=True)), patches(), team)
-            team.barrier()
+                _put(entries, dict(zip(joints, files, strict=True)), patches(), comm)
+            comm.barrier()
 
         def commit(_: object) -> None:
             for number in range(len(files)):
                 target.finish(number)
-                team.heartbeat()
+                comm.heartbeat()
             target.commit()
 
-        team.exchange(None, commit)
+        comm.exchange(None, commit)
 
 
 def _put(
     entries: Mapping[str, TensorEntry],
     files: Mapping[JointFile, WeightsFile],
     patches: Iterable[Patch],
-    team: Team,
+    comm: Communicator,
 ) -> None:
     places = {name: (joint, at) for joint, f in files.items() for name, at in f.starts.items()}
     for name, values, offsets in patches:
@@ -103,11 +103,11 @@ def _put(
             data = _dense(cut(values, box), dtype, entry.path).view(torch.uint8)
             runs = _runs(entry.shape, (where, box[1])) * dtype.itemsize + start
             joint.put(data.numpy().data, runs.tolist())
-            team.heartbeat()
+            comm.heartbeat()
         del values  # It may have been gathered, and the next one may be too.
     for joint in files:
         joint.finish()
-        team.heartbeat()
+        comm.heartbeat()
 
 
 def _dense(values: torch.Tensor, dtype: torch.dtype, key: KeyPath) -> torch.Tensor:

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckptfast.catalog.loans import open_base
-from ckptfast.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ckptfast.errors import CheckpointNotFoundError, CorruptCheckpointError, logger
 from ckptfast.format.bases import Bases
 from ckptfast.format.container import Container, damaged
 from ckptfast.format.names import shard_name, step_name
 from ckptfast.format.schema import Base, Summary
-from ckptfast.progress import Meter
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.copying import check_stored, copy_container
-from ckptfast.saving.increment import REREAD_LEAST, REREAD_MOST_REMOTE, REREAD_SHARE
+from ckptfast.runs.references import open_base
+from ckptfast.runtime.progress import Meter
+from ckptfast.saving.incremental.increment import REREAD_LEAST, REREAD_MOST_REMOTE, REREAD_SHARE
 from ckptfast.storage.base import Location, ReadHandle
 from ckptfast.storage.failures import WRITE_FAILURES
 from ckptfast.training.tier.ledger import Held, path_of
 from ckptfast.training.tier.nodes import Nodes
 from ckptfast.training.tier.placement import ROOT, Pull
-
-_log = logging.getLogger("ckptfast")
 
 
 class Earlier(NamedTuple):
@@ -115,7 +112,7 @@ class Carrier:
                 raise damaged(base.name, "it is not the file that was copied there")
             check_stored(base, start, start + width, self.meter)
         except CorruptCheckpointError as error:
-            _log.warning("Copying a file again, which earlier checkpoints also need: %s", error)
+            logger.warning("Copying a file again, which earlier checkpoints also need: %s", error)
             return False
         return True
 
@@ -125,13 +122,13 @@ def fetch_copies(
     earlier: Earlier | None,
     folder: Location,
     nodes: Nodes,
-    team: Team,
+    comm: Communicator,
     timeout: float,
 ) -> str | None:
     """On all ranks: fetch units from other nodes. Returns why that failed, if it did on any."""
     peers, failure = nodes.peers, None
     assert peers is not None
-    with peers.serving(folder), team.metered(None, "Copying", 0, timeout) as meter:
+    with peers.serving(folder), comm.metered(None, "Copying", 0, timeout) as meter:
         for held, pulls in wanted:
             for unit, source, turn in pulls:
                 try:
@@ -139,6 +136,6 @@ def fetch_copies(
                     Carrier(open_file, folder, held, earlier, meter).bring(unit)
                     held.duties[unit] = turn
                 except (*WRITE_FAILURES, CorruptCheckpointError) as error:
-                    failure = failure or f"On rank {team.rank}: {error}"
-        cause: str | None = team.exchange(failure, lambda all: next(filter(None, all), None))
+                    failure = failure or f"On rank {comm.rank}: {error}"
+        cause: str | None = comm.exchange(failure, lambda all: next(filter(None, all), None))
     return cause

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptfast.catalog.history import Commit
-from ckptfast.catalog.notes import NodeNote
 from ckptfast.errors import CoordinationError
 from ckptfast.format.schema import Summary
+from ckptfast.ranks.communicator import Scatter
 from ckptfast.ranks.failures import name_ranks
-from ckptfast.ranks.team import Each
+from ckptfast.runs.local_records import NodeNote
+from ckptfast.runs.order import Commit
 from ckptfast.training.tier.placement import ROOT, place_repairs
 
 Inventories = Mapping[int, Mapping[str, Any]]
@@ -31,7 +31,7 @@ class Stock:
     @property
     def commit(self) -> Commit:
         s = self.summary
-        return Commit(s.step or 0, s.sequence, s.finite, s.history, s.metrics, s.partial)
+        return Commit(s.step or 0, s.sequence, s.finite, s.run_id, s.metrics, s.partial)
 
     def missing(self) -> list[int]:
         units = range(ROOT, self.summary.world_size if self.save_id else 0)
@@ -68,9 +68,9 @@ class Census:
             self.whole.remove(stock)
             self.flaws[stock.commit.step] = cause
 
-    def orders(self, ranks: int, copies: int) -> Each:
+    def orders(self, ranks: int, copies: int) -> Scatter:
         """For each rank and each whole save: the units that it answers for, and those to fetch."""
-        orders = Each([[[], []] for _ in self.whole] for _ in range(ranks))
+        orders = Scatter([[[], []] for _ in self.whole] for _ in range(ranks))
         for at, stock in enumerate(self.whole):
             for unit, holders in stock.holders.items():
                 for turn, node in enumerate(holders):

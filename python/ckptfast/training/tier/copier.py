@@ -7,7 +7,6 @@ all ledgers come to have. A rank that wants a copy that is not due *urges* the o
 from __future__ import annotations
 
 import errno
-import logging
 import os
 import threading
 import time
@@ -15,13 +14,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ckptfast.errors import CheckpointError, CoordinationError, StorageError, corrupt
+from ckptfast.errors import CheckpointError, CoordinationError, StorageError, corrupt, logger
 from ckptfast.format.names import step_name
-from ckptfast.pipeline.inflight import enter_background, refuse_in_background
-from ckptfast.ranks.link import Link, LinkError
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
+from ckptfast.ranks.operation import Operation
+from ckptfast.ranks.store_client import StoreClient, StoreError
 from ckptfast.records import Problem, SaveResult
+from ckptfast.runtime.background import enter_background, refuse_in_background
 from ckptfast.saving.job import log_save
 from ckptfast.storage.base import Location
 from ckptfast.storage.failures import CLEANUP_SECONDS
@@ -36,8 +35,6 @@ MOST_WAITING = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _LAST_PATIENCE = 30.0
 """How long a job that is failing waits for ranks or storage that do not answer."""
-
-_log = logging.getLogger("ckptfast")
 
 
 class Copier:
@@ -60,7 +57,7 @@ class Copier:
         self._thread: threading.Thread | None = None
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._at_end: Callable[[], None] | None = None
-        self._link: Link | None = None
+        self._link: StoreClient | None = None
         self._urge = self._urge_sent = 0
         self.pinned: Held | None = None
         """During an attempt, the checkpoint that it is about to read."""
@@ -205,9 +202,9 @@ class Copier:
         if self._side is None:
             return 0
         if self._link is None or self._link.failure:
-            self._link = Link(self._side.get_group_store())
+            self._link = StoreClient(self._side.get_group_store())
             self._link.patience = self._timeout
-        with suppress(LinkError):  # The meeting will say so, if one is needed.
+        with suppress(StoreError):  # The meeting will say so, if one is needed.
             if urge > self._urge_sent:
                 self._link.put({"urge": urge})
                 self._urge_sent = urge
@@ -217,8 +214,8 @@ class Copier:
     def _attempt(self) -> bool:
         began = self._meeting_since = time.monotonic()
         try:
-            with Ranks(self._side).meet("Copying a local checkpoint", self._timeout) as team:
-                self._copy(self._agree(team), team)
+            with Operation(self._side, self._timeout).meet("Copying a local checkpoint") as comm:
+                self._copy(self._agree(comm), comm)
             self._failing_since = self._overdue = None
         except Exception as error:
             self._direct.failed()
@@ -227,14 +224,14 @@ class Copier:
             self.pinned = self._meeting_since = None
         return self._failing_since is None
 
-    def _agree(self, team: Team) -> Held:
+    def _agree(self, comm: Communicator) -> Held:
         """The choice of the rank that has seen the latest commit."""
         ledger = self._ledger
         with self.lock:
             self.pinned = choice = ledger.next_to_copy() or self.pinned
             assert choice is not None
             own = [ledger.held[-1].sequence, choice.sequence]
-        sequence = team.exchange(own, max)[1]
+        sequence = comm.exchange(own, max)[1]
         self._meeting_since, give_up = None, time.monotonic() + self._timeout
         while time.monotonic() < give_up:
             with self.lock:
@@ -248,10 +245,10 @@ class Copier:
             time.sleep(0.005)
         raise CoordinationError("This rank does not hold the checkpoint that another would copy.")
 
-    def _copy(self, held: Held, team: Team) -> None:
+    def _copy(self, held: Held, comm: Communicator) -> None:
         direct = self._direct
         upload = Shipment(
-            held, self._local, direct.folder, team, self._timeout, self._check_stopped
+            held, self._local, direct.folder, comm, self._timeout, self._check_stopped
         )
         result = upload.run(direct.keeper, self._earlier)
         if result is None:
@@ -268,10 +265,10 @@ class Copier:
                 try:
                     direct.committed(held.commit, result, has_bases=bool(upload.summary.bases))
                 except BaseException as error:  # Such as SystemExit, which would end this thread.
-                    _log.error("on_commit failed, and the next call will raise that: %r", error)
+                    logger.error("on_commit failed, and the next call will raise that: %r", error)
                     self._failure = error
 
-        team.exchange(None, announce)  # So no rank goes on to wait in the next meeting meanwhile.
+        comm.exchange(None, announce)  # So no rank goes on to wait in the next meeting meanwhile.
         with self.lock:
             self._ledger.durable, self.result = held.sequence, result
 
@@ -284,7 +281,7 @@ class Copier:
         """The next save becomes due in its place, and is a full one."""
         self._direct.failed()
         self.found_damage, error = True, self._cannot_copy(held)
-        _log.warning("%s", error)
+        logger.warning("%s", error)
         if held.result is not None and self._ledger.is_wanted(held):
             self._failure = error
         else:
@@ -292,7 +289,7 @@ class Copier:
 
     def _note_failure(self, error: Exception, began: float) -> None:
         now, code = time.monotonic(), getattr(error, "errno", None)
-        _log.warning("Could not copy to %s, and will try again: %s", self._direct.folder, error)
+        logger.warning("Could not copy to %s, and will try again: %s", self._direct.folder, error)
         has_waited = code == errno.ETIMEDOUT or isinstance(error, CoordinationError)
         self._failing_since = self._failing_since or (began if has_waited else now)
         is_refusal = code == errno.EEXIST or not isinstance(error, CheckpointError)

@@ -17,7 +17,7 @@ from ckptfast.errors import (
 )
 from ckptfast.format.container import damaged
 from ckptfast.format.names import ROOT_NAME, parse_shard_name
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.storage.base import Location, ReadHandle, WriteHandle
 from ckptfast.training.tier.census import Stock
 from ckptfast.training.tier.nodes import Nodes
@@ -45,8 +45,8 @@ def _unit_of(name: str) -> int:
 class Finder:
     """Opens the nearest copy of a file."""
 
-    def __init__(self, folder: Location, nodes: Nodes, team: Team) -> None:
-        self.folder, self._nodes, self._team = folder, nodes, team
+    def __init__(self, folder: Location, nodes: Nodes, comm: Communicator) -> None:
+        self.folder, self._nodes, self._comm = folder, nodes, comm
         self._pages: dict[int, list[list[int]]] = {}
         self._lock = threading.Lock()
 
@@ -54,7 +54,7 @@ class Finder:
         page, at = divmod(unit - ROOT, _PAGE)
         with self._lock:
             if page not in self._pages:
-                self._pages[page] = self._team.fetch(f"holders/{page}", 0)
+                self._pages[page] = self._comm.fetch(f"holders/{page}", 0)
         return self._pages[page][at]
 
     def open(self, path: str) -> ReadHandle:
@@ -73,19 +73,21 @@ class Finder:
 
 
 @contextmanager
-def gathering(folder: Location, stock: Stock | None, nodes: Nodes, team: Team) -> Iterator[Finder]:
+def gathering(
+    folder: Location, stock: Stock | None, nodes: Nodes, comm: Communicator
+) -> Iterator[Finder]:
     """On all ranks, while they read one save. Only rank 0 has its ``stock``."""
     assert nodes.peers is not None
     for number, page in enumerate(pages_of(stock) if stock else ()):
-        team.post(f"holders/{number}", page)
+        comm.post(f"holders/{number}", page)
     with nodes.peers.serving(folder):
         try:
-            yield Finder(folder, nodes, team)
+            yield Finder(folder, nodes, comm)
         except CheckpointError as error:
             if not isinstance(error, CoordinationError):
-                team.barrier()  # The others read from this rank until they learn of the error.
+                comm.barrier()  # The others read from this rank until they learn of the error.
             raise
-        team.barrier()
+        comm.barrier()
 
 
 class Gathered(Location):

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from ckptfast.catalog.history import Commit, best_first
 from ckptfast.format.names import ROOT_NAME, shard_name, step_name
 from ckptfast.records import SaveResult
+from ckptfast.runs.order import Commit, best_first
 from ckptfast.training.retention import Retention
 from ckptfast.training.tier.placement import ROOT
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptfast.errors import CoordinationError, StorageError
-from ckptfast.ranks.link import Store
-from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.communicator import Communicator, Scatter
+from ckptfast.ranks.group_state import store_of
+from ckptfast.ranks.operation import Operation
 from ckptfast.ranks.peers import Peers
-from ckptfast.ranks.session import store_of
-from ckptfast.ranks.team import Each, Team
+from ckptfast.ranks.store_client import Store
 from ckptfast.storage.failures import WRITE_FAILURES
 from ckptfast.training.tier.placement import Pull, place_copies
 from ckptfast.training.tier.shelf import Shelf
@@ -37,7 +37,7 @@ class SideGroup:
 class Nodes:
     """What one rank knows of them."""
 
-    stint: str
+    writer_id: str
     rank: int
     leader: int
     neighbours: int
@@ -52,7 +52,9 @@ class Nodes:
     """``None`` on a single node."""
 
 
-def meet_nodes(shelf: Shelf, copies: int, ranks: Ranks, team: Team, timeout: float) -> Nodes:
+def meet_nodes(
+    shelf: Shelf, copies: int, operation: Operation, comm: Communicator, timeout: float
+) -> Nodes:
     """Ranks that read one token share a folder. Host names could not tell that."""
     token, fault, has_links = secrets.token_hex(8), None, True
     try:
@@ -61,31 +63,31 @@ def meet_nodes(shelf: Shelf, copies: int, ranks: Ranks, team: Team, timeout: flo
     except WRITE_FAILURES as error:
         fault = str(error)
         shelf.release(empty=False)
-    team.barrier()
+    comm.barrier()
     try:
         seen = None if fault else shelf.token()
     except StorageError as error:
         seen, fault = None, str(error)
     own = [token if shelf.is_leader else None, seen, fault, has_links, str(shelf.folder)]
-    stint, leader, neighbours, count, pulls, fault, has_links = team.exchange(
+    stint, leader, neighbours, count, pulls, fault, has_links = comm.exchange(
         own, lambda values: sort_into_nodes(values, copies)
     )
     side = peers = None
-    if ranks.group is not None:
+    if operation.group is not None:
         from torch._C._distributed_c10d import PrefixStore
 
-        store = PrefixStore(f"ckptfast/tier/{stint}", store_of(ranks.group))
-        side = SideGroup(store, team.rank, team.size)
-        with Ranks(side).meet("Opening the local tier", timeout) as first:
+        store = PrefixStore(f"ckptfast/tier/{stint}", store_of(operation.group))
+        side = SideGroup(store, comm.rank, comm.size)
+        with Operation(side, timeout).meet("Opening the local tier") as first:
             first.barrier()
         if count > 1:
             # A rank must name the peer that it cannot reach before the others give up on it.
-            peers = Peers(PrefixStore("peers", store), team.rank, timeout / 2)
+            peers = Peers(PrefixStore("peers", store), comm.rank, timeout / 2)
     pulls = [Pull(*pull) for pull in pulls]
-    return Nodes(stint, team.rank, leader, neighbours, count, pulls, fault, has_links, side, peers)
+    return Nodes(stint, comm.rank, leader, neighbours, count, pulls, fault, has_links, side, peers)
 
 
-def sort_into_nodes(values: list[Any], copies: int) -> Each:
+def sort_into_nodes(values: list[Any], copies: int) -> Scatter:
     """A rank whose folder is broken counts as a node of its own, which holds nothing."""
     owners = {token: rank for rank, (token, *_) in enumerate(values) if token}
     faults = [(rank, value[2]) for rank, value in enumerate(values) if value[2]]
@@ -100,7 +102,7 @@ def sort_into_nodes(values: list[Any], copies: int) -> Each:
         sizes[leader] += 1
     fault = next((f"On rank {r}: {text}" if len(values) > 1 else text for r, text in faults), None)
     stint, has_links = secrets.token_hex(8), all(value[3] for value in values)
-    return Each(
+    return Scatter(
         [stint, leader, sizes[leader], len(sizes), pulls, fault, has_links]
         for leader, pulls in zip(leaders, place_copies(leaders, copies), strict=True)
     )

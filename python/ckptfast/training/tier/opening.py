@@ -9,15 +9,14 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from ckptfast.catalog.entries import RunEntry, State
-from ckptfast.catalog.history import Commit, best_first, describe_steps
-from ckptfast.catalog.notes import NodeNote, RunNote, latest_commit
-from ckptfast.catalog.run import Run
-from ckptfast.errors import CheckpointError, StorageError
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.team import Team
+from ckptfast.errors import CheckpointError, StorageError, log_and_warn
+from ckptfast.ranks.communicator import Communicator
+from ckptfast.ranks.operation import Operation, heartbeat
+from ckptfast.runs.entries import RunEntry, State
+from ckptfast.runs.listing import Run
+from ckptfast.runs.local_records import NodeNote, RunNote, latest_commit
+from ckptfast.runs.order import Commit, best_first, describe_steps
 from ckptfast.storage.failures import WRITE_FAILURES
-from ckptfast.training.resuming import announce
 from ckptfast.training.route import DirectRoute, Policy
 from ckptfast.training.tier import census
 from ckptfast.training.tier.carrying import fetch_copies
@@ -40,12 +39,12 @@ class OpenTier:
         direct: DirectRoute | None,
         options: TierOptions,
         policy: Policy,
-        ranks: Ranks,
-        team: Team,
+        operation: Operation,
+        comm: Communicator,
     ) -> None:
-        team.agree(options[1:], "durable_every and local_copies")
+        comm.agree(options[1:], "durable_every and local_copies")
         self.shelf, self.direct, self.options, self.policy = shelf, direct, options, policy
-        self.nodes = nodes = meet_nodes(shelf, options.copies, ranks, team, policy.timeout)
+        self.nodes = nodes = meet_nodes(shelf, options.copies, operation, comm, policy.timeout)
         self.copies = min(options.copies, nodes.count)
         self.ledger = Ledger(policy.retention, has_directory=direct is not None)
         self.copier = None
@@ -56,7 +55,7 @@ class OpenTier:
         self.is_taken_over = self.has_begun = False
         # The rest is rank 0's.
         self.census = Census([])
-        self.history: str | None = None
+        self.run_id: str | None = None
         self.sequence = 1
         self.shapes: dict[int, bool] = {}
         """Whether each step that either tier had is a folder."""
@@ -84,31 +83,31 @@ class OpenTier:
             )
         return found
 
-    def survey(self, team: Team) -> None:
+    def survey(self, comm: Communicator) -> None:
         if self.copier is not None:
-            self.copier.drain(team.heartbeat)
+            self.copier.drain(heartbeat)
         self.is_taken_over = False
-        if self.direct is not None and team.rank == 0:
+        if self.direct is not None and comm.rank == 0:
             self._note = RunNote.read(self.direct.folder)
-        run = team.broadcast(self._note and self._note.run)
+        run = comm.broadcast(self._note and self._note.run)
         own = None
         if self.shelf.is_leader:
             if self.direct is None or run is not None:
                 self.shelf.bring_back(run)
             own = self.shelf.inventory()
-        if strays := team.exchange(own, lambda values: self._count(values, team)):
-            announce(
+        if strays := comm.exchange(own, lambda values: self._count(values, comm)):
+            log_and_warn(
                 f"Passing over {describe_steps(strays)} in {self.shelf.folder}, from another run "
                 "or from a line of saves that this run has left."
             )
 
-    def _count(self, values: list[Any], team: Team) -> list[int]:
+    def _count(self, values: list[Any], comm: Communicator) -> list[int]:
         inventories = {rank: found for rank, found in enumerate(values) if found is not None}
         if self.direct is None:
             self.census = census.take_without_directory(inventories)
             self.shapes = self.census.shapes()
             return self.census.strays
-        self._run = run = self.direct.read(team.heartbeat)
+        self._run = run = self.direct.read()
         note = self._note
         holds = note is not None and note.holds(run)
         self.census = census.take(
@@ -123,16 +122,16 @@ class OpenTier:
         latest = latest_commit(run)
         return [step for step in self.census.strays if latest is None or step > (latest.step or 0)]
 
-    def take_over(self, team: Team) -> None:
+    def take_over(self, comm: Communicator) -> None:
         """Enter what is whole in the ledgers, give it its copies again, and copy it on."""
-        run, rows, durable, best = team.broadcast(self._accounts() if team.rank == 0 else None)
-        orders = team.exchange(None, lambda all: self.census.orders(len(all), self.copies))
+        run, rows, durable, best = comm.broadcast(self._accounts() if comm.rank == 0 else None)
+        orders = comm.exchange(None, lambda all: self.census.orders(len(all), self.copies))
         held = [
             Held(Commit(*commit), save_id, forced, dict(map(tuple, duties)))
             for (commit, save_id, forced), (duties, _) in zip(rows, orders, strict=True)
         ]
         if held:
-            self._claim(run, team)
+            self._claim(run, comm)
         if held and self.copies > 1:
             repairs = [
                 (each, [Pull(*pull) for pull in pulls])
@@ -142,12 +141,12 @@ class OpenTier:
                 if pulls:
                     self.shelf.expect(each.commit.step)
             timeout = self.policy.timeout
-            if cause := fetch_copies(repairs, None, self.shelf.folder, self.nodes, team, timeout):
-                announce(f"Some local checkpoints lack their copies on other nodes. {cause}")
+            if cause := fetch_copies(repairs, None, self.shelf.folder, self.nodes, comm, timeout):
+                log_and_warn(f"Some local checkpoints lack their copies on other nodes. {cause}")
         with self.ledger.lock:
             self.ledger.restart(held, durable, [Commit(*commit) for commit in best])
         self.is_taken_over = True
-        team.barrier()
+        comm.barrier()
         if self.copier is not None:
             self.copier.kick()
 
@@ -163,7 +162,7 @@ class OpenTier:
         durable = latest.sequence if latest else 0
         return [self.census.run, rows, durable, [dataclasses.astuple(commit) for commit in best]]
 
-    def _claim(self, run: str, team: Team) -> None:
+    def _claim(self, run: str, comm: Communicator) -> None:
         warning = None
         if self.shelf.is_leader and self.shelf.note is None:
             note = NodeNote(run, self.direct.name if self.direct else None, self.nodes.count, False)
@@ -173,16 +172,16 @@ class OpenTier:
                 if self.direct is None:
                     raise
                 warning = str(error)
-        if warning := team.exchange(warning, lambda all: next(filter(None, all), None)):
-            announce(warning)
+        if warning := comm.exchange(warning, lambda all: next(filter(None, all), None)):
+            log_and_warn(warning)
 
-    def begin(self, team: Team) -> None:
+    def begin(self, comm: Communicator) -> None:
         """Before the first save. From here on, the local steps that were not found are void."""
-        run, self.history = team.broadcast(self._begin(team) if team.rank == 0 else None)
-        self._claim(run, team)
+        run, self.run_id = comm.broadcast(self._begin(comm) if comm.rank == 0 else None)
+        self._claim(run, comm)
         self.has_begun = True
 
-    def _begin(self, team: Team) -> list[str | None]:
+    def _begin(self, comm: Communicator) -> list[str | None]:
         found = self.census
         run = found.run or secrets.token_hex(8)
         if self.direct is None:
@@ -191,7 +190,7 @@ class OpenTier:
             self.sequence = found.next_sequence
             return [run, run]
         keeper = self.direct.keeper
-        keeper.take(team.heartbeat)
+        keeper.take()
         self.sequence = max(found.next_sequence, keeper.next_sequence())
         assert self._run is not None
         latest = latest_commit(self._run)
@@ -199,16 +198,16 @@ class OpenTier:
             note = RunNote(
                 run,
                 str(self.shelf.folder),
-                self.nodes.stint,
+                self.nodes.writer_id,
                 [stock.summary.sequence or 0 for stock in found.whole],
-                [stock.summary.stint or "" for stock in found.whole],
+                [stock.summary.writer_id or "" for stock in found.whole],
                 [latest.sequence or 0, latest.created] if latest else self._after,
             )
             note.write(self.direct.folder)
             self._note = note
         # If the job before was killed before its first copy, only the nodes know the history.
-        earlier = found.whole[-1].summary.history if found.whole else None
-        return [run, earlier if earlier and keeper.is_own(earlier) else keeper.history]
+        earlier = found.whole[-1].summary.run_id if found.whole else None
+        return [run, earlier if earlier and keeper.is_own(earlier) else keeper.run_id]
 
     def landed(self) -> None:
         """Once the run's folder has a commit, finding it empty means that it was begun anew."""

@@ -5,16 +5,16 @@ from __future__ import annotations
 import errno
 from dataclasses import dataclass
 
-from ckptfast.catalog.entries import RunEntry, State
-from ckptfast.catalog.history import Commit, Wanted
-from ckptfast.catalog.run import Run
-from ckptfast.errors import CheckpointError, StorageError, corrupt
+from ckptfast.errors import CheckpointError, StorageError, corrupt, log_and_warn
 from ckptfast.format.names import step_name
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import Problem, RestoreReport
-from ckptfast.saving.lineage import Lineage
+from ckptfast.runs.entries import RunEntry, State
+from ckptfast.runs.listing import Run
+from ckptfast.runs.order import Commit, Wanted
+from ckptfast.saving.incremental.state import IncrementalState
 from ckptfast.storage.base import Location
-from ckptfast.training.resuming import Choice, Restore, Resumer, announce, choice_of, latest_of
+from ckptfast.training.resume import Choice, Restore, Resumer, choice_of, latest_of
 from ckptfast.training.tier.census import Census, Stock
 from ckptfast.training.tier.gathered import Gathered, copy_named, gathering
 from ckptfast.training.tier.nodes import Nodes
@@ -38,15 +38,15 @@ class TierResumer(Resumer):
     nodes: Nodes
     census: Census
     """Empty but on rank 0."""
-    lineage: Lineage | None
+    lineage: IncrementalState | None
 
-    def _read_run(self, team: Team) -> Run:
+    def _read_run(self, comm: Communicator) -> Run:
         if self.folder is self.local:
             return Run(self.local, [], [], [], frozenset())
-        return super()._read_run(team)
+        return super()._read_run(comm)
 
-    def _choose(self, wanted: Wanted, team: Team) -> Choice | None:
-        census, durable = self.census, self._read_run(team)
+    def _choose(self, wanted: Wanted, comm: Communicator) -> Choice | None:
+        census, durable = self.census, self._read_run(comm)
         replaced = {commit.step: commit.sequence or 0 for commit in durable.whole}
         stocks = {
             self.local / step_name(stock.commit.step): stock
@@ -66,7 +66,7 @@ class TierResumer(Resumer):
         elif (place := self.local / step_name(wanted)) in stocks:
             choice = choice_of(run.whole[stocks[place].commit], [])
         if choice is None:
-            choice = self._choose_durable(wanted, run, team)
+            choice = self._choose_durable(wanted, run, comm)
         if choice is None:
             return None
         stock = stocks.get(self.local / choice.name)
@@ -80,7 +80,7 @@ class TierResumer(Resumer):
         local = stock.save_id if stock is not None and is_local else None
         return choice._replace(notes=choice.notes + notes, local=local)
 
-    def _choose_durable(self, wanted: Wanted, run: Run, team: Team) -> Choice | None:
+    def _choose_durable(self, wanted: Wanted, run: Run, comm: Communicator) -> Choice | None:
         census = self.census
         cause = census.flaws.get(wanted) if isinstance(wanted, int) else None
         if cause is not None and all(entry.step != wanted for entry in run.entries):
@@ -94,9 +94,9 @@ class TierResumer(Resumer):
         ):
             metric = self.retention.metric
             raise run.lacks(f"the metric {metric!r}" if wanted == "best" else f"step {wanted}")
-        choice = None if is_alone else super()._choose(wanted, team)
+        choice = None if is_alone else super()._choose(wanted, comm)
         if choice is None and census.has_committed:
-            announce(
+            log_and_warn(
                 f"Starting afresh: no save had reached {self.folder}, and none is whole in the "
                 "local folders of these nodes."
             )
@@ -116,12 +116,12 @@ class TierResumer(Resumer):
             self._build_on(place, choice)
             return report
         with (
-            self.ranks.meet("Checkpointer.resume", self.timeout) as team,
-            gathering(self.local, self._stock(choice), self.nodes, team) as finder,
+            self.operation.meet("Checkpointer.resume") as comm,
+            gathering(self.local, self._stock(choice), self.nodes, comm) as finder,
         ):
             gathered = Gathered(finder, choice.name, is_single=not choice.local)
             report = _restore_locally(restore, gathered)
-            if any(name.endswith(f"-{team.rank:05}.shard") for name in place.children()):
+            if any(name.endswith(f"-{comm.rank:05}.shard") for name in place.children()):
                 self._build_on(gathered, choice)
         return report
 
@@ -130,9 +130,11 @@ class TierResumer(Resumer):
             lineage.adopt(place, choice.saved_step, self.nodes.rank, self.timeout)
             lineage.last = lineage.last and lineage.last._replace(folder=self.local / choice.name)
 
-    def _note_damage(self, choice: Choice, failure: CheckpointError | None, team: Team) -> bool:
+    def _note_damage(
+        self, choice: Choice, failure: CheckpointError | None, comm: Communicator
+    ) -> bool:
         if choice.local is None:
-            return super()._note_damage(choice, failure, team)
+            return super()._note_damage(choice, failure, comm)
 
         def decide(values: list[list[str] | None]) -> list[str]:
             met, stock = {each[0]: each[1] for each in values if each}, self._stock(choice)
@@ -143,9 +145,9 @@ class TierResumer(Resumer):
             return causes if stock in self.census.whole else [""]
 
         own = failure and [getattr(failure, "file", ""), str(failure)]
-        causes: list[str] = team.exchange(own, decide)
+        causes: list[str] = comm.exchange(own, decide)
         for cause in filter(None, causes[:1]):
-            announce(f"Taking another node's copy of step {choice.saved_step}: {cause}")
+            log_and_warn(f"Taking another node's copy of step {choice.saved_step}: {cause}")
         return bool(causes)
 
 

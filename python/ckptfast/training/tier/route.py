@@ -9,22 +9,21 @@ import sys
 import weakref
 from collections.abc import Collection
 
-from ckptfast.catalog.entries import RunEntry, State
-from ckptfast.catalog.history import Wanted
-from ckptfast.catalog.notes import NodeNote
-from ckptfast.catalog.run import Run, read_run
-from ckptfast.errors import StorageError
+from ckptfast.errors import StorageError, log_and_warn, logger
 from ckptfast.format.names import step_name
 from ckptfast.format.schema import Summary
-from ckptfast.pipeline.inflight import in_background, run_in_background, wait_until_idle
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
+from ckptfast.ranks.operation import Operation, heartbeat
 from ckptfast.records import SaveResult
+from ckptfast.runs.entries import RunEntry, State
+from ckptfast.runs.listing import Run, read_run
+from ckptfast.runs.local_records import NodeNote
+from ckptfast.runs.order import Wanted
+from ckptfast.runtime.background import in_background, run_in_background, wait_until_idle
 from ckptfast.saving.job import SaveOptions
 from ckptfast.storage.lease import is_inside
 from ckptfast.storage.local import LocalLocation
-from ckptfast.training.keeper import logger
-from ckptfast.training.resuming import Restore, announce
+from ckptfast.training.resume import Restore
 from ckptfast.training.route import Booking, DirectRoute, Outcome, Policy, Route
 from ckptfast.training.tier.opening import OpenTier
 from ckptfast.training.tier.options import TierOptions
@@ -60,10 +59,10 @@ class TieredRoute(Route):
         if multiprocessing.parent_process() is not None:  # It may end without ``atexit``.
             multiprocessing.util.Finalize(owner, finalizer, exitpriority=0)
 
-    def lock(self, ranks: Ranks, team: Team) -> None:
+    def lock(self, operation: Operation, comm: Communicator) -> None:
         self._check_apart()
         if self._direct is not None:
-            self._direct.lock(ranks, team)
+            self._direct.lock(operation, comm)
 
     def _check_apart(self) -> None:
         wait_until_idle()  # A Checkpointer that was dropped may still be closing.
@@ -74,48 +73,57 @@ class TieredRoute(Route):
                     f"local and directory must lie apart, but are {local} and {durable}"
                 )
 
-    def _open(self, ranks: Ranks, team: Team) -> OpenTier:
+    def _open(self, operation: Operation, comm: Communicator) -> OpenTier:
         if self._tier is None:
             self._check_apart()
             try:
-                tier = OpenTier(self._shelf, self._direct, self._options, self._policy, ranks, team)
+                tier = OpenTier(
+                    self._shelf, self._direct, self._options, self._policy, operation, comm
+                )
             except BaseException:
                 self._shelf.release(empty=False)
                 raise
             self._tier = tier
             for message in tier.warnings():
-                announce(message)
+                log_and_warn(message)
         return self._tier
 
     def book(
-        self, step: int, options: SaveOptions, forced: bool, ranks: Ranks, team: Team
+        self,
+        step: int,
+        options: SaveOptions,
+        forced: bool,
+        operation: Operation,
+        comm: Communicator,
     ) -> Booking:
-        tier = self._open(ranks, team)
+        tier = self._open(operation, comm)
         self.check()
         # A save that failed may still have committed, and so have replaced what the ledger lists.
-        if team.broadcast(self._is_replacing or not tier.is_taken_over):
-            tier.survey(team)
-            tier.take_over(team)
+        if comm.broadcast(self._is_replacing or not tier.is_taken_over):
+            tier.survey(comm)
+            tier.take_over(comm)
         if not tier.has_begun:
-            tier.begin(team)
-        own = self._terms(tier, step, options, forced, ranks, team) if team.rank == 0 else None
-        sequence, save_id, metrics, forced, is_full = team.broadcast(own)
+            tier.begin(comm)
+        own = self._terms(tier, step, options, forced, operation, comm) if comm.rank == 0 else None
+        sequence, save_id, metrics, forced, is_full = comm.broadcast(own)
         if (lineage := self._policy.lineage) is not None:
             if is_full:
                 lineage.reset()
-            lineage.check(step, team)
+            lineage.check(step, comm)
         options = dataclasses.replace(
             options,
             sequence=sequence,
-            history=tier.history,
+            run_id=tier.run_id,
             save_id=bytes.fromhex(save_id) or None,
             as_folder=bool(save_id),
             metrics=metrics,
-            stint=tier.nodes.stint,
+            writer_id=tier.nodes.writer_id,
             forced=forced,
         )
         is_due = (self._saves + 1) % self._options.durable_every == 0
-        save = TierSave(tier, options, ranks, is_due, self._resumed, self.complaints, self._done)
+        save = TierSave(
+            tier, options, operation, is_due, self._resumed, self.complaints, self._done
+        )
         return save.booking()
 
     def _terms(
@@ -124,20 +132,22 @@ class TieredRoute(Route):
         step: int,
         options: SaveOptions,
         forced: bool,
-        ranks: Ranks,
-        team: Team,
+        operation: Operation,
+        comm: Communicator,
     ) -> list[object]:
         """Rank 0's, once there is room for the save."""
         is_repeated = any(held.commit.step == step for held in tier.ledger.held)
         is_full = False
         if (copier := tier.copier) is not None:
-            copier.wait_for_room(team.heartbeat)
+            copier.wait_for_room(heartbeat)
             if is_repeated:  # The save would replace files that may yet be read.
-                copier.drain(team.heartbeat)
+                copier.drain(heartbeat)
             is_full, copier.found_damage = copier.found_damage, False
         # Skipping it would leave another state under this step in the run's folder.
         forced |= self._direct is not None and self._direct.keeper.has_step(step)
-        as_folder = ranks.group is not None or tier.shapes.get(step, options.lineage is not None)
+        as_folder = operation.group is not None or tier.shapes.get(
+            step, options.lineage is not None
+        )
         self._is_replacing = is_repeated
         tier.sequence += 1
         save_id = os.urandom(16).hex() if as_folder else ""
@@ -154,19 +164,19 @@ class TieredRoute(Route):
         if self._policy.lineage is not None:
             self._policy.lineage.reset()
 
-    def resume(self, wanted: Wanted, restore: Restore, ranks: Ranks) -> Outcome:
+    def resume(self, wanted: Wanted, restore: Restore, operation: Operation) -> Outcome:
         direct, (retention, lineage, _, timeout) = self._direct, self._policy
         if self._is_closed:  # Reading still works, and needs the folders for just this call.
             self._straight, self._tier = self.make_durable(), None
         try:
-            with ranks.meet("Checkpointer.resume", timeout) as team:
-                tier = self._open(ranks, team)
-                tier.survey(team)
+            with operation.meet("Checkpointer.resume") as comm:
+                tier = self._open(operation, comm)
+                tier.survey(comm)
             damaged, local = direct.damaged if direct else {}, self._shelf.folder
             outcome = TierResumer(
                 self.folder,
                 retention,
-                ranks,
+                operation,
                 timeout,
                 damaged,
                 local,
@@ -175,8 +185,8 @@ class TieredRoute(Route):
                 lineage,
             ).resume(wanted, restore)
             if not self._is_closed:
-                with ranks.meet("Checkpointer.resume", timeout) as team:
-                    tier.take_over(team)
+                with operation.meet("Checkpointer.resume") as comm:
+                    tier.take_over(comm)
         finally:
             if direct is not None:
                 direct.failed()

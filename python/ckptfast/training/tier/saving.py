@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-import logging
 from collections.abc import Callable, Sequence
 
-from ckptfast.errors import CheckpointError, StorageError
+from ckptfast.errors import CheckpointError, StorageError, logger
 from ckptfast.format.names import step_name
 from ckptfast.pipeline import resources
 from ckptfast.pipeline.writer import Part
-from ckptfast.ranks.meeting import Ranks
+from ckptfast.ranks.operation import Operation, heartbeat
 from ckptfast.records import SaveResult
 from ckptfast.saving.job import LocalSave, SaveOptions
 from ckptfast.storage.base import Location
@@ -22,8 +21,6 @@ from ckptfast.training.tier.ledger import Held
 from ckptfast.training.tier.opening import OpenTier
 from ckptfast.training.tier.placement import ROOT
 
-_log = logging.getLogger("ckptfast")
-
 
 class TierSave(LocalSave):
     """``options`` are the same on all ranks. ``resumed`` is a step that must stay for now."""
@@ -32,14 +29,19 @@ class TierSave(LocalSave):
         self,
         tier: OpenTier,
         options: SaveOptions,
-        ranks: Ranks,
+        operation: Operation,
         is_due: bool,
         resumed: int | None,
         complaints: list[str],
         done: Callable[[SaveResult], None],
     ) -> None:
         assert options.step is not None
-        self._tier, self._options, self._ranks, self._step = tier, options, ranks, options.step
+        self._tier, self._options, self._operation, self._step = (
+            tier,
+            options,
+            operation,
+            options.step,
+        )
         self._is_due, self._resumed = is_due, resumed
         self._complaints, self._done = complaints, done
         self._save_id = options.save_id.hex() if options.save_id else ""
@@ -110,16 +112,16 @@ class TierSave(LocalSave):
         assert direct is not None
         assert copier is not None
 
-        def before_writing(beat: Callable[[], None]) -> None:
-            copier.drain(beat)  # The commits keep their order, and the Keeper has one user.
+        def before_writing() -> None:
+            copier.drain(heartbeat)  # The commits keep their order, and the Keeper has one user.
             copier.forget_earlier()
-            direct.begin(self._options, beat)
+            direct.begin(self._options)
 
         options = dataclasses.replace(self._options, before_writing=before_writing)
         return direct.folder / step_name(self._step), options
 
     def _complain(self, message: str) -> None:
-        _log.warning("%s", message)
+        logger.warning("%s", message)
         self._complaints.append(message)
 
     def _secure(self, result: SaveResult) -> None:
@@ -135,9 +137,9 @@ class TierSave(LocalSave):
         held.lacks_copies = True
         earlier = next((Earlier(h.commit.step) for h in reversed(tier.ledger.held)), None)
         try:
-            with self._ranks.meet("Copying to other nodes", options.timeout) as team:
+            with self._operation.meet("Copying to other nodes") as comm:
                 wanted, folder = [(held, tier.nodes.pulls)], tier.shelf.folder
-                cause = fetch_copies(wanted, earlier, folder, tier.nodes, team, options.timeout)
+                cause = fetch_copies(wanted, earlier, folder, tier.nodes, comm, options.timeout)
             if cause is not None:
                 message = f"Step {self._step} lacks its copies on other nodes. {cause}"
                 if tier.direct is None:

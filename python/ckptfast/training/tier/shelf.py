@@ -11,13 +11,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from ckptfast.catalog.folder import read_root, remove_checkpoint
-from ckptfast.catalog.marks import saves_in, write_mark
-from ckptfast.catalog.notes import NodeNote
 from ckptfast.errors import (
     CoordinationError,
     CorruptCheckpointError,
     StorageError,
+    log_and_warn,
 )
 from ckptfast.format.bases import Bases
 from ckptfast.format.container import Container, damaged, digest
@@ -32,12 +30,14 @@ from ckptfast.format.names import (
     step_of,
 )
 from ckptfast.format.schema import Summary
+from ckptfast.runs.intents import saves_in, write_mark
+from ckptfast.runs.local_records import NodeNote
+from ckptfast.runs.step_folder import read_root, remove_checkpoint
 from ckptfast.storage.base import Location
 from ckptfast.storage.failures import WRITE_FAILURES, clean_up, guarded
 from ckptfast.storage.file_lock import FileLock
 from ckptfast.storage.pages import Pages
 from ckptfast.storage.private_folder import make_private
-from ckptfast.training.resuming import announce
 from ckptfast.training.tier.ledger import Held
 
 _TOKEN_PREFIX = ".leader-"
@@ -185,7 +185,7 @@ class Shelf:
         if _steps_in(self.folder) and (present is None or present.run != note.run):
             if present is None or present.directory == note.directory:
                 return  # What is here has as good a claim.
-            announce(self._set_aside(present))
+            log_and_warn(self._set_aside(present))
         note.write(self.folder)
 
         def move() -> None:
@@ -319,7 +319,7 @@ def _describe(file: Location, step: int, is_single: bool) -> list[Any]:
     with closing(file.open()) as handle:
         root = Container(handle)
     summary = root.summary
-    if summary.stint is None or summary.step != step:
+    if summary.writer_id is None or summary.step != step:
         raise StorageError(
             errno.EEXIST,
             f"{file} was not saved there by a local tier, which would delete it. Move it away.",

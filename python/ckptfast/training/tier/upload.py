@@ -15,15 +15,15 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from ckptfast.catalog import folder as folders
-from ckptfast.catalog.run import lent_by
 from ckptfast.errors import CheckpointError, CorruptCheckpointError, StorageError
 from ckptfast.format.container import Container, Role, encode_header, encode_manifest
 from ckptfast.format.names import ROOT_NAME, step_name
 from ckptfast.format.schema import Base, Summary
 from ckptfast.format.sharded.index import RootIndex
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import SaveResult
+from ckptfast.runs import step_folder as folders
+from ckptfast.runs.listing import lent_by
 from ckptfast.saving.manifest import merge_bases
 from ckptfast.storage import fileobj
 from ckptfast.storage.base import Location
@@ -41,14 +41,14 @@ class Shipment:
         held: Held,
         local: Location,
         folder: Location,
-        team: Team,
+        comm: Communicator,
         timeout: float,
         check: Callable[[int, int], None],
     ) -> None:
         """``check`` is called as the copy goes on, and may raise to end it."""
         self._check = check
         self._held, self._local, self._folder = held, local, folder
-        self._team, self._timeout = team, timeout
+        self._comm, self._timeout = comm, timeout
         self._place = folder / step_name(held.commit.step)
         self._save_id = bytes.fromhex(held.save_id)
         self._began = time.perf_counter()
@@ -62,9 +62,9 @@ class Shipment:
 
     def run(self, keeper: Keeper, earlier: Earlier | None) -> SaveResult | None:
         """``earlier`` counts on rank 0 only."""
-        team, held = self._team, self._held
+        comm, held = self._comm, self._held
         with self._claim:
-            verdict = team.exchange(self._read_root(), lambda all: self._open(all, keeper, earlier))
+            verdict = comm.exchange(self._read_root(), lambda all: self._open(all, keeper, earlier))
             if "earlier" in verdict:
                 verdict = self._carry(*verdict["earlier"])
         if "damage" in verdict:
@@ -114,8 +114,8 @@ class Shipment:
         return isinstance(error, CorruptCheckpointError) or (is_lost and is_local)
 
     def _open(self, roots: list[Any], keeper: Keeper, earlier: Earlier | None) -> dict[str, Any]:
-        held, place, beat = self._held, self._place, self._team.heartbeat
-        keeper.take(beat)
+        held, place = self._held, self._place
+        keeper.take()
         saves: set[str] = set()
         if held.save_id:
             sound = next((data for data, _ in filter(None, roots) if data), None)
@@ -123,27 +123,25 @@ class Shipment:
                 return {"damage": next((why for _, why in filter(None, roots)), self._damage)}
             self._root = self._parse(bytes.fromhex(sound), str(place / ROOT_NAME))
             saves = {held.save_id, *(base.save_id for base in self._root.summary.bases)}
-        keeper.begin(held.commit.step, saves, beat)
+        keeper.begin(held.commit.step, saves)
         if held.save_id:
-            claim = folders.claimed(place, self._timeout, beat, lambda: lent_by(place))
+            claim = folders.claimed(place, self._timeout, lambda: lent_by(place))
             self._claim.enter_context(claim)
-            if self._team.size > 1:
+            if self._comm.size > 1:
                 self._claim.enter_context(folders.announced(place, self._save_id))
         return {"earlier": earlier or [None, []]}
 
     def _carry(self, step: int | None, bases: list[Any]) -> dict[str, Any]:
         """Each turn asks the next holder for the units that are still missing."""
-        team, held = self._team, self._held
-        if team.rank and held.save_id:
-            folders.check_shared(
-                self._place, self._save_id, team.rank, self._timeout, team.heartbeat
-            )
+        comm, held = self._comm, self._held
+        if comm.rank and held.save_id:
+            folders.check_shared(self._place, self._save_id, comm.rank, self._timeout)
         earlier = None if step is None else Earlier(step, tuple(Base(*base) for base in bases))
         duties = {
             unit: turn for unit, turn in held.duties.items() if (unit == ROOT) != bool(held.save_id)
         }
         verdict: dict[str, Any] = {"turn": 0, "missing": None}
-        with team.metered(self._check, "Copying", 0, self._timeout) as meter:
+        with comm.metered(self._check, "Copying", 0, self._timeout) as meter:
             carrier = Carrier(
                 lambda p: (self._local / p).open(), self._folder, held, earlier, meter
             )
@@ -152,7 +150,7 @@ class Shipment:
                 units = [unit for unit in duties if missing is None or unit in missing]
                 done = [[u, self._bring(carrier, u)] for u in units if duties[u] == now]
                 later = min((duties[u] for u in units if duties[u] > now), default=None)
-                verdict = team.exchange([done, later], self._decide)
+                verdict = comm.exchange([done, later], self._decide)
         return verdict
 
     def _bring(self, carrier: Carrier, unit: int) -> Carried | str:
@@ -180,20 +178,20 @@ class Shipment:
             return self._done(Container(file).summary, file.size, file.size)
 
     def _publish(self, root: Container, shards: list[Carried]) -> dict[str, Any]:
-        place, beat = self._place, self._team.heartbeat
+        place = self._place
         with root.parsing():
             index = RootIndex(root)
             for rank, shard in enumerate(shards):
                 if index.shard(rank) != (shard.size, bytes.fromhex(shard.digest)):
                     return {"damage": f"the shard of rank {rank} is not the one that was saved"}
-        folders.check_shards(place, self._save_id, [shard.size for shard in shards], beat)
+        folders.check_shards(place, self._save_id, [shard.size for shard in shards])
         bases = merge_bases([shard.lenders for shard in shards])
         summary = dataclasses.replace(root.summary, bases=bases)
         header = encode_header(Role.ROOT, self._save_id)
         sections = {name: root.section(name) for name in reversed(root.section_names())}
         data = header + encode_manifest(header, len(header), summary, sections)[0]
         (place / ROOT_NAME).publish(data)
-        folders.sweep_replaced(place, self._save_id, summary, beat, lambda: lent_by(place))
+        folders.sweep_replaced(place, self._save_id, summary, lambda: lent_by(place))
         self._claim.close()
         written = len(data) + sum(shard.written for shard in shards)
         return self._done(summary, len(data) + summary.shard_bytes, written)

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import errno
 import itertools
-import logging
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ckptfast.catalog.entries import RunEntry
-from ckptfast.catalog.history import Commit, Wanted
-from ckptfast.catalog.run import Run, check_is_run, choose, read_run
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -22,15 +18,19 @@ from ckptfast.errors import (
     StateMismatchError,
     StorageError,
     corrupt,
-    warn,
+    log_and_warn,
+    logger,
 )
 from ckptfast.format.container import damaged
 from ckptfast.format.names import STEP_PREFIX, step_name, step_of
-from ckptfast.ranks.meeting import Ranks
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
+from ckptfast.ranks.operation import Operation, heartbeat
 from ckptfast.records import Problem, RestoreReport
 from ckptfast.restoring.assumed import is_incomplete_save
 from ckptfast.restoring.plan import LEFT_OUT
+from ckptfast.runs.entries import RunEntry
+from ckptfast.runs.listing import Run, check_is_run, choose, read_run
+from ckptfast.runs.order import Commit, Wanted
 from ckptfast.storage.base import Location
 from ckptfast.training.retention import Retention
 
@@ -40,14 +40,6 @@ _ATTEMPTS = 8
 """How often to choose again because the run's writer pruned the choice meanwhile."""
 _SUBFOLDERS = 16
 """How many names in a folder with no steps are searched for a run that was copied into it."""
-
-logger = logging.getLogger("ckptfast")
-
-
-def announce(message: str) -> None:
-    """Log as well as warn: a job's warnings are often filtered out."""
-    logger.warning("%s", message)
-    warn(message)
 
 
 class Choice(NamedTuple):
@@ -65,7 +57,7 @@ class Choice(NamedTuple):
 class Resumer:
     folder: Location
     retention: Retention
-    ranks: Ranks
+    operation: Operation
     timeout: float
     damaged: dict[Commit, CorruptCheckpointError]
     """Checkpoints that a restore found damage in, with the cause. Those found here are added."""
@@ -89,19 +81,19 @@ class Resumer:
                     raise
                 self.incomplete[Commit(*choice.commit)] = error
                 continue
-            with self.ranks.meet("Checkpointer.resume", self.timeout) as channel:
-                corrupt = self._note_damage(choice, failure, channel)
-                failed = channel.any(failure is not None)
+            with self.operation.meet("Checkpointer.resume") as comm:
+                corrupt = self._note_damage(choice, failure, comm)
+                failed = comm.any(failure is not None)
                 attempts -= not corrupt
                 is_final = choice.local is None and (wanted is not None or not attempts)
                 if failure is not None and is_final:
                     raise failure
                 if report is not None and not failed:
                     _check_all_replaced(touched, report)
-                channel.barrier()  # Every rank learns of an error above.
+                comm.barrier()  # Every rank learns of an error above.
             if report is not None and not failed:
                 for note in choice.notes:
-                    announce(note)
+                    log_and_warn(note)
                 logger.info("Resumed from %s", report.path)
                 return choice.saved_step, report
             if report is not None:
@@ -115,9 +107,11 @@ class Resumer:
     def _restore(self, choice: Choice, restore: Restore) -> RestoreReport:
         return restore(self.folder / choice.name)
 
-    def _note_damage(self, choice: Choice, failure: CheckpointError | None, team: Team) -> bool:
+    def _note_damage(
+        self, choice: Choice, failure: CheckpointError | None, comm: Communicator
+    ) -> bool:
         """Whether any rank has met damage. Pruning must not count on that checkpoint."""
-        if found := team.any(isinstance(failure, CorruptCheckpointError)):
+        if found := comm.any(isinstance(failure, CorruptCheckpointError)):
             self.damaged[Commit(*choice.commit)] = (
                 failure
                 if isinstance(failure, CorruptCheckpointError)
@@ -126,29 +120,29 @@ class Resumer:
         return found
 
     def _agree_on(self, wanted: Wanted) -> Choice | None:
-        with self.ranks.meet("Checkpointer.resume", self.timeout) as team:
-            choice = team.broadcast(self._choose(wanted, team) if team.rank == 0 else None)
+        with self.operation.meet("Checkpointer.resume") as comm:
+            choice = comm.broadcast(self._choose(wanted, comm) if comm.rank == 0 else None)
             if choice is not None:
                 return Choice(*choice)
-            if team.rank != 0 and self._read_run(team).entries:
+            if comm.rank != 0 and self._read_run(comm).entries:
                 raise CoordinationError(
-                    f"Rank {team.rank} sees checkpoints in {self.folder}, but rank 0 sees none. "
+                    f"Rank {comm.rank} sees checkpoints in {self.folder}, but rank 0 sees none. "
                     "Put the run on storage that all ranks share."
                 )
-            team.barrier()  # Nobody starts afresh until every rank has looked.
+            comm.barrier()  # Nobody starts afresh until every rank has looked.
             return None
 
-    def _read_run(self, team: Team) -> Run:
-        run = read_run(self.folder, beat=team.heartbeat).with_damage(self.damaged)
+    def _read_run(self, comm: Communicator) -> Run:
+        run = read_run(self.folder).with_damage(self.damaged)
         check_is_run(self.folder, run.names)
         return run
 
-    def _choose(self, wanted: Wanted, team: Team) -> Choice | None:
+    def _choose(self, wanted: Wanted, comm: Communicator) -> Choice | None:
         if wanted is not None:
-            return choice_of(*choose(self.folder, wanted, self.retention.ranking, team.heartbeat))
-        run = self._read_run(team)
+            return choice_of(*choose(self.folder, wanted, self.retention.ranking))
+        run = self._read_run(comm)
         choice = latest_of(run, self.incomplete)
-        if choice is None and (hint := sign_of_lost_steps(run, team.heartbeat)):
+        if choice is None and (hint := sign_of_lost_steps(run)):
             raise CheckpointNotFoundError(
                 errno.ENOENT,
                 f"Found no checkpoint to resume in {self.folder}, but {hint} To start a new run, "
@@ -182,11 +176,11 @@ def choice_of(entry: RunEntry, notes: list[str], last_finite: int | None = None)
             f"Step {entry.step} of {entry.location.parent} holds NaN or infinity."
             + ("" if last_finite is None else f" resume(state, step={last_finite}) has none.")
         )
-    identity = [commit.step, commit.sequence, commit.finite, commit.history]
+    identity = [commit.step, commit.sequence, commit.finite, commit.run_id]
     return Choice(entry.location.name, entry.saved_step, identity, notes + entry.doubts())
 
 
-def sign_of_lost_steps(run: Run, beat: Callable[[], object] = lambda: None) -> str | None:
+def sign_of_lost_steps(run: Run) -> str | None:
     """Why a folder with no steps may not be the new run that it seems to be."""
     place = run.folder
     while not run.names and place.parent != place:
@@ -201,7 +195,7 @@ def sign_of_lost_steps(run: Run, beat: Callable[[], object] = lambda: None) -> s
         if re.match(rf"{STEP_PREFIX}[0-9]+\.ckpt", name):
             return f"it holds {name!r}. Only a name such as {step_name(100)} counts as a step."
     for name in others[:_SUBFOLDERS]:
-        beat()
+        heartbeat()
         inner = run.folder / name
         with suppress(StorageError):
             steps = inner.children_like(STEP_PREFIX) if inner.kind() == "folder" else []

@@ -6,14 +6,14 @@ import os
 from collections.abc import Hashable
 from contextlib import closing, suppress
 
-from ckptfast.catalog.entries import RunEntry
-from ckptfast.catalog.folder import is_marked_unfinished, read_root
-from ckptfast.catalog.loans import open_base
-from ckptfast.catalog.run import Run
 from ckptfast.errors import CheckpointError
 from ckptfast.format.names import parse_shard_name
+from ckptfast.runs.entries import RunEntry
+from ckptfast.runs.listing import Run
+from ckptfast.runs.references import open_base
+from ckptfast.runs.step_folder import is_marked_unfinished, read_root
+from ckptfast.runtime.waiting import in_parallel
 from ckptfast.storage.base import ReadHandle
-from ckptfast.waiting import in_parallel
 
 
 def lenders(run: Run) -> list[int]:

@@ -11,10 +11,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ckptfast.catalog.folder import first_stranger, is_marked_unfinished
-from ckptfast.catalog.history import Commit
-from ckptfast.catalog.loans import first_missing_base
-from ckptfast.catalog.marks import mark_covers
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -28,6 +24,10 @@ from ckptfast.format.names import ROOT_NAME, aside_name, shard_name, step_name
 from ckptfast.format.schema import Summary
 from ckptfast.format.sniff import identify
 from ckptfast.records import Problem
+from ckptfast.runs.intents import mark_covers
+from ckptfast.runs.order import Commit
+from ckptfast.runs.references import first_missing_base
+from ckptfast.runs.step_folder import first_stranger, is_marked_unfinished
 from ckptfast.storage.base import Location, ReadHandle, ReplacedError
 
 _LOOKS = 20
@@ -60,7 +60,7 @@ class RunEntry:
     stored_bytes: int = 0
     """Of the files that its own save wrote."""
     error: CheckpointError | None = None
-    stamp: str | None = None
+    version_tag: str | None = None
     """That of the file from which ``summary`` was read."""
     is_partial_copy: bool = False
     """Shards with no root and no mark. They may be all that is left of a checkpoint."""
@@ -85,7 +85,7 @@ class RunEntry:
         assert summary is not None
         sequence = summary.sequence if self.saved_step == self.step else None
         return Commit(
-            self.step, sequence, summary.finite, summary.history, summary.metrics, summary.partial
+            self.step, sequence, summary.finite, summary.run_id, summary.metrics, summary.partial
         )
 
 
@@ -148,7 +148,7 @@ def _look(place: Location, step: int, thorough: bool, shape: Shape = "file") -> 
     if file.role != role:
         return stranger(place, step, f"{handle.name} is not the file that belongs at that place.")
     size = handle.size + file.summary.shard_bytes
-    entry = RunEntry(place, step, State.WHOLE, file.summary, size, stamp=handle.stamp)
+    entry = RunEntry(place, step, State.WHOLE, file.summary, size, version_tag=handle.version_tag)
     return _with_shards_checked(entry, file) if thorough and role == Role.ROOT else entry
 
 

@@ -1,7 +1,7 @@
 import gc
 import os
 
-from ckptfast.garbage import uncollected
+from ckptfast.runtime.garbage import uncollected
 
 
 def test_collection_is_back_on_when_one_user_leaves_as_another_enters(monkeypatch):

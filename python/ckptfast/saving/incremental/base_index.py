@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import errno
-import logging
 from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
 
-from ckptfast.catalog.loans import open_base
-from ckptfast.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
+from ckptfast.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, logger
 from ckptfast.format.bases import LINKED_CHUNK, Bases, Indices, Records
 from ckptfast.format.container import Container, damaged
 from ckptfast.format.names import shard_name, step_name
 from ckptfast.format.schema import DELTA_CODEC, Summary
 from ckptfast.pipeline.reads import Reads
 from ckptfast.pipeline.transfer import HOST
-from ckptfast.progress import Meter
 from ckptfast.reading.handles import OpenFiles
-from ckptfast.saving.lineage import LastShard
-from ckptfast.saving.restore_work import Mask, RestoreWork
+from ckptfast.runs.references import open_base
+from ckptfast.runtime.progress import Meter
+from ckptfast.saving.incremental.restore_work import Mask, RestoreWork
+from ckptfast.saving.incremental.state import LastShard
 from ckptfast.storage.base import Location, ReadHandle
 
 MOST_FILES = 32
 """The bases of one shard, beyond those that its longest chain takes."""
 _LEAST_DEAD_BYTES = 4 << 20
-
-_log = logging.getLogger("ckptfast")
 
 
 class Foundation:
@@ -66,7 +63,7 @@ class Foundation:
             use()
             return True
         except CheckpointNotFoundError as error:
-            _log.info("Saving in full, since the last checkpoint is gone: %s", error)
+            logger.info("Saving in full, since the last checkpoint is gone: %s", error)
         except (CorruptCheckpointError, StorageError) as error:
             if isinstance(error, StorageError) and error.errno == errno.ETIMEDOUT:
                 raise

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import zstandard
 
-from ckptfast import waiting
 from ckptfast.format import tables
 from ckptfast.format.json_text import encode_json
-from ckptfast.waiting import TIMEOUT
+from ckptfast.runtime import waiting
+from ckptfast.runtime.waiting import TIMEOUT
 
 T = TypeVar("T")
 Store = Any
@@ -22,7 +22,7 @@ _ABSENT = "?"
 _PLAIN, _COMPRESSED, _PIECES = b"j", b"z", b"p"
 
 
-class LinkError(Exception):
+class StoreError(Exception):
     """The store has gone, or does not answer."""
 
 
@@ -37,17 +37,17 @@ def unpack(data: bytes) -> Any:
     return json.loads(text, object_hook=tables.reviver() if tables.MARK in text else None)
 
 
-class Link:
+class StoreClient:
     """Runs store calls on a worker, since their timeouts ignore a frozen host.
 
-    One thread uses it at a time. After a ``LinkError`` every further call raises it again.
+    One thread uses it at a time. After a ``StoreError`` every further call raises it again.
     """
 
     def __init__(self, store: Store) -> None:
         self.patience = TIMEOUT
         self.failure: str | None = None
         self._store, self._is_private = store, False
-        self._last: waiting.Errand[Any] | None = None
+        self._last: waiting.Future[Any] | None = None
 
     def call(self, use: Callable[[Store], T]) -> T:
         if self.failure is None:
@@ -64,7 +64,7 @@ class Link:
                 self.failure = f"has not answered for {self.patience:g} s"
             except (RuntimeError, OSError) as error:
                 self.failure = f"cannot be reached ({str(error).strip().partition(chr(10))[0]})"
-        raise LinkError(self.failure)
+        raise StoreError(self.failure)
 
     def _connection(self) -> Store:
         if not self._is_private:  # Holding the original would keep its server alive.

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from ckptfast.catalog.run import Run
 from ckptfast.errors import CheckpointNotFoundError
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.names import NODE_NOTE_NAME, RUN_NOTE_NAME
 from ckptfast.format.schema import Summary
+from ckptfast.runs.listing import Run
 from ckptfast.storage.base import Location
 
 _LARGEST = 1 << 20
@@ -50,7 +50,7 @@ class RunNote(NamedTuple):
     run: str
     local: str
     """The path of the local folder on rank 0."""
-    stint: str
+    writer_id: str
     """The last ``Checkpointer`` that saved with a local tier."""
     inherited: Sequence[int]
     """The sequence numbers of the local checkpoints that it found, and went on from."""
@@ -60,7 +60,9 @@ class RunNote(NamedTuple):
     """The sequence number and the time of the folder's latest commit then, if it had one."""
 
     def write(self, folder: Location) -> None:
-        (folder / RUN_NOTE_NAME).publish(encode_json(self._asdict()))
+        fields = self._asdict()
+        fields["stint"] = fields.pop("writer_id")
+        (folder / RUN_NOTE_NAME).publish(encode_json(fields))
 
     @staticmethod
     def read(folder: Location) -> RunNote | None:
@@ -78,7 +80,10 @@ class RunNote(NamedTuple):
 
     def names(self, summary: Summary) -> bool:
         inherited = list(zip(self.inherited, self.inherited_from, strict=False))
-        return summary.stint == self.stint or (summary.sequence, summary.stint) in inherited
+        return (
+            summary.writer_id == self.writer_id
+            or (summary.sequence, summary.writer_id) in inherited
+        )
 
     def holds(self, run: Run) -> bool:
         """False if the run has since been emptied, or continued without this local tier."""

@@ -5,7 +5,6 @@ The arrays here have an item for each chunk of each piece that the rank holds, i
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import compress, groupby, pairwise
@@ -13,7 +12,7 @@ from itertools import compress, groupby, pairwise
 import numpy as np
 import torch
 
-from ckptfast.errors import CheckpointError, StorageError
+from ckptfast.errors import CheckpointError, StorageError, logger
 from ckptfast.format.bases import LINKED_CHUNK, Indices, Records
 from ckptfast.format.schema import CHUNK, CHUNK_SIZE, DELTA_CODEC, Base, ChunkTable, TensorEntry
 from ckptfast.pipeline.chains import ranges
@@ -21,25 +20,25 @@ from ckptfast.pipeline.hashing import hash_parts
 from ckptfast.pipeline.staging import STAGING_BYTES, gather
 from ckptfast.pipeline.transfer import PRIOR
 from ckptfast.pipeline.writer import ContainerWriter, Part
-from ckptfast.progress import Meter
 from ckptfast.records import key_name
-from ckptfast.saving.foundation import Foundation
+from ckptfast.runtime.progress import Meter
+from ckptfast.runtime.waiting import DeadlineExceeded, start
 from ckptfast.saving.holdings import Assignment, Holdings
-from ckptfast.saving.lineage import (
+from ckptfast.saving.incremental.base_index import Foundation
+from ckptfast.saving.incremental.previous import Buffers, Candidate
+from ckptfast.saving.incremental.restore_work import Mask
+from ckptfast.saving.incremental.state import (
     CHANGED,
     KNOWN_CHUNK,
     SAME,
     UNKNOWN,
+    IncrementalState,
     LastShard,
-    Lineage,
     piece_keys,
 )
-from ckptfast.saving.previous import Buffers, Candidate
-from ckptfast.saving.restore_work import Mask
 from ckptfast.saving.spans import Span
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
-from ckptfast.waiting import DeadlineExceeded, start
 
 _DELTA_DTYPES = ("bfloat16", "float16", "float32")
 _SMALLEST_DELTA = 4096
@@ -62,7 +61,7 @@ class Increment:
 
     def __init__(
         self,
-        lineage: Lineage,
+        lineage: IncrementalState,
         entries: Sequence[TensorEntry],
         holdings: Holdings,
         target: Location,
@@ -243,7 +242,7 @@ class Increment:
         return int(self._sizes[mine & ~is_small].sum())
 
     def _complain(self, message: str) -> None:
-        logging.getLogger("ckptfast").warning("%s", message)
+        logger.warning("%s", message)
         self._lineage.complaints.append(message)
 
     def _by_piece(self, mask: Mask) -> Mask:

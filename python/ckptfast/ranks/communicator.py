@@ -10,19 +10,25 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckptfast.errors import CoordinationError
-from ckptfast.progress import Meter, Progress, metered
 from ckptfast.ranks.failures import name_ranks
+from ckptfast.runtime.progress import Meter, Progress, metered
 
 
-class Each(list[Any]):
-    """An answer from ``Team.exchange`` with one item for each rank."""
+class Scatter(list[Any]):
+    """An answer from ``Communicator.exchange`` with one item for each rank."""
 
 
-class Team(ABC):
+class Communicator(ABC):
     """Every rank makes the same calls on it, in the same order. Values are JSON."""
 
     rank = 0
     size = 1
+
+    def __enter__(self) -> Communicator:
+        return self
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        self.close(error)
 
     @abstractmethod
     def exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
@@ -101,7 +107,7 @@ class Team(ABC):
 _lone_plans: dict[str, Any] = {}
 
 
-class Alone(Team):
+class SingleProcess(Communicator):
     """Values reach their readers as they are, without the trip through JSON."""
 
     def __init__(self) -> None:
@@ -125,7 +131,7 @@ class Alone(Team):
 
     def exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
         answer = decide([value])
-        return answer[0] if isinstance(answer, Each) else answer
+        return answer[0] if isinstance(answer, Scatter) else answer
 
     def heartbeat(self) -> None:
         """Nobody is waiting."""

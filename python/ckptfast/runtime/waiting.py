@@ -68,7 +68,7 @@ class Latch:
         return self.is_set
 
 
-class Errand(Generic[T]):
+class Future(Generic[T]):
     """One call on a worker. ``discard`` receives a result that comes after its caller has left."""
 
     def __init__(self, call: Callable[[], T], discard: Callable[[T], object] | None = None) -> None:
@@ -122,11 +122,11 @@ class Errand(Generic[T]):
 
 
 # The inbox of the one worker that is kept between calls. Others end with their call.
-_idle: list[queue.SimpleQueue[Errand[Any]]] = []
+_idle: list[queue.SimpleQueue[Future[Any]]] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _work(inbox: queue.SimpleQueue[Errand[Any]]) -> None:
+def _work(inbox: queue.SimpleQueue[Future[Any]]) -> None:
     stay = True
     while stay:
         call = inbox.get()
@@ -138,9 +138,9 @@ def _work(inbox: queue.SimpleQueue[Errand[Any]]) -> None:
         del call
 
 
-def start(function: Callable[[], T], discard: Callable[[T], object] | None = None) -> Errand[T]:
+def start(function: Callable[[], T], discard: Callable[[T], object] | None = None) -> Future[T]:
     """Begin a call on a worker, or make it here if the interpreter has no thread to give."""
-    call = Errand(function, discard)
+    call = Future(function, discard)
     inbox = None if sys.is_finalizing() else _worker()
     if inbox is None:
         call._run()
@@ -150,10 +150,10 @@ def start(function: Callable[[], T], discard: Callable[[T], object] | None = Non
     return call
 
 
-def _worker() -> queue.SimpleQueue[Errand[Any]] | None:
+def _worker() -> queue.SimpleQueue[Future[Any]] | None:
     with suppress(IndexError):
         return _idle.pop()
-    inbox: queue.SimpleQueue[Errand[Any]] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
     try:
         threading.Thread(target=_work, args=(inbox,), name="ckptfast-io", daemon=True).start()
     except RuntimeError:  # Python 3.12 after the main thread has ended, or the thread limit
@@ -164,15 +164,15 @@ def _worker() -> queue.SimpleQueue[Errand[Any]] | None:
 def in_parallel(
     function: Callable[[T], U],
     items: Sequence[T],
-    beat: Callable[[], object] = lambda: None,
+    on_progress: Callable[[], object] = lambda: None,
     width: int = 16,
     poll: Callable[[], object] = lambda: None,
     stop: Latch | None = None,
 ) -> list[U]:
     """``function`` of each item, ``width`` at a time. Each call must keep a deadline of its own.
 
-    ``beat`` is called on this thread, and only while calls keep ending. After a failure no further
-    call begins, and those under way end before it is raised.
+    ``on_progress`` is called on this thread, and only while calls keep ending. After a failure no
+    further call begins, and those under way end before it is raised.
 
     For long calls, ``poll`` is called on this thread whether or not any has ended, and ``stop`` is
     set once no result is wanted any more, so that those under way can give up.
@@ -191,7 +191,7 @@ def in_parallel(
                 left.clear()
                 raise
 
-    lanes: list[Errand[None]] = []
+    lanes: list[Future[None]] = []
     reported = 0
     try:
         lanes += (start(lane) for _ in range(min(width, len(items))))
@@ -201,7 +201,7 @@ def in_parallel(
                 poll()
                 if len(results) > reported:
                     reported = len(results)
-                    beat()
+                    on_progress()
             call.result(None)
     finally:
         left.clear()

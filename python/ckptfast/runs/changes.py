@@ -13,7 +13,6 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ckptfast.catalog.entries import find_entry
 from ckptfast.errors import CheckpointNotFoundError
 from ckptfast.format.names import (
     REWOUND_NAME,
@@ -24,8 +23,9 @@ from ckptfast.format.names import (
     step_name,
     step_of,
 )
+from ckptfast.runs.entries import find_entry
+from ckptfast.runtime.waiting import in_parallel
 from ckptfast.storage.base import Location
-from ckptfast.waiting import in_parallel
 
 _TOKEN_BYTES = 16
 
@@ -57,15 +57,15 @@ class Glance(NamedTuple):
 
 def glance(run: Location, since: int | None) -> Glance:
     first = "" if since is None else step_name(since)
-    look = _stamped if run.has_stamps else _opened
+    look = _from_tags if run.has_version_tags else _opened
     looks: list[Callable[[], Any]] = [lambda: look(run, first), lambda: _rewound(run)]
     return Glance(*in_parallel(lambda call: call(), looks, width=run.parallel_reads))
 
 
-def _stamped(run: Location, first: str) -> dict[int, Sighting]:
+def _from_tags(run: Location, first: str) -> dict[int, Sighting]:
     found: dict[int, Sighting] = {}
     save_ids: dict[int, list[bytes]] = defaultdict(list)
-    for path, stamp in run.stamps(STEP_PREFIX, first[:-1]).items():
+    for path, tag in run.version_tags(STEP_PREFIX, first[:-1]).items():
         name, slash, inside = path.partition("/")
         if (step := parse_step_name(name)) is None:
             continue
@@ -73,7 +73,7 @@ def _stamped(run: Location, first: str) -> dict[int, Sighting]:
             found |= _look_into(run, step)
         elif inside in ("", ROOT_NAME):
             file = run / name / inside if inside else run / name
-            found[step] = Sighting(file, stamp, True, save_ids[step])
+            found[step] = Sighting(file, tag, True, save_ids[step])
         elif (save_id := save_id_before_rank(inside)) is not None:
             save_ids[step].append(save_id)
     return found
@@ -95,8 +95,8 @@ def _rewound(run: Location) -> bytes:
     try:
         with closing((run / REWOUND_NAME).open()) as handle:
             return (
-                handle.stamp.encode()
-                if handle.stamp
+                handle.version_tag.encode()
+                if handle.version_tag
                 else handle.read(0, min(handle.size, _TOKEN_BYTES))
             )
     except CheckpointNotFoundError:

@@ -1,6 +1,6 @@
 """Saves, kills, restarts, rollbacks and people's edits in any order, against a run's promises.
 
-For a long run: ``CKPTFAST_TEST_HISTORIES=2000 pytest tests/catalog/test_any_history.py -o
+For a long run: ``CKPTFAST_TEST_HISTORIES=2000 pytest tests/runs/test_any_history.py -o
 timeout=0``. A new way of saving joins through ``WRITERS``. A further folder that the run owns needs
 its moments recorded in ``save``, and its entries in ``Ledger.survey``.
 """
@@ -16,8 +16,8 @@ from hypothesis.stateful import (
 )
 
 import ckptfast
-from ckptfast.catalog.run import read_run
 from ckptfast.format.names import ROOT_NAME, marker_name
+from ckptfast.runs.listing import read_run
 from ckptfast.storage import locate
 from tests.support import command
 from tests.support.histories import ANY, RunHistory, try_histories

@@ -13,12 +13,12 @@ from dataclasses import replace
 
 import zstandard
 
-from ckptfast.catalog.entries import RunEntry, State
 from ckptfast.errors import CheckpointError
 from ckptfast.format import limits
 from ckptfast.format.container import digest
 from ckptfast.format.names import INDEX_NAME, ROOT_NAME, parse_step_name
 from ckptfast.format.schema import Summary
+from ckptfast.runs.entries import RunEntry, State
 from ckptfast.storage.base import Location
 
 SHORT_RUN = 8
@@ -26,8 +26,8 @@ SHORT_RUN = 8
 _DIGEST_BYTES = 16
 
 
-def read_index(run: Location, stamps: Mapping[str, str]) -> dict[int, RunEntry]:
-    """By step, the entries that the index has and that ``stamps`` shows to be unchanged."""
+def read_index(run: Location, version_tags: Mapping[str, str]) -> dict[int, RunEntry]:
+    """By step, the entries that the index has and that ``version_tags`` shows to be unchanged."""
     try:
         with closing((run / INDEX_NAME).open()) as handle:
             data = handle.read(0, min(handle.size, limits.SECTION_BYTES))
@@ -36,11 +36,11 @@ def read_index(run: Location, stamps: Mapping[str, str]) -> dict[int, RunEntry]:
         reader = zstandard.ZstdDecompressor().stream_reader(data[_DIGEST_BYTES:])
         return {
             step: RunEntry(
-                run / name, step, State.WHOLE, Summary.from_json(fields), int(size), stamp=stamp
+                run / name, step, State.WHOLE, Summary.from_json(fields), int(size), version_tag=tag
             )
-            for name, stamp, size, fields in json.loads(reader.read(limits.SECTION_BYTES))
-            if stamp
-            and stamp == stamps.get(name, stamps.get(f"{name}/{ROOT_NAME}"))
+            for name, tag, size, fields in json.loads(reader.read(limits.SECTION_BYTES))
+            if tag
+            and tag == version_tags.get(name, version_tags.get(f"{name}/{ROOT_NAME}"))
             and (step := parse_step_name(name)) is not None
         }
     except (CheckpointError, zstandard.ZstdError, ValueError, TypeError, RecursionError):
@@ -50,9 +50,9 @@ def read_index(run: Location, stamps: Mapping[str, str]) -> dict[int, RunEntry]:
 def write_index(run: Location, entries: Iterable[RunEntry]) -> None:
     """The summaries lose their ``metadata``, which may be large and which no listing shows."""
     rows = [
-        [e.location.name, e.stamp, e.stored_bytes, replace(e.summary, metadata={}).to_json()]
+        [e.location.name, e.version_tag, e.stored_bytes, replace(e.summary, metadata={}).to_json()]
         for e in entries
-        if e.summary is not None and e.stamp is not None
+        if e.summary is not None and e.version_tag is not None
     ]
     data = zstandard.compress(json.dumps(rows).encode(), 1)
     (run / INDEX_NAME).publish(digest(data) + data)

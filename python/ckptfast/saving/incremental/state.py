@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Literal, NamedTuple, get_args
@@ -10,15 +9,15 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from ckptfast.arguments import choice
-from ckptfast.errors import CheckpointError, warn
+from ckptfast.errors import CheckpointError, logger, warn
 from ckptfast.format import limits
 from ckptfast.format.schema import DELTA_CODEC, Base, TensorEntry
-from ckptfast.ranks.team import Team
+from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.opening import open_checkpoint
 from ckptfast.reading.sharded import ShardedCheckpoint
 from ckptfast.records import KeyPath
 from ckptfast.saving.holdings import Holdings
-from ckptfast.saving.previous import PreviousValues
+from ckptfast.saving.incremental.previous import PreviousValues
 from ckptfast.storage.base import Location
 
 Incremental = Literal["reuse", "delta"]
@@ -64,7 +63,7 @@ def piece_keys(entries: Sequence[TensorEntry], pieces: Iterable[tuple[int, int]]
     return [(entries[n].path, nth[n], origin, entries[n].dtype) for n, origin in pieces]
 
 
-class Lineage:
+class IncrementalState:
     """All of it is a hint: each save checks the files and the hashes before it relies on them."""
 
     def __init__(self, longest_chain: int | None) -> None:
@@ -75,14 +74,14 @@ class Lineage:
         self.reset()
 
     @staticmethod
-    def of(mode: Incremental | bool | None, full_every: int | None) -> Lineage | None:
+    def of(mode: Incremental | bool | None, full_every: int | None) -> IncrementalState | None:
         aliases: dict[object, Incremental | None] = {True: "reuse", False: None, "none": None}
         mode = choice("incremental", mode, (*get_args(Incremental), None), aliases)
         if full_every is not None and full_every > limits.CHAIN:
             raise ValueError(f"full_every must be at most {limits.CHAIN}, not {full_every}")
         if full_every is not None and mode != "delta":
             warn("full_every has no effect without incremental='delta'.")
-        return None if mode is None else Lineage(full_every if mode == "delta" else 1)
+        return None if mode is None else IncrementalState(full_every if mode == "delta" else 1)
 
     def reset(self) -> None:
         """Make the next save a full one."""
@@ -95,10 +94,10 @@ class Lineage:
         """For each of those pieces, the number by which all ranks know its tensor, or -1."""
         self.previous = PreviousValues(self.longest_chain)
 
-    def check(self, step: int, team: Team) -> None:
+    def check(self, step: int, comm: Communicator) -> None:
         """Start afresh unless rank 0 builds on the same save, and ``step`` is not before it."""
         own = None if self.last is None else self.last.save_id.hex()
-        theirs = team.broadcast(own)
+        theirs = comm.broadcast(own)
         if self.last is not None and (own != theirs or step < self.last.step):
             self.reset()
 
@@ -108,7 +107,7 @@ class Lineage:
         try:
             self._adopt(folder, step, rank, timeout)
         except CheckpointError as error:
-            logging.getLogger("ckptfast").info("The next save will be a full one: %s", error)
+            logger.info("The next save will be a full one: %s", error)
 
     def _adopt(self, folder: Location, step: int, rank: int, timeout: float) -> None:
         with closing(open_checkpoint(folder, timeout=timeout)) as checkpoint:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from transformers import trainer_utils
 
-from ckptfast.progress import Meter
 from ckptfast.reading.trainer_folders import (
     LIST_NAME,
     PROGRESS_NAME,
@@ -21,6 +20,7 @@ from ckptfast.reading.trainer_folders import (
     read_list,
     step_of,
 )
+from ckptfast.runtime.progress import Meter
 from ckptfast.storage import locate
 from ckptfast.storage.posix import ensure_folder, sync_folder
 
@@ -28,7 +28,7 @@ Stamps = dict[str, tuple[int, int]]
 """The size of each file and the time of its last change, by its path within a folder."""
 
 
-class RunFolder:
+class TrainerFolder:
     """Every rank may write into ``staging``. One process of a node calls the methods."""
 
     def __init__(self, path: str, node: int, timeout: float) -> None:

@@ -30,7 +30,7 @@ class Commit:
     sequence: int | None
     """``None`` if no ``Checkpointer`` wrote it under this name. Such a one is never pruned."""
     finite: bool = True
-    history: str | None = None
+    run_id: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict, compare=False)
     partial: str = field(default="", compare=False)
     """A name for the ``select`` and ``exclude`` patterns of the save, or "" if it is complete."""
@@ -57,7 +57,7 @@ def commit_order(summaries: Sequence[Summary]) -> list[int]:
     """
     lines: dict[str | None, list[int]] = {}
     for at in sorted(range(len(summaries)), key=lambda at: _place(summaries[at])):
-        lines.setdefault(summaries[at].history, []).append(at)
+        lines.setdefault(summaries[at].run_id, []).append(at)
     order = []
     while left := [line for line in lines.values() if line]:
         latest = left[0]
@@ -71,9 +71,9 @@ def commit_order(summaries: Sequence[Summary]) -> list[int]:
 def may_be_later(other: Summary, latest: Summary) -> bool:
     """Whether there is reason to doubt that the writer of ``latest`` knew of ``other``."""
     by_sequence, by_clock, by_step = votes(other, latest)
-    if other.history == latest.history:
+    if other.run_id == latest.run_id:
         return by_clock  # The step says nothing: after a rollback, the higher one is the older.
-    return by_sequence or by_clock or (by_step and other.history is not None)
+    return by_sequence or by_clock or (by_step and other.run_id is not None)
 
 
 def split_abandoned(commits: Sequence[Commit]) -> tuple[list[Commit], list[Commit]]:

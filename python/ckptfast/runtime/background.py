@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import logging
 import multiprocessing.util
 import os
 import queue
@@ -13,13 +12,18 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
+from typing import Protocol
 
 from ckptfast import _native
-from ckptfast.errors import CheckpointError
-from ckptfast.storage.base import Location
-from ckptfast.waiting import Latch
+from ckptfast.errors import CheckpointError, logger
+from ckptfast.runtime.waiting import Latch
 
-_log = logging.getLogger("ckptfast")
+
+class HasIdentity(Protocol):
+    """The part of a storage ``Location`` that tells whether a save and a load concern one path."""
+
+    @property
+    def identity(self) -> str: ...
 
 
 class QueuedSave:
@@ -29,7 +33,7 @@ class QueuedSave:
     the save is listed only once its thread exists, and its caller holds no lock that it needs.
     """
 
-    def __init__(self, call: Callable[[], object], target: Location | None) -> None:
+    def __init__(self, call: Callable[[], object], target: HasIdentity | None) -> None:
         self.target = target
         self.fence: Callable[[], None] | None = None
         """If the save goes on copying live tensors, returns once they may be changed."""
@@ -71,7 +75,7 @@ class QueuedSave:
             # Raised by the next save, it would fail that for the other ranks, and so on for ever.
             if not (isinstance(error, CheckpointError) and error._raised_elsewhere):
                 _uncollected.append(self)
-            _log.error("A background save failed: %s", error)
+            logger.error("A background save failed: %s", error)
             if _in_exit_handler():  # Ours may have had its turn.
                 _fail_at_exit(error)
         finally:
@@ -153,7 +157,7 @@ def refuse_in_background(action: str) -> None:
         )
 
 
-def wait_for_saves(reading: Location | None = None) -> None:
+def wait_for_saves(reading: HasIdentity | None = None) -> None:
     """Wait for all background work, or for saves to what is being read; raise a new failure."""
     if in_background():
         return  # Everything before this save has ended.
@@ -184,7 +188,7 @@ def wait_for_copies() -> None:
         fenced |= saves
 
 
-def _concerns(save: QueuedSave, reading: Location | None) -> bool:
+def _concerns(save: QueuedSave, reading: HasIdentity | None) -> bool:
     if reading is None or save.target is None:
         return reading is None
     written, read = save.target.identity + "/", reading.identity + "/"
@@ -199,7 +203,7 @@ def _report_at_exit() -> None:
 
 
 def _fail_at_exit(error: BaseException | None) -> None:
-    _log.error("Exiting with status 1, because a background save failed.", exc_info=error)
+    logger.error("Exiting with status 1, because a background save failed.", exc_info=error)
     _native.fail_at_exit()
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 from typing import NamedTuple
 
-from ckptfast.catalog.entries import RunEntry
-from ckptfast.catalog.notes import NodeNote, RunNote
-from ckptfast.catalog.run import Run, read_run
 from ckptfast.errors import StorageError
+from ckptfast.runs.entries import RunEntry
+from ckptfast.runs.listing import Run, read_run
+from ckptfast.runs.local_records import NodeNote, RunNote
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
 

@@ -8,15 +8,15 @@ import pytest
 import torch.distributed as dist
 
 from ckptfast import CoordinationError, StorageError
-from ckptfast.ranks import session
-from ckptfast.ranks.channel import Channel
-from ckptfast.ranks.session import default_group
-from ckptfast.ranks.team import Each
+from ckptfast.ranks import group_state
+from ckptfast.ranks.communicator import Scatter
+from ckptfast.ranks.group_state import default_group
+from ckptfast.ranks.store_communicator import StoreCommunicator
 from tests.support.ranks import Died, Ranks, die, freeze, shared_ranks
 
 
 def channel(timeout=30, subject=""):
-    return Channel(default_group(), "the test", timeout, subject)
+    return StoreCommunicator(default_group(), "the test", timeout, subject)
 
 
 def converse():
@@ -28,7 +28,7 @@ def converse():
             talk.broadcast(f"from {talk.rank}"),
             talk.any(talk.rank == 2),
             talk.any(False),
-            talk.exchange(talk.rank, lambda ranks: Each(rank * 10 for rank in ranks)),
+            talk.exchange(talk.rank, lambda ranks: Scatter(rank * 10 for rank in ranks)),
         )
 
 
@@ -141,7 +141,7 @@ def test_a_rank_that_comes_too_late_raises_and_the_next_call_works():
 
 
 def forget_session():
-    session._sessions.clear()
+    group_state._sessions.clear()
 
 
 def test_keys_left_by_an_earlier_life_of_the_group_are_ignored():
@@ -186,4 +186,4 @@ def test_the_loss_of_the_stores_host_is_raised(stop):
 
 def test_something_that_is_no_group_is_refused():
     with pytest.raises(TypeError, match="process group that this process belongs to"):
-        Channel(-100, "the test", 1)
+        StoreCommunicator(-100, "the test", 1)

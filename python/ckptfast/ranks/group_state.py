@@ -14,10 +14,10 @@ from typing import Any
 from ckptfast.errors import CoordinationError
 from ckptfast.format.container import digest
 from ckptfast.format.json_text import encode_json
-from ckptfast.ranks.link import Link, Store
+from ckptfast.ranks.store_client import Store, StoreClient
 from ckptfast.storage.owners import this_process
 
-_sessions: weakref.WeakKeyDictionary[Any, Session] = weakref.WeakKeyDictionary()
+_sessions: weakref.WeakKeyDictionary[Any, GroupState] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()  # A signal handler may save while its thread holds this.
 
 
@@ -52,7 +52,7 @@ def store_of(group: Any) -> Store:
 
 
 @dataclass
-class Turn:
+class CallNumber:
     """One public call's place in the order of its group's calls. It may open several channels."""
 
     number: int = 0
@@ -60,7 +60,7 @@ class Turn:
     channels: int = 0
 
 
-class Session:
+class GroupState:
     """One life of a group. Its name keeps its keys apart from those of earlier lives.
 
     ``torchrun`` keeps its store across restarts, and its restart count can differ between nodes.
@@ -74,7 +74,7 @@ class Session:
         self.plans: dict[str, Any] = {}
         self.counters: list[Any] = []
         """On rank 0: how far each rank had trained at the last two saves."""
-        self.unfinished: list[Callable[[Link], None]] = []
+        self.unfinished: list[Callable[[StoreClient], None]] = []
         """The endings of failed calls that this rank could not tell the others of at the time."""
         self.on_this_node: int | None = None
         """How many of the ranks run on this node. Known once all have met."""
@@ -84,20 +84,20 @@ class Session:
         self._calls = 0
         self._ticket: int | None = None
         self._node_key: str | None = None
-        self._idle: list[Link] = []
+        self._idle: list[StoreClient] = []
 
     @staticmethod
-    def of(group: Any) -> Session:
+    def of(group: Any) -> GroupState:
         with _lock:
             if group not in _sessions:
-                _sessions[group] = Session(group)
+                _sessions[group] = GroupState(group)
             return _sessions[group]
 
     @property
     def known_to_all(self) -> bool:
         return self.on_this_node is not None
 
-    def open_channel(self, turn: Turn) -> int:
+    def open_channel(self, turn: CallNumber) -> int:
         """Count one more channel of a call, and the call itself if this is its first."""
         with _lock:
             if not turn.number:
@@ -105,28 +105,28 @@ class Session:
             turn.channels += 1
             return turn.channels
 
-    def skip_to(self, turn: Turn, number: int) -> bool:
+    def skip_to(self, turn: CallNumber, number: int) -> bool:
         """Renumber a call, unless a later one has been counted already."""
         with _lock:
             if is_last := self._calls == turn.number:
                 self._calls = turn.number = number
             return is_last
 
-    def borrow_link(self, store: Store) -> Link:
+    def borrow_link(self, store: Store) -> StoreClient:
         with _lock:
-            return self._idle.pop() if self._idle else Link(store)
+            return self._idle.pop() if self._idle else StoreClient(store)
 
-    def return_link(self, link: Link) -> None:
+    def return_link(self, link: StoreClient) -> None:
         if link.failure is None:
             self._idle.append(link)
 
-    def greet(self, link: Link) -> None:
+    def greet(self, link: StoreClient) -> None:
         """Rank 0 calls this again and again, until every rank has answered."""
         if not self.known_to_all:
             tickets = link.add(f"{self._lobby}tickets", 0)
             link.put({f"{self._lobby}greeting": [self.name, tickets]})
 
-    def learn_name(self, link: Link) -> bool:
+    def learn_name(self, link: StoreClient) -> bool:
         if self.name is None:
             if self._ticket is None:
                 self._ticket = link.add(f"{self._lobby}tickets", 1)
@@ -139,7 +139,7 @@ class Session:
             link.add(self._node_key, 1)
         return self.name is not None
 
-    def all_have_met(self, link: Link) -> None:
+    def all_have_met(self, link: StoreClient) -> None:
         if self.on_this_node is None and self._node_key is not None:
             self.on_this_node = max(1, link.add(self._node_key, 0))
 

@@ -21,8 +21,8 @@ from ckptfast.errors import (
 from ckptfast.format.names import shard_name, step_name
 from ckptfast.format.schema import Summary
 from ckptfast.records import Problem
+from ckptfast.runtime.waiting import in_parallel
 from ckptfast.storage.base import Location, ReadHandle
-from ckptfast.waiting import in_parallel
 
 _LASTING = (errno.EACCES, errno.EPERM, errno.ENOMEDIUM, errno.ENOENT)
 """The errors of a step that is another user's, archived, or a link to nothing."""

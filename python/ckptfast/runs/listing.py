@@ -6,22 +6,10 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ckptfast.catalog.entries import RunEntry, Shape, State, find_entry, stranger
-from ckptfast.catalog.history import (
-    Commit,
-    Wanted,
-    best_first,
-    commit_order,
-    describe_steps,
-    may_be_later,
-    newest_first,
-)
-from ckptfast.catalog.index import SHORT_RUN, read_index
-from ckptfast.catalog.loans import Loans
 from ckptfast.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -38,8 +26,21 @@ from ckptfast.format.names import (
     step_of,
 )
 from ckptfast.format.schema import Ranking
+from ckptfast.ranks.operation import heartbeat
+from ckptfast.runs.entries import RunEntry, Shape, State, find_entry, stranger
+from ckptfast.runs.index import SHORT_RUN, read_index
+from ckptfast.runs.order import (
+    Commit,
+    Wanted,
+    best_first,
+    commit_order,
+    describe_steps,
+    may_be_later,
+    newest_first,
+)
+from ckptfast.runs.references import Loans
+from ckptfast.runtime.waiting import in_parallel
 from ckptfast.storage.base import Location
-from ckptfast.waiting import in_parallel
 
 _LISTINGS = 20
 _NOTES = 8
@@ -156,33 +157,33 @@ class Run:
         return []
 
 
-def read_run(
-    folder: Location, thorough: bool = False, beat: Callable[[], object] = lambda: None
-) -> Run:
-    """``thorough`` looks at each entry afresh, shards included. ``beat`` is told of progress.
+def read_run(folder: Location, thorough: bool = False) -> Run:
+    """``thorough`` looks at each entry afresh, shards included.
 
     Where there is no index, each entry is opened anyway, and the look is always thorough.
     """
-    thorough = thorough or not folder.has_stamps
+    thorough = thorough or not folder.has_version_tags
     known: dict[int, RunEntry] = {}
     indexed: frozenset[int] | None = None
     absent: set[int] = set()
     # A checkpoint that vanishes was pruned for a later one, which the listing may have missed.
     for _ in range(_LISTINGS):
-        stamps = folder.stamps(STEP_PREFIX)
-        names = sorted({path.partition("/")[0] for path in stamps})
+        version_tags = folder.version_tags(STEP_PREFIX)
+        names = sorted({path.partition("/")[0] for path in version_tags})
         if not any(step_of(name) is not None for name in names):
             names = folder.children()
-        beat()
-        shapes = {step: _shape(step, stamps) for step in map(step_of, names) if step is not None}
+        heartbeat()
+        shapes = {
+            step: _shape(step, version_tags) for step in map(step_of, names) if step is not None
+        }
         if indexed is None:
             if len(shapes) >= SHORT_RUN and not thorough:
-                known = read_index(folder, stamps)
+                known = read_index(folder, version_tags)
             indexed = frozenset(known)
         read = in_parallel(
             lambda item: find_entry(folder, item[0], thorough, item[1]),
             [item for item in shapes.items() if item[0] not in known],
-            beat,
+            heartbeat,
             folder.parallel_reads,
         )
         known.update((entry.step, entry) for entry in read if entry)
@@ -201,11 +202,15 @@ def read_run(
     return Run(folder, entries, leftovers, names, indexed or frozenset())
 
 
-def _shape(step: int, stamps: Mapping[str, str]) -> Shape:
+def _shape(step: int, version_tags: Mapping[str, str]) -> Shape:
     name = step_name(step)
-    if not stamps or name in stamps:
+    if not version_tags or name in version_tags:
         return "file"
-    return "folder" if f"{name}/{ROOT_NAME}" in stamps or f"{name}/" in stamps else "rootless"
+    return (
+        "folder"
+        if f"{name}/{ROOT_NAME}" in version_tags or f"{name}/" in version_tags
+        else "rootless"
+    )
 
 
 def _is_gone(entry: RunEntry | None) -> bool:
@@ -255,7 +260,6 @@ def choose(
     folder: Location,
     wanted: Wanted,
     ranking: Ranking | None = None,
-    beat: Callable[[], object] = lambda: None,
 ) -> tuple[RunEntry, list[str]]:
     """The whole entry of a step, or the best, with warnings about the choice."""
     entry = find_entry(folder, wanted) if isinstance(wanted, int) else None
@@ -263,7 +267,7 @@ def choose(
         raise entry.error
     if entry is not None and entry.state is State.WHOLE:
         return entry, []
-    run = read_run(folder, beat=beat)
+    run = read_run(folder)
     check_is_run(folder, run.names)
     if wanted != "best":
         raise run.lacks(f"step {wanted}")

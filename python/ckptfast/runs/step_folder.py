@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import errno
-import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from collections.abc import Container as Names
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from ckptfast.catalog.loans import own_bases
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -18,14 +16,15 @@ from ckptfast.errors import (
     CorruptCheckpointError,
     StorageError,
     UnsupportedFormatError,
+    logger,
 )
 from ckptfast.format.container import MAGIC, Container, Role
 from ckptfast.format.names import ROOT_NAME, parse_shard_name, shard_name
 from ckptfast.format.schema import Summary
+from ckptfast.ranks.operation import heartbeat
+from ckptfast.runs.references import own_bases
+from ckptfast.runtime.waiting import in_parallel
 from ckptfast.storage.base import Location
-from ckptfast.waiting import in_parallel
-
-_log = logging.getLogger("ckptfast")
 
 _LOCK_NAME = ".save-lock"
 _NONCE = re.compile(r"\.[0-9a-f]{32}\.nonce")
@@ -99,9 +98,7 @@ def _check_replaceable(folder: Location) -> None:
 
 
 @contextmanager
-def claimed(
-    folder: Location, timeout: float, beat: Callable[[], None], lent: Lent
-) -> Iterator[None]:
+def claimed(folder: Location, timeout: float, lent: Lent) -> Iterator[None]:
     """Rank 0's hold on a folder for one save. Holding it proves that earlier writers are gone."""
     kind = folder.kind()
     if kind == "file":
@@ -121,10 +118,10 @@ def claimed(
                     raise CoordinationError(
                         f"Another job has been saving to {folder} for {timeout:g} s: {error}"
                     ) from None
-            beat()
+            heartbeat()
             time.sleep(0.05)
         if kind is not None:
-            sweep_unneeded(folder, beat, lent)
+            sweep_unneeded(folder, lent)
         yield
 
 
@@ -138,7 +135,7 @@ def announced(folder: Location, save_id: bytes) -> Iterator[None]:
         _quietly(_nonce(folder, save_id).remove)
 
 
-def sweep_unneeded(folder: Location, beat: Callable[[], object], lent: Lent) -> None:
+def sweep_unneeded(folder: Location, lent: Lent) -> None:
     """Delete what neither the folder's root nor another needs. No save may be writing to it."""
 
     def sweep() -> None:
@@ -149,7 +146,7 @@ def sweep_unneeded(folder: Location, beat: Callable[[], object], lent: Lent) -> 
         save_id, summary = (None, None) if root is None else (root.save_id, root.summary)
         if stale := _unneeded(folder, save_id, summary, lent):
             folder.sync()  # The commit that made them stale may not have been durable.
-            in_parallel(lambda name: (folder / name).remove(), stale, beat)
+            _remove_all(folder, stale)
 
     _quietly(sweep)
 
@@ -165,14 +162,12 @@ def _unneeded(
     return [name for name in names if not (parse_shard_name(name) and name in needed)]
 
 
-def sweep_replaced(
-    folder: Location, save_id: bytes, summary: Summary, beat: Callable[[], None], lent: Lent
-) -> None:
+def sweep_replaced(folder: Location, save_id: bytes, summary: Summary, lent: Lent) -> None:
     """After a durable commit, and still under the claim, delete every other generation."""
 
     def sweep() -> None:
         stale = _unneeded(folder, save_id, summary, lent)
-        in_parallel(lambda name: (folder / name).remove(), stale, beat)
+        _remove_all(folder, stale)
 
     _quietly(sweep)
 
@@ -183,26 +178,32 @@ def discard(folder: Location, save_id: bytes, rank: int) -> None:
     def sweep() -> None:
         names = [shard_name(save_id, rank)] if rank else folder.children()
         ours = [name for name in names if name.startswith(f"{save_id.hex()}-")]
-        in_parallel(lambda name: (folder / name).remove(), ours)
+        _remove_all(folder, ours)
 
     _quietly(sweep)
+
+
+def _remove_all(folder: Location, names: Sequence[str]) -> None:
+    def report() -> None:
+        with suppress(CheckpointError):  # Another rank's failure is no reason to leave files.
+            heartbeat()
+
+    in_parallel(lambda name: (folder / name).remove(), names, report)
 
 
 def _quietly(clean: Callable[[], None]) -> None:
     try:
         clean()
     except CheckpointError as error:
-        _log.warning("Could not tidy a checkpoint's folder; the next save will: %s", error)
+        logger.warning("Could not tidy a checkpoint's folder; the next save will: %s", error)
 
 
-def check_shared(
-    folder: Location, save_id: bytes, rank: int, timeout: float, beat: Callable[[], None]
-) -> None:
+def check_shared(folder: Location, save_id: bytes, rank: int, timeout: float) -> None:
     """Prove that this rank sees the folder that rank 0 has claimed."""
     give_up = time.monotonic() + min(timeout, _VISIBLE_WITHIN)
     while _nonce(folder, save_id).kind() is None:
         _revalidate(folder)
-        beat()
+        heartbeat()
         if time.monotonic() > give_up:
             raise CoordinationError(
                 f"rank {rank} cannot see a file that rank 0 has just put in {folder}, so they do "
@@ -218,9 +219,7 @@ def _revalidate(place: Location) -> None:
             place = place.parent
 
 
-def check_shards(
-    folder: Location, save_id: bytes, sizes: Sequence[int], beat: Callable[[], None]
-) -> None:
+def check_shards(folder: Location, save_id: bytes, sizes: Sequence[int]) -> None:
     """Prove that every shard is there, with the size that its rank reported."""
 
     def check(rank: int) -> None:
@@ -237,7 +236,7 @@ def check_shards(
                 "Nothing was committed. Check that nothing else writes to or cleans this folder.",
             )
 
-    in_parallel(check, range(len(sizes)), beat)
+    in_parallel(check, range(len(sizes)), heartbeat)
 
 
 def remove_checkpoint(location: Location, lent: Names[str] = ()) -> bool:
@@ -256,7 +255,7 @@ def remove_checkpoint(location: Location, lent: Names[str] = ()) -> bool:
         location.sync()
     ours = [name for name in names if _is_part(name) or name.startswith(_LOCK_NAME)]
     kept = {name for name in ours if parse_shard_name(name) and name in lent}
-    in_parallel(lambda name: (location / name).remove(), [n for n in ours if n not in kept])
+    _remove_all(location, [n for n in ours if n not in kept])
     location.sweep()
     if not kept:
         location.remove()

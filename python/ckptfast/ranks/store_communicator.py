@@ -13,19 +13,15 @@ in step, however late any of them is:
 from __future__ import annotations
 
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from types import TracebackType
 from typing import Any
 
-from ckptfast.errors import CoordinationError
+from ckptfast.errors import CoordinationError, logger
 from ckptfast.ranks import failures
-from ckptfast.ranks.link import Link, LinkError
-from ckptfast.ranks.session import Session, Turn, store_of
-from ckptfast.ranks.team import Each, Team, disagreement
-
-_log = logging.getLogger("ckptfast")
+from ckptfast.ranks.communicator import Communicator, Scatter, disagreement
+from ckptfast.ranks.group_state import CallNumber, GroupState, store_of
+from ckptfast.ranks.store_client import StoreClient, StoreError
 
 _LINGER = 5.0  # How long a rank that is leaving waits for the others.
 _SMALL_GROUP = 64  # In a larger one, only rank 0 looks up who is missing.
@@ -36,7 +32,7 @@ Verdict = dict[str, Any]
 ``sealed``, which rank 0 alone may replace with one of the others."""
 
 
-class Channel(Team):
+class StoreCommunicator(Communicator):
     """A team of the ranks of ``group``, which all build their channels in one order.
 
     Building one waits for nobody. It may then be used on any one thread. An exception that leaves
@@ -47,16 +43,21 @@ class Channel(Team):
     """
 
     def __init__(
-        self, group: Any, purpose: str, timeout: float, subject: str = "", turn: Turn | None = None
+        self,
+        group: Any,
+        purpose: str,
+        timeout: float,
+        subject: str = "",
+        turn: CallNumber | None = None,
     ) -> None:
         # Rank 0's may be the server, which a background save needs after destroy_process_group().
         self._store = store_of(group)
         self.rank, self.size = group.rank(), group.size()
         self.purpose = purpose
-        self.session = Session.of(group)
+        self.session = GroupState.of(group)
         self._subject = f"{purpose} {subject}"
         self._timeout = timeout
-        self._turn = turn or Turn()
+        self._turn = turn or CallNumber()
         self._part = self.session.open_channel(self._turn)
         self._link = self.session.borrow_link(self._store)
         self._link.patience = max(timeout, 1.0)
@@ -65,14 +66,6 @@ class Channel(Team):
         self._keys: list[str] = []  # Ours to delete, once the next round shows they were read.
         self._last_beat = time.monotonic()
         self._joined = self._sealed = self._closed = False
-
-    def __enter__(self) -> Channel:
-        return self
-
-    def __exit__(
-        self, cls: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        self.close(error)
 
     def exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
         with self._connected():
@@ -95,7 +88,7 @@ class Channel(Team):
         mine = self._round_key(f"out/{self.rank}")
         self._round += 1
         result = link.get([mine])[0] if "each" in verdict else verdict["answer"]
-        with contextlib.suppress(LinkError):  # The others have their answer, and so must this rank.
+        with contextlib.suppress(StoreError):  # The others have their answer, so this rank must.
             self.session.all_have_met(link)
             link.delete(self._keys)
             self._keys = []
@@ -119,7 +112,7 @@ class Channel(Team):
         link.delete(self._keys[:spent])
         del self._keys[:spent]
         verdict = {"answer": result}
-        if isinstance(result, Each):
+        if isinstance(result, Scatter):
             own = {self._round_key(f"out/{rank}"): result[rank] for rank in range(1, self.size)}
             self._keys += link.put(own)
             verdict, result = {"each": True}, result[0]
@@ -146,7 +139,8 @@ class Channel(Team):
 
     def heartbeat(self) -> None:
         now = time.monotonic()
-        if now - self._last_beat >= min(self._timeout / 8, 1.0 + self.size / 1000):
+        interval = min(self._timeout / 8, 1.0 + self.size / 1000)
+        if now - self._last_beat >= interval and not self._closed:
             self._last_beat = now
             with self._connected():
                 self._link.add(self._key("beats"), 1)
@@ -179,7 +173,7 @@ class Channel(Team):
                 if self.rank == 0:
                     self._linger()
                 self._leave(self._turn.number)
-        except (LinkError, CoordinationError):
+        except (StoreError, CoordinationError):
             pass
         finally:
             if untold:
@@ -199,7 +193,7 @@ class Channel(Team):
             if not self._joined:
                 self._join(self._timeout)
             yield
-        except LinkError as error:
+        except StoreError as error:
             raise CoordinationError(
                 f"{self.purpose} failed: the process group's store {error}. Its host (rank 0, or "
                 "the torchrun agent of rank 0) has probably died or frozen. Restart the job."
@@ -228,7 +222,7 @@ class Channel(Team):
     def _owe(self, failure: failures.Failure) -> None:
         """Have the next call end this one, so that a late rank does not wait in it for nothing."""
 
-        def end(link: Link) -> None:
+        def end(link: StoreClient) -> None:
             self._link, self._failure = link, None
             self._fail(failure)
             self._leave(self._turn.number)
@@ -257,7 +251,9 @@ class Channel(Team):
         missed = range(self._turn.number, number)
         if not self.session.skip_to(self._turn, number):
             return False
-        _log.warning("rank %d missed %d collective calls that others made", self.rank, len(missed))
+        logger.warning(
+            "rank %d missed %d collective calls that others made", self.rank, len(missed)
+        )
         for each in missed:
             self._leave(each)
         self._failure = None
@@ -329,7 +325,7 @@ class Channel(Team):
         return min(self._timeout / 3, 30.0)
 
     def _log_wait(self, ranks: Sequence[int], seconds: float) -> None:
-        _log.warning(
+        logger.warning(
             "%s: rank %d has been waiting for %s for %.1f s",
             *(self.purpose, self.rank, failures.name_ranks(ranks), seconds),
         )

@@ -1,0 +1,1 @@
+"""Threads, waiting with deadlines, progress, and the queue of background saves."""

@@ -1,0 +1,1 @@
+"""Incremental saves, which store only the chunks that changed since the save before."""
