@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptfast.integrations.transformers.output_folder import TrainerFolder, Stamps
+from ckptfast.integrations.transformers.output_folder import Stamps, TrainerFolder
 from ckptfast.integrations.transformers.weights import DelayedWeights
 from ckptfast.pipeline.writer import Part
 from ckptfast.ranks.operation import Operation
