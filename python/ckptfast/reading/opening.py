@@ -29,12 +29,10 @@ from ckptfast.runs.order import Wanted, check_wanted
 from ckptfast.runtime.background import wait_for_saves
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import fileobj, locate
-from ckptfast.storage.base import Location, ReplacedError
+from ckptfast.storage.base import Location, ReplacedError, retry_if_replaced
 
 T = TypeVar("T")
 PathOrFile = str | os.PathLike[str] | Location | IO[bytes]
-
-_ATTEMPTS = 20
 
 
 def with_checkpoint(
@@ -59,12 +57,7 @@ def with_checkpoint(
         with closing(checkpoint), naming(checkpoint.name):
             return use(checkpoint)
 
-    for _ in range(_ATTEMPTS - 1):
-        try:
-            return attempt()
-        except ReplacedError:
-            continue
-    return attempt()
+    return retry_if_replaced(attempt)
 
 
 def open_checkpoint(

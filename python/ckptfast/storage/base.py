@@ -8,10 +8,16 @@ from __future__ import annotations
 
 import errno
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Literal, NamedTuple, TypeVar
 
 from ckptfast.errors import StorageError
+
+T = TypeVar("T")
+
+READ_ATTEMPTS = 20
+"""How often a read is tried while writers keep replacing what it reads."""
 
 
 def byte_view(buffer: bytes | memoryview) -> memoryview:
@@ -25,6 +31,18 @@ class ReplacedError(StorageError):
 
     def __init__(self, message: str) -> None:
         super().__init__(errno.ESTALE, message)
+
+
+def retry_if_replaced(call: Callable[[], T], also: tuple[type[Exception], ...] = ()) -> T:
+    """Return ``call()``, and call it again whenever a writer replaces what it is reading.
+
+    It is repeated after a ``ReplacedError`` or an error of a class in ``also``, so it must open
+    its files anew each time. The error of the last of ``READ_ATTEMPTS`` calls is raised.
+    """
+    for _ in range(READ_ATTEMPTS - 1):
+        with suppress(ReplacedError, *also):
+            return call()
+    return call()
 
 
 class ReadHandle(ABC):
