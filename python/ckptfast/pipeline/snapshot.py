@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import attrgetter
@@ -23,6 +22,7 @@ from ckptfast.pipeline.transfer import HOST, REGION, Transfer, log_pin_refused, 
 from ckptfast.pipeline.writer import Part
 from ckptfast.runtime.garbage import uncollected
 from ckptfast.runtime.progress import Meter
+from ckptfast.runtime.threads import after_fork
 from ckptfast.runtime.waiting import Latch
 
 _ALIGNMENT = 64
@@ -32,7 +32,7 @@ _AT_ONCE = 512
 
 # The arena of the last snapshot, while no snapshot uses it. A forked child does not have its pages.
 _spare: list[_native.Arena] = []
-os.register_at_fork(after_in_child=_spare.clear)
+after_fork(_spare.clear)
 
 
 def _borrow_arena(size: int, snug: bool) -> _native.Arena | None:

@@ -25,6 +25,7 @@ from torch._C import _distributed_c10d as c10d
 
 from ckptfast.ranks.store_client import Store, StoreClient, StoreError
 from ckptfast.runtime import waiting
+from ckptfast.runtime.threads import after_fork
 
 T = TypeVar("T")
 Work = Any
@@ -87,6 +88,7 @@ _lines: weakref.WeakKeyDictionary[Line, Switchboard] = weakref.WeakKeyDictionary
 _lines_lock = threading.RLock()  # The garbage collector may close a board at any time.
 
 
+@after_fork
 def _forget_in_child() -> None:
     """Destroying a group here would wait for threads that are gone, and edit the parent's epoll."""
     global _lines_lock
@@ -94,9 +96,6 @@ def _forget_in_child() -> None:
     for line in list(_lines):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(line.group))
         line.group = None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class Switchboard:

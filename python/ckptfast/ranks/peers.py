@@ -28,6 +28,7 @@ from ckptfast.ranks.serving import (
 )
 from ckptfast.ranks.store_client import Store
 from ckptfast.runtime import waiting
+from ckptfast.runtime.threads import start_thread
 from ckptfast.storage.base import Location, ReadHandle, ReplacedError, byte_view
 
 T = TypeVar("T")
@@ -123,8 +124,7 @@ class _Route:
                     self._lanes.remove(lane)
                     self._sent.discard(lane)
                     if self.line and not self._is_kept and not self._is_lingering:
-                        self._is_lingering = True
-                        threading.Thread(target=self._linger, daemon=True).start()
+                        self._is_lingering = bool(start_thread("ckptfast-idle", self._linger))
 
     def count_files(self, change: int) -> None:
         with self._state:

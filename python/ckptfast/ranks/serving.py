@@ -14,12 +14,14 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from ckptfast.errors import CheckpointError, CheckpointNotFoundError
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.names import parse_step_name
 from ckptfast.ranks.lines import Line, LineError, Switchboard, Work, pause_after
+from ckptfast.runtime.threads import start_thread
 from ckptfast.storage.base import Location, ReadHandle
 from ckptfast.storage.ranges import borrow_range
 
@@ -78,8 +80,7 @@ class Door:
     def serving(self, folder: Location) -> Iterator[None]:
         with self._state:
             if not self._is_watched:
-                threading.Thread(target=self._watch, name="ckptfast-door", daemon=True).start()
-                self._is_watched = True
+                self._is_watched = bool(start_thread("ckptfast-door", self._watch))
             self._folders.append(folder)
             self._state.notify_all()
         try:
@@ -122,9 +123,7 @@ class Door:
                     return
                 while self._admitted < tickets and self._lines < MOST_LINES:
                     self._admitted, self._lines = self._admitted + 1, self._lines + 1
-                    threading.Thread(
-                        target=self._serve, args=[self._admitted], name="ckptfast-line", daemon=True
-                    ).start()
+                    start_thread("ckptfast-line", partial(self._serve, self._admitted))
                     active = time.monotonic()
                 self._state.wait(pause_after(time.monotonic() - active))
 

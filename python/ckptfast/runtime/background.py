@@ -16,6 +16,7 @@ from typing import Protocol
 
 from ckptfast import _native
 from ckptfast.errors import CheckpointError, logger
+from ckptfast.runtime.threads import after_fork, in_exit_handler, start_thread
 from ckptfast.runtime.waiting import Latch
 
 
@@ -52,12 +53,12 @@ class QueuedSave:
     def start(self) -> None:
         _watch_exit(self.process)
         try:
-            threaded = _start_thread(self._run)
+            thread = start_thread("ckptfast-save", self._run, daemon=False)
             self.accepted = True
             _running.append(self)
         finally:
             self._go.put(None)
-        if not threaded:
+        if thread is None:
             self._run()
 
     def _run(self) -> None:
@@ -76,7 +77,7 @@ class QueuedSave:
             if not (isinstance(error, CheckpointError) and error._raised_elsewhere):
                 _uncollected.append(self)
             logger.error("A background save failed: %s", error)
-            if _in_exit_handler():  # Ours may have had its turn.
+            if in_exit_handler():  # Ours may have had its turn.
                 _fail_at_exit(error)
         finally:
             _this_thread.in_background = False
@@ -109,24 +110,9 @@ class QueuedSave:
         if self.error is not None:
             with suppress(ValueError):
                 _uncollected.remove(self)
-            if _in_exit_handler():  # Python ignores what the handler raises.
+            if in_exit_handler():  # Python ignores what the handler raises.
                 _fail_at_exit(self.error)
             raise self.error
-
-
-def _in_exit_handler() -> bool:
-    main = threading.main_thread()
-    return threading.current_thread() is main and not main.is_alive()
-
-
-def _start_thread(run: Callable[[], None]) -> bool:
-    if _in_exit_handler():
-        return False  # Exit has waited for threads already.
-    try:
-        threading.Thread(target=run, name="ckptfast-save", daemon=False).start()
-    except RuntimeError:  # The interpreter is exiting, or there are too many threads.
-        return False
-    return True
 
 
 _running: list[QueuedSave] = []
@@ -225,9 +211,7 @@ def _end_child() -> None:
         os._exit(1)
 
 
+@after_fork
 def _forget_in_child() -> None:
     _running.clear()
     _uncollected.clear()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

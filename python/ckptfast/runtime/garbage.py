@@ -1,9 +1,10 @@
 """Keeps Python's garbage collector out of the loops that make a few objects for each tensor."""
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from ckptfast.runtime.threads import after_fork
 
 _pauses: set[object] = set()
 
@@ -25,11 +26,9 @@ def uncollected() -> Iterator[None]:
             _pauses.discard(pause)
 
 
+@after_fork
 def _collect_in_child() -> None:
     """A worker that a loader's ``state_dict()`` forks would never reach the end of the pause."""
     if _pauses:
         _pauses.clear()
         gc.enable()
-
-
-os.register_at_fork(after_in_child=_collect_in_child)

@@ -7,7 +7,6 @@ while a background save is still finishing.
 
 from __future__ import annotations
 
-import os
 import queue
 import sys
 import threading
@@ -18,6 +17,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar, cast
 
 from ckptfast.arguments import seconds
+from ckptfast.runtime.threads import after_fork, start_thread
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -123,7 +123,7 @@ class Future(Generic[T]):
 
 # The inbox of the one worker that is kept between calls. Others end with their call.
 _idle: list[queue.SimpleQueue[Future[Any]]] = []
-os.register_at_fork(after_in_child=_idle.clear)
+after_fork(_idle.clear)
 
 
 def _work(inbox: queue.SimpleQueue[Future[Any]]) -> None:
@@ -154,11 +154,7 @@ def _worker() -> queue.SimpleQueue[Future[Any]] | None:
     with suppress(IndexError):
         return _idle.pop()
     inbox: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-    try:
-        threading.Thread(target=_work, args=(inbox,), name="ckptfast-io", daemon=True).start()
-    except RuntimeError:  # Python 3.12 after the main thread has ended, or the thread limit
-        return None
-    return inbox
+    return inbox if start_thread("ckptfast-io", lambda: _work(inbox)) else None
 
 
 def in_parallel(

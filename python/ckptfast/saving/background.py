@@ -18,6 +18,7 @@ from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
 from ckptfast.runtime.background import QueuedSave, refuse_in_background
 from ckptfast.runtime.progress import Progress
+from ckptfast.runtime.threads import after_fork
 from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.saving.job import Job, Replicas, SaveOptions, log_save
 from ckptfast.saving.save import find_target, prepare, wait_for_turn
@@ -33,12 +34,10 @@ if TYPE_CHECKING:
 _turn = threading.RLock()
 
 
+@after_fork
 def _reset_in_child() -> None:
     global _turn
     _turn = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_reset_in_child)
 
 
 class PendingSave:

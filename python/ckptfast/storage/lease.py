@@ -27,6 +27,7 @@ from ckptfast.errors import (
     StorageError,
     logger,
 )
+from ckptfast.runtime.threads import after_fork, start_thread
 from ckptfast.storage.base import Location, ReplacedError
 from ckptfast.storage.failures import CLEANUP_SECONDS
 from ckptfast.storage.owners import OWNER_PATTERN, Owner, this_process
@@ -38,7 +39,7 @@ _TRUSTED_SHARE = 2 / 3  # of a lease; the rest is for requests already on their 
 _CLAIM = re.compile(rf"(.*)\.({OWNER_PATTERN})\.[0-9a-f]{{8}}", re.DOTALL)
 
 _held: set[Lock] = set()
-os.register_at_fork(after_in_child=_held.clear)
+after_fork(_held.clear)
 
 
 class Lock(Protocol):
@@ -113,18 +114,18 @@ class _Lease:
         self._acquired = self._lost = self._gone = False
         self._renewing = threading.Lock()
         self._released = threading.Event()
-        self._renewer = threading.Thread(target=self._keep, name="ckptfast-lease", daemon=True)
+        self._renewer: threading.Thread | None = None
 
     def acquire(self) -> None:
         self._publish()
-        with suppress(RuntimeError):  # no new threads at exit; confirm() then renews as needed
-            self._renewer.start()
+        # There are no new threads at exit. confirm() then renews as needed.
+        self._renewer = start_thread("ckptfast-lease", self._keep)
         self._outlast_rivals()
         self._acquired = True
 
     def release(self) -> None:
         self._released.set()
-        if self._renewer.is_alive():
+        if self._renewer is not None:
             self._renewer.join(CLEANUP_SECONDS)
         with suppress(CheckpointError):
             self.claim.remove()

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from ckptfast.errors import StorageError, warn
 from ckptfast.runtime import waiting
+from ckptfast.runtime.threads import after_fork
 from ckptfast.storage import lease, temporaries
 from ckptfast.storage.base import WriteHandle
 from ckptfast.storage.failures import already_ended, clean_up, commit_unknown, guarded, is_a_folder
@@ -32,13 +33,11 @@ _turns_guard = threading.Lock()
 _freeing: list[waiting.Future[None]] = []
 
 
+@after_fork
 def _reset_in_child() -> None:
     global _turns, _turns_guard
     _turns, _turns_guard = weakref.WeakValueDictionary(), threading.Lock()
     _freeing.clear()
-
-
-os.register_at_fork(after_in_child=_reset_in_child)
 
 
 def create(

@@ -13,6 +13,7 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 
+from ckptfast.runtime.threads import after_fork
 from ckptfast.storage.posix import Descriptor
 
 # Python's own mmap keeps a descriptor that a forked child would inherit.
@@ -53,7 +54,7 @@ class _Loan:
 
 # The mappings of ``MappedFile``s by device and inode. Mapping costs a third as much as sending.
 _whole: weakref.WeakValueDictionary[tuple[int, int], _Mapping] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_whole.clear)
+after_fork(_whole.clear)
 
 
 def _unmap(address: int, size: int, owner: int) -> None:

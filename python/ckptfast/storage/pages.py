@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from ckptfast.runtime.threads import after_fork
 from ckptfast.storage import lease, local_writer
 from ckptfast.storage.base import Location, Mapped, WriteHandle, byte_view
 from ckptfast.storage.failures import clean_up, guarded
@@ -38,12 +39,10 @@ _MOST_WASTE = 2
 _all: weakref.WeakSet[Pages] = weakref.WeakSet()
 
 
+@after_fork
 def _forget_in_child() -> None:
     for pages in _all:
         pages._kept.clear()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class Pages:

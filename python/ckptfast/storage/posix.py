@@ -9,6 +9,8 @@ import os
 import struct
 from contextlib import suppress
 
+from ckptfast.runtime.threads import after_fork
+
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP})
 
 # One byte far past any data, because locks on SMB are mandatory and would stop our own writes.
@@ -79,13 +81,11 @@ def _lock_request(kind: int) -> bytes:
     return struct.pack("hhqqi4x", kind, os.SEEK_SET, _LOCKED_BYTE, 1, 0)
 
 
+@after_fork
 def _close_in_child() -> None:
     for descriptor in list(_open):
         descriptor._locked = False  # unlocking would release the parent's lock
         descriptor.discard()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
 
 
 def sync_file_system(fd: int) -> None:

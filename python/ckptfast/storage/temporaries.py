@@ -18,6 +18,7 @@ import weakref
 from contextlib import suppress
 
 from ckptfast.errors import StorageError, logger
+from ckptfast.runtime.threads import after_fork
 from ckptfast.storage.mounts import Mount, mount_of
 from ckptfast.storage.owners import OWNER_PATTERN, Owner, this_process
 from ckptfast.storage.posix import UNSUPPORTED, Descriptor
@@ -40,7 +41,7 @@ _next_listing: dict[str, float] = {}
 _replace_works: set[int] = set()
 _in_use: set[str] = set()
 _writers: dict[Temporary, weakref.ref[object]] = {}
-os.register_at_fork(after_in_child=_writers.clear)
+after_fork(_writers.clear)
 
 
 class Temporary:

@@ -288,7 +288,7 @@ def _at_once(function, discard=None):
 def installed(world):
     """Put ckptfast into ``world``."""
 
-    def start_thread(run):
+    def start_thread(name, run, daemon):
         world.spawn(world.rank, run, background=True)
         return True
 
@@ -305,7 +305,7 @@ def installed(world):
             (store_client, "waiting", for_links),
             (waiting, "start", _at_once),
             (waiting.Latch, "wait", wait),
-            (save_queue, "_start_thread", start_thread),
+            (save_queue, "start_thread", start_thread),
             *((save_queue, name, None) for name in ("_running", "_uncollected", "_this_thread")),
             (collective, "ContainerWriter", ShardWriter),
             (background, "take_snapshot", _snapshot),

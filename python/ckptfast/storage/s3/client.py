@@ -21,6 +21,7 @@ from fsspec.config import apply_config
 
 from ckptfast.errors import CheckpointError, StorageError, logger
 from ckptfast.runtime import waiting
+from ckptfast.runtime.threads import after_fork
 from ckptfast.storage.redaction import scrub, secrets_in
 from ckptfast.storage.s3 import credentials, loop
 from ckptfast.storage.s3.faults import Blame, Fault, diagnose
@@ -73,12 +74,10 @@ def client_for(options: Mapping[str, Any]) -> Client:
     return client
 
 
+@after_fork
 def _reset_in_child() -> None:
     global _clients_guard
     _clients_guard = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_reset_in_child)
 
 
 class Client:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import errno
 import logging
-import os
 import selectors
 import threading
 import time
@@ -19,6 +18,7 @@ from typing import Any, TypeVar
 
 from ckptfast.errors import StorageError
 from ckptfast.runtime import waiting
+from ckptfast.runtime.threads import after_fork, start_thread
 from ckptfast.storage.failures import timed_out
 
 T = TypeVar("T")
@@ -59,15 +59,13 @@ def running() -> asyncio.AbstractEventLoop:
             # Not epoll, whose state a forked child shares and could change.
             loop = asyncio.SelectorEventLoop(selectors.PollSelector())
             loop.set_default_executor(_Workers())
-            try:
-                threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
-            except RuntimeError as error:
+            if start_thread(_THREAD_NAME, loop.run_forever) is None:
                 loop.close()
                 raise StorageError(
                     errno.EAGAIN,
-                    f"Cannot start the thread that talks to S3: {error}. "
+                    "Cannot start the thread that talks to S3. "
                     "Make the first S3 call before the interpreter begins to exit.",
-                ) from error
+                )
             _loop = loop
         return _loop
 
@@ -119,10 +117,8 @@ def keep_from_parent(value: object) -> None:
     _inherited.append(value)
 
 
+@after_fork
 def _reset_in_child() -> None:
     global _guard, _loop
     keep_from_parent(_loop)
     _guard, _loop = threading.Lock(), None
-
-
-os.register_at_fork(after_in_child=_reset_in_child)
