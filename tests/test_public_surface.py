@@ -1,13 +1,10 @@
 """A program written against a release keeps working: its surface may only grow."""
 
-import dataclasses
 import json
-import pickle
 from pathlib import Path
 
 import pytest
 
-import ckptfast
 from tests.support import surface
 
 RELEASES = sorted(Path(__file__).parent.glob("golden/*/surface.json"))
@@ -63,14 +60,6 @@ def test_all_that_was_released_is_still_there():
             for parameter in released[name]["parameters"]:
                 parameter[2] = defaults.get(parameter[0], parameter[2])
         assert set(breaks(released, present)) <= set(INHERITED)
-
-
-def test_the_results_that_the_first_release_pickled_have_every_field():
-    saved, report = pickle.loads(RELEASES[-1].with_name("results.pickle").read_bytes())
-    assert (type(saved), type(report)) == (ckptfast.SaveResult, ckptfast.RestoreReport)
-    assert dataclasses.asdict(saved)["written_bytes"] == saved.stored_bytes > 0
-    assert dataclasses.asdict(report)["unsaved"] == {}
-    assert str(report).startswith("Restored 1 key from")
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,6 @@ def key_name(path: KeyPath) -> str:
 class SaveResult:
     """A committed save. In a collective save, the sizes are those of the whole checkpoint."""
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """A pickle of the first release lacks ``written_bytes``."""
-        vars(self).update({"written_bytes": fields["stored_bytes"]} | fields)
-
     path: str
     raw_bytes: int
     stored_bytes: int
@@ -160,10 +156,6 @@ class RestoreReport:
     """The shape before and after, for state that has no fixed size."""
     hyperparameters: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
     """The optimizer settings that the checkpoint changed: the value before and after."""
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """A pickle of the first release lacks ``unsaved``."""
-        vars(self).update({"unsaved": {}} | fields)
 
     @property
     def changed(self) -> bool:

@@ -23,6 +23,7 @@ from ckptfast.errors import (
 )
 from ckptfast.format.schema import Summary
 from ckptfast.ranks.communicator import SingleProcess
+from ckptfast.ranks.operation import Operation
 from ckptfast.reading import trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.native import NativeCheckpoint
@@ -31,16 +32,16 @@ from ckptfast.reading.plugin_runs import output_version, read_any_run
 from ckptfast.reading.updates import Updater
 from ckptfast.records import RestoreReport
 from ckptfast.restoring.matching import check_targets
-from ckptfast.restoring.renaming import Rename, check_rename
+from ckptfast.restoring.renaming import Rename
 from ckptfast.restoring.restore import Restoration
-from ckptfast.restoring.saved import Options
+from ckptfast.restoring.saved import RestoreOptions
 from ckptfast.runs.changes import Glance, glance
 from ckptfast.runs.listing import check_is_run
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import locate
 from ckptfast.storage.base import ReplacedError
 from ckptfast.training.resume import sign_of_lost_steps
-from ckptfast.tree.select import Patterns, settled
+from ckptfast.tree.select import Patterns
 
 _ATTEMPTS = 8
 """How often to choose again because the run's writer pruned the choice meanwhile."""
@@ -81,14 +82,9 @@ class Follower:
         if (poll_seconds := seconds("poll_seconds", poll_seconds)) == math.inf:
             raise ValueError("poll_seconds must be a finite number of seconds")
         check_targets(targets)
-        check_rename(rename)
         self._targets, self._pause, self._timeout = targets, poll_seconds, check_timeout(timeout)
-        self._options = Options(
-            strict=strict,
-            select=settled(select, "select"),
-            exclude=settled(exclude, "exclude"),
-            rename=rename,
-            allow_pickle=allow_pickle,
+        self._options = RestoreOptions(
+            strict=strict, select=select, exclude=exclude, rename=rename, allow_pickle=allow_pickle
         )
         self._run = locate(run, timeout=self._timeout, storage_options=storage_options)
         self._updater = Updater()
@@ -208,7 +204,8 @@ class Follower:
         options = dataclasses.replace(self._options, strict=False) if is_adapter else self._options
         # Only ckptfast's own format has the hashes that show which tensors have changed.
         updater = self._updater if isinstance(checkpoint, NativeCheckpoint) else None
-        call = Restoration(self._targets, checkpoint.name, options, None, self._timeout, updater)
+        operation = Operation(timeout=self._timeout)
+        call = Restoration(self._targets, checkpoint.name, options, operation, updater)
         try:
             call.attempt(checkpoint, SingleProcess())
         except BaseException as error:

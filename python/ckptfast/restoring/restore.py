@@ -21,8 +21,8 @@ from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.held import already_held
 from ckptfast.restoring.matching import Matcher, check_targets
 from ckptfast.restoring.plan import Plan
-from ckptfast.restoring.renaming import Rename, check_rename
-from ckptfast.restoring.saved import Options, Saved
+from ckptfast.restoring.renaming import Rename
+from ckptfast.restoring.saved import RestoreOptions, Saved
 from ckptfast.runs.order import Wanted
 from ckptfast.runtime.garbage import uncollected
 from ckptfast.runtime.progress import Meter, Progress
@@ -30,7 +30,7 @@ from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.base import ReplacedError
 from ckptfast.storage.redaction import without_credentials
 from ckptfast.tree.classes import warn_of_stand_ins
-from ckptfast.tree.select import Patterns, settled
+from ckptfast.tree.select import Patterns
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -80,17 +80,16 @@ def restore(
         storage_options: Passed to fsspec for a URL.
     """
     operation = Operation(group, timeout, progress, name="restore")
-    options = Options(
-        strict=strict, select=select, exclude=exclude, rename=rename, allow_pickle=allow_pickle
-    )
-    call = Restoration(targets, path, options, operation.progress, operation.timeout)
-    return call.run(operation, step, storage_options)
+    with operation.failing_together("restore"):
+        options = RestoreOptions(
+            strict=strict, select=select, exclude=exclude, rename=rename, allow_pickle=allow_pickle
+        )
+    return Restoration(targets, path, options, operation).run(step, storage_options)
 
 
 def restore_leniently(targets: Any, checkpoint: Checkpoint, comm: Communicator) -> RestoreReport:
     """``restore`` with ``strict=False``, from a checkpoint that is open already."""
-    options = Options(strict=False, select=None, exclude=None, rename=None, allow_pickle=False)
-    call = Restoration(targets, checkpoint.name, options, None, TIMEOUT)
+    call = Restoration(targets, checkpoint.name, RestoreOptions(strict=False), Operation())
     try:
         call.attempt(checkpoint, comm)
     except CheckpointError as error:
@@ -106,38 +105,32 @@ class Restoration:
         self,
         targets: Any,
         path: PathOrFile,
-        options: Options,
-        progress: Progress,
-        timeout: float,
+        options: RestoreOptions,
+        operation: Operation,
         updater: Updater | None = None,
         *,
         resumes: bool = False,
     ) -> None:
         self._path, self._updater, self._resumes = path, updater, resumes
         self._targets, self._options = targets, options
-        self._progress, self._timeout = progress, timeout
+        self._operation = operation
         self._name = without_credentials(str(path))
         self._plan: Plan | None = None
         self._changes = Changes()
         self._disagreements = 0
 
     def run(
-        self,
-        operation: Operation,
-        step: Wanted = None,
-        storage_options: Mapping[str, Any] | None = None,
+        self, step: Wanted = None, storage_options: Mapping[str, Any] | None = None
     ) -> RestoreReport:
         """Open the checkpoint and restore it, on all ranks together."""
         try:
-            with operation.meet("restore") as comm:
+            with self._operation.meet("restore") as comm:
                 check_targets(self._targets)
-                check_rename(self._options.rename)
-                self.settle_patterns()
                 with_checkpoint(
                     self._path,
                     lambda checkpoint: self.attempt(checkpoint, comm),
                     step=step,
-                    timeout=self._timeout,
+                    timeout=self._operation.timeout,
                     storage_options=storage_options,
                     allow_pickle=self._options.allow_pickle,
                 )
@@ -145,12 +138,6 @@ class Restoration:
             error.report = self.report(complete=False)
             raise
         return self.report(complete=True)
-
-    def settle_patterns(self) -> None:
-        """They may be iterators, and are read more than once."""
-        select = settled(self._options.select, "select")
-        exclude = settled(self._options.exclude, "exclude")
-        self._options = dataclasses.replace(self._options, select=select, exclude=exclude)
 
     @scanning_once()
     def attempt(self, checkpoint: Checkpoint, comm: Communicator) -> None:
@@ -173,13 +160,13 @@ class Restoration:
             plan = self._make_plan(checkpoint, comm)
             assumed.check_before(plan, self._targets, comm)
             if self._resumes:
-                with comm.metered(None, "Comparing", 0, self._timeout) as meter:
+                with comm.metered(None, "Comparing", 0, self._operation.timeout) as meter:
                     plan.held = _together(comm, checkpoint, lambda: already_held(plan, meter))
             applier = Applier(plan, self._changes)
             if len(plan.fills) < _MANY_TENSORS:
                 collect_again()
             with comm.metered(
-                self._progress, "Restoring", applier.allocate(), self._timeout
+                self._operation.progress, "Restoring", applier.allocate(), self._operation.timeout
             ) as meter:
                 _together(comm, checkpoint, lambda: self._stage(plan, applier, meter))
                 _together(comm, checkpoint, lambda: applier.fill(meter, self._updater))

@@ -15,26 +15,35 @@ from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.record import Record
-from ckptfast.restoring.renaming import Rename, Renamer
+from ckptfast.restoring.renaming import Rename, Renamer, check_rename
 from ckptfast.tree.relinking import Links, Marks
-from ckptfast.tree.select import Patterns, Selection, prune, without_matches
+from ckptfast.tree.select import Patterns, Selection, prune, settled, without_matches
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    strict: bool
-    select: Patterns
-    exclude: Patterns
-    rename: Rename
-    allow_pickle: bool
+class RestoreOptions:
+    """The arguments of ``restore`` that say what to restore. Invalid ones raise at construction."""
+
+    strict: bool = True
+    select: Patterns = None
+    exclude: Patterns = None
+    rename: Rename = None
+    allow_pickle: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "strict", flag("strict", self.strict, True))
-        object.__setattr__(self, "allow_pickle", flag("allow_pickle", self.allow_pickle))
+        check_rename(self.rename)
+        vars(self).update(
+            strict=flag("strict", self.strict, True),
+            select=settled(self.select, "select"),  # An iterator could be read only once.
+            exclude=settled(self.exclude, "exclude"),
+            allow_pickle=flag("allow_pickle", self.allow_pickle),
+        )
 
 
 class Saved:
-    def __init__(self, checkpoint: Checkpoint, options: Options, rank: int, size: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: RestoreOptions, rank: int, size: int
+    ) -> None:
         self.checkpoint = checkpoint
         self.options = options
         self.rank, self.size = rank, size

@@ -20,7 +20,7 @@ from ckptfast.ranks.group_state import default_group
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
 from ckptfast.restoring.restore import Restoration
-from ckptfast.restoring.saved import Options
+from ckptfast.restoring.saved import RestoreOptions
 from ckptfast.runs.entries import RunEntry
 from ckptfast.runs.listing import Run
 from ckptfast.runs.order import Wanted, check_wanted, describe_steps
@@ -38,7 +38,7 @@ from ckptfast.training.schedule import Schedule
 from ckptfast.training.tier.options import TierOptions
 from ckptfast.training.tier.route import TieredRoute
 from ckptfast.tree.initial import note_initial_values
-from ckptfast.tree.select import Patterns, settled
+from ckptfast.tree.select import Patterns
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -288,19 +288,17 @@ class Checkpointer:
         operation = self._operation()
         with operation.meet("Checkpointer.resume", self._route.name) as comm:
             self._collect()  # A save in flight may still be reading the tensors.
-            options = Options(
-                strict=flag("strict", strict, True),
-                select=settled(select, "select"),
-                exclude=settled(exclude, "exclude"),
+            options = RestoreOptions(
+                strict=strict,
+                select=select,
+                exclude=exclude,
                 rename=rename,
                 allow_pickle=self._options.allow_pickle,
             )
             comm.agree([self._route.name, step], "the run folder and the step to resume")
         outcome = self._route.resume(
             step,
-            lambda place: Restoration(
-                state, place, options, None, operation.timeout, resumes=True
-            ).run(operation),
+            lambda place: Restoration(state, place, options, operation, resumes=True).run(),
             operation,
         )
         if outcome is None:
