@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.tables import print_table
 from ckptfast.format.schema import Summary
 from ckptfast.ranks.store_client import pack, unpack
-from ckptfast.runs.local_records import NodeNote
+from ckptfast.runs.local_records import NodeRecord
 from ckptfast.training.tier import census, gathered
 from ckptfast.training.tier.nodes import sort_into_nodes
 from ckptfast.training.tier.placement import ROOT, Pull
@@ -56,7 +56,7 @@ def _inventory(units: list[int], saves: dict[int, str], nodes: int) -> dict[str,
         return Summary(step=step, sequence=step, world_size=ranks, writer_id="a").to_json()
 
     return {
-        "note": NodeNote("run", None, nodes, True) if units else None,
+        "note": NodeRecord("run", None, nodes, True) if units else None,
         "roots": [[save_id, root(step)] for step, save_id in saves.items() if ROOT in units],
         "shards": [[save_id, [u for u in units if u != ROOT]] for save_id in saves.values()],
         "problems": [],

@@ -22,6 +22,8 @@ class CheckpointError(Exception):
 
     report: RestoreReport | None = None
     """What a failed ``restore`` had found or changed. ``None`` for other calls."""
+    rank: int | None = None
+    """The rank whose failure this passes on, or ``None`` if it arose in this process."""
     _subject = ""
     """The checkpoint that the message is known to name."""
     _late_news = False
@@ -66,6 +68,9 @@ class CoordinationError(CheckpointError):
 
 class StorageError(CheckpointError, OSError):
     """Storage failed or stopped making progress. ``errno`` gives the cause."""
+
+    file: str = ""
+    """The file or folder on which a system call failed, if it was one."""
 
 
 class CommitUnknownError(CheckpointError):

@@ -6,8 +6,8 @@ import pytest
 
 import ckptfast
 from ckptfast.format.names import shard_name
-from ckptfast.runs.intents import saves_in, write_mark
-from ckptfast.runs.local_records import NodeNote
+from ckptfast.runs.intents import save_ids_in, write_intent
+from ckptfast.runs.local_records import NodeRecord
 from ckptfast.storage import locate
 from tests.support.command import make_run, run
 from tests.support.increments import links, shards_in, weights, without_links
@@ -113,7 +113,9 @@ def test_a_lender_that_is_being_saved_again_is_unfinished(tmp_path):
     with without_links():
         incremental_run(tmp_path, keep_last=2)
     lender, save_id = shards_in(tmp_path)[0].parent, bytes(16)
-    write_mark(locate(tmp_path), 1, {save_id.hex(), *saves_in(p.name for p in lender.iterdir())})
+    write_intent(
+        locate(tmp_path), 1, {save_id.hex(), *save_ids_in(p.name for p in lender.iterdir())}
+    )
     (lender / shard_name(save_id, 0)).write_bytes(b"half")
     document = run("ls", tmp_path, "--json").json
     assert (document["kept_for_later_steps"], document["unfinished"]) == ([], [1])
@@ -155,5 +157,5 @@ def test_one_nodes_part_of_a_step_is_not_called_damage(tmp_path):
     with contextlib.closing(ThreadedCheckpointer(tmp_path, 2)) as ckpt:
         ckpt.save(1, big(1), blocking=True)
     shards_in(tmp_path)[1].unlink()
-    NodeNote("a", None, 2, True).write(locate(tmp_path))
+    NodeRecord("a", None, 2, True).write(locate(tmp_path))
     assert "on several nodes" in run("ls", tmp_path).out

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 import ckptfast
-from ckptfast.format.names import ROOT_NAME, marker_name
+from ckptfast.format.names import ROOT_NAME, intent_name
 from ckptfast.runs.listing import read_run
 from ckptfast.storage import locate
 from tests.support import command
@@ -260,7 +260,7 @@ class History(RunHistory):
                 paint(target, {"": None, "theirs.txt": b"Another tool's."})
             self.ledger.record(target, "stranger")
         elif shards := {n: data for n, data in picture(source).items() if n.endswith(".shard")}:
-            mark = self.run / marker_name(step)
+            mark = self.run / intent_name(step)
             # The shards that a killed writer was itself about to delete are nobody's copy.
             if not (mark.exists() and any(name[:32] in mark.read_text() for name in shards)):
                 paint(target, {"": None, ".DS_Store": b"", **shards})
@@ -268,7 +268,7 @@ class History(RunHistory):
     @invariant()
     def the_catalog_knows_each_entry(self):
         run = read_run(locate(self.run))
-        found = {entry.step: entry.state.value for entry in run.entries + run.leftovers}
+        found = {entry.step: entry.state.value for entry in run.entries + run.unfinished}
         assert found == {step: entry.state for step, entry in self.ledger.survey(self.run).items()}
 
     @rule()

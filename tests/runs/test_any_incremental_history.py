@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
 
 import ckptfast
-from ckptfast.format.names import ROOT_NAME, marker_name, step_of
+from ckptfast.format.names import ROOT_NAME, intent_name, step_of
 from tests.support.histories import ANY, RunHistory, try_histories
 from tests.support.increments import copy_of, links, needed_shards, nudge, shards_in, weights
 from tests.support.run_folders import hearing, moments, paint
@@ -147,7 +147,7 @@ class History(RunHistory):
         lenders = {step_of(shard.parent.name) for shard in shards} - self.saved.keys()
         names = {path.name for path in self.run.iterdir() if "step-" in path.name}
         steps = {path_of(self.run, step).name for step in (*self.saved, *lenders)}
-        assert names == steps | set(map(marker_name, lenders))
+        assert names == steps | set(map(intent_name, lenders))
 
 
 @pytest.mark.parametrize(

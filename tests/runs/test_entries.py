@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import ckptfast
 from ckptfast import Checkpointer
-from ckptfast.format.names import ROOT_NAME, marker_name
+from ckptfast.format.names import ROOT_NAME, intent_name
 from ckptfast.storage.local import LocalLocation
 from tests.support import command
 from tests.support.run_folders import erase, hearing, moments, paint, picture, write_run
@@ -172,7 +172,7 @@ def test_a_kill_at_any_moment_of_a_collective_save_leaves_what_the_next_writer_c
 def test_a_killed_writers_mark_does_not_condemn_a_copy_that_is_made_later(run):
     with moments(run) as seen:
         write_run(run, [7], ranks=2)
-    paint(run, next(moment for moment in seen if marker_name(7) in moment))
+    paint(run, next(moment for moment in seen if intent_name(7) in moment))
     copy_without_root(place := path_of(run, 7))
     before = picture(place)
     with pytest.raises(ckptfast.CorruptCheckpointError, match=r"has no root\.ckpt"):
@@ -190,7 +190,7 @@ def test_a_collective_save_that_the_first_release_left_unfinished_is_swept(run):
     claimed = [m for m in seen if root not in m and any("/.save-lock" in name for name in m)]
     for moment in claimed[0], claimed[-1]:
         paint(run, moment)
-        erase(run / marker_name(2))
+        erase(run / intent_name(2))
         assert command.run("ls", "--json", run).json["unfinished"] == [2]
         with hearing() as said, Checkpointer(run) as ckpt:
             assert ckpt.resume(marked(0)) == 1

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from ckptfast import Checkpointer, StorageError
-from ckptfast.format.names import ROOT_NAME, marker_name
+from ckptfast.format.names import ROOT_NAME, intent_name
 from ckptfast.storage.local import LocalLocation
 from ckptfast.training.clearer import Clearer
 from tests.support.increments import (
@@ -91,7 +91,7 @@ def test_ctrl_c_before_a_commit_s_loans_are_noted_loses_nothing(tmp_path):
 
 def test_a_mark_that_cannot_be_read_is_not_deleted(tmp_path):
     write(tmp_path, 0, 1, keep_last=1)
-    with failing_to_open(tmp_path / marker_name(0), times=1):
+    with failing_to_open(tmp_path / intent_name(0), times=1):
         write(tmp_path, 2)
     write(tmp_path, 4, keep_last=1)
     assert [path.name for path in tmp_path.glob("*step*")] == [path_of(tmp_path, 4).name]

@@ -9,8 +9,8 @@ import torch
 
 import ckptfast
 from ckptfast import Checkpointer, CheckpointWarning
+from ckptfast.runs.retention import Retention
 from ckptfast.training import keeper
-from ckptfast.training.retention import Retention
 from tests.support.training import failing_commits, marked, path_of, paused_commits
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")

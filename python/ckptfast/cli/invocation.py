@@ -22,7 +22,7 @@ from ckptfast.runtime.waiting import TIMEOUT
 
 if TYPE_CHECKING:
     from ckptfast.reading.checkpoint import Checkpoint
-    from ckptfast.runs.order import Wanted
+    from ckptfast.runs.order import StepChoice
     from ckptfast.storage.base import Location
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Invocation:
     timeout: float
     storage_options: dict[str, Any]
     allow_pickle: bool = False
-    step: Wanted = None
+    step: StepChoice = None
 
     @property
     def progress(self) -> bool:
@@ -99,11 +99,11 @@ pickle_option = click.option(
 )
 
 
-def _step(context: click.Context, _: click.Parameter, text: str | None) -> Wanted:
-    from ckptfast.runs.order import check_wanted
+def _step(context: click.Context, _: click.Parameter, text: str | None) -> StepChoice:
+    from ckptfast.runs.order import check_step_choice
 
     try:
-        return check_wanted(int(text) if text and text.isdecimal() else text)
+        return check_step_choice(int(text) if text and text.isdecimal() else text)
     except ValueError:
         raise click.BadParameter("it takes the number of a step, best or latest", context) from None
 
@@ -148,7 +148,7 @@ def with_invocation(run: Callable[..., int]) -> Callable[..., None]:
         storage_options: dict[str, Any],
         timeout: float,
         allow_pickle: bool = False,
-        step: Wanted = None,
+        step: StepChoice = None,
         **arguments: Any,
     ) -> None:
         invocation = Invocation(

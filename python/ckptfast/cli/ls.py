@@ -15,7 +15,7 @@ from ckptfast.cli.invocation import DAMAGED, FINE, Invocation, message_of, with_
 from ckptfast.cli.output import count, say, size
 from ckptfast.errors import CheckpointNotFoundError, warn
 from ckptfast.format.names import ROOT_NAME, STEP_PREFIX
-from ckptfast.training.retention import Mode
+from ckptfast.runs.retention import Mode
 
 if TYPE_CHECKING:
     from ckptfast.runs.entries import RunEntry
@@ -67,13 +67,13 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
     latest = next(iter(found.latest_first()), None)
     best = found.best(None if metric is None else Ranking(metric, mode or "min"))
     marks = {"latest": latest, "best": best}
-    for doubt in found.doubts(latest) if latest else ():
+    for doubt in found.order_warnings(latest) if latest else ():
         warn(doubt)
-    for doubt in (doubt for entry in found.entries for doubt in entry.doubts()):
+    for doubt in (doubt for entry in found.entries for doubt in entry.name_warnings()):
         warn(doubt)
     rows = [_describe(entry, marks) for entry in found.entries]
-    lenders, total = usage.lenders(found), usage.total_bytes(found)
-    unfinished = [entry.step for entry in found.leftovers if entry.step not in lenders]
+    lenders, total = usage.kept_for_later_steps(found), usage.total_bytes(found)
+    unfinished = [entry.step for entry in found.unfinished if entry.step not in lenders]
     if invocation.json:
         output.say_json(
             {

@@ -104,7 +104,7 @@ def _check_path(invocation: Invocation, path: str) -> Iterator[_Outcome]:
     if not run or has_model:
         yield _check(invocation, location)
     for entry in run:
-        if entry.state in (State.STRANGER, State.UNREADABLE):
+        if entry.state in (State.FOREIGN, State.UNREADABLE):
             yield _Outcome(str(entry.location), error=entry.error)
             continue
         if isinstance(entry.error, CorruptCheckpointError) and not (entry.summary or is_plugins):

@@ -6,8 +6,8 @@ ROOT_NAME = "root.ckpt"
 INDEX_NAME = ".index"
 REWOUND_NAME = ".rewound"
 LOCK_NAME = ".lock"
-RUN_NOTE_NAME = ".local"
-NODE_NOTE_NAME = ".node"
+RUN_RECORD_NAME = ".local"
+NODE_RECORD_NAME = ".node"
 STEP_PREFIX = "step-"
 
 
@@ -35,12 +35,12 @@ def parse_step_name(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def marker_name(step: int) -> str:
+def intent_name(step: int) -> str:
     """A file beside a step's folder, while a ``Checkpointer`` creates or deletes that."""
     return f".{step_name(step)}.unfinished"
 
 
-def aside_name(step: int) -> str:
+def backup_link_name(step: int) -> str:
     """A step that was a symbolic link, until the save that replaces it has been committed."""
     return f"{step_name(step)}.replaced"
 
@@ -50,5 +50,9 @@ def step_of(name: str) -> int | None:
     step = parse_step_name(
         name.removeprefix(".").removesuffix(".unfinished").removesuffix(".replaced")
     )
-    known = step is not None and name in (step_name(step), marker_name(step), aside_name(step))
+    known = step is not None and name in (
+        step_name(step),
+        intent_name(step),
+        backup_link_name(step),
+    )
     return step if known else None

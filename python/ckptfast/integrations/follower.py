@@ -173,12 +173,12 @@ class Follower:
             if (hint := sign_of_lost_steps(run)) is not None:
                 log_and_warn(f"Found no checkpoint to follow in {self._run}, but {hint}")
             return None
-        for flaw in run.flaws() if entry is not run.entries[-1] else ():
+        for flaw in run.describe_problems() if entry is not run.entries[-1] else ():
             log_and_warn(f"Following step {entry.step}, passing over {flaw}")
         held, summary = self._held, entry.summary
         if held is not None and (held.created, held.run_id) == (summary.created, summary.run_id):
             return None
-        for doubt in run.doubts(entry) + entry.doubts():
+        for doubt in run.order_warnings(entry) + entry.name_warnings():
             log_and_warn(doubt)
         return entry.step, open_entry(entry, [], self._options.allow_pickle, self._timeout), summary
 

@@ -38,7 +38,7 @@ def describe(error: BaseException, rank: int) -> Failure:
 
 def rebuild(failure: Failure, purpose: str) -> CheckpointError:
     error = _rebuild(failure, purpose)
-    error._raised_elsewhere = failure["late_news"]
+    error.rank, error._raised_elsewhere = failure["rank"], failure["late_news"]
     return error
 
 

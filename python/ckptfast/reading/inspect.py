@@ -10,14 +10,14 @@ from typing import IO, Any
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import CheckpointInfo, TensorInfo
-from ckptfast.runs.order import Wanted
+from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.waiting import TIMEOUT
 
 
 def inspect(
     path: str | os.PathLike[str] | IO[bytes],
     *,
-    step: Wanted = None,
+    step: StepChoice = None,
     timeout: float = TIMEOUT,
     storage_options: Mapping[str, Any] | None = None,
 ) -> CheckpointInfo:

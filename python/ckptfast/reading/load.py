@@ -19,7 +19,7 @@ from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.reading.per_rank import values_by_node
 from ckptfast.reading.tensors import CPU, MapLocation, new_tensor, place, requests_for
-from ckptfast.runs.order import Wanted
+from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.garbage import uncollected
 from ckptfast.runtime.progress import Progress, metered
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
@@ -33,7 +33,7 @@ def load(
     path: str | os.PathLike[str] | IO[bytes] | None = None,
     map_location: MapLocation = None,
     *,
-    step: Wanted = None,
+    step: StepChoice = None,
     select: Patterns = None,
     exclude: Patterns = None,
     allow_pickle: bool = False,

@@ -17,7 +17,7 @@ from ckptfast.errors import (
     naming,
     warn,
 )
-from ckptfast.format.names import ROOT_NAME, RUN_NOTE_NAME, parse_shard_name, parse_step_name
+from ckptfast.format.names import ROOT_NAME, RUN_RECORD_NAME, parse_shard_name, parse_step_name
 from ckptfast.format.sniff import identify
 from ckptfast.reading import trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ from ckptfast.reading.formats import not_found, open_file
 from ckptfast.reading.plugin_runs import choose_step, read_output_folder
 from ckptfast.runs.entries import RunEntry, State
 from ckptfast.runs.listing import read_run
-from ckptfast.runs.order import Wanted, check_wanted
+from ckptfast.runs.order import StepChoice, check_step_choice
 from ckptfast.runtime.background import wait_for_saves
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import fileobj, locate
@@ -39,7 +39,7 @@ def with_checkpoint(
     path: PathOrFile,
     use: Callable[[Checkpoint], T],
     *,
-    step: Wanted = None,
+    step: StepChoice = None,
     timeout: float = TIMEOUT,
     storage_options: Mapping[str, Any] | None = None,
     allow_pickle: bool = False,
@@ -63,12 +63,12 @@ def with_checkpoint(
 def open_checkpoint(
     path: PathOrFile,
     *,
-    step: Wanted = None,
+    step: StepChoice = None,
     timeout: float = TIMEOUT,
     storage_options: Mapping[str, Any] | None = None,
     allow_pickle: bool = False,
 ) -> Checkpoint:
-    timeout, step = check_timeout(timeout), check_wanted(step)
+    timeout, step = check_timeout(timeout), check_step_choice(step)
     allow_pickle = flag("allow_pickle", allow_pickle)
     given: Any = path
     if fileobj.is_file_object(given):
@@ -80,7 +80,7 @@ def open_checkpoint(
     if step is None:
         return _open_location(location, allow_pickle, timeout)
     entry, notes = choose_step(location, step, timeout)
-    return open_entry(entry, notes + entry.doubts(), allow_pickle, timeout)
+    return open_entry(entry, notes + entry.name_warnings(), allow_pickle, timeout)
 
 
 def open_entry(entry: RunEntry, notes: list[str], allow_pickle: bool, timeout: float) -> Checkpoint:
@@ -88,7 +88,7 @@ def open_entry(entry: RunEntry, notes: list[str], allow_pickle: bool, timeout: f
     # What lacks only a shard still opens, for the tensors that the other shards hold. So does a
     # Trainer's folder, whose weights may be whole.
     may_open = entry.summary is not None or trainer_folders.step_of(entry.location.name) is not None
-    if entry.error is not None and entry.state is not State.STRANGER and not may_open:
+    if entry.error is not None and entry.state is not State.FOREIGN and not may_open:
         raise entry.error
     for note in notes:
         warn(note)
@@ -115,7 +115,9 @@ def _open_location(location: Location, allow_pickle: bool, timeout: float) -> Ch
         return open_file((location / ROOT_NAME).open(), location / ROOT_NAME)
     if (run := read_run(location)).entries:
         latest = run.entries[-1]
-        return open_entry(latest, run.doubts(latest) + latest.doubts(), allow_pickle, timeout)
+        return open_entry(
+            latest, run.order_warnings(latest) + latest.name_warnings(), allow_pickle, timeout
+        )
 
     from ckptfast.reading.foreign import open_foreign_folder
 
@@ -131,7 +133,7 @@ def _open_location(location: Location, allow_pickle: bool, timeout: float) -> Ch
         raise not_found(
             f"{location} holds shards but no {ROOT_NAME}: no save to it was committed.", []
         )
-    if RUN_NOTE_NAME in run.names:
+    if RUN_RECORD_NAME in run.names:
         raise CheckpointNotFoundError(
             errno.ENOENT,
             f"No checkpoint has reached {location} yet. Its run saves to a local tier first, which "

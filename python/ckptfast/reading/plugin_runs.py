@@ -23,9 +23,9 @@ from ckptfast.format.schema import Ranking, Summary
 from ckptfast.reading import lightning_folders, trainer_folders
 from ckptfast.reading.formats import open_file_or_root
 from ckptfast.runs.entries import RunEntry, State
-from ckptfast.runs.listing import Run, choose, read_run
-from ckptfast.runs.order import Wanted
-from ckptfast.runs.step_folder import is_marked_unfinished
+from ckptfast.runs.listing import Run, choose_entry, read_run
+from ckptfast.runs.order import StepChoice
+from ckptfast.runs.step_folder import is_claimed
 from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location
 
@@ -55,22 +55,22 @@ def read_any_run(folder: Location, timeout: float, thorough: bool = False) -> Ru
 
 def read_output_folder(run: Run, timeout: float) -> Run:
     """Return ``run`` itself, unless it is empty and its folder holds a framework's checkpoints."""
-    if run.entries or run.leftovers:
+    if run.entries or run.unfinished:
         return run
     found, best = _of_transformers(run.folder, run.names, timeout)
     if not found:
         found, best = _of_lightning(run.folder, run.names)
     if not found:
         return run
-    entries = [entry for entry in found if entry.state is not State.LEFTOVER]
-    leftovers = [entry for entry in found if entry.state is State.LEFTOVER]
+    entries = [entry for entry in found if entry.state is not State.UNFINISHED]
+    leftovers = [entry for entry in found if entry.state is State.UNFINISHED]
     return OutputFolder(run.folder, entries, leftovers, run.names, frozenset(), best)
 
 
-def choose_step(folder: Location, wanted: Wanted, timeout: float) -> tuple[RunEntry, list[str]]:
+def choose_step(folder: Location, wanted: StepChoice, timeout: float) -> tuple[RunEntry, list[str]]:
     """The entry of a step or of the best checkpoint, with warnings, from any kind of run."""
     try:
-        return choose(folder, wanted)
+        return choose_entry(folder, wanted)
     except CheckpointNotFoundError:
         if not isinstance(run := read_any_run(folder, timeout), OutputFolder):
             raise
@@ -79,7 +79,9 @@ def choose_step(folder: Location, wanted: Wanted, timeout: float) -> tuple[RunEn
     else:
         found = [entry for entry in run.entries if entry.step == wanted]
     if not found:
-        raise run.lacks("the trainer's mark as the best" if wanted == "best" else f"step {wanted}")
+        raise run.not_found(
+            "the trainer's mark as the best" if wanted == "best" else f"step {wanted}"
+        )
     # Lightning's last.ckpt repeats a step, so a damaged one may have a whole twin.
     return max(reversed(found), key=lambda entry: entry.state is State.WHOLE), []
 
@@ -140,7 +142,7 @@ def _base_name(path: object) -> str | None:
 def _trainer_entry(place: Location, step: int, timeout: float) -> RunEntry:
     names = place.children()
     if not {trainer_folders.LIST_NAME, trainer_folders.PROGRESS_NAME} & set(names):
-        return RunEntry(place, step, State.LEFTOVER)
+        return RunEntry(place, step, State.UNFINISHED)
     for problem in trainer_folders.check_files(place, Meter(timeout), hashed=False):
         raise corrupt(f"{problem}.", problem)
     state, summary = place / trainer_folders.STATE_NAME, Summary()
@@ -208,8 +210,8 @@ def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], s
             entry = _failed(place, int(named[1]) if named else 0, error)
             if isinstance(error, CheckpointNotFoundError):
                 inside = place.children()
-                if is_marked_unfinished(inside):
-                    entry = replace(entry, state=State.LEFTOVER, error=None)
+                if is_claimed(inside):
+                    entry = replace(entry, state=State.UNFINISHED, error=None)
                 elif not any(map(parse_shard_name, inside)):
                     continue  # It was deleted just now, or a strategy wrote it in its own format.
             found[name] = entry

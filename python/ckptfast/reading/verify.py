@@ -18,7 +18,7 @@ from ckptfast.reading.foreign.hub import find_weights
 from ckptfast.reading.opening import PathOrFile, with_checkpoint
 from ckptfast.reading.plugin_runs import choose_step, read_any_run
 from ckptfast.records import Problem, VerifyReport
-from ckptfast.runs.order import Wanted, check_wanted
+from ckptfast.runs.order import StepChoice, check_step_choice
 from ckptfast.runtime.background import wait_for_saves
 from ckptfast.runtime.progress import Progress, metered
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
@@ -29,7 +29,7 @@ from ckptfast.storage.base import Location
 def verify(
     path: str | os.PathLike[str] | IO[bytes],
     *,
-    step: Wanted = None,
+    step: StepChoice = None,
     timeout: float = TIMEOUT,
     progress: Progress = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -43,7 +43,7 @@ def verify(
     not raised. A path that holds no checkpoint, or one that this version cannot read, raises as it
     does in ``load``.
     """
-    timeout, step = check_timeout(timeout), check_wanted(step)
+    timeout, step = check_timeout(timeout), check_step_choice(step)
     given: Any = path
     if not fileobj.is_file_object(given):
         location = locate(given, timeout=timeout, storage_options=storage_options)
@@ -53,7 +53,7 @@ def verify(
     return _verify_one(path, progress, timeout, storage_options, step)
 
 
-def find_trainer_folder(location: Location, step: Wanted, timeout: float) -> Location | None:
+def find_trainer_folder(location: Location, step: StepChoice, timeout: float) -> Location | None:
     """The ``checkpoint-N`` that a path and a step mean, if they mean one."""
     if step is None and trainer_folders.is_trainer_folder(location):
         return location
@@ -91,7 +91,7 @@ def _verify_one(
     progress: Progress,
     timeout: float,
     storage_options: Mapping[str, Any] | None = None,
-    step: Wanted = None,
+    step: StepChoice = None,
 ) -> VerifyReport:
     try:
         return with_checkpoint(

@@ -23,7 +23,7 @@ from ckptfast.restoring.matching import Matcher, check_targets
 from ckptfast.restoring.plan import Plan
 from ckptfast.restoring.renaming import Rename
 from ckptfast.restoring.saved import RestoreOptions, Saved
-from ckptfast.runs.order import Wanted
+from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.garbage import uncollected
 from ckptfast.runtime.progress import Meter, Progress
 from ckptfast.runtime.waiting import TIMEOUT
@@ -46,7 +46,7 @@ def restore(
     targets: Any,
     path: PathOrFile,
     *,
-    step: Wanted = None,
+    step: StepChoice = None,
     strict: bool = True,
     select: Patterns = None,
     exclude: Patterns = None,
@@ -120,7 +120,7 @@ class Restoration:
         self._disagreements = 0
 
     def run(
-        self, step: Wanted = None, storage_options: Mapping[str, Any] | None = None
+        self, step: StepChoice = None, storage_options: Mapping[str, Any] | None = None
     ) -> RestoreReport:
         """Open the checkpoint and restore it, on all ranks together."""
         try:

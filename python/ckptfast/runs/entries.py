@@ -20,14 +20,14 @@ from ckptfast.errors import (
     corrupt,
 )
 from ckptfast.format.container import Container, Role, damaged
-from ckptfast.format.names import ROOT_NAME, aside_name, shard_name, step_name
+from ckptfast.format.names import ROOT_NAME, backup_link_name, shard_name, step_name
 from ckptfast.format.schema import Summary
 from ckptfast.format.sniff import identify
 from ckptfast.records import Problem
-from ckptfast.runs.intents import mark_covers
+from ckptfast.runs.intents import intent_covers
 from ckptfast.runs.order import Commit
 from ckptfast.runs.references import first_missing_base
-from ckptfast.runs.step_folder import first_stranger, is_marked_unfinished
+from ckptfast.runs.step_folder import first_foreign_name, is_claimed
 from ckptfast.storage.base import Location, ReadHandle, ReplacedError
 
 _LOOKS = 20
@@ -42,10 +42,10 @@ class State(enum.Enum):
     DAMAGED = "damaged"
     UNREADABLE = "unreadable"
     """It may be whole: another user's, archived, too new, or behind a link that leads nowhere."""
-    LEFTOVER = "leftover"
+    UNFINISHED = "leftover"
     """What its writer marked as its own, and has no root: a save or a deletion that is under way,
     or the shards of a pruned step that later ones still need."""
-    STRANGER = "stranger"
+    FOREIGN = "stranger"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class RunEntry:
         saved = self.summary.step if self.summary else None
         return self.step if saved is None else saved
 
-    def doubts(self) -> list[str]:
+    def name_warnings(self) -> list[str]:
         """A warning, if its name and its content disagree."""
         message = (
             f"{self.location} is named as step {self.step}, but was saved at step "
@@ -94,8 +94,10 @@ def find_entry(
 ) -> RunEntry | None:
     """The entry of a step, or the link that stands for it until its replacement is committed."""
     entry = read_entry(run / step_name(step), step, thorough, shape)
-    if (entry is None or entry.state is State.LEFTOVER) and (run / aside_name(step)).is_link():
-        return read_entry(run / aside_name(step), step, thorough)
+    if (entry is None or entry.state is State.UNFINISHED) and (
+        run / backup_link_name(step)
+    ).is_link():
+        return read_entry(run / backup_link_name(step), step, thorough)
     return entry
 
 
@@ -168,7 +170,7 @@ def stranger(place: Location, step: int, what: str) -> RunEntry:
         f"{what} It is named like a checkpoint of a ckptfast run, so move it elsewhere. If it is "
         "another tool's checkpoint, `ckptfast convert` can then write it back under this name."
     )
-    return RunEntry(place, step, State.STRANGER, error=error)
+    return RunEntry(place, step, State.FOREIGN, error=error)
 
 
 def _with_shards_checked(entry: RunEntry, root: Container) -> RunEntry:
@@ -191,11 +193,11 @@ def _without_root(place: Location, step: int) -> RunEntry | None:
     names = place.children()
     if not names and place.kind() is None:
         return None
-    if (name := first_stranger(names)) is not None:
+    if (name := first_foreign_name(names)) is not None:
         return stranger(place, step, f"{place} is a folder with other files, such as {name!r}.")
     is_ours = ROOT_NAME not in names and not place.is_link()
-    if is_ours and (is_marked_unfinished(names) or mark_covers(place.parent, step, names)):
-        return RunEntry(place, step, State.LEFTOVER)
+    if is_ours and (is_claimed(names) or intent_covers(place.parent, step, names)):
+        return RunEntry(place, step, State.UNFINISHED)
     if ROOT_NAME in names or place.kind() != "folder" or place.children() != names:
         raise ReplacedError(f"{place} keeps changing while it is looked at.")
     cause = f"it has no {ROOT_NAME}, as when a copy of it is not finished"

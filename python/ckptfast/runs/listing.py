@@ -31,7 +31,7 @@ from ckptfast.runs.entries import RunEntry, Shape, State, find_entry, stranger
 from ckptfast.runs.index import SHORT_RUN, read_index
 from ckptfast.runs.order import (
     Commit,
-    Wanted,
+    StepChoice,
     best_first,
     commit_order,
     describe_steps,
@@ -52,7 +52,7 @@ class Run:
     entries: list[RunEntry]
     """Oldest first. One with no sequence number is as late as its step allows, so that damage to
     the newest checkpoint is not mistaken for damage to an old one."""
-    leftovers: list[RunEntry]
+    unfinished: list[RunEntry]
     names: list[str]
     """All that is in the folder. In a store that has steps, only what is named like one."""
     from_index: frozenset[int]
@@ -71,7 +71,7 @@ class Run:
     def loans(self) -> Loans:
         loans = Loans()
         for entry in self.entries:
-            if entry.state is not State.STRANGER:
+            if entry.state is not State.FOREIGN:
                 loans.note(entry.step, entry.summary, entry.error)
         return loans
 
@@ -125,13 +125,13 @@ class Run:
     def best(self, ranking: Ranking | None) -> RunEntry | None:
         return next(map(self.whole.get, best_first(self.whole, ranking)), None)
 
-    def lacks(self, what: str) -> CheckpointNotFoundError:
+    def not_found(self, what: str) -> CheckpointNotFoundError:
         steps = describe_steps(sorted(commit.step for commit in self.whole))
         return CheckpointNotFoundError(
             errno.ENOENT, f"{self.folder} has no checkpoint with {what}. It has {steps}."
         )
 
-    def flaws(self) -> list[str]:
+    def describe_problems(self) -> list[str]:
         """A phrase, such as "the damaged step 7: ...", for each of the last few that have one."""
         flawed = [entry for entry in self.entries if entry.state is not State.WHOLE]
         adjectives = {State.DAMAGED: "damaged", State.UNREADABLE: "unreadable"}
@@ -143,7 +143,7 @@ class Run:
             phrases.append(f"{describe_steps(earlier)} as well. `ckptfast ls` says why.")
         return phrases
 
-    def doubts(self, latest: RunEntry) -> list[str]:
+    def order_warnings(self, latest: RunEntry) -> list[str]:
         """A warning, if another checkpoint has a claim to be later than the one taken for it."""
         summary = latest.summary
         for entry in reversed(self.whole.values()) if summary and summary.sequence else ():
@@ -197,8 +197,8 @@ def read_run(folder: Location, thorough: bool = False) -> Run:
     for name in names:
         if (number := parse_step_name(name)) is not None and step_of(name) is None:
             found.append(stranger(folder / name, number, f"{folder / name} has too many zeros."))
-    leftovers = [entry for entry in found if entry.state is State.LEFTOVER]
-    entries = _in_order([entry for entry in found if entry.state is not State.LEFTOVER])
+    leftovers = [entry for entry in found if entry.state is State.UNFINISHED]
+    entries = _in_order([entry for entry in found if entry.state is not State.UNFINISHED])
     return Run(folder, entries, leftovers, names, indexed or frozenset())
 
 
@@ -214,7 +214,7 @@ def _shape(step: int, version_tags: Mapping[str, str]) -> Shape:
 
 
 def _is_gone(entry: RunEntry | None) -> bool:
-    return entry is None or entry.state is State.LEFTOVER
+    return entry is None or entry.state is State.UNFINISHED
 
 
 def _in_order(found: list[RunEntry]) -> list[RunEntry]:
@@ -230,7 +230,7 @@ def _in_order(found: list[RunEntry]) -> list[RunEntry]:
     return entries
 
 
-def lent_by(place: Location) -> Container[str]:
+def needed_by_others(place: Location) -> Container[str]:
     """The shards in a checkpoint's folder that other steps of its run need."""
     step = parse_step_name(place.name)
     if step is None:
@@ -256,9 +256,9 @@ def check_is_run(folder: Location, names: list[str]) -> None:
     )
 
 
-def choose(
+def choose_entry(
     folder: Location,
-    wanted: Wanted,
+    wanted: StepChoice,
     ranking: Ranking | None = None,
 ) -> tuple[RunEntry, list[str]]:
     """The whole entry of a step, or the best, with warnings about the choice."""
@@ -270,9 +270,11 @@ def choose(
     run = read_run(folder)
     check_is_run(folder, run.names)
     if wanted != "best":
-        raise run.lacks(f"step {wanted}")
+        raise run.not_found(f"step {wanted}")
     run.check_usable()
     ranking = ranking or run.ranking
     if (entry := run.best(ranking)) is None:
-        raise run.lacks(f"the metric {ranking.metric!r}" if ranking else "a metric= to rank by")
-    return entry, [f"Took step {entry.step} for the best, passing over {f}" for f in run.flaws()]
+        raise run.not_found(f"the metric {ranking.metric!r}" if ranking else "a metric= to rank by")
+    return entry, [
+        f"Took step {entry.step} for the best, passing over {f}" for f in run.describe_problems()
+    ]

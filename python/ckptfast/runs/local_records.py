@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ckptfast.errors import CheckpointNotFoundError
 from ckptfast.format.json_text import encode_json
-from ckptfast.format.names import NODE_NOTE_NAME, RUN_NOTE_NAME
+from ckptfast.format.names import NODE_RECORD_NAME, RUN_RECORD_NAME
 from ckptfast.format.schema import Summary
 from ckptfast.runs.listing import Run
 from ckptfast.storage.base import Location
@@ -17,7 +17,7 @@ from ckptfast.storage.base import Location
 _LARGEST = 1 << 20
 
 
-class NodeNote(NamedTuple):
+class NodeRecord(NamedTuple):
     """In a local folder: whose steps these are."""
 
     run: str
@@ -27,11 +27,11 @@ class NodeNote(NamedTuple):
     """Whether a save has ever been whole here, with its copies."""
 
     def write(self, folder: Location) -> None:
-        (folder / NODE_NOTE_NAME).publish(encode_json(self._asdict()))
+        (folder / NODE_RECORD_NAME).publish(encode_json(self._asdict()))
 
     @staticmethod
-    def read(folder: Location) -> NodeNote | None:
-        match _read(folder / NODE_NOTE_NAME):
+    def read(folder: Location) -> NodeRecord | None:
+        match _read(folder / NODE_RECORD_NAME):
             case None:
                 return None
             case {
@@ -40,11 +40,11 @@ class NodeNote(NamedTuple):
                 "nodes": int(nodes),
                 "committed": bool(committed),
             }:
-                return NodeNote(run, directory, nodes, committed)
-        return NodeNote("", None, 1, True)  # It is damaged, so the steps belong to no known run.
+                return NodeRecord(run, directory, nodes, committed)
+        return NodeRecord("", None, 1, True)  # It is damaged, so the steps belong to no known run.
 
 
-class RunNote(NamedTuple):
+class RunRecord(NamedTuple):
     """In the run's folder: which local checkpoints continue it."""
 
     run: str
@@ -62,11 +62,11 @@ class RunNote(NamedTuple):
     def write(self, folder: Location) -> None:
         fields = self._asdict()
         fields["stint"] = fields.pop("writer_id")
-        (folder / RUN_NOTE_NAME).publish(encode_json(fields))
+        (folder / RUN_RECORD_NAME).publish(encode_json(fields))
 
     @staticmethod
-    def read(folder: Location) -> RunNote | None:
-        match _read(folder / RUN_NOTE_NAME):
+    def read(folder: Location) -> RunRecord | None:
+        match _read(folder / RUN_RECORD_NAME):
             case {
                 "run": str(run),
                 "local": str(local),
@@ -75,7 +75,7 @@ class RunNote(NamedTuple):
                 "inherited_from": list(stints),
                 "after": [] | [int(), int() | float()] as after,
             }:
-                return RunNote(run, local, stint, inherited, stints, after)
+                return RunRecord(run, local, stint, inherited, stints, after)
         return None
 
     def names(self, summary: Summary) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptfast.errors import StorageError
 from ckptfast.runs.entries import RunEntry
 from ckptfast.runs.listing import Run, read_run
-from ckptfast.runs.local_records import NodeNote, RunNote
+from ckptfast.runs.local_records import NodeRecord, RunRecord
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
 
@@ -22,13 +22,13 @@ class LocalSteps(NamedTuple):
 
 def local_steps(run: Run, timeout: float) -> LocalSteps | None:
     """Those that continue the run, or all of them if ``run`` is a local folder itself."""
-    if (own := NodeNote.read(run.folder)) is not None:
+    if (own := NodeRecord.read(run.folder)) is not None:
         return LocalSteps(run.folder, run.entries, own.nodes)
-    if (note := RunNote.read(run.folder)) is None or not note.holds(run):
+    if (note := RunRecord.read(run.folder)) is None or not note.holds(run):
         return None
     folder = LocalLocation(note.local, timeout)
     try:
-        node = NodeNote.read(folder)
+        node = NodeRecord.read(folder)
     except StorageError as error:
         if error.errno != errno.EACCES:
             raise

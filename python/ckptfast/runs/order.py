@@ -10,11 +10,11 @@ from typing import Any, Literal
 from ckptfast.arguments import whole_number
 from ckptfast.format.schema import Ranking, Summary
 
-Wanted = int | Literal["best", "latest"] | None
+StepChoice = int | Literal["best", "latest"] | None
 """A step of a run, its best checkpoint, or its latest, which ``None`` also stands for."""
 
 
-def check_wanted(step: Any) -> int | Literal["best"] | None:
+def check_step_choice(step: Any) -> int | Literal["best"] | None:
     if not isinstance(step, str):
         return None if step is None else whole_number("step", step, 0)
     if (name := step.strip().lower()) not in ("best", "latest"):

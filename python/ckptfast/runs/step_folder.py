@@ -42,14 +42,14 @@ def _is_part(name: str) -> bool:
     return bool(parse_shard_name(name) or _NONCE.fullmatch(name))
 
 
-def first_stranger(names: Sequence[str]) -> str | None:
+def first_foreign_name(names: Sequence[str]) -> str | None:
     """The first of these names that does not belong in the folder of a collective checkpoint."""
     return next(
         (n for n in names if not (n == ROOT_NAME or _is_part(n) or _INCIDENTAL.fullmatch(n))), None
     )
 
 
-def is_marked_unfinished(names: Sequence[str]) -> bool:
+def is_claimed(names: Sequence[str]) -> bool:
     """Whether a writer has claimed the folder of these names, and every shard in it is its own."""
     marks = {name for name in names if _NONCE.fullmatch(name) or name.startswith(_LOCK_NAME)}
     shards = filter(None, map(parse_shard_name, names))
@@ -84,7 +84,7 @@ def _refusal(folder: Location, code: int, cause: str) -> StorageError:
 
 def _check_replaceable(folder: Location) -> None:
     names = folder.children()
-    foreign = first_stranger(names)
+    foreign = first_foreign_name(names)
     if ROOT_NAME in names and not foreign:
         with suppress(CheckpointNotFoundError), closing((folder / ROOT_NAME).open()) as handle:
             try:

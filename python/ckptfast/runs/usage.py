@@ -11,21 +11,21 @@ from ckptfast.format.names import parse_shard_name
 from ckptfast.runs.entries import RunEntry
 from ckptfast.runs.listing import Run
 from ckptfast.runs.references import open_base
-from ckptfast.runs.step_folder import is_marked_unfinished, read_root
+from ckptfast.runs.step_folder import is_claimed, read_root
 from ckptfast.runtime.waiting import in_parallel
 from ckptfast.storage.base import ReadHandle
 
 
-def lenders(run: Run) -> list[int]:
+def kept_for_later_steps(run: Run) -> list[int]:
     """The steps that have no root, and hold nothing but shards that others need."""
     loans = run.loans()
 
     def only_lends(entry: RunEntry) -> bool:
         names, lent = entry.location.children(), loans.lent(entry.step, is_pruned=True)
         shards = filter(parse_shard_name, names)
-        return not is_marked_unfinished(names) and all(name in lent for name in shards)
+        return not is_claimed(names) and all(name in lent for name in shards)
 
-    return [entry.step for entry in run.leftovers if loans.lends(entry.step) and only_lends(entry)]
+    return [entry.step for entry in run.unfinished if loans.lends(entry.step) and only_lends(entry)]
 
 
 def total_bytes(run: Run) -> int:

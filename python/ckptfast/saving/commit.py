@@ -21,7 +21,7 @@ from ckptfast.format.names import ROOT_NAME
 from ckptfast.format.schema import Summary
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.runs import step_folder
-from ckptfast.runs.listing import lent_by
+from ckptfast.runs.listing import needed_by_others
 from ckptfast.saving.manifest import Report
 from ckptfast.storage.base import Location
 
@@ -53,7 +53,7 @@ class CollectiveCommit:
         """On rank 0: lock the folder, and choose the id of this save."""
         comm, target = self._comm, self._target
         self._claim.enter_context(
-            step_folder.claimed(target, self._timeout, lambda: lent_by(target))
+            step_folder.claimed(target, self._timeout, lambda: needed_by_others(target))
         )
         is_marked = save_id is not None  # By a Checkpointer, which is why it chose the id.
         save_id = save_id or os.urandom(16)
@@ -108,7 +108,7 @@ class CollectiveCommit:
 
     def _sweep(self, summary: Summary) -> None:
         target = self._target
-        step_folder.sweep_replaced(target, self.save_id, summary, lambda: lent_by(target))
+        step_folder.sweep_replaced(target, self.save_id, summary, lambda: needed_by_others(target))
 
     def _is_in_doubt(self, error: CheckpointError) -> bool:
         if self._comm.rank != 0:

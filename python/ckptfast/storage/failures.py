@@ -46,7 +46,9 @@ def storage_error(
     code = error.errno or errno.EIO
     cause = error.strerror or str(error) or os.strerror(code)
     remedy = remedy or _REMEDIES.get(code, "Check the storage, then try again.")
-    return StorageError(code, f"Cannot {action} {name}: {cause}. {remedy}")
+    failure = StorageError(code, f"Cannot {action} {name}: {cause}. {remedy}")
+    failure.file = str(name)
+    return failure
 
 
 def timed_out(action: str, name: object, timeout: float | None) -> StorageError:

@@ -16,7 +16,7 @@ from ckptfast.reading.opening import open_checkpoint, with_checkpoint
 from ckptfast.reading.plugin_runs import read_any_run
 from ckptfast.records import ConvertResult
 from ckptfast.runs.listing import check_is_run
-from ckptfast.runs.order import Wanted
+from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.background import wait_for_saves
 from ckptfast.runtime.progress import Progress
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
@@ -40,7 +40,7 @@ def convert(
     max_shard_size: int | str | None = None,
     *,
     exclude: Patterns = None,
-    step: Wanted = None,
+    step: StepChoice = None,
     to: str | None = None,
     compression: Compression | None = None,
     strip_prefix: str = "",
@@ -167,7 +167,7 @@ def _latest(origins: list[Location], count: int, timeout: float) -> list[Locatio
             f"{origins[0]} holds {len(entries)} whole checkpoints of a run, not {count}. Lower "
             f"{option('last')}, or keep more of them."
         )
-    for flaw in run.flaws():
+    for flaw in run.describe_problems():
         warn(f"The average passes over {flaw}")
     return [entry.location for entry in reversed(entries)]
 

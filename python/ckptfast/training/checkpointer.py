@@ -23,7 +23,8 @@ from ckptfast.restoring.restore import Restoration
 from ckptfast.restoring.saved import RestoreOptions
 from ckptfast.runs.entries import RunEntry
 from ckptfast.runs.listing import Run
-from ckptfast.runs.order import Wanted, check_wanted, describe_steps
+from ckptfast.runs.order import StepChoice, check_step_choice, describe_steps
+from ckptfast.runs.retention import Mode, Retention
 from ckptfast.runtime.background import run_in_background, wait_for_saves, wait_until_idle
 from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.saving.background import PendingSave, start_save
@@ -32,7 +33,6 @@ from ckptfast.saving.job import Replicas, SaveOptions
 from ckptfast.saving.save import save_to
 from ckptfast.storage import locate
 from ckptfast.training.overlap import deferrable, hold_steps
-from ckptfast.training.retention import Mode, Retention
 from ckptfast.training.route import Booking, DirectRoute, Policy, Route
 from ckptfast.training.schedule import Schedule
 from ckptfast.training.tier.options import TierOptions
@@ -271,7 +271,7 @@ class Checkpointer:
     def resume(
         self,
         state: Any,
-        step: Wanted = None,
+        step: StepChoice = None,
         *,
         strict: bool = True,
         select: Patterns = None,
@@ -283,7 +283,7 @@ class Checkpointer:
         It takes the latest checkpoint that is whole and holds enough to continue from. A ``step``
         is restored or raises. The other arguments are those of ``restore``.
         """
-        if (step := check_wanted(step)) == "best":
+        if (step := check_step_choice(step)) == "best":
             self._require_metric()
         operation = self._operation()
         with operation.meet("Checkpointer.resume", self._route.name) as comm:
@@ -376,7 +376,7 @@ class Checkpointer:
         """The path of the checkpoint committed last, or ``None`` if the run has none."""
         run = self._listing()
         latest = next(iter(run.latest_first()), None)
-        for doubt in run.doubts(latest) + latest.doubts() if latest else ():
+        for doubt in run.order_warnings(latest) + latest.name_warnings() if latest else ():
             self._warn_once(doubt)
         return _path_of(latest)
 
@@ -492,7 +492,7 @@ class Checkpointer:
             wait_until_idle()  # It collects no failure: one rank alone may be asking.
         run = self._route.read()
         run.check_usable()
-        for flaw in run.flaws():
+        for flaw in run.describe_problems():
             self._warn_once(f"Leaving out {flaw}")
         return run
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from ckptfast.errors import logger
 from ckptfast.format.names import (
     STEP_PREFIX,
-    aside_name,
-    marker_name,
+    backup_link_name,
+    intent_name,
     parse_shard_name,
     step_name,
     step_of,
 )
 from ckptfast.runs.entries import RunEntry, State, find_entry, read_entry
-from ckptfast.runs.intents import mark_covers, saves_in, write_mark
+from ckptfast.runs.intents import intent_covers, save_ids_in, write_intent
 from ckptfast.runs.listing import Run
 from ckptfast.runs.references import Loans
 from ckptfast.runs.step_folder import remove_checkpoint, sweep_unneeded
@@ -31,7 +31,7 @@ class Clearer:
         self._released: set[int] = set()  # Steps that may hold shards that nothing needs any more.
 
     def remember(self, run: Run) -> None:
-        self.loans, self.listed = run.loans(), {e.step for e in (*run.entries, *run.leftovers)}
+        self.loans, self.listed = run.loans(), {e.step for e in (*run.entries, *run.unfinished)}
 
     def committed(self, step: int, has_bases: bool) -> None:
         self._released |= self.loans.forget(step)
@@ -48,13 +48,15 @@ class Clearer:
         """Holding the lock proves that the writers of what is unfinished are gone."""
         folder = self._folder
         folder.sweep()
-        leftovers = list(run.leftovers)
+        leftovers = list(run.unfinished)
         for entry in run.entries:
-            if entry.location.name == aside_name(entry.step):  # Its replacement was cut short.
+            if entry.location.name == backup_link_name(
+                entry.step
+            ):  # Its replacement was cut short.
                 leftovers += filter(None, [read_entry(folder / step_name(entry.step), entry.step)])
-            elif entry.state is State.WHOLE and aside_name(entry.step) in run.names:
+            elif entry.state is State.WHOLE and backup_link_name(entry.step) in run.names:
                 self._drop_aside(entry.step)
-        leftovers = [entry for entry in leftovers if entry.state is State.LEFTOVER]
+        leftovers = [entry for entry in leftovers if entry.state is State.UNFINISHED]
         if unneeded := [entry for entry in leftovers if self._has_spare_shards(entry)]:
             # A killed writer may not have made durable what left these shards without a root.
             for entry in *unneeded, *run.entries[-1:]:
@@ -78,7 +80,7 @@ class Clearer:
 
     def _note_loans(self, step: int) -> None:
         entry = find_entry(self._folder, step, shape="folder")
-        if entry is not None and entry.state not in (State.LEFTOVER, State.STRANGER):
+        if entry is not None and entry.state not in (State.UNFINISHED, State.FOREIGN):
             self._released |= self.loans.note(step, entry.summary, entry.error)
         else:
             self._released |= self.loans.forget(step)
@@ -99,7 +101,7 @@ class Clearer:
     def _trim(self, step: int) -> None:
         """Delete the shards that a step kept only to lend them."""
         entry = read_entry(self._folder / step_name(step), step, shape="folder")
-        if entry is not None and entry.state is State.LEFTOVER:
+        if entry is not None and entry.state is State.UNFINISHED:
             self.remove(entry)
         elif entry is not None and entry.state is State.WHOLE and not entry.location.is_link():
             sweep_unneeded(entry.location, lambda: self.loans.lent(step))
@@ -112,10 +114,10 @@ class Clearer:
             lends = False
         else:
             names, is_pruned = place.children(), entry.summary is None
-            if is_pruned and mark_covers(self._folder, step, names):
-                self._marked.setdefault(step, saves_in(names))
+            if is_pruned and intent_covers(self._folder, step, names):
+                self._marked.setdefault(step, save_ids_in(names))
             else:
-                self.mark(step, saves_in(names))
+                self.mark(step, save_ids_in(names))
             lends = remove_checkpoint(place, self.loans.lent(step, is_pruned))
             if not lends:
                 self._folder.sync()  # A power cut must not bring back the folder without its mark.
@@ -128,12 +130,12 @@ class Clearer:
     def mark(self, step: int, saves: set[str]) -> None:
         """Say that a rootless folder of this step with shards of these saves is ours."""
         self._marked[step] = saves | self._marked.get(step, set())
-        write_mark(self._folder, step, self._marked[step])
+        write_intent(self._folder, step, self._marked[step])
 
     def _unmark(self, step: int) -> None:
         if self._marked.pop(step, None) is not None:
-            (self._folder / marker_name(step)).remove()
+            (self._folder / intent_name(step)).remove()
 
     def _drop_aside(self, step: int) -> None:
-        if (aside := self._folder / aside_name(step)).is_link():
+        if (aside := self._folder / backup_link_name(step)).is_link():
             aside.remove()

@@ -20,7 +20,7 @@ from ckptfast.format.container import digest
 from ckptfast.format.names import (
     LOCK_NAME,
     STEP_PREFIX,
-    aside_name,
+    backup_link_name,
     step_name,
     step_of,
 )
@@ -28,14 +28,14 @@ from ckptfast.ranks.operation import heartbeat
 from ckptfast.runs.changes import note_rewind
 from ckptfast.runs.entries import RunEntry, State, find_entry, read_entry
 from ckptfast.runs.index import SHORT_RUN, write_index
-from ckptfast.runs.intents import saves_in
+from ckptfast.runs.intents import save_ids_in
 from ckptfast.runs.listing import Run, check_is_run, read_run
 from ckptfast.runs.order import Commit
+from ckptfast.runs.retention import Retention
 from ckptfast.runtime import waiting
 from ckptfast.storage import lease
 from ckptfast.storage.base import Location
 from ckptfast.training.clearer import Clearer
-from ckptfast.training.retention import Retention
 
 _INDEX_EVERY = 4  # Commits. Those that the index lacks cost each listing a few requests.
 _LOOKED_AT_SINGLY = 4  # For more kept checkpoints than this, one listing of the folder is quicker.
@@ -182,7 +182,7 @@ class Keeper:
         is_link = place.is_link()
         kind = None if is_link else place.kind()
         entry = read_entry(place, step) if is_link or kind else None
-        if entry and (entry.is_partial_copy or entry.state in (State.UNREADABLE, State.STRANGER)):
+        if entry and (entry.is_partial_copy or entry.state in (State.UNREADABLE, State.FOREIGN)):
             raise StorageError(
                 errno.EEXIST, f"Cannot save step {step}, which would replace this: {entry.error}"
             )
@@ -200,10 +200,12 @@ class Keeper:
                 "behind it. Put the folder itself in its place, or delete those steps and restart.",
             )
         if is_link:  # The save must not write through it, and may yet fail.
-            place.rename_link(aside_name(step))
+            place.rename_link(backup_link_name(step))
         if saves and (is_link or entry is None or entry.summary is None):
-            is_leftover = entry is not None and entry.state is State.LEFTOVER
-            self._clearer.mark(step, {*saves, *saves_in(place.children() if is_leftover else ())})
+            is_leftover = entry is not None and entry.state is State.UNFINISHED
+            self._clearer.mark(
+                step, {*saves, *save_ids_in(place.children() if is_leftover else ())}
+            )
 
     def _confirm_lock(self, place: str) -> None:
         """If the folder was moved or the lock lapsed, lock it again unless another has saved."""

@@ -29,10 +29,10 @@ from ckptfast.records import Problem, RestoreReport
 from ckptfast.restoring.assumed import is_incomplete_save
 from ckptfast.restoring.plan import LEFT_OUT
 from ckptfast.runs.entries import RunEntry
-from ckptfast.runs.listing import Run, check_is_run, choose, read_run
-from ckptfast.runs.order import Commit, Wanted
+from ckptfast.runs.listing import Run, check_is_run, choose_entry, read_run
+from ckptfast.runs.order import Commit, StepChoice
+from ckptfast.runs.retention import Retention
 from ckptfast.storage.base import Location
-from ckptfast.training.retention import Retention
 
 Restore = Callable[[Location], RestoreReport]
 
@@ -64,7 +64,7 @@ class Resumer:
     incomplete: dict[Commit, CheckpointError] = field(default_factory=dict, kw_only=True)
     """Partial saves that are not enough for these targets, with the cause."""
 
-    def resume(self, wanted: Wanted, restore: Restore) -> tuple[int, RestoreReport] | None:
+    def resume(self, wanted: StepChoice, restore: Restore) -> tuple[int, RestoreReport] | None:
         """The step restored and its report, or ``None`` if the run has no checkpoint."""
         attempts = _ATTEMPTS
         touched: set[str] = set()  # Keys that hold values of a checkpoint that was given up.
@@ -119,7 +119,7 @@ class Resumer:
             )
         return found
 
-    def _agree_on(self, wanted: Wanted) -> Choice | None:
+    def _agree_on(self, wanted: StepChoice) -> Choice | None:
         with self.operation.meet("Checkpointer.resume") as comm:
             choice = comm.broadcast(self._choose(wanted, comm) if comm.rank == 0 else None)
             if choice is not None:
@@ -137,9 +137,9 @@ class Resumer:
         check_is_run(self.folder, run.names)
         return run
 
-    def _choose(self, wanted: Wanted, comm: Communicator) -> Choice | None:
+    def _choose(self, wanted: StepChoice, comm: Communicator) -> Choice | None:
         if wanted is not None:
-            return choice_of(*choose(self.folder, wanted, self.retention.ranking))
+            return choice_of(*choose_entry(self.folder, wanted, self.retention.ranking))
         run = self._read_run(comm)
         choice = latest_of(run, self.incomplete)
         if choice is None and (hint := sign_of_lost_steps(run)):
@@ -162,11 +162,13 @@ def latest_of(run: Run, incomplete: Mapping[Commit, CheckpointError] = {}) -> Ch
     if not (order := [entry for entry in order if entry.commit.partial not in causes]):
         raise causes[latest.commit.partial]
     entry = order[0]
-    notes = [f"Resumed from step {entry.step}, passing over {flaw}" for flaw in run.flaws()]
+    notes = [
+        f"Resumed from step {entry.step}, passing over {flaw}" for flaw in run.describe_problems()
+    ]
     if entry is not latest:
         notes.append(f"Resumed from step {entry.step}, since {causes[latest.commit.partial]}")
     finite = next((other.step for other in order if other.commit.finite), None)
-    return choice_of(entry, notes + run.doubts(latest), finite)
+    return choice_of(entry, notes + run.order_warnings(latest), finite)
 
 
 def choice_of(entry: RunEntry, notes: list[str], last_finite: int | None = None) -> Choice:
@@ -177,7 +179,7 @@ def choice_of(entry: RunEntry, notes: list[str], last_finite: int | None = None)
             + ("" if last_finite is None else f" resume(state, step={last_finite}) has none.")
         )
     identity = [commit.step, commit.sequence, commit.finite, commit.run_id]
-    return Choice(entry.location.name, entry.saved_step, identity, notes + entry.doubts())
+    return Choice(entry.location.name, entry.saved_step, identity, notes + entry.name_warnings())
 
 
 def sign_of_lost_steps(run: Run) -> str | None:

@@ -14,15 +14,15 @@ from ckptfast.format.names import step_name
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import RestoreReport, SaveResult
-from ckptfast.runs.intents import saves_in
+from ckptfast.runs.intents import save_ids_in
 from ckptfast.runs.listing import Run, check_is_run, read_run
-from ckptfast.runs.order import Commit, Wanted
+from ckptfast.runs.order import Commit, StepChoice
+from ckptfast.runs.retention import Retention
 from ckptfast.saving.incremental.state import IncrementalState
 from ckptfast.saving.job import SaveOptions
 from ckptfast.storage.base import Location
 from ckptfast.training.keeper import Keeper
 from ckptfast.training.resume import Restore, Resumer
-from ckptfast.training.retention import Retention
 
 Outcome = tuple[int, RestoreReport] | None
 
@@ -82,7 +82,7 @@ class Route(ABC):
         """Note that the save last booked has failed, or was interrupted."""
 
     @abstractmethod
-    def resume(self, wanted: Wanted, restore: Restore, operation: Operation) -> Outcome: ...
+    def resume(self, wanted: StepChoice, restore: Restore, operation: Operation) -> Outcome: ...
 
     @abstractmethod
     def read(self) -> Run: ...
@@ -160,7 +160,7 @@ class DirectRoute(Route):
         saves = {options.save_id.hex()} if options.save_id else set()
         last = options.lineage and options.lineage.last
         if saves and last and last.folder.has_links:
-            saves |= saves_in(last.folder.children())
+            saves |= save_ids_in(last.folder.children())
         self.keeper.begin(options.step, saves)
 
     def saved(self, options: SaveOptions, result: SaveResult) -> None:
@@ -176,7 +176,7 @@ class DirectRoute(Route):
     def failed(self) -> None:
         self.keeper.stale = True
 
-    def resume(self, wanted: Wanted, restore: Restore, operation: Operation) -> Outcome:
+    def resume(self, wanted: StepChoice, restore: Restore, operation: Operation) -> Outcome:
         retention, lineage, _, timeout = self._policy
         try:
             resumer = Resumer(self.folder, retention, operation, timeout, self.damaged)

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import ckptfast
-from ckptfast.format.names import marker_name
+from ckptfast.format.names import intent_name
 from tests.reliability.harness.scenarios import Scenario, scratch
 from tests.reliability.harness.tally import Tally, require
 
@@ -86,7 +86,7 @@ def fill(scenario: Scenario, parent: Path, kind: str, steps: int) -> Tally:
                 require(full, f"it raised {error!r}")
             require(scenario.found(folder) == (1 if all(errors) else 2), "the wrong version stayed")
             # The mark outlasts a failed save, since a late rank may yet put its shard there.
-            mark = scenario.path(Path()) / marker_name(2) if all(errors) else None
+            mark = scenario.path(Path()) / intent_name(2) if all(errors) else None
             left = [path for path in scenario.leftovers(folder) if path != mark]
             require(not left, f"it left {left}")
             (filler / "zeros").unlink()

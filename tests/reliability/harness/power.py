@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from ckptfast.format.names import NODE_NOTE_NAME, RUN_NOTE_NAME, step_name
+from ckptfast.format.names import NODE_RECORD_NAME, RUN_RECORD_NAME, step_name
 from tests.reliability.harness.interposer import Event, Fault, Trace
 from tests.reliability.harness.processes import Child, Died
 from tests.reliability.harness.scenarios import Scenario, scratch
@@ -23,7 +23,7 @@ from tests.reliability.harness.tally import Tally, require
 Image = tuple[tuple[str, str | None], ...]
 """Paths, parents first, each with the file that holds its bytes, or ``None`` for a folder."""
 
-_READ_AT_RESTART = ".unfinished", NODE_NOTE_NAME, RUN_NOTE_NAME
+_READ_AT_RESTART = ".unfinished", NODE_RECORD_NAME, RUN_RECORD_NAME
 
 
 @dataclass(eq=False)

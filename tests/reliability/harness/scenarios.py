@@ -17,7 +17,7 @@ import torch
 from torch._C._distributed_c10d import HashStore
 
 import ckptfast
-from ckptfast.format.names import ROOT_NAME, marker_name, step_name, step_of
+from ckptfast.format.names import ROOT_NAME, intent_name, step_name, step_of
 from ckptfast.runs.listing import read_run
 from ckptfast.storage import locate
 from tests.reliability.harness.tally import require
@@ -151,13 +151,13 @@ class Scenario:
         if self.ranks or self.bases:
             ours |= {latest / ROOT_NAME, *shard_paths(latest)}
             for lender in {shard.parent for shard in shard_paths(latest)} - {latest}:
-                ours |= {lender, lender.with_name(marker_name(step_of(lender.name) or 0))}
+                ours |= {lender, lender.with_name(intent_name(step_of(lender.name) or 0))}
         return sorted(path.relative_to(folder) for path in set(folder.rglob("*")) - ours)
 
     def check_recovered(self, folder: Path, version: int) -> None:
         """The save that followed a fault must be there, and nothing else."""
         require(self.found(folder) == version, "the next save was lost")
-        leftovers = self.leftovers(folder)
+        leftovers = self.unfinished(folder)
         require(not leftovers, f"the next save left {leftovers}")
 
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import ckptfast
-from ckptfast.format.names import RUN_NOTE_NAME
+from ckptfast.format.names import RUN_RECORD_NAME
 from tests.reliability.harness import faults, power
 from tests.reliability.harness.interposer import Action, Event, Fault, Trace
 from tests.reliability.harness.processes import Child, Died
@@ -118,7 +118,7 @@ def _restart(scenario: Scenario, folder: Path, promise: _Promise) -> str:
         require(scenario.found(folder) == last, "the restart did not finish the copy")
         ckpt.save(_LAST + 1, scenario.state(_LAST + 1, None))
     require(scenario.found(folder) == _LAST + 1, "the next save was lost")
-    ours = {_local(folder), scenario.path(folder) / RUN_NOTE_NAME}
+    ours = {_local(folder), scenario.path(folder) / RUN_RECORD_NAME}
     left = [
         path for path in replace(scenario, ranks=0).leftovers(folder) if folder / path not in ours
     ]

@@ -9,7 +9,7 @@ import pytest
 
 from ckptfast import Checkpointer, StorageError
 from ckptfast.runs.listing import read_run
-from ckptfast.runs.local_records import NodeNote
+from ckptfast.runs.local_records import NodeRecord
 from ckptfast.runs.local_steps import local_steps
 from ckptfast.storage import locate
 from tests.support.run_folders import hearing
@@ -114,5 +114,5 @@ def test_other_users_can_still_list_the_run(run, local, monkeypatch):
         if str(folder) == str(local):
             raise StorageError(errno.EACCES, "Permission denied")
 
-    monkeypatch.setattr(NodeNote, "read", read_as_another_user)
+    monkeypatch.setattr(NodeRecord, "read", read_as_another_user)
     assert local_steps(read_run(locate(run)), 5) is None

@@ -11,7 +11,7 @@ from ckptfast.errors import CoordinationError
 from ckptfast.format.schema import Summary
 from ckptfast.ranks.communicator import Scatter
 from ckptfast.ranks.failures import name_ranks
-from ckptfast.runs.local_records import NodeNote
+from ckptfast.runs.local_records import NodeRecord
 from ckptfast.runs.order import Commit
 from ckptfast.training.tier.placement import ROOT, place_repairs
 
@@ -87,7 +87,7 @@ def take(inventories: Inventories, run: str | None, belongs: Callable[[Summary],
     shards: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     strays, problems, finished = set(), {}, set()
     for node, found in inventories.items():
-        note = found["note"] and NodeNote(*found["note"])
+        note = found["note"] and NodeRecord(*found["note"])
         is_ours = bool(note) and note.run == run
         for save_id, fields in found["roots"]:
             summary = Summary.from_json(fields)
@@ -127,8 +127,8 @@ def take_without_directory(inventories: Inventories) -> Census:
     """Nothing says which run is meant, so there must be only one that can be continued."""
     by_run: dict[str, dict[int, Mapping[str, Any]]] = defaultdict(dict)
     for node, found in inventories.items():
-        if found["note"] and NodeNote(*found["note"]).directory is None:
-            by_run[NodeNote(*found["note"]).run][node] = found
+        if found["note"] and NodeRecord(*found["note"]).directory is None:
+            by_run[NodeRecord(*found["note"]).run][node] = found
     counts = {run: take(own, run, lambda _: True) for run, own in by_run.items()}
     whole = [census for census in counts.values() if census.whole]
     if len(whole) > 1:

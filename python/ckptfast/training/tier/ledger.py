@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from ckptfast.format.names import ROOT_NAME, shard_name, step_name
 from ckptfast.records import SaveResult
 from ckptfast.runs.order import Commit, best_first
-from ckptfast.training.retention import Retention
+from ckptfast.runs.retention import Retention
 from ckptfast.training.tier.placement import ROOT
 
 

@@ -14,7 +14,7 @@ from ckptfast.ranks.communicator import Communicator
 from ckptfast.ranks.operation import Operation, heartbeat
 from ckptfast.runs.entries import RunEntry, State
 from ckptfast.runs.listing import Run
-from ckptfast.runs.local_records import NodeNote, RunNote, latest_commit
+from ckptfast.runs.local_records import NodeRecord, RunRecord, latest_commit
 from ckptfast.runs.order import Commit, best_first, describe_steps
 from ckptfast.storage.failures import WRITE_FAILURES
 from ckptfast.training.route import DirectRoute, Policy
@@ -60,7 +60,7 @@ class OpenTier:
         self.shapes: dict[int, bool] = {}
         """Whether each step that either tier had is a folder."""
         self._run: Run | None = None
-        self._note: RunNote | None = None
+        self._note: RunRecord | None = None
         self._after: tuple[float, ...] = ()
         self._losses = 0
         self._noting = threading.Lock()
@@ -88,7 +88,7 @@ class OpenTier:
             self.copier.drain(heartbeat)
         self.is_taken_over = False
         if self.direct is not None and comm.rank == 0:
-            self._note = RunNote.read(self.direct.folder)
+            self._note = RunRecord.read(self.direct.folder)
         run = comm.broadcast(self._note and self._note.run)
         own = None
         if self.shelf.is_leader:
@@ -117,7 +117,7 @@ class OpenTier:
         )
         if not holds:  # Then nothing that is wrong with the local steps matters either.
             self.census = Census(self.census.nodes, self.census.run, strays=self.census.strays)
-        self.shapes = {e.step: _is_folder(e) for e in (*run.entries, *run.leftovers)}
+        self.shapes = {e.step: _is_folder(e) for e in (*run.entries, *run.unfinished)}
         self.shapes |= self.census.shapes()
         latest = latest_commit(run)
         return [step for step in self.census.strays if latest is None or step > (latest.step or 0)]
@@ -165,7 +165,9 @@ class OpenTier:
     def _claim(self, run: str, comm: Communicator) -> None:
         warning = None
         if self.shelf.is_leader and self.shelf.note is None:
-            note = NodeNote(run, self.direct.name if self.direct else None, self.nodes.count, False)
+            note = NodeRecord(
+                run, self.direct.name if self.direct else None, self.nodes.count, False
+            )
             try:
                 warning = self.shelf.claim(note)
             except WRITE_FAILURES as error:  # Each save then takes the detour.
@@ -195,7 +197,7 @@ class OpenTier:
         assert self._run is not None
         latest = latest_commit(self._run)
         with self._noting:
-            note = RunNote(
+            note = RunRecord(
                 run,
                 str(self.shelf.folder),
                 self.nodes.writer_id,
@@ -224,4 +226,4 @@ class OpenTier:
 def _is_folder(entry: RunEntry) -> bool:
     if entry.summary is not None:
         return bool(entry.summary.shard_bytes)
-    return entry.state is State.LEFTOVER or entry.location.kind() == "folder"
+    return entry.state is State.UNFINISHED or entry.location.kind() == "folder"

@@ -11,7 +11,7 @@ from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import Problem, RestoreReport
 from ckptfast.runs.entries import RunEntry, State
 from ckptfast.runs.listing import Run
-from ckptfast.runs.order import Commit, Wanted
+from ckptfast.runs.order import Commit, StepChoice
 from ckptfast.saving.incremental.state import IncrementalState
 from ckptfast.storage.base import Location
 from ckptfast.training.resume import Choice, Restore, Resumer, choice_of, latest_of
@@ -45,7 +45,7 @@ class TierResumer(Resumer):
             return Run(self.local, [], [], [], frozenset())
         return super()._read_run(comm)
 
-    def _choose(self, wanted: Wanted, comm: Communicator) -> Choice | None:
+    def _choose(self, wanted: StepChoice, comm: Communicator) -> Choice | None:
         census, durable = self.census, self._read_run(comm)
         replaced = {commit.step: commit.sequence or 0 for commit in durable.whole}
         stocks = {
@@ -62,7 +62,9 @@ class TierResumer(Resumer):
         elif isinstance(wanted, str):
             run.check_usable()
             if best := run.best(self.retention.ranking):
-                choice = choice_of(best, [f"Took the best, passing over {f}" for f in run.flaws()])
+                choice = choice_of(
+                    best, [f"Took the best, passing over {f}" for f in run.describe_problems()]
+                )
         elif (place := self.local / step_name(wanted)) in stocks:
             choice = choice_of(run.whole[stocks[place].commit], [])
         if choice is None:
@@ -80,7 +82,7 @@ class TierResumer(Resumer):
         local = stock.save_id if stock is not None and is_local else None
         return choice._replace(notes=choice.notes + notes, local=local)
 
-    def _choose_durable(self, wanted: Wanted, run: Run, comm: Communicator) -> Choice | None:
+    def _choose_durable(self, wanted: StepChoice, run: Run, comm: Communicator) -> Choice | None:
         census = self.census
         cause = census.flaws.get(wanted) if isinstance(wanted, int) else None
         if cause is not None and all(entry.step != wanted for entry in run.entries):
@@ -93,7 +95,7 @@ class TierResumer(Resumer):
             is_alone or wanted not in ["best", *(e.step for e in run.entries)]
         ):
             metric = self.retention.metric
-            raise run.lacks(f"the metric {metric!r}" if wanted == "best" else f"step {wanted}")
+            raise run.not_found(f"the metric {metric!r}" if wanted == "best" else f"step {wanted}")
         choice = None if is_alone else super()._choose(wanted, comm)
         if choice is None and census.has_committed:
             log_and_warn(

@@ -17,8 +17,8 @@ from ckptfast.ranks.operation import Operation, heartbeat
 from ckptfast.records import SaveResult
 from ckptfast.runs.entries import RunEntry, State
 from ckptfast.runs.listing import Run, read_run
-from ckptfast.runs.local_records import NodeNote
-from ckptfast.runs.order import Wanted
+from ckptfast.runs.local_records import NodeRecord
+from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.background import in_background, run_in_background, wait_until_idle
 from ckptfast.saving.job import SaveOptions
 from ckptfast.storage.lease import is_inside
@@ -164,7 +164,7 @@ class TieredRoute(Route):
         if self._policy.lineage is not None:
             self._policy.lineage.reset()
 
-    def resume(self, wanted: Wanted, restore: Restore, operation: Operation) -> Outcome:
+    def resume(self, wanted: StepChoice, restore: Restore, operation: Operation) -> Outcome:
         direct, (retention, lineage, _, timeout) = self._direct, self._policy
         if self._is_closed:  # Reading still works, and needs the folders for just this call.
             self._straight, self._tier = self.make_durable(), None
@@ -202,7 +202,7 @@ class TieredRoute(Route):
                 tier.copier.wait_until_idle()
             return self._direct.read()
         if tier is None or not tier.is_taken_over:
-            if (note := NodeNote.read(local)) is not None and note.nodes > 1:
+            if (note := NodeRecord.read(local)) is not None and note.nodes > 1:
                 raise ValueError(
                     f"{local} holds only this node's part of each step. Call resume first, which "
                     "finds out what is whole."

@@ -21,17 +21,17 @@ from ckptfast.format.bases import Bases
 from ckptfast.format.container import Container, damaged, digest
 from ckptfast.format.names import (
     LOCK_NAME,
-    NODE_NOTE_NAME,
+    NODE_RECORD_NAME,
     ROOT_NAME,
-    marker_name,
+    intent_name,
     parse_shard_name,
     shard_name,
     step_name,
     step_of,
 )
 from ckptfast.format.schema import Summary
-from ckptfast.runs.intents import saves_in, write_mark
-from ckptfast.runs.local_records import NodeNote
+from ckptfast.runs.intents import save_ids_in, write_intent
+from ckptfast.runs.local_records import NodeRecord
 from ckptfast.runs.step_folder import read_root, remove_checkpoint
 from ckptfast.storage.base import Location
 from ckptfast.storage.failures import WRITE_FAILURES, clean_up, guarded
@@ -49,7 +49,7 @@ class Shelf:
     def __init__(self, path: str, timeout: float) -> None:
         self.pages = Pages(path, timeout)
         self.folder, self._timeout = self.pages.folder, timeout
-        self.note: NodeNote | None = None
+        self.note: NodeRecord | None = None
         """Set on the leader, once the folder is known to be this run's."""
         self._lock: FileLock | None = None
         self._unlock = ExitStack()
@@ -102,7 +102,7 @@ class Shelf:
 
     def inventory(self) -> dict[str, Any]:
         """What is here, for ``census.take``. It reads manifests, and no tensor."""
-        note = NodeNote.read(self.folder)
+        note = NodeRecord.read(self.folder)
         self._steps = {
             step for name in self.folder.children() if (step := step_of(name)) is not None
         }
@@ -137,12 +137,12 @@ class Shelf:
                     raise
                 found["problems"].append([step, str(error)])
         found["shards"] += shards.items()
-        if shards and (self.folder / marker_name(step)).kind() is None:
+        if shards and (self.folder / intent_name(step)).kind() is None:
             found["finished"].append(step)
 
-    def claim(self, note: NodeNote) -> str | None:
+    def claim(self, note: NodeRecord) -> str | None:
         """Make the folder this run's. Returns a warning, if another's steps had to make way."""
-        old, warning = NodeNote.read(self.folder), None
+        old, warning = NodeRecord.read(self.folder), None
         if old is not None and old.run != note.run and self._steps:
             warning = self._set_aside(old)
         self.note = note._replace(committed=bool(old and old.run == note.run and old.committed))
@@ -151,14 +151,14 @@ class Shelf:
                 self.note.write(self.folder)
         return warning
 
-    def _set_aside(self, old: NodeNote) -> str:
+    def _set_aside(self, old: NodeRecord) -> str:
         aside = (
             self.folder / f"{_ASIDE_PREFIX}{digest((old.directory or old.run).encode()).hex()[:8]}"
         )
         names = _steps_in(self.folder)
 
         def move() -> None:
-            if NodeNote.read(aside) not in (None, old):
+            if NodeRecord.read(aside) not in (None, old):
                 shutil.rmtree(str(aside))  # A still earlier run in the same directory.
             old.write(aside)
             for name in names:
@@ -176,12 +176,12 @@ class Shelf:
     def bring_back(self, run: str | None) -> None:
         """Undo another run's setting aside of this one. ``None`` is a run with no directory."""
         for name in self.folder.children_like(_ASIDE_PREFIX):
-            note = NodeNote.read(self.folder / name)
+            note = NodeRecord.read(self.folder / name)
             if note and note.run and (note.run == run if run else note.directory is None):
                 self._bring_back(self.folder / name, note)
 
-    def _bring_back(self, aside: Location, note: NodeNote) -> None:
-        present = NodeNote.read(self.folder)
+    def _bring_back(self, aside: Location, note: NodeRecord) -> None:
+        present = NodeRecord.read(self.folder)
         if _steps_in(self.folder) and (present is None or present.run != note.run):
             if present is None or present.directory == note.directory:
                 return  # What is here has as good a claim.
@@ -204,7 +204,7 @@ class Shelf:
             self._lock.confirm()
         except CoordinationError:
             self._lock_again(self.note)
-        if (found := NodeNote.read(self.folder)) is None or found.run != self.note.run:
+        if (found := NodeRecord.read(self.folder)) is None or found.run != self.note.run:
             self.note.write(self.folder)
 
     def begin(self, step: int, save_id: str, builds_on: Sequence[Held]) -> None:
@@ -212,12 +212,12 @@ class Shelf:
         if save_id:
             places = [self.folder / step_name(held.commit.step) for held in builds_on]
             names = [name for place in places for name in place.children()]
-            write_mark(self.folder, step, {save_id, *saves_in(names)})
+            write_intent(self.folder, step, {save_id, *save_ids_in(names)})
 
-    def _lock_again(self, note: NodeNote) -> None:
+    def _lock_again(self, note: NodeRecord) -> None:
         try:
             self._take_lock()
-            if (found := NodeNote.read(self.folder)) is not None and found.run != note.run:
+            if (found := NodeRecord.read(self.folder)) is not None and found.run != note.run:
                 self._unlock.close()
                 raise CoordinationError
         except CoordinationError:
@@ -231,7 +231,7 @@ class Shelf:
 
     def committed(self, step: int) -> None:
         assert self.note is not None
-        (self.folder / marker_name(step)).remove()
+        (self.folder / intent_name(step)).remove()
         self.pages.drop_spares()  # The save has taken those that it could use.
         if not self.note.committed:
             (note := self.note._replace(committed=True)).write(self.folder)
@@ -243,9 +243,9 @@ class Shelf:
             place = self.folder / step_name(step)
             if names := place.children():
                 with suppress(*WRITE_FAILURES):  # A full disk must not stop what would free it.
-                    write_mark(self.folder, step, saves_in(names))
+                    write_intent(self.folder, step, save_ids_in(names))
             remove_checkpoint(place)
-            (self.folder / marker_name(step)).remove()
+            (self.folder / intent_name(step)).remove()
             self._steps.remove(step)
         for step in self._untidy & self._steps:
             self._sweep(by_step[step])
@@ -268,7 +268,7 @@ class Shelf:
             for name in shards.keys() - needed:
                 (place / name).remove()
         place.sweep()
-        (self.folder / marker_name(held.commit.step)).remove()
+        (self.folder / intent_name(held.commit.step)).remove()
 
     def used_bytes(self) -> int:
         def measure() -> int:
@@ -298,7 +298,7 @@ class Shelf:
         if empty and self.note is not None:
             self.keep_only([])
             self.folder.sync()  # A power cut must not bring back steps without their note.
-            (self.folder / NODE_NOTE_NAME).remove()
+            (self.folder / NODE_RECORD_NAME).remove()
         self.pages.drop_spares()
         self._drop_tokens()
 

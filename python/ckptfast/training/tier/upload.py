@@ -23,7 +23,7 @@ from ckptfast.format.sharded.index import RootIndex
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import SaveResult
 from ckptfast.runs import step_folder as folders
-from ckptfast.runs.listing import lent_by
+from ckptfast.runs.listing import needed_by_others
 from ckptfast.saving.manifest import merge_bases
 from ckptfast.storage import fileobj
 from ckptfast.storage.base import Location
@@ -125,7 +125,7 @@ class Shipment:
             saves = {held.save_id, *(base.save_id for base in self._root.summary.bases)}
         keeper.begin(held.commit.step, saves)
         if held.save_id:
-            claim = folders.claimed(place, self._timeout, lambda: lent_by(place))
+            claim = folders.claimed(place, self._timeout, lambda: needed_by_others(place))
             self._claim.enter_context(claim)
             if self._comm.size > 1:
                 self._claim.enter_context(folders.announced(place, self._save_id))
@@ -191,7 +191,7 @@ class Shipment:
         sections = {name: root.section(name) for name in reversed(root.section_names())}
         data = header + encode_manifest(header, len(header), summary, sections)[0]
         (place / ROOT_NAME).publish(data)
-        folders.sweep_replaced(place, self._save_id, summary, lambda: lent_by(place))
+        folders.sweep_replaced(place, self._save_id, summary, lambda: needed_by_others(place))
         self._claim.close()
         written = len(data) + sum(shard.written for shard in shards)
         return self._done(summary, len(data) + summary.shard_bytes, written)
