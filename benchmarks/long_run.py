@@ -21,7 +21,7 @@ from ckptfast.format.names import INDEX_NAME, step_name
 from ckptfast.runs.index import write_index
 from ckptfast.runs.listing import read_run
 from ckptfast.storage import locate
-from ckptfast.storage.s3.reader import stamp
+from ckptfast.storage.s3.reader import version_tag_of
 from tests.support import s3
 from tests.support.forging import forge
 from tests.support.threaded_ranks import ThreadedCheckpointer
@@ -65,7 +65,7 @@ def old_steps(steps: int, ranks: int) -> dict[str, bytes]:
                         first,
                         location=locate(folder / step_name(step)),
                         summary=replace(first.summary, **facts),
-                        version_tag=stamp(hashlib.md5(data).hexdigest(), len(data)),
+                        version_tag=version_tag_of(hashlib.md5(data).hexdigest(), len(data)),
                     )
                     entries.append(entry)
                 files[name.replace(step_name(0), step_name(step))] = data

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from ckptfast.errors import CoordinationError
-from ckptfast.storage import file_lock, lease
+from ckptfast.storage import locks
+from ckptfast.storage.host import Mount
 from ckptfast.storage.local import LocalLocation
-from ckptfast.storage.mounts import Mount
 
 NFS = Mount(global_locks=True)
 
@@ -23,7 +23,7 @@ def at(path):
 
 @pytest.fixture(params=[Mount(True, True), NFS, Mount()], ids=["local", "nfs", "lease"])
 def any_mount(request, monkeypatch):
-    monkeypatch.setattr(file_lock, "mount_of", lambda *_: request.param)
+    monkeypatch.setattr(locks, "mount_of", lambda *_: request.param)
 
 
 @pytest.mark.usefixtures("any_mount")
@@ -70,7 +70,7 @@ def answer_flushes_with(monkeypatch, code):
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE])
 def test_a_lock_that_the_server_dropped_is_noticed(tmp_path, monkeypatch, code):
-    monkeypatch.setattr(file_lock, "mount_of", lambda *_: NFS)
+    monkeypatch.setattr(locks, "mount_of", lambda *_: NFS)
     with at(tmp_path / ".lock").lock():
         at(tmp_path / "a").publish(b"a")
         answer_flushes_with(monkeypatch, code)
@@ -80,7 +80,7 @@ def test_a_lock_that_the_server_dropped_is_noticed(tmp_path, monkeypatch, code):
 
 
 def test_a_full_server_does_not_stop_deletions(tmp_path, monkeypatch):
-    monkeypatch.setattr(file_lock, "mount_of", lambda *_: NFS)
+    monkeypatch.setattr(locks, "mount_of", lambda *_: NFS)
     with at(tmp_path / ".lock").lock():
         at(tmp_path / "a").publish(b"a")
         answer_flushes_with(monkeypatch, errno.ENOSPC)
@@ -130,7 +130,7 @@ def test_another_users_lock_blocks_only_while_it_is_held(common_folder):
             at(common_folder / "a").publish(b"a")
             with pytest.raises(CoordinationError), lock.lock():
                 pass
-            lease.confirm(str(lock))
+            locks.confirm(str(lock))
 
     with lock.lock():
         assert not in_child(save_as_nobody)

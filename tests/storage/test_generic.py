@@ -22,7 +22,7 @@ from ckptfast.errors import (
 from ckptfast.runtime.waiting import in_parallel
 from ckptfast.storage import locate
 from ckptfast.storage.base import ReplacedError
-from ckptfast.storage.owners import this_process
+from ckptfast.storage.host import this_process
 from tests.support.storage import get, put, serving
 
 

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from ckptfast.errors import CheckpointNotFoundError, CoordinationError, StorageError
-from ckptfast.storage import file_lock, locate
+from ckptfast.storage import locate, locks
 from ckptfast.storage.base import ReplacedError
-from ckptfast.storage.mounts import Mount
+from ckptfast.storage.host import Mount
 from tests.support.storage import kill, paused_process, put
 
 
@@ -109,7 +109,7 @@ def test_a_lock_lasts_as_long_as_its_holder_whatever_its_children_do(
 
 @pytest.mark.parametrize("mount", [Mount(True, True), Mount()])
 def test_a_lock_excludes_its_own_process_and_survives_being_read(tmp_path, monkeypatch, mount):
-    monkeypatch.setattr(file_lock, "mount_of", lambda *_: mount)
+    monkeypatch.setattr(locks, "mount_of", lambda *_: mount)
     lock = locate(tmp_path / ".lock")
     for _ in range(2):
         with lock.lock():

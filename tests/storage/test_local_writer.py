@@ -13,7 +13,7 @@ import pytest
 
 from ckptfast.errors import CommitUnknownError, StorageError
 from ckptfast.storage import local_writer, locate, temporaries
-from ckptfast.storage.mounts import Mount
+from ckptfast.storage.host import Mount
 from tests.support.storage import get, put, script
 
 

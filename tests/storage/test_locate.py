@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ckptfast.storage import locate
-from ckptfast.storage.redaction import without_credentials
+from ckptfast.storage.urls import without_credentials
 from tests.support.storage import get, put, script
 
 

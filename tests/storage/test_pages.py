@@ -14,8 +14,8 @@ import torch
 import ckptfast
 from ckptfast.errors import CheckpointNotFoundError, StorageError
 from ckptfast.storage import local, locate
-from ckptfast.storage.mapped_file import map_range
 from ckptfast.storage.pages import Pages
+from ckptfast.storage.zero_copy import map_range
 from tests.reliability.harness import disks
 from tests.support import increments
 

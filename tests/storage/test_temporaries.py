@@ -9,8 +9,7 @@ import pytest
 
 from ckptfast.errors import CheckpointWarning
 from ckptfast.storage import locate, temporaries
-from ckptfast.storage.mounts import Mount, find_mount
-from ckptfast.storage.owners import this_process
+from ckptfast.storage.host import Mount, find_mount, this_process
 from ckptfast.storage.posix import Descriptor
 from tests.support.storage import kill, paused_process, put, script
 

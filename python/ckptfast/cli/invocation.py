@@ -185,7 +185,7 @@ def _guarded(invocation: Invocation, run: Callable[[], int]) -> int:
 
 
 def message_of(error: BaseException) -> str:
-    from ckptfast.storage.redaction import without_credentials
+    from ckptfast.storage.urls import without_credentials
 
     text = str(error).removeprefix(f"[Errno {getattr(error, 'errno', None)}] ")
     return without_credentials(text or type(error).__name__)

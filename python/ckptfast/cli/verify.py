@@ -89,7 +89,7 @@ def _check_path(invocation: Invocation, path: str) -> Iterator[_Outcome]:
     from ckptfast.reading.foreign.hub import find_weights
     from ckptfast.reading.plugin_runs import OutputFolder, read_any_run
     from ckptfast.runs.entries import State
-    from ckptfast.storage.redaction import without_credentials
+    from ckptfast.storage.urls import without_credentials
 
     try:
         location = invocation.locate(path)

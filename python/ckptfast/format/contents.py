@@ -12,7 +12,7 @@ from ckptfast.format.schema import MalformedError, TensorEntry, parse_entries
 from ckptfast.format.strides import is_permuted
 from ckptfast.format.walk import children, leaves, length, tag_of, tensor_ids, validate
 from ckptfast.records import KeyPath
-from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.garbage import gc_paused
 
 
 def dict_node(items: Mapping[str, Node]) -> Node:
@@ -51,7 +51,7 @@ def index_sections(
 
 def read_index(container: Container) -> list[TensorEntry]:
     """Raises ``MalformedError``."""
-    with uncollected():
+    with gc_paused():
         entries = parse_entries(container.json("tensors"))
     for row in _optional_list(container, "strides"):
         match row:

@@ -65,7 +65,7 @@ def fetch(bases: Bases, rows: ChunkTable, delivery: Delivery) -> Fetched:
         stored = rows[inside]
         stored["raw_size"] = stored["stored_size"]  # Nothing is decoded, so many share one read.
         files.append(FileReads(bases.file(number), stored, targets, inside.tolist(), recipes))
-    quietly = Delivery({}, delivery.meter.aside(), [memory], delivery.past_cache)
+    quietly = Delivery({}, delivery.meter.uncounted(), [memory], delivery.past_cache)
     return Fetched(patches, memory, quietly.run(files))
 
 

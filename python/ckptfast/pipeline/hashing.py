@@ -31,7 +31,7 @@ class _Nowhere(WriteHandle):
 
 
 def _writer(name: str, meter: Meter) -> ContainerWriter:
-    return ContainerWriter(_Nowhere(name), Role.SINGLE, bytes(16), "none", False, meter.aside())
+    return ContainerWriter(_Nowhere(name), Role.SINGLE, bytes(16), "none", False, meter.uncounted())
 
 
 def hash_parts(parts: Sequence[Part], name: str, meter: Meter) -> Hashes:

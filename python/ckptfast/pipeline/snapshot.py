@@ -20,7 +20,7 @@ from ckptfast.pipeline.parts import column
 from ckptfast.pipeline.staging import STAGING_BYTES, gather
 from ckptfast.pipeline.transfer import HOST, REGION, Transfer, log_pin_refused, translated
 from ckptfast.pipeline.writer import Part
-from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.threads import after_fork
 from ckptfast.runtime.waiting import Latch
@@ -68,7 +68,7 @@ def take_snapshot(
         return None
     snapshot = Snapshot(arena, parts, regions, np.cumsum(padded) - padded, name, timeout)
     try:
-        with uncollected():
+        with gc_paused():
             snapshot.begin(defer)
     except BaseException:
         snapshot.release()
@@ -235,7 +235,7 @@ class Snapshot:
                 raise error
         self._guard = None
         self._tensors = []  # Those that the caller has dropped need not outlast the write.
-        with uncollected():
+        with gc_paused():
             return [
                 part
                 if part.settled

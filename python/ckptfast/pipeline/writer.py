@@ -69,7 +69,7 @@ class ContainerWriter:
         self._tables: list[ChunkTable] = []
         try:
             sink = Callback(lambda _, view: handle.write(view))
-            mapped = handle.lend(meter.total)
+            mapped = handle.map_memory(meter.total)
             if handle.in_memory and compression == "auto":
                 compression = "none"
             with translated("write", handle.name):

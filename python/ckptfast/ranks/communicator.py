@@ -9,8 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ckptfast.errors import CoordinationError
-from ckptfast.ranks.failures import name_ranks
+from ckptfast import errors
+from ckptfast.errors import (
+    CheckpointError,
+    CoordinationError,
+    CorruptCheckpointError,
+    corrupt,
+    problem_of,
+)
+from ckptfast.records import Problem
 from ckptfast.runtime.progress import Meter, Progress, metered
 
 
@@ -152,3 +159,49 @@ def disagreement(values: Sequence[Any], what: str) -> str | None:
         f"the ranks disagree on {what}: rank 0 has {values[0]!r}, but rank {others[0]} has "
         f"{values[others[0]]!r}{more}. Give every rank the same."
     )
+
+
+_MESSAGE_LIMIT = 20_000
+
+Failure = dict[str, Any]
+"""What ``describe_failure`` gives. A timeout adds ``absent``, a count of ranks, and ``call``."""
+
+
+def describe_failure(error: BaseException, rank: int) -> Failure:
+    public = [cls.__name__ for cls in type(error).__mro__ if cls.__module__ == errors.__name__]
+    message = str(getattr(error, "strerror", None) or error) if public else repr(error)
+    return {
+        "rank": rank,
+        "class": public[0] if public and isinstance(error, CheckpointError) else None,
+        "errno": getattr(error, "errno", None) if isinstance(error, OSError) else None,
+        "damage": vars(problem_of(error)) if isinstance(error, CorruptCheckpointError) else None,
+        "subject": getattr(error, "_subject", None),
+        "sealed": False,
+        "late_news": getattr(error, "_late_news", False),
+        "message": message[:_MESSAGE_LIMIT],
+    }
+
+
+def rebuild_error(failure: Failure, purpose: str) -> CheckpointError:
+    error = _rebuild(failure, purpose)
+    error.rank, error._raised_elsewhere = failure["rank"], failure["late_news"]
+    return error
+
+
+def _rebuild(failure: Failure, purpose: str) -> CheckpointError:
+    message: str = failure["message"]
+    if "absent" not in failure:
+        message = f"{purpose} failed on rank {failure['rank']}: {message}"
+    if damage := failure["damage"]:
+        return corrupt(message, Problem(**damage | {"key": damage["key"] and tuple(damage["key"])}))
+    cls: type[CheckpointError] = getattr(errors, failure["class"] or "", CoordinationError)
+    if issubclass(cls, OSError) and failure["errno"] is not None:
+        return cls(failure["errno"], message)
+    return cls(message)._about(failure.get("subject", ""))
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"ranks {', '.join(map(str, ranks[:8]))}{more}"

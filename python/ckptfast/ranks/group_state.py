@@ -15,7 +15,7 @@ from ckptfast.errors import CoordinationError
 from ckptfast.format.container import digest
 from ckptfast.format.json_text import encode_json
 from ckptfast.ranks.store_client import Store, StoreClient
-from ckptfast.storage.owners import this_process
+from ckptfast.storage.host import this_process
 
 _sessions: weakref.WeakKeyDictionary[Any, GroupState] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()  # A signal handler may save while its thread holds this.

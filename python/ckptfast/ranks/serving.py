@@ -23,7 +23,7 @@ from ckptfast.format.names import parse_step_name
 from ckptfast.ranks.lines import Line, LineError, Switchboard, Work, pause_after
 from ckptfast.runtime.threads import start_thread
 from ckptfast.storage.base import Location, ReadHandle
-from ckptfast.storage.ranges import borrow_range
+from ckptfast.storage.zero_copy import view_range
 
 REQUEST_TAG = 1
 MESSAGE_SIZE = 4096
@@ -180,7 +180,7 @@ class _Clerk:
                 file, version = self._open(ask)
                 reply |= {"size": file.size, "version": version}
                 if ask.verb == "read" and version == ask.version:
-                    data = borrow_range(file, ask.offset, ask.size, self._timeout)
+                    data = view_range(file, ask.offset, ask.size, self._timeout)
         except CheckpointNotFoundError:
             reply["missing"] = True
         except (CheckpointError, OSError) as error:

@@ -18,8 +18,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ckptfast.errors import CoordinationError, logger
-from ckptfast.ranks import failures
-from ckptfast.ranks.communicator import Communicator, Scatter, disagreement
+from ckptfast.ranks.communicator import (
+    Communicator,
+    Failure,
+    Scatter,
+    describe_failure,
+    disagreement,
+    name_ranks,
+    rebuild_error,
+)
 from ckptfast.ranks.group_state import CallNumber, GroupState, store_of
 from ckptfast.ranks.store_client import StoreClient, StoreError
 
@@ -62,7 +69,7 @@ class StoreCommunicator(Communicator):
         self._link = self.session.borrow_link(self._store)
         self._link.patience = max(timeout, 1.0)
         self._round = 1  # The first whose answer this rank has not seen.
-        self._failure: failures.Failure | None = None  # The verdict of that round, if known.
+        self._failure: Failure | None = None  # The verdict of that round, if known.
         self._keys: list[str] = []  # Ours to delete, once the next round shows they were read.
         self._last_beat = time.monotonic()
         self._joined = self._sealed = self._closed = False
@@ -162,7 +169,7 @@ class StoreCommunicator(Communicator):
             return
         self._closed, link = True, self._link
         link.patience = min(link.patience, _LINGER)
-        untold = None if error is None or self._failure else failures.describe(error, self.rank)
+        untold = None if error is None or self._failure else describe_failure(error, self.rank)
         try:
             if untold:
                 if not self._joined:
@@ -219,7 +226,7 @@ class StoreCommunicator(Communicator):
         self._link.put_first(self._key("subject"), self._subject)
         self._joined = True
 
-    def _owe(self, failure: failures.Failure) -> None:
+    def _owe(self, failure: Failure) -> None:
         """Have the next call end this one, so that a late rank does not wait in it for nothing."""
 
         def end(link: StoreClient) -> None:
@@ -281,7 +288,7 @@ class StoreCommunicator(Communicator):
     def _raise_failure(self, verdict: Verdict) -> None:
         if "failure" in verdict:
             self._failure = verdict["failure"]
-            raise failures.rebuild(verdict["failure"], self.purpose)
+            raise rebuild_error(verdict["failure"], self.purpose)
 
     def _propose(self, verdict: Verdict) -> Verdict:
         """Make this the round's verdict, unless it has one. Returns the one that holds."""
@@ -327,7 +334,7 @@ class StoreCommunicator(Communicator):
     def _log_wait(self, ranks: Sequence[int], seconds: float) -> None:
         logger.warning(
             "%s: rank %d has been waiting for %s for %.1f s",
-            *(self.purpose, self.rank, failures.name_ranks(ranks), seconds),
+            *(self.purpose, self.rank, name_ranks(ranks), seconds),
         )
 
     def _missing(self) -> Sequence[int]:
@@ -335,17 +342,17 @@ class StoreCommunicator(Communicator):
             return [0]
         return self._link.absent([self._round_key(f"in/{n}") for n in range(self.size)]) or [0]
 
-    def _timed_out(self, ranks: Sequence[int]) -> tuple[CoordinationError, failures.Failure]:
+    def _timed_out(self, ranks: Sequence[int]) -> tuple[CoordinationError, Failure]:
         cause = "has not made this call, has died" if self._round == 1 else "has died"
         error = CoordinationError(
-            f"{self.purpose} timed out: nothing was heard from {failures.name_ranks(ranks)} for "
+            f"{self.purpose} timed out: nothing was heard from {name_ranks(ranks)} for "
             f"{self._timeout:g} s. It {cause} or is stuck. Every rank of the group must make the "
             "call; if one is only slow, raise timeout=."
         )
         more = {"absent": len(ranks), "call": self._subject}
-        return error, failures.describe(error, self.rank) | more
+        return error, describe_failure(error, self.rank) | more
 
-    def _fail(self, failure: failures.Failure) -> None:
+    def _fail(self, failure: Failure) -> None:
         """Fail the first round that has no verdict yet, unless rank 0 has sealed it."""
         while self._failure is None:
             verdict = self._propose({"failure": failure | {"sealed": self._sealed}})

@@ -16,7 +16,7 @@ from ckptfast.pipeline.hashing import first_damaged
 from ckptfast.runtime import waiting
 from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location, ReadHandle
-from ckptfast.storage.ranges import Appender, read_in_place
+from ckptfast.storage.zero_copy import Appender, read_in_place
 
 _WINDOW = 32 << 20
 """Twice that where it needs no buffer, since a request to a peer costs a millisecond of CPU."""

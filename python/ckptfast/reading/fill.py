@@ -21,7 +21,7 @@ from ckptfast.pipeline.staging import STAGING_BYTES
 from ckptfast.pipeline.transfer import HOST
 from ckptfast.reading.checkpoint import Checkpoint, Extent, Request
 from ckptfast.records import KeyPath, Problem, key_name
-from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Meter
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
@@ -48,7 +48,7 @@ def read_requests(
 ) -> dict[int, Problem]:
     entries = checkpoint.tensors
     filler = _Filler(reads, meter, lambda tag: entries[requests[tag].tensor].path)
-    with uncollected():
+    with gc_paused():
         for tag, request in enumerate(requests):
             tensor, into, offsets = request
             entry = entries[tensor]

@@ -20,7 +20,7 @@ from ckptfast.reading.opening import with_checkpoint
 from ckptfast.reading.per_rank import values_by_node
 from ckptfast.reading.tensors import CPU, MapLocation, new_tensor, place, requests_for
 from ckptfast.runs.order import StepChoice
-from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Progress, metered
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.tree.build import build
@@ -76,7 +76,7 @@ def load(
     timeout = check_timeout(timeout)
 
     def use(checkpoint: Checkpoint) -> Any:
-        with uncollected():
+        with gc_paused():
             tree = prune(checkpoint.tree, select, exclude)
             by_rank = values_by_node(checkpoint, tree)
             nodes = [tree, *(node for values in by_rank.values() for node in values.values())]
@@ -107,7 +107,7 @@ def load(
             )
 
         untrusted: set[str] = set()
-        with checkpoint.parsing(), uncollected():
+        with checkpoint.parsing(), gc_paused():
             links.share_memory(tensors)
             value = rebuild(tree, links.marks)
         warn_of_stand_ins(untrusted)

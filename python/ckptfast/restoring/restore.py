@@ -24,11 +24,11 @@ from ckptfast.restoring.plan import Plan
 from ckptfast.restoring.renaming import Rename
 from ckptfast.restoring.saved import RestoreOptions, Saved
 from ckptfast.runs.order import StepChoice
-from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Meter, Progress
 from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.base import ReplacedError
-from ckptfast.storage.redaction import without_credentials
+from ckptfast.storage.urls import without_credentials
 from ckptfast.tree.classes import warn_of_stand_ins
 from ckptfast.tree.select import Patterns
 
@@ -145,7 +145,7 @@ class Restoration:
         self._changes.start_again()
         self._agree_on(checkpoint, comm)
         with ExitStack() as pause:
-            pause.enter_context(uncollected())
+            pause.enter_context(gc_paused())
             try:
                 self._carry_out(checkpoint, comm, collect_again=pause.close)
             finally:

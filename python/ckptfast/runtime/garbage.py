@@ -10,7 +10,7 @@ _pauses: set[object] = set()
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pause the collector: such objects hold no cycles, and scanning them is slow."""
     collecting, pause = gc.isenabled(), object()
     try:

@@ -26,7 +26,7 @@ class Meter:
         if self.report is not None and nbytes:
             self.report(min(self.done, self.total), self.total)
 
-    def aside(self) -> Meter:
+    def uncounted(self) -> Meter:
         """For work that is not part of the total. It still shows that the transfer is alive."""
 
         def report(_done: int, _total: int) -> None:

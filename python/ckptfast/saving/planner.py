@@ -22,7 +22,7 @@ from ckptfast.format.schema import TensorEntry
 from ckptfast.format.sharded.layout import Portion
 from ckptfast.format.sharded.progressions import to_progressions
 from ckptfast.format.sharded.splits import Split, cell_count
-from ckptfast.ranks.failures import name_ranks
+from ckptfast.ranks.communicator import name_ranks
 from ckptfast.records import KeyPath, key_name
 
 Ints = npt.NDArray[np.int64]

@@ -13,7 +13,7 @@ from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
 from ckptfast.runtime.background import wait_for_saves
-from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Progress
 from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.saving.collective import CollectiveJob
@@ -122,7 +122,7 @@ def prepare(obj: object, target: Destination, options: SaveOptions, operation: O
 def _make_job(
     obj: object, target: Destination, options: SaveOptions, operation: Operation
 ) -> SingleFileJob | CollectiveJob:
-    with naming(str(target)), uncollected():
+    with naming(str(target)), gc_paused():
         if operation.group is None and not options.as_folder:
             return SingleFileJob(obj, target, options)
         with operation.failing_together("save"):

@@ -17,7 +17,7 @@ from ckptfast.pipeline.guard import Guard
 from ckptfast.pipeline.parts import WholeParts
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
 from ckptfast.records import KeyPath, SaveResult, key_name
-from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import metered
 from ckptfast.saving.job import Job, SaveOptions
 from ckptfast.storage import fileobj
@@ -69,7 +69,7 @@ class SingleFileJob(Job):
     def run(self, parts: Sequence[Part]) -> SaveResult:
         options, background = self._options, parts is not self.parts
         if not background:  # Assigning to the caller's ``.data`` must not free what is being read.
-            with uncollected():
+            with gc_paused():
                 parts = [Part._make((part.tensor.detach(), *part[1:])) for part in parts]
         guard = Guard(() if background else parts, str(self._target))
         options.before_writing()

@@ -13,7 +13,7 @@ from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import urls
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
-from ckptfast.storage.redaction import without_credentials
+from ckptfast.storage.urls import without_credentials
 
 
 def locate(

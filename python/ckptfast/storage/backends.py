@@ -17,7 +17,7 @@ from ckptfast.errors import CheckpointError, CheckpointNotFoundError, StorageErr
 from ckptfast.runtime import waiting
 from ckptfast.storage.base import ReadHandle, ReplacedError, byte_view
 from ckptfast.storage.failures import clean_up, not_found, storage_error, timed_out
-from ckptfast.storage.redaction import scrub, secrets_in, secrets_in_url, without_credentials
+from ckptfast.storage.urls import scrub, secrets_in, secrets_in_url, without_credentials
 
 T = TypeVar("T")
 

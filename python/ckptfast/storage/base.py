@@ -108,7 +108,7 @@ class WriteHandle(ABC):
         """
         return None
 
-    def lend(self, likely_size: int) -> Mapped | None:
+    def map_memory(self, likely_size: int) -> Mapped | None:
         """Memory for the native engine to fill. It writes any more to ``fd``, and sets the size."""
         return None
 

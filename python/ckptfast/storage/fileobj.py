@@ -19,7 +19,7 @@ from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.base import ReadHandle, WriteHandle, byte_view
 from ckptfast.storage.failures import clean_up, guarded, timed_out
 from ckptfast.storage.local import LocalReader
-from ckptfast.storage.redaction import without_credentials
+from ckptfast.storage.urls import without_credentials
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, Literal, TypeVar
 
 from ckptfast.errors import StorageError
-from ckptfast.storage import lease
+from ckptfast.storage import locks
 from ckptfast.storage.backends import Backend, connect
 from ckptfast.storage.base import Location, ReadHandle, WriteHandle
 from ckptfast.storage.failures import (
@@ -21,8 +21,8 @@ from ckptfast.storage.failures import (
     is_a_folder,
     not_found,
 )
-from ckptfast.storage.owners import OWNER_PATTERN, Owner, this_process
-from ckptfast.storage.redaction import without_credentials
+from ckptfast.storage.host import OWNER_PATTERN, Owner, this_process
+from ckptfast.storage.urls import without_credentials
 
 T = TypeVar("T")
 
@@ -109,7 +109,7 @@ class GenericLocation(Location):
         return _Writer(self._backend, self._path, self._shown, publisher)
 
     def remove(self) -> None:
-        lease.confirm(self._shown)
+        locks.confirm(self._shown)
         kind = self.kind()
 
         def delete() -> None:
@@ -129,7 +129,7 @@ class GenericLocation(Location):
         """fsspec has no way to ask for it."""
 
     def lock(self) -> AbstractContextManager[None]:
-        return lease.hold(self)
+        return locks.hold(self)
 
     def _call(self, action: str, call: Callable[[], T]) -> T:
         return self._backend.call(call, action, self._shown)
@@ -163,7 +163,7 @@ class _Writer(WriteHandle):
         file = self._open_file()
         try:
             self._backend.call(file.close, "save", self.name)
-            lease.confirm(self.name)
+            locks.confirm(self.name)
             try:
                 self._backend.call(publish, "save", self.name)
             except StorageError as error:

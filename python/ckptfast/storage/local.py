@@ -11,11 +11,11 @@ from contextlib import contextmanager, suppress
 from typing import Literal, TypeVar
 
 from ckptfast.errors import StorageError
-from ckptfast.storage import lease, local_writer, temporaries
+from ckptfast.storage import local_writer, locks, temporaries
 from ckptfast.storage.base import Location, ReadHandle, ReplacedError, WriteHandle, byte_view
 from ckptfast.storage.failures import clean_up, guarded, not_found
-from ckptfast.storage.file_lock import FileLock
-from ckptfast.storage.mounts import mount_of
+from ckptfast.storage.host import mount_of
+from ckptfast.storage.locks import FileLock
 from ckptfast.storage.posix import UNSUPPORTED, Descriptor, ensure_folder, sync_folder
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class LocalLocation(Location):
         return self._at(self.identity) if self.is_link() else self
 
     def rename_link(self, name: str) -> None:
-        lease.confirm(self._path)
+        locks.confirm(self._path)
         self._guarded("rename", lambda: os.rename(self._path, str(self.parent / name)))
         self.parent.sync()
 
@@ -121,7 +121,7 @@ class LocalLocation(Location):
                 ):
                     raise
 
-        lease.confirm(self._path)
+        locks.confirm(self._path)
         self._guarded("remove", delete)
 
     def sweep(self) -> None:
@@ -130,7 +130,7 @@ class LocalLocation(Location):
             with suppress(*_ABSENT):
                 temporaries.sweep(folder, mount_of(folder, os.stat(folder).st_dev))
 
-        lease.confirm(os.path.join(self._path, ""))
+        locks.confirm(os.path.join(self._path, ""))
         self._guarded("sweep", sweep)
 
     def sync(self) -> None:
@@ -142,10 +142,10 @@ class LocalLocation(Location):
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        lease.confirm(str(self.parent))  # which is made if it is missing
+        locks.confirm(str(self.parent))  # which is made if it is missing
         held = self._guarded("lock", lambda: FileLock(self._path, self._timeout), FileLock.release)
         try:
-            with lease.watch(held) if held.seen_everywhere else lease.hold(self, movable=True):
+            with locks.watch(held) if held.seen_everywhere else locks.hold(self, movable=True):
                 yield
         finally:
             clean_up(held.release, self._timeout)

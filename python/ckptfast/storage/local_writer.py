@@ -7,13 +7,13 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ckptfast.errors import StorageError, warn
 from ckptfast.runtime import waiting
 from ckptfast.runtime.threads import after_fork
-from ckptfast.storage import lease, temporaries
+from ckptfast.storage import locks, temporaries
 from ckptfast.storage.base import WriteHandle
 from ckptfast.storage.failures import already_ended, clean_up, commit_unknown, guarded, is_a_folder
 from ckptfast.storage.posix import (
@@ -47,7 +47,7 @@ def create(
 
 
 def begin(path: str, timeout: float | None, make: Callable[[], LocalWriter]) -> LocalWriter:
-    lease.confirm(path)  # or a folder that was moved away would be made again
+    locks.confirm(path)  # or a folder that was moved away would be made again
     writer = guarded(make, "save", path, timeout, LocalWriter.abort)
     if writer.contended:
         try:
@@ -149,7 +149,7 @@ class LocalWriter(WriteHandle):
         replaced = None
         try:
             written = self._flush()
-            lease.confirm(self.name)  # only now, because the flush can take minutes
+            locks.confirm(self.name)  # only now, because the flush can take minutes
             replaced = self._hold_replaced()
             # An earlier rename of this path, stuck and given up on, must not land after ours.
             with _turns_guard:
@@ -226,3 +226,75 @@ def _wait_for_space(folder: str, expected_size: int) -> None:
             space = os.statvfs(folder)
             if space.f_bavail * space.f_frsize < 2 * expected_size:
                 call.ended.wait(None)
+
+
+def share_file(handle: WriteHandle, size: int, timeout: float) -> tuple[str, bool]:
+    """Give a new file its size. Returns its name for now, and whether its disk is this host's."""
+    assert isinstance(handle, LocalWriter)
+    temporary = handle.temporary
+    guarded(lambda: os.ftruncate(temporary.file.fd, size), "write", handle.name, timeout)
+    return os.path.basename(temporary.path), temporary.mount.local
+
+
+class SharedFile:
+    """One process's way into the file at ``path``. Its maker commits it, once all have closed."""
+
+    def __init__(self, path: str, name: str, timeout: float, *, checking: bool = False) -> None:
+        """With ``checking``, ``put`` writes nothing, and raises unless the data is there."""
+        self._name, self._timeout, self._checking = name, timeout, checking
+        flags = os.O_RDONLY if checking else os.O_WRONLY
+        try:
+            self._file = guarded(
+                lambda: Descriptor(path, flags), "write", name, timeout, Descriptor.discard
+            )
+        except OSError as error:
+            if error.errno != errno.ENOENT:
+                raise
+            raise StorageError(
+                errno.ENOENT,
+                f"Cannot write {name}: this rank does not see the file that rank 0 began. Choose "
+                "a folder on storage that all ranks share.",
+            ) from error
+
+    def put(self, data: memoryview, offsets: Sequence[int]) -> None:
+        """Cut ``data`` into equal runs, one for each offset."""
+        size = len(data) // len(offsets)
+        move = self._compare if self._checking else self._write
+
+        def run() -> None:
+            for number, offset in enumerate(offsets):
+                move(data[number * size : (number + 1) * size], offset)
+
+        guarded(run, "write", self._name, self._timeout)
+
+    def _write(self, data: memoryview, offset: int) -> None:
+        while data:
+            if not (done := os.pwrite(self._file.fd, data, offset)):
+                raise OSError(errno.EIO, "the storage takes no data")
+            data, offset = data[done:], offset + done
+
+    def _compare(self, data: memoryview, offset: int) -> None:
+        if os.pread(self._file.fd, len(data), offset) != bytes(data):
+            raise StorageError(
+                errno.EIO,
+                f"Cannot write {self._name}: it does not hold what this rank wrote at byte "
+                f"{offset}. Either a weight changed meanwhile, or this storage cannot take several "
+                "writers of one file. Then use ckptfast.save, and `ckptfast convert` afterwards.",
+            )
+
+    def finish(self) -> None:
+        """Make what was written durable, and close."""
+
+        def flush() -> None:
+            try:
+                os.fsync(self._file.fd)
+            except OSError as error:
+                if error.errno not in UNSUPPORTED:
+                    raise
+            self._file.close()
+
+        if not self._checking:
+            guarded(flush, "save", self._name, self._timeout)
+
+    def close(self) -> None:
+        clean_up(self._file.discard, self._timeout)

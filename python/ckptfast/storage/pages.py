@@ -18,16 +18,15 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from ckptfast.runtime.threads import after_fork
-from ckptfast.storage import lease, local_writer
+from ckptfast.storage import local_writer, locks
 from ckptfast.storage.base import Location, Mapped, WriteHandle, byte_view
 from ckptfast.storage.failures import clean_up, guarded
+from ckptfast.storage.host import mount_of
 from ckptfast.storage.local import LocalLocation
 from ckptfast.storage.local_writer import LocalWriter
-from ckptfast.storage.mapped_file import MappedFile
-from ckptfast.storage.mounts import mount_of
-from ckptfast.storage.posix import Descriptor
-from ckptfast.storage.private_folder import make_private
+from ckptfast.storage.posix import Descriptor, make_private
 from ckptfast.storage.temporaries import Temporary
+from ckptfast.storage.zero_copy import MappedFile
 
 T = TypeVar("T")
 
@@ -185,13 +184,13 @@ class _PagedLocation(LocalLocation):
         )
 
     def remove(self) -> None:
-        lease.confirm(self._path)
+        locks.confirm(self._path)
         if not self._guarded("remove", lambda: self._pages._keep_as_spare(self._path)):
             super().remove()
 
 
 class _PagedWriter(LocalWriter):
-    """It picks a spare only when it is first used, since ``lend`` knows the size better."""
+    """It picks a spare only when it is first used, since ``map_memory`` knows the size better."""
 
     def __init__(self, path: str, expected_size: int, replace_link: bool, pages: Pages) -> None:
         pages._let_go_of_deleted()
@@ -206,7 +205,7 @@ class _PagedWriter(LocalWriter):
         self._written: int | None = None
         """How many bytes ``write`` has had, if that is what fills a mapped file."""
 
-    def lend(self, likely_size: int) -> Mapped | None:
+    def map_memory(self, likely_size: int) -> Mapped | None:
         most = max(likely_size, self._expected_size)
         view = self._begin(likely_size, most + most // 64 + _LARGE)  # With room for a manifest.
         return None if view is None or self._file is None else Mapped(view, self._file.ready)

@@ -19,8 +19,7 @@ from contextlib import suppress
 
 from ckptfast.errors import StorageError, logger
 from ckptfast.runtime.threads import after_fork
-from ckptfast.storage.mounts import Mount, mount_of
-from ckptfast.storage.owners import OWNER_PATTERN, Owner, this_process
+from ckptfast.storage.host import OWNER_PATTERN, Mount, Owner, mount_of, this_process
 from ckptfast.storage.posix import UNSUPPORTED, Descriptor
 
 _SUFFIX = ".ckptfast-tmp"

@@ -33,7 +33,7 @@ from ckptfast.runs.listing import Run, check_is_run, read_run
 from ckptfast.runs.order import Commit
 from ckptfast.runs.retention import Retention
 from ckptfast.runtime import waiting
-from ckptfast.storage import lease
+from ckptfast.storage import locks
 from ckptfast.storage.base import Location
 from ckptfast.training.clearer import Clearer
 
@@ -210,7 +210,7 @@ class Keeper:
     def _confirm_lock(self, place: str) -> None:
         """If the folder was moved or the lock lapsed, lock it again unless another has saved."""
         try:
-            lease.confirm(place)
+            locks.confirm(place)
         except CoordinationError as error:
             self._lost = str(error)
             self._lock.close()
@@ -245,7 +245,7 @@ class Keeper:
         last = self._open[-1]
         with self._complaining(f"Could not look into {self._folder}, so nothing was pruned"):
             if self.stale:
-                lease.confirm(str(self._folder / step_name(last.step)))
+                locks.confirm(str(self._folder / step_name(last.step)))
                 self._remember(read_run(self._folder))
                 self._open = [*(old for old in self._open if old.step != last.step), last]
             kept, surplus = self._decide()

@@ -19,7 +19,7 @@ from ckptfast.format.schema import IS_PARAMETER, REQUIRES_GRAD, MalformedError, 
 from ckptfast.format.tables import Table
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.records import KeyPath, key_name
-from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.garbage import gc_paused
 from ckptfast.tree import (
     arrays,
     atoms,
@@ -171,7 +171,7 @@ class _Builder:
 
     def _rows(self, table: Table, parent: Node) -> list[Any]:
         try:
-            with uncollected():
+            with gc_paused():
                 return table.dicts(self.values)
         except _Failure:
             return self.values(list(table), parent)  # It fails too, and knows the key.

@@ -18,7 +18,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Kind, TensorEntry
 from ckptfast.markers import FlatShard, PerRank, Sharded
 from ckptfast.records import KeyPath
-from ckptfast.runtime.garbage import uncollected
+from ckptfast.runtime.garbage import gc_paused
 from ckptfast.tree import (
     configs,
     deepspeed,
@@ -87,7 +87,7 @@ def flatten(
     partial = select is not None or exclude is not None
     selection = Selection(select, exclude) if partial else None
     flattener = _Flattener(allow_pickle, selection, recall, ranks, for_run)
-    with uncollected():
+    with gc_paused():
         tree = flattener.node(obj, (), "other")
         flattener.finish(tree)
         flattener.remember()

@@ -11,7 +11,8 @@ import pytest
 
 from ckptfast.errors import CheckpointNotFoundError, CommitUnknownError, StorageError
 from ckptfast.storage import locate
-from ckptfast.storage.s3 import client, parts
+from ckptfast.storage.s3 import client
+from ckptfast.storage.s3 import writer as s3_writer
 from tests.support.s3 import HOST, KEY, SECRET, TOKEN, free_ports
 from tests.support.storage import get, put
 
@@ -144,7 +145,7 @@ def test_a_kms_refusal_names_the_permissions(s3, at):
 
 
 def test_the_remedy_for_a_store_with_few_parts_works(s3, at, monkeypatch):
-    monkeypatch.setattr(parts, "FEWEST_MAX_PARTS", 2)
+    monkeypatch.setattr(s3_writer, "FEWEST_MAX_PARTS", 2)
     s3.proxy.inject(
         (400, "InvalidArgument"),
         lambda request: int(request.query.get("partNumber", 0)) > 2,

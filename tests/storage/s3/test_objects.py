@@ -9,9 +9,10 @@ from contextlib import nullcontext
 import pytest
 
 from ckptfast.errors import CheckpointNotFoundError, CoordinationError, StorageError
-from ckptfast.storage import lease
+from ckptfast.storage import locks
 from ckptfast.storage.base import ReplacedError
-from ckptfast.storage.s3 import parts, reader
+from ckptfast.storage.s3 import reader
+from ckptfast.storage.s3 import writer as s3_writer
 from tests.support.storage import get, kill, paused_process, put, script
 
 MIB = 1 << 20
@@ -46,7 +47,7 @@ def test_a_large_file_goes_in_parts_and_appears_only_at_commit(s3, at):
 def test_parts_are_sent_together_and_the_writer_waits_when_its_buffers_are_full(
     s3, at, monkeypatch
 ):
-    monkeypatch.setattr(parts, "MEMORY_BUDGET", 10 * MIB)
+    monkeypatch.setattr(s3_writer, "MEMORY_BUDGET", 10 * MIB)
     s3.proxy.inject("hang", "part")
     second = s3.proxy.inject("hang", "part")
     writer = at("x").create()
@@ -61,7 +62,7 @@ def test_parts_are_sent_together_and_the_writer_waits_when_its_buffers_are_full(
 
 
 def test_abort_ends_a_blocked_write_and_leaves_no_upload(s3, at, monkeypatch):
-    monkeypatch.setattr(parts, "MEMORY_BUDGET", 10 * MIB)
+    monkeypatch.setattr(s3_writer, "MEMORY_BUDGET", 10 * MIB)
     s3.put("x", b"old")
     s3.proxy.inject("hang", "part")
     second = s3.proxy.inject("hang", "part")
@@ -80,7 +81,7 @@ def test_abort_ends_a_blocked_write_and_leaves_no_upload(s3, at, monkeypatch):
 def test_a_terabyte_fits_the_limits_with_or_without_an_estimate(expected):
     written = count = 0
     while written < max(2**40, expected):
-        size = parts.part_size(expected, written)
+        size = s3_writer.part_size(expected, written)
         assert 5 * MIB <= size <= 5 << 30
         written, count = written + size, count + 1
     assert count <= 10_000
@@ -88,9 +89,9 @@ def test_a_terabyte_fits_the_limits_with_or_without_an_estimate(expected):
 
 @pytest.mark.parametrize("expected", [10**6, 10**9, 10**11, 2**40])
 def test_parts_are_equal_and_fit_in_memory_up_to_a_terabyte(expected):
-    size = parts.part_size(expected, 0)
-    assert parts.part_size(expected, expected) == size
-    assert size * parts.buffer_count(size) <= 256 * MIB
+    size = s3_writer.part_size(expected, 0)
+    assert s3_writer.part_size(expected, expected) == size
+    assert size * s3_writer.buffer_count(size) <= 256 * MIB
 
 
 def test_ranges_are_read_exactly_from_many_threads(s3, at, monkeypatch):
@@ -164,8 +165,8 @@ def test_a_killed_writer_leaves_the_old_object_and_is_cleaned_up_after(s3, at):
     s3.put("run/x", b"old")
     sending = s3.proxy.inject("hang", "part", after=1)
     code = f"""
-        from ckptfast.storage.s3 import parts
-        parts.PART_SIZE = 5 << 20
+        from ckptfast.storage.s3 import writer as s3_writer
+        s3_writer.PART_SIZE = 5 << 20
         folder = locate({s3.url("run")!r}, storage_options={s3.options!r})
         lock = (folder / ".lock").lock()
         lock.__enter__()
@@ -186,8 +187,8 @@ def test_a_killed_writer_leaves_the_old_object_and_is_cleaned_up_after(s3, at):
 
 
 def test_a_lock_from_another_host_holds_only_while_it_is_renewed(s3, at, monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.25)
-    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.25)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.5)
     claim = f"run/.lock.{'0' * 12}-{'0' * 8}-1-1.{'0' * 8}"
     s3.put(claim, b"first")
     s3.proxy.inject(
@@ -207,8 +208,8 @@ def test_a_holder_that_was_frozen_goes_on_only_if_nobody_took_over(s3, at, monke
             at(s3.objects()[0]).remove()
         elif successor == "racing":
             s3.put(f"run/.lock.{'0' * 12}-{'0' * 8}-1-1.{'0' * 8}", b"")
-        now = lease._now
-        monkeypatch.setattr(lease, "_now", lambda: now() + lease.LEASE_SECONDS)
+        now = locks._now
+        monkeypatch.setattr(locks, "_now", lambda: now() + locks.LEASE_SECONDS)
         for change in (at("run/x").remove, lambda: put(at("run/x"), b"new")):
             with nullcontext() if successor == "none" else pytest.raises(CoordinationError):
                 change()
@@ -223,7 +224,7 @@ def test_a_lock_takes_three_requests(s3, at):
 
 
 def test_a_holder_keeps_renewing_its_lock(s3, at, monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.01)
     third = s3.proxy.inject(None, "put", after=2)
     with at(".lock").lock():
         (claim,) = s3.objects()

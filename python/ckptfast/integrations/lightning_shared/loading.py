@@ -21,7 +21,7 @@ from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.load import load
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.runtime.waiting import TIMEOUT
-from ckptfast.storage.redaction import without_credentials
+from ckptfast.storage.urls import without_credentials
 from ckptfast.tree.instances import StandIn, TupleStandIn, fields_of, kind_of, saved_name
 from ckptfast.tree.registry import UnresolvedName, is_trusted
 

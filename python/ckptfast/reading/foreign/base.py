@@ -104,7 +104,7 @@ class ForeignCheckpoint(Checkpoint):
             return
         name = tiles[0].view().blob.handle.name
         if name in self.hashed_files:
-            if error := self.hashed_files[name].damage(meter.aside()):
+            if error := self.hashed_files[name].damage(meter.uncounted()):
                 self._changed[name] = error
             del self.hashed_files[name]
         self.tiles[tensor] = self._changed.get(name, tiles)

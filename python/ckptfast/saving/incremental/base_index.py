@@ -130,7 +130,7 @@ class Foundation:
             columns = (column.tolist() for column in (chosen, addresses, sizes, rows))
             for tag, address, size, row in zip(*columns, strict=True):
                 reads.add(shard, (address, size, row, 0, HOST), size, tag)
-            if damage := reads.run({}, meter.aside()):
+            if damage := reads.run({}, meter.uncounted()):
                 failed.extend(tag for tag, _ in damage)
                 self.usable[failed] = False
                 self._lost(f"{damage[0][1]}.")

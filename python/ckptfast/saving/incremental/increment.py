@@ -154,7 +154,7 @@ class Increment:
             try:
                 self._vouch(spans, parts, likely, meter)
                 while not survey.ended.wait(1):
-                    meter.aside().advance(1)
+                    meter.uncounted().advance(1)
             finally:
                 with suppress(StorageError, DeadlineExceeded):  # ``open`` will try again.
                     self._source = self._foundation = survey.result(0)

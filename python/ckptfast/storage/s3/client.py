@@ -10,21 +10,25 @@ import random
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import s3fs
+from aiobotocore.session import AioSession
+from botocore.credentials import RefreshableCredentials
+from botocore.exceptions import CredentialRetrievalError
 from fsspec.config import apply_config
 
 from ckptfast.errors import CheckpointError, StorageError, logger
 from ckptfast.runtime import waiting
 from ckptfast.runtime.threads import after_fork
-from ckptfast.storage.redaction import scrub, secrets_in
-from ckptfast.storage.s3 import credentials, loop
+from ckptfast.storage.s3 import loop
 from ckptfast.storage.s3.faults import Blame, Fault, diagnose
+from ckptfast.storage.urls import scrub, secrets_in
 
 T = TypeVar("T")
 
@@ -121,18 +125,18 @@ class Client:
         s3 = await filesystem.get_s3(bucket)
         if s3 not in self._connected:
             self._connected.append(s3)
-            credentials.watch_signing(s3)
+            watch_signing(s3)
             loop.mute_request_logs()
         return s3
 
     async def renew(self, bucket: str, blame: Blame, renewals: int) -> None:
         """Take up other credentials, if there are any and ``renewals`` is still the count."""
-        if credentials.are_given(self._filesystem) or self._settings.get("session"):
+        if are_given(self._filesystem) or self._settings.get("session"):
             return
         async with self._renewing:
             if renewals != self.renewals:
                 return
-            session = await credentials.find_others(self._filesystem, blame, self._secrets)
+            session = await find_others(self._filesystem, blame, self._secrets)
             if session is None:
                 return
             filesystem, earlier = self._configure(session=session), len(self._connected)
@@ -146,7 +150,7 @@ class Client:
 
     def may_recover(self, blame: Blame) -> bool:
         """Whether credentials that used to work may yet be replaced from outside the process."""
-        if not self.accepted or blame is Blame.POSSIBLE or credentials.are_given(self._filesystem):
+        if not self.accepted or blame is Blame.POSSIBLE or are_given(self._filesystem):
             return False
         return "AWS_ACCESS_KEY_ID" not in os.environ or bool(self._settings.get("profile"))
 
@@ -162,7 +166,7 @@ class Client:
         }
         if "Metadata" in parameters:
             parameters["Metadata"] = {**extras.get("Metadata", {}), **parameters["Metadata"]}
-        with credentials.naming_failed_refreshes():
+        with naming_failed_refreshes():
             answer: dict[str, Any] = await getattr(s3, operation)(**{**extras, **parameters})
         self.accepted = True
         return answer
@@ -313,3 +317,62 @@ async def _watch(
     finally:
         task.cancel()
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
+_signing = ContextVar("signing", default=False)
+
+
+def watch_signing(s3: Any) -> None:
+    """Prepare the client ``s3`` for ``naming_failed_refreshes``."""
+
+    def begin(**_: object) -> None:
+        _signing.set(True)
+
+    def end(**_: object) -> None:
+        _signing.set(False)
+
+    s3.meta.events.register("before-sign.s3", begin)
+    s3.meta.events.register("before-send.s3", end)
+
+
+@contextmanager
+def naming_failed_refreshes() -> Iterator[None]:
+    """Signing refreshes credentials, and lets through whatever their provider raises.
+
+    That may be another service's answer, which must not pass for the store's.
+    """
+    _signing.set(False)
+    try:
+        yield
+    except Exception as error:
+        if not _signing.get():
+            raise
+        cause = f"{type(error).__name__}: {error}"
+        raise CredentialRetrievalError(provider="their source", error_msg=cause) from None
+
+
+def are_given(filesystem: Any) -> bool:
+    """Whether the options settle the credentials, so that there is nowhere else to look."""
+    key = filesystem.key or filesystem.client_kwargs.get("aws_access_key_id")
+    return bool(key or filesystem.anon)
+
+
+async def find_others(filesystem: Any, blame: Blame, secrets: list[str]) -> Any | None:
+    """A session whose credentials differ from those that failed. Adds both to ``secrets``."""
+
+    async def values(credentials: Any) -> list[str]:
+        frozen = await credentials.get_frozen_credentials()
+        found = [text for text in (frozen.access_key, frozen.secret_key, frozen.token) if text]
+        secrets.extend(set(found) - set(secrets))
+        return found
+
+    failed = None
+    if blame is not Blame.MISSING:
+        current = await filesystem.session.get_credentials()
+        if blame is Blame.POSSIBLE and isinstance(current, RefreshableCredentials):
+            return None  # They are up to date, and asking for more would cost a request.
+        with suppress(Exception):
+            failed = await values(current)
+    session = AioSession(**filesystem.kwargs)
+    found = await session.get_credentials()
+    return None if found is None or await values(found) == failed else session

@@ -14,7 +14,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
-from ckptfast.storage.mounts import mount_of
+from ckptfast.storage.host import mount_of
 from ckptfast.storage.posix import Descriptor
 
 

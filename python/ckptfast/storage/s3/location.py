@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 from ckptfast.errors import StorageError
 from ckptfast.format.names import parse_shard_name
-from ckptfast.storage import lease
+from ckptfast.storage import locks
 from ckptfast.storage.base import Location, ReadHandle, WriteHandle
 from ckptfast.storage.failures import is_a_folder
 from ckptfast.storage.s3 import writer
 from ckptfast.storage.s3.client import Client, RequestError, Requests, client_for
-from ckptfast.storage.s3.reader import S3Reader, stamp
+from ckptfast.storage.s3.reader import S3Reader, version_tag_of
 
 _BUCKET_AND_KEY = re.compile(r"(arn:[^/]*accesspoint/[^/]+|[^/]*)/*(.*?)/*", re.DOTALL)
 _BUCKET = re.compile(r"arn:[^@]+|[\w.-]+")
@@ -103,7 +103,9 @@ class S3Location(Location):
         found = dict.fromkeys(groups, "")
         for entry in objects:
             archived = entry.get("StorageClass") in ("GLACIER", "DEEP_ARCHIVE")
-            found[entry["Key"]] = "" if archived else stamp(entry.get("ETag"), entry["Size"]) or ""
+            found[entry["Key"]] = (
+                "" if archived else version_tag_of(entry.get("ETag"), entry["Size"]) or ""
+            )
         return {key[len(self._prefix) :]: text for key, text in found.items()}
 
     def _list(
@@ -150,7 +152,7 @@ class S3Location(Location):
         return writer.S3Writer(requests, expected_size)
 
     def remove(self) -> None:
-        lease.confirm(str(self))
+        locks.confirm(str(self))
         requests = self._requests("remove")
         try:
             if self._key:
@@ -173,7 +175,7 @@ class S3Location(Location):
         """A deletion is durable once the store has answered."""
 
     def lock(self) -> AbstractContextManager[None]:
-        return lease.hold(self)
+        return locks.hold(self)
 
     def _requests(self, action: str) -> Requests:
         return Requests(self._client, self._bucket, self._key, action, self._timeout)

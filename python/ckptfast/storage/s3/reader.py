@@ -20,7 +20,7 @@ _LARGEST_RANGE = 16 << 20
 _RANGES_AT_ONCE = 8
 
 
-def stamp(etag: str | None, size: int) -> str | None:
+def version_tag_of(etag: str | None, size: int) -> str | None:
     return etag and f"{etag.strip(chr(34))}-{size}"
 
 
@@ -53,7 +53,7 @@ class S3Reader(ReadHandle):
         self._head = b""
         tail = min(max(ahead or 0, _TAIL), _LONGEST_TAIL)
         self.size, self._etag, self._tail = requests.run(self._open(tail))
-        self.version_tag = stamp(self._etag, self.size)
+        self.version_tag = version_tag_of(self._etag, self.size)
         if ahead is not None and self.size > tail:
             if self.size <= ahead:
                 self._tail = self.read(0, self.size - len(self._tail)) + self._tail

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import errno
 import hashlib
+import io
+import mmap
 import os
 import secrets
 import threading
-from collections.abc import Callable, Coroutine
+import zlib
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from ckptfast.errors import CheckpointError, StorageError, logger
-from ckptfast.storage import lease
+from ckptfast.storage import locks
 from ckptfast.storage.base import WriteHandle, byte_view
 from ckptfast.storage.failures import CLEANUP_SECONDS, already_ended, commit_unknown
-from ckptfast.storage.s3 import journal, loop, parts
+from ckptfast.storage.s3 import journal, loop
 from ckptfast.storage.s3.client import Pulse, RequestError, Requests
 from ckptfast.storage.s3.faults import Fault
-from ckptfast.storage.s3.parts import UploadPart
 
 # Object metadata that tells this upload from any other, should the final answer be lost.
 _MARK = "ckptfast-upload"
@@ -44,7 +47,7 @@ class S3Writer(WriteHandle):
         self._ended = False
         self._ending = threading.Lock()  # abort() may come while another thread is in write()
         self._written = self._count = 0
-        self._part: UploadPart | None = UploadPart(parts.part_size(expected_size, 0, least))
+        self._part: UploadPart | None = UploadPart(part_size(expected_size, 0, least))
         self._sending: list[Future[UploadPart]] = []
         # The rest belongs to the loop.
         self._upload: asyncio.Future[str] | None = None
@@ -72,7 +75,7 @@ class S3Writer(WriteHandle):
                 self._send(part)
                 while self._sending:
                     self._collect()
-            lease.confirm(self.name)
+            locks.confirm(self.name)
             self._requests.run(self._complete() if self._count else self._put(part))
         except StorageError as error:
             self.abort()
@@ -100,9 +103,9 @@ class S3Writer(WriteHandle):
             raise already_ended(self.name)
 
     def _next_part(self) -> UploadPart:
-        size = parts.part_size(self._expected, self._written, self._least)
+        size = part_size(self._expected, self._written, self._least)
         spare = None
-        while len(self._sending) >= parts.buffer_count(size) or (
+        while len(self._sending) >= buffer_count(size) or (
             spare is None and any(future.done() for future in self._sending)
         ):
             spare = self._collect()
@@ -111,11 +114,11 @@ class S3Writer(WriteHandle):
         return self._part
 
     def _send(self, part: UploadPart) -> None:
-        if self._count == parts.MAX_PARTS:
+        if self._count == MAX_PARTS:
             self.abort()
             raise StorageError(
                 errno.EFBIG,
-                f"Cannot save {self.name}: it needs more than S3's {parts.MAX_PARTS:,} parts. "
+                f"Cannot save {self.name}: it needs more than S3's {MAX_PARTS:,} parts. "
                 "Save it from several ranks with group=.",
             )
         with self._ending:
@@ -177,12 +180,12 @@ class S3Writer(WriteHandle):
             )
         except RequestError as error:
             refused = error.errno == errno.EIO and error.fault.status == 400
-            if not refused or number <= parts.FEWEST_MAX_PARTS:
+            if not refused or number <= FEWEST_MAX_PARTS:
                 raise
             raise StorageError(
                 errno.EFBIG,
                 f"Cannot save {self.name}: at part {number:,}, {error.fault.cause}. Some stores "
-                f"allow only {parts.FEWEST_MAX_PARTS:,} parts. For larger parts, set "
+                f"allow only {FEWEST_MAX_PARTS:,} parts. For larger parts, set "
                 f"default_block_size in storage_options to more than {part.capacity} bytes.",
             ) from None
         self._stored[number] = {"PartNumber": number, "ETag": answer["ETag"], **checksums}
@@ -282,3 +285,91 @@ async def _abort_upload(requests: Requests, key: str, upload_id: str) -> bool:
             )
         return not error.fault.transient
     return True
+
+
+MAX_PARTS = 10_000
+FEWEST_MAX_PARTS = 1_000  # the limit of some other stores
+MAX_PART_SIZE = 5 << 30
+PART_SIZE = 16 << 20
+MEMORY_BUDGET = 256 << 20  # with the engine's own buffers, a save stays under 512 MB
+_MOST_BUFFERS = 10
+_PLANNED_PARTS = 9_900
+_SEND_STEP = 1 << 20
+
+
+def part_size(expected: int, written: int, least: int = 0) -> int:
+    """The size of the part that starts at byte ``written`` of about ``expected``.
+
+    Parts are equal, as some stores require, unless the stream outgrows its estimate. Then they
+    grow with it, so that even no estimate at all fits 1 TB.
+    """
+    planned = expected + expected // 20 + (1 << 30)
+    size = max(PART_SIZE, least, planned // _PLANNED_PARTS)
+    if written > planned:
+        size = max(size, written // 2000)
+    return min(-(-size >> 20) << 20, MAX_PART_SIZE)
+
+
+def buffer_count(size: int) -> int:
+    """How many parts may be in memory: one being filled, and the rest on their way."""
+    return max(2, min(_MOST_BUFFERS, MEMORY_BUDGET // size))
+
+
+class UploadPart:
+    """A buffer, reused once its contents are stored. Untouched pages cost no memory."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._memory = memoryview(mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE))
+        self.clear()
+
+    def clear(self) -> None:
+        self.size = self._crc = 0
+
+    def append(self, data: memoryview) -> int:
+        """Take what fits of ``data``, and return how much that was."""
+        count = min(len(data), self.capacity - self.size)
+        with data[:count] as piece:
+            self._memory[self.size : self.size + count] = piece
+            self._crc = zlib.crc32(piece, self._crc)
+        self.size += count
+        return count
+
+    @property
+    def checksum(self) -> str:
+        return base64.b64encode(self._crc.to_bytes(4, "big")).decode()
+
+    def body(self, sent: Callable[[int], None]) -> Body:
+        return Body(self._memory[: self.size], sent)
+
+
+class Body:
+    """A request body that is sent without a copy, and reports how far it has got.
+
+    botocore wants a file. aiohttp would read an ``IOBase`` in small pieces on another thread, but
+    takes anything else that is iterable as it is.
+    """
+
+    def __init__(self, data: memoryview, sent: Callable[[int], None]) -> None:
+        self._data, self._sent = data, sent
+        self._position = 0
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    async def __aiter__(self) -> AsyncIterator[memoryview]:
+        for start in range(0, len(self._data), _SEND_STEP):
+            yield self._data[start : start + _SEND_STEP]
+            self._sent(start + _SEND_STEP)
+
+    def read(self, size: int = -1) -> bytes:
+        data = bytes(self._data[self._position :][: None if size < 0 else size])
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self._data))[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position

@@ -18,8 +18,8 @@ from ckptfast.pipeline.staging import copy_bits, cut
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import KeyPath
 from ckptfast.storage.base import Location
-from ckptfast.storage.joint import JointFile, invite
 from ckptfast.storage.local import LocalLocation
+from ckptfast.storage.local_writer import SharedFile, share_file
 from ckptfast.tools.weights.folder import ModelFolder, Papers
 from ckptfast.tools.weights.layout import WeightsFile
 
@@ -57,7 +57,7 @@ def write_together(
             handles = [target.create(n) for n in range(len(files))]
             for name, handle, file in zip(target.names, handles, files, strict=True):
                 handle.write(file.header)
-                begun.append([name, *invite(handle, file.size, timeout)])
+                begun.append([name, *share_file(handle, file.size, timeout)])
         begun = comm.broadcast(begun)
         # Over a network, writers of one file can undo each other. So each reads its part back.
         doubtful = comm.size > 1 and not all(local for _, _, local in begun)
@@ -66,7 +66,7 @@ def write_together(
                 joints = [
                     opened.enter_context(
                         closing(
-                            JointFile(
+                            SharedFile(
                                 os.path.join(str(folder), temporary),
                                 str(folder / name),
                                 timeout,
@@ -90,7 +90,7 @@ def write_together(
 
 def _put(
     entries: Mapping[str, TensorEntry],
-    files: Mapping[JointFile, WeightsFile],
+    files: Mapping[SharedFile, WeightsFile],
     patches: Iterable[Patch],
     comm: Communicator,
 ) -> None:

@@ -9,8 +9,7 @@ from typing import Any
 
 from ckptfast.errors import CoordinationError
 from ckptfast.format.schema import Summary
-from ckptfast.ranks.communicator import Scatter
-from ckptfast.ranks.failures import name_ranks
+from ckptfast.ranks.communicator import Scatter, name_ranks
 from ckptfast.runs.local_records import NodeRecord
 from ckptfast.runs.order import Commit
 from ckptfast.training.tier.placement import ROOT, place_repairs

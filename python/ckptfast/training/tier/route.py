@@ -21,8 +21,8 @@ from ckptfast.runs.local_records import NodeRecord
 from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.background import in_background, run_in_background, wait_until_idle
 from ckptfast.saving.job import SaveOptions
-from ckptfast.storage.lease import is_inside
 from ckptfast.storage.local import LocalLocation
+from ckptfast.storage.locks import is_inside
 from ckptfast.training.resume import Restore
 from ckptfast.training.route import Booking, DirectRoute, Outcome, Policy, Route
 from ckptfast.training.tier.opening import OpenTier

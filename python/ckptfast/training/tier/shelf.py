@@ -35,9 +35,9 @@ from ckptfast.runs.local_records import NodeRecord
 from ckptfast.runs.step_folder import read_root, remove_checkpoint
 from ckptfast.storage.base import Location
 from ckptfast.storage.failures import WRITE_FAILURES, clean_up, guarded
-from ckptfast.storage.file_lock import FileLock
+from ckptfast.storage.locks import FileLock
 from ckptfast.storage.pages import Pages
-from ckptfast.storage.private_folder import make_private
+from ckptfast.storage.posix import make_private
 from ckptfast.training.tier.ledger import Held
 
 _TOKEN_PREFIX = ".leader-"
