@@ -8,7 +8,7 @@ import torch
 
 import ckptfast
 from ckptfast import Checkpointer, CheckpointWarning, CorruptCheckpointError, Follower, Sharded
-from ckptfast.pipeline.reader import Delivery
+from ckptfast.pipeline.reader import ReadContext
 from ckptfast.reading.updates import Updater
 from tests.support.increments import CHUNK, copy_of, links, nudge, shards_in, weights
 from tests.support.training import damage_tensor, path_of
@@ -37,7 +37,7 @@ def trainer(run, mode="delta", **options):
 
 def counted_update(follower):
     """The report, and the stored bytes of the chunks that were read from files."""
-    sizes, run = [], Delivery.run
+    sizes, run = [], ReadContext.run
 
     def counting(self, files, patches=None):
         for reads in files:
@@ -45,7 +45,7 @@ def counted_update(follower):
                 sizes.extend(reads.rows["stored_size"][reads.targets["row"]].tolist())
         return run(self, files, patches)
 
-    with mock.patch.object(Delivery, "run", counting):
+    with mock.patch.object(ReadContext, "run", counting):
         return follower.update(), sum(sizes)
 
 
@@ -149,7 +149,7 @@ def test_a_damaged_step_is_raised_once_and_leaves_the_old_weights(tmp_path):
 
 
 def test_a_step_that_is_pruned_while_it_is_read_gives_way_to_the_next(tmp_path):
-    rehearse = Updater.rehearse
+    dry_run = Updater.dry_run
     with trainer(tmp_path, keep_last=1) as (state, advance):
         advance(0)
         pending, targets = [1], fresh(5)
@@ -157,9 +157,9 @@ def test_a_step_that_is_pruned_while_it_is_read_gives_way_to_the_next(tmp_path):
         def overtaken(*args):
             if pending:
                 advance(pending.pop())
-            return rehearse(*args)
+            return dry_run(*args)
 
-        with mock.patch.object(Updater, "rehearse", overtaken):
+        with mock.patch.object(Updater, "dry_run", overtaken):
             assert Follower(tmp_path, targets).update().step == 1
         assert_equal(targets, state)
 

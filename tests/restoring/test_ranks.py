@@ -7,7 +7,7 @@ from torch import nn, optim
 from torch.testing._internal.two_tensor import TwoTensor
 
 import ckptfast
-from ckptfast.reading.single import SingleCheckpoint
+from ckptfast.reading.native import SingleCheckpoint
 from ckptfast.storage.base import ReplacedError
 from tests.support.parallel import mesh
 from tests.support.ranks import shared_ranks

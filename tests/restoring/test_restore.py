@@ -9,7 +9,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import ckptfast
-from ckptfast.reading.single import SingleCheckpoint
+from ckptfast.reading.native import SingleCheckpoint
 from ckptfast.storage.base import ReplacedError
 from tests.support.restoring import (
     assert_same_state,

@@ -14,8 +14,8 @@ from ckptfast.format import tags, walk
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import RANKED
 from ckptfast.reading.checkpoint import Checkpoint
+from ckptfast.reading.fill import CPU, dtype_of, new_tensor, requests_for
 from ckptfast.reading.per_rank import value_for
-from ckptfast.reading.tensors import CPU, dtype_of, new_tensor, requests_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.runtime.progress import Meter
 from ckptfast.tree.build import build

@@ -21,7 +21,7 @@ _BATCH_STRETCHES = 4096
 _ALIGNMENT = 64
 
 
-class Stretch(NamedTuple):
+class FlatRange(NamedTuple):
     """Elements ``start`` to ``stop`` of a tensor, in row-major order."""
 
     tensor: int
@@ -29,9 +29,9 @@ class Stretch(NamedTuple):
     stop: int
 
 
-def plan(tensors: Iterable[tuple[int, Sequence[int], int]]) -> Iterator[list[Stretch]]:
+def plan_batches(tensors: Iterable[tuple[int, Sequence[int], int]]) -> Iterator[list[FlatRange]]:
     """Batches that cover tensors, given as id, shape and item size. An empty one has a stretch."""
-    batch: list[Stretch] = []
+    batch: list[FlatRange] = []
     used = 0
     for tensor, shape, item in tensors:
         count = math.prod(shape)
@@ -41,7 +41,7 @@ def plan(tensors: Iterable[tuple[int, Sequence[int], int]]) -> Iterator[list[Str
             if used + size > BATCH_BYTES or len(batch) == _BATCH_STRETCHES:
                 yield batch
                 batch, used = [], 0
-            batch.append(Stretch(tensor, start, stop))
+            batch.append(FlatRange(tensor, start, stop))
             used += size
     if batch:
         yield batch
@@ -59,11 +59,13 @@ class BatchReader:
         self._meter = meter
         self._buffer = torch.empty(BATCH_BYTES, dtype=torch.uint8, device="cpu")
 
-    def batches(self, ids: Iterable[int]) -> Iterator[list[Stretch]]:
+    def batches(self, ids: Iterable[int]) -> Iterator[list[FlatRange]]:
         entries = self._checkpoint.tensors
-        return plan((id_, entries[id_].shape, ITEM_SIZES[entries[id_].dtype]) for id_ in ids)
+        return plan_batches(
+            (id_, entries[id_].shape, ITEM_SIZES[entries[id_].dtype]) for id_ in ids
+        )
 
-    def attempt(self, batch: Sequence[Stretch]) -> tuple[list[torch.Tensor], dict[int, Problem]]:
+    def try_read(self, batch: Sequence[FlatRange]) -> tuple[list[torch.Tensor], dict[int, Problem]]:
         """The flat values of the stretches, and the problem of each damaged tensor, by id."""
         entries = self._checkpoint.tensors
         values, requests, used = [], [], 0
@@ -87,13 +89,13 @@ class BatchReader:
             problems.setdefault(requests[position].tensor, problem)
         return values, problems
 
-    def read(self, batch: Sequence[Stretch]) -> list[torch.Tensor]:
-        values, problems = self.attempt(batch)
+    def read(self, batch: Sequence[FlatRange]) -> list[torch.Tensor]:
+        values, problems = self.try_read(batch)
         if problems:
             raise damage_error(problems.values())
         return values
 
-    def stream(self, ids: Iterable[int]) -> Iterator[tuple[Stretch, memoryview]]:
+    def stream(self, ids: Iterable[int]) -> Iterator[tuple[FlatRange, memoryview]]:
         """The bytes of tensors, one after another."""
         for batch in self.batches(ids):
             for stretch, flat in zip(batch, self.read(batch), strict=True):

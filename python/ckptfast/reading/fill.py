@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError, option, problem_of
+from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError, option, problem_of, warn
 from ckptfast.format import boxes
 from ckptfast.format.boxes import Box
-from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, TensorEntry
+from ckptfast.format.container import damaged
+from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, REQUIRES_GRAD, TensorEntry
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline import staging
 from ckptfast.pipeline.devices import current_streams, dense_device
-from ckptfast.pipeline.reads import Reads
-from ckptfast.pipeline.staging import STAGING_BYTES
+from ckptfast.pipeline.reader import ReadQueue
+from ckptfast.pipeline.staging import STAGING_BYTES, advise_huge_pages
 from ckptfast.pipeline.transfer import HOST
 from ckptfast.reading.checkpoint import Checkpoint, Extent, Request
 from ckptfast.records import KeyPath, Problem, key_name
 from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Meter
+from ckptfast.tree.index import with_flags
 
 _DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
 KEEP_DTYPE = "Give the target the saved dtype, or leave the key out with exclude=."
@@ -43,7 +45,7 @@ def read_requests(
     checkpoint: Checkpoint,
     extents: Callable[[int, Box | None], Iterable[Extent]],
     requests: Sequence[Request],
-    reads: Reads,
+    reads: ReadQueue,
     meter: Meter,
 ) -> dict[int, Problem]:
     entries = checkpoint.tensors
@@ -93,7 +95,7 @@ class _Staged(NamedTuple):
 
 
 class _Filler:
-    def __init__(self, reads: Reads, meter: Meter, key_of: Callable[[int], KeyPath]) -> None:
+    def __init__(self, reads: ReadQueue, meter: Meter, key_of: Callable[[int], KeyPath]) -> None:
         self._key_of = key_of
         self.problems: dict[int, Problem] = {}
         self._meter = meter
@@ -179,7 +181,7 @@ class _Filler:
         for tag, problem in self._reads.run(current_streams(self._devices), self._meter):
             self.problems.setdefault(tag, problem)
         for staged in self._staged:
-            if staged.tag not in self.problems and not self._reads.is_rehearsal:
+            if staged.tag not in self.problems and not self._reads.is_dry_run:
                 staged.scatter(self._key_of(staged.tag))
         self._staged, self._used = [], 0
 
@@ -204,3 +206,93 @@ def _needed_ranges(
             first = end if useless else begin
     if first < stop:
         yield first, stop
+
+
+MapLocation = str | torch.device | Mapping[Any, Any] | Callable[[Any, str], Any] | None
+
+CPU = torch.device("cpu")
+META = torch.device("meta")
+
+
+def dtype_of(checkpoint: Checkpoint, entry: TensorEntry) -> torch.dtype:
+    """An entry's dtype, which must be one that its flags can apply to."""
+    dtype = torch_dtype(entry, checkpoint.name)
+    if entry.flags & REQUIRES_GRAD and not (dtype.is_floating_point or dtype.is_complex):
+        raise damaged(checkpoint.name, f"tensor {key_name(entry.path)!r} cannot require a gradient")
+    return dtype
+
+
+def new_tensor(checkpoint: Checkpoint, number: int, device: torch.device) -> torch.Tensor:
+    """An empty tensor like the saved one, with its strides, and a Parameter if that was."""
+    entry = checkpoint.tensors[number]
+    dtype = dtype_of(checkpoint, entry)
+    try:
+        if entry.strides is None:
+            tensor = torch.empty(entry.shape, dtype=dtype, device=device)
+        else:
+            tensor = torch.empty_strided(entry.shape, entry.strides, dtype=dtype, device=device)
+    except RuntimeError as error:
+        if device != CPU:
+            raise
+        raise MemoryError(
+            f"Cannot load {checkpoint.name}: no memory for the {entry.nbytes} bytes of "
+            f"{key_name(entry.path)!r}. Load less at a time with select=."
+        ) from error
+    advise_huge_pages(tensor)
+    return with_flags(tensor, entry.flags) if entry.flags else tensor
+
+
+def requests_for(tensors: Mapping[int, torch.Tensor]) -> list[Request]:
+    """What fills the results of ``new_tensor``, given by number. Meta tensors need nothing."""
+    return [
+        Request(number, tensor.detach() if tensor.requires_grad else tensor)
+        for number, tensor in sorted(tensors.items())
+        if not tensor.is_meta
+    ]
+
+
+def place(saved: Iterable[str], map_location: MapLocation, name: str) -> dict[str, torch.device]:
+    """The device for each of the devices that tensors were saved from."""
+    devices, absent = {}, []
+    for tag in sorted(saved):
+        wanted = _mapped(tag, map_location)
+        device = _present(tag if wanted is None else wanted)
+        if wanted is not None and torch.device(wanted).type == "meta":
+            device = torch.device(wanted)
+        elif wanted is not None and device is None:
+            raise ValueError(f"Cannot load {name}: map_location names {wanted}, which is not here.")
+        elif device is None:
+            absent.append(tag)
+        devices[tag] = device or CPU
+    if absent:
+        warn(
+            f"{name} holds tensors from {', '.join(absent)}, which this machine lacks, so they "
+            "were loaded to the CPU. Pass map_location to choose a device."
+        )
+    return devices
+
+
+def _mapped(tag: str, map_location: MapLocation) -> str | torch.device | None:
+    if map_location is None or isinstance(map_location, str | torch.device):
+        return map_location
+    if isinstance(map_location, Mapping):
+        return {str(old): new for old, new in map_location.items()}.get(tag)
+    if callable(map_location):
+        # torch.load calls it on each storage. One empty storage shows where it would put them.
+        moved = map_location(torch.UntypedStorage(0, device=CPU), tag)
+        return None if moved is None else torch.device(moved.device)
+    raise TypeError(
+        f"map_location must be a device, a dict or a function, not {type(map_location).__name__}"
+    )
+
+
+def _present(name: str | torch.device) -> torch.device | None:
+    try:
+        device = torch.device(name)
+        if device.type == "cpu":
+            return CPU
+        module = torch.get_device_module(device.type)
+    except RuntimeError:
+        return None
+    here = module.is_available() and (device.index or 0) < module.device_count()
+    return device if here else None

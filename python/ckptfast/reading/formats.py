@@ -10,8 +10,8 @@ from ckptfast.format.container import Container, Role
 from ckptfast.format.names import ROOT_NAME
 from ckptfast.format.sniff import identify
 from ckptfast.reading.checkpoint import Checkpoint
+from ckptfast.reading.native import SingleCheckpoint
 from ckptfast.reading.sharded import ShardedCheckpoint
-from ckptfast.reading.single import SingleCheckpoint
 from ckptfast.storage.base import Location, ReadHandle
 
 

@@ -16,9 +16,9 @@ from ckptfast.format.schema import MalformedError
 from ckptfast.format.tags import Reason
 from ckptfast.format.walk import host_tensor_ids, reason_of, tensor_ids
 from ckptfast.reading.checkpoint import Checkpoint
+from ckptfast.reading.fill import CPU, MapLocation, new_tensor, place, requests_for
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.reading.per_rank import values_by_node
-from ckptfast.reading.tensors import CPU, MapLocation, new_tensor, place, requests_for
 from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Progress, metered

@@ -7,6 +7,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import cast
 
 import numpy as np
@@ -15,9 +16,11 @@ from ckptfast.errors import CorruptCheckpointError, problem_of
 from ckptfast.format.bases import Bases
 from ckptfast.format.boxes import Box
 from ckptfast.format.container import HEADER_SIZE, Container, damaged
-from ckptfast.format.contents import read_left_out
-from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES
-from ckptfast.pipeline.reads import Reads
+from ckptfast.format.contents import read_extra, read_index, read_left_out
+from ckptfast.format.nodes import Node
+from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, TensorEntry, chunk_count
+from ckptfast.format.walk import validate
+from ckptfast.pipeline.reader import ReadQueue
 from ckptfast.pipeline.transfer import HOST
 from ckptfast.reading.checkpoint import Checkpoint, Extent, Request
 from ckptfast.records import KeyPath, Problem
@@ -72,7 +75,7 @@ class NativeCheckpoint(Checkpoint):
     def try_read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
         from ckptfast.reading.fill import read_requests
 
-        return read_requests(self, self.extents, requests, Reads(self.bases), meter)
+        return read_requests(self, self.extents, requests, ReadQueue(self.bases), meter)
 
     def check(self, meter: Meter) -> Iterator[Problem]:
         bad_rows: dict[str, dict[int, Problem]] = {}
@@ -81,7 +84,7 @@ class NativeCheckpoint(Checkpoint):
                 yield file
                 continue
             try:
-                bad_rows[file.name] = check_chunks(file, Reads(self.bases), meter)
+                bad_rows[file.name] = check_chunks(file, ReadQueue(self.bases), meter)
                 _check_padding(file)
                 for section in set(file.section_names()) - {"chunks"}:
                     file.section(section)
@@ -110,7 +113,7 @@ class NativeCheckpoint(Checkpoint):
             yield from bad.values()
 
 
-def check_chunks(file: Container, reads: Reads, meter: Meter) -> dict[int, Problem]:
+def check_chunks(file: Container, reads: ReadQueue, meter: Meter) -> dict[int, Problem]:
     problems: dict[int, Problem] = {}
     sizes = file.chunks()["raw_size"]
     for start in range(0, len(sizes), _ROWS_AT_ONCE):
@@ -131,3 +134,41 @@ def _check_padding(file: Container) -> None:
     ):
         if file.source.read(begin, length) != bytes(length):
             raise damaged(file.name, f"the padding at byte {begin} is not zero")
+
+
+class SingleCheckpoint(NativeCheckpoint):
+    def __init__(self, container: Container) -> None:
+        super().__init__(container)
+        self.name, self.identity = container.name, container.digest.hex()
+
+    @cached_property
+    def _index(self) -> tuple[list[TensorEntry], list[int]]:
+        """The entries, and the row of the chunk table at which each begins."""
+        with self.container.parsing():
+            entries = read_index(self.container)
+        rows = [0, *accumulate(chunk_count(entry.nbytes) for entry in entries)]
+        if rows[-1] != self.container.chunk_count:
+            raise damaged(self.name, "its tensor index does not match its chunk table")
+        return entries, rows
+
+    @property
+    def tensors(self) -> list[TensorEntry]:
+        return self._index[0]
+
+    @cached_property
+    def tree(self) -> Node:
+        tree = self.container.json("tree")
+        with self.container.parsing():
+            validate(tree, len(self.tensors))
+        return tree
+
+    @cached_property
+    def extra(self) -> Node:
+        with self.container.parsing():
+            return read_extra(self.container, len(self.tensors))
+
+    def extents(self, tensor: int, box: Box | None = None) -> Iterable[Extent]:
+        entries, rows = self._index
+        shape, row = entries[tensor].shape, rows[tensor]
+        fields = self.container, row, 0, rows[tensor + 1] - row, (0,) * len(shape), shape
+        return (tuple.__new__(Extent, fields),)  # Faster than its constructor.

@@ -5,7 +5,9 @@ Every reader that takes a run comes here for a folder in which no ``Checkpointer
 
 from __future__ import annotations
 
+import posixpath
 import re
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,9 +20,10 @@ from ckptfast.errors import (
 )
 from ckptfast.format import walk
 from ckptfast.format.container import digest
-from ckptfast.format.names import ROOT_NAME, parse_shard_name
+from ckptfast.format.names import ROOT_NAME, parse_shard_name, parse_step_name
+from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Ranking, Summary
-from ckptfast.reading import lightning_folders, trainer_folders
+from ckptfast.reading import trainer_folders
 from ckptfast.reading.formats import open_file_or_root
 from ckptfast.runs.entries import RunEntry, State
 from ckptfast.runs.listing import Run, choose_entry, read_run
@@ -91,7 +94,7 @@ def output_version(folder: Location) -> bytes:
     names = sorted(folder.children())
     steps = {n: step for n in names if (step := trainer_folders.step_of(n)) is not None}
     watched = sorted(steps, key=steps.__getitem__)[-2:]
-    watched += lightning_folders.candidates(folder, names)
+    watched += candidates(folder, names)
     return "".join(name + _version(folder / name) for name in watched).encode()
 
 
@@ -195,8 +198,8 @@ def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], s
     """The entries, oldest first, and the best one's path within the folder."""
     found: dict[str, RunEntry] = {}
     bests: dict[Location, str | None] = {}
-    layouts: set[lightning_folders.Layout] = set()
-    for name in lightning_folders.candidates(folder, names):
+    layouts: set[Layout] = set()
+    for name in candidates(folder, names):
         place, named = folder / name, re.search(r"\bstep=(\d+)", name)
         try:
             with closing(open_file_or_root(place)) as stored:
@@ -204,8 +207,8 @@ def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], s
                 if "pytorch-lightning_version" in top and type(top.get("global_step")) is int:
                     step = top["global_step"]
                     found[name] = _entry(place, step, stored.summary, stored.stored_bytes)
-                    bests[place], recorded = lightning_folders.recorded_paths(top.get("callbacks"))
-                    layouts |= lightning_folders.layouts_shown(name, recorded)
+                    bests[place], recorded = recorded_paths(top.get("callbacks"))
+                    layouts |= layouts_shown(name, recorded)
         except CheckpointError as error:
             entry = _failed(place, int(named[1]) if named else 0, error)
             if isinstance(error, CheckpointNotFoundError):
@@ -215,10 +218,10 @@ def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], s
                 elif not any(map(parse_shard_name, inside)):
                     continue  # It was deleted just now, or a strategy wrote it in its own format.
             found[name] = entry
-            if name.endswith(".ckpt") and lightning_folders.is_named_by_lightning(name):
-                layouts.add(lightning_folders.layout_of(name))
+            if name.endswith(".ckpt") and is_named_by_lightning(name):
+                layouts.add(layout_of(name))
     # Other files are exports, or belong to other runs that are kept below this folder.
-    found = {n: entry for n, entry in found.items() if lightning_folders.layout_of(n) in layouts}
+    found = {n: entry for n, entry in found.items() if layout_of(n) in layouts}
     entries = list(found.values())
     # As for Lightning's ckpt_path="last", the clock decides, where every checkpoint records it.
     dated = all(entry.summary and entry.summary.created for entry in entries)
@@ -228,3 +231,60 @@ def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], s
     best = next(filter(None, (bests.get(entry.location) for entry in reversed(entries))), None)
     matches = [name for name in found if f"/{best}".endswith(f"/{name}")]
     return entries, max(matches, key=len, default=_base_name(best))
+
+
+Layout = tuple[str, str]
+"""The subfolder of a checkpoint, without the numbers in it, and its extension."""
+
+_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
+_LIKELY = re.compile(r"\.(ckpt|pt|pth)$|=|^(last|best)")
+_DEPTH = 2
+"""How many levels of subfolders are searched, unless a name shows a metric in the path."""
+
+
+def candidates(folder: Location, names: list[str], prefix: str = "") -> Iterator[str]:
+    """The names that may be checkpoints, in ``folder / prefix``, which holds ``names``."""
+    for name in names:
+        is_other_step = parse_step_name(name), trainer_folders.step_of(name)
+        if name.startswith(".") or is_other_step != (None, None):
+            continue
+        path = prefix + name
+        if _EXTENSION.search(name):
+            if _LIKELY.search(name) and name != ROOT_NAME:
+                yield path
+        elif ("=" in path or prefix.count("/") < _DEPTH) and not (folder / path).is_link():
+            yield from candidates(folder, (folder / path).children(), f"{path}/")
+
+
+def layout_of(name: str) -> Layout:
+    return re.sub(r"[-.\d]", "", posixpath.dirname(name)), posixpath.splitext(name)[1]
+
+
+def is_named_by_lightning(name: str) -> bool:
+    return bool(re.fullmatch(r"last(-v\d+)?\.\w+|[^/]*\b(epoch|step)=\d.*", name))
+
+
+def recorded_paths(callbacks: Node) -> tuple[str | None, list[str]]:
+    """The best path of the first ``ModelCheckpoint`` with a monitor, and the names of them all."""
+    states = [dict(walk.children(state)) for _, state in walk.children(callbacks)]
+    best = next((state.get("best_model_path") for state in states if state.get("monitor")), None)
+    names = []
+    for state in states:
+        paths = [state.get("best_model_path"), state.get("last_model_path")]
+        paths += dict(walk.children(state.get("best_k_models")))
+        home = f"{state.get('dirpath')}/"
+        names += [p.removeprefix(home) for p in paths if type(p) is str and p.startswith(home)]
+    return best if type(best) is str else None, names
+
+
+def layouts_shown(name: str, recorded: list[str]) -> set[Layout]:
+    """The layouts that one whole checkpoint shows the run in this folder to have.
+
+    In a subfolder, it is of this run only if its callbacks record a path like its own. One that
+    holds only weights records none, and is judged by its name.
+    """
+    own, layouts = layout_of(name), set(map(layout_of, recorded))
+    usual = "", ".ckpt"
+    if own in layouts or own == usual or (not recorded and is_named_by_lightning(name)):
+        return {own, usual, *layouts}
+    return set()

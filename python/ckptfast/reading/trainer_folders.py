@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import xxhash
 
-from ckptfast.errors import CheckpointNotFoundError, UnsupportedFormatError, corrupt
+from ckptfast.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UnsupportedFormatError,
+    corrupt,
+)
 from ckptfast.format.sniff import SAFETENSORS_HEADER_LIMIT, ZIP_MAGIC
 from ckptfast.records import Problem
 from ckptfast.runtime.progress import Meter
@@ -183,3 +189,35 @@ def read_progress(folder: Location) -> dict[str, object] | None:
     except (CheckpointNotFoundError, RecursionError, ValueError):
         return None
     return content if isinstance(content, dict) else None
+
+
+@dataclass(frozen=True)
+class ListedFile:
+    folder: Location
+    name: str
+    expected: Listed | Problem
+    """Its entry in the folder's list, or the reason why that list cannot be read."""
+
+    def damage(self, meter: Meter) -> CorruptCheckpointError | None:
+        """Hash the whole file, and return an error if it differs from its entry."""
+        if isinstance(problem := self.expected, Listed):
+            if describe(self.folder, self.name, meter) == self.expected:
+                return None
+            problem = Problem(
+                file=str(self.folder / self.name), cause="it has changed since it was saved"
+            )
+        remedy = f"to read the weights unchecked, delete {self.folder / LIST_NAME}"
+        problem = replace(problem, cause=f"{problem.cause} ({remedy})")
+        return corrupt(f"{problem}.", problem)
+
+
+def find_listed(files: Sequence[Location]) -> list[ListedFile | None]:
+    """The entry of each of these files, which lie in one folder, if a list there names it."""
+    folder, prefix = files[0].parent, ""
+    if step_of(folder.parent.name) is not None:  # An adapter with a name has a subfolder.
+        folder, prefix = folder.parent, f"{folder.name}/"
+    entries = (read_list(folder) if (folder / LIST_NAME).kind() == "file" else None) or {}
+    names = [prefix + file.name for file in files]
+    if isinstance(entries, Problem):
+        return [ListedFile(folder, name, entries) for name in names]
+    return [ListedFile(folder, name, entries[name]) if name in entries else None for name in names]

@@ -17,10 +17,9 @@ from ckptfast.format.boxes import Box
 from ckptfast.format.container import Container, digest
 from ckptfast.format.names import shard_name
 from ckptfast.format.schema import ChunkTable, chunk_count
-from ckptfast.pipeline import chains, resources
+from ckptfast.pipeline import resources
 from ckptfast.pipeline.hashing import hash_parts, hash_targets
-from ckptfast.pipeline.reader import Damage, Delivery
-from ckptfast.pipeline.reads import Reads
+from ckptfast.pipeline.reader import Damage, Fetched, ReadContext, ReadQueue, deliver, fetch
 from ckptfast.pipeline.transfer import TARGET
 from ckptfast.pipeline.writer import Part
 from ckptfast.reading.checkpoint import Checkpoint, Request, damage_error
@@ -44,12 +43,12 @@ class _Wanted(NamedTuple):
     tags: Any
 
 
-class _ChangedReads(Reads):
+class _ChangedReads(ReadQueue):
     """It is run twice: first as a rehearsal, which finds out what is wanted."""
 
     def __init__(self, bases: Mapping[Container, Bases], patch_in_place: bool) -> None:
         super().__init__(bases)
-        self.is_rehearsal = True
+        self.is_dry_run = True
         self.wanted: list[_Wanted] = []
         self.sources: dict[int, list[bytes]] = defaultdict(list)
         """By tag, the raw hashes of the chunks that it is filled from."""
@@ -66,7 +65,7 @@ class _ChangedReads(Reads):
     def _is_plain(self, file: Container) -> bool:
         return False
 
-    def _follow(self, file: Container, pieces: Records, tags: Any, delivery: Delivery) -> Damage:
+    def _follow(self, file: Container, pieces: Records, tags: Any, delivery: ReadContext) -> Damage:
         bases = self._bases.get(file) or self._plain.setdefault(file, Bases(file))
         rows = pieces["row"].astype(np.intp)
         saved, address = bases.chunks()["chunk"][rows], pieces["address"]
@@ -77,7 +76,7 @@ class _ChangedReads(Reads):
         stale = np.flatnonzero(~direct | (held != saved["raw_hash"]).any(axis=1))
         found = bases.chains(rows[stale], held[stale] * self._patch_in_place)
         stored = found.chunks["chunk"]
-        if self.is_rehearsal:
+        if self.is_dry_run:
             self.wanted.append(_Wanted(bases, stored, tags[stale][found.owners]))
             self.compared.append(pieces[direct])
             self.indirect.update(tags[~direct].tolist())
@@ -86,10 +85,10 @@ class _ChangedReads(Reads):
             damage = [(at, problem_of(error)) for at, error in found.failed.items()]
         else:
             fetched = self._fetched(bases, stored)
-            damage = chains.deliver(bases, pieces[stale], found, delivery, fetched)
+            damage = deliver(bases, pieces[stale], found, delivery, fetched)
         return [(int(stale[at]), problem) for at, problem in damage]
 
-    def hashes(self, pieces: Records, name: str, delivery: Delivery) -> Hashes:
+    def hashes(self, pieces: Records, name: str, delivery: ReadContext) -> Hashes:
         """Of what the pieces held before any was filled. Each is read once."""
         places = pieces[["device", "address", "size"]].tolist()
         if new := [at for at, place in enumerate(places) if place not in self._held]:
@@ -101,19 +100,19 @@ class _ChangedReads(Reads):
         """Bring the stored bytes to memory, and check them."""
         damage: Damage = []
         for bases, rows, tags in wanted:
-            fetched = chains.fetch(bases, rows, Delivery({}, meter))
+            fetched = fetch(bases, rows, ReadContext({}, meter))
             self._memory.append(fetched.memory)
             addresses = fetched.patches["offset"].tolist()
             self._addresses.update(zip(_places(bases, rows), addresses, strict=True))
             damage += [(int(tags[at]), problem) for at, problem in fetched.damage]
         return damage
 
-    def _fetched(self, bases: Bases, rows: ChunkTable) -> chains.Fetched | None:
+    def _fetched(self, bases: Bases, rows: ChunkTable) -> Fetched | None:
         if not self._memory:
             return None
         patches = rows.copy()
         patches["offset"] = [self._addresses[place] for place in _places(bases, rows)]
-        return chains.Fetched(patches, self._memory, [])
+        return Fetched(patches, self._memory, [])
 
 
 def _places(bases: Bases, rows: ChunkTable) -> list[tuple[Bases, int, int]]:
@@ -149,7 +148,7 @@ class Updater:
             checkpoint.ahead = ahead
         return checkpoint
 
-    def rehearse(
+    def dry_run(
         self, checkpoint: Checkpoint, requests: Sequence[Request], meter: Meter, overlap: bool
     ) -> list[int]:
         """The positions of the requests that would change their targets. It changes none.
@@ -166,7 +165,7 @@ class Updater:
             # The hashing stays on this thread, whose GPU streams it must follow.
             lookup = start(functools.partial(_look_up, self._extents, requests))
             try:
-                reads.hashes(self._compared[1], checkpoint.name, Delivery({}, meter, [requests]))
+                reads.hashes(self._compared[1], checkpoint.name, ReadContext({}, meter, [requests]))
             finally:
                 lookup.ended.wait()
             lookup.result(None)
@@ -196,10 +195,10 @@ class Updater:
         return sorted(changed)
 
     def read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
-        """As ``Checkpoint.try_read``, for the requests that ``rehearse`` has just picked."""
+        """As ``Checkpoint.try_read``, for the requests that ``dry_run`` has just picked."""
         checkpoint, reads, extents = self._checkpoint, self._reads, self._extents
         del self._checkpoint, self._reads, self._extents
-        reads.is_rehearsal, reads.scratch = False, range(0)
+        reads.is_dry_run, reads.scratch = False, range(0)
         problems = read_requests(checkpoint, extents, requests, reads, meter)
         if not problems:
             contents = _contents([request for request, _ in self._sources], checkpoint.name, meter)

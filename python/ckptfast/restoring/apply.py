@@ -99,7 +99,7 @@ class Applier:
         touched = [fill for fill in self._plan.fills if (fill.leader or fill).allocate is None]
         read = self._checkpoint.try_read
         if updater is not None:
-            picked = updater.rehearse(self._checkpoint, requests, meter, bool(self._overlapping))
+            picked = updater.dry_run(self._checkpoint, requests, meter, bool(self._overlapping))
             requests, owners = [requests[at] for at in picked], [owners[at] for at in picked]
             stale, read = set(owners), updater.read
             same = {fill for fill in touched if (fill.leader or fill) not in stale}

@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from ckptfast.format import tags
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import children, is_mapping, is_optimizer, tags_of, unwrap
-from ckptfast.reading.tensors import dtype_of
+from ckptfast.reading.fill import dtype_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, leniency, objects, tensors
 from ckptfast.restoring.diagnosis import mismatch_error

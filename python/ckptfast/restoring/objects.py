@@ -10,7 +10,7 @@ import torch
 from ckptfast.format import tags
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import tag_of, tags_of, unwrap
-from ckptfast.reading.tensors import CPU, new_tensor
+from ckptfast.reading.fill import CPU, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import subclasses, tensors
 from ckptfast.restoring.plan import NOTHING, Fill, Later, Plan, Stage

@@ -16,7 +16,7 @@ from ckptfast.format.schema import TensorEntry
 from ckptfast.format.strides import resized
 from ckptfast.format.walk import unwrap
 from ckptfast.markers import FlatShard, Sharded
-from ckptfast.reading.tensors import CPU, dtype_of
+from ckptfast.reading.fill import CPU, dtype_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import subclasses, tensors
 from ckptfast.restoring.plan import Claim, Fill, Later, NamedParameter, Plan

@@ -13,7 +13,7 @@ from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.strides import span
 from ckptfast.format.walk import renumber, rewrite
-from ckptfast.reading.tensors import META, new_tensor
+from ckptfast.reading.fill import META, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import tensors
 from ckptfast.restoring.plan import Claim, Fill, Plan, Stage

@@ -15,8 +15,7 @@ from ckptfast.format.tags import PER_RANK
 from ckptfast.format.walk import children, is_mapping, tag_of
 from ckptfast.markers import Sharded
 from ckptfast.overflow import can_overflow, check_cast
-from ckptfast.reading.fill import KEEP_DTYPE
-from ckptfast.reading.tensors import dtype_of
+from ckptfast.reading.fill import KEEP_DTYPE, dtype_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, tensors
 from ckptfast.restoring.diagnosis import mismatch_error

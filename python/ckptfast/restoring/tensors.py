@@ -18,8 +18,7 @@ from ckptfast.format.schema import TensorEntry
 from ckptfast.format.walk import unwrap
 from ckptfast.markers import FlatShard, Sharded
 from ckptfast.overflow import check_cast
-from ckptfast.reading.fill import KEEP_DTYPE
-from ckptfast.reading.tensors import CPU, dtype_of, new_tensor
+from ckptfast.reading.fill import CPU, KEEP_DTYPE, dtype_of, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.plan import Fill, Later, Plan
 from ckptfast.tree.arrays import describe_dtype

@@ -26,7 +26,7 @@ from ckptfast.format.walk import (
     tensor_ids,
 )
 from ckptfast.markers import PerRank
-from ckptfast.reading.tensors import CPU, new_tensor
+from ckptfast.reading.fill import CPU, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, subclasses, tensors
 from ckptfast.restoring.plan import NOTHING, Fill, Later, Plan

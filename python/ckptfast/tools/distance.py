@@ -10,7 +10,7 @@ import torch
 
 from ckptfast.format.schema import ITEM_SIZES
 from ckptfast.pipeline.staging import INTEGERS
-from ckptfast.reading.batches import BatchReader, Stretch, plan
+from ckptfast.reading.batches import BatchReader, FlatRange, plan_batches
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.runtime.progress import Progress, metered
 
@@ -86,9 +86,9 @@ def measure(
     )
     with metered(progress if pairs else None, "Comparing", total, timeout) as meter:
         readers = BatchReader(first, meter), BatchReader(second, meter)
-        for batch in plan(sizes):
+        for batch in plan_batches(sizes):
             olds, news = (
-                reader.read([Stretch(pairs[at][side], start, stop) for at, start, stop in batch])
+                reader.read([FlatRange(pairs[at][side], start, stop) for at, start, stop in batch])
                 for side, reader in enumerate(readers)
             )
             for stretch, old, new in zip(batch, olds, news, strict=True):

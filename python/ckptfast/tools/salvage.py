@@ -60,7 +60,7 @@ def salvage(
     with metered(settings.progress, "Checking", total, settings.timeout) as meter:
         reader = BatchReader(checkpoint, meter)
         for batch in reader.batches(ids):
-            for id_, problem in reader.attempt(batch)[1].items():
+            for id_, problem in reader.try_read(batch)[1].items():
                 problems.setdefault(id_, problem)
     del reader
 

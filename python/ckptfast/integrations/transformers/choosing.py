@@ -14,7 +14,7 @@ from ckptfast.errors import (
     corrupt,
     warn,
 )
-from ckptfast.pipeline.reads import Reads
+from ckptfast.pipeline.reader import ReadQueue
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.native import check_chunks
@@ -90,7 +90,7 @@ def _check_shards(checkpoint: Checkpoint, comm: Communicator, timeout: float) ->
     with comm.metered(None, "Checking", 0, timeout) as meter:
         for rank in range(comm.rank, checkpoint.summary.world_size, comm.size):
             shard = checkpoint.shard(rank).container
-            for problem in check_chunks(shard, Reads(checkpoint.bases), meter).values():
+            for problem in check_chunks(shard, ReadQueue(checkpoint.bases), meter).values():
                 raise corrupt(f"{problem}.", problem)
             for section in set(shard.section_names()) - {"chunks"}:
                 shard.section(section)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ckptfast.format.boxes import Box, Shape, intersect, relative
 from ckptfast.pipeline.staging import copy_bits, cut
-from ckptfast.reading.tensors import CPU
+from ckptfast.reading.fill import CPU
 
 aten = torch.ops.aten
 

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 
 from ckptfast.errors import CheckpointError, UnsupportedFormatError
 from ckptfast.format.sniff import CutOffArchiveError, identify
-from ckptfast.reading.foreign import dcp, hub, listed, safetensors, torchfile
-from ckptfast.reading.foreign.archive import scan_members
+from ckptfast.reading.foreign import dcp, hub, safetensors, torchfile
 from ckptfast.reading.foreign.base import ForeignCheckpoint, parsing
+from ckptfast.reading.foreign.torchfile import scan_members
 from ckptfast.reading.foreign.translation import translate
+from ckptfast.reading.trainer_folders import find_listed
 from ckptfast.storage.base import Location, ReadHandle
 
 
@@ -40,7 +41,7 @@ def open_foreign_folder(
 def _expect_hashes(checkpoint: ForeignCheckpoint, files: list[Location]) -> None:
     """``files`` are the locations of the checkpoint's handles, in order."""
     if files and checkpoint.format != "dcp":
-        found = listed.find_listed(files)
+        found = find_listed(files)
         pairs = zip(checkpoint.handles, found, strict=False)
         checkpoint.hashed_files = {handle.name: file for handle, file in pairs if file}
         checkpoint.checksummed |= all(found)

@@ -21,9 +21,9 @@ from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, NewerFormatError, Summary, TensorEntry
 from ckptfast.reading.checkpoint import Checkpoint, Request
-from ckptfast.reading.foreign.listed import ListedFile
 from ckptfast.reading.foreign.views import Tile
 from ckptfast.reading.handles import OpenFiles
+from ckptfast.reading.trainer_folders import ListedFile
 from ckptfast.records import Problem
 from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location, ReadHandle
@@ -115,7 +115,7 @@ class ForeignCheckpoint(Checkpoint):
 
         reader, problems = BatchReader(self, meter), dict[int, Problem]()
         for batch in reader.batches(range(len(self.entries))):
-            problems = reader.attempt(batch)[1] | problems
+            problems = reader.try_read(batch)[1] | problems
         return [problems[id_] for id_ in sorted(problems)]
 
     def close(self) -> None:

@@ -25,9 +25,17 @@ from ckptfast.format.schema import (
     TensorEntry,
 )
 from ckptfast.format.strides import kept
-from ckptfast.reading.foreign import arrays
 from ckptfast.reading.foreign.base import ForeignCheckpoint
-from ckptfast.reading.foreign.pickles import Call, Global, as_bytes, write_pickle
+from ckptfast.reading.foreign.pickles import (
+    Call,
+    Global,
+    as_array,
+    as_bytes,
+    as_dtype,
+    as_scalar,
+    view_of,
+    write_pickle,
+)
 from ckptfast.reading.foreign.torchfile import Dense, Storage, as_dense, integers
 from ckptfast.reading.foreign.views import Tile, View, in_memory, whole
 from ckptfast.records import KeyPath
@@ -337,9 +345,9 @@ class _Translator:
         return {"t": tags.QUANTIZED, "p": [values, *rest], "a": attributes}
 
     def _numpy(self, call: Call, path: KeyPath) -> Node:
-        if (dtype := arrays.as_dtype(call)) is not None:
+        if (dtype := as_dtype(call)) is not None:
             return {"t": tags.NUMPY_DTYPE, "p": [], "a": dtype.str}
-        if (scalar := arrays.as_scalar(call)) is not None:
+        if (scalar := as_scalar(call)) is not None:
             if scalar.dtype.kind in "US":
                 return self._atom(f"numpy_{type(scalar.item()).__name__}", scalar.item())
             data = base64.b64encode(scalar.tobytes()).decode()
@@ -347,11 +355,11 @@ class _Translator:
         if self._inline:
             raise _HasNoNode
         if call not in self._known:
-            if (array := arrays.as_array(call)) is None:
+            if (array := as_array(call)) is None:
                 raise _HasNoNode
             self._spend(array.nbytes)
             attributes = {"dtype": array.dtype.str, "shape": list(array.shape)}
-            part = self._add(arrays.view_of(array), path)
+            part = self._add(view_of(array), path)
             self._known[call] = {"t": tags.NDARRAY, "p": [part], "a": attributes}
         return self._known[call]
 
@@ -402,7 +410,7 @@ def _spelled(key: Any) -> Any:
     """Something with the ``repr`` of the key that a record stands for."""
     if type(key) is tuple:
         return tuple(map(_spelled, key))
-    for found in as_bytes(key), arrays.as_scalar(key):
+    for found in as_bytes(key), as_scalar(key):
         if found is not None:
             return found
     return key

@@ -13,7 +13,7 @@ from ckptfast.format.bases import LINKED_CHUNK, Bases, Indices, Records
 from ckptfast.format.container import Container, damaged
 from ckptfast.format.names import shard_name, step_name
 from ckptfast.format.schema import DELTA_CODEC, Summary
-from ckptfast.pipeline.reads import Reads
+from ckptfast.pipeline.reader import ReadQueue
 from ckptfast.pipeline.transfer import HOST
 from ckptfast.reading.handles import OpenFiles
 from ckptfast.runs.references import open_base
@@ -124,7 +124,7 @@ class Foundation:
 
         def run() -> None:
             shard = self._bases.shard
-            reads = Reads({shard: self._bases}, past_cache=not addresses.any())
+            reads = ReadQueue({shard: self._bases}, past_cache=not addresses.any())
             reads.in_use.append(owners)
             sizes, rows = self.chunks["chunk"]["raw_size"][chosen], self._rows[chosen]
             columns = (column.tolist() for column in (chosen, addresses, sizes, rows))

@@ -15,8 +15,8 @@ import torch
 from ckptfast.errors import CheckpointError, StorageError, logger
 from ckptfast.format.bases import LINKED_CHUNK, Indices, Records
 from ckptfast.format.schema import CHUNK, CHUNK_SIZE, DELTA_CODEC, Base, ChunkTable, TensorEntry
-from ckptfast.pipeline.chains import ranges
 from ckptfast.pipeline.hashing import hash_parts
+from ckptfast.pipeline.reader import ranges
 from ckptfast.pipeline.staging import STAGING_BYTES, gather
 from ckptfast.pipeline.transfer import PRIOR
 from ckptfast.pipeline.writer import ContainerWriter, Part

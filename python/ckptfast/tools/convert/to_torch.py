@@ -24,8 +24,8 @@ from ckptfast.format.schema import TensorEntry
 from ckptfast.format.tags import PER_RANK
 from ckptfast.format.walk import children, leaves, rewrite, tensor_ids, without_wrapper
 from ckptfast.reading.batches import BatchReader
+from ckptfast.reading.fill import CPU, META, new_tensor, requests_for
 from ckptfast.reading.foreign.torchfile import STORAGE_DTYPES
-from ckptfast.reading.tensors import CPU, META, new_tensor, requests_for
 from ckptfast.records import ConvertResult, KeyPath, some
 from ckptfast.tools.convert.conversion import Conversion, Output
 from ckptfast.tree.build import build
