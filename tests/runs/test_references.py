@@ -1,7 +1,9 @@
 """Without hard links, no mishap may delete a shard that a listed step borrows."""
 
+import contextlib
 import copy
 import errno
+import itertools
 import shutil
 from unittest import mock
 
@@ -10,7 +12,6 @@ import pytest
 from ckptfast import Checkpointer, StorageError
 from ckptfast.format.names import ROOT_NAME, intent_name
 from ckptfast.storage.local import LocalLocation
-from ckptfast.training.clearer import Clearer
 from tests.support.increments import (
     assert_all_load,
     needed_shards,
@@ -19,6 +20,7 @@ from tests.support.increments import (
     without_links,
 )
 from tests.support.run_folders import hearing
+from tests.support.storage_calls import intercepted
 from tests.support.training import cut_off, path_of
 
 STATES = {step: {"w": weights(512, step // 2)} for step in range(8)}  # Each odd step borrows.
@@ -79,14 +81,25 @@ def test_shards_that_were_kept_for_a_damaged_root_go_once_it_is_replaced(tmp_pat
     assert set(shards_in(tmp_path)) == needed_shards(tmp_path)
 
 
-def test_ctrl_c_before_a_commit_s_loans_are_noted_loses_nothing(tmp_path):
-    with Checkpointer(tmp_path, incremental="reuse", keep_last=2) as ckpt:
-        save(ckpt, 0)
-        interrupting = mock.patch.object(Clearer, "_note_loans", side_effect=KeyboardInterrupt)
-        with interrupting, pytest.raises(KeyboardInterrupt):
-            save(ckpt, 1)
-        save(ckpt, 2)
-    assert assert_all_load(tmp_path, STATES) == [1, 2]
+def test_ctrl_c_at_any_storage_call_after_a_commit_loses_nothing(tmp_path):
+    def is_interrupted(run, nth):
+        later = []
+
+        def hook(action, path):
+            if later or (action, path) == ("committed", str(path_of(run, 1) / ROOT_NAME)):
+                later.append(action)
+                if len(later) == nth:
+                    raise KeyboardInterrupt
+
+        with Checkpointer(run, incremental="reuse", keep_last=2) as ckpt:
+            save(ckpt, 0)
+            with intercepted(hook), contextlib.suppress(KeyboardInterrupt):
+                save(ckpt, 1)
+            save(ckpt, 2)
+        assert assert_all_load(run, STATES) == [1, 2]
+        return len(later) >= nth
+
+    assert next(n for n in itertools.count(1) if not is_interrupted(tmp_path / str(n), n)) > 2
 
 
 def test_a_mark_that_cannot_be_read_is_not_deleted(tmp_path):

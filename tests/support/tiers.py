@@ -1,4 +1,7 @@
-"""Ways to hold, fail and kill the copies of a local tier."""
+"""Ways to block, fail and kill the copies of a local tier.
+
+Only ``settle`` and ``kill`` use private names of the ``Checkpointer``.
+"""
 
 import contextlib
 import errno
@@ -10,7 +13,7 @@ from unittest import mock
 import torch
 
 from ckptfast.errors import StorageError
-from ckptfast.training.keeper import Keeper
+from tests.support.storage_calls import before_writing_steps
 from tests.support.training import PATIENCE
 
 
@@ -29,12 +32,16 @@ def steps_in(folder):
 
 
 def settle(ckpt):
-    """Wait for the local commit alone."""
+    """Wait for the local commit alone, and raise or warn as the next ``save`` would."""
     ckpt._collect()
 
 
 def kill(ckpt):
-    """End a Checkpointer as the death of its process would, after the copies that are due."""
+    """End a Checkpointer as the death of its process would, after the copies that are due.
+
+    It waits until those are done or one has failed. It then releases the locks and the threads,
+    copies nothing more, and leaves the local folder as it is.
+    """
     settle(ckpt)
     route = ckpt._route
     copier = route._tier and route._tier.copier
@@ -47,16 +54,15 @@ def kill(ckpt):
 
 
 @contextlib.contextmanager
-def frozen_store():
-    """Hold whatever is about to be written to the run's folder. Gives an event for the first."""
-    reached, go, begin = threading.Event(), threading.Event(), Keeper.begin
+def frozen_store(run):
+    """Block each write of a step to ``run``. Gives an event that is set by the first."""
+    reached, go = threading.Event(), threading.Event()
 
-    def paused(*args):
+    def pause():
         reached.set()
         assert go.wait(PATIENCE)
-        begin(*args)
 
-    with mock.patch.object(Keeper, "begin", paused):
+    with before_writing_steps(run, pause):
         try:
             yield reached
         finally:
@@ -64,16 +70,25 @@ def frozen_store():
 
 
 @contextlib.contextmanager
-def dead_store():
-    """Gives an event that is set once a copy has failed."""
+def dead_store(run):
+    """Fail each write of a step to ``run``. Gives an event that is set by the first."""
     reached = threading.Event()
 
-    def fail(*_):
+    def fail():
         reached.set()
         raise StorageError(errno.EHOSTUNREACH, "The store is down.")
 
-    with mock.patch.object(Keeper, "begin", fail):
+    with before_writing_steps(run, fail):
         yield reached
+
+
+def no_room_for_steps(folder):
+    """Return a context in which no file of a step can be created in ``folder``."""
+
+    def fail():
+        raise StorageError(errno.ENOSPC, "No space left on device")
+
+    return before_writing_steps(folder, fail)
 
 
 @contextlib.contextmanager

@@ -36,6 +36,11 @@ def linked(request):
         yield request.param
 
 
+def previous_values(ckpt):
+    """Return the chunks that ``ckpt`` keeps in memory to compute the next deltas from."""
+    return list(ckpt._lineage.previous._copies.values())
+
+
 def adapter_state():
     return {"frozen": weights(3 * CHUNK + 100, 0), "adapter": weights(8192, 1), "n": 0}
 
@@ -139,7 +144,7 @@ def test_what_changes_beyond_recognition_is_stored_whole_and_not_kept_in_memory(
 
     with Checkpointer(tmp_path, incremental="delta") as ckpt:
         saved, _ = save_steps(ckpt, state, range(4), change)
-        assert [len(copy.array) for copy in ckpt._lineage.previous._copies.values()] == [CHUNK]
+        assert [len(copy.array) for copy in previous_values(ckpt)] == [CHUNK]
     assert_all_load(tmp_path, saved)
 
 
@@ -327,7 +332,7 @@ def test_a_previous_value_that_was_spoilt_in_memory_is_not_used(tmp_path):
     state = {"w": weights(CHUNK, 0)}
     with Checkpointer(tmp_path, incremental="delta") as ckpt:
         saved, _ = save_steps(ckpt, state, range(2), train_a_little)
-        next(iter(ckpt._lineage.previous._copies.values())).array[100] ^= 1
+        previous_values(ckpt)[0].array[100] ^= 1
         saved |= save_steps(ckpt, state, [2], train_a_little)[0]
     assert_all_load(tmp_path, saved)
 

@@ -13,9 +13,9 @@ import torch.distributed as dist
 import ckptfast
 from ckptfast import Checkpointer
 from ckptfast.pipeline.snapshot import Snapshot
-from ckptfast.training.tier.saving import TierSave
 from tests.support.increments import CHUNK, assert_all_load, copy_of, shards_in, weights
 from tests.support.ranks import shared_ranks
+from tests.support.tiers import no_room_for_steps
 from tests.support.training import PATIENCE, path_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptfast.CheckpointWarning")
@@ -106,10 +106,9 @@ def test_rereading_repairs_chunks_that_change_just_after_the_call(tmp_path):
 @pytest.mark.parametrize("base_is_lost", [False, True])
 def test_a_save_that_leaves_the_local_tier_finds_the_bytes_that_it_left_out(tmp_path, base_is_lost):
     run, local, state = tmp_path / "run", tmp_path / "local", frozen_state()
-    full = ckptfast.StorageError(28, "full")
     with Checkpointer(run, local=local, incremental="reuse", compression="fast") as ckpt:
         warm_up(ckpt, state)
-        with mock.patch.object(TierSave, "check_room", side_effect=full):
+        with no_room_for_steps(local):
             if base_is_lost:  # The live tensors are then the only source.
                 with held_back() as (gate, _):
                     ckpt.save(3, state)
@@ -121,24 +120,25 @@ def test_a_save_that_leaves_the_local_tier_finds_the_bytes_that_it_left_out(tmp_
     assert_all_load(run, {3: state}, [3])
 
 
-def leave_the_tier_from_two_threads(run, local, direct_rank):
-    """One rank writes its live tensors during the call, and the other takes a snapshot."""
-    state, full = frozen_state(), ckptfast.StorageError(28, "full")
-    with (
-        mock.patch.object(TierSave, "is_quick", return_value=dist.get_rank() == direct_rank),
-        Checkpointer(run, local=local, incremental="reuse", timeout=PATIENCE) as ckpt,
-    ):
+def leave_the_tier_from_two_threads(run, memory, disk, direct_rank):
+    """The rank whose folder is in memory writes during the call. The other takes a snapshot."""
+    state, local = frozen_state(), memory if dist.get_rank() == direct_rank else disk
+    with Checkpointer(run, local=local, incremental="reuse", timeout=PATIENCE) as ckpt:
         ckpt.save(0, state)
         ckpt.wait()
-        with mock.patch.object(TierSave, "check_room", side_effect=full):
+        with no_room_for_steps(local):
             ckpt.save(1, state)
             ckpt.wait()
 
 
 @pytest.mark.parametrize("direct_rank", [0, 1])
-def test_ranks_leave_the_local_tier_together_with_or_without_a_snapshot(tmp_path, direct_rank):
+def test_ranks_leave_the_local_tier_together_with_or_without_a_snapshot(
+    tmp_path, memory_folder, direct_rank
+):
     run = tmp_path / "run"
-    shared_ranks(2).run(leave_the_tier_from_two_threads, run, tmp_path / "local", direct_rank)
+    shared_ranks(2).run(
+        leave_the_tier_from_two_threads, run, memory_folder, tmp_path / "local", direct_rank
+    )
     assert_all_load(run, {1: frozen_state()}, [1])
 
 

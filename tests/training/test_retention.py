@@ -1,4 +1,5 @@
 import errno
+import functools
 import math
 import os
 import shutil
@@ -9,8 +10,8 @@ import torch
 
 import ckptfast
 from ckptfast import Checkpointer, CheckpointWarning
-from ckptfast.runs.retention import Retention
-from ckptfast.training import keeper
+from tests.support.counting import lines_run
+from tests.support.storage_calls import intercepted
 from tests.support.training import failing_commits, marked, path_of, paused_commits
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
@@ -217,12 +218,18 @@ def test_a_failed_deletion_warns_and_is_tried_again(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"keep_every": 2, "keep_last": 2}])
 def test_a_save_looks_at_no_more_checkpoints_as_the_run_grows(tmp_path, options):
+    calls, costs = [], []
     with (
-        mock.patch.object(keeper, "read_run", wraps=keeper.read_run) as listings,
-        mock.patch.object(
-            Retention, "keeps_for_now", autospec=True, side_effect=Retention.keeps_for_now
-        ) as decisions,
+        Checkpointer(tmp_path, **options) as ckpt,
+        intercepted(lambda action, path: calls.append((action, path))),
     ):
-        assert len(run(tmp_path, range(30), **options).steps()) > 15
-    assert listings.call_count == 1
-    assert max(len(call.args[1]) for call in decisions.call_args_list) <= 3
+        for step in range(40):
+            calls.clear()
+            lines = lines_run(functools.partial(ckpt.save, step, marked(step), blocking=True))
+            assert step == 0 or ("children", str(tmp_path)) not in calls
+            costs.append((len(calls), lines))
+        assert len(ckpt.steps()) > 20
+    early_calls, early_lines = zip(*costs[4:8], strict=True)
+    late_calls, late_lines = zip(*costs[-4:], strict=True)
+    assert late_calls == early_calls
+    assert min(late_lines) < min(early_lines) + 30  # Less than a line for each new checkpoint.

@@ -17,10 +17,9 @@ from hypothesis.stateful import initialize, precondition, rule
 
 import ckptfast
 from ckptfast import Checkpointer
-from ckptfast.training.keeper import Keeper
-from ckptfast.training.tier import copier
 from tests.support import increments
 from tests.support.histories import ANY, RunHistory, try_histories
+from tests.support.storage_calls import before_writing_steps
 from tests.support.tiers import full, kill, settle, steps_in
 from tests.support.training import PATIENCE
 
@@ -32,6 +31,7 @@ KEEP = st.fixed_dictionaries(
     {},
     optional={"keep_last": st.integers(1, 2), "keep_best": st.just(1), "keep_every": st.just(4)},
 )
+MOST_WAITING = 3  # Saves that must not be skipped, before the next one waits for a copy.
 FROZEN = increments.weights(8192, 0)
 
 
@@ -54,17 +54,15 @@ class Save(NamedTuple):
 class Store:
     """Whether the run's folder takes new steps: it is up, frozen or dead."""
 
-    def __init__(self, monkeypatch):
-        self.mode, self._changed, begin = "up", threading.Condition(), Keeper.begin
+    def __init__(self):
+        self.mode, self._changed, self.has_failed = "up", threading.Condition(), False
 
-        def guarded(*args):
-            with self._changed:
-                assert self._changed.wait_for(lambda: self.mode != "frozen", PATIENCE)
-                if self.mode == "dead":
-                    raise ckptfast.StorageError(EHOSTUNREACH, "The store is down.")
-            begin(*args)
-
-        monkeypatch.setattr(Keeper, "begin", guarded)
+    def write(self):
+        with self._changed:
+            assert self._changed.wait_for(lambda: self.mode != "frozen", PATIENCE)
+            if self.mode == "dead":
+                self.has_failed = True
+                raise ckptfast.StorageError(EHOSTUNREACH, "The store is down.")
 
     def set(self, mode):
         with self._changed:
@@ -73,9 +71,10 @@ class Store:
 
 
 class TierHistory(RunHistory):
-    def __init__(self, store, memory, has_directory):
+    def __init__(self, memory, has_directory):
         super().__init__()
-        self.store, self.memory = store, memory
+        self.store, self.memory, self.hooks = Store(), memory, contextlib.ExitStack()
+        self.hooks.enter_context(before_writing_steps(self.run, self.store.write))
         self.directory = self.run if has_directory else None
         self.line = []  # The saves that count, in order.
         self.promised = 0  # The number of the last save that was said to be durable.
@@ -86,7 +85,8 @@ class TierHistory(RunHistory):
 
     def teardown(self):
         self.store.set("up")
-        super().teardown()
+        with self.hooks:
+            super().teardown()
 
     @initialize(keep=KEEP, in_memory=st.booleans(), incremental=INCREMENTAL, every=ANY)
     def begin(self, keep, in_memory, incremental, every):
@@ -131,7 +131,7 @@ class TierHistory(RunHistory):
         for stride, nan, loss, force in saves:
             is_repeated = max(self.step + stride, 0) <= self.highest
             save = self.next_save(stride, nan, loss, force)
-            if is_repeated or self.waiting >= copier.MOST_WAITING:
+            if is_repeated or self.waiting >= MOST_WAITING:
                 self.store.set("up")
             self.waiting += force or save.step % 4 == 0 or "keep_best" in self.keep
             self.writer.save(save.step, save.state, metrics={"loss": loss}, force=force)
@@ -156,7 +156,9 @@ class TierHistory(RunHistory):
     @rule(mode=st.sampled_from(["frozen", "dead"]))
     def lose_the_store(self, mode):
         self.store.set("up")
-        self.writer._route._tier.copier.drain()
+        # ``steps`` waits for the copies that are due, unless the last attempt has failed.
+        self.writer.wait() if self.store.has_failed else self.writer.steps()
+        self.store.has_failed = False
         self.store.set(mode)
         self.waiting = 0
 
@@ -229,7 +231,5 @@ class TierHistory(RunHistory):
 def test_any_history_resumes_its_last_save_and_keeps_what_is_wanted(
     monkeypatch, caplog, memory_folder, has_directory, share
 ):
-    monkeypatch.setattr(copier, "_FIRST_PAUSE", 0.01)
-    monkeypatch.setattr(copier, "_LONGEST_PAUSE", 0.01)
-    make = functools.partial(TierHistory, Store(monkeypatch), memory_folder, has_directory)
+    make = functools.partial(TierHistory, memory_folder, has_directory)
     try_histories(make, monkeypatch, caplog, count=18, steps=12, share=share)

@@ -57,7 +57,7 @@ def test_blocking_wait_and_sigterm_mean_durable(run, local):
 
 def test_a_frozen_store_delays_no_save_and_the_copy_skips_to_the_newest(run, local):
     with Checkpointer(run, local=local) as ckpt:
-        with frozen_store() as reached:
+        with frozen_store(run) as reached:
             ckpt.save(0, big(0))
             assert reached.wait(PATIENCE)
             for step in range(1, 9):
@@ -72,7 +72,7 @@ def test_a_frozen_store_delays_no_save_and_the_copy_skips_to_the_newest(run, loc
 def test_the_copy_skips_nothing_that_is_wanted(run, local, why):
     options = {"keep_every": {"keep_every": 103}, "keep_best": {"keep_best": 1, "metric": "loss"}}
     with Checkpointer(run, local=local, keep_last=3, **options.get(why, {})) as ckpt:
-        with frozen_store() as reached:
+        with frozen_store(run) as reached:
             for step in range(100, 108):
                 value = math.nan if why == "last finite" and step > 103 else step
                 force, loss = why == "force" and step == 103, abs(step - 103)
@@ -84,7 +84,7 @@ def test_the_copy_skips_nothing_that_is_wanted(run, local, why):
 
 
 def test_a_save_waits_once_too_many_must_be_copied(run, local):
-    with Checkpointer(run, local=local, timeout=1) as ckpt, dead_store():
+    with Checkpointer(run, local=local, timeout=1) as ckpt, dead_store(run):
         for step in range(3):
             ckpt.save(step, big(step), force=True)
         with pytest.raises(ckptfast.StorageError, match="The store is down"):
@@ -95,7 +95,7 @@ def test_a_save_waits_once_too_many_must_be_copied(run, local):
 
 def test_a_failed_copy_is_logged_and_tried_again(run, local, caplog):
     with Checkpointer(run, local=local) as ckpt:
-        with dead_store() as failed:
+        with dead_store(run) as failed:
             ckpt.save(0, big(0))
             assert failed.wait(PATIENCE)
             ckpt.save(1, big(1))
@@ -104,7 +104,7 @@ def test_a_failed_copy_is_logged_and_tried_again(run, local, caplog):
 
 
 def test_a_copy_that_never_succeeds_is_raised_and_finished_by_the_next_job(run, local):
-    with dead_store():
+    with dead_store(run):
         ckpt = Checkpointer(run, local=local, timeout=1)
         ckpt.save(5, big(5), force=True)
         ckpt.save(6, big(6))
@@ -255,7 +255,7 @@ def test_an_exit_from_on_commit_for_the_copy_is_raised(run, local):
 
 
 def test_a_forked_child_lists_the_run_without_waiting_for_the_copy(run, local):
-    with Checkpointer(run, local=local) as ckpt, frozen_store() as reached:
+    with Checkpointer(run, local=local) as ckpt, frozen_store(run) as reached:
         ckpt.save(1, big(1))
         settle(ckpt)
         assert reached.wait(PATIENCE)

@@ -1,10 +1,9 @@
 """Ranks whose local folders differ. They are processes on loopback; tests/stacks has real nodes."""
 
-import dataclasses
+import contextlib
 import errno
 import os
 import shutil
-import threading
 from unittest import mock
 
 import pytest
@@ -12,14 +11,14 @@ import torch
 import torch.distributed as dist
 
 import ckptfast
-from ckptfast.saving.commit import NodeCommit
-from ckptfast.training.tier.copier import Copier
+from ckptfast.format.names import ROOT_NAME
 from tests.support import increments
 from tests.support.files import flip
 from tests.support.ranks import shared_ranks
 from tests.support.run_folders import hearing
-from tests.support.tiers import big, kill, settle, steps_in, value_of
-from tests.support.training import PATIENCE
+from tests.support.storage_calls import after_commit_of
+from tests.support.tiers import big, frozen_store, kill, settle, steps_in, value_of
+from tests.support.training import path_of
 
 
 def state_at(step):
@@ -187,22 +186,15 @@ def test_a_hook_that_fails_for_the_copy_is_raised_by_the_same_call_on_all(run, l
 
 
 def save_while_one_copier_is_stuck(run, base):
-    rank, go, attempt = dist.get_rank(), threading.Event(), Copier._attempt
-
-    def stuck(self):
-        assert rank == 0 or go.wait(PATIENCE)
-        return attempt(self)
-
+    rank = dist.get_rank()
     with (
-        mock.patch.object(Copier, "_attempt", stuck),
         ckptfast.Checkpointer(run, local=base / "ab"[rank]) as ckpt,
+        frozen_store(run) if rank else contextlib.nullcontext(),
     ):
         for step in range(8):
             ckpt.save(step, big(step))
         settle(ckpt)
-        held = steps_in(base / "ab"[rank])
-        go.set()
-    return held
+        return steps_in(base / "ab"[rank])
 
 
 def test_a_copy_that_is_stuck_on_one_rank_fills_no_node(run, local):
@@ -212,17 +204,15 @@ def test_a_copy_that_is_stuck_on_one_rank_fills_no_node(run, local):
 
 def save_while_rank_0_stalls_in_the_commit(run, base):
     rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
-    with ckptfast.Checkpointer(run, local=base / "ab"[rank], timeout=30) as ckpt:
+    dist.barrier()
+    with ckptfast.Checkpointer(run, local=base / "ab"[rank], timeout=3) as ckpt:
         ckpt.save(1, big(1), blocking=True)
-        patient = ckpt._options
-        ckpt._options = dataclasses.replace(patient, timeout=1)
         with (
-            mock.patch.object(NodeCommit, "_sweep", side_effect=lambda _: store.get(str(run))),
+            after_commit_of(path_of(base / "a", 2) / ROOT_NAME, lambda: store.get(str(run))),
             pytest.raises(ckptfast.CoordinationError),
         ):
             ckpt.save(2, big(2), blocking=True)
         store.set(str(run), "has given up")
-        ckpt._options = patient
         ckpt.save(3, big(3))
     return ckpt.steps()
 

@@ -8,11 +8,9 @@ import stat
 import pytest
 
 from ckptfast import Checkpointer, StorageError
-from ckptfast.runs.listing import read_run
-from ckptfast.runs.local_records import NodeRecord
-from ckptfast.runs.local_steps import local_steps
-from ckptfast.storage import locate
+from tests.support import command
 from tests.support.run_folders import hearing
+from tests.support.storage_calls import intercepted
 from tests.support.tiers import big, kill, steps_in, value_of
 
 OTHER = 54321
@@ -103,16 +101,16 @@ def test_a_folder_planted_during_the_job_gets_nothing(run, shm):
     assert "another user" in " ".join(said)
 
 
-def test_other_users_can_still_list_the_run(run, local, monkeypatch):
+def test_other_users_can_still_list_the_run(run, local):
     ckpt = Checkpointer(run, local=local, durable_every=5)
     ckpt.save(1, big(1))
     ckpt.steps()
     kill(ckpt)
-    assert len(local_steps(read_run(locate(run)), 5).entries) == 1
+    assert len(command.run("ls", run, "--json").json["local"]["checkpoints"]) == 1
 
-    def read_as_another_user(folder):
-        if str(folder) == str(local):
+    def as_another_user(action, path):
+        if path.startswith(f"{local}/") or (action, path) == ("children", str(local)):
             raise StorageError(errno.EACCES, "Permission denied")
 
-    monkeypatch.setattr(NodeRecord, "read", read_as_another_user)
-    assert local_steps(read_run(locate(run)), 5) is None
+    with intercepted(as_another_user):
+        assert command.run("ls", run, "--json").json["local"] is None

@@ -12,11 +12,13 @@ import torch
 
 import ckptfast
 from ckptfast import Checkpointer
+from ckptfast.format.names import ROOT_NAME
 from ckptfast.storage import locate
 from tests.support import increments
 from tests.support.files import flip
 from tests.support.run_folders import hearing
-from tests.support.tiers import big, full, kill, settle, steps_in, value_of
+from tests.support.storage_calls import after_commit_of, interrupt
+from tests.support.tiers import big, dead_store, full, kill, settle, steps_in, value_of
 from tests.support.training import cut_off, path_of
 
 pytestmark = pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
@@ -110,7 +112,7 @@ def test_emptying_the_runs_folder_begins_anew(run, local):
 def test_a_job_that_dies_before_its_first_commit_loses_nothing(run, local):
     killed_job(run, local, range(1, 6))
     ckpt = Checkpointer(run, local=local)
-    with mock.patch("ckptfast.training.tier.copier.Copier.kick"):
+    with dead_store(run):
         ckpt.resume(big(0))
         with pytest.raises(ckptfast.UnsupportedTypeError):
             ckpt.save(6, {"x": lambda: None})
@@ -272,7 +274,7 @@ def test_a_repeated_step_that_is_interrupted_after_its_commit_is_not_lost(local)
     ckpt = Checkpointer(None, local=local, incremental="reuse")
     ckpt.save(1, big(0), blocking=True)
     with (
-        mock.patch("ckptfast.saving.save.log_save", side_effect=KeyboardInterrupt),
+        after_commit_of(path_of(local, 1) / ROOT_NAME, interrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         ckpt.save(1, big(1), blocking=True)
