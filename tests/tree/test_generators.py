@@ -6,7 +6,7 @@ import torch
 
 import ckptfast
 from ckptfast.format.schema import MalformedError
-from ckptfast.tree import generators
+from ckptfast.tree import rng
 from ckptfast.tree.build import build
 from ckptfast.tree.flatten import flatten
 from tests.support.values import round_trip
@@ -34,8 +34,8 @@ def test_a_generator_carries_on_where_it_was(make):
     original, live = make(1), make(2)
     draw(original)
     loaded = round_trip(original)
-    assert generators.kind_of(loaded) == generators.kind_of(original)
-    generators.copy_state(live, loaded)
+    assert rng.kind_of(loaded) == rng.kind_of(original)
+    rng.copy_state(live, loaded)
     assert draw(round_trip(original)) == draw(live) == draw(original)
 
 

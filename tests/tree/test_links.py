@@ -17,7 +17,7 @@ from ckptfast.format import limits
 from ckptfast.format.contents import dict_node
 from ckptfast.format.schema import MalformedError
 from ckptfast.tree.flatten import flatten
-from ckptfast.tree.relinking import Links
+from ckptfast.tree.links import Links
 from tests.support.ranks import Ranks
 from tests.support.restoring import Attributes
 from tests.support.values import assert_same

@@ -7,7 +7,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from ckptfast import UnsupportedTypeError
 from ckptfast.tree.flatten import flatten
-from ckptfast.tree.modules import own_metadata, survey
+from ckptfast.tree.modules import inspect_module, own_metadata
 from tests.support.values import assert_same, round_trip
 
 
@@ -31,7 +31,7 @@ def test_wrappers_are_seen_through_and_real_children_are_kept(outer, inner):
     assert_same(round_trip(model), plain.state_dict())
 
     other = network().state_dict()
-    state, own_keys, _, _ = survey(model)
+    state, own_keys, _, _ = inspect_module(model)
     own_keys = own_keys or {key: key for key in state}
     assert state["0.module.weight"] is next(model.parameters())
     renamed = type(other)((own_keys[key], value) for key, value in other.items())
@@ -84,7 +84,7 @@ class Subclassed(nn.Linear):
 def test_an_unusual_module_is_saved_as_its_state_dict(cls):
     model = cls(2, 2)
     assert_same(round_trip(model), model.state_dict())
-    assert survey(model).state["weight"] is model.weight
+    assert inspect_module(model).state["weight"] is model.weight
     assert [entry.kind for entry in flatten(model).entries[:2]] == ["weight", "weight"]
 
 

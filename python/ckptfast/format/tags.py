@@ -76,7 +76,7 @@ NAME = "name"
 ENUM = "enum"
 """A member of an enum that has no registered coding. See ``tree/instances.py``."""
 RANDOM = "random"
-"""A ``random.Random`` or a generator of NumPy. See ``tree/generators.py``."""
+"""A ``random.Random`` or a generator of NumPy. See ``tree/rng.py``."""
 NUMPY_SCALAR = "numpy_scalar"
 NUMPY_DTYPE = "numpy_dtype"
 SIMPLE_ATOMS = frozenset(

@@ -19,7 +19,7 @@ from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.runtime.progress import Meter
 from ckptfast.tree.build import build
-from ckptfast.tree.classes import imported_class
+from ckptfast.tree.instances import imported_class
 
 UNFLATTENED = "dcp_unflattened"
 """In the metadata of a checkpoint whose planner kept each top-level value whole."""

@@ -24,8 +24,8 @@ from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Progress, metered
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.tree.build import build
-from ckptfast.tree.classes import warn_of_stand_ins
-from ckptfast.tree.relinking import Links, Marks
+from ckptfast.tree.instances import warn_of_stand_ins
+from ckptfast.tree.links import Links, PathLinks
 from ckptfast.tree.select import Patterns, prune
 
 
@@ -95,7 +95,7 @@ def load(
             values = {rank: rebuild(value) for rank, value in by_rank[id(node)].items()}
             return next(iter(values.values())) if reason_of(node) == Reason.BUFFER else values
 
-        def rebuild(node: Node, marks: Marks | None = None) -> Any:
+        def rebuild(node: Node, marks: PathLinks | None = None) -> Any:
             return build(
                 node,
                 tensors.__getitem__,
@@ -103,13 +103,13 @@ def load(
                 unpickler=unpickler,
                 ranked=ranked,
                 untrusted=untrusted,
-                marks=marks,
+                links=marks,
             )
 
         untrusted: set[str] = set()
         with checkpoint.parsing(), gc_paused():
             links.share_memory(tensors)
-            value = rebuild(tree, links.marks)
+            value = rebuild(tree, links.by_path)
         warn_of_stand_ins(untrusted)
         return value
 

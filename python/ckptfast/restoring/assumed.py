@@ -21,7 +21,7 @@ from ckptfast.restoring.plan import LEFT_OUT, Assumed, Plan
 from ckptfast.tree.checksums import Checksum, checksum, combined
 from ckptfast.tree.dtensors import is_sharded
 from ckptfast.tree.initial import Initial, set_initial
-from ckptfast.tree.modules import survey
+from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.unlisted import values_at
 
 
@@ -36,9 +36,11 @@ def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
     if not (saved.record.has("assumed") or saved.record.has("trained")):
         return
     lacking: list[KeyPath] = []
-    surveys = {id(each.survey.places[0].module): each.survey for each in plan.modules}
+    surveys = {id(each.survey.submodules[0].module): each.survey for each in plan.modules}
     left_out = plan.left_out if plan.continues_training else ()
-    for path, live in values_at(targets, left_out, lambda m: surveys.get(id(m)) or survey(m)):
+    for path, live in values_at(
+        targets, left_out, lambda m: surveys.get(id(m)) or inspect_module(m)
+    ):
         if not saved.keeps(path):
             continue
         if saved.record.get("trained", path) is not None:

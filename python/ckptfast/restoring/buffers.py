@@ -23,11 +23,11 @@ from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.loading_logic import logic_by_prefix
 from ckptfast.restoring.plan import NOTHING, Later, LiveModule, Plan, Stage
 from ckptfast.restoring.values import Composer
-from ckptfast.tree import generators
+from ckptfast.tree import rng
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.index import same_bits
 from ckptfast.tree.initial import Initial, baseline_of, checksum_text, initial_of, set_initial
-from ckptfast.tree.unlisted import Holding, Unlisted
+from ckptfast.tree.unlisted import Unlisted, UnlistedKind
 
 
 def refuse_constant(plan: Plan, path: KeyPath, *, can_take_saved: bool) -> None:
@@ -105,7 +105,7 @@ class BufferMatch:
             if not self._has_logic:
                 plan.checks.append(decide)
             follows = not fits or (
-                item.holding is Holding.ATTRIBUTE and not plan.continues_training
+                item.kind is UnlistedKind.ATTRIBUTE and not plan.continues_training
             )
             follows &= not (plan.continues_training and first and first.before_training)
             leaders = decisions if follows else []
@@ -114,7 +114,7 @@ class BufferMatch:
 
     @functools.cached_property
     def _has_logic(self) -> bool:
-        return bool(logic_by_prefix(self._module.survey.places))
+        return bool(logic_by_prefix(self._module.survey.submodules))
 
     def _first_seen(self, path: KeyPath, rank: int) -> Initial | None:
         """Return what an attribute held when the saving job first saw it, if that was earlier."""
@@ -129,7 +129,7 @@ class BufferMatch:
     ) -> Initial | None:
         """Return what to remember of an attribute that takes its saved value, or else ``None``."""
         live, saved, own = getattr(item.owner, item.name, None), value(), initial_of(item)
-        if not (self._plan.continues_training or (fits and item.holding is Holding.BUFFER)):
+        if not (self._plan.continues_training or (fits and item.kind is UnlistedKind.BUFFER)):
             return None
         now = checksum_text(saved)
         if first is not None and (first.checksum != now or not now):
@@ -203,8 +203,8 @@ class BufferMatch:
             return saved
         elif isinstance(live, torch.Generator):
             live.set_state(saved.get_state())
-        elif generators.kind_of(live) and generators.kind_of(live) == generators.kind_of(saved):
-            generators.copy_state(live, saved)
+        elif rng.kind_of(live) and rng.kind_of(live) == rng.kind_of(saved):
+            rng.copy_state(live, saved)
         elif isinstance(live, np.ndarray) and live.flags.writeable:
             if (live.shape, live.dtype) != (saved.shape, saved.dtype):
                 return saved

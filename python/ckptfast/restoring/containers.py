@@ -19,7 +19,7 @@ import torch
 from ckptfast.format import limits
 from ckptfast.format.walk import SCALARS, path_keys
 from ckptfast.markers import PerRank, Sharded
-from ckptfast.tree import generators, instances, subclasses
+from ckptfast.tree import instances, rng, subclasses
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.index import same_bits
 from ckptfast.tree.leaves import are_flat_dicts, is_stateful, shared_items
@@ -28,7 +28,7 @@ from ckptfast.tree.registry import name_for, registration_of
 SEQUENCES = list, tuple, deque
 Refilled = dict[int, tuple[Any, Any]]
 """Each live container that has been refilled and its saved one, by the ``id`` of either."""
-_RANDOM = frozenset(generators.CLASSES)
+_RANDOM = frozenset(rng.CLASSES)
 _PLAIN = frozenset((dict, *SEQUENCES, *instances.STAND_INS))
 _NAMESPACES = argparse.Namespace, types.SimpleNamespace
 _FEW_ROWS = 64

@@ -19,8 +19,8 @@ from ckptfast.restoring import containers
 from ckptfast.restoring.findings import Findings
 from ckptfast.restoring.renaming import starts_with
 from ckptfast.restoring.saved import Saved
-from ckptfast.tree.adapters import Adapters
-from ckptfast.tree.modules import survey
+from ckptfast.tree.frameworks.adapters import Adapters
+from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.refusal import Refusal
 
 _SAMPLES = 8
@@ -84,7 +84,7 @@ def _live_names(live: Any, path: KeyPath) -> Iterator[str]:
     if isinstance(live, nn.Module):
         with contextlib.suppress(Refusal):
             live = Adapters().adapt(live)
-            live = survey(live).state if isinstance(live, nn.Module) else live
+            live = inspect_module(live).state if isinstance(live, nn.Module) else live
     items = containers.items_of(live) if len(path) < _CANDIDATES else None
     if not items:
         yield key_name(path)

@@ -26,22 +26,28 @@ from ckptfast.restoring.plan import NOTHING, Action, Assumed, Fill, Later, LiveM
 from ckptfast.restoring.values import Composer
 from ckptfast.tree.checksums import has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
-from ckptfast.tree.extra import has_own_buffers, is_for_metrics, parameters_of
+from ckptfast.tree.extra import has_nonpersistent_buffers, is_metric_module, parameters_of
 from ckptfast.tree.gradients import ZEROS
 from ckptfast.tree.initial import (
     ABSENT,
     baseline_of,
-    changed_flags,
+    changed_requires_grad,
     initial_of,
-    note_module,
+    record_baselines,
     root_baseline,
 )
-from ckptfast.tree.unlisted import Holding, Unlisted, held_by, owners_in, survey_without_state
+from ckptfast.tree.unlisted import (
+    Unlisted,
+    UnlistedKind,
+    find_unlisted,
+    inspect_registered,
+    wrapped_objects,
+)
 
 _NEVER_SAVED = {
-    Holding.BUFFER: "a buffer that is not persistent, and that this checkpoint does not record",
-    Holding.PARAMETER: "a parameter that state_dict() does not list",
-    Holding.METRIC: "a metric's state, which only a restore with the optimizer puts back",
+    UnlistedKind.BUFFER: "a buffer that is not persistent, and that the checkpoint does not record",
+    UnlistedKind.PARAMETER: "a parameter that state_dict() does not list",
+    UnlistedKind.METRIC: "a metric's state, which only a restore with the optimizer puts back",
 }
 
 
@@ -51,7 +57,7 @@ def match_extra(plan: Plan) -> None:
     modules = list(plan.modules)
     for path, held in _held_by_wrappers(plan):
         if isinstance(held, nn.Module):
-            modules.append(LiveModule(path, survey_without_state(held), is_partitioned=False))
+            modules.append(LiveModule(path, inspect_registered(held), is_partitioned=False))
         else:
             optimizers[path] = held
     for module in modules:
@@ -62,10 +68,10 @@ def match_extra(plan: Plan) -> None:
 
 def _held_by_wrappers(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
     if plan.saved.record:
-        seen = {id(each.survey.places[0].module) for each in plan.modules}
+        seen = {id(each.survey.submodules[0].module) for each in plan.modules}
         seen.update(map(id, plan.optimizers.values()))
         for path, holder in (*plan.optimizers.items(), *(each[:2] for each in plan.objects)):
-            for here, held in held_by(holder, path):
+            for here, held in wrapped_objects(holder, path):
                 if id(held) not in seen:
                     seen.add(id(held))
                     yield here, held
@@ -73,13 +79,13 @@ def _held_by_wrappers(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
 
 def _match_module(plan: Plan, module: LiveModule) -> None:
     saved, found = plan.saved, module.survey
-    is_full = plan.continues_training or is_for_metrics(found)
-    items, owners = owners_in(found, is_partitioned=module.is_partitioned)
+    is_full = plan.continues_training or is_metric_module(found)
+    items, owners = find_unlisted(found, is_partitioned=module.is_partitioned)
     buffers, recorded = BufferMatch(plan, module), saved.record.keys_under("values", module.path)
     if plan.resumes and saved.record and root_baseline(found):
         _roll_back(plan, module, items, owners, buffers)
     if is_full:
-        note = functools.partial(note_module, found, is_partitioned=module.is_partitioned)
+        note = functools.partial(record_baselines, found, is_partitioned=module.is_partitioned)
         plan.act(Stage.MODULES, module.path, note)
     # The record also has attributes that hold no tensor in the target, or do not exist there yet.
     for key in sorted(recorded - {item.key for item in items}):
@@ -87,7 +93,7 @@ def _match_module(plan: Plan, module: LiveModule) -> None:
         if (owner := owners.get(stem + dot)) is not None:
             live = getattr(owner, name, None)
             if not isinstance(live, nn.Module | nn.Parameter) and key not in found.state:
-                items.append(Unlisted(key, owner, name, live, Holding.ATTRIBUTE))
+                items.append(Unlisted(key, owner, name, live, UnlistedKind.ATTRIBUTE))
         elif not (plan.continues_training and saved.keeps(path := (*module.path, key))):
             continue
         elif stem in found.parameters:
@@ -100,17 +106,17 @@ def _match_module(plan: Plan, module: LiveModule) -> None:
         if not saved.keeps(path):
             continue
         node = saved.record.get("values", path)
-        is_wanted = is_full or item.holding in (Holding.BUFFER, Holding.UNREGISTERED)
+        is_wanted = is_full or item.kind in (UnlistedKind.BUFFER, UnlistedKind.UNREGISTERED)
         if is_wanted and saved.own(checksums := saved.record.get("assumed", path)) is not None:
-            is_late = bool(logic_by_prefix(found.places))
+            is_late = bool(logic_by_prefix(found.submodules))
             plan.assumed.append(Assumed(path, item.value, checksums, item, is_late))
-        elif node is None or (item.holding is Holding.METRIC and not is_wanted):
-            if item.value is not None and item.holding in _NEVER_SAVED and item.name[0] != "_":
-                plan.found.unsaved[key_name(path)] = _NEVER_SAVED[item.holding]
-        elif item.holding is Holding.METRIC:
+        elif node is None or (item.kind is UnlistedKind.METRIC and not is_wanted):
+            if item.value is not None and item.kind in _NEVER_SAVED and item.name[0] != "_":
+                plan.found.unsaved[key_name(path)] = _NEVER_SAVED[item.kind]
+        elif item.kind is UnlistedKind.METRIC:
             _match_metric(plan, path, item, saved.own(node))
-        elif item.holding in (Holding.BUFFER, Holding.ATTRIBUTE):
-            if is_wanted or has_own_buffers(item.owner):
+        elif item.kind in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE):
+            if is_wanted or has_nonpersistent_buffers(item.owner):
                 by_owner.setdefault(id(item.owner), []).append(item)
         elif (node := plan.own(node, path, item.value)) is not NOTHING:
             objects.match_tensor(plan, item.value, without_wrapper(node, PER_RANK), path)
@@ -138,7 +144,7 @@ def _roll_back(
             step = Action(Stage.MODULES, (*module.path, key), functools.partial(run, *arguments))
             plan.actions.insert(0, step)
 
-    for key, flag in changed_flags(module.survey).items():
+    for key, flag in changed_requires_grad(module.survey).items():
         undo(f"{key}.requires_grad", module.survey.parameters[key].requires_grad_, not flag)
 
     def is_saved(tensor: torch.Tensor) -> bool:
@@ -148,7 +154,7 @@ def _roll_back(
     made = [
         item
         for item in items
-        if item.holding in (Holding.BUFFER, Holding.ATTRIBUTE)
+        if item.kind in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE)
         and item.value is not None
         and (initial := initial_of(item))
         and not initial.checksum

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ckptfast.tree.modules import Place
+from ckptfast.tree.modules import Submodule
 
 _HARMLESS = (
     "torch.nn.modules.module",
@@ -36,7 +36,7 @@ class Logic(enum.IntEnum):
     """A pre-hook or an override sees it before it is copied."""
 
 
-def logic_by_prefix(places: list[Place]) -> dict[str, Logic]:
+def logic_by_prefix(places: list[Submodule]) -> dict[str, Logic]:
     """The logic of each submodule that has some. It covers all keys below that submodule."""
     found: dict[str, Logic] = {}
     for place in places:

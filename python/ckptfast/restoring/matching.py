@@ -39,11 +39,12 @@ from ckptfast.restoring.optimizers import OptimizerMatch
 from ckptfast.restoring.plan import NOTHING, Later, Plan, Stage
 from ckptfast.restoring.stateful import match_stateful
 from ckptfast.restoring.values import STATES, Composer, refuse_kind
-from ckptfast.tree import deepspeed, generators, instances
-from ckptfast.tree.adapters import Adapters
+from ckptfast.tree import instances, rng
 from ckptfast.tree.build import build
+from ckptfast.tree.frameworks import deepspeed
+from ckptfast.tree.frameworks.adapters import Adapters
+from ckptfast.tree.frameworks.partitions import as_child
 from ckptfast.tree.leaves import is_stateful
-from ckptfast.tree.partitions import under_key
 from ckptfast.tree.refusal import Refusal, restoring
 
 
@@ -172,7 +173,7 @@ class Matcher:
             return objects.match_array(plan, live, node, path)
         elif isinstance(live, torch.Generator):
             objects.match_generator(plan, live, node, path)
-        elif tag_of(node) == tags.RANDOM and node.get("a") == generators.kind_of(live):
+        elif tag_of(node) == tags.RANDOM and node.get("a") == rng.kind_of(live):
             self._repeats.note(live, node, path)
             objects.match_random(plan, live, node, path)
         elif is_stateful(live):
@@ -202,7 +203,7 @@ class Matcher:
         if "module" in labels or is_partial:
             return self._dispatch(parts, node, path)
         if labels and all(str(label).startswith("module.") for label in labels):
-            return self._dispatch(under_key(parts["module"], "module"), node, path)
+            return self._dispatch(as_child(parts["module"], "module"), node, path)
         return self._dispatch(parts["module"], node, path)
 
     def _match_data(self, live: Any, node: Node, path: KeyPath) -> Later | None:

@@ -13,7 +13,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from ckptfast.restoring import containers
 from ckptfast.restoring.loading_logic import logic_by_prefix
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
-from ckptfast.tree.modules import Place, places_in, survey
+from ckptfast.tree.modules import Submodule, inspect_module, list_submodules
 
 
 class Loading:
@@ -58,7 +58,7 @@ def load_in_place(module: nn.Module, state: Mapping[str, Any]) -> bool:
     That call takes quadratic time, since it goes through a module's keys once for each child.
     ``state`` has canonical keys. Returns ``False``, with nothing done, if the call is needed.
     """
-    places = places_in(module)
+    places = list_submodules(module)
     if logic_by_prefix(places) or not _hold_just(places, state):
         return False
     # The hooks are torch's own, and need no keys. Those of FSDP2 pad a shard that has new memory.
@@ -71,7 +71,7 @@ def load_in_place(module: nn.Module, state: Mapping[str, Any]) -> bool:
     return True
 
 
-def _hold_just(places: list[Place], state: Mapping[str, Any]) -> bool:
+def _hold_just(places: list[Submodule], state: Mapping[str, Any]) -> bool:
     count = 0
     for module, lead, _, _, is_wrapper in places:
         if type(module).set_extra_state is not nn.Module.set_extra_state:
@@ -97,7 +97,7 @@ def put_back(module: nn.Module, before: Mapping[str, Any], values: Mapping[str, 
         old = before[key]
         if old is not value and all(isinstance(item, torch.Tensor) for item in (old, value)):
             local_tensor(old).detach().copy_(local_tensor(value))
-    after = survey(module).state
+    after = inspect_module(module).state
     for key, value in values.items():
         if key not in after or not containers.are_equal(after[key], value):
             raise ValueError(

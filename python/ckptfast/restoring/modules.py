@@ -30,17 +30,24 @@ from ckptfast.restoring.stateful import match_stateful
 from ckptfast.restoring.tensors import LiveTensor
 from ckptfast.restoring.unsaved import note_unsaved
 from ckptfast.restoring.values import STATES, Composer, refuse_kind
-from ckptfast.tree import deepspeed
 from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.modules import Place, Survey, leads_of, own_metadata, owner_of, survey
-from ckptfast.tree.partitions import ModuleStandIn
+from ckptfast.tree.frameworks import deepspeed
+from ckptfast.tree.frameworks.partitions import ModuleStandIn
+from ckptfast.tree.modules import (
+    ModuleInfo,
+    Submodule,
+    inspect_module,
+    own_metadata,
+    owner_of,
+    prefixes_of,
+)
 from ckptfast.tree.refusal import restoring
 
 
-def look_at(plan: Plan, module: nn.Module, path: KeyPath) -> Survey:
-    """Survey a module, and make its parameters known to optimizers by name."""
+def look_at(plan: Plan, module: nn.Module, path: KeyPath) -> ModuleInfo:
+    """ModuleInfo a module, and make its parameters known to optimizers by name."""
     with restoring(path):
-        found = survey(module)
+        found = inspect_module(module)
     for key, parameter in found.parameters.items():
         here = (*path, key)
         plan.parameters.setdefault(key_name(here), NamedParameter(here, parameter, None))
@@ -52,10 +59,10 @@ class ModuleMatch:
         self._plan, self._module, self._path = plan, module, path
         self._survey = look_at(plan, module, path)
         with restoring(path):
-            deepspeed.check_module(module, self._survey.places, restoring=True)
+            deepspeed.check_module(module, self._survey.submodules, restoring=True)
         # No loading logic could work on a part of a flattened parameter.
         is_whole = not isinstance(module, ModuleStandIn)
-        self._logic = logic_by_prefix(self._survey.places) if is_whole else {}
+        self._logic = logic_by_prefix(self._survey.submodules) if is_whole else {}
         self._values: dict[str, Later] = {}
         self._targets: list[LiveTensor] = []
         """The live tensors for which there is a saved one."""
@@ -179,19 +186,19 @@ class ModuleMatch:
 
     @functools.cached_property
     def _buffers(self) -> set[int]:
-        return {id(t) for place in self._survey.places for t in place.module._buffers.values()}
+        return {id(t) for place in self._survey.submodules for t in place.module._buffers.values()}
 
     @functools.cached_property
-    def _places(self) -> dict[str, Place]:
-        return {place.canonical: place for place in self._survey.places}
+    def _places(self) -> dict[str, Submodule]:
+        return {place.canonical: place for place in self._survey.submodules}
 
-    def _owner(self, key: str) -> Place:
+    def _owner(self, key: str) -> Submodule:
         return owner_of(self._places, key)
 
     def _logic_of(self, key: str) -> Logic:
         if not self._logic:
             return Logic.NONE
-        return max(self._logic.get(lead, Logic.NONE) for lead in leads_of(key))
+        return max(self._logic.get(lead, Logic.NONE) for lead in prefixes_of(key))
 
     def _own_key(self, key: str) -> str:
         if self._survey.own_keys is None:
@@ -244,7 +251,7 @@ class ModuleMatch:
         state: Any = OrderedDict((self._own_key(key), value) for key, value in values.items())
         # A submodule with no saved version follows the present layout, if its keys show that.
         debated = [*self._absent, *self._offered]
-        unlike = {lead[:-1] for key in debated for lead in leads_of(key)}
+        unlike = {lead[:-1] for key in debated for lead in prefixes_of(key)}
         present = getattr(self._survey.state, "_metadata", {})
         metadata = {lead: entry for lead, entry in present.items() if lead not in unlike}
         state._metadata = own_metadata(self._module, {**metadata, **saved_metadata()})

@@ -16,7 +16,7 @@ from ckptfast.restoring import subclasses, tensors
 from ckptfast.restoring.plan import NOTHING, Fill, Later, Plan, Stage
 from ckptfast.restoring.tensors import LiveTensor
 from ckptfast.restoring.values import Composer, refuse_kind
-from ckptfast.tree import generators
+from ckptfast.tree import rng
 from ckptfast.tree.dtensors import local_tensor
 
 
@@ -85,7 +85,7 @@ def match_random(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
     """A generator of Python or NumPy, which a sampler or an environment may refer to."""
     value = Composer(plan).value(node, NOTHING, path)
     plan.found.matched.append(path)
-    plan.act(Stage.GENERATORS, path, lambda: generators.copy_state(live, value()))
+    plan.act(Stage.GENERATORS, path, lambda: rng.copy_state(live, value()))
 
 
 def match_array(plan: Plan, live: Any, node: Node, path: KeyPath) -> Later | None:

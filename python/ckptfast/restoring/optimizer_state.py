@@ -23,7 +23,7 @@ from ckptfast.restoring.plan import Claim, Fill, Later, NamedParameter, Plan
 from ckptfast.restoring.precedents import Series
 from ckptfast.restoring.values import Composer
 from ckptfast.tree.dtensors import is_dtensor, local_tensor
-from ckptfast.tree.partitions import Partition
+from ckptfast.tree.frameworks.partitions import Partition
 from ckptfast.tree.placements import placements_from, replicated, saved_placements
 
 _COUNTERS = frozenset(("step", "mu_product"))

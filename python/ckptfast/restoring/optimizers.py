@@ -39,7 +39,7 @@ from ckptfast.restoring.state_precedents import StatePrecedents
 from ckptfast.restoring.stateful import match_stateful
 from ckptfast.restoring.values import Composer, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.partitions import OptimizerStandIn
+from ckptfast.tree.frameworks.partitions import OptimizerStandIn
 
 _HOW_IT_RUNS = frozenset(("fused", "foreach", "capturable", "differentiable"))
 """Settings that suit this machine and script. They are not state, so the live ones stay."""

@@ -16,7 +16,7 @@ from ckptfast.markers import Sharded
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.findings import Findings
 from ckptfast.restoring.saved import Saved
-from ckptfast.tree.modules import Survey
+from ckptfast.tree.modules import ModuleInfo
 from ckptfast.tree.unlisted import Unlisted
 
 Later = Callable[[], Any]
@@ -106,7 +106,7 @@ class LiveModule(NamedTuple):
     """A module among the targets that the checkpoint has a state for."""
 
     path: KeyPath
-    survey: Survey
+    survey: ModuleInfo
     is_partitioned: bool
 
 

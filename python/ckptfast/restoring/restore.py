@@ -29,7 +29,7 @@ from ckptfast.runtime.progress import Meter, Progress
 from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.base import ReplacedError
 from ckptfast.storage.urls import without_credentials
-from ckptfast.tree.classes import warn_of_stand_ins
+from ckptfast.tree.instances import warn_of_stand_ins
 from ckptfast.tree.select import Patterns
 
 if TYPE_CHECKING:

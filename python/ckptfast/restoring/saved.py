@@ -16,8 +16,8 @@ from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.record import Record
 from ckptfast.restoring.renaming import Rename, Renamer, check_rename
-from ckptfast.tree.relinking import Links, Marks
-from ckptfast.tree.select import Patterns, Selection, prune, settled, without_matches
+from ckptfast.tree.links import Links, PathLinks
+from ckptfast.tree.select import Patterns, Selection, parse_patterns, prune, without_matches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +34,8 @@ class RestoreOptions:
         check_rename(self.rename)
         vars(self).update(
             strict=flag("strict", self.strict, True),
-            select=settled(self.select, "select"),  # An iterator could be read only once.
-            exclude=settled(self.exclude, "exclude"),
+            select=parse_patterns(self.select, "select"),  # An iterator could be read only once.
+            exclude=parse_patterns(self.exclude, "exclude"),
             allow_pickle=flag("allow_pickle", self.allow_pickle),
         )
 
@@ -76,9 +76,9 @@ class Saved:
         """Equal for keys that held one container at the save. ``None`` if that is not known."""
         return self.links.origin(path) if self.options.rename is None else None
 
-    def marks_at(self, path: KeyPath) -> Marks | None:
+    def marks_at(self, path: KeyPath) -> PathLinks | None:
         """The repeated containers and the attributes at or below a key."""
-        if not (marks := self.links.marks).below and marks.attributes is None:
+        if not (marks := self.links.by_path).below and marks.attributes is None:
             return None
         if self.selective and not self.keeps_all(path):
             return None

@@ -8,7 +8,7 @@ from typing import Any
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers
 from ckptfast.restoring.plan import Later, Plan, Restored, Stage
-from ckptfast.tree.optimizers import copy_settings, zero_around
+from ckptfast.tree.optimizers import copy_settings, find_zero_wrapper
 
 
 def schedulers_of(plan: Plan, optimizer: Any) -> Iterator[Restored]:
@@ -42,7 +42,9 @@ def follow_zero(plan: Plan, optimizer: Any, path: KeyPath, rates: list[Later | N
 
     Each step of the outer one overwrites the inner settings with its own.
     """
-    outer = zero_around(optimizer, (getattr(each.live, "optimizer", None) for each in plan.objects))
+    outer = find_zero_wrapper(
+        optimizer, (getattr(each.live, "optimizer", None) for each in plan.objects)
+    )
     if outer is None:
         return
     newer: dict[int, Any] = {}

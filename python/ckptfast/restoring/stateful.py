@@ -22,10 +22,10 @@ from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.leniency import KeyDifference, tensors_in
 from ckptfast.restoring.plan import NOTHING, Later, Plan, Restored, Stage
 from ckptfast.restoring.values import Composer, refuse_kind
+from ckptfast.tree.build import InnerState
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.index import lacks_memory
-from ckptfast.tree.modules import survey
-from ckptfast.tree.placeholders import InnerState
+from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.rng import RNGState
 
 
@@ -193,7 +193,7 @@ _UNCHECKED = frozenset(("torch.optim.lr_scheduler", "torch.optim.swa_utils"))
 
 
 def _state_of(inner: Any) -> Any:
-    return survey(inner).state if isinstance(inner, nn.Module) else inner.state_dict()
+    return inspect_module(inner).state if isinstance(inner, nn.Module) else inner.state_dict()
 
 
 def _changed(value: Any, changes: dict[KeyPath, Later], path: KeyPath) -> Any:

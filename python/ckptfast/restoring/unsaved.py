@@ -12,13 +12,13 @@ from ckptfast.markers import FlatShard
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.plan import LiveModule, Plan
 from ckptfast.restoring.tensors import LiveTensor
-from ckptfast.tree.modules import Survey
+from ckptfast.tree.modules import ModuleInfo
 
 _USUAL = frozenset((*SCALARS, tuple, set, dict, OrderedDict))
 """The types of most modules' attributes, none of which is a tensor."""
 
 
-def note_unsaved(plan: Plan, path: KeyPath, survey: Survey, restored: list[LiveTensor]) -> None:
+def note_unsaved(plan: Plan, path: KeyPath, survey: ModuleInfo, restored: list[LiveTensor]) -> None:
     """Note a matched module, and refuse each meta tensor of it that is not ``restored``."""
     filled = set(map(id, restored))
     plan.modules.append(
@@ -26,7 +26,7 @@ def note_unsaved(plan: Plan, path: KeyPath, survey: Survey, restored: list[LiveT
             path, survey, any(isinstance(each, FlatShard) for each in survey.parameters.values())
         )
     )
-    for place in survey.places:
+    for place in survey.submodules:
         module = place.module
         attributes = {} if _USUAL.issuperset(map(type, vars(module).values())) else vars(module)
         for name, value in itertools.chain(

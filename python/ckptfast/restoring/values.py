@@ -35,8 +35,8 @@ from ckptfast.tree import instances
 from ckptfast.tree.build import build
 from ckptfast.tree.dtensors import is_dtensor
 from ckptfast.tree.leaves import is_stateful
+from ckptfast.tree.links import PathLinks
 from ckptfast.tree.registry import UnresolvedName, name_for, qualified_name
-from ckptfast.tree.relinking import Marks
 
 STATES = frozenset((MODULE, OPTIMIZER, STATEFUL, RNG))
 """The tags of what was saved by its ``state_dict()``."""
@@ -87,7 +87,7 @@ class Composer:
         self._made.append(functools.cache(make))
         return [_MADE + len(self._made) - 1]
 
-    def _build(self, tree: Node, path: KeyPath, marks: Marks | None = None) -> Any:
+    def _build(self, tree: Node, path: KeyPath, marks: PathLinks | None = None) -> Any:
         fills, name = self.plan.fills, key_name(path)
         built = build(
             {"t": tags.DICT, "k": [name], "v": [tree]} if path else tree,  # For the key in errors.
@@ -97,7 +97,7 @@ class Composer:
             allow_pickle=self.plan.saved.options.allow_pickle,
             classes=self.plan.classes,
             untrusted=self.plan.found.untrusted,
-            marks=Marks({name: marks}) if path and marks else marks,
+            links=PathLinks({name: marks}) if path and marks else marks,
         )
         return built[name] if path else built
 

@@ -28,7 +28,7 @@ from ckptfast.saving.incremental.state import IncrementalState
 from ckptfast.saving.spans import Replicas as Replicas
 from ckptfast.storage.base import Location
 from ckptfast.tree.flatten import Flat, flatten
-from ckptfast.tree.select import Patterns, settled
+from ckptfast.tree.select import Patterns, parse_patterns
 from ckptfast.version import __version__
 
 _FEW_KEYS = 100_000
@@ -109,7 +109,7 @@ class SaveOptions:
         if not callable(self.progress):
             object.__setattr__(self, "progress", flag("progress", self.progress))
         for name in "select", "exclude":
-            object.__setattr__(self, name, settled(getattr(self, name), name))
+            object.__setattr__(self, name, parse_patterns(getattr(self, name), name))
 
     @property
     def partial(self) -> str:

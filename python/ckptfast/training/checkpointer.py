@@ -37,7 +37,7 @@ from ckptfast.training.route import Booking, DirectRoute, Policy, Route
 from ckptfast.training.schedule import Schedule
 from ckptfast.training.tier.options import TierOptions
 from ckptfast.training.tier.route import TieredRoute
-from ckptfast.tree.initial import note_initial_values
+from ckptfast.tree.initial import record_initial_values
 from ckptfast.tree.select import Patterns
 
 if TYPE_CHECKING:
@@ -302,7 +302,7 @@ class Checkpointer:
             operation,
         )
         if outcome is None:
-            note_initial_values(state)
+            record_initial_values(state)
         self._position, self._last_restore = outcome or (None, None)
         self._answer = None
         self._schedule.restart(self._position)

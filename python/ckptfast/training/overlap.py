@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle
 from ckptfast.markers import PerRank
 from ckptfast.pipeline.writer import Part
 from ckptfast.runtime.background import wait_for_copies
-from ckptfast.tree import deepspeed
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
-from ckptfast.tree.modules import submodules_of
+from ckptfast.tree.frameworks import deepspeed
+from ckptfast.tree.modules import find_submodules
 
 _TABLES = torch.nn.Embedding, torch.nn.EmbeddingBag
 
@@ -43,7 +43,7 @@ def deferrable(state: Any) -> Callable[[Part], bool] | None:
     if not any(map(_memory, stepped)):
         return None
     modules = (each for each in found if isinstance(each, torch.nn.Module))
-    tables = (table for module in modules for table in submodules_of(module, _TABLES))
+    tables = (table for module in modules for table in find_submodules(module, _TABLES))
     rescaled = {_memory(table.weight) for table in tables if table.max_norm}  # By a forward pass.
     known = set() if rescaled else set(map(id, stepped))
 

@@ -1,4 +1,4 @@
-"""From a tree of nodes, which nobody vouches for, back to live objects."""
+"""Builds live objects from a tree of nodes, which comes from a file and may be malformed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import pickle
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -24,16 +24,60 @@ from ckptfast.tree import (
     arrays,
     atoms,
     configs,
-    generators,
     optimizers,
     pickles,
-    sparse,
+    rng,
     subclasses,
 )
-from ckptfast.tree.classes import Classes, warn_of_stand_ins
 from ckptfast.tree.index import with_flags
-from ckptfast.tree.placeholders import InnerState, UnsavedAttribute
-from ckptfast.tree.relinking import SEEN_THROUGH, Marks
+from ckptfast.tree.instances import Classes, warn_of_stand_ins
+from ckptfast.tree.links import SEEN_THROUGH, PathLinks
+
+
+class PlaceholderError(UnsupportedTypeError, AttributeError):
+    """It is an ``AttributeError`` too, so that ``hasattr`` and ``copy`` work on a placeholder."""
+
+
+class InnerState(dict[Any, Any]):
+    """The ``state_dict()`` of an object that stood within the state of another object.
+
+    The outer object's ``load_state_dict`` may put it in the place of the inner object.
+    """
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise PlaceholderError(
+            f"{name!r} is used on the saved state_dict() of an object, which has taken the place "
+            "of that object. Use ckptfast.restore() on the outer object, which keeps the inner "
+            "one, or pass this dict to the inner object's load_state_dict()."
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "_metadata":
+            self.__getattr__(name)
+        vars(self)[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled as a class that ``torch.load`` accepts."""
+        return OrderedDict, (), vars(self) or None, None, iter(self.items())
+
+
+class UnsavedAttribute:
+    """An attribute of a tensor whose value a checkpoint could not hold."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise PlaceholderError(
+            f"The attribute {vars(self).get('_name')!r} of this tensor was not saved, since it was "
+            "not plain data. Set it again, or use ckptfast.restore(), which keeps the live tensor."
+        )
+
+    __getattr__ = __call__ = __bool__ = __iter__ = __getitem__ = _refuse
+
+    def __repr__(self) -> str:
+        return f"<attribute {self._name!r}, which was not saved>"
+
 
 _ANY_ID = 1 << 63
 _OBJECTS = frozenset((tags.STATEFUL, tags.MODULE, tags.OPTIMIZER))
@@ -48,14 +92,14 @@ def build(
     ranked: Callable[[Node], Any] | None = None,
     classes: Mapping[str, type] | None = None,
     untrusted: set[str] | None = None,
-    marks: Marks | None = None,
+    links: PathLinks | None = None,
 ) -> Any:
     """The value of a node. ``tensor(id)`` gives the same finished tensor each time.
 
     ``classes`` are those of live values, by the names that nodes give; they come before the trusted
     ones. With ``allow_pickle``, any other is imported. Failing that, a dataclass, named tuple or
     enum gets a stand-in. Its class's name is added to ``untrusted`` if that is given, and is
-    otherwise warned of. ``marks`` say which values are one object, and which have attributes.
+    otherwise warned of. ``links`` say which values are one object, and which have attributes.
 
     A bad node raises ``MalformedError`` or ``NewerFormatError``. A good one that this process
     cannot rebuild (a pickle, an unregistered class) raises ``UnsupportedTypeError``.
@@ -65,7 +109,7 @@ def build(
     known = Classes(classes or {}, may_import=allow_pickle and unpickler is pickle.Unpickler)
     builder = _Builder(tensor, unpickler if allow_pickle else None, ranked, known)
     try:
-        value = builder.values([node if marks is None else builder.marked(node, marks)])[0]
+        value = builder.values([node if links is None else builder.marked(node, links)])[0]
     except _Failure as failure:
         where = key_name(tuple(reversed(failure.keys)))
         if failure.unsupported:
@@ -108,23 +152,23 @@ class _Builder:
         self._same: dict[KeyPath, Any] = {}
         self._in_object = False
 
-    def marked(self, node: Node, marks: Marks) -> Node:
+    def marked(self, node: Node, links: PathLinks) -> Node:
         """Return a copy of a node in which each marked value has been built."""
         if type(node) is Given:
             return node
         if walk.tag_of(node) in SEEN_THROUGH:
-            return {**node, "w": self.marked(node["w"], marks)}
-        if marks.same in self._same:
-            return Given(self._same[marks.same])
-        if marks.below:
-            node = self._marked_below(node, marks)
-        if marks.same is None and marks.attributes is None:
+            return {**node, "w": self.marked(node["w"], links)}
+        if links.same in self._same:
+            return Given(self._same[links.same])
+        if links.below:
+            node = self._marked_below(node, links)
+        if links.same is None and links.attributes is None:
             return node
         value = self.values([node])[0]
-        if marks.same is not None:
-            self._same[marks.same] = value
-        if marks.attributes is not None and isinstance(value, torch.Tensor | OrderedDict):
-            for name, items in self.values([marks.attributes])[0].items():
+        if links.same is not None:
+            self._same[links.same] = value
+        if links.attributes is not None and isinstance(value, torch.Tensor | OrderedDict):
+            for name, items in self.values([links.attributes])[0].items():
                 if type(items) is not list:
                     raise _Failure("its attributes are malformed")
                 # One that the class defines could hide a method, or decide how it is copied.
@@ -132,15 +176,15 @@ class _Builder:
                     vars(value)[name] = items[0] if items else UnsavedAttribute(name)
         return Given(value)
 
-    def _marked_below(self, node: Node, marks: Marks) -> Node:
+    def _marked_below(self, node: Node, links: PathLinks) -> Node:
         if type(node) is dict and "w" in node:
-            return {**node, "w": self._marked_below(node["w"], marks)}
+            return {**node, "w": self._marked_below(node["w"], links)}
         if not walk.is_container(node):
             return node
         items = []
         for key, child in walk.children(node):
             try:
-                items.append(self.marked(child, marks.below[key]) if key in marks.below else child)
+                items.append(self.marked(child, links.below[key]) if key in links.below else child)
             except _Failure as failure:
                 failure.keys.append(key)
                 raise
@@ -313,7 +357,7 @@ class _Builder:
             case tags.ENUM, [str() | None, _, bool()], {"class": str(name)}:
                 return self.classes.member(name, parts)
             case tags.RANDOM, _, str(kind):
-                return generators.join(kind, parts)
+                return rng.join(kind, parts)
             case tags.BYTES, [data], _:
                 return _blob(data)
             case tags.BYTEARRAY, [data], _:
@@ -329,9 +373,9 @@ class _Builder:
             case tags.GENERATOR, [torch.Tensor() as state], str(device):
                 return _generator(state.cpu(), torch.device(device))
             case tags.SPARSE, _, dict() if all(isinstance(part, torch.Tensor) for part in parts):
-                return sparse.join_sparse(parts, attributes)
+                return arrays.join_sparse(parts, attributes)
             case tags.QUANTIZED, [torch.Tensor(), _, _], dict():
-                return sparse.join_quantized(parts, attributes)
+                return arrays.join_quantized(parts, attributes)
         raise ValueError("it has the wrong parts or attributes")
 
 

@@ -20,15 +20,16 @@ from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.records import KeyPath, key_name
-from ckptfast.tree import generators, gradients
+from ckptfast.tree import gradients, rng
 from ckptfast.tree.checksums import cached_checksum, has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
+from ckptfast.tree.frameworks.partitions import ModuleStandIn, OptimizerStandIn
 from ckptfast.tree.index import TensorIndex
 from ckptfast.tree.initial import (
     DERIVED,
     SMALL_BYTES,
     baseline_of,
-    changed_flags,
+    changed_requires_grad,
     checksum_text,
     detached,
     initial_of,
@@ -37,19 +38,18 @@ from ckptfast.tree.initial import (
     root_baseline,
 )
 from ckptfast.tree.leaves import is_stateful
-from ckptfast.tree.modules import Survey, survey
-from ckptfast.tree.partitions import ModuleStandIn, OptimizerStandIn
+from ckptfast.tree.modules import ModuleInfo, inspect_module
 from ckptfast.tree.refusal import Refusal
 from ckptfast.tree.select import Selection
 from ckptfast.tree.unlisted import (
-    Holding,
     Unlisted,
+    UnlistedKind,
     attributes_of,
-    held_by,
+    inspect_registered,
     is_metric,
-    survey_without_state,
     unlisted_in,
     values_at,
+    wrapped_objects,
 )
 
 
@@ -72,7 +72,7 @@ class Recorder:
     def __init__(self, index: TensorIndex, selection: Selection | None, for_run: bool) -> None:
         self._index, self._selection, self._for_run = index, selection or Selection(), for_run
         self.objects: list[Visited] = []
-        self.surveys: dict[int, Survey] = {}
+        self.surveys: dict[int, ModuleInfo] = {}
         """By the ``id`` of each module among the objects."""
         self.excluded: list[KeyPath] = []
         """The keys of extra values that ``exclude`` has matched."""
@@ -123,11 +123,11 @@ class Recorder:
         for holder in kept:
             if isinstance(holder.value, nn.Module | OptimizerStandIn):
                 continue
-            for path, held in held_by(holder.value, holder.path):
+            for path, held in wrapped_objects(holder.value, holder.path):
                 if id(held) in seen:
                     continue
                 if isinstance(held, nn.Module):
-                    found = survey_without_state(held)
+                    found = inspect_registered(held)
                     if not any(map(self._index.holds, found.state.values())):
                         continue
                     self.surveys[id(held)] = found
@@ -163,23 +163,25 @@ class Recorder:
             self.surveys[id(module.value)],
             isinstance(module.value, ModuleStandIn),
         )
-        is_full = self._resumable or is_for_metrics(found)
+        is_full = self._resumable or is_metric_module(found)
         items, owners = unlisted_in(
             found, may_have_changed if is_full else None, is_partitioned=is_partitioned
         )
         if not is_full:
-            owners = {lead: each for lead, each in owners.items() if has_own_buffers(each)}
+            owners = {
+                lead: each for lead, each in owners.items() if has_nonpersistent_buffers(each)
+            }
         elif root_baseline(found):  # Later helpers are caches.
             owners = {k: v for k, v in owners.items() if isinstance(v, nn.Module) or baseline_of(v)}
         tracked, stored = set(map(id, owners.values())), set()
         for item in items:
             value = item.value
-            if item.holding is Holding.METRIC:
+            if item.kind is UnlistedKind.METRIC:
                 if is_full:
                     self._put(module, item.key, PerRank(value), "buffer")
             elif value is not None and not has_values(value):
                 continue
-            elif item.holding in (Holding.BUFFER, Holding.ATTRIBUTE):
+            elif item.kind in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE):
                 if id(item.owner) in tracked or (is_full and isinstance(item.owner, nn.Module)):
                     self._buffer(module, item)
                     stored.add(id(item.owner))
@@ -209,9 +211,9 @@ class Recorder:
             if self._put(module, lead + name, PerRank(detached(value)), "buffer"):
                 self._notes["initial"][key_name((*module.path, lead + name))] = ""
 
-    def _parameters(self, module: Visited, found: Survey) -> None:
+    def _parameters(self, module: Visited, found: ModuleInfo) -> None:
         """Store ``requires_grad`` where it has changed, and gradients that no optimizer has."""
-        for key, flag in changed_flags(found).items():
+        for key, flag in changed_requires_grad(found).items():
             self._put(module, f"{key}.requires_grad", flag, "other")
         if self._optimizers and not self._stepped.issuperset(map(id, found.parameters.values())):
             for key, each in found.parameters.items():
@@ -237,7 +239,7 @@ class Recorder:
 
     def _is_trained(self, item: Unlisted) -> bool:
         if not self._optimizers:
-            return item.holding is Holding.UNREGISTERED and bool(item.value.requires_grad)
+            return item.kind is UnlistedKind.UNREGISTERED and bool(item.value.requires_grad)
         return id(item.value) in self._stepped
 
     @functools.cached_property
@@ -264,7 +266,7 @@ class Recorder:
             initial.has_changed = is_new or checksum_text(value) != initial.checksum
         # At first sight, only a persistent buffer is known to be left out on purpose.
         is_constant = (
-            item.holding is Holding.ATTRIBUTE if initial is None else not initial.has_changed
+            item.kind is UnlistedKind.ATTRIBUTE if initial is None else not initial.has_changed
         )
         if is_constant and not is_small:
             if self._selection.excludes(path):
@@ -290,7 +292,9 @@ class Recorder:
         elif is_flattened:
             gradients.refuse_flattened(gradients.pending(parameters_of(optimizer.inner)))
         elif optimizer is self._optimizers[0]:
-            gradients.refuse_unreduced(p for found in self.surveys.values() for p in found.places)
+            gradients.refuse_unreduced(
+                p for found in self.surveys.values() for p in found.submodules
+            )
         if is_flattened:
             return
         names = self._names if walk.is_optimizer(saved.node) else {}
@@ -357,7 +361,9 @@ class Recorder:
         """Record what ``select`` and ``exclude`` have dropped. ``kept`` are the stored tensors."""
         if not self._resumable:
             return
-        found = list(values_at(root, set(paths), lambda m: self.surveys.get(id(m)) or survey(m)))
+        found = list(
+            values_at(root, set(paths), lambda m: self.surveys.get(id(m)) or inspect_module(m))
+        )
         optimizers = [*self._optimizers, *(v for _, v in found if isinstance(v, Optimizer))]
         trained = {_address(each) for optimizer in optimizers for each in _trained_by(optimizer)}
         stored = set(map(_address, kept))
@@ -372,18 +378,18 @@ class Recorder:
                 if not self._selection.excludes(path):  # It may be a counter.
                     self._notes["assumed"][key_name(path)] = repr(value)
                 continue
-            elif not (is_stateful(value) or type(value) in (torch.Generator, *generators.CLASSES)):
+            elif not (is_stateful(value) or type(value) in (torch.Generator, *rng.CLASSES)):
                 continue
             self._notes["trained"][key_name(path)] = True
 
 
-def is_for_metrics(module: Survey) -> bool:
+def is_metric_module(module: ModuleInfo) -> bool:
     """Return whether a module is a torchmetrics metric or a collection of them, and not a model."""
-    cls: type = type(module.places[0].module)
+    cls: type = type(module.submodules[0].module)
     return not module.state or is_metric(cls)
 
 
-def has_own_buffers(owner: Any) -> bool:
+def has_nonpersistent_buffers(owner: Any) -> bool:
     """Return whether a module has non-persistent buffers, which a save of weights includes."""
     return isinstance(owner, nn.Module) and bool(owner._non_persistent_buffers_set)
 

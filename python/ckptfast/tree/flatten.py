@@ -21,21 +21,20 @@ from ckptfast.records import KeyPath
 from ckptfast.runtime.garbage import gc_paused
 from ckptfast.tree import (
     configs,
-    deepspeed,
     dtensors,
-    generators,
     leaves,
     links,
-    loaders,
     optimizers,
+    rng,
     subclasses,
 )
-from ckptfast.tree.adapters import Adapters
+from ckptfast.tree.build import InnerState
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor
 from ckptfast.tree.extra import Recorder, Visited
+from ckptfast.tree.frameworks import deepspeed, loaders
+from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.index import flags_of
-from ckptfast.tree.modules import survey
-from ckptfast.tree.placeholders import InnerState
+from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.placements import note_placements
 from ckptfast.tree.recall import RecallingWalker
 from ckptfast.tree.refusal import Refusal, calling, report
@@ -254,14 +253,14 @@ class _Flattener(RecallingWalker):
         return self._once(id(value), value, lambda: leaves.generator(value, path, self.index))
 
     def _random(self, value: Any, path: KeyPath) -> Node:
-        generators.check_supported(value)
+        rng.check_supported(value)
         if self._inline:
             return self._random_now(value, path)
         return self._defer(self._generators, value, path, self._random_now)
 
     def _random_now(self, value: Any, path: KeyPath) -> Node:
-        parts = self.inline_nodes(generators.split(value), path)
-        return {"t": tags.RANDOM, "p": parts, "a": generators.kind_of(value)}
+        parts = self.inline_nodes(rng.split(value), path)
+        return {"t": tags.RANDOM, "p": parts, "a": rng.kind_of(value)}
 
     def _rng_now(self, value: RNGState, path: KeyPath) -> Node:
         inner = self.node(value.state_dict(), path, "other")
@@ -321,7 +320,9 @@ class _Flattener(RecallingWalker):
     def _module(self, module: nn.Module, path: KeyPath) -> Node:
         self._need_index(module)
         with calling("state_dict()"):
-            state, _, places, parameters = self.recorder.surveys[id(module)] = survey(module)
+            state, _, places, parameters = self.recorder.surveys[id(module)] = inspect_module(
+                module
+            )
         deepspeed.check_module(module, places, restoring=False)
         self._names.add(path, parameters)
         self._visited(module, path, None)
@@ -362,7 +363,10 @@ class _Flattener(RecallingWalker):
         return subclasses.is_flattenable(value) and not self._prefers_pickle(value)
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: KeyPath) -> Node:
-        if self.index.is_per_rank and (outer := optimizers.zero_around(optimizer)) is not None:
+        if (
+            self.index.is_per_rank
+            and (outer := optimizers.find_zero_wrapper(optimizer)) is not None
+        ):
             optimizers.copy_settings(outer, optimizer)  # As its next step will.
         optimizer = self._adapters.optimizer(optimizer)
         with calling("state_dict()"):
@@ -394,7 +398,7 @@ class _Flattener(RecallingWalker):
             with calling("encode function"):
                 encoded = registration.encode(value)
             return {"t": tags.OBJECT, "w": self.node(encoded, path, kind), "a": registration.name}
-        if type(value) in generators.CLASSES:
+        if type(value) in rng.CLASSES:
             return self._random(value, path)
         if (adapted := self._adapters.adapt(value)) is not value:
             keeps = (self._selection or Selection()).may_keep

@@ -9,7 +9,7 @@ import torch
 
 from ckptfast.optimizer_steps import mark_of, version_of
 from ckptfast.tree.dtensors import is_dtensor
-from ckptfast.tree.modules import Place, loaded_class
+from ckptfast.tree.modules import Submodule, loaded_class
 from ckptfast.tree.refusal import Refusal
 
 ZEROS = 0
@@ -41,7 +41,7 @@ def refuse_flattened(gradients: Mapping[int, Any]) -> None:
         )
 
 
-def refuse_unreduced(places: Iterable[Place]) -> None:
+def refuse_unreduced(places: Iterable[Submodule]) -> None:
     """Refuse the gradients that FSDP2 keeps to itself while their reduction is turned off."""
     if cls := loaded_class("torch.distributed.fsdp", "FSDPModule"):
         sharded = (place.module for place in places if isinstance(place.module, cls))

@@ -19,21 +19,21 @@ import torch
 from torch import nn
 
 from ckptfast.format.nodes import SCALARS
-from ckptfast.tree import generators
+from ckptfast.tree import rng
 from ckptfast.tree.checksums import checksum, has_values
 from ckptfast.tree.index import DTYPE_NAMES
 from ckptfast.tree.leaves import is_stateful
-from ckptfast.tree.modules import Survey
+from ckptfast.tree.modules import ModuleInfo
 from ckptfast.tree.unlisted import (
     STANDARD,
-    Holding,
     Unlisted,
+    UnlistedKind,
     attributes_of,
-    held_by,
+    find_unlisted,
+    inspect_registered,
     is_helper,
-    owners_in,
-    survey_without_state,
     values_at,
+    wrapped_objects,
 )
 
 SMALL_BYTES = 64 << 10
@@ -45,7 +45,7 @@ DERIVED = "derived"
 
 _SEQUENCES = frozenset((list, tuple, deque, set, frozenset, torch.Size))
 _MAPPINGS = frozenset((dict, OrderedDict, Counter, defaultdict))
-_GENERATORS = frozenset((torch.Generator, *generators.CLASSES))
+_GENERATORS = frozenset((torch.Generator, *rng.CLASSES))
 _MUTABLE = {list, deque, set, np.ndarray, torch.Tensor, nn.Parameter, *_MAPPINGS, *_GENERATORS}
 _DEPTH = 6
 _baselines: dict[int, Baseline] = {}
@@ -159,9 +159,11 @@ def baseline_of(owner: Any) -> Baseline | None:
     return _baselines.get(id(owner))
 
 
-def root_baseline(found: Survey) -> Baseline | None:
+def root_baseline(found: ModuleInfo) -> Baseline | None:
     """Return the baseline of the outermost module that is no wrapper."""
-    return baseline_of(next((each.module for each in found.places if not each.is_wrapper), None))
+    return baseline_of(
+        next((each.module for each in found.submodules if not each.is_wrapper), None)
+    )
 
 
 def initial_of(item: Unlisted) -> Initial | None:
@@ -189,11 +191,11 @@ def note_owners(items: list[Unlisted], owners: dict[str, Any], *, before_trainin
     for owner in new.values():
         Baseline(owner, before_training=before_training)
     for item in items:
-        if id(item.owner) in new and item.holding in (Holding.BUFFER, Holding.ATTRIBUTE):
+        if id(item.owner) in new and item.kind in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE):
             set_initial(item, Initial(checksum_text(item.value), before_training))
 
 
-def changed_flags(found: Survey) -> dict[str, bool]:
+def changed_requires_grad(found: ModuleInfo) -> dict[str, bool]:
     """Return ``requires_grad`` of each parameter that has been frozen or unfrozen, by its key."""
     if (first := root_baseline(found)) is None:
         return {}
@@ -204,21 +206,21 @@ def changed_flags(found: Survey) -> dict[str, bool]:
     return {key: flag for key, flag in now.items() if flag != first.requires_grad.get(key, flag)}
 
 
-def note_module(found: Survey, *, is_partitioned: bool = False) -> None:
+def record_baselines(found: ModuleInfo, *, is_partitioned: bool = False) -> None:
     """Remember the attributes of a module, and of all within it, before training changes them."""
-    note_owners(*owners_in(found, is_partitioned=is_partitioned), before_training=True)
-    changed_flags(found)
+    note_owners(*find_unlisted(found, is_partitioned=is_partitioned), before_training=True)
+    changed_requires_grad(found)
 
 
-def note_initial_values(state: Any) -> None:
+def record_initial_values(state: Any) -> None:
     """Record the attributes of a state that is about to be trained from the start."""
 
-    def note(module: nn.Module) -> Survey:
-        note_module(found := survey_without_state(module))
+    def note(module: nn.Module) -> ModuleInfo:
+        record_baselines(found := inspect_registered(module))
         return found._replace(state={})
 
     for path, value in values_at(state, {()}, note):
-        for _, held in held_by(value, path) if is_stateful(value) else ():
+        for _, held in wrapped_objects(value, path) if is_stateful(value) else ():
             if isinstance(held, nn.Module):
                 note(held)
 
@@ -274,7 +276,7 @@ def _mark(value: Any, depth: int = _DEPTH) -> Any:
         value = value.get_state().numpy()
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype, value.shape, hash(value.tobytes())
-    return checksum(value) if isinstance(value, torch.Tensor) else generators.split(value)
+    return checksum(value) if isinstance(value, torch.Tensor) else rng.split(value)
 
 
 def detached(value: Any) -> Any:

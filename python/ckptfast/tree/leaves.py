@@ -22,7 +22,7 @@ from ckptfast.format.nodes import SCALARS, Node
 from ckptfast.format.schema import Kind
 from ckptfast.format.walk import COLLISIONS, INT_LIMIT, hashes_collide
 from ckptfast.records import KeyPath
-from ckptfast.tree import arrays, instances, sparse, subclasses
+from ckptfast.tree import arrays, instances, subclasses
 from ckptfast.tree.index import TensorIndex, check_dense, view_key
 from ckptfast.tree.modules import loaded_class
 from ckptfast.tree.refusal import NeedsPickle, Refusal
@@ -99,8 +99,8 @@ def composite_key(tensor: torch.Tensor) -> Hashable:
     if tensor.is_quantized:
         scheme = tensor.qscheme() == torch.per_tensor_affine
         return view_key(tensor), (tensor.q_scale(), tensor.q_zero_point()) if scheme else id(tensor)
-    if sparse.is_sparse(tensor):
-        return tensor.layout, tensor.shape, *map(view_key, sparse.sparse_parts(tensor).values())
+    if arrays.is_sparse(tensor):
+        return tensor.layout, tensor.shape, *map(view_key, arrays.sparse_parts(tensor).values())
     if tensor.is_nested:
         raise NeedsPickle("it is a nested tensor", "Save list(tensor.unbind())")
     check_dense(tensor)
@@ -108,7 +108,7 @@ def composite_key(tensor: torch.Tensor) -> Hashable:
 
 
 def composite(tensor: torch.Tensor, path: KeyPath, kind: Kind, index: TensorIndex) -> Node:
-    split = sparse.split_quantized if tensor.is_quantized else sparse.split_sparse
+    split = arrays.split_quantized if tensor.is_quantized else arrays.split_sparse
     parts, attributes = split(tensor)
     return {
         "t": tags.QUANTIZED if tensor.is_quantized else tags.SPARSE,

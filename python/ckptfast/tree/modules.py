@@ -38,7 +38,7 @@ def fsdp1_class() -> Any:
     return loaded_class(*_FSDP1)
 
 
-class Place(NamedTuple):
+class Submodule(NamedTuple):
     """One position of a submodule. The prefixes end in a dot, unless they are empty."""
 
     module: nn.Module
@@ -48,30 +48,30 @@ class Place(NamedTuple):
     is_wrapper: bool
 
 
-class Survey(NamedTuple):
+class ModuleInfo(NamedTuple):
     state: Any
     """The canonical ``state_dict()``."""
     own_keys: dict[str, str] | None
     """By canonical key; ``None`` if they are the same."""
-    places: list[Place]
+    submodules: list[Submodule]
     parameters: dict[str, torch.Tensor]
     """The live parameters that ``state`` stands for, by canonical key."""
 
 
-class Surveyed(nn.Module):
+class InspectedModule(nn.Module):
     """Stands in for a module whose own ``state_dict()`` would not show its state."""
 
-    def __init__(self, found: Survey) -> None:
+    def __init__(self, found: ModuleInfo) -> None:
         super().__init__()
         self.found = found
 
 
-def owner_of(places: Mapping[str, Place], key: str) -> Place:
+def owner_of(places: Mapping[str, Submodule], key: str) -> Submodule:
     """The innermost submodule above a key. ``places`` is by canonical prefix."""
-    return next(places[lead] for lead in reversed(leads_of(key)) if lead in places)
+    return next(places[lead] for lead in reversed(prefixes_of(key)) if lead in places)
 
 
-def leads_of(key: str) -> list[str]:
+def prefixes_of(key: str) -> list[str]:
     """The prefixes of the modules that may stand above a key, outermost first."""
     return ["", *(key[: at + 1] for at, letter in enumerate(str(key)) if letter == ".")]
 
@@ -80,20 +80,20 @@ def own_metadata(module: nn.Module, metadata: Mapping[str, Any]) -> OrderedDict[
     """Canonical ``_metadata``, keyed as this module's ``load_state_dict`` looks it up."""
     return OrderedDict(
         (place.in_metadata[:-1], metadata[place.canonical[:-1]])
-        for place in places_in(module)
+        for place in list_submodules(module)
         if not place.is_wrapper and place.canonical[:-1] in metadata
     )
 
 
-def survey(module: nn.Module) -> Survey:
-    if isinstance(module, Surveyed):
+def inspect_module(module: nn.Module) -> ModuleInfo:
+    if isinstance(module, InspectedModule):
         return module.found
-    places = places_in(module)  # First, since the state_dict() of FSDP1 is a collective.
+    places = list_submodules(module)  # First, since the state_dict() of FSDP1 is a collective.
     if any(place.is_wrapper and isinstance(place.module, fsdp1_class()) for place in places):
         raise Refusal("FullyShardedDataParallel (FSDP1) is not supported here. Use fully_shard.")
     state = _live_state(module)
     if not isinstance(state, Mapping):
-        return Survey(state, None, places, {})
+        return ModuleInfo(state, None, places, {})
     own_keys = None
     if any(place.is_wrapper for place in places):
         state, own_keys = _canonical(state, places)
@@ -111,7 +111,7 @@ def survey(module: nn.Module) -> Survey:
                 parameters[key] = parameter
                 if _is_alias(state[key], parameter) and isinstance(state, dict):
                     state[key] = parameter
-    return Survey(state, own_keys, places, parameters)
+    return ModuleInfo(state, own_keys, places, parameters)
 
 
 def _is_alias(value: Any, parameter: torch.Tensor) -> bool:
@@ -128,7 +128,7 @@ def _is_alias(value: Any, parameter: torch.Tensor) -> bool:
 def _live_state(module: nn.Module) -> Any:
     method = module.state_dict
     if getattr(method, "__func__", None) is not nn.Module.state_dict:
-        # An override that takes **kwargs may not pass them on, which survey() makes up for.
+        # An override that takes **kwargs may not pass them on, which inspect_module() makes up for.
         try:
             inspect.signature(method).bind(keep_vars=True)
         except (TypeError, ValueError):
@@ -136,7 +136,7 @@ def _live_state(module: nn.Module) -> Any:
     return method(keep_vars=True)
 
 
-def submodules_of(root: nn.Module, kinds: Any) -> list[Any]:
+def find_submodules(root: nn.Module, kinds: Any) -> list[Any]:
     """Those of ``root.modules()`` that are instances of ``kinds``, several times as fast."""
     found: list[nn.Module] = [root]
     seen = {id(root), id(None)}
@@ -149,11 +149,11 @@ def submodules_of(root: nn.Module, kinds: Any) -> list[Any]:
     return [module for module in found if type(module) in classes] if classes else []
 
 
-def places_in(root: nn.Module) -> list[Place]:
+def list_submodules(root: nn.Module) -> list[Submodule]:
     """Every submodule, parents first, and as often as ``state_dict()`` visits it."""
     wrappers = [(loaded_class(module, name), child) for module, name, child in _WRAPPERS]
     wrapped_child: dict[type, str | None] = {}
-    places: list[Place] = []
+    places: list[Submodule] = []
 
     def classify(module: nn.Module) -> str | None:
         return next((child for cls, child in wrappers if isinstance(module, cls)), None)
@@ -164,7 +164,7 @@ def places_in(root: nn.Module) -> list[Place]:
         except KeyError:
             wrapped = wrapped_child[type(module)] = classify(module)
         fields = module, canonical, in_keys, in_metadata, wrapped is not None
-        places.append(tuple.__new__(Place, fields))  # Faster than its constructor.
+        places.append(tuple.__new__(Submodule, fields))  # Faster than its constructor.
         for name, child in module._modules.items():
             if child is None:
                 continue
@@ -182,7 +182,7 @@ def places_in(root: nn.Module) -> list[Place]:
     return places
 
 
-def _canonical(state: Mapping[str, Any], places: list[Place]) -> tuple[Any, dict[str, str]]:
+def _canonical(state: Mapping[str, Any], places: list[Submodule]) -> tuple[Any, dict[str, str]]:
     prefixes = {place.in_keys: place.canonical for place in places}
     result: Any = OrderedDict()
     own_keys = {}

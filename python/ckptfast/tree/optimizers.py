@@ -64,7 +64,7 @@ def wrapper_around(
     return None if (reference := found[attribute]) is None else reference()
 
 
-def zero_around(inner: torch.optim.Optimizer, known: Iterable[Any] = ()) -> Any:
+def find_zero_wrapper(inner: torch.optim.Optimizer, known: Iterable[Any] = ()) -> Any:
     """The ``ZeroRedundancyOptimizer`` whose ``optim`` this is, if any."""
     zero = loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
     return wrapper_around(inner, zero, "optim", known)

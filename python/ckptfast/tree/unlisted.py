@@ -17,9 +17,15 @@ from torch.optim import Optimizer
 from ckptfast.format import limits
 from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath
-from ckptfast.tree.adapters import Adapters
+from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.leaves import is_stateful
-from ckptfast.tree.modules import Place, Survey, loaded_class, places_in, survey
+from ckptfast.tree.modules import (
+    ModuleInfo,
+    Submodule,
+    inspect_module,
+    list_submodules,
+    loaded_class,
+)
 
 _CONTAINERS = frozenset((list, tuple, dict, OrderedDict))
 _SCALARS = frozenset((int, float, str, bool, type(None)))
@@ -43,7 +49,7 @@ _PROBED_ITEMS = 32
 """How far a container is searched for its first module, so that a vocabulary costs nothing."""
 
 
-class Holding(enum.Enum):
+class UnlistedKind(enum.Enum):
     """How a module holds a value that its ``state_dict()`` omits."""
 
     BUFFER = enum.auto()
@@ -65,11 +71,11 @@ class Unlisted(NamedTuple):
     owner: Any
     name: str
     value: Any
-    holding: Holding
+    kind: UnlistedKind
 
 
 def unlisted_in(
-    found: Survey,
+    found: ModuleInfo,
     searches: Callable[[nn.Module], bool] | None = None,
     *,
     is_partitioned: bool = False,
@@ -80,26 +86,28 @@ def unlisted_in(
     only the buffers are listed.
     """
     state = found.state if isinstance(found.state, Mapping) else {}
-    finder = _Finder(found.places, {id(None), *map(id, state.values())})
+    finder = _Finder(found.submodules, {id(None), *map(id, state.values())})
     # Most modules list all their parameters, and have neither buffers nor containers.
-    tables = [place.module._parameters.values() for place in found.places]
+    tables = [place.module._parameters.values() for place in found.submodules]
     lists_all = finder.listed.issuperset(map(id, itertools.chain.from_iterable(tables)))
     searches = searches or _may_hold_more
     result: list[Unlisted] = []
-    for module, lead, _, _, is_wrapper in found.places:
+    for module, lead, _, _, is_wrapper in found.submodules:
         if module._buffers and not is_wrapper:
             result += finder.buffers(module, lead, is_registered=True)
             if module._non_persistent_buffers_set:
                 finder.owners[lead] = module
         if not (is_wrapper or is_partitioned) and (not lists_all or searches(module)):
-            result += finder.others(module, lead, Holding.PARAMETER)
+            result += finder.others(module, lead, UnlistedKind.PARAMETER)
     return [each for each in result if each.key not in state], finder.owners
 
 
-def owners_in(found: Survey, *, is_partitioned: bool) -> tuple[list[Unlisted], dict[str, Any]]:
+def find_unlisted(
+    found: ModuleInfo, *, is_partitioned: bool
+) -> tuple[list[Unlisted], dict[str, Any]]:
     """Return the same as ``unlisted_in``, with every submodule among the objects."""
     items, owners = unlisted_in(found, is_partitioned=is_partitioned)
-    places = () if is_partitioned else found.places
+    places = () if is_partitioned else found.submodules
     return items, {each.canonical: each.module for each in places if not each.is_wrapper} | owners
 
 
@@ -143,7 +151,7 @@ def _is_plain_class(cls: type) -> bool:
 class _Finder:
     """Looks into single modules. ``listed`` has the ``id`` of each value in the state."""
 
-    def __init__(self, places: list[Place], listed: set[int]) -> None:
+    def __init__(self, places: list[Submodule], listed: set[int]) -> None:
         self._places, self.listed = places, listed
         self.owners: dict[str, Any] = {}
 
@@ -155,10 +163,10 @@ class _Finder:
         for name, value in module._buffers.items():
             is_omitted = is_registered and name in module._non_persistent_buffers_set
             if id(value) not in self.listed or (is_omitted and value is None):
-                holding = Holding.BUFFER if is_omitted else Holding.ATTRIBUTE
+                holding = UnlistedKind.BUFFER if is_omitted else UnlistedKind.ATTRIBUTE
                 yield Unlisted(lead + name, module, name, value, holding)
 
-    def others(self, module: Any, lead: str, of_parameters: Holding) -> Iterator[Unlisted]:
+    def others(self, module: Any, lead: str, of_parameters: UnlistedKind) -> Iterator[Unlisted]:
         """Yield a module's parameters, attributes, and the contents of its plain containers."""
         self.owners[lead] = module
         for name, value in module._parameters.items() if isinstance(module, nn.Module) else ():
@@ -166,10 +174,12 @@ class _Finder:
                 yield Unlisted(lead + name, module, name, value, of_parameters)
         if isinstance(module, loaded_class("torchmetrics", "Metric")):
             for name in (*module._defaults, "_update_count"):
-                yield Unlisted(lead + name, module, name, getattr(module, name), Holding.METRIC)
+                yield Unlisted(
+                    lead + name, module, name, getattr(module, name), UnlistedKind.METRIC
+                )
         for name, value in attributes_of(module, tensors=True):
             if id(value) not in self.listed:
-                yield Unlisted(lead + name, module, name, value, Holding.ATTRIBUTE)
+                yield Unlisted(lead + name, module, name, value, UnlistedKind.ATTRIBUTE)
         for name, value in attributes_of(module) if isinstance(module, nn.Module) else ():
             if type(value) in _CONTAINERS:
                 yield from self._contents(module, lead + name, value)
@@ -181,13 +191,13 @@ class _Finder:
             name = ".".join(map(str, path))
             if isinstance(item, nn.Parameter):
                 if id(item) not in self.listed:
-                    yield Unlisted(name, owner, name, item, Holding.UNREGISTERED)
+                    yield Unlisted(name, owner, name, item, UnlistedKind.UNREGISTERED)
             # A module that contains the owner is a reference back to a parent.
             elif id(item) not in self._seen and all(m is not owner for m in item.modules()):
                 self._seen.update(map(id, item.modules()))
-                for module, lead, *_ in places_in(item):
+                for module, lead, *_ in list_submodules(item):
                     yield from self.buffers(module, f"{name}.{lead}", is_registered=False)
-                    yield from self.others(module, f"{name}.{lead}", Holding.UNREGISTERED)
+                    yield from self.others(module, f"{name}.{lead}", UnlistedKind.UNREGISTERED)
 
 
 def _may_hold_more(module: nn.Module) -> bool:
@@ -220,7 +230,7 @@ def _items(container: Any) -> Iterator[tuple[Any, Any]]:
     return iter(container.items()) if isinstance(container, Mapping) else enumerate(container)
 
 
-def held_by(wrapper: Any, path: KeyPath, depth: int = 3) -> Iterator[tuple[KeyPath, Any]]:
+def wrapped_objects(wrapper: Any, path: KeyPath, depth: int = 3) -> Iterator[tuple[KeyPath, Any]]:
     """Yield the modules and optimizers in an object's attributes, and in wrappers there."""
     attributes = getattr(wrapper, "__dict__", {})
     for name, value in attributes.items() if depth else ():
@@ -232,12 +242,12 @@ def held_by(wrapper: Any, path: KeyPath, depth: int = 3) -> Iterator[tuple[KeyPa
             if isinstance(item, nn.Module | Optimizer):
                 yield here, item
             if not isinstance(item, nn.Module | torch.Tensor) and is_stateful(item):
-                yield from held_by(item, here, depth - 1)
+                yield from wrapped_objects(item, here, depth - 1)
 
 
-def survey_without_state(module: nn.Module) -> Survey:
-    """Survey a module as if its ``state_dict()`` were the usual one, without calling that."""
-    places: list[Place] = places_in(module)
+def inspect_registered(module: nn.Module) -> ModuleInfo:
+    """ModuleInfo a module as if its ``state_dict()`` were the usual one, without calling that."""
+    places: list[Submodule] = list_submodules(module)
     state = {
         place.canonical + name: value
         for place in places
@@ -247,11 +257,13 @@ def survey_without_state(module: nn.Module) -> Survey:
     parameters: dict[str, torch.Tensor] = {
         key: value for key, value in state.items() if isinstance(value, nn.Parameter)
     }
-    return Survey(state, None, places, parameters)
+    return ModuleInfo(state, None, places, parameters)
 
 
 def values_at(
-    root: Any, paths: Collection[KeyPath], survey_of: Callable[[nn.Module], Survey] = survey
+    root: Any,
+    paths: Collection[KeyPath],
+    survey_of: Callable[[nn.Module], ModuleInfo] = inspect_module,
 ) -> Iterator[tuple[KeyPath, Any]]:
     """Yield the live values at or under some key paths, down to each tensor of a module.
 

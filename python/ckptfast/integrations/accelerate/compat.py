@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ckptfast.integrations.private_names import require, require_attributes
+from ckptfast.runtime.private_names import require, require_attributes
 
 _FEATURE = "training_state", "accelerator.save_state"
 _LISTS = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckptfast.integrations.private_names import require, require_attributes
+from ckptfast.runtime.private_names import require, require_attributes
 
 SHARDED_METADATA_NAME = "meta.pt"
 """The file by which a sharded checkpoint of Lightning's own strategies is known."""

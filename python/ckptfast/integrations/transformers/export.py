@@ -16,7 +16,6 @@ from ckptfast.errors import CoordinationError, UnsupportedTypeError
 from ckptfast.format.boxes import Shape, relative, tiles
 from ckptfast.format.container import digest
 from ckptfast.format.schema import TensorEntry
-from ckptfast.integrations.private_names import require
 from ckptfast.integrations.transformers import compat
 from ckptfast.integrations.transformers.contents import Contents, contents_of, dtypes_of
 from ckptfast.integrations.transformers.models import (
@@ -29,6 +28,7 @@ from ckptfast.integrations.transformers.tracing import Inlay, Step, Traced
 from ckptfast.pipeline.staging import cut
 from ckptfast.ranks.communicator import Communicator, Scatter
 from ckptfast.ranks.operation import Operation
+from ckptfast.runtime.private_names import require
 from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ckptfast.errors import StateMismatchError, UnsupportedTypeError, warn
-from ckptfast.integrations.private_names import require
 from ckptfast.integrations.transformers import compat, ties
 from ckptfast.integrations.transformers.adapter_config import check_config
 from ckptfast.integrations.transformers.initial import initialise
@@ -37,6 +36,7 @@ from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import RestoreReport, some
 from ckptfast.restoring.restore import restore_leniently
 from ckptfast.restoring.tensors import may_cast
+from ckptfast.runtime.private_names import require
 from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location

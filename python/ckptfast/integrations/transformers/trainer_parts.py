@@ -15,11 +15,11 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from ckptfast.errors import CheckpointError, StateMismatchError, UnsupportedTypeError
 from ckptfast.format import walk
-from ckptfast.integrations.private_names import require
 from ckptfast.integrations.transformers import compat
 from ckptfast.integrations.transformers.models import is_peft, plain_name
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.reading.trainer_folders import STATE_NAME
+from ckptfast.runtime.private_names import require
 
 # A sentence or a line that names such an argument.
 _ADVICE = re.compile(r"(?:(?!\. ).)*?\b(?:exclude|rename|strict)=.*?(?:\.(?= )|$)", re.M)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckptfast.markers import FlatShard
-from ckptfast.tree.modules import Place, Survey, Surveyed, owner_of
+from ckptfast.tree.modules import InspectedModule, ModuleInfo, Submodule, owner_of
 from ckptfast.tree.refusal import Refusal
 
 _LISTS = ("params", "param_names")
@@ -24,7 +24,7 @@ _SCALARS = frozenset(("step", "mu_product", "eta", "mu"))
 """What torch's optimizers keep once for a tensor, and not for each of its elements."""
 
 
-def stretch_of(flat: torch.Tensor, shape: Sequence[int], begins: int) -> FlatShard:
+def flat_shard_of(flat: torch.Tensor, shape: Sequence[int], begins: int) -> FlatShard:
     """The part of a parameter that lies in ``flat``. ``begins`` may be outside it, on any side."""
     first, last = max(begins, 0), min(begins + math.prod(shape), flat.numel())
     if first >= last:
@@ -106,16 +106,16 @@ class Partition:
         return shape == member.shape and name not in _SCALARS
 
 
-class ModuleStandIn(Surveyed):
+class ModuleStandIn(InspectedModule):
     """Its tensors are filled in place, and ``finish`` then lets their owner catch up."""
 
-    def __init__(self, found: Survey, finish: Callable[[], object]) -> None:
+    def __init__(self, found: ModuleInfo, finish: Callable[[], object]) -> None:
         super().__init__(found)
         self._finish = finish
 
     def load(self, values: Mapping[str, Any]) -> None:
         """Give each submodule what is neither its parameter nor its buffer, such as extra state."""
-        places = {place.canonical: place for place in self.found.places}
+        places = {place.canonical: place for place in self.found.submodules}
         rest: dict[str, dict[str, Any]] = {}
         for key, value in values.items():
             place = owner_of(places, key)
@@ -131,17 +131,17 @@ class ModuleStandIn(Surveyed):
         self._finish()
 
 
-def under_key(module: nn.Module, name: str) -> nn.Module:
+def as_child(module: nn.Module, name: str) -> nn.Module:
     """The module as the child of another, which is how the ``state_dict()`` of an engine has it."""
     if not isinstance(module, ModuleStandIn):
         return nn.ModuleDict({name: module})
     state, _, places, parameters = module.found
     lead = f"{name}."
-    found = Survey(
+    found = ModuleInfo(
         {lead + key: value for key, value in state.items()},
         None,
         [
-            Place(nn.Module(), "", "", "", False),
+            Submodule(nn.Module(), "", "", "", False),
             *(place._replace(canonical=lead + place.canonical) for place in places),
         ],
         {lead + key: value for key, value in parameters.items()},

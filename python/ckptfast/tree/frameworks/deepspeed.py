@@ -11,15 +11,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckptfast.markers import FlatShard
-from ckptfast.tree.modules import Place, Survey, loaded_class, survey
-from ckptfast.tree.optimizers import instances_of, wrapper_around
-from ckptfast.tree.partitions import (
+from ckptfast.tree.frameworks.partitions import (
     Attributes,
     ModuleStandIn,
     OptimizerStandIn,
     Partition,
-    stretch_of,
+    flat_shard_of,
 )
+from ckptfast.tree.modules import ModuleInfo, Submodule, inspect_module, loaded_class
+from ckptfast.tree.optimizers import instances_of, wrapper_around
 from ckptfast.tree.refusal import Refusal
 
 _STAGE_2, _STAGE_3, _BF16 = (
@@ -63,7 +63,7 @@ def parts_of(engine: Any) -> dict[str, Any]:
     elif isinstance(zero, Optimizer):
         parts["optimizer"] = zero
     if stretches:
-        found = _with_stretches(survey(engine.module), stretches)
+        found = _with_stretches(inspect_module(engine.module), stretches)
         parts["module"] = ModuleStandIn(found, lambda: _refresh_weights(zero))
     if engine.lr_scheduler is not None:
         parts["lr_scheduler"] = engine.lr_scheduler
@@ -120,7 +120,11 @@ def _stage_2(zero: Any) -> _Members:
             offsets = zero.round_robin_bit16_offsets[group]
         before = dist.get_rank(zero.real_dp_process_group[group]) * master.numel()
         begins = {id(p): offset - before for p, offset in zip(order, offsets, strict=True)}
-        yield group, master, {id(p): stretch_of(master, p.shape, begins[id(p)]) for p in parameters}
+        yield (
+            group,
+            master,
+            {id(p): flat_shard_of(master, p.shape, begins[id(p)]) for p in parameters},
+        )
 
 
 def _stage_3(zero: Any) -> _Members:
@@ -134,16 +138,18 @@ def _stage_3(zero: Any) -> _Members:
 
 def _stage_3_stretch(parameter: Any, part: Any) -> FlatShard:
     before = dist.get_rank(parameter.ds_process_group) * parameter.partition_numel()
-    return stretch_of(part, parameter.ds_shape, -before)
+    return flat_shard_of(part, parameter.ds_shape, -before)
 
 
 def _is_partitioned(parameter: Any) -> bool:
     return getattr(parameter, "ds_tensor", None) is not None
 
 
-def _with_stretches(found: Survey, stretches: Mapping[int, FlatShard]) -> Survey:
+def _with_stretches(found: ModuleInfo, stretches: Mapping[int, FlatShard]) -> ModuleInfo:
     parameters: Any = {key: stretches.get(id(p), p) for key, p in found.parameters.items()}
-    buffers = {id(buffer) for place in found.places for buffer in place.module._buffers.values()}
+    buffers = {
+        id(buffer) for place in found.submodules for buffer in place.module._buffers.values()
+    }
     for key, value in found.state.items():
         if (
             key not in parameters
@@ -227,7 +233,7 @@ def check_optimizer(value: Any) -> None:
         )
 
 
-def check_module(module: nn.Module, places: list[Place], *, restoring: bool) -> None:
+def check_module(module: nn.Module, places: list[Submodule], *, restoring: bool) -> None:
     """Refuse a module whose weights are not in its parameters, or would not stay there."""
     if not _wrapper_class() or isinstance(module, ModuleStandIn):
         return

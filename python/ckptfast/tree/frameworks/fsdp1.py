@@ -10,8 +10,14 @@ import torch
 from torch import nn
 
 from ckptfast.markers import FlatShard
-from ckptfast.tree.modules import Place, Survey, fsdp1_class, places_in, submodules_of
-from ckptfast.tree.partitions import ModuleStandIn, Partition, stretch_of
+from ckptfast.tree.frameworks.partitions import ModuleStandIn, Partition, flat_shard_of
+from ckptfast.tree.modules import (
+    ModuleInfo,
+    Submodule,
+    find_submodules,
+    fsdp1_class,
+    list_submodules,
+)
 from ckptfast.tree.refusal import Refusal
 
 _TORCH = "torch.distributed."
@@ -19,12 +25,12 @@ _TORCH = "torch.distributed."
 
 def is_within(module: nn.Module) -> bool:
     cls = fsdp1_class()
-    return bool(cls and submodules_of(module, cls))
+    return bool(cls and find_submodules(module, cls))
 
 
 def stand_in(module: nn.Module, partitions: dict[int, Partition]) -> ModuleStandIn:
     """It adds to ``partitions``, by the id of each tensor that an optimizer may be given."""
-    places = places_in(module)
+    places = list_submodules(module)
     wrappers: list[Any] = [each.module for each in places if isinstance(each.module, fsdp1_class())]
     if any(wrapper.training_state.name != "IDLE" for wrapper in wrappers):
         raise Refusal(
@@ -59,7 +65,7 @@ def _partition(handle: Any, partitions: dict[int, Partition]) -> None:
             )
     shard = getattr(flat, "_local_shard", flat).detach()  # It is set by the first forward pass.
     members = [
-        stretch_of(shard, shape, at.offset_in_shard - at.intra_param_start_idx)
+        flat_shard_of(shard, shape, at.offset_in_shard - at.intra_param_start_idx)
         if at.in_shard
         else FlatShard(shard[:0], shape, 0)
         for shape, at in zip(flat._shapes, flat._shard_param_infos, strict=True)
@@ -70,7 +76,7 @@ def _partition(handle: Any, partitions: dict[int, Partition]) -> None:
         partitions[id(parameter)] = Partition(parameter, memory, [member])
 
 
-def _survey(places: list[Place], owned: dict[nn.Module, dict[str, FlatShard]]) -> Survey:
+def _survey(places: list[Submodule], owned: dict[nn.Module, dict[str, FlatShard]]) -> ModuleInfo:
     """What ``state_dict()`` would give without FSDP, whose own hooks gather the parameters."""
     state: Any = OrderedDict()
     state._metadata = OrderedDict()
@@ -87,10 +93,10 @@ def _survey(places: list[Place], owned: dict[nn.Module, dict[str, FlatShard]]) -
         state.update({**stretches, **own, **stretches})
         state._metadata[lead[:-1]] = {"version": module._version}
         parameters |= {key: p for key, p in own.items() if isinstance(p, nn.Parameter)} | stretches
-    return Survey(state, None, places, parameters)
+    return ModuleInfo(state, None, places, parameters)
 
 
-def _check_hooks(place: Place) -> None:
+def _check_hooks(place: Submodule) -> None:
     module = place.module
     hooks = (*module._state_dict_hooks.values(), *module._state_dict_pre_hooks.values())
     if type(module).state_dict is not nn.Module.state_dict or any(

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ckptfast.tree import deepspeed, fsdp1
+from ckptfast.tree.frameworks import deepspeed, fsdp1
+from ckptfast.tree.frameworks.partitions import ModuleStandIn, OptimizerStandIn, Partition
 from ckptfast.tree.modules import loaded_class
-from ckptfast.tree.partitions import ModuleStandIn, OptimizerStandIn, Partition
 from ckptfast.tree.refusal import Refusal
 
 

@@ -1,0 +1,1 @@
+"""Support for the objects of other frameworks: DeepSpeed, FSDP1, ZeRO and data loaders."""
