@@ -7,10 +7,10 @@ LONG_WAYS = {
     "format.schema._REMEMBERED": 0,
     "format.sharded.index.RootIndex.lone": lambda *_: None,
     "reading.fill._Filler._add_whole": lambda *_: False,
-    "restoring.modules.live_form": lambda _: None,
-    "restoring.modules.load_in_place": lambda *_: False,
+    "restoring.modules.live_signature": lambda _: None,
+    "restoring.modules.skip_load_state_dict": lambda *_: False,
     "restoring.sharing._at_shared_addresses": lambda fills: fills,
-    "restoring.state_precedents.live_form": lambda _: None,
+    "restoring.optimizer_state.live_signature": lambda _: None,
     "tree.dtensors.sharding_of": lambda _: object(),
 }
 

@@ -26,7 +26,7 @@ _COMPARED_BYTES = 16 << 20
 
 
 @dataclass
-class Changes:
+class TargetChanges:
     """What has happened to the targets. It outlives an attempt whose checkpoint is replaced."""
 
     restored: dict[KeyPath, None] = field(default_factory=dict)
@@ -46,14 +46,14 @@ class Changes:
         self.damaged |= self.restored
         self.restored = {}
 
-    def require_overwriting(self, plan: Plan) -> None:
+    def refuse_mixed_saves(self, plan: Plan) -> None:
         """Refuse a plan that would leave the targets with parts of two saves."""
         if not self.damaged:
             return
         covered = {fill.path for fill in plan.fills if fill.live is not None}
         for path in self.damaged:
             if path not in covered:
-                plan.found.refuse(
+                plan.refuse(
                     path,
                     "it was being read from a save that has been replaced by one that does not fit",
                     "Restore a checkpoint that nobody is replacing.",
@@ -61,10 +61,12 @@ class Changes:
 
 
 class Applier:
-    def __init__(self, plan: Plan, changes: Changes) -> None:
+    def __init__(self, plan: Plan, changes: TargetChanges) -> None:
         self._plan, self._changes = plan, changes
         self._checkpoint = plan.saved.checkpoint
-        leaders = [fill for fill in plan.fills if fill.leader is None and fill not in plan.held]
+        leaders = [
+            fill for fill in plan.fills if fill.leader is None and fill not in plan.unchanged
+        ]
         self._new = [fill for fill in leaders if fill.allocate is not None]
         self._in_place = [fill for fill in leaders if fill.allocate is None]
         self._overlapping = sharing.overlapping(self._in_place)
@@ -125,18 +127,18 @@ class Applier:
 
     def _check_overlapping(self, meter: Meter) -> None:
         """Read again those targets that share part of their memory, to see that all got theirs."""
-        spoilt = [fill for fill in self._overlapping if not self._holds_saved(fill, meter)]
-        for fill in self._overlapping if spoilt else ():
+        overwritten = [fill for fill in self._overlapping if not self._has_saved_value(fill, meter)]
+        for fill in self._overlapping if overwritten else ():
             self._changes.restored.pop(fill.path, None)
             self._changes.begin(fill.path)
-        for fill in spoilt:
-            self._plan.found.refuse(
+        for fill in overwritten:
+            self._plan.refuse(
                 fill.path,
                 "its memory overlaps that of a target whose saved values are different",
                 "Give each target memory of its own, or choose between them with exclude=.",
             )
-        if spoilt:
-            raise mismatch_error(self._plan.found, self._plan.saved)
+        if overwritten:
+            raise mismatch_error(self._plan)
 
     def apply(self, heartbeat: Callable[[], None], before_values: Callable[[], None]) -> None:
         """Hand the values to their owners: modules and optimizers, and then all others."""
@@ -187,7 +189,7 @@ class Applier:
             for part, starts in _parts(other)
         )
 
-    def _holds_saved(self, fill: Fill, meter: Meter) -> bool:
+    def _has_saved_value(self, fill: Fill, meter: Meter) -> bool:
         return all(
             same_bits(part.cpu(), self._read(fill, part, starts, meter))
             for part, starts in _parts(fill)

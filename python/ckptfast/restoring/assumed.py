@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from ckptfast.errors import StateMismatchError
+from ckptfast.errors import CorruptCheckpointError, StateMismatchError
+from ckptfast.format.bases import Hashes
 from ckptfast.format.nodes import Node
+from ckptfast.format.schema import CHUNK_SIZE, chunk_count
 from ckptfast.format.tags import RANKED
 from ckptfast.format.walk import tag_of
 from ckptfast.markers import Sharded
+from ckptfast.pipeline.hashing import hash_parts
+from ckptfast.pipeline.writer import Part
 from ckptfast.ranks.communicator import Communicator
+from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.records import KeyPath, key_name, some
 from ckptfast.restoring.buffers import refuse_constant
 from ckptfast.restoring.diagnosis import mismatch_error
-from ckptfast.restoring.plan import LEFT_OUT, Assumed, Plan
+from ckptfast.restoring.plan import LEFT_OUT, AssumedValue, Fill, Plan
+from ckptfast.restoring.tensors import dtype_name
+from ckptfast.runtime.background import wait_for_copies
+from ckptfast.runtime.progress import Meter
 from ckptfast.tree.checksums import Checksum, checksum, combined
-from ckptfast.tree.dtensors import is_sharded
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_sharded, local_boxes
 from ckptfast.tree.initial import Initial, set_initial
 from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.unlisted import values_at
@@ -46,8 +56,8 @@ def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
         if saved.record.get("trained", path) is not None:
             lacking.append(path)
         elif (node := saved.record.get("assumed", path)) is not None:
-            plan.assumed.append(Assumed(path, live, node, None, is_late=False))
-    for each in _differing(plan, comm, late=False):
+            plan.assumed.append(AssumedValue(path, live, node, None, is_late=False))
+    for each in _changed_values(plan, comm, late=False):
         if each.item is not None or (
             isinstance(each.live, nn.Parameter) and not each.live.requires_grad
         ):
@@ -56,7 +66,7 @@ def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
             lacking.append(each.path)
     if not plan.resumes:
         lacking = []
-    if not plan.found.mismatched and comm.any(bool(lacking)):
+    if not plan.result.mismatched and comm.any(bool(lacking)):
         error = StateMismatchError(
             f"{saved.checkpoint.name} is not enough to resume from. It was saved with select= or "
             f"exclude=, and lacks {some(lacking) or 'state of another rank'}, which the targets do "
@@ -70,76 +80,125 @@ def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
 def check_after(plan: Plan, comm: Communicator) -> None:
     """Check the tensors that a module's own loading logic may have computed."""
     if plan.saved.record.has("assumed"):
-        for each in _differing(plan, comm, late=True):
+        for each in _changed_values(plan, comm, late=True):
             _refuse(plan, each)
         _raise_mismatches(plan)
 
 
 def _raise_mismatches(plan: Plan) -> None:
-    if plan.found.mismatched:
-        raise mismatch_error(plan.found, plan.saved)
+    if plan.result.mismatched:
+        raise mismatch_error(plan)
 
 
-def _refuse(plan: Plan, each: Assumed) -> None:
+def _refuse(plan: Plan, each: AssumedValue) -> None:
     why = "the save left it out as frozen, and its values differ from those that the saving job had"
     if not isinstance(each.live, nn.Parameter):
         refuse_constant(plan, each.path, can_take_saved=False)
     elif plan.saved.options.strict or plan.resumes:
-        plan.found.refuse(
+        plan.refuse(
             each.path,
             why,
             "Load the same pretrained weights first, in the same dtype. If you changed them on "
             "purpose, name them in exclude=.",
         )
     else:
-        plan.found.skipped[key_name(each.path)] = why
+        plan.result.skipped[key_name(each.path)] = why
 
 
-def _differing(plan: Plan, comm: Communicator, *, late: bool) -> Iterator[Assumed]:
+def _changed_values(plan: Plan, comm: Communicator, *, late: bool) -> Iterator[AssumedValue]:
     """Compare checksums. The ranks add theirs up only if a tensor is cut otherwise than it was."""
-    sharded: dict[str, tuple[Assumed, Checksum]] = {}
-    verdicts: dict[KeyPath, tuple[Assumed, bool]] = {}
+    sharded: dict[str, tuple[AssumedValue, Checksum]] = {}
+    decisions: dict[KeyPath, tuple[AssumedValue, bool]] = {}
     for each in (each for each in plan.assumed if each.is_late == late):
         comm.heartbeat()
         live = getattr(each.item.owner, each.item.name, each.live) if each.item else each.live
-        text = _recorded(plan, each.node)[0]
+        text = _saved_checksums(plan, each.node)[0]
         if not isinstance(live, torch.Tensor | Sharded) or ":" not in str(text):
-            verdicts[each.path] = each, repr(live) == text
+            decisions[each.path] = each, repr(live) == text
             continue
         ours, theirs = checksum(live), Checksum.parse(text)
         if ours.form != theirs.form and each.item and not isinstance(live, nn.Parameter):
             continue  # A cache of another size, or a table of a model that has been cast.
         if ours.form != theirs.form or ours[1:3] == theirs[1:3]:
-            verdicts[each.path] = each, ours == theirs
+            decisions[each.path] = each, ours == theirs
         if ours.form == theirs.form and (is_sharded(live) or ours[1:3] != theirs[1:3]):
             sharded[plan.saved.saved_name(each.path)] = each, ours
         if each.item and ours == theirs:
             set_initial(each.item, Initial(text, before_training=True))
-    if comm.any(any(each.path not in verdicts for each, _ in sharded.values())):
-        wholes = comm.exchange({name: list(ours) for name, (_, ours) in sharded.items()}, _add_up)
+    if comm.any(any(each.path not in decisions for each, _ in sharded.values())):
+        wholes = comm.exchange(
+            {name: list(ours) for name, (_, ours) in sharded.items()}, _sum_checksums
+        )
         for name, (each, _) in sharded.items():
-            elements, value = combined(map(Checksum.parse, _recorded(plan, each.node, every=True)))
+            elements, value = combined(
+                map(Checksum.parse, _saved_checksums(plan, each.node, every=True))
+            )
             if wholes[name][0] == elements:  # Otherwise some shards are outside this call's group.
-                verdicts[each.path] = each, wholes[name][1] == value
-    for path, (each, is_equal) in verdicts.items():
+                decisions[each.path] = each, wholes[name][1] == value
+    for path, (each, is_equal) in decisions.items():
         if not is_equal:
             yield each
         elif each.item is None:
-            plan.found.skipped[key_name(path)] = f"{LEFT_OUT}, and unchanged since"
+            plan.result.skipped[key_name(path)] = f"{LEFT_OUT}, and unchanged since"
 
 
-def _add_up(by_rank: list[dict[str, list[Any]]]) -> dict[str, tuple[int, int]]:
+def _sum_checksums(by_rank: list[dict[str, list[Any]]]) -> dict[str, tuple[int, int]]:
     names = {name for own in by_rank for name in own}
     return {
         name: combined(Checksum(*own[name]) for own in by_rank if name in own) for name in names
     }
 
 
-def _recorded(plan: Plan, node: Node, *, every: bool = False) -> list[Any]:
+def _saved_checksums(plan: Plan, node: Node, *, every: bool = False) -> list[Any]:
     """Return this rank's recorded checksum, or the lowest rank's. With ``every``, return all."""
     checkpoint = plan.saved.checkpoint
-    node = node if every else plan.saved.own(node)
+    node = node if every else plan.saved.for_rank(node)
     if tag_of(node) != RANKED:
         return [node]
     ranks = checkpoint.ranks_of(node)
     return [checkpoint.rank_node(node, rank) for rank in (ranks if every else [ranks[0]])]
+
+
+def unchanged_fills(plan: Plan, meter: Meter) -> set[Fill]:
+    """Compare the hash of each frozen target's first chunk, and of the rest only if that agrees."""
+    checkpoint = plan.saved.checkpoint
+    if not isinstance(checkpoint, NativeCheckpoint):
+        return set()
+    found: dict[Fill, tuple[Part, Hashes]] = {}
+    for fill in plan.fills:
+        is_frozen = fill.live is not None and not getattr(fill.live, "requires_grad", False)
+        if is_frozen and not (fill.allocate or fill.leader):
+            with suppress(CorruptCheckpointError):  # The read will report it.
+                if (stored := _stored_hashes(checkpoint, fill)) is not None:
+                    found[fill] = stored
+    wait_for_copies()
+    for limit in (CHUNK_SIZE, 1 << 62) if found else ():
+        parts = [part._replace(stop=min(part.stop, limit)) for part, _ in found.values()]
+        ends = np.cumsum([chunk_count(part.stop) for part in parts], dtype=np.intp)
+        hashes = np.split(hash_parts(parts, checkpoint.name, meter), ends[:-1]) if parts else []
+        found = {
+            fill: stored
+            for (fill, stored), live in zip(found.items(), hashes, strict=True)
+            if live.tobytes() == stored[1][: len(live)].tobytes()
+        }
+    return set(found)
+
+
+def _stored_hashes(checkpoint: NativeCheckpoint, fill: Fill) -> tuple[Part, Hashes] | None:
+    """Return the target's memory and its saved hashes, if it was saved in this dtype and cut."""
+    entry = checkpoint.tensors[fill.tensor]
+    # A small tensor outside a module is a counter or a statistic, and not a pretrained weight.
+    is_weight = entry.kind in ("weight", "buffer") or (
+        entry.kind == "other" and entry.nbytes >= CHUNK_SIZE
+    )
+    if not is_weight or len(boxes := local_boxes(fill.memory())) != 1:
+        return None
+    view, offsets = boxes[0]
+    box = tuple(offsets), tuple(view.shape)
+    if type(view) not in PLAIN_TENSORS or dtype_name(view.dtype) != entry.dtype:
+        return None
+    extents = sorted(checkpoint.extents(fill.tensor, box), key=lambda extent: extent.first)
+    if any((extent.offsets, extent.shape) != box for extent in extents):
+        return None
+    rows = [each.container.chunks(each.row, each.row + each.chunks) for each in extents]
+    return Part(view, 0, view.nbytes), np.concatenate([each["raw_hash"] for each in rows])

@@ -20,9 +20,9 @@ from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, tensors
 from ckptfast.restoring.diagnosis import mismatch_error
-from ckptfast.restoring.loading_logic import logic_by_prefix
-from ckptfast.restoring.plan import NOTHING, Later, LiveModule, Plan, Stage
-from ckptfast.restoring.values import Composer
+from ckptfast.restoring.module_loading import custom_loading
+from ckptfast.restoring.plan import NOTHING, Deferred, LiveModule, Plan, Stage
+from ckptfast.restoring.values import ValuePlanner
 from ckptfast.tree import rng
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.index import same_bits
@@ -34,9 +34,9 @@ def refuse_constant(plan: Plan, path: KeyPath, *, can_take_saved: bool) -> None:
     """Note that a constant buffer differs. Only a restore with ``strict=False`` lets that pass."""
     why = "state_dict() omits it, and it differs from the one that the saving job had"
     if not (plan.saved.options.strict or plan.resumes):
-        plan.found.skipped[key_name(path)] = why
+        plan.result.skipped[key_name(path)] = why
         return
-    plan.found.refuse(
+    plan.refuse(
         path,
         why,
         "Give such a buffer the values that it had; after to_empty(), it must be initialised again."
@@ -51,7 +51,7 @@ def _pattern(path: KeyPath) -> str:
     return key_name((*path[:-1], f"*.{key.rpartition('.')[2]}" if "." in key else key))
 
 
-class _Composer(Composer):
+class _AttributePlanner(ValuePlanner):
     """Puts a tensor that was on an accelerator, and has no live counterpart, beside the weights."""
 
     def __init__(self, plan: Plan, module: LiveModule) -> None:
@@ -93,10 +93,10 @@ class BufferMatch:
                 )
             else:
                 fits = isinstance(live, torch.Tensor)
-            composer = _Composer(plan, self._module)
-            value = composer.value(node, live if fits else NOTHING, path)
-            plan.has_buffers = True
-            first = self._first_seen(path, rank)
+            planner = _AttributePlanner(plan, self._module)
+            value = planner.value(node, live if fits else NOTHING, path)
+            plan.matched_buffers = True
+            first = self._saved_initial(path, rank)
             decide = functools.cache(
                 functools.partial(self._decide, item, path, value, first, fits)
             )
@@ -110,13 +110,13 @@ class BufferMatch:
             follows &= not (plan.continues_training and first and first.before_training)
             leaders = decisions if follows else []
             run = functools.partial(self._apply, path, item, value, decide, leaders)
-            plan.act(Stage.VALUES, path, run)
+            plan.add_action(Stage.VALUES, path, run)
 
     @functools.cached_property
     def _has_logic(self) -> bool:
-        return bool(logic_by_prefix(self._module.survey.submodules))
+        return bool(custom_loading(self._module.survey.submodules))
 
-    def _first_seen(self, path: KeyPath, rank: int) -> Initial | None:
+    def _saved_initial(self, path: KeyPath, rank: int) -> Initial | None:
         """Return what an attribute held when the saving job first saw it, if that was earlier."""
         for part in "initial", "earlier":
             if (node := self._plan.saved.record.get(part, path)) is not None:
@@ -125,7 +125,7 @@ class BufferMatch:
         return None
 
     def _decide(
-        self, item: Unlisted, path: KeyPath, value: Later, first: Initial | None, fits: bool
+        self, item: Unlisted, path: KeyPath, value: Deferred, first: Initial | None, fits: bool
     ) -> Initial | None:
         """Return what to remember of an attribute that takes its saved value, or else ``None``."""
         live, saved, own = getattr(item.owner, item.name, None), value(), initial_of(item)
@@ -157,15 +157,15 @@ class BufferMatch:
         self,
         path: KeyPath,
         item: Unlisted,
-        value: Later,
+        value: Deferred,
         decide: Callable[[], Initial | None],
         leaders: list[Callable[[], Initial | None]],
     ) -> None:
         """Set an attribute if ``decide`` says so, or if one of ``leaders`` has found a change."""
         plan, live, saved = self._plan, getattr(item.owner, item.name, None), value()
         others, initial = [each() for each in leaders], decide()
-        if key_name(path) in plan.found.mismatched:
-            raise mismatch_error(plan.found, plan.saved)
+        if key_name(path) in plan.result.mismatched:
+            raise mismatch_error(plan)
         if initial is None and any(each and each.has_changed for each in others):
             initial = Initial("", before_training=True, has_changed=True)
         if initial is None:
@@ -185,7 +185,7 @@ class BufferMatch:
                 if is_same and self._may_fill(live, saved):
                     return
         self.put(item.owner, item.name, saved)
-        plan.found.matched.append(path)
+        plan.result.matched.append(path)
 
     def put(self, owner: Any, name: str, saved: Any) -> None:
         """Give an attribute a value, in its own memory and containers where that is possible."""
@@ -209,7 +209,9 @@ class BufferMatch:
             if (live.shape, live.dtype) != (saved.shape, saved.dtype):
                 return saved
             live[...] = saved
-        elif containers.holds(live, containers.is_live) and (old := containers.items_of(live)):
+        elif containers.contains(live, containers.is_restored_in_place) and (
+            old := containers.items_of(live)
+        ):
             new = (containers.items_of(saved) or {}).items()
             both = {key: self._filled(old[at][1], item) for at, (key, item) in new if at in old}
             return containers.write(saved, both)
@@ -232,7 +234,7 @@ class BufferMatch:
         return {
             tensors.address_of(each)
             for each in state
-            if tensors.is_dense(each) and not tensors.wraps_others(each)
+            if tensors.is_dense(each) and not tensors.is_wrapper_subclass(each)
         }
 
 

@@ -69,8 +69,8 @@ def items_of(value: Any) -> dict[str | int, tuple[Any, Any]] | None:
 
 
 @contextmanager
-def scanning_once() -> Iterator[None]:
-    """Within it, ``is_log`` remembers its answers."""
+def caching_log_checks() -> Iterator[None]:
+    """Within it, ``is_metrics_log`` remembers its answers."""
     token = _scanned.set({})
     try:
         yield
@@ -78,7 +78,7 @@ def scanning_once() -> Iterator[None]:
         _scanned.reset(token)
 
 
-def is_log(value: Any) -> bool:
+def is_metrics_log(value: Any) -> bool:
     """Whether it is a long sequence of dicts of numbers and strings, found with no Python loop."""
     if type(value) not in SEQUENCES or len(value) <= _FEW_ROWS or type(value[0]) is not dict:
         return False
@@ -89,7 +89,7 @@ def is_log(value: Any) -> bool:
     return known[id(value)][1]
 
 
-def holds(value: Any, test: Callable[[Any], bool], room: int = limits.NESTING) -> bool:
+def contains(value: Any, test: Callable[[Any], bool], room: int = limits.NESTING) -> bool:
     """Whether a value, or anything in it, passes a test. A container in itself passes.
 
     The test must be one that no number, string or plain dict passes.
@@ -98,20 +98,20 @@ def holds(value: Any, test: Callable[[Any], bool], room: int = limits.NESTING) -
         return False
     if not room or test(value):
         return True
-    if is_log(value):
+    if is_metrics_log(value):
         return False
     fields = fields_of(value)
     if fields is not None:
         value = fields.values()
     elif not isinstance(value, SEQUENCES):
         return False
-    return any(holds(item, test, room - 1) for item in value)
+    return any(contains(item, test, room - 1) for item in value)
 
 
-def classes_in(value: Any, found: dict[str, type], room: int = 8) -> None:
+def collect_classes(value: Any, found: dict[str, type], room: int = 8) -> None:
     """Add the dataclasses, enums, named tuples and tensor subclasses that a live value uses."""
     cls = type(value)
-    if cls in SCALARS or cls is torch.Tensor or not room or is_log(value):
+    if cls in SCALARS or cls is torch.Tensor or not room or is_metrics_log(value):
         return
     below: Iterable[Any] = ()
     if isinstance(value, torch.Tensor):
@@ -129,26 +129,26 @@ def classes_in(value: Any, found: dict[str, type], room: int = 8) -> None:
         found.setdefault(name_for(cls), cls)
     for item in below:
         if type(item) not in SCALARS:
-            classes_in(item, found, room - 1)
+            collect_classes(item, found, room - 1)
 
 
-def is_owned(value: Any) -> bool:
+def is_irreplaceable(value: Any) -> bool:
     """Whether it is part of the program's structure, which no checkpoint may replace."""
     if isinstance(value, torch.Tensor):
         return isinstance(value, torch.nn.Parameter) or type(value) is not torch.Tensor
     if isinstance(value, PerRank):
-        return holds(value.value, is_owned)
+        return contains(value.value, is_irreplaceable)
     return isinstance(value, Sharded | torch.Generator) or (
         is_stateful(value) and not has_custom_coding(type(value))
     )
 
 
-def is_live(value: Any) -> bool:
+def is_restored_in_place(value: Any) -> bool:
     """Whether it is restored in place."""
     return (
         isinstance(value, torch.Tensor | np.ndarray | PerRank)
         or type(value) in _RANDOM
-        or is_owned(value)
+        or is_irreplaceable(value)
     )
 
 
@@ -230,7 +230,7 @@ def refill(live: Any, saved: Any, used: Refilled) -> Any:
         live.update(saved)
         return live
     items = saved
-    if pairs := _worth_refilling(live, len(saved)):
+    if pairs := _items_to_refill(live, len(saved)):
         items = list(saved)
         for position, was in pairs:
             items[position] = refill(was, items[position], used)
@@ -239,8 +239,8 @@ def refill(live: Any, saved: Any, used: Refilled) -> Any:
     return live
 
 
-def _worth_refilling(live: Any, count: int) -> list[tuple[int, Any]]:
+def _items_to_refill(live: Any, count: int) -> list[tuple[int, Any]]:
     """Of the first items, by position. Nobody can tell if a row that only a log has is replaced."""
-    if not is_log(live):
+    if not is_metrics_log(live):
         return list(zip(range(count), live, strict=False))
     return [pair for pair in shared_items(live) if pair[0] < count]

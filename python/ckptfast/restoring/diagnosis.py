@@ -16,9 +16,9 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.walk import children, is_optimizer
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers
-from ckptfast.restoring.findings import Findings
+from ckptfast.restoring.plan import MatchResult, Plan
 from ckptfast.restoring.renaming import starts_with
-from ckptfast.restoring.saved import Saved
+from ckptfast.restoring.saved import SavedState
 from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.refusal import Refusal
@@ -28,48 +28,51 @@ _CANDIDATES = 16
 _RULES = 4
 
 
-def mismatch_error(found: Findings, saved: Saved) -> StateMismatchError:
+def mismatch_error(plan: Plan) -> StateMismatchError:
+    result, saved = plan.result, plan.saved
     lines = [
         f"{saved.checkpoint.name} does not fit the targets.",
-        *found.report(saved.checkpoint)._faults(),
+        *result.report(saved.checkpoint)._faults(),
     ]
-    empty = not found.matched and not found.mismatched
-    if found.unmatched and not empty:
-        names = ", ".join(repr(key_name(path)) for path in found.unmatched[:_SAMPLES])
+    empty = not result.matched and not result.mismatched
+    if result.unmatched_modules and not empty:
+        names = ", ".join(repr(key_name(path)) for path in result.unmatched_modules[:_SAMPLES])
         lines.append(f"No key of {names} matches, which is an error even with strict=False.")
     elif empty:
         lines.append("No key matches, which is an error even with strict=False.")
-    lacking = [name for path, live in found.missing.items() for name in _live_names(live, path)]
-    cause = _prefix_advice(found, saved, lacking)
-    if cause is None and (empty or any(len(path) == 1 for path in found.missing)):
+    missing = [name for path, live in result.missing.items() for name in _live_names(live, path)]
+    cause = _prefix_advice(result, saved, missing)
+    if cause is None and (empty or any(len(path) == 1 for path in result.missing)):
         top = [key for key, _ in children(saved.tree)]
         lines.append(
             f"The checkpoint's top-level keys {'begin' if top[10:] else 'are'} {top[:10]}."
         )
     if cause is not None:
         lines.append(cause)
-    elif not found.missing and any(path[-2:-1] == ("state",) for path in found.unexpected):
+    elif not result.missing and any(path[-2:-1] == ("state",) for path in result.unexpected):
         lines.append(
             "The saved optimizer has more parameters. If training had added them, call "
             "add_param_group() before you restore. Pass strict=False only to stop training them."
         )
-    elif not found.missing and found.unexpected and all(len(p) == 1 for p in found.unexpected):
+    elif not result.missing and result.unexpected and all(len(p) == 1 for p in result.unexpected):
         lines.append("Add those to the targets. To go on without them, name them in exclude=.")
-    elif saved.options.strict and not (empty or found.mismatched or found.unmatched):
+    elif saved.options.strict and not (empty or result.mismatched or result.unmatched_modules):
         lines.append(
             "If the model has changed on purpose, map its keys with rename=, or pass strict=False "
             "to restore those that match."
         )
-    lines += found.advice
-    names = "\n".join([*lacking, *map(key_name, found.unexpected)])
+    lines += result.advice
+    names = "\n".join([*missing, *map(key_name, result.unexpected)])
     if cause is None and re.search(r"\.\d+\.", names):
         lines.append("It may be from a model with another number of layers.")
     return StateMismatchError("\n".join(lines))._about(saved.checkpoint.name)
 
 
-def _prefix_advice(found: Findings, saved: Saved, lacking: list[str]) -> str | None:
-    spare = [saved.saved_name(leaf) for path, node in found.spare for leaf in _leaves(node, path)]
-    rules = _find_rules(lacking, spare, [saved.saved_name(path) for path in found.matched])
+def _prefix_advice(result: MatchResult, saved: SavedState, missing: list[str]) -> str | None:
+    unused = [
+        saved.saved_name(leaf) for path, node in result.unused for leaf in _leaves(node, path)
+    ]
+    rules = _find_rules(missing, unused, [saved.saved_name(path) for path in result.matched])
     if not rules:
         return None
     (old, new), *others = rules.items()
@@ -104,16 +107,16 @@ def _words(name: str) -> list[str]:
     return re.split(r"(?<=[/.])", name)
 
 
-def _find_rules(lacking: list[str], spare: list[str], matched: list[str]) -> dict[str, str]:
-    """Changes of prefix that turn spare names into lacking ones, and move nothing that matched."""
+def _find_rules(missing: list[str], unused: list[str], matched: list[str]) -> dict[str, str]:
+    """Changes of prefix that turn unused names into missing ones, and move nothing that matched."""
     rules: dict[str, str] = {}
     # An optimizer's state follows its parameters, so it needs no rule of its own.
-    lacking = [name for name in lacking if "/state/" not in name]
+    missing = [name for name in missing if "/state/" not in name]
     while len(rules) < _RULES:
-        wanted = set(lacking)
+        wanted = set(missing)
         best: dict[str, str] = {}
-        for old, new in sorted(_candidates(lacking, spare), key=lambda pair: len("".join(pair))):
-            moved = {name: new + name[len(old) :] for name in spare if starts_with(name, old)}
+        for old, new in sorted(_candidates(missing, unused), key=lambda pair: len("".join(pair))):
+            moved = {name: new + name[len(old) :] for name in unused if starts_with(name, old)}
             hits = {name: result for name, result in moved.items() if result in wanted}
             if (
                 len(hits) > len(best)
@@ -124,12 +127,12 @@ def _find_rules(lacking: list[str], spare: list[str], matched: list[str]) -> dic
         if not best:
             break
         endings = [name[len(rule[0]) :] for name in best]
-        if _has_rival(rule[0], endings, spare) or _has_rival(rule[1], endings, lacking):
+        if _is_ambiguous(rule[0], endings, unused) or _is_ambiguous(rule[1], endings, missing):
             return {}
         rules[rule[0]] = rule[1]
         found = set(best.values())
-        lacking = [name for name in lacking if name not in found]
-        spare = [name for name in spare if name not in best]
+        missing = [name for name in missing if name not in found]
+        unused = [name for name in unused if name not in best]
     return rules
 
 
@@ -138,23 +141,23 @@ def _renumbers(old: str, new: str) -> bool:
     return re.sub(r"\d+", "0", old) == re.sub(r"\d+", "0", new)
 
 
-def _has_rival(prefix: str, endings: list[str], names: list[str]) -> bool:
+def _is_ambiguous(prefix: str, endings: list[str], names: list[str]) -> bool:
     """Whether another prefix has all these endings too, so that the choice would be a guess."""
     known, ending = set(names), max(endings, key=len)
     others = {name.removesuffix(ending) for name in names if name.endswith(ending)} - {prefix}
     return any(all(other + ending in known for ending in endings) for other in others)
 
 
-def _candidates(lacking: list[str], spare: list[str]) -> set[tuple[str, str]]:
+def _candidates(missing: list[str], unused: list[str]) -> set[tuple[str, str]]:
     by_ending = defaultdict(list)
-    for name in spare:
+    for name in unused:
         words = _words(name)
         for start in range(len(words)):
             by_ending["".join(words[start:])].append("".join(words[:start]))
     pairs: set[tuple[str, str]] = set()
-    for name in lacking[:: max(1, len(lacking) // _SAMPLES)]:
+    for name in missing[:: max(1, len(missing) // _SAMPLES)]:
         words = _words(name)
-        for start in range(len(words)):  # The longest ending that a spare name shares.
+        for start in range(len(words)):  # The longest ending that a unused name shares.
             if prefixes := by_ending.get("".join(words[start:])):
                 new = "".join(words[:start])
                 pairs.update((old, new) for old in itertools.islice(prefixes, _CANDIDATES))

@@ -19,11 +19,20 @@ from ckptfast.format.tags import PER_RANK, RANKED
 from ckptfast.format.walk import children, tag_of, without_wrapper
 from ckptfast.optimizer_steps import mark_used
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring import objects, tensors
+from ckptfast.restoring import leaves, tensors
 from ckptfast.restoring.buffers import BufferMatch
-from ckptfast.restoring.loading_logic import logic_by_prefix
-from ckptfast.restoring.plan import NOTHING, Action, Assumed, Fill, Later, LiveModule, Plan, Stage
-from ckptfast.restoring.values import Composer
+from ckptfast.restoring.module_loading import custom_loading
+from ckptfast.restoring.plan import (
+    NOTHING,
+    Action,
+    AssumedValue,
+    Deferred,
+    Fill,
+    LiveModule,
+    Plan,
+    Stage,
+)
+from ckptfast.restoring.values import ValuePlanner
 from ckptfast.tree.checksums import has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.extra import has_nonpersistent_buffers, is_metric_module, parameters_of
@@ -55,26 +64,26 @@ def match_extra(plan: Plan) -> None:
     """Plan the restore of the extra state of all targets. Call it after they have been matched."""
     optimizers = dict(plan.optimizers)
     modules = list(plan.modules)
-    for path, held in _held_by_wrappers(plan):
-        if isinstance(held, nn.Module):
-            modules.append(LiveModule(path, inspect_registered(held), is_partitioned=False))
+    for path, inner in _wrapped_objects(plan):
+        if isinstance(inner, nn.Module):
+            modules.append(LiveModule(path, inspect_registered(inner), is_partitioned=False))
         else:
-            optimizers[path] = held
+            optimizers[path] = inner
     for module in modules:
         _match_module(plan, module)
     for path, optimizer in optimizers.items():
         _OptimizerExtras(plan, path, optimizer).match()
 
 
-def _held_by_wrappers(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
+def _wrapped_objects(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
     if plan.saved.record:
         seen = {id(each.survey.submodules[0].module) for each in plan.modules}
         seen.update(map(id, plan.optimizers.values()))
         for path, holder in (*plan.optimizers.items(), *(each[:2] for each in plan.objects)):
-            for here, held in wrapped_objects(holder, path):
-                if id(held) not in seen:
-                    seen.add(id(held))
-                    yield here, held
+            for here, inner in wrapped_objects(holder, path):
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    yield here, inner
 
 
 def _match_module(plan: Plan, module: LiveModule) -> None:
@@ -86,7 +95,7 @@ def _match_module(plan: Plan, module: LiveModule) -> None:
         _roll_back(plan, module, items, owners, buffers)
     if is_full:
         note = functools.partial(record_baselines, found, is_partitioned=module.is_partitioned)
-        plan.act(Stage.MODULES, module.path, note)
+        plan.add_action(Stage.MODULES, module.path, note)
     # The record also has attributes that hold no tensor in the target, or do not exist there yet.
     for key in sorted(recorded - {item.key for item in items}):
         stem, dot, name = key.rpartition(".")
@@ -99,7 +108,7 @@ def _match_module(plan: Plan, module: LiveModule) -> None:
         elif stem in found.parameters:
             _match_parameter(plan, path, found.parameters[stem], name)
         elif name == "_update_count" and saved.size == 1 and saved.same_world:
-            plan.found.unexpected.append((*module.path, stem))  # A metric that training has added.
+            plan.result.unexpected.append((*module.path, stem))  # A metric that training has added.
     by_owner: dict[int, list[Unlisted]] = {}
     for item in items:
         path = (*module.path, item.key)
@@ -107,19 +116,19 @@ def _match_module(plan: Plan, module: LiveModule) -> None:
             continue
         node = saved.record.get("values", path)
         is_wanted = is_full or item.kind in (UnlistedKind.BUFFER, UnlistedKind.UNREGISTERED)
-        if is_wanted and saved.own(checksums := saved.record.get("assumed", path)) is not None:
-            is_late = bool(logic_by_prefix(found.submodules))
-            plan.assumed.append(Assumed(path, item.value, checksums, item, is_late))
+        if is_wanted and saved.for_rank(checksums := saved.record.get("assumed", path)) is not None:
+            is_late = bool(custom_loading(found.submodules))
+            plan.assumed.append(AssumedValue(path, item.value, checksums, item, is_late))
         elif node is None or (item.kind is UnlistedKind.METRIC and not is_wanted):
             if item.value is not None and item.kind in _NEVER_SAVED and item.name[0] != "_":
-                plan.found.unsaved[key_name(path)] = _NEVER_SAVED[item.kind]
+                plan.result.unsaved[key_name(path)] = _NEVER_SAVED[item.kind]
         elif item.kind is UnlistedKind.METRIC:
-            _match_metric(plan, path, item, saved.own(node))
+            _match_metric(plan, path, item, saved.for_rank(node))
         elif item.kind in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE):
             if is_wanted or has_nonpersistent_buffers(item.owner):
                 by_owner.setdefault(id(item.owner), []).append(item)
-        elif (node := plan.own(node, path, item.value)) is not NOTHING:
-            objects.match_tensor(plan, item.value, without_wrapper(node, PER_RANK), path)
+        elif (node := plan.resolve_rank(node, path, item.value)) is not NOTHING:
+            leaves.match_tensor(plan, item.value, without_wrapper(node, PER_RANK), path)
     for group in by_owner.values():
         buffers.match(group)
 
@@ -135,8 +144,8 @@ def _roll_back(
 
     def lacks(key: str) -> bool:
         path = (*module.path, key)
-        node = plan.saved.own(plan.saved.record.get("values", path))
-        return plan.saved.keeps(path) and (node is None or plan.saved.is_elsewhere(node))
+        node = plan.saved.for_rank(plan.saved.record.get("values", path))
+        return plan.saved.keeps(path) and (node is None or plan.saved.is_of_other_ranks(node))
 
     def undo(key: str, run: Callable[..., object], *arguments: Any) -> None:
         if lacks(key):
@@ -160,18 +169,18 @@ def _roll_back(
         and not initial.checksum
         and has_values(item.value)
     ]
-    for lead, owner in owners.items():
+    for prefix, owner in owners.items():
         if (first := baseline_of(owner)) is None or not first.before_training:
             continue
         new = [each.name for each in made if each.owner is owner]
         for name in (*first.changes(owner, is_saved), *new):
             if name not in first.copies and name not in first.tensors:
-                undo(lead + name, delattr, owner, name)
+                undo(prefix + name, delattr, owner, name)
             elif (value := first.copies.get(name)) is not ABSENT:
-                undo(lead + name, buffers.put, owner, name, copy.deepcopy(value))
-            elif lacks(lead + name):
+                undo(prefix + name, buffers.put, owner, name, copy.deepcopy(value))
+            elif lacks(prefix + name):
                 why = "it has changed since that save, which did not store it"
-                plan.found.refuse((*module.path, lead + name), why, "Build the state afresh.")
+                plan.refuse((*module.path, prefix + name), why, "Build the state afresh.")
 
 
 def _storage_of(value: Any) -> int:
@@ -181,22 +190,22 @@ def _storage_of(value: Any) -> int:
 
 def _match_parameter(plan: Plan, path: KeyPath, parameter: Any, name: str) -> None:
     """Plan the restore of a parameter's ``requires_grad``, or of a gradient outside optimizers."""
-    node = plan.own(plan.saved.record.get("values", path), path, NOTHING)
+    node = plan.resolve_rank(plan.saved.record.get("values", path), path, NOTHING)
     if name == "requires_grad" and type(node := without_wrapper(node, PER_RANK)) is bool:
-        plan.act(Stage.VALUES, path, lambda: parameter.requires_grad_(node))
-        plan.found.matched.append(path)
+        plan.add_action(Stage.VALUES, path, lambda: parameter.requires_grad_(node))
+        plan.result.matched.append(path)
     elif node is not NOTHING and (value := _gradient(plan, path, parameter, node)):
-        plan.act(Stage.VALUES, path, lambda: _set_gradient(parameter, value()))
+        plan.add_action(Stage.VALUES, path, lambda: _set_gradient(parameter, value()))
 
 
 def _match_metric(plan: Plan, path: KeyPath, item: Unlisted, node: Node) -> None:
     if not plan.saved.same_world or tag_of(node) == RANKED:
-        plan.found.skipped[key_name(path)] = "a metric's counts, saved by other ranks"
+        plan.result.skipped[key_name(path)] = "a metric's counts, saved by other ranks"
         return
     guide = item.value if isinstance(item.value, torch.Tensor) else NOTHING
-    value = Composer(plan).value(without_wrapper(node, PER_RANK), guide, path)
-    plan.found.matched.append(path)
-    plan.act(
+    value = ValuePlanner(plan).value(without_wrapper(node, PER_RANK), guide, path)
+    plan.result.matched.append(path)
+    plan.add_action(
         Stage.VALUES, path, lambda: vars(item.owner).update({item.name: value(), "_computed": None})
     )
 
@@ -210,11 +219,11 @@ class _OptimizerExtras:
     def match(self) -> None:
         for path, parameter, node in self._entries("parameters") or ():
             if id(parameter) not in self._filled:
-                objects.match_tensor(self._plan, parameter, node, path)
+                leaves.match_tensor(self._plan, parameter, node, path)
         if entries := self._entries("hidden_state"):
             self._act(entries, self._state, self._optimizer.state.__setitem__)
         if (entries := self._entries("gradients")) is not None:
-            self._plan.act(Stage.VALUES, self._path, self._clear_gradients)
+            self._plan.add_action(Stage.VALUES, self._path, self._clear_gradients)
             self._act(entries, functools.partial(_gradient, self._plan), _set_gradient)
 
     @functools.cached_property
@@ -232,7 +241,7 @@ class _OptimizerExtras:
         """Return this rank's node for each live parameter that has one. ``None`` if no record."""
         plan, path = self._plan, (*self._path, key)
         node = plan.saved.record.get("values", path, NOTHING) if plan.saved.keeps(path) else NOTHING
-        if node is NOTHING or (node := plan.own(node, path, NOTHING)) is NOTHING:
+        if node is NOTHING or (node := plan.resolve_rank(node, path, NOTHING)) is NOTHING:
             return None
         nodes, pairs, entries = dict(children(node)), plan.pairs.get(self._path), []
         for position, parameter in enumerate(self._parameters if nodes else ()):
@@ -241,7 +250,7 @@ class _OptimizerExtras:
                 # Unlike a buffer, one rank's gradient does not serve another number of ranks.
                 if tag_of(own := nodes[label]) == RANKED and not plan.saved.same_world:
                     own = {"t": PER_RANK, "w": None}
-                own = plan.own(own, path, NOTHING)
+                own = plan.resolve_rank(own, path, NOTHING)
                 if own is not NOTHING and own is not None:
                     entries.append(((*path, label), parameter, own))
         return entries
@@ -249,17 +258,17 @@ class _OptimizerExtras:
     def _act(
         self,
         entries: list[tuple[KeyPath, Any, Node]],
-        plan_value: Callable[[KeyPath, Any, Node], Later | None],
+        plan_value: Callable[[KeyPath, Any, Node], Deferred | None],
         assign: Callable[[Any, Any], object],
     ) -> None:
-        def run(parameter: Any, value: Later) -> None:
+        def run(parameter: Any, value: Deferred) -> None:
             assign(parameter, value())
 
         for path, parameter, node in entries:
             if (value := plan_value(path, parameter, node)) is not None:
-                self._plan.act(Stage.VALUES, path, functools.partial(run, parameter, value))
+                self._plan.add_action(Stage.VALUES, path, functools.partial(run, parameter, value))
 
-    def _state(self, path: KeyPath, parameter: Any, node: Node) -> Later:
+    def _state(self, path: KeyPath, parameter: Any, node: Node) -> Deferred:
         """Moments of the parameter's shape go to its device, and are sharded as it is."""
         guide = {
             key: parameter
@@ -267,7 +276,7 @@ class _OptimizerExtras:
             if type(child) is list
             and tensors.can_fill(parameter, self._plan.saved.entry(child[0]).shape)
         }
-        return Composer(self._plan).value(node, guide, path)
+        return ValuePlanner(self._plan).value(node, guide, path)
 
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:
@@ -275,18 +284,18 @@ class _OptimizerExtras:
                 parameter.grad = None
 
 
-def _gradient(plan: Plan, path: KeyPath, parameter: Any, node: Node) -> Later | None:
+def _gradient(plan: Plan, path: KeyPath, parameter: Any, node: Node) -> Deferred | None:
     if node == ZEROS:
         return lambda: ZEROS
     if type(node) is not list:  # A sparse gradient.
-        return Composer(plan).value(node, NOTHING, path)
+        return ValuePlanner(plan).value(node, NOTHING, path)
     if not nn.parameter.is_lazy(parameter) and not tensors.check_fit(
         plan, path, parameter, plan.saved.entry(node[0]).shape, local_tensor(parameter).dtype
     ):
         return None
-    allocate = tensors.allocator_beside(plan, path, parameter, node[0])
+    allocate = tensors.allocator_near(plan, path, parameter, node[0])
     plan.add(fill := Fill(path, node[0], allocate=allocate))
-    plan.found.matched.append(path)
+    plan.result.matched.append(path)
     return fill.value
 
 

@@ -32,13 +32,13 @@ from ckptfast.format.walk import (
 from ckptfast.markers import PerRank
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring import containers, objects, sharing, tensors
+from ckptfast.restoring import containers, leaves, sharing, tensors
 from ckptfast.restoring.extra import match_extra
-from ckptfast.restoring.modules import ModuleMatch, look_at
+from ckptfast.restoring.modules import ModuleMatch, register_module
 from ckptfast.restoring.optimizers import OptimizerMatch
-from ckptfast.restoring.plan import NOTHING, Later, Plan, Stage
+from ckptfast.restoring.plan import NOTHING, Deferred, Plan, Stage
 from ckptfast.restoring.stateful import match_stateful
-from ckptfast.restoring.values import STATES, Composer, refuse_kind
+from ckptfast.restoring.values import STATE_DICT_TAGS, ValuePlanner, refuse_kind
 from ckptfast.tree import instances, rng
 from ckptfast.tree.build import build
 from ckptfast.tree.frameworks import deepspeed
@@ -49,7 +49,7 @@ from ckptfast.tree.refusal import Refusal, restoring
 
 
 def check_targets(targets: Any) -> None:
-    if not containers.is_live(targets) and containers.items_of(targets) is None:
+    if not containers.is_restored_in_place(targets) and containers.items_of(targets) is None:
         raise TypeError(
             "restore(targets, path) takes a module, optimizer, tensor or other object with "
             f"load_state_dict(), or a dict or list of values, not a {type(targets).__name__}"
@@ -62,7 +62,7 @@ class Matcher:
     def __init__(self, plan: Plan, targets: Any) -> None:
         self.plan, plan.match = plan, self._match
         self._adapters = Adapters()
-        self._repeats = sharing.Repeats(plan)
+        self._repeats = sharing.RepeatedTargets(plan)
         self._modules: list[tuple[KeyPath, ModuleMatch]] = []
         self._absent_modules: list[KeyPath] = []
         self._optimizers: list[tuple[Any, Node, KeyPath]] = []
@@ -70,9 +70,9 @@ class Matcher:
         self._ancestors: set[int] = set()
         self._refilled: containers.Refilled = {}
         self._firsts: dict[int, tuple[Any, Node, KeyPath]] = {}
-        self._replaced: dict[int | KeyPath, tuple[Node, Later]] = {}
+        self._replaced: dict[int | KeyPath, tuple[Node, Deferred]] = {}
         if self._match(targets, plan.saved.tree, ()) is not None:
-            plan.found.refuse(
+            plan.refuse(
                 (),
                 f"the target, a {type(targets).__name__}, cannot take the saved value in place",
                 "Put such a target in a dict or a list, where it can be replaced.",
@@ -85,44 +85,46 @@ class Matcher:
             OptimizerMatch(plan, adapted, path, per_rank=per_rank).match(node)
         match_extra(plan)
 
-    def taken_by_other_ranks(self, comm: Communicator) -> Callable[[KeyPath], bool]:
+    def claimed_keys(self, comm: Communicator) -> Callable[[KeyPath], bool]:
         """Each rank sends one bit for each saved key, and only if some rank has a key left over."""
         plan, saved = self.plan, self.plan.saved
-        if comm.size == 1 or not comm.any(bool(plan.leftovers)):
+        if comm.size == 1 or not comm.any(bool(plan.unclaimed)):
             return lambda path: False
         numbers = saved.numbering()
         mine = bytearray(len(numbers) // 8 + 1)
-        for path in plan.present:
+        for path in plan.claimed:
             if (number := numbers.get(saved.saved_name(path))) is not None:
                 mine[number // 8] |= 1 << number % 8
         everyone = comm.union(int.from_bytes(mine, "little")).to_bytes(len(mine), "little")
 
-        def is_taken(path: KeyPath) -> bool:
+        def is_claimed(path: KeyPath) -> bool:
             number = numbers.get(saved.saved_name(path))
             return number is not None and bool(everyone[number // 8] >> number % 8 & 1)
 
-        return is_taken
+        return is_claimed
 
-    def finish(self, is_taken: Callable[[KeyPath], bool]) -> None:
+    def finish(self, is_claimed: Callable[[KeyPath], bool]) -> None:
         """Settle what depends on the other ranks, or on all the targets."""
         plan = self.plan
-        for path, node, take in plan.leftovers:
-            if is_taken(path) or plan.saved.is_elsewhere(node):
+        for path, node, take in plan.unclaimed:
+            if is_claimed(path) or plan.saved.is_of_other_ranks(node):
                 continue
             if take is not None:
                 take()
             else:
-                plan.found.unexpected.append(path)
-                plan.found.spare.append((path, node))
-        sharing.settle_ties(plan)
-        plan.found.unmatched = [path for path, match in self._modules if match.is_idle()]
+                plan.result.unexpected.append(path)
+                plan.result.unused.append((path, node))
+        sharing.resolve_ties(plan)
+        plan.result.unmatched_modules = [
+            path for path, match in self._modules if match.gets_nothing()
+        ]
         if not any(match.gets_something() for _, match in self._modules):
-            plan.found.unmatched += self._absent_modules
+            plan.result.unmatched_modules += self._absent_modules
 
-    def _match(self, live: Any, node: Node, path: KeyPath) -> Later | None:
+    def _match(self, live: Any, node: Node, path: KeyPath) -> Deferred | None:
         node = self.plan.resolve(node, path, live)
         if node is NOTHING:
-            self._pass_over(live, path, absent=False)
+            self._register_modules(live, path, absent=False)
             return None
         if id(live) in self._ancestors:
             raise UnsupportedTypeError(
@@ -134,31 +136,33 @@ class Matcher:
         finally:
             self._ancestors.remove(id(live))
 
-    def _dispatch(self, live: Any, node: Node, path: KeyPath) -> Later | None:
+    def _dispatch(self, live: Any, node: Node, path: KeyPath) -> Deferred | None:
         plan = self.plan
         if live is not None and not isinstance(live, PerRank):
             node = without_wrapper(node, PER_RANK)
         if containers.has_custom_coding(type(live)):
             return self._replace(live, node, path)
-        if self._was_saved_apart(live, node, path):
-            plan.found.matched.append(path)
-            return Composer(plan).value(node, live, path)
+        if self._was_saved_separately(live, node, path):
+            plan.result.matched.append(path)
+            return ValuePlanner(plan).value(node, live, path)
         if is_stateful(live):
             with restoring(path):
                 adapted = self._adapters.adapt(live)
                 if deepspeed.is_engine(live) and plan.saved.keeps((*path, "optimizer")):
                     deepspeed.check_between_steps(live)
             if type(adapted) is dict and adapted is not live:
-                return self._match_parts(adapted, node, path)
+                return self._match_engine(adapted, node, path)
             live = adapted
-        if isinstance(live, torch.Generator) or (is_stateful(live) and not _is_tensors(live)):
+        if isinstance(live, torch.Generator) or (
+            is_stateful(live) and not _is_tied_by_memory(live)
+        ):
             self._repeats.note(live, node, path)
         if isinstance(live, PerRank):
             self._per_rank.add(id(live.value))
             value = self._match(live.value, without_wrapper(node, PER_RANK), path)
             if value is not None:
                 self._repeats.note(live, node, path)
-                plan.act(Stage.VALUES, path, lambda: setattr(live, "value", value()))
+                plan.add_action(Stage.VALUES, path, lambda: setattr(live, "value", value()))
         elif isinstance(live, nn.Module):
             self._modules.append((path, ModuleMatch(plan, live, path)))
             self._modules[-1][1].match(node)
@@ -166,23 +170,23 @@ class Matcher:
             self._optimizers.append((live, node, path))
         elif isinstance(live, tensors.LiveTensor):
             is_number = type(node) in SCALARS or tag_of(node) in ("float", tags.NUMPY_SCALAR)
-            if is_number and not containers.is_owned(live) and tensors.shape_of(live) == ():
+            if is_number and not containers.is_irreplaceable(live) and tensors.shape_of(live) == ():
                 return self._replace(live, node, path)
-            objects.match_tensor(plan, live, node, path)
+            leaves.match_tensor(plan, live, node, path)
         elif isinstance(live, np.ndarray):
-            return objects.match_array(plan, live, node, path)
+            return leaves.match_array(plan, live, node, path)
         elif isinstance(live, torch.Generator):
-            objects.match_generator(plan, live, node, path)
+            leaves.match_generator(plan, live, node, path)
         elif tag_of(node) == tags.RANDOM and node.get("a") == rng.kind_of(live):
             self._repeats.note(live, node, path)
-            objects.match_random(plan, live, node, path)
+            leaves.match_random(plan, live, node, path)
         elif is_stateful(live):
             match_stateful(plan, live, node, path)
         else:
             return self._match_data(live, node, path)
         return None
 
-    def _was_saved_apart(self, live: Any, node: Node, path: KeyPath) -> bool:
+    def _was_saved_separately(self, live: Any, node: Node, path: KeyPath) -> bool:
         """Whether plain data that the targets reach a second time was saved as another object."""
         is_array = type(live) is np.ndarray or (
             type(live) is torch.Tensor and not live.requires_grad
@@ -190,13 +194,13 @@ class Matcher:
         if not (is_array or containers.can_refill(live)):
             return False
         _, first, there = self._firsts.setdefault(id(live), (live, node, path))
-        if there == path or containers.holds(live, containers.is_owned):
+        if there == path or containers.contains(live, containers.is_irreplaceable):
             return False
         if is_array:
             return bool(unwrap(first) != unwrap(node))
         return self.plan.saved.origin(path) != self.plan.saved.origin(there)
 
-    def _match_parts(self, parts: dict[str, Any], node: Node, path: KeyPath) -> Later | None:
+    def _match_engine(self, parts: dict[str, Any], node: Node, path: KeyPath) -> Deferred | None:
         """An engine takes what was saved of one, or else the weights of a module."""
         labels = [label for label, _ in children(node)]
         is_partial = self.plan.saved.is_partial(path) and tag_of(node) != tags.MODULE
@@ -206,54 +210,54 @@ class Matcher:
             return self._dispatch(as_child(parts["module"], "module"), node, path)
         return self._dispatch(parts["module"], node, path)
 
-    def _match_data(self, live: Any, node: Node, path: KeyPath) -> Later | None:
-        is_log = not is_mapping(node) and containers.is_log(live)
-        items = None if is_log else containers.items_of(live)
+    def _match_data(self, live: Any, node: Node, path: KeyPath) -> Deferred | None:
+        is_metrics_log = not is_mapping(node) and containers.is_metrics_log(live)
+        items = None if is_metrics_log else containers.items_of(live)
         inner = unwrap(node)
         keyed = containers.fields_of(live) is not None
         is_reduced = tag_of(node) == tags.INSTANCE and node["a"].get("kind") == instances.OBJECT
         if items is not None and is_container(node) and not is_reduced:
             if is_mapping(node) and self.plan.saved.is_partial(path):
-                fits = containers.holds(live, containers.is_live) or not path
+                fits = containers.contains(live, containers.is_restored_in_place) or not path
             elif keyed and not path:
                 fits = is_mapping(node)
             elif keyed != is_mapping(node):
                 fits = False
             elif keyed or len(items) == len(inner["v"]):
-                fits = containers.holds(live, containers.is_live)
+                fits = containers.contains(live, containers.is_restored_in_place)
             else:
-                fits = containers.holds(live, containers.is_owned)
+                fits = containers.contains(live, containers.is_irreplaceable)
             if fits:
                 return self._match_items(live, items, node, path)
         takes_state = live is None or isinstance(live, dict)
-        if is_reduced and path and not containers.is_live(live):
+        if is_reduced and path and not containers.is_restored_in_place(live):
             return self._replace(live, node, path)
         if (
-            containers.holds(live, containers.is_owned)
-            or (keyed and (not path or containers.holds(live, containers.is_live)))
-            or (not takes_state and not STATES.isdisjoint(tags_of(node)))
+            containers.contains(live, containers.is_irreplaceable)
+            or (keyed and (not path or containers.contains(live, containers.is_restored_in_place)))
+            or (not takes_state and not STATE_DICT_TAGS.isdisjoint(tags_of(node)))
             or (not path and not (isinstance(live, list) and tag_of(inner) == tags.LIST))
         ):
             refuse_kind(self.plan, path, node, live)
             return None
         return self._replace(live, node, path)
 
-    def _replace(self, live: Any, node: Node, path: KeyPath) -> Later | None:
+    def _replace(self, live: Any, node: Node, path: KeyPath) -> Deferred | None:
         plan = self.plan
         origin = plan.saved.origin(path) if type(node) is dict else None
         identity = id(live) if origin is None else origin
         earlier = self._replaced.get(identity)
         if earlier is not None and encode_json(earlier[0]) == encode_json(node):
-            plan.found.matched.append(path)
+            plan.result.matched.append(path)
             return earlier[1]  # One container was saved under two keys, and it stays one.
         # The tensors of a list that has changed its length are not those that were saved.
-        changed = isinstance(live, containers.SEQUENCES) and containers.holds(
-            live, containers.is_live
+        changed = isinstance(live, containers.SEQUENCES) and containers.contains(
+            live, containers.is_restored_in_place
         )
         guide = NOTHING if changed else live
-        containers.classes_in(live if changed else None, plan.classes)
-        value = Composer(plan).value(node, guide, path)
-        plan.found.matched.append(path)
+        containers.collect_classes(live if changed else None, plan.classes)
+        value = ValuePlanner(plan).value(node, guide, path)
+        plan.result.matched.append(path)
 
         @functools.cache
         def result() -> Any:
@@ -263,14 +267,14 @@ class Matcher:
             self._replaced.setdefault(identity, (node, result))
         if path or not isinstance(live, list):
             return result
-        plan.act(Stage.VALUES, path, result)
+        plan.add_action(Stage.VALUES, path, result)
         return None
 
     def _match_items(
         self, live: Any, items: dict[str | int, tuple[Any, Any]], node: Node, path: KeyPath
-    ) -> Later | None:
+    ) -> Deferred | None:
         plan, saved = self.plan, dict(children(node))
-        changes: dict[Any, Later] = {}
+        changes: dict[Any, Deferred] = {}
         if not containers.is_frozen(live):
             self._repeats.note(live, node, path)
         # A load_state_dict may hold a collective, so all ranks take the order of the checkpoint.
@@ -278,8 +282,8 @@ class Matcher:
         for label in dict.fromkeys([*order, *items]):
             key, value = items[label]
             if label not in saved:
-                plan.lack((*path, label), value)
-                self._pass_over(value, (*path, label), absent=True)
+                plan.add_missing((*path, label), value)
+                self._register_modules(value, (*path, label), absent=True)
             elif (later := self._match(value, saved[label], (*path, label))) is not None:
                 changes[key] = later
             elif plan.fills and (fill := plan.fills[-1]).path == (*path, label):
@@ -291,27 +295,29 @@ class Matcher:
 
         is_dict = isinstance(live, dict)
         if is_dict and not saved.keys() <= items.keys():
-            containers.classes_in(live, plan.classes)
+            containers.collect_classes(live, plan.classes)
         keys = dict(zip(saved, unwrap(node).get("k", saved), strict=True))
         for label, child in saved.items():
             here = (*path, label)
-            if label in items or plan.saved.is_elsewhere(child):
+            if label in items or plan.saved.is_of_other_ranks(child):
                 continue
             is_top = not path and is_dict and not hasattr(live, "_metadata")
-            is_data = not _is_structure(plan.saved.own(child) if is_top else child)
+            is_data = not _needs_target(plan.saved.for_rank(child) if is_top else child)
             if is_top and plan.resumes and plan.saved.size == 1:
-                is_data = (STATES | {RANKED}).isdisjoint(tags_of(child))
+                is_data = (STATE_DICT_TAGS | {RANKED}).isdisjoint(tags_of(child))
             # A resume with an optimizer continues training, which needs all that was saved.
-            if is_top and not (plan.resumes and (is_data or containers.holds(live, _steps))):
+            if is_top and not (
+                plan.resumes and (is_data or containers.contains(live, _is_optimizer_like))
+            ):
                 if plan.saved.wants(child, here):
-                    plan.found.skipped[key_name(here)] = "not among the targets"
-                    plan.found.spare.append((here, child))
+                    plan.result.skipped[key_name(here)] = "not among the targets"
+                    plan.result.unused.append((here, child))
             elif not is_dict or not is_data:
-                plan.leave_over(here, child)
+                plan.add_unclaimed(here, child)
             elif (child := plan.resolve(child, here)) is not NOTHING:
                 key = build(keys[label], [].__getitem__, classes=plan.classes)
-                changes[key] = Composer(plan).value(child, NOTHING, here)
-                plan.found.matched.append(here)
+                changes[key] = ValuePlanner(plan).value(child, NOTHING, here)
+                plan.result.matched.append(here)
         reorders = self._keeps_order(live, path) and list(items) != list(saved)
         if not changes and not reorders:
             return None
@@ -324,7 +330,7 @@ class Matcher:
 
         if containers.is_frozen(live):
             return result
-        plan.act(Stage.VALUES, path, result)
+        plan.add_action(Stage.VALUES, path, result)
         return None
 
     def _keeps_order(self, live: Any, path: KeyPath) -> bool:
@@ -337,21 +343,23 @@ class Matcher:
             isinstance(live, dict) and bool(path) and saved.checkpoint.summary.world_size == 1
         )
 
-    def _pass_over(self, live: Any, path: KeyPath, *, absent: bool) -> None:
+    def _register_modules(self, live: Any, path: KeyPath, *, absent: bool) -> None:
         """A module that is not restored still names its parameters."""
         if isinstance(live, nn.Module):
             with contextlib.suppress(Refusal):
                 live = self._adapters.adapt(live)
         if isinstance(live, nn.Module):
             path_is_missing = self.plan.saved.keeps(path) and not self.plan.saved.was_left_out(path)
-            if look_at(self.plan, live, path).state and absent and path_is_missing:
+            if register_module(self.plan, live, path).state and absent and path_is_missing:
                 self._absent_modules.append(path)
         elif isinstance(live, PerRank):
-            self._pass_over(live.value, path, absent=absent)
-        elif id(live) not in self._ancestors and containers.holds(live, containers.is_owned):
+            self._register_modules(live.value, path, absent=absent)
+        elif id(live) not in self._ancestors and containers.contains(
+            live, containers.is_irreplaceable
+        ):
             self._ancestors.add(id(live))
             for label, (_, value) in (containers.items_of(live) or {}).items():
-                self._pass_over(value, (*path, label), absent=absent)
+                self._register_modules(value, (*path, label), absent=absent)
             self._ancestors.remove(id(live))
 
 
@@ -359,18 +367,18 @@ def _put(container: Any, key: Any, value: Any) -> None:
     containers.write(container, {key: value})
 
 
-def _steps(live: Any) -> bool:
+def _is_optimizer_like(live: Any) -> bool:
     """Whether it is an optimizer, or a wrapper of one."""
     return hasattr(type(live), "step") and hasattr(live, "zero_grad")
 
 
-def _is_tensors(live: Any) -> bool:
+def _is_tied_by_memory(live: Any) -> bool:
     """Whether its ties are found by their memory."""
     return isinstance(live, nn.Module | torch.Tensor)
 
 
-def _is_structure(node: Node) -> bool:
+def _needs_target(node: Node) -> bool:
     """Whether a saved value needs a target of its own, unlike plain data."""
     if not host_tensor_ids(node).issuperset(tensor_ids(node)):
         return True
-    return not (STATES | {RANKED}).isdisjoint(tags_of(node))
+    return not (STATE_DICT_TAGS | {RANKED}).isdisjoint(tags_of(node))

@@ -7,6 +7,7 @@ and it decides which keys and shapes fit.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -17,19 +18,24 @@ from torch.nn.parameter import is_lazy
 
 from ckptfast.format import tags
 from ckptfast.format.nodes import Node
-from ckptfast.format.walk import children, is_mapping, is_optimizer, tags_of, unwrap
+from ckptfast.format.walk import SCALARS, children, is_mapping, is_optimizer, tags_of, unwrap
+from ckptfast.markers import FlatShard
 from ckptfast.reading.fill import dtype_of
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring import containers, leniency, objects, tensors
+from ckptfast.restoring import containers, leaves, tensors
 from ckptfast.restoring.diagnosis import mismatch_error
-from ckptfast.restoring.loading_logic import Logic, logic_by_prefix, may_predate
-from ckptfast.restoring.module_loading import Loading, load_in_place, put_back
-from ckptfast.restoring.plan import NOTHING, Fill, Later, NamedParameter, Plan, Stage
-from ckptfast.restoring.precedents import live_form, saved_form
-from ckptfast.restoring.stateful import match_stateful
-from ckptfast.restoring.tensors import LiveTensor
-from ckptfast.restoring.unsaved import note_unsaved
-from ckptfast.restoring.values import STATES, Composer, refuse_kind
+from ckptfast.restoring.module_loading import (
+    CustomLoading,
+    LoadCall,
+    copy_rejected_keys,
+    custom_loading,
+    is_newer_than_checkpoint,
+    skip_load_state_dict,
+)
+from ckptfast.restoring.plan import NOTHING, Deferred, Fill, LiveModule, NamedParameter, Plan, Stage
+from ckptfast.restoring.stateful import is_tensor, match_stateful
+from ckptfast.restoring.tensors import LiveTensor, live_signature, saved_signature
+from ckptfast.restoring.values import STATE_DICT_TAGS, ValuePlanner, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.frameworks import deepspeed
 from ckptfast.tree.frameworks.partitions import ModuleStandIn
@@ -44,7 +50,7 @@ from ckptfast.tree.modules import (
 from ckptfast.tree.refusal import restoring
 
 
-def look_at(plan: Plan, module: nn.Module, path: KeyPath) -> ModuleInfo:
+def register_module(plan: Plan, module: nn.Module, path: KeyPath) -> ModuleInfo:
     """ModuleInfo a module, and make its parameters known to optimizers by name."""
     with restoring(path):
         found = inspect_module(module)
@@ -57,13 +63,13 @@ def look_at(plan: Plan, module: nn.Module, path: KeyPath) -> ModuleInfo:
 class ModuleMatch:
     def __init__(self, plan: Plan, module: nn.Module, path: KeyPath) -> None:
         self._plan, self._module, self._path = plan, module, path
-        self._survey = look_at(plan, module, path)
+        self._survey = register_module(plan, module, path)
         with restoring(path):
             deepspeed.check_module(module, self._survey.submodules, restoring=True)
         # No loading logic could work on a part of a flattened parameter.
         is_whole = not isinstance(module, ModuleStandIn)
-        self._logic = logic_by_prefix(self._survey.submodules) if is_whole else {}
-        self._values: dict[str, Later] = {}
+        self._custom = custom_loading(self._survey.submodules) if is_whole else {}
+        self._values: dict[str, Deferred] = {}
         self._targets: list[LiveTensor] = []
         """The live tensors for which there is a saved one."""
         self._absent: list[str] = []
@@ -71,7 +77,7 @@ class ModuleMatch:
         self._offered: list[str] = []
         """Saved keys that only the module's own logic could make sense of."""
         self._wanted = self._taken = 0
-        self._fitting: set[Hashable] = set()
+        self._fitting_cases: set[Hashable] = set()
         """The cases in which a tensor was simply filled, with nothing to report."""
 
     def match(self, node: Node) -> None:
@@ -94,21 +100,26 @@ class ModuleMatch:
                 self._keep(key)
         metadata = self._saved_metadata(unwrap(node))
         may_translate = any(
-            type(label) is str and self._logic_of(label) == Logic.VALUES for label in saved
+            type(label) is str and self._custom_loading_of(label) == CustomLoading.VALUES
+            for label in saved
         )
         self._note_absent(absent, metadata, may_translate=may_translate)
         for label, child in saved.items():
             offer = None
-            if type(label) is str and self._logic_of(label) and STATES.isdisjoint(tags_of(child)):
+            if (
+                type(label) is str
+                and self._custom_loading_of(label)
+                and STATE_DICT_TAGS.isdisjoint(tags_of(child))
+            ):
                 offer = functools.partial(self._offer, label, child)
-            plan.leave_over((*path, label), child, offer)
-        note_unsaved(plan, path, self._survey, self._targets)
-        plan.act(Stage.MODULES, path, lambda: self._load(metadata))
+            plan.add_unclaimed((*path, label), child, offer)
+        refuse_meta_tensors(plan, path, self._survey, self._targets)
+        plan.add_action(Stage.MODULES, path, lambda: self._load(metadata))
 
     def gets_something(self) -> bool:
         return bool(self._taken or self._offered)
 
-    def is_idle(self) -> bool:
+    def gets_nothing(self) -> bool:
         """Whether the module has keys to restore, and would get none."""
         return bool(self._wanted) and not self.gets_something()
 
@@ -118,40 +129,42 @@ class ModuleMatch:
 
     def _match_key(self, key: str, live: Any, node: Node) -> None:
         plan, here = self._plan, (*self._path, key)
-        is_own = self._logic_of(key) == Logic.VALUES
-        value: Later | None
+        is_custom = self._custom_loading_of(key) == CustomLoading.VALUES
+        value: Deferred | None
         if not isinstance(live, LiveTensor) or key.rpartition(".")[2] == "_extra_state":
-            value = Composer(plan).value(node, live, here)
-            plan.found.matched.append(here)
-        elif objects.is_plain(live, node):
-            value = self._match_tensor(key, live, unwrap(node)[0], is_own=is_own)
-        elif is_own:
-            value = Composer(plan).value(node, live, here)
-            plan.found.matched.append(here)
+            value = ValuePlanner(plan).value(node, live, here)
+            plan.result.matched.append(here)
+        elif leaves.is_plain(live, node):
+            value = self._match_tensor(key, live, unwrap(node)[0], is_custom=is_custom)
+        elif is_custom:
+            value = ValuePlanner(plan).value(node, live, here)
+            plan.result.matched.append(here)
         else:
-            value = objects.match_composite(plan, live, node, here)
+            value = leaves.match_composite(plan, live, node, here)
             self._targets.append(live)
         if value is not None:
             self._values[key] = value
 
-    def _match_tensor(self, key: str, live: Any, number: int, *, is_own: bool) -> Later | None:
+    def _match_tensor(
+        self, key: str, live: Any, number: int, *, is_custom: bool
+    ) -> Deferred | None:
         plan, here = self._plan, (*self._path, key)
         is_parameter = self._survey.parameters.get(key) is live
-        entry, form = plan.saved.entry(number), None if is_own else live_form(live)
+        entry, form = plan.saved.entry(number), None if is_custom else live_signature(live)
         fill: Fill | None
-        if (case := (form, saved_form(entry))) in self._fitting:
+        if (case := (form, saved_signature(entry))) in self._fitting_cases:
             plan.add(fill := Fill(here, number, live))
-            plan.found.matched.append(here)
-        elif is_own and not tensors.is_placeholder(live):
-            fill = tensors.copy_for(plan, here, live, number)
+            plan.result.matched.append(here)
+        elif is_custom and not tensors.is_placeholder(live):
+            fill = tensors.plan_copy(plan, here, live, number)
         elif self._needs_converting(live, number, is_parameter=is_parameter):
-            fill = tensors.copy_for(plan, here, live, number)
+            fill = tensors.plan_copy(plan, here, live, number)
             if fill is not None:
                 plan.preparations.append(functools.partial(self._check_converted, live, fill))
         else:
-            fill = tensors.fill_target(plan, here, live, number)
-            if form and fill and not fill.allocate and key_name(here) not in plan.found.casts:
-                self._fitting.add(case)
+            fill = tensors.plan_fill(plan, here, live, number)
+            if form and fill and not fill.allocate and key_name(here) not in plan.result.casts:
+                self._fitting_cases.add(case)
         if fill is None:
             return None
         self._targets.append(live)
@@ -159,7 +172,7 @@ class ModuleMatch:
             plan.parameters[key_name(here)] = NamedParameter(here, live, fill)
         else:
             fill.maybe_copy = id(live) not in self._buffers
-        if is_own and fill.live is not None:  # A placeholder, which has adopted the saved value.
+        if is_custom and fill.live is not None:  # A placeholder, which has adopted the saved value.
             return lambda: live.detach().clone() if torch.is_tensor(live) else live
         return fill.value
 
@@ -176,7 +189,7 @@ class ModuleMatch:
     def _check_converted(self, live: torch.Tensor, fill: Fill) -> None:
         """A buffer may change its kind of dtype, as a mask does, if every value is kept."""
         saved = local_tensor(fill.value())
-        self._plan.found.resized.pop(key_name(fill.path), None)
+        self._plan.result.resized.pop(key_name(fill.path), None)
         if not tensors.may_cast(saved.dtype, live.dtype) and (
             saved.is_complex()
             or live.is_complex()
@@ -195,10 +208,10 @@ class ModuleMatch:
     def _owner(self, key: str) -> Submodule:
         return owner_of(self._places, key)
 
-    def _logic_of(self, key: str) -> Logic:
-        if not self._logic:
-            return Logic.NONE
-        return max(self._logic.get(lead, Logic.NONE) for lead in prefixes_of(key))
+    def _custom_loading_of(self, key: str) -> CustomLoading:
+        if not self._custom:
+            return CustomLoading.NONE
+        return max(self._custom.get(prefix, CustomLoading.NONE) for prefix in prefixes_of(key))
 
     def _own_key(self, key: str) -> str:
         if self._survey.own_keys is None:
@@ -206,85 +219,87 @@ class ModuleMatch:
         owner = self._owner(key)
         return self._survey.own_keys.get(key, owner.in_keys + key[len(owner.canonical) :])
 
-    def _note_absent(self, absent: list[str], metadata: Later, *, may_translate: bool) -> None:
+    def _note_absent(self, absent: list[str], metadata: Deferred, *, may_translate: bool) -> None:
         """A tensor that was not saved is missing, unless it is tied to one or made from others."""
         plan = self._plan
         filled = set(map(tensors.memory_key, self._targets)) if absent else set()
         for key in absent:
             here, live, owner = (*self._path, key), self._survey.state[key], self._owner(key)
             if tensors.is_dense(live) and tensors.memory_key(live) in filled:
-                plan.found.matched.append(here)
-            elif not plan.needs(here):
+                plan.result.matched.append(here)
+            elif not plan.expects(here):
                 pass  # It is not selected, or was left out.
-            elif may_predate(
+            elif is_newer_than_checkpoint(
                 owner.module, key[len(owner.canonical) :], metadata().get(owner.canonical[:-1], {})
             ):
-                plan.found.skipped[key_name(here)] = "the checkpoint is older than this counter"
+                plan.result.skipped[key_name(here)] = "the checkpoint is older than this counter"
             else:
                 self._wanted += 1
                 self._absent.append(key)
-                is_open = self._logic_of(key) and (may_translate or not _holds_tensors(live))
-                (plan.found.doubted if is_open else plan.found.missing)[here] = live
+                is_open = self._custom_loading_of(key) and (
+                    may_translate or not _holds_tensors(live)
+                )
+                (plan.result.maybe_missing if is_open else plan.result.missing)[here] = live
                 continue
             self._keep(key)
 
     def _offer(self, key: str, node: Node) -> None:
         here = (*self._path, key)
         if (node := self._plan.resolve(node, here)) is not NOTHING:
-            self._values[key] = Composer(self._plan).value(node, NOTHING, here)
+            self._values[key] = ValuePlanner(self._plan).value(node, NOTHING, here)
             self._offered.append(key)
-            self._plan.found.offered[here] = node
+            self._plan.result.maybe_unexpected[here] = node
 
-    def _saved_metadata(self, node: dict[str, Any]) -> Later:
+    def _saved_metadata(self, node: dict[str, Any]) -> Deferred:
         if node["t"] != tags.ORDERED_DICT:
             return dict
-        empty = Composer(self._plan).value({**node, "k": [], "v": []}, NOTHING, self._path)
+        empty = ValuePlanner(self._plan).value({**node, "k": [], "v": []}, NOTHING, self._path)
         return lambda: getattr(empty(), "_metadata", {})
 
-    def _load(self, saved_metadata: Later) -> None:
+    def _load(self, saved_metadata: Deferred) -> None:
         values = {key: value() for key, value in self._values.items()}
         if isinstance(self._module, ModuleStandIn):
             self._module.load(values)
             return
-        if not (self._logic or self._absent) and load_in_place(self._module, values):
+        if not (self._custom or self._absent) and skip_load_state_dict(self._module, values):
             return
         state: Any = OrderedDict((self._own_key(key), value) for key, value in values.items())
         # A submodule with no saved version follows the present layout, if its keys show that.
         debated = [*self._absent, *self._offered]
-        unlike = {lead[:-1] for key in debated for lead in prefixes_of(key)}
+        unlike = {prefix[:-1] for key in debated for prefix in prefixes_of(key)}
         present = getattr(self._survey.state, "_metadata", {})
-        metadata = {lead: entry for lead, entry in present.items() if lead not in unlike}
+        metadata = {prefix: entry for prefix, entry in present.items() if prefix not in unlike}
         state._metadata = own_metadata(self._module, {**metadata, **saved_metadata()})
 
         strict = self._plan.saved.options.strict
         own = {*values, *self._absent}.difference(self._offered)
-        loading = Loading(self._module, set(map(self._own_key, own)), strict=strict)
+        loading = LoadCall(self._module, set(map(self._own_key, own)), strict=strict)
         try:
             loading.run(state)
         except Exception as error:
-            if self._settle(loading, accepted=False):
-                raise mismatch_error(self._plan.found, self._plan.saved) from error
+            if self._record_answer(loading, accepted=False):
+                raise mismatch_error(self._plan) from error
             raise
-        self._settle(loading, accepted=True)
-        found = self._plan.found
-        if strict and (found.missing or found.unexpected):
-            raise mismatch_error(found, self._plan.saved)
-        if self.is_idle():
-            self._plan.found.unmatched.append(self._path)
-            raise mismatch_error(self._plan.found, self._plan.saved)
+        self._record_answer(loading, accepted=True)
+        result = self._plan.result
+        if strict and (result.missing or result.unexpected):
+            raise mismatch_error(self._plan)
+        if self.gets_nothing():
+            self._plan.result.unmatched_modules.append(self._path)
+            raise mismatch_error(self._plan)
         if loading.unexpected:
             before = self._survey.state
             refused = [k for k in values if k in before and self._own_key(k) in loading.unexpected]
             if refused:
-                put_back(self._module, before, {key: values[key] for key in refused})
+                copy_rejected_keys(self._module, before, {key: values[key] for key in refused})
 
-    def _settle(self, loading: Loading, *, accepted: bool) -> bool:
+    def _record_answer(self, loading: LoadCall, *, accepted: bool) -> bool:
         """Put the module's answer into the findings. Returns whether it objected to any key."""
-        found = self._plan.found
+        result = self._plan.result
         for key in self._values if loading.missing else ():
-            if self._own_key(key) in loading.missing and (*self._path, key) in found.matched:
-                found.matched.remove((*self._path, key))  # A hook has thrown it away.
-                found.doubted[(*self._path, key)] = self._survey.state[key]
+            if self._own_key(key) in loading.missing and (*self._path, key) in result.matched:
+                result.matched.remove((*self._path, key))  # A hook has thrown it away.
+                result.maybe_missing[(*self._path, key)] = self._survey.state[key]
                 self._absent.append(key)
         missing = [key for key in self._absent if self._own_key(key) in loading.missing]
         unexpected = [key for key in self._offered if self._own_key(key) in loading.unexpected]
@@ -294,22 +309,60 @@ class ModuleMatch:
             here = (*self._path, key)
             value = self._values[key]() if key in unexpected else self._survey.state[key]
             if lenient and not _holds_tensors(value):
-                found.skipped[key_name(here)] = "it holds no tensor, and its module does without it"
+                result.skipped[key_name(here)] = (
+                    "it holds no tensor, and its module does without it"
+                )
             else:
-                found.confirm([here])
+                result.confirm([here])
         for key in self._absent if accepted else ():
             here = (*self._path, key)
             if self._own_key(key) in loading.missing:
                 continue
-            if self._offered and here in found.doubted:
-                found.matched.append(here)  # It has been made from the keys that were offered.
+            if self._offered and here in result.maybe_missing:
+                result.matched.append(here)  # It has been made from the keys that were offered.
             elif _holds_tensors(self._survey.state[key]):
-                found.confirm([here])
+                result.confirm([here])
             else:
-                found.missing.pop(here, None)
-                found.skipped[key_name(here)] = "not saved, which its module allows"
+                result.missing.pop(here, None)
+                result.skipped[key_name(here)] = "not saved, which its module allows"
         return bool(missing or unexpected)
 
 
 def _holds_tensors(value: Any) -> bool:
-    return containers.holds(value, leniency.is_tensor)
+    return containers.contains(value, is_tensor)
+
+
+_USUAL = frozenset((*SCALARS, tuple, set, dict, OrderedDict))
+"""The types of most modules' attributes, none of which is a tensor."""
+
+
+def refuse_meta_tensors(
+    plan: Plan, path: KeyPath, survey: ModuleInfo, restored: list[LiveTensor]
+) -> None:
+    """Note a matched module, and refuse each meta tensor of it that is not ``restored``."""
+    filled = set(map(id, restored))
+    plan.modules.append(
+        LiveModule(
+            path, survey, any(isinstance(each, FlatShard) for each in survey.parameters.values())
+        )
+    )
+    for place in survey.submodules:
+        module = place.module
+        attributes = {} if _USUAL.issuperset(map(type, vars(module).values())) else vars(module)
+        for name, value in itertools.chain(
+            module._parameters.items(), module._buffers.items(), attributes.items()
+        ):
+            if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in filled:
+                key = place.canonical + name
+                _refuse_meta(plan, (*path, key), in_state=key in survey.state)
+
+
+def _refuse_meta(plan: Plan, path: KeyPath, *, in_state: bool) -> None:
+    if key_name(path) not in plan.result.mismatched:
+        why = "nothing would be restored into it" if in_state else "is no part of state_dict()"
+        plan.refuse(
+            path,
+            f"it is on the meta device, and {why}",
+            "Create such tensors on a real device, or call to_empty() and initialise them, before "
+            "you restore.",
+        )

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ckptfast.format import tags
 from ckptfast.format.nodes import Given, Node
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.strides import resized
-from ckptfast.format.walk import unwrap
+from ckptfast.format.walk import SCALARS, unwrap
 from ckptfast.markers import FlatShard, Sharded
 from ckptfast.reading.fill import CPU, dtype_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import subclasses, tensors
-from ckptfast.restoring.plan import Claim, Fill, Later, NamedParameter, Plan
-from ckptfast.restoring.precedents import Series
-from ckptfast.restoring.values import Composer
+from ckptfast.restoring.pairing import Pair
+from ckptfast.restoring.plan import NOTHING, Deferred, Fill, NamedParameter, Plan, Priority
+from ckptfast.restoring.tensors import TensorFactory, live_signature, saved_signature
+from ckptfast.restoring.values import ValuePlanner
 from ckptfast.tree.dtensors import is_dtensor, local_tensor
 from ckptfast.tree.frameworks.partitions import Partition
 from ckptfast.tree.placements import placements_from, replicated, saved_placements
@@ -30,7 +32,7 @@ _COUNTERS = frozenset(("step", "mu_product"))
 """Kept on the CPU unless the optimizer is fused or capturable."""
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     """How one tensor of a parameter's state is restored."""
 
     cast: tuple[str, str] | None
@@ -41,13 +43,13 @@ class Verdict(NamedTuple):
     def apply(self, plan: Plan, number: int, live: Any, path: KeyPath) -> int:
         """The position of its fill in the plan."""
         if self.cast is not None:
-            plan.found.casts[key_name(path)] = self.cast
+            plan.result.casts[key_name(path)] = self.cast
         if self.allocate is None:
-            return plan.add(Fill(path, number, live, Claim.OPTIMIZER))
-        return plan.once((number, self.made), number, path, self.allocate)
+            return plan.add(Fill(path, number, live, Priority.OPTIMIZER))
+        return plan.add_once((number, self.made), number, path, self.allocate)
 
 
-class SettingComposer(Composer):
+class SettingPlanner(ValuePlanner):
     """Reuses an optimizer's own tensors where they fit, unless it has loading logic of its own."""
 
     wants_objects = True
@@ -59,7 +61,7 @@ class SettingComposer(Composer):
     def _tensor(self, number: int, live: Any, path: KeyPath) -> Node:
         entry = self.plan.saved.entry(number)
         if self._reuses(live, entry.shape, dtype_of(self.plan.saved.checkpoint, entry)):
-            return [self.plan.add(Fill(path, number, live, Claim.OPTIMIZER))]
+            return [self.plan.add(Fill(path, number, live, Priority.OPTIMIZER))]
         return super()._tensor(number, live, path)
 
     def _reuses(self, live: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
@@ -68,14 +70,14 @@ class SettingComposer(Composer):
         )
 
 
-class StateComposer(SettingComposer):
+class StatePlanner(SettingPlanner):
     """Allocates a parameter's state beside it, sharded and laid out as it was when saved."""
 
     def __init__(
         self,
         plan: Plan,
         parameter: torch.Tensor,
-        known: NamedParameter | None,
+        named: NamedParameter | None,
         group: dict[str, Any],
         *,
         in_place: bool,
@@ -85,13 +87,13 @@ class StateComposer(SettingComposer):
         self._fused = bool(group.get("fused"))
         self._on_device = self._fused or bool(group.get("capturable"))
         self._saved_parameter = None
-        if known is not None and known.fill is not None:
-            self._saved_parameter = plan.saved.entry(known.fill.tensor)
+        if named is not None and named.fill is not None:
+            self._saved_parameter = plan.saved.entry(named.fill.tensor)
         self._placements: dict[str, Any] = {}
-        self.verdicts: dict[KeyPath, Verdict] = {}
+        self.decisions: dict[KeyPath, Decision] = {}
         """Those that would hold for another tensor of the same case."""
 
-    def value(self, node: Node, live: Any, path: KeyPath) -> Later:
+    def value(self, node: Node, live: Any, path: KeyPath) -> Deferred:
         saved = saved_placements(unwrap(node))
         self._placements = {f"{key_name(path)}/{name}": how for name, how in saved.items()}
         return super().value(node, live, path)
@@ -114,7 +116,7 @@ class StateComposer(SettingComposer):
         ):
             dtype = local_tensor(self._parameter).dtype  # It follows its parameter's cast.
         if dtype != saved:
-            self.plan.found.casts[key_name(path)] = entry.dtype, tensors.dtype_name(dtype)
+            self.plan.result.casts[key_name(path)] = entry.dtype, tensors.dtype_name(dtype)
         return dtype
 
     def _follows_layout(self, entry: TensorEntry) -> bool:
@@ -141,7 +143,7 @@ class StateComposer(SettingComposer):
                 return model.placements
         return replicated(parameter) if entry.shape or key_name(path) in self._placements else None
 
-    def _uncut(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
+    def _unsplittable(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         like = self._parameter
         if self._was_plain(path):
             like = local_tensor(like)
@@ -150,23 +152,23 @@ class StateComposer(SettingComposer):
         reusable = self._in_place and torch.is_tensor(live) and is_dtensor(live) == is_dtensor(like)
         if reusable and subclasses.fill_inner(self.plan, path, live, node):
             return Given(live)
-        return super()._uncut(node, like, path)
+        return super()._unsplittable(node, like, path)
 
     def _tensor(self, number: int, live: Any, path: KeyPath) -> Node:
         plan, parameter, entry = self.plan, self._parameter, self.plan.saved.entry(number)
         dtype, follows = self._dtype(entry, live, path), self._follows_layout(entry)
         if isinstance(live, Sharded):
             return super()._tensor(number, live, path)
-        cast = plan.found.casts.get(key_name(path))
+        cast = plan.result.casts.get(key_name(path))
         if is_resized := tensors.is_dense(live) and tuple(live.shape) != entry.shape:
-            plan.found.resized[key_name(path)] = tuple(live.shape), entry.shape
+            plan.result.resized[key_name(path)] = tuple(live.shape), entry.shape
         if self._reuses(live, entry.shape, dtype) and (
             not self._was_plain(path)
             if is_dtensor(live)
             else live.stride() == (parameter.stride() if follows else _strides(entry, entry.shape))
         ):
             tensors.check_geometry(live, path)
-            verdict = Verdict(cast)
+            decision = Decision(cast)
         else:
             if entry.shape:
                 tensors.check_geometry(parameter, path)
@@ -175,31 +177,31 @@ class StateComposer(SettingComposer):
 
             def allocate() -> Any:
                 is_like = follows and placements == getattr(parameter, "placements", None)
-                if is_like and not tensors.wraps_others(parameter):
+                if is_like and not tensors.is_wrapper_subclass(parameter):
                     return tensors.allocate_like(parameter, entry.shape, dtype, device)
                 if placements is not None:
                     return _new_dtensor(parameter, entry, placements, dtype, device)
                 strides = _strides(entry, entry.shape)
                 return torch.empty_strided(entry.shape, strides, dtype=dtype, device=device)
 
-            verdict = Verdict(cast, Series(allocate), (dtype, device))
+            decision = Decision(cast, TensorFactory(allocate), (dtype, device))
         if not is_resized:
-            self.verdicts[path] = verdict
-        return [verdict.apply(plan, number, live, path)]
+            self.decisions[path] = decision
+        return [decision.apply(plan, number, live, path)]
 
 
-class FlatComposer(StateComposer):
+class FlatStatePlanner(StatePlanner):
     """Reads the state of a flattened parameter straight into that of its partition."""
 
     def __init__(
         self,
         plan: Plan,
         parameter: Any,
-        known: NamedParameter | None,
+        named: NamedParameter | None,
         group: dict[str, Any],
         partition: Partition,
     ) -> None:
-        super().__init__(plan, parameter, known, group, in_place=True)
+        super().__init__(plan, parameter, named, group, in_place=True)
         self._member: FlatShard = parameter
         self._partition = partition
 
@@ -211,7 +213,7 @@ class FlatComposer(StateComposer):
             allocate = functools.partial(torch.empty, entry.shape, dtype=dtype, device=device)
             return [plan.add(Fill(path, number, allocate=allocate))]
         if isinstance(live, FlatShard) and live.local.dtype == dtype:
-            return [plan.add(Fill(path, number, live, Claim.OPTIMIZER))]
+            return [plan.add(Fill(path, number, live, Priority.OPTIMIZER))]
 
         def in_partition() -> FlatShard:
             return partition.like(self._member, partition.new(path[-1], dtype))
@@ -237,7 +239,7 @@ def _new_dtensor(
 
 
 @contextlib.contextmanager
-def without_copies(optimizer: Any) -> Iterator[None]:
+def loading_without_copies(optimizer: Any) -> Iterator[None]:
     """Keep ``Optimizer.load_state_dict`` from casting the state and copying tensor settings.
 
     It takes state as it is unless the key is a parameter's number. So after the user's pre-hooks
@@ -271,3 +273,78 @@ def without_copies(optimizer: Any) -> Iterator[None]:
 
 def parameters_of(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
     return ((group, p) for group in optimizer.param_groups for p in group["params"])
+
+
+class DecisionCache:
+    """Covers state that is a flat dict of tensors and scalars, and is selected whole."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._decisions: dict[Hashable, list[Decision | None]] = {}
+        """One for each item of the state; ``None`` for a scalar."""
+
+    def case_of(
+        self,
+        parameter: torch.Tensor,
+        named: NamedParameter | None,
+        group: dict[str, Any],
+        entry: Node,
+        live: Any,
+        path: KeyPath,
+        pair: Pair,
+    ) -> Hashable | None:
+        """All that the checks and a ``StatePlanner`` look at. ``None`` if it is not covered."""
+        saved, mismatched = self._plan.saved, self._plan.result.mismatched
+        if (
+            type(entry) is not dict
+            or entry["t"] != tags.DICT
+            or not (form := live_signature(parameter))
+        ):
+            return None
+        if mismatched and named is not None and key_name(named.path) in mismatched:
+            return None
+        keys, entries = entry["k"], saved.entries
+        if live is not NOTHING and (type(live) is not dict or len(live) not in (0, len(keys))):
+            return None
+        is_new = live is NOTHING or not live
+        case = [form, id(group), pair.by_name, is_new, "a" in entry and repr(entry["a"])]
+        case.append(named and named.fill and saved_signature(entries[named.fill.tensor]))
+        for key, node in zip(keys, entry["v"], strict=True):
+            if type(key) is not str or (saved.selective and not saved.keeps((*path, key))):
+                return None
+            if type(node) is list:
+                signature: Any = is_new or live_signature(live.get(key))
+                case += key, saved_signature(entries[node[0]]), signature
+            else:
+                signature = type(node) in SCALARS and (
+                    is_new or type(live.get(key, NOTHING)) in SCALARS
+                )
+                case += key, None, signature
+            if not signature:
+                return None
+        return tuple(case)
+
+    def record(
+        self, case: Hashable, entry: Node, path: KeyPath, decisions: dict[KeyPath, Decision]
+    ) -> None:
+        if len(decisions) == sum(type(node) is list for node in entry["v"]):
+            self._decisions[case] = [decisions.get((*path, key)) for key in entry["k"]]
+
+    def replay(self, case: Hashable, entry: Node, live: Any, path: KeyPath) -> Deferred | None:
+        """``None`` if the case has not been recorded."""
+        if (decisions := self._decisions.get(case)) is None:
+            return None
+        plan, items = self._plan, {}
+        for key, node, decision in zip(entry["k"], entry["v"], decisions, strict=True):
+            here = (*path, key)
+            if plan.saved.size > 1:
+                plan.claimed.append(here)
+            if decision is not None:
+                target = None if decision.allocate else live[key]
+                node = plan.fills[decision.apply(plan, node[0], target, here)]
+            items[key] = node
+        return functools.partial(_values, items)
+
+
+def _values(items: dict[str, Any]) -> dict[str, Any]:
+    return {key: item.value() if type(item) is Fill else item for key, item in items.items()}

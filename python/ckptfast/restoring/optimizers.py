@@ -16,32 +16,32 @@ from ckptfast.format.tags import STATEFUL
 from ckptfast.format.walk import SCALARS, children, tag_of, tags_of, unwrap
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import schedulers, subclasses, tensors
-from ckptfast.restoring.loading_logic import loads_itself
+from ckptfast.restoring.module_loading import has_custom_load
 from ckptfast.restoring.optimizer_state import (
-    FlatComposer,
-    SettingComposer,
-    StateComposer,
+    DecisionCache,
+    FlatStatePlanner,
+    SettingPlanner,
+    StatePlanner,
+    loading_without_copies,
     parameters_of,
-    without_copies,
 )
 from ckptfast.restoring.pairing import (
     Label,
     Pair,
     SavedGroup,
-    fits,
-    judged,
-    looks_derived,
+    has_derived_shape,
+    has_known_shape,
     pair_parameters,
+    state_fits,
 )
-from ckptfast.restoring.plan import NOTHING, Later, NamedParameter, Plan, Stage
-from ckptfast.restoring.rates import GROUP_RATES, keep_own_rates
-from ckptfast.restoring.state_precedents import StatePrecedents
+from ckptfast.restoring.plan import NOTHING, Deferred, NamedParameter, Plan, Stage
+from ckptfast.restoring.schedulers import GROUP_RATES, keep_live_rates
 from ckptfast.restoring.stateful import match_stateful
-from ckptfast.restoring.values import Composer, refuse_kind
+from ckptfast.restoring.values import ValuePlanner, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.frameworks.partitions import OptimizerStandIn
 
-_HOW_IT_RUNS = frozenset(("fused", "foreach", "capturable", "differentiable"))
+_RUNTIME_SETTINGS = frozenset(("fused", "foreach", "capturable", "differentiable"))
 """Settings that suit this machine and script. They are not state, so the live ones stay."""
 _LISTS = frozenset(("params", "param_names"))
 _SCHEDULED = frozenset(
@@ -54,25 +54,25 @@ class OptimizerMatch:
     def __init__(self, plan: Plan, optimizer: Optimizer, path: KeyPath, *, per_rank: bool) -> None:
         self._per_rank = per_rank
         self._plan, self._optimizer, self._path = plan, optimizer, path
-        self._known: dict[int, NamedParameter] = {}
+        self._named: dict[int, NamedParameter] = {}
         for found in plan.parameters.values():
-            first = self._known.setdefault(id(found.parameter), found)
+            first = self._named.setdefault(id(found.parameter), found)
             if first.fill is None and found.fill is not None:
-                self._known[id(found.parameter)] = found
+                self._named[id(found.parameter)] = found
         self._stand_in = optimizer if isinstance(optimizer, OptimizerStandIn) else None
-        self._in_place = self._stand_in is not None or not loads_itself(optimizer)
+        self._in_place = self._stand_in is not None or not has_custom_load(optimizer)
         self._was_new = False
-        self._precedents = StatePrecedents(plan)
-        self._states: dict[int, Later] = {}
-        self._settings: list[dict[Label, Later]] = []
-        self._own_rates: dict[int, dict[Label, Later]] = {}
+        self._cache = DecisionCache(plan)
+        self._states: dict[int, Deferred] = {}
+        self._settings: list[dict[Label, Deferred]] = []
+        self._replaced_rates: dict[int, dict[Label, Deferred]] = {}
         """The saved rates of each group that keeps its live ones, by the number of the group."""
-        self._other_state: dict[Label, Later] = {}
-        self._extras: dict[Label, Later] = {}
+        self._other_state: dict[Label, Deferred] = {}
+        self._extras: dict[Label, Deferred] = {}
 
     def match(self, node: Node) -> None:
         plan, path, optimizer = self._plan, self._path, self._optimizer
-        parts = self._with_omissions(node)
+        parts = self._parts_of(node)
         if STATEFUL in tags_of(node) or not {"state", "param_groups"} <= parts.keys():
             if type(optimizer).state_dict is Optimizer.state_dict and STATEFUL not in tags_of(node):
                 refuse_kind(plan, path, node, optimizer)
@@ -80,7 +80,7 @@ class OptimizerMatch:
                 match_stateful(plan, optimizer, node, path)
             return
         saved = self._saved_groups(parts.pop("param_groups"))
-        state = plan.own(parts.pop("state"), (*path, "state"), optimizer)
+        state = plan.resolve_rank(parts.pop("state"), (*path, "state"), optimizer)
         if saved is None or state is NOTHING:
             return
         pairs = pair_parameters(plan, optimizer.param_groups, saved, path)
@@ -91,19 +91,19 @@ class OptimizerMatch:
         self._match_state(dict(children(state)), saved, pairs)
         for number, group in enumerate(optimizer.param_groups):
             self._settings.append(self._match_settings(number, group, saved, pairs))
-        self._take_rest(parts, path, self._extras)
-        steered = optimizer if self._stand_in is None else self._stand_in.outer
+        self._match_other_items(parts, path, self._extras)
+        outer_optimizer = optimizer if self._stand_in is None else self._stand_in.outer
         if _is_regrouped(plan, optimizer, saved, pairs) and any(self._settings):
-            plan.checks.append(lambda: schedulers.check_regrouped(plan, steered, path))
-        plan.act(Stage.OPTIMIZERS, path, self._load)
-        if self._own_rates:
-            keep_own_rates(plan, steered, path, self._own_rates)
+            plan.checks.append(lambda: schedulers.check_regrouped(plan, outer_optimizer, path))
+        plan.add_action(Stage.OPTIMIZERS, path, self._load)
+        if self._replaced_rates:
+            keep_live_rates(plan, outer_optimizer, path, self._replaced_rates)
         if self._per_rank and self._stand_in is None and any(self._settings):
-            schedulers.follow_zero(
+            schedulers.sync_zero_settings(
                 plan, optimizer, path, [each.get("lr") for each in self._settings]
             )
 
-    def _with_omissions(self, node: Node) -> dict[Label, Node]:
+    def _parts_of(self, node: Node) -> dict[Label, Node]:
         """Its parts, with bare ones in place of those that a partial save left out."""
         parts = dict(children(node))
         match node:
@@ -119,19 +119,21 @@ class OptimizerMatch:
     def _saved_groups(self, node: Node) -> list[SavedGroup] | None:
         """The parameter lists are needed whatever is selected."""
         plan, path = self._plan, (*self._path, "param_groups")
-        if (node := plan.own(node, path, self._optimizer)) is NOTHING:
+        if (node := plan.resolve_rank(node, path, self._optimizer)) is NOTHING:
             return None
         groups = []
         for number, group in children(node):
-            if (group := plan.own(group, (*path, number), self._optimizer)) is NOTHING:
+            if (group := plan.resolve_rank(group, (*path, number), self._optimizer)) is NOTHING:
                 return None
             settings = dict(children(group))
-            lists = plan.own(settings.get("params"), (*path, number, "params"), self._optimizer)
+            lists = plan.resolve_rank(
+                settings.get("params"), (*path, number, "params"), self._optimizer
+            )
             if lists is NOTHING:
                 return None
             labels = [label for _, label in children(lists)]
             if lists is None or not {str, int}.issuperset(map(type, labels)):
-                plan.found.refuse((*path, number), "the saved group does not list its parameters")
+                plan.refuse((*path, number), "the saved group does not list its parameters")
                 return None
             names = [name for _, name in children(settings.get("param_names"))]
             groups.append(SavedGroup(labels, names, settings))
@@ -146,33 +148,33 @@ class OptimizerMatch:
         for position, (group, parameter) in enumerate(parameters_of(self._optimizer)):
             if id(parameter) in self._states:
                 continue
-            pair, known = pairs.get(id(parameter)), self._known.get(id(parameter))
+            pair, named = pairs.get(id(parameter)), self._named.get(id(parameter))
             if pair is not None:
                 here = (*path, pair.label)
             else:
-                here = (*path, position if known is None else key_name(known.path))
+                here = (*path, position if named is None else key_name(named.path))
             live = self._optimizer.state.get(parameter, NOTHING)
             self._states[id(parameter)] = functools.partial(_same, live)
-            plan.present.append(here)
-            if known is not None and plan.saved.excludes(known.path):
+            plan.claimed.append(here)
+            if named is not None and plan.saved.excludes(named.path):
                 continue
             if pair is None:
-                plan.lack(here, None)
+                plan.add_missing(here, None)
             elif self._stand_in is not None and id(parameter) in self._stand_in.absent:
                 continue
-            elif pair.label not in entries or plan.saved.is_elsewhere(entries[pair.label]):
-                if plan.needs(here):
+            elif pair.label not in entries or plan.saved.is_of_other_ranks(entries[pair.label]):
+                if plan.expects(here):
                     self._states[id(parameter)] = functools.partial(_same, NOTHING)
             elif (entry := plan.resolve(entries[pair.label], here, live)) is not NOTHING:
-                self._match_entry(parameter, known, group, entry, live, here, pair)
+                self._match_entry(parameter, named, group, entry, live, here, pair)
         paired = {pair.label for pair in pairs.values()}
         for label in dict.fromkeys(label for group in saved for label in group.labels):
             entry = entries.pop(label, None)
             if label not in paired and not self._is_excluded(label):
-                plan.leave_over((*path, label), entry)
+                plan.add_unclaimed((*path, label), entry)
         for label in filter(self._names_a_parameter, list(entries)):  # One that no group lists.
-            plan.leave_over((*path, label), entries.pop(label))
-        self._take_rest(entries, path, self._other_state)
+            plan.add_unclaimed((*path, label), entries.pop(label))
+        self._match_other_items(entries, path, self._other_state)
 
     def _would_untie(self, entries: dict[Label, Node], pairs: dict[int, Pair]) -> bool:
         """Whether one saved tensor, such as a shared step, stands for two that are apart now."""
@@ -196,7 +198,7 @@ class OptimizerMatch:
     def _match_entry(
         self,
         parameter: torch.Tensor,
-        known: NamedParameter | None,
+        named: NamedParameter | None,
         group: dict[str, Any],
         entry: Node,
         live: Any,
@@ -205,26 +207,26 @@ class OptimizerMatch:
     ) -> None:
         plan, case = self._plan, None
         if self._stand_in is None:
-            case = self._precedents.case_of(parameter, known, group, entry, live, path, pair)
-        if case is None or (value := self._precedents.follow(case, entry, live, path)) is None:
-            if not self._is_whole(entry, path):
+            case = self._cache.case_of(parameter, named, group, entry, live, path, pair)
+        if case is None or (value := self._cache.replay(case, entry, live, path)) is None:
+            if not self._has_all_parts(entry, path):
                 return
-            if not self._check_shapes(parameter, known, entry, path, pair):
+            if not self._check_shapes(parameter, named, entry, path, pair):
                 return
-            composer = self._composer(parameter, known, group)
-            value = composer.value(entry, live, path)
+            planner = self._planner(parameter, named, group)
+            value = planner.value(entry, live, path)
             if case is not None:
-                self._precedents.record(case, entry, path, composer.verdicts)
+                self._cache.record(case, entry, path, planner.decisions)
         self._states[id(parameter)] = value
-        plan.found.matched.append(path)
+        plan.result.matched.append(path)
 
-    def _composer(
-        self, parameter: Any, known: NamedParameter | None, group: dict[str, Any]
-    ) -> StateComposer:
+    def _planner(
+        self, parameter: Any, named: NamedParameter | None, group: dict[str, Any]
+    ) -> StatePlanner:
         if self._stand_in is not None and parameter in self._stand_in.partition_of:
             partition = self._stand_in.partition_of[parameter]
-            return FlatComposer(self._plan, parameter, known, group, partition)
-        return StateComposer(self._plan, parameter, known, group, in_place=self._in_place)
+            return FlatStatePlanner(self._plan, parameter, named, group, partition)
+        return StatePlanner(self._plan, parameter, named, group, in_place=self._in_place)
 
     def _names_a_parameter(self, label: Label) -> bool:
         """Some optimizers also keep state of their own, under plain words."""
@@ -236,26 +238,26 @@ class OptimizerMatch:
             return False
         return plan.saved.excludes(tuple(plan.saved.new_names.get(label, label).split("/")))
 
-    def _is_whole(self, entry: Node, path: KeyPath) -> bool:
+    def _has_all_parts(self, entry: Node, path: KeyPath) -> bool:
         """Moments are of no use without their step, which may have differed by rank."""
-        parts = [self._plan.own(node, (*path, key), None) for key, node in children(entry)]
+        parts = [self._plan.resolve_rank(node, (*path, key), None) for key, node in children(entry)]
         return not any(part is NOTHING for part in parts)
 
     def _check_shapes(
         self,
         parameter: torch.Tensor,
-        known: NamedParameter | None,
+        named: NamedParameter | None,
         entry: Node,
         path: KeyPath,
         pair: Pair,
     ) -> bool:
         plan = self._plan
-        if known is not None and key_name(known.path) in plan.found.mismatched:
+        if named is not None and key_name(named.path) in plan.result.mismatched:
             return False
-        if known is not None and known.fill is not None:
-            shape = plan.saved.entry(known.fill.tensor).shape
+        if named is not None and named.fill is not None:
+            shape = plan.saved.entry(named.fill.tensor).shape
         elif is_lazy(parameter) or local_tensor(parameter).is_meta:
-            plan.found.refuse(
+            plan.refuse(
                 path,
                 "its parameter has no memory yet",
                 "Restore a meta or lazy module in the same call as its optimizer, or before it.",
@@ -264,18 +266,22 @@ class OptimizerMatch:
         else:
             shape = tuple(parameter.shape)
         stepper = self._optimizer if self._stand_in is None else self._stand_in.inner
-        own = (plan.saved.own(child) for key, child in children(entry) if judged(stepper, key))
-        nodes = [unwrap(node) for node in own if not subclasses.is_uncut(node)]
+        own = (
+            plan.saved.for_rank(child)
+            for key, child in children(entry)
+            if has_known_shape(stepper, key)
+        )
+        nodes = [unwrap(node) for node in own if not subclasses.is_unsplittable(node)]
         shapes = [plan.saved.entry(node[0]).shape for node in nodes if type(node) is list]
-        if fits(stepper, shape, shapes, pair.by_name):
-            if not (pair.by_name or (known and known.fill) or looks_derived(shapes, shape)):
-                plan.found.warnings[
+        if state_fits(stepper, shape, shapes, pair.by_name):
+            if not (pair.by_name or (named and named.fill) or has_derived_shape(shapes, shape)):
+                plan.result.warnings[
                     f"{key_name(self._path)!r} was matched by position, and the shapes of its "
                     "state do not confirm that. Restore its module in the same call."
                 ] = None
             return True
         found = ", ".join(map(str, dict.fromkeys(filter(None, shapes))))
-        plan.found.refuse(
+        plan.refuse(
             path,
             f"state of shape {found} in the checkpoint, for a parameter of shape {shape}",
             tensors.OTHER_SIZE
@@ -287,7 +293,7 @@ class OptimizerMatch:
 
     def _match_settings(
         self, number: int, group: dict[str, Any], saved: list[SavedGroup], pairs: dict[int, Pair]
-    ) -> dict[Label, Later]:
+    ) -> dict[Label, Deferred]:
         plan, here = self._plan, (*self._path, "param_groups", number)
         sources = sorted({pairs[id(p)].group for p in group["params"] if id(p) in pairs})
         if not group["params"] and number < len(saved):
@@ -297,40 +303,40 @@ class OptimizerMatch:
         there = (*self._path, "param_groups", sources[0])
         options = [self._settings_of(saved[at], at) for at in sources]
         if not plan.saved.keeps((*there, "lr")):
-            self._own_rates[number] = self._saved_rates(saved[sources[0]], there)
+            self._replaced_rates[number] = self._saved_rates(saved[sources[0]], there)
             options = [{k: v for k, v in each.items() if k not in GROUP_RATES} for each in options]
         if not options[0]:
-            plan.needs(there)  # It reports a group that was left out of the save.
+            plan.expects(there)  # It reports a group that was left out of the save.
             return {}
         for other, at in zip(options[1:], sources[1:], strict=True):
-            self._check_alike(options[0], other, here, sources[0], at)
-        self._check_kind(group, saved[sources[0]].settings, there)
+            self._check_same_settings(options[0], other, here, sources[0], at)
+        self._check_algorithm(group, saved[sources[0]].settings, there)
 
-        values: dict[Label, Later] = {}
+        values: dict[Label, Deferred] = {}
         if self._was_new:  # What a later step added to the group, such as a count, must go.
             usual = {*getattr(self._optimizer, "defaults", ()), *_SCHEDULED}
             for added in group.keys() - saved[sources[0]].settings.keys() - usual:
-                if type(group[added]) in (int, torch.Tensor) and plan.needs((*there, added)):
+                if type(group[added]) in (int, torch.Tensor) and plan.expects((*there, added)):
                     values[added] = functools.partial(_same, NOTHING)
         for key, node in options[0].items():
             live, name = group.get(str(key), NOTHING), key_name((*here, key))
-            if key in _HOW_IT_RUNS and live is not NOTHING:
+            if key in _RUNTIME_SETTINGS and live is not NOTHING:
                 if type(node) in SCALARS and bool(node) != bool(live):
-                    plan.found.skipped[name] = f"saved as {node}, but the optimizer's {live} stays"
+                    plan.result.skipped[name] = f"saved as {node}, but the optimizer's {live} stays"
                 continue
-            values[key] = SettingComposer(plan, in_place=self._in_place).value(
+            values[key] = SettingPlanner(plan, in_place=self._in_place).value(
                 node, live, (*there, key)
             )
             if live is not NOTHING:
                 note = functools.partial(self._note_change, name, _snapshot(live), values[key])
-                plan.act(Stage.OPTIMIZERS, here, note)
-        plan.found.matched.append(here)
+                plan.add_action(Stage.OPTIMIZERS, here, note)
+        plan.result.matched.append(here)
         return values
 
-    def _saved_rates(self, group: SavedGroup, path: KeyPath) -> dict[Label, Later]:
-        nodes = {key: self._plan.saved.own(group.settings.get(key)) for key in GROUP_RATES}
+    def _saved_rates(self, group: SavedGroup, path: KeyPath) -> dict[Label, Deferred]:
+        nodes = {key: self._plan.saved.for_rank(group.settings.get(key)) for key in GROUP_RATES}
         return {
-            key: Composer(self._plan).value(node, NOTHING, (*path, key))
+            key: ValuePlanner(self._plan).value(node, NOTHING, (*path, key))
             for key, node in nodes.items()
             if node is not None and tag_of(node) != tags.RANKED
         }
@@ -344,20 +350,22 @@ class OptimizerMatch:
         )
         return {key: node for key, node in resolved if node is not NOTHING}
 
-    def _check_alike(
+    def _check_same_settings(
         self, first: dict[Label, Node], other: dict[Label, Node], path: KeyPath, *numbers: int
     ) -> None:
         """Parameters that now share a group must have had equal settings."""
         plan = self._plan
-        for key in (first.keys() | other.keys()) - _HOW_IT_RUNS:
+        for key in (first.keys() | other.keys()) - _RUNTIME_SETTINGS:
             if first.get(key) == other.get(key):
                 continue
-            values = [Composer(plan).value(side.get(key), NOTHING, path) for side in (first, other)]
+            values = [
+                ValuePlanner(plan).value(side.get(key), NOTHING, path) for side in (first, other)
+            ]
 
-            def check(key: Label = key, values: list[Later] = values) -> None:
+            def check(key: Label = key, values: list[Deferred] = values) -> None:
                 one, two = (_snapshot(value()) for value in values)
                 if one != two:
-                    plan.found.refuse(
+                    plan.refuse(
                         (*path, key),
                         f"its parameters were saved in groups {numbers[0]} and {numbers[1]}, "
                         f"with {one} and {two}",
@@ -367,18 +375,20 @@ class OptimizerMatch:
 
             plan.preparations.append(check)
 
-    def _check_kind(self, group: dict[str, Any], saved: dict[Label, Node], path: KeyPath) -> None:
+    def _check_algorithm(
+        self, group: dict[str, Any], saved: dict[Label, Node], path: KeyPath
+    ) -> None:
         """Switches come and go between versions of torch. Numbers belong to the algorithm."""
         lacking = [
             key
             for key in getattr(self._optimizer, "defaults", ())
             if key not in saved
             and not isinstance(group.get(key), bool | None)
-            and self._plan.needs((*path, key))
+            and self._plan.expects((*path, key))
         ]
         foreign = [str(key) for key in saved if key not in group and key not in _SCHEDULED]
         if lacking and foreign:
-            self._plan.found.refuse(
+            self._plan.refuse(
                 path,
                 f"the checkpoint has {', '.join(foreign)}, the target {', '.join(lacking)}",
                 "The checkpoint seems to be from another kind of optimizer than "
@@ -386,25 +396,27 @@ class OptimizerMatch:
             )
             return
         for key in lacking:
-            self._plan.found.skipped[key_name((*path, key))] = "not saved, so the live value stays"
+            self._plan.result.skipped[key_name((*path, key))] = "not saved, so the live value stays"
 
-    def _note_change(self, name: str, before: Any, value: Later) -> None:
+    def _note_change(self, name: str, before: Any, value: Deferred) -> None:
         after = _snapshot(value())
         if before != after:
-            self._plan.found.hyperparameters[name] = before, after
+            self._plan.result.hyperparameters[name] = before, after
 
-    def _take_rest(self, nodes: dict[Label, Node], path: KeyPath, into: dict[Label, Later]) -> None:
+    def _match_other_items(
+        self, nodes: dict[Label, Node], path: KeyPath, into: dict[Label, Deferred]
+    ) -> None:
         for key, node in nodes.items():
             if (node := self._plan.resolve(node, (*path, key))) is not NOTHING:
-                into[key] = Composer(self._plan).value(node, NOTHING, (*path, key))
-                self._plan.found.matched.append((*path, key))
+                into[key] = ValuePlanner(self._plan).value(node, NOTHING, (*path, key))
+                self._plan.result.matched.append((*path, key))
 
     def _load(self) -> None:
         optimizer, numbers = self._optimizer, itertools.count()
         state: dict[Any, Any] = {
             key: value
             for key, value in optimizer.state.items()
-            if isinstance(key, str) and not self._plan.needs((*self._path, "state", key))
+            if isinstance(key, str) and not self._plan.expects((*self._path, "state", key))
         }
         state |= {key: value() for key, value in self._other_state.items()}
         groups: list[dict[Any, Any]] = []
@@ -417,7 +429,7 @@ class OptimizerMatch:
             merged = {**group, **restored, "params": positions}
             groups.append({key: value for key, value in merged.items() if value is not NOTHING})
         extras: dict[Any, Any] = {key: value() for key, value in self._extras.items()}
-        with without_copies(optimizer):
+        with loading_without_copies(optimizer):
             optimizer.load_state_dict({"state": state, "param_groups": groups, **extras})
 
 

@@ -65,11 +65,11 @@ def pair_parameters(
                 pairs.setdefault(id(parameter), Pair(label, number, True))
 
     # A key that its module may make from others was saved under a name that we cannot know.
-    renamed = plan.found.doubted
+    renamed = plan.result.maybe_missing
     named = {id(each.parameter) for each in plan.parameters.values() if each.path not in renamed}
     numbered = any(type(label) is int for group in saved for label in group.labels)
-    loose = {key for key in members - pairs.keys() if numbered or key not in named}
-    if not loose or by_given_name:
+    unpaired = {key for key in members - pairs.keys() if numbered or key not in named}
+    if not unpaired or by_given_name:
         return pairs
     if not (pairs or numbered) and (by_value := _pair_by_value(plan, groups, saved)):
         return by_value
@@ -78,7 +78,7 @@ def pair_parameters(
     if sizes != saved_sizes:
         if pairs:
             return pairs
-        plan.found.refuse(
+        plan.refuse(
             (*path, "param_groups"),
             f"groups of {saved_sizes} parameters in the checkpoint, {sizes} in the target",
             "An optimizer is matched by position unless its module is saved and restored with it.",
@@ -88,7 +88,7 @@ def pair_parameters(
     for number, (live, group) in enumerate(zip(groups, saved, strict=True)):
         for parameter, label in zip(live["params"], group.labels, strict=True):
             anonymous = type(label) is int or id(parameter) not in named
-            if id(parameter) in loose and label not in taken and anonymous:
+            if id(parameter) in unpaired and label not in taken and anonymous:
                 pairs.setdefault(id(parameter), Pair(label, number, False))
     return pairs
 
@@ -144,7 +144,7 @@ class ParameterFinder:
         return self._plan.parameters.get(name) or self._by_key.get(name)
 
 
-_TORCH_STATE = {
+_SHAPED_STATE = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "sum", "square_avg"),
     *("acc_delta", "grad_avg", "ax", "prev", "step_size", "row_var", "col_var", "variance"),
     *("d", "prev_flat_grad"),
@@ -152,28 +152,28 @@ _TORCH_STATE = {
 """The keys whose shapes torch's optimizers rely on. A hook may keep anything beside them."""
 
 
-def judged(optimizer: torch.optim.Optimizer, key: Label) -> bool:
+def has_known_shape(optimizer: torch.optim.Optimizer, key: Label) -> bool:
     """Whether the shape of this item of a parameter's state says anything about the parameter."""
-    is_known = _is_torchs(optimizer) or isinstance(
+    is_known = _is_builtin(optimizer) or isinstance(
         optimizer, torch.optim.Adafactor | torch.optim.LBFGS
     )
-    return key in _TORCH_STATE or not is_known
+    return key in _SHAPED_STATE or not is_known
 
 
-def _is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+def _is_builtin(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
-def fits(
+def state_fits(
     optimizer: torch.optim.Optimizer,
     shape: tuple[int, ...],
     state: list[tuple[int, ...]],
-    sure: bool,
+    by_name: bool,
 ) -> bool:
     """Whether state tensors of these shapes can belong to a parameter.
 
     torch's optimizers are known. Another may keep anything, such as a low-rank projection. Its
-    state is doubted only where the parameter was not matched by name, no tensor has a shape that
+    state is doubted only where the match was not by name, no tensor has a shape that
     derives from it, and one has the shape of another parameter or of its transpose.
     """
     state = [item for item in state if item]
@@ -182,19 +182,19 @@ def fits(
         return all(item == (total,) for item in state)
     if isinstance(optimizer, torch.optim.Adafactor):
         return set(state) <= {shape, (*shape[:-1], 1), (*shape[:-2], 1, *shape[-1:])}
-    if _is_torchs(optimizer):
+    if _is_builtin(optimizer):
         return all(item == shape for item in state)
-    if sure or looks_derived(state, shape):
+    if by_name or has_derived_shape(state, shape):
         return True
     members = (p for group in optimizer.param_groups for p in group["params"] if not is_lazy(p))
     return {shape[::-1], *(tuple(p.shape) for p in members)}.isdisjoint(state)
 
 
-def looks_derived(state: list[tuple[int, ...]], shape: tuple[int, ...]) -> bool:
-    return not any(state) or any(_derives(item, shape) for item in state if item)
+def has_derived_shape(state: list[tuple[int, ...]], shape: tuple[int, ...]) -> bool:
+    return not any(state) or any(_is_derived(item, shape) for item in state if item)
 
 
-def _derives(state: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+def _is_derived(state: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     if len(state) == len(shape):
         return all(size in (1, whole) for size, whole in zip(state, shape, strict=True))
     return state == (torch.Size(shape).numel(),) or set(state) <= {1, *shape}

@@ -13,13 +13,69 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PER_RANK, RANKED, Reason
 from ckptfast.format.walk import reason_of, tag_of
 from ckptfast.markers import Sharded
-from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring.findings import Findings
-from ckptfast.restoring.saved import Saved
+from ckptfast.reading.checkpoint import Checkpoint
+from ckptfast.records import KeyPath, RestoreReport, key_name
+from ckptfast.restoring.saved import SavedState
 from ckptfast.tree.modules import ModuleInfo
 from ckptfast.tree.unlisted import Unlisted
 
-Later = Callable[[], Any]
+
+@dataclass
+class MatchResult:
+    matched: list[KeyPath] = field(default_factory=list)
+    missing: dict[KeyPath, Any] = field(default_factory=dict)
+    unexpected: list[KeyPath] = field(default_factory=list)
+    unused: list[tuple[KeyPath, Node]] = field(default_factory=list)
+    """Saved values that nothing takes. With ``missing``, they suggest a rename."""
+    maybe_missing: dict[KeyPath, Any] = field(default_factory=dict)
+    maybe_unexpected: dict[KeyPath, Node] = field(default_factory=dict)
+    """These two are missing and unexpected, unless their module's own logic knows better."""
+    unmatched_modules: list[KeyPath] = field(default_factory=list)
+    """Modules that would get nothing."""
+    mismatched: dict[str, str] = field(default_factory=dict)
+    advice: dict[str, None] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    unsaved: dict[str, str] = field(default_factory=dict)
+    warnings: dict[str, None] = field(default_factory=dict)
+    untrusted: set[str] = field(default_factory=set)
+    """The classes whose instances become stand-ins."""
+    casts: dict[str, tuple[str, str]] = field(default_factory=dict)
+    resized: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
+    hyperparameters: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+    def confirm(self, paths: list[KeyPath]) -> None:
+        """Count maybe_missing keys as missing, and offered ones as unexpected."""
+        for path in paths:
+            if path in self.maybe_missing:
+                self.missing[path] = self.maybe_missing.pop(path)
+            elif path in self.maybe_unexpected:
+                self.unexpected.append(path)
+                self.unused.append((path, self.maybe_unexpected.pop(path)))
+
+    def is_fatal(self, *, strict: bool) -> bool:
+        lacking = self.missing and (strict or not (self.matched or self.maybe_unexpected))
+        return bool(
+            self.mismatched or self.unmatched_modules or lacking or (strict and self.unexpected)
+        )
+
+    def report(self, checkpoint: Checkpoint) -> RestoreReport:
+        """The findings, with nothing restored yet."""
+        return RestoreReport(
+            path=checkpoint.name,
+            step=checkpoint.summary.step,
+            metadata=checkpoint.summary.metadata,
+            missing=tuple(map(key_name, self.missing)),
+            unexpected=tuple(map(key_name, self.unexpected)),
+            mismatched=self.mismatched,
+            skipped=self.skipped,
+            unsaved=self.unsaved,
+            casts=self.casts,
+            resized=self.resized,
+            hyperparameters=self.hyperparameters,
+        )
+
+
+Deferred = Callable[[], Any]
 """Gives a restored value, once the plan has been staged."""
 
 LEFT_OUT = "left out of the save"
@@ -27,7 +83,7 @@ NOTHING: Any = object()
 """No live value, or no saved one: ``None`` is a value like any other."""
 
 
-class Claim(enum.IntEnum):
+class Priority(enum.IntEnum):
     """Who may fill memory that several targets share. The others are given new memory."""
 
     OPTIMIZER = 1
@@ -42,7 +98,7 @@ class Fill:
     path: KeyPath
     tensor: int
     live: torch.Tensor | Sharded | None = None
-    claim: Claim = Claim.REQUIRED
+    priority: Priority = Priority.REQUIRED
     allocate: Callable[[], torch.Tensor | Sharded] | None = None
     """Set together with ``live`` for a meta or lazy tensor, which then adopts the new memory."""
     maybe_copy: bool = False
@@ -50,7 +106,7 @@ class Fill:
     leader: Fill | None = None
     """Another fill that does the reading, since their targets are tied."""
     new: torch.Tensor | Sharded | None = None
-    bound_for: torch.Tensor | Sharded | None = None
+    copied_into: torch.Tensor | Sharded | None = None
     """The live tensor that a module is expected to copy the new one into."""
     replace: Callable[[Any], object] | None = None
     """Puts another tensor in the place of ``live``, if that is a plain item of a container."""
@@ -79,7 +135,7 @@ class Action(NamedTuple):
     run: Callable[[], object]
 
 
-class Leftover(NamedTuple):
+class UnclaimedKey(NamedTuple):
     """A saved key with no place here. If no rank has one, ``take`` gets it or it is unexpected."""
 
     path: KeyPath
@@ -93,13 +149,13 @@ class NamedParameter(NamedTuple):
     fill: Fill | None
 
 
-class Restored(NamedTuple):
+class StatefulTarget(NamedTuple):
     """An object with ``load_state_dict``: the state that it has, and the one that it will get."""
 
     path: KeyPath
     live: Any
     before: Any
-    value: Later
+    value: Deferred
 
 
 class LiveModule(NamedTuple):
@@ -110,7 +166,7 @@ class LiveModule(NamedTuple):
     is_partitioned: bool
 
 
-class Assumed(NamedTuple):
+class AssumedValue(NamedTuple):
     """A live value that the checkpoint describes by a checksum, and does not hold."""
 
     path: KeyPath
@@ -124,10 +180,10 @@ class Assumed(NamedTuple):
 
 @dataclass
 class Plan:
-    saved: Saved
+    saved: SavedState
     resumes: bool = False
     """Whether ``Checkpointer.resume`` is the caller."""
-    found: Findings = field(default_factory=Findings)
+    result: MatchResult = field(default_factory=MatchResult)
     fills: list[Fill] = field(default_factory=list)
     comparisons: list[tuple[Fill, Fill]] = field(default_factory=list)
     """Saved tensors that must be equal, in the part that the second fill reads."""
@@ -138,25 +194,25 @@ class Plan:
     actions: list[Action] = field(default_factory=list)
 
     parameters: dict[str, NamedParameter] = field(default_factory=dict)
-    objects: list[Restored] = field(default_factory=list)
+    objects: list[StatefulTarget] = field(default_factory=list)
     modules: list[LiveModule] = field(default_factory=list)
     optimizers: dict[KeyPath, torch.optim.Optimizer] = field(default_factory=dict)
     pairs: dict[KeyPath, Mapping[int, Any]] = field(default_factory=dict)
     """For each optimizer, the saved parameter that each live one is paired with, by ``id``."""
     left_out: set[KeyPath] = field(default_factory=set)
     """The targets' keys that a partial save dropped."""
-    assumed: list[Assumed] = field(default_factory=list)
-    has_buffers: bool = False
+    assumed: list[AssumedValue] = field(default_factory=list)
+    matched_buffers: bool = False
     """Whether a buffer that ``state_dict()`` omits was matched. It may be a target's only state."""
-    held: set[Fill] = field(default_factory=set)
+    unchanged: set[Fill] = field(default_factory=set)
     """The fills whose targets hold the saved values already, so that they need not be read."""
     classes: dict[str, type] = field(default_factory=dict)
     """Those of live values, by the names that the checkpoint knows them by."""
-    shared: dict[Any, int] = field(default_factory=dict)
+    new_fills: dict[Any, int] = field(default_factory=dict)
     """The fills of new tensors by what they read, so that what was saved tied stays so."""
-    present: list[KeyPath] = field(default_factory=list)
+    claimed: list[KeyPath] = field(default_factory=list)
     """The saved keys that this rank has a place for, selected or not."""
-    leftovers: list[Leftover] = field(default_factory=list)
+    unclaimed: list[UnclaimedKey] = field(default_factory=list)
     match: Callable[[Any, Node, KeyPath], object] = field(init=False)
     """Plans the restore of a further target, such as one that is found in an object's state."""
 
@@ -169,39 +225,46 @@ class Plan:
         self.fills.append(fill)
         return len(self.fills) - 1
 
-    def once(self, key: Any, number: int, path: KeyPath, allocate: Callable[[], Any]) -> int:
+    def add_once(self, key: Any, number: int, path: KeyPath, allocate: Callable[[], Any]) -> int:
         """``add`` the fill of a new tensor, unless one has been added under this key."""
-        position = self.shared.setdefault(key, len(self.fills))
+        position = self.new_fills.setdefault(key, len(self.fills))
         if position == len(self.fills):
-            self.fills.append(Fill(path, number, None, Claim.REQUIRED, allocate))
+            self.fills.append(Fill(path, number, None, Priority.REQUIRED, allocate))
         return position
 
-    def act(self, stage: Stage, path: KeyPath, run: Callable[[], object]) -> None:
+    def add_action(self, stage: Stage, path: KeyPath, run: Callable[[], object]) -> None:
         self.actions.append(Action(stage, path, run))
 
     def release(self) -> None:
         """Drop all that refers back to the plan, so that its memory does not wait for the GC."""
         vars(self).pop("match", None)
-        for steps in self.preparations, self.checks, self.actions, self.leftovers, self.objects:
+        for steps in self.preparations, self.checks, self.actions, self.unclaimed, self.objects:
             steps.clear()
 
-    def needs(self, path: KeyPath) -> bool:
+    def expects(self, path: KeyPath) -> bool:
         """Whether a live key that the checkpoint lacks should have been in it."""
         if not self.saved.keeps(path):
             return False
         if self.saved.was_left_out(path):
-            self.found.skipped[key_name(path)] = LEFT_OUT
+            self.result.skipped[key_name(path)] = LEFT_OUT
             self.left_out.add(path)
             return False
         return True
 
-    def lack(self, path: KeyPath, live: Any) -> None:
-        if self.needs(path):
-            self.found.missing[path] = live
+    def refuse(self, path: KeyPath, why: str, advice: str | None = None) -> None:
+        self.result.mismatched.setdefault(key_name(path), why)
+        if advice is not None:
+            self.result.advice[advice] = None
 
-    def leave_over(self, path: KeyPath, node: Node, take: Callable[[], None] | None = None) -> None:
+    def add_missing(self, path: KeyPath, live: Any) -> None:
+        if self.expects(path):
+            self.result.missing[path] = live
+
+    def add_unclaimed(
+        self, path: KeyPath, node: Node, take: Callable[[], None] | None = None
+    ) -> None:
         if self.saved.wants(node, path):
-            self.leftovers.append(Leftover(path, node, take))
+            self.unclaimed.append(UnclaimedKey(path, node, take))
 
     def resolve(self, node: Node, path: KeyPath, live: Any = NOTHING) -> Node:
         """This rank's version of a node, or ``NOTHING`` with the reason noted.
@@ -209,22 +272,22 @@ class Plan:
         It looks through wrappers, but not into children.
         """
         if self.saved.size > 1:
-            self.present.append(path)
-        return self.own(node, path, live) if self.saved.wants(node, path) else NOTHING
+            self.claimed.append(path)
+        return self.resolve_rank(node, path, live) if self.saved.wants(node, path) else NOTHING
 
-    def own(self, node: Node, path: KeyPath, live: Any) -> Node:
+    def resolve_rank(self, node: Node, path: KeyPath, live: Any) -> Node:
         """``resolve``, whether or not the node is selected."""
         if type(node) is not dict:
             return node
-        node = self.saved.own(node)
+        node = self.saved.for_rank(node)
         tag = tag_of(node)
         if tag == RANKED and self.saved.same_world:
             if live is not NOTHING:
-                self.found.missing[path] = live
+                self.result.missing[path] = live
         elif tag in (RANKED, PER_RANK) and not self.saved.same_world:
             self._at_another_world_size(path, reason_of(node) == Reason.RNG)
         elif tag is not None and "w" in node:
-            inner = self.own(node["w"], path, live)
+            inner = self.resolve_rank(node["w"], path, live)
             if inner is not NOTHING:
                 return node if inner is node["w"] else {**node, "w": inner}
         else:
@@ -238,15 +301,15 @@ class Plan:
             f"but restored at {saved.size}"
         )
         if is_rng:
-            self.found.warnings[
+            self.result.warnings[
                 f"{saved.checkpoint.name}: the random number generators at {key_name(path)!r} "
                 f"were {why}, so they are left as they are. Random numbers will differ from those "
                 "of an unbroken run."
             ] = None
         if is_rng or not saved.options.strict:
-            self.found.skipped[key_name(path)] = why
+            self.result.skipped[key_name(path)] = why
             return
-        self.found.refuse(
+        self.refuse(
             path,
             why,
             "State that differs by rank needs the world size that saved it (that of group=, or 1 "

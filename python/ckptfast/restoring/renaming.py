@@ -34,12 +34,12 @@ class Renamer:
     """Renames outer keys first. Optimizers stay as they are, and go by ``new_names``."""
 
     def __init__(
-        self, rename: Mapping[str, str] | Callable[[str], str], own: Callable[[Node], Node]
+        self, rename: Mapping[str, str] | Callable[[str], str], for_rank: Callable[[Node], Node]
     ) -> None:
         self.new_names: dict[str, str] = {}
         self._rename = rename
         self._lengths = sorted(set(map(len, rename))) if isinstance(rename, Mapping) else []
-        self._own = own
+        self._for_rank = for_rank
         self._used: set[str] = set()
         self._moved: list[tuple[str, Node]] = []
 
@@ -59,8 +59,8 @@ class Renamer:
             if not isinstance(new, str):
                 raise TypeError(f"rename must return a str, but gave {new!r} for {old!r}")
             return new
-        leads = (old[:length] for length in self._lengths)
-        prefixes = [lead for lead in leads if lead in self._rename and starts_with(old, lead)]
+        starts = (old[:length] for length in self._lengths)
+        prefixes = [each for each in starts if each in self._rename and starts_with(old, each)]
         if not prefixes:
             return old
         self._used.update(prefixes)
@@ -68,31 +68,31 @@ class Renamer:
         new, rest = self._rename[prefix], old[len(prefix) :]
         return new + (rest.lstrip("/.") if new[-1:] in "/." else rest)
 
-    def _may_change(self, old_lead: str, new_lead: str) -> bool:
+    def _may_change(self, old_prefix: str, new_prefix: str) -> bool:
         """Whether any key within a sequence may be renamed, other than by moving with it."""
         if not isinstance(self._rename, Mapping):
             return True
-        goes_inside = any(prefix.startswith(old_lead) for prefix in self._rename)
-        return goes_inside or self.name_of(f"{old_lead}0") != f"{new_lead}0"
+        goes_inside = any(prefix.startswith(old_prefix) for prefix in self._rename)
+        return goes_inside or self.name_of(f"{old_prefix}0") != f"{new_prefix}0"
 
-    def _visit(self, node: Node, old_lead: str, new_lead: str) -> Node:
-        node = self._own(node)
+    def _visit(self, node: Node, old_prefix: str, new_prefix: str) -> Node:
+        node = self._for_rank(node)
         if type(node) is not dict or node["t"] == OPTIMIZER:
             return node
         if "w" in node:
-            return {**node, "w": self._visit(node["w"], old_lead, new_lead)}
+            return {**node, "w": self._visit(node["w"], old_prefix, new_prefix)}
         if "v" not in node:
             return node
-        if is_table(node) and not self._may_change(old_lead, new_lead):
+        if is_table(node) and not self._may_change(old_prefix, new_prefix):
             return {**node}
         keys, values = [], []
         for key, (label, child) in zip(
             node.get("k", range(len(node["v"]))), children(node), strict=True
         ):
-            old, new, moves = f"{old_lead}{label}", f"{new_lead}{label}", False
+            old, new, moves = f"{old_prefix}{label}", f"{new_prefix}{label}", False
             if type(key) is str and (asked := self.name_of(old)) not in (old, new, ""):
-                new, key = asked, asked[len(new_lead) :]
-                moves = not new.startswith(new_lead) or key.count("/") > str(label).count("/")
+                new, key = asked, asked[len(new_prefix) :]
+                moves = not new.startswith(new_prefix) or key.count("/") > str(label).count("/")
             if new != old:
                 self.new_names[old] = new
             result = self._visit(child, f"{old}/", f"{new}/")
@@ -108,7 +108,7 @@ class Renamer:
         seen: set[str | int] = set()
         for label in labels(keys):
             if label in seen:
-                raise _collision(f"{new_lead}{label}")
+                raise _collision(f"{new_prefix}{label}")
             seen.add(label)
         result = {**node, "k": keys, "v": values}
         if node["t"] == tags.ORDERED_DICT:

@@ -15,14 +15,14 @@ from ckptfast.reading.opening import PathOrFile, with_checkpoint
 from ckptfast.reading.updates import Updater
 from ckptfast.records import RestoreReport, key_name
 from ckptfast.restoring import assumed
-from ckptfast.restoring.apply import Applier, Changes
-from ckptfast.restoring.containers import scanning_once
+from ckptfast.restoring.apply import Applier, TargetChanges
+from ckptfast.restoring.assumed import unchanged_fills
+from ckptfast.restoring.containers import caching_log_checks
 from ckptfast.restoring.diagnosis import mismatch_error
-from ckptfast.restoring.held import already_held
 from ckptfast.restoring.matching import Matcher, check_targets
 from ckptfast.restoring.plan import Plan
 from ckptfast.restoring.renaming import Rename
-from ckptfast.restoring.saved import RestoreOptions, Saved
+from ckptfast.restoring.saved import RestoreOptions, SavedState
 from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Meter, Progress
@@ -116,7 +116,7 @@ class Restoration:
         self._operation = operation
         self._name = without_credentials(str(path))
         self._plan: Plan | None = None
-        self._changes = Changes()
+        self._changes = TargetChanges()
         self._disagreements = 0
 
     def run(
@@ -139,21 +139,21 @@ class Restoration:
             raise
         return self.report(complete=True)
 
-    @scanning_once()
+    @caching_log_checks()
     def attempt(self, checkpoint: Checkpoint, comm: Communicator) -> None:
         self._name, self._plan = checkpoint.name, None
         self._changes.start_again()
-        self._agree_on(checkpoint, comm)
+        self._check_same_save(checkpoint, comm)
         with ExitStack() as pause:
             pause.enter_context(gc_paused())
             try:
-                self._carry_out(checkpoint, comm, collect_again=pause.close)
+                self._execute(checkpoint, comm, collect_again=pause.close)
             finally:
                 if self._plan is not None:
                     self._plan.release()
         comm.barrier()
 
-    def _carry_out(
+    def _execute(
         self, checkpoint: Checkpoint, comm: Communicator, collect_again: Callable[[], None]
     ) -> None:
         with checkpoint.parsing():
@@ -161,20 +161,22 @@ class Restoration:
             assumed.check_before(plan, self._targets, comm)
             if self._resumes:
                 with comm.metered(None, "Comparing", 0, self._operation.timeout) as meter:
-                    plan.held = _together(comm, checkpoint, lambda: already_held(plan, meter))
+                    plan.unchanged = _on_all_ranks(
+                        comm, checkpoint, lambda: unchanged_fills(plan, meter)
+                    )
             applier = Applier(plan, self._changes)
             if len(plan.fills) < _MANY_TENSORS:
                 collect_again()
             with comm.metered(
                 self._operation.progress, "Restoring", applier.allocate(), self._operation.timeout
             ) as meter:
-                _together(comm, checkpoint, lambda: self._stage(plan, applier, meter))
-                _together(comm, checkpoint, lambda: applier.fill(meter, self._updater))
+                _on_all_ranks(comm, checkpoint, lambda: self._stage(plan, applier, meter))
+                _on_all_ranks(comm, checkpoint, lambda: applier.fill(meter, self._updater))
         applier.apply(comm.heartbeat, before_values=collect_again)
         with checkpoint.parsing():
             assumed.check_after(plan, comm)
 
-    def _agree_on(self, checkpoint: Checkpoint, comm: Communicator) -> None:
+    def _check_same_save(self, checkpoint: Checkpoint, comm: Communicator) -> None:
         """Make sure that all ranks opened one save. They open it again if a commit fell between."""
         if comm.size == 1 or comm.exchange(checkpoint.identity, lambda ids: len(set(ids)) == 1):
             return
@@ -185,47 +187,51 @@ class Restoration:
 
     def _make_plan(self, checkpoint: Checkpoint, comm: Communicator) -> Plan:
         def match() -> Matcher:
-            saved = Saved(checkpoint, self._options, comm.rank, comm.size)
+            saved = SavedState(checkpoint, self._options, comm.rank, comm.size)
             self._plan = Plan(saved, self._resumes)
             return Matcher(self._plan, self._targets)
 
-        matcher = _together(comm, checkpoint, match)
+        matcher = _on_all_ranks(comm, checkpoint, match)
         plan = matcher.plan
-        taken = matcher.taken_by_other_ranks(comm)
-        _together(comm, checkpoint, lambda: matcher.finish(taken))
-        self._changes.require_overwriting(plan)
+        taken = matcher.claimed_keys(comm)
+        _on_all_ranks(comm, checkpoint, lambda: matcher.finish(taken))
+        self._changes.refuse_mixed_saves(plan)
         # A rank may have nothing to restore, as long as it lacks nothing and another rank has.
-        if plan.found.forbid_restoring(strict=self._options.strict):
-            plan.found.confirm([*plan.found.doubted, *plan.found.offered])
-            raise mismatch_error(plan.found, plan.saved)
-        found = plan.found
-        if not comm.any(bool(found.matched or found.offered or found.warnings or plan.has_buffers)):
-            raise mismatch_error(plan.found, plan.saved)
+        if plan.result.is_fatal(strict=self._options.strict):
+            plan.result.confirm([*plan.result.maybe_missing, *plan.result.maybe_unexpected])
+            raise mismatch_error(plan)
+        result = plan.result
+        if not comm.any(
+            bool(
+                result.matched or result.maybe_unexpected or result.warnings or plan.matched_buffers
+            )
+        ):
+            raise mismatch_error(plan)
         return plan
 
     def _stage(self, plan: Plan, applier: Applier, meter: Meter) -> None:
         applier.stage(meter)
-        if plan.found.mismatched:
-            raise mismatch_error(plan.found, plan.saved)
-        for message in plan.found.warnings:
+        if plan.result.mismatched:
+            raise mismatch_error(plan)
+        for message in plan.result.warnings:
             warn(message)
-        warn_of_stand_ins(plan.found.untrusted)
+        warn_of_stand_ins(plan.result.untrusted)
 
     def report(self, *, complete: bool) -> RestoreReport:
         plan, changes = self._plan, self._changes
-        restored = plan.found.matched if complete and plan is not None else changes.restored
+        restored = plan.result.matched if complete and plan is not None else changes.restored
         changed = (path for path in restored if path not in changes.unchanged)
         return dataclasses.replace(
             RestoreReport(path=self._name)
             if plan is None
-            else plan.found.report(plan.saved.checkpoint),
+            else plan.result.report(plan.saved.checkpoint),
             complete=complete,
             restored=tuple(dict.fromkeys(map(key_name, changed))),
             damaged=tuple(map(key_name, changes.damaged)),
         )
 
 
-def _together(comm: Communicator, checkpoint: Checkpoint, step: Callable[[], T]) -> T:
+def _on_all_ranks(comm: Communicator, checkpoint: Checkpoint, step: Callable[[], T]) -> T:
     """Return once ``step`` has succeeded on every rank.
 
     A replacement that one rank meets is raised on all, so that they start again in step.

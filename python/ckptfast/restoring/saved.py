@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from ckptfast.arguments import flag
 from ckptfast.format.nodes import Node
@@ -14,7 +16,6 @@ from ckptfast.format.walk import children, is_mapping, tag_of, unwrap
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring.record import Record
 from ckptfast.restoring.renaming import Rename, Renamer, check_rename
 from ckptfast.tree.links import Links, PathLinks
 from ckptfast.tree.select import Patterns, Selection, parse_patterns, prune, without_matches
@@ -40,7 +41,7 @@ class RestoreOptions:
         )
 
 
-class Saved:
+class SavedState:
     def __init__(
         self, checkpoint: Checkpoint, options: RestoreOptions, rank: int, size: int
     ) -> None:
@@ -51,12 +52,12 @@ class Saved:
         self.tree = checkpoint.tree
         self.entries = checkpoint.tensors
         self.new_names: dict[str, str] = {}
-        renamer = None if options.rename is None else Renamer(options.rename, self.own)
+        renamer = None if options.rename is None else Renamer(options.rename, self.for_rank)
         if renamer is not None:
             self.tree, self.new_names = renamer.apply(self.tree), renamer.new_names
         self._old_names = {new: old for old, new in self.new_names.items()}
         self._left_out = set(map(key_name, checkpoint.left_out))
-        self.record = Record(checkpoint, renamer)
+        self.record = ExtraRecord(checkpoint, renamer)
         if renamer is not None:
             self._left_out |= set(map(renamer.name_of, self._left_out))
         self._partial = {
@@ -88,13 +89,13 @@ class Saved:
     def entry(self, number: int) -> TensorEntry:
         return self.entries[number]
 
-    def own(self, node: Node) -> Node:
+    def for_rank(self, node: Node) -> Node:
         """This rank's value for a ``RANKED`` node, if it has one. Otherwise the node itself."""
         return value_for(self.checkpoint, node, self.rank if self.same_world else None)
 
-    def is_elsewhere(self, node: Node) -> bool:
+    def is_of_other_ranks(self, node: Node) -> bool:
         """Whether only other ranks saved this value."""
-        return tag_of(node) == RANKED and self.same_world and self.own(node) is node
+        return tag_of(node) == RANKED and self.same_world and self.for_rank(node) is node
 
     def keeps(self, path: KeyPath) -> bool:
         return not self.selective or self._selection.keeps(path)
@@ -128,7 +129,7 @@ class Saved:
         if self.keeps(path):
             return True
         return self._selection.may_keep(path) and any(
-            self.wants(child, (*path, key)) for key, child in children(self.own(unwrap(node)))
+            self.wants(child, (*path, key)) for key, child in children(self.for_rank(unwrap(node)))
         )
 
     def saved_name(self, path: KeyPath) -> str:
@@ -143,15 +144,62 @@ class Saved:
         """A number for each ``saved_name``, the same on every rank."""
         numbers: dict[str, int] = {}
 
-        def visit(node: Node, lead: str) -> None:
+        def visit(node: Node, prefix: str) -> None:
             for key, child in () if is_table(unwrap(node)) else children(node):
                 if is_mapping(node) or type(child) in (list, dict):
-                    numbers.setdefault(f"{lead}{key}", len(numbers))
-                    visit(child, f"{lead}{key}/")
+                    numbers.setdefault(f"{prefix}{key}", len(numbers))
+                    visit(child, f"{prefix}{key}/")
                 if key == "param_groups":  # A parameter that has no state is listed only here.
                     for _, group in children(child):
                         for _, name in children(dict(children(group)).get("params")):
-                            numbers.setdefault(f"{lead}state/{name}", len(numbers))
+                            numbers.setdefault(f"{prefix}state/{name}", len(numbers))
 
         visit(self.checkpoint.tree, "")
         return numbers
+
+
+class ExtraRecord:
+    """The ``extra`` section of a checkpoint. Its parts are specified in docs/format.md."""
+
+    def __init__(self, checkpoint: Checkpoint, renamer: Renamer | None) -> None:
+        self._left_out, self._renamer = checkpoint.left_out, renamer
+        self._parts = {
+            part: {self._new_name(str(name)): node for name, node in children(entries)}
+            for part, entries in children(checkpoint.extra)
+            if part != "links"
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def has(self, part: str) -> bool:
+        return part in self._parts
+
+    def get(self, part: str, path: KeyPath, default: Any = None) -> Node:
+        """Return the node that a part holds for a target's key path. It may be ``RANKED``."""
+        return self._parts.get(part, {}).get(key_name(path), default)
+
+    def keys_under(self, part: str, path: KeyPath) -> set[str]:
+        """Return the keys that a part has directly below a target's key path."""
+        prefix = key_name((*path, "?"))[:-1]
+        return {
+            name[len(prefix) :] for name in self._parts.get(part, ()) if name.startswith(prefix)
+        }
+
+    @functools.cached_property
+    def omitted(self) -> list[KeyPath]:
+        """The keys that the tree lacks, and that ``exclude`` may name all the same."""
+        names = {name for part in self._parts.values() for name in part}
+        names.update(self._new_name(key_name(path)) for path in self._left_out)
+        return [*self._left_out, *(tuple(name.split("/")) for name in names)]
+
+    def _new_name(self, old: str) -> str:
+        if self._renamer is None:
+            return old
+        if (new := self._renamer.name_of(old)) not in (old, ""):
+            return new
+        prefix = old
+        while prefix := prefix.rpartition("/")[0]:  # A key moves with the container that holds it.
+            if prefix in self._renamer.new_names:
+                return self._renamer.new_names[prefix] + old[len(prefix) :]
+        return old

@@ -16,16 +16,16 @@ from ckptfast.format.walk import renumber, rewrite
 from ckptfast.reading.fill import META, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import tensors
-from ckptfast.restoring.plan import Claim, Fill, Plan, Stage
+from ckptfast.restoring.plan import Fill, Plan, Priority, Stage
 from ckptfast.tree.dtensors import local_tensor
 
 
-def settle_ties(plan: Plan) -> None:
+def resolve_ties(plan: Plan) -> None:
     """Leave one fill for each piece of live memory."""
     _separate_aliases(plan)
     leaders: dict[Hashable, Fill] = {}
     fills = _at_shared_addresses(plan.fills)
-    for fill in sorted(fills, key=lambda fill: -fill.claim):
+    for fill in sorted(fills, key=lambda fill: -fill.priority):
         if fill.live is None:
             continue
         leader = leaders.setdefault(tensors.memory_key(fill.live), fill)
@@ -34,7 +34,7 @@ def settle_ties(plan: Plan) -> None:
         entry, other = plan.saved.entry(fill.tensor), plan.saved.entry(leader.tensor)
         if fill.tensor == leader.tensor:
             fill.leader = leader
-        elif fill.claim != Claim.REQUIRED:
+        elif fill.priority != Priority.REQUIRED:
             device = local_tensor(fill.live).device
             fill.allocate = functools.partial(
                 tensors.allocate_like, fill.live, entry.shape, None, device
@@ -46,17 +46,21 @@ def settle_ties(plan: Plan) -> None:
             fill.leader = leader
             plan.comparisons.append((fill, leader))
     for fill in fills:
-        if fill.bound_for is not None:
-            first = leaders.setdefault(tensors.memory_key(fill.bound_for), fill)
+        if fill.copied_into is not None:
+            first = leaders.setdefault(tensors.memory_key(fill.copied_into), fill)
             shapes = {plan.saved.entry(each.tensor).shape for each in (fill, first)}
-            if first.tensor != fill.tensor and first.claim == Claim.REQUIRED and len(shapes) == 1:
+            if (
+                first.tensor != fill.tensor
+                and first.priority == Priority.REQUIRED
+                and len(shapes) == 1
+            ):
                 plan.comparisons.append((fill, first))
 
 
 def _at_shared_addresses(fills: list[Fill]) -> list[Fill]:
     """Those that may be tied. An address costs far less than a ``memory_key``."""
-    found = [fill for fill in fills if fill.live is not None or fill.bound_for is not None]
-    addresses = [tensors.address_of(f.bound_for if f.live is None else f.live) for f in found]
+    found = [fill for fill in fills if fill.live is not None or fill.copied_into is not None]
+    addresses = [tensors.address_of(f.copied_into if f.live is None else f.live) for f in found]
     counts = Counter(addresses)
     return [fill for fill, address in zip(found, addresses, strict=True) if counts[address] > 1]
 
@@ -70,8 +74,8 @@ def _separate_aliases(plan: Plan) -> None:
         return
     groups: dict[Hashable, list[Fill]] = {}
     for fill in _at_shared_addresses(plan.fills):
-        live = fill.bound_for if fill.live is None else fill.live
-        if live is not None and fill.claim == Claim.REQUIRED:
+        live = fill.copied_into if fill.live is None else fill.live
+        if live is not None and fill.priority == Priority.REQUIRED:
             groups.setdefault(tensors.memory_key(live), []).append(fill)
     for fills in groups.values():
         owners = [fill for fill in fills if fill.replace is None]
@@ -87,7 +91,7 @@ def _separate_aliases(plan: Plan) -> None:
                 # This looks like the state_dict() of a tied module, which can take one value only.
                 plan.comparisons.append((fill, first))
             device = tensors.device_for(plan, entry, fill.live)
-            if (position := plan.shared.get((fill.tensor, device))) is not None:
+            if (position := plan.new_fills.get((fill.tensor, device))) is not None:
                 leaders.setdefault(fill.tensor, plan.fills[position])  # It is being read already.
             if (leader := leaders.setdefault(fill.tensor, fill)) is not fill:
                 fill.leader = leader
@@ -95,10 +99,10 @@ def _separate_aliases(plan: Plan) -> None:
                 tensors.allocate_like, fill.live, entry.shape, None, device
             )
             fill.live = None
-            plan.act(Stage.VALUES, fill.path, functools.partial(_put_in_place, fill))
+            plan.add_action(Stage.VALUES, fill.path, functools.partial(_replace_alias, fill))
 
 
-def _put_in_place(fill: Fill) -> None:
+def _replace_alias(fill: Fill) -> None:
     assert fill.replace is not None
     fill.replace(fill.memory())
 
@@ -107,7 +111,7 @@ def restore_views(plan: Plan) -> None:
     """Let the new tensors of plain values and objects overlap as the saved ones did."""
     new = {
         number: plan.fills[position].new
-        for (number, where), position in plan.shared.items()
+        for (number, where), position in plan.new_fills.items()
         if isinstance(where, torch.device)
     }
     if len(new) > 1:
@@ -116,7 +120,7 @@ def restore_views(plan: Plan) -> None:
 
 
 def refuse_tie(plan: Plan, path: KeyPath, other: KeyPath) -> None:
-    plan.found.refuse(
+    plan.refuse(
         path,
         f"it is tied to {key_name(other)} in the targets, but their saved values differ",
         "Untie the targets, or choose one of the values with exclude=.",
@@ -146,7 +150,7 @@ def overlapping(fills: list[Fill]) -> list[Fill]:
     return list(found)
 
 
-class Repeats:
+class RepeatedTargets:
     """Remembers what each object is to get, in case the targets reach it again."""
 
     def __init__(self, plan: Plan) -> None:
@@ -158,8 +162,8 @@ class Repeats:
         if there == path:
             return
         plan = self._plan
-        nodes = [rewrite(each, lambda n, _: plan.saved.own(n)) for each in (node, first)]
-        if _outline(plan, nodes[0]) != _outline(plan, nodes[1]):
+        nodes = [rewrite(each, lambda n, _: plan.saved.for_rank(n)) for each in (node, first)]
+        if _structure_of(plan, nodes[0]) != _structure_of(plan, nodes[1]):
             refuse_tie(plan, path, there)
             return
         for mine, theirs in zip(*map(_every_tensor, nodes), strict=True):
@@ -175,7 +179,7 @@ def _every_tensor(node: Node) -> list[int]:
     return found
 
 
-def _outline(plan: Plan, node: Node) -> bytes:
+def _structure_of(plan: Plan, node: Node) -> bytes:
     """All but the tensors' elements, as text, in which 1 is not 1.0."""
     entries = map(plan.saved.entry, _every_tensor(node))
     return encode_json([renumber(node, lambda _: 0), [(e.dtype, e.shape) for e in entries]])

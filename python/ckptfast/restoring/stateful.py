@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,11 +21,10 @@ from ckptfast.reading.fill import KEEP_DTYPE, dtype_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, tensors
 from ckptfast.restoring.diagnosis import mismatch_error
-from ckptfast.restoring.leniency import KeyDifference, tensors_in
-from ckptfast.restoring.plan import NOTHING, Later, Plan, Restored, Stage
-from ckptfast.restoring.values import Composer, refuse_kind
+from ckptfast.restoring.plan import NOTHING, Deferred, Plan, Stage, StatefulTarget
+from ckptfast.restoring.values import ValuePlanner, refuse_kind
 from ckptfast.tree.build import InnerState
-from ckptfast.tree.dtensors import local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.index import lacks_memory
 from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.rng import RNGState
@@ -31,7 +32,7 @@ from ckptfast.tree.rng import RNGState
 
 def match_stateful(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
     if not callable(getattr(live, "load_state_dict", None)):
-        plan.found.refuse(
+        plan.refuse(
             path,
             f"{type(live).__name__} has state_dict() but no load_state_dict()",
             "Add the method, or take the state from load().",
@@ -46,43 +47,43 @@ def match_stateful(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
         refuse_kind(plan, path, node, live)
         return
     if isinstance(live, torch.amp.GradScaler) and not live.is_enabled() and children(node):
-        plan.found.skipped[key_name(path)] = "the GradScaler is disabled"
+        plan.result.skipped[key_name(path)] = "the GradScaler is disabled"
         return
     while tag_of(node) == PER_RANK:
         node = node["w"]
-    composer = _ObjectComposer(plan, live, path)
-    value = composer.value(node, state, path)
-    composer.judge_keys(node, state)
-    plan.objects.append(Restored(path, live, state, value))
-    plan.found.matched.append(path)
+    planner = _ObjectPlanner(plan, live, path)
+    value = planner.value(node, state, path)
+    planner.report_unsaved_keys(node, state)
+    plan.objects.append(StatefulTarget(path, live, state, value))
+    plan.result.matched.append(path)
     stage = Stage.GENERATORS if isinstance(live, RNGState) else Stage.VALUES
-    plan.act(stage, path, lambda: composer.load(value(), state))
+    plan.add_action(stage, path, lambda: planner.load(value(), state))
 
 
-class _ObjectComposer(Composer):
+class _ObjectPlanner(ValuePlanner):
     wants_objects = True
 
     def __init__(self, plan: Plan, live: Any, path: KeyPath) -> None:
         super().__init__(plan)
         self._live, self._path = live, path
-        self._lacking: dict[KeyPath, Any] = {}
+        self._unsaved_keys: dict[KeyPath, Any] = {}
         self._objects: dict[KeyPath, Any] = {}
-        self._unmade: list[KeyPath] = []
+        self._without_target: list[KeyPath] = []
         self._resized: dict[str, tuple[int, ...]] = {}
-        self._wider: dict[KeyPath, Later] = {}
+        self._wider: dict[KeyPath, Deferred] = {}
         """Saved tensors of a wider dtype than the live ones, which the object may cast."""
-        self._kept: list[tuple[tensors.LiveTensor, Later]] = []
+        self._parameters: list[tuple[tensors.LiveTensor, Deferred]] = []
 
-    def lack(self, path: KeyPath, live: Any) -> None:
+    def on_unsaved_key(self, path: KeyPath, live: Any) -> None:
         # Private keys come and go between versions, and numbered ones as training goes on.
         below = path[len(self._path) :]
         if not all(type(key) is str for key in below) or str(path[-1])[:1] == "_":
             return
-        if len(below) == 1 or containers.holds(live, containers.is_live):
-            self._lacking[path] = live
+        if len(below) == 1 or containers.contains(live, containers.is_restored_in_place):
+            self._unsaved_keys[path] = live
 
-    def lack_object(self, path: KeyPath) -> None:
-        self._unmade.append(path)
+    def on_object_without_target(self, path: KeyPath) -> None:
+        self._without_target.append(path)
 
     def keep_object(self, node: Node, live: Any, path: KeyPath) -> Node:
         self._objects[path] = live
@@ -96,16 +97,16 @@ class _ObjectComposer(Composer):
             self._resized[key_name(path)] = entry.shape
         elif isinstance(live, nn.Parameter | Sharded) and not lacks_memory(local_tensor(live)):
             # Others refer to it, so a copy must not take its place.
-            self._kept.append((live, self.plan.fills[node[0]].value))
-            tensors.check_range(self.plan, path, live, self._kept[-1][1])
+            self._parameters.append((live, self.plan.fills[node[0]].value))
+            tensors.check_range(self.plan, path, live, self._parameters[-1][1])
             return Given(live)
         if can_overflow(dtype_of(self.plan.saved.checkpoint, entry), local_tensor(live).dtype):
             self._wider[path] = self.plan.fills[node[0]].value
         return node
 
-    def judge_keys(self, node: Node, state: Any) -> None:
+    def report_unsaved_keys(self, node: Node, state: Any) -> None:
         """An object may do without some keys, unless the state is plainly not its own."""
-        if not self._lacking:
+        if not self._unsaved_keys:
             return
         plan, saved = self.plan, {label for label, _ in children(node)}
         home = getattr(self._live.load_state_dict, "__module__", None)
@@ -113,34 +114,34 @@ class _ObjectComposer(Composer):
             key not in state and str(key)[:1] != "_" for key in saved
         )
         if not saved or not plan.saved.options.strict or (foreign and home in _UNCHECKED):
-            plan.found.missing |= self._lacking
+            plan.result.missing |= self._unsaved_keys
             return
-        for path in self._lacking:
-            plan.found.skipped[key_name(path)] = (
+        for path in self._unsaved_keys:
+            plan.result.skipped[key_name(path)] = (
                 "not saved, so left to its object's load_state_dict"
             )
 
     def load(self, state: Any, before: Any) -> None:
         difference = KeyDifference(before, state)
-        self._fill_kept()
-        changes = self._plainer_changes()
-        spare = copy.copy(state) if changes else None  # It may take keys out before it fails.
+        self._fill_parameters()
+        changes = self._fallback_changes()
+        backup = copy.copy(state) if changes else None  # It may take keys out before it fails.
         try:
             self._live.load_state_dict(state)
         except (AttributeError, LookupError, TypeError):
             if not changes:
                 raise
-            self._live.load_state_dict(_changed(spare, changes, self._path))
-        self._fill_kept()  # Again, in case it has reset them.
-        if self._resized or self._wider or self._unmade or difference:
+            self._live.load_state_dict(_changed(backup, changes, self._path))
+        self._fill_parameters()  # Again, in case it has reset them.
+        if self._resized or self._wider or self._without_target or difference:
             after = self._live.state_dict()
             for path, tensor in tensors_in(after, self._path):
-                self._check_taken(path, tensor)
-            for path in self._unmade:
-                self._check_made(path, after)
-            self._report_keys(*difference.judge(after))
+                self._check_tensor_taken(path, tensor)
+            for path in self._without_target:
+                self._check_inner_object(path, after)
+            self._report_keys(*difference.unresolved(after))
 
-    def _check_taken(self, path: KeyPath, tensor: Any) -> None:
+    def _check_tensor_taken(self, path: KeyPath, tensor: Any) -> None:
         """An object that copies into its old tensor would broadcast or overflow without a word."""
         if not isinstance(tensor, torch.Tensor):
             return
@@ -149,42 +150,44 @@ class _ObjectComposer(Composer):
         if (shape := self._resized.get(key_name(path))) is not None and tensor.shape != shape:
             raise ValueError(f"{key_name(path)} kept its shape {tuple(tensor.shape)}, not {shape}")
 
-    def _check_made(self, path: KeyPath, state: Any) -> None:
+    def _check_inner_object(self, path: KeyPath, state: Any) -> None:
         """An object may make an inner one from its state, but must not just keep that state."""
         for label in path[len(self._path) :]:
             state = (containers.items_of(state) or {}).get(label, (label, None))[1]
         if isinstance(state, InnerState):
-            self.plan.found.refuse(
+            self.plan.refuse(
                 path,
                 "it was an object, and its owner has no such object to take the saved state",
                 "Create the inner object before you restore, or leave it out with exclude=.",
             )
-            raise mismatch_error(self.plan.found, self.plan.saved)
+            raise mismatch_error(self.plan)
 
     def _report_keys(self, missing: dict[KeyPath, Any], unexpected: list[KeyPath]) -> None:
-        found = self.plan.found
+        result = self.plan.result
         for below, tensor in missing.items():
-            found.missing[(*self._path, *below)] = tensor
-            found.skipped.pop(key_name((*self._path, *below)), None)
-        found.unexpected += [(*self._path, *below) for below in unexpected]
+            result.missing[(*self._path, *below)] = tensor
+            result.skipped.pop(key_name((*self._path, *below)), None)
+        result.unexpected += [(*self._path, *below) for below in unexpected]
         if self.plan.saved.options.strict and (missing or unexpected):
-            raise mismatch_error(found, self.plan.saved)
+            raise mismatch_error(self.plan)
 
-    def _plainer_changes(self) -> dict[KeyPath, Later]:
+    def _fallback_changes(self) -> dict[KeyPath, Deferred]:
         """For an object that cannot take the state as torch would give it.
 
         It may expect inner objects as ``load`` gives them. And without ``strict``, it may need
         the keys that were not saved.
         """
-        changes: dict[KeyPath, Later] = {
+        changes: dict[KeyPath, Deferred] = {
             path: functools.partial(_state_of, inner) for path, inner in self._objects.items()
         }
         if not self.plan.saved.options.strict:
-            changes |= {path: functools.partial(self._lacking.get, path) for path in self._lacking}
+            changes |= {
+                path: functools.partial(self._unsaved_keys.get, path) for path in self._unsaved_keys
+            }
         return changes
 
-    def _fill_kept(self) -> None:
-        for live, value in self._kept:
+    def _fill_parameters(self) -> None:
+        for live, value in self._parameters:
             local_tensor(live).detach().copy_(local_tensor(value()).detach())
 
 
@@ -196,7 +199,7 @@ def _state_of(inner: Any) -> Any:
     return inspect_module(inner).state if isinstance(inner, nn.Module) else inner.state_dict()
 
 
-def _changed(value: Any, changes: dict[KeyPath, Later], path: KeyPath) -> Any:
+def _changed(value: Any, changes: dict[KeyPath, Deferred], path: KeyPath) -> Any:
     """``value`` with other values at some paths."""
     if path in changes:
         return changes[path]()
@@ -205,3 +208,90 @@ def _changed(value: Any, changes: dict[KeyPath, Later], path: KeyPath) -> Any:
     found = {label: items.get(label, (label, None)) for label in below}
     new = {key: _changed(item, changes, (*path, label)) for label, (key, item) in found.items()}
     return containers.write(copy.copy(value), new) if new else value
+
+
+_SAMPLED = 256
+
+
+class KeyDifference:
+    """The tensors that only the live state has, and those that only the saved state has.
+
+    Make it before ``load_state_dict`` runs, since that may change both states.
+    """
+
+    def __init__(self, live: Any, saved: Any) -> None:
+        self._live_only = {
+            path: (_version(t), _sample(t)) for path, t in _tensors_only_in(live, saved)
+        }
+        # An object that has no such tensors yet may set the saved ones aside for its first use.
+        self._saved_only = {
+            path: _sample(t) for path, t in _tensors_only_in(saved, live, beside_others=True)
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._live_only or self._saved_only)
+
+    def unresolved(self, state: Any) -> tuple[dict[KeyPath, Any], list[KeyPath]]:
+        """Return the missing tensors and the unexpected keys, given the state after the call."""
+        after = dict(tensors_in(state, ()))
+        missing = {path: after[path] for path in self._live_only if path in after}
+        unexpected = [path for path in self._saved_only if path not in after]
+        sources = {self._saved_only[path] for path in unexpected}
+        translated = {
+            path
+            for path, tensor in (missing.items() if unexpected else ())
+            if (_version(tensor), _sample(tensor)) != self._live_only[path]
+            or _sample(tensor) in sources - {None}
+        }
+        missing = {path: tensor for path, tensor in missing.items() if path not in translated}
+        return missing, [] if translated else unexpected
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether it is a tensor, an array, or an object such as a module that is restored in place."""
+    return isinstance(value, torch.Tensor | np.ndarray) or containers.is_irreplaceable(value)
+
+
+def tensors_in(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    if is_tensor(value):
+        yield path, value
+    elif containers.contains(value, is_tensor):
+        for label, (_, item) in (containers.items_of(value) or {}).items():
+            yield from tensors_in(item, (*path, label))
+
+
+def _tensors_only_in(
+    one: Any, other: Any, path: KeyPath = (), *, beside_others: bool = False
+) -> Iterator[tuple[KeyPath, Any]]:
+    """The tensors of ``one`` for which ``other`` has no key, or has ``None``."""
+    if one is other or not containers.contains(one, is_tensor):
+        return
+    if beside_others and not containers.contains(other, is_tensor):
+        return
+    if other is None:
+        yield from tensors_in(one, path)
+    elif (theirs := containers.items_of(other)) is not None:
+        for label, (_, item) in (containers.items_of(one) or {}).items():
+            here = (*path, label)
+            if label in theirs:
+                yield from _tensors_only_in(
+                    item, theirs[label][1], here, beside_others=beside_others
+                )
+            else:
+                yield from tensors_in(item, here)
+
+
+def _version(value: Any) -> int | None:
+    return value._version if torch.is_tensor(value) and not value.is_inference() else None
+
+
+def _sample(value: Any) -> str | None:
+    """Some of the elements as text, in which NaN equals NaN."""
+    if isinstance(value, torch.Tensor | Sharded):
+        value = local_tensor(value)
+        if type(value) not in PLAIN_TENSORS or value.is_meta or not tensors.is_dense(value):
+            return None
+    elif not isinstance(value, np.ndarray):
+        return None
+    flat = value.reshape(-1)
+    return repr(flat[:: len(flat) // _SAMPLED + 1].tolist())

@@ -27,7 +27,7 @@ def shard_of(node: Node) -> Any:
     return None
 
 
-def is_uncut(node: Node) -> bool:
+def is_unsplittable(node: Node) -> bool:
     """Whether the node's value cannot be cut to suit another sharding."""
     return type(node) is dict and (
         tag_of(unwrap(node)) == tags.SUBCLASS or shard_of(node) is not None
@@ -41,7 +41,7 @@ def check_shard(plan: Plan, path: KeyPath, live: Any, node: Node) -> bool:
         return True
     if is_dtensor(live) and saved == describe_shard(live):
         return True
-    plan.found.refuse(
+    plan.refuse(
         path,
         "it was sharded in another way when it was saved",
         "A subclass of Tensor cannot be cut anew. Shard it as it was, or use exclude=.",
@@ -102,7 +102,7 @@ def check_copy(plan: Plan, path: KeyPath, live: torch.Tensor, saved: torch.Tenso
         if _context_of(trial) == _context_of(saved):
             return
         why = "their settings differ"
-    plan.found.refuse(
+    plan.refuse(
         path,
         f"the saved {type(saved).__name__} does not fit the target's {type(live).__name__} ({why})",
         "Quantize or convert the target as the saved one was.",

@@ -20,9 +20,16 @@ from ckptfast.markers import FlatShard, Sharded
 from ckptfast.overflow import check_cast
 from ckptfast.reading.fill import CPU, KEEP_DTYPE, dtype_of, new_tensor
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring.plan import Fill, Later, Plan
+from ckptfast.restoring.plan import Deferred, Fill, Plan
 from ckptfast.tree.arrays import describe_dtype
-from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, is_sharded, local_boxes, local_tensor
+from ckptfast.tree.dtensors import (
+    PLAIN_TENSORS,
+    is_dtensor,
+    is_sharded,
+    local_boxes,
+    local_tensor,
+    sharding_of,
+)
 from ckptfast.tree.index import lacks_memory
 
 LiveTensor = torch.Tensor | Sharded
@@ -60,11 +67,11 @@ def is_dense(value: Any) -> bool:
     return isinstance(value, Sharded)
 
 
-def is_spread(value: Any) -> bool:
+def is_distributed(value: Any) -> bool:
     return isinstance(value, Sharded) or is_dtensor(value)
 
 
-def wraps_others(value: Any) -> bool:
+def is_wrapper_subclass(value: Any) -> bool:
     """Whether it is of a subclass whose value is in inner tensors, or is sharded into such."""
     local = local_tensor(value)
     return type(local) not in PLAIN_TENSORS and hasattr(local, "__tensor_flatten__")
@@ -119,28 +126,30 @@ def check_fit(
     local = local_tensor(live)
     if not is_lazy(local) and shape != shape_of(live):
         why = f"shape {shape} in the checkpoint, {shape_of(live)} in the target"
-        plan.found.refuse(path, why, OTHER_SIZE)
+        plan.refuse(path, why, OTHER_SIZE)
         return False
     if dtype != local.dtype:
         names = dtype_name(dtype), dtype_name(local.dtype)
         if not may_cast(dtype, local.dtype):
-            plan.found.refuse(
+            plan.refuse(
                 path,
                 f"dtype {names[0]} in the checkpoint, {names[1]} in the target",
                 "Only floats of 16 bits or more are rounded, and integers only widened. Give the "
                 "target the saved dtype, or convert the result of load() yourself.",
             )
             return False
-        plan.found.casts[key_name(path)] = names
+        plan.result.casts[key_name(path)] = names
     return True
 
 
-def check_range(plan: Plan, path: KeyPath, live: LiveTensor, value: Later) -> None:
+def check_range(plan: Plan, path: KeyPath, live: LiveTensor, value: Deferred) -> None:
     """Plan to refuse a new tensor that will be copied into ``live``, if it would overflow there."""
 
     def check() -> None:
         saved = local_tensor(value())
-        if isinstance(saved, torch.Tensor) and not (wraps_others(saved) or saved.is_quantized):
+        if isinstance(saved, torch.Tensor) and not (
+            is_wrapper_subclass(saved) or saved.is_quantized
+        ):
             if saved.layout != torch.strided:
                 saved = (saved.coalesce() if saved.is_sparse else saved).values()
             check_cast(saved, local_tensor(live).dtype, path, KEEP_DTYPE)
@@ -156,7 +165,7 @@ def check_geometry(live: LiveTensor, path: KeyPath) -> None:
             raise UnsupportedTypeError(f"Cannot restore {key_name(path)!r}: {error}") from None
 
 
-def fill_target(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill | None:
+def plan_fill(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill | None:
     """Plan to fill a target that must stay the object that it is."""
     entry = plan.saved.entry(number)
     if not check_fit(plan, path, live, entry.shape, dtype_of(plan.saved.checkpoint, entry)):
@@ -167,41 +176,41 @@ def fill_target(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fil
         tensor: Any = live.local if isinstance(live, Sharded) else live
         if not is_lazy(tensor) and (weakref.getweakrefs(tensor) or tensor._use_count() > 1):
             why = "it is on the meta device, and a view, graph or weak reference holds on to it"
-            plan.found.refuse(path, why, "Call to_empty() on the module before you restore it.")
+            plan.refuse(path, why, "Call to_empty() on the module before you restore it.")
             return None
         device = device_for(plan, entry, live)
         fill.allocate = functools.partial(allocate_like, live, entry.shape, None, device)
     elif lacks_memory(local_tensor(live)):
-        plan.found.refuse(
+        plan.refuse(
             path,
             "the target has no memory for its elements",
             "If its storage was freed by sharding or offloading, gather it first.",
         )
         return None
     elif overlaps_itself(live):
-        plan.found.refuse(path, "the target is an expanded view", "Clone expanded targets first.")
+        plan.refuse(path, "the target is an expanded view", "Clone expanded targets first.")
         return None
     plan.add(fill)
-    plan.found.matched.append(path)
+    plan.result.matched.append(path)
     return fill
 
 
-def copy_for(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill | None:
+def plan_copy(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill | None:
     """Plan a new tensor, from which a module's ``load_state_dict`` will fill its own."""
     entry = plan.saved.entry(number)
-    allocate = allocator_beside(plan, path, live, number)
+    allocate = allocator_near(plan, path, live, number)
     if allocate is None:
         return None
     if entry.dtype != (dtype := dtype_name(local_tensor(live).dtype)):
-        plan.found.casts[key_name(path)] = entry.dtype, dtype
-    fill = Fill(path, number, allocate=allocate, bound_for=live)
+        plan.result.casts[key_name(path)] = entry.dtype, dtype
+    fill = Fill(path, number, allocate=allocate, copied_into=live)
     plan.add(fill)
     check_range(plan, path, live, fill.value)
-    plan.found.matched.append(path)
+    plan.result.matched.append(path)
     return fill
 
 
-def allocator_beside(
+def allocator_near(
     plan: Plan, path: KeyPath, live: LiveTensor, number: int
 ) -> Callable[[], LiveTensor] | None:
     """Makes a tensor like the saved one, but on the device of a live one and sharded like it."""
@@ -211,8 +220,8 @@ def allocator_beside(
         if is_sharded(live):
             check_fit(plan, path, live, entry.shape, dtype)
             return None
-        plan.found.resized[key_name(path)] = shape_of(live), entry.shape
-    elif is_spread(live):
+        plan.result.resized[key_name(path)] = shape_of(live), entry.shape
+    elif is_distributed(live):
         check_geometry(live, path)
         return functools.partial(allocate_like, live, entry.shape, dtype, device)
     return functools.partial(new_tensor, plan.saved.checkpoint, number, device)
@@ -255,7 +264,7 @@ def device_for(plan: Plan, entry: TensorEntry, live: Any = None) -> torch.device
             return torch.device(kind, torch.accelerator.current_device_index())
         if index.isdecimal() and int(index) < torch.accelerator.device_count():
             return torch.device(kind, int(index))
-    plan.found.warnings[
+    plan.result.warnings[
         f"{plan.saved.checkpoint.name} holds tensors from a device that this process lacks. "
         "Those without a live tensor to fill are restored to the CPU."
     ] = None
@@ -291,3 +300,39 @@ def adopt(placeholder: LiveTensor, memory: LiveTensor) -> None:
             new = torch.Tensor._make_subclass(type(tensor), new, tensor.requires_grad)
         vars(new).update(vars(tensor))
         torch.utils.swap_tensors(tensor, new)
+
+
+def saved_signature(entry: TensorEntry) -> Hashable:
+    """All but its key."""
+    return entry[1:]
+
+
+def live_signature(live: Any) -> tuple[Any, ...] | None:
+    """All that planning asks of a dense tensor or ``DTensor``. ``None`` for any other value."""
+    cls = type(live)
+    if cls in PLAIN_TENSORS:
+        if live.layout is not torch.strided or live.is_nested or live.is_quantized:
+            return None
+        return cls, live.dtype, live.shape, live.stride(), live.device, lacks_memory(live)
+    if is_dtensor(live) and type(local := local_tensor(live)) in PLAIN_TENSORS:
+        form = live_signature(local)
+        return form and (cls, form, live.dtype, live.stride(), sharding_of(live))
+    return None
+
+
+class TensorFactory:
+    """Makes empty tensors that are all alike: the first with ``make``, and the rest after it."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+        self._first: Any = None
+
+    def __call__(self) -> Any:
+        first = self._first
+        if type(first) is torch.Tensor:
+            return torch.empty_like(first)
+        if is_dtensor(first) and type(local := local_tensor(first)) is torch.Tensor:
+            cls: Any = type(first)  # Its own empty_like takes several times as long.
+            return cls(torch.empty_like(local), first._spec, requires_grad=False)
+        self._first = self._make()
+        return self._first

@@ -29,7 +29,7 @@ from ckptfast.markers import PerRank
 from ckptfast.reading.fill import CPU, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, subclasses, tensors
-from ckptfast.restoring.plan import NOTHING, Fill, Later, Plan
+from ckptfast.restoring.plan import NOTHING, Deferred, Fill, Plan
 from ckptfast.restoring.tensors import LiveTensor
 from ckptfast.tree import instances
 from ckptfast.tree.build import build
@@ -38,9 +38,9 @@ from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.links import PathLinks
 from ckptfast.tree.registry import UnresolvedName, name_for, qualified_name
 
-STATES = frozenset((MODULE, OPTIMIZER, STATEFUL, RNG))
+STATE_DICT_TAGS = frozenset((MODULE, OPTIMIZER, STATEFUL, RNG))
 """The tags of what was saved by its ``state_dict()``."""
-_MADE = 1 << 40
+_FIRST_DEFERRED = 1 << 40
 _KINDS = {
     STATEFUL: "object's state",
     RNG: "RNGState",
@@ -51,7 +51,7 @@ _KINDS = {
 }
 
 
-class Composer:
+class ValuePlanner:
     """Turns a saved node into a new value, with a live value beside it as a guide.
 
     The guide gives devices, shardings and what a file can only name. What is not selected keeps
@@ -64,17 +64,17 @@ class Composer:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._made: list[Later] = []
+        self._deferred: list[Deferred] = []
 
-    def value(self, node: Node, live: Any, path: KeyPath) -> Later:
+    def value(self, node: Node, live: Any, path: KeyPath) -> Deferred:
         """``node`` has been resolved."""
         if type(node) in SCALARS:
             return lambda: node
-        containers.classes_in(live, self.plan.classes)
+        containers.collect_classes(live, self.plan.classes)
         tree = self._node(node, live, path)
 
         def tensor(number: int) -> int:
-            return self._as_saved(number, path, self.device(number, None, path))
+            return self._new_tensor(number, path, self.device(number, None, path))
 
         if (marks := self.plan.saved.marks_at(path)) is not None:
             marks = marks.map_attributes(lambda attributes: renumber(attributes, tensor))
@@ -82,21 +82,23 @@ class Composer:
         self.plan.preparations.append(result)
         return result
 
-    def made(self, make: Later) -> Node:
+    def _deferred_node(self, make: Deferred) -> Node:
         """A node for a value that ``build`` cannot make. It is numbered after all tensors."""
-        self._made.append(functools.cache(make))
-        return [_MADE + len(self._made) - 1]
+        self._deferred.append(functools.cache(make))
+        return [_FIRST_DEFERRED + len(self._deferred) - 1]
 
     def _build(self, tree: Node, path: KeyPath, marks: PathLinks | None = None) -> Any:
         fills, name = self.plan.fills, key_name(path)
         built = build(
             {"t": tags.DICT, "k": [name], "v": [tree]} if path else tree,  # For the key in errors.
             lambda number: (
-                fills[number].value() if number < _MADE else self._made[number - _MADE]()
+                fills[number].value()
+                if number < _FIRST_DEFERRED
+                else self._deferred[number - _FIRST_DEFERRED]()
             ),
             allow_pickle=self.plan.saved.options.allow_pickle,
             classes=self.plan.classes,
-            untrusted=self.plan.found.untrusted,
+            untrusted=self.plan.result.untrusted,
             links=PathLinks({name: marks}) if path and marks else marks,
         )
         return built[name] if path else built
@@ -107,19 +109,21 @@ class Composer:
         if type(node) is not dict:
             return node
         tag = node["t"]
-        if subclasses.is_uncut(node):
-            return self._uncut(node, live, path)
+        if subclasses.is_unsplittable(node):
+            return self._unsplittable(node, live, path)
         if (name := instances.class_name(node)) is not None:
-            live = self._take_class(name, node, live)
+            live = self._use_live_class(name, node, live)
         if "w" in node:
             if tag == RNG:
-                return renumber(node, lambda number: self._as_saved(number, path, CPU))
+                return renumber(node, lambda number: self._new_tensor(number, path, CPU))
             if tag == PER_RANK and isinstance(live, PerRank):
                 live = live.value
             return {**node, "w": self._node(node["w"], live, path)}
         if tag == tags.DEFAULTDICT and isinstance(live, defaultdict):
             plain = self._container({"t": tags.DICT, "k": node["k"], "v": node["v"]}, live, path)
-            return self.made(lambda: defaultdict(live.default_factory, self._build(plain, path)))
+            return self._deferred_node(
+                lambda: defaultdict(live.default_factory, self._build(plain, path))
+            )
         if tag == tags.DICT and self.plan.saved.is_partial(path) and not isinstance(live, dict):
             return self._partial(node, live, path)
         if "v" in node:
@@ -130,11 +134,11 @@ class Composer:
 
         def part(number: int) -> int:
             device = CPU if number in on_host else self.device(number, live, path)
-            return self._as_saved(number, path, device)
+            return self._new_tensor(number, path, device)
 
         return renumber(node, part)
 
-    def _take_class(self, name: str, node: dict[str, Any], live: Any) -> Any:
+    def _use_live_class(self, name: str, node: dict[str, Any], live: Any) -> Any:
         """The live value's class serves, even if it has moved. Returns the guide for the fields."""
         cls, kind = type(live), node["a"].get("kind")
         if kind == instances.OBJECT:
@@ -162,37 +166,37 @@ class Composer:
             values = [items[position] for position in sorted(items)]
             return deque(values, live.maxlen) if isinstance(live, deque) else type(live)(values)
 
-        return self.made(whole)
+        return self._deferred_node(whole)
 
     def _refuse_gap(self, path: KeyPath) -> None:
-        self.plan.found.refuse(
+        self.plan.refuse(
             path,
             "some of its items are left out, and the target is too short to supply them",
             "Give the target an item at each position that is left out, or take the others from "
             "load(), which gives them by position.",
         )
 
-    def _uncut(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
+    def _unsplittable(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         """A subclass of Tensor, or one rank's shard. It is sharded as the live tensor is."""
         if is_dtensor(live) and not subclasses.check_shard(self.plan, path, live, node):
             return None
-        tree = renumber(node, lambda n: self._as_saved(n, path, self.device(n, live, path)))
+        tree = renumber(node, lambda n: self._new_tensor(n, path, self.device(n, live, path)))
         if not is_dtensor(live):
             return tree
-        return self.made(lambda: subclasses.as_shard(self._build(tree, path), live))
+        return self._deferred_node(lambda: subclasses.as_shard(self._build(tree, path), live))
 
     def _name(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         """A class or function. Unless it is registered, the file gives only a stand-in for it."""
         saved = self._build(node, path)
         if not isinstance(saved, UnresolvedName):
             return Given(saved)
-        found = self.plan.found
+        result = self.plan.result
         if callable(live) and not isinstance(live, UnresolvedName):
             if not hasattr(live, "__qualname__") or qualified_name(live) != saved.name:
-                found.skipped[key_name(path)] = f"saved as {saved.name}, but the live one stays"
+                result.skipped[key_name(path)] = f"saved as {saved.name}, but the live one stays"
             return Given(live)
         if self.wants_objects:
-            found.warnings[
+            result.warnings[
                 f"{key_name(path)!r} is restored as a name that cannot be called, since its owner "
                 f"has no such value yet. Call ckptfast.register(it, name={saved.name!r}) first."
             ] = None
@@ -200,13 +204,13 @@ class Composer:
 
     def _child(self, node: Node, live: Any, path: KeyPath) -> Node:
         """A value within a container. An object there is restored as a target, and stays."""
-        if is_stateful(live) and containers.is_owned(live) and not torch.is_tensor(live):
-            if not STATES.isdisjoint(tags_of(node)) or (
+        if is_stateful(live) and containers.is_irreplaceable(live) and not torch.is_tensor(live):
+            if not STATE_DICT_TAGS.isdisjoint(tags_of(node)) or (
                 is_mapping(node) and not isinstance(live, dict)
             ):
                 return self.keep_object(node, live, path)
-        elif not isinstance(live, dict) and tag_of(node) in STATES:
-            self.lack_object(path)
+        elif not isinstance(live, dict) and tag_of(node) in STATE_DICT_TAGS:
+            self.on_object_without_target(path)
         return self._node(node, live, path)
 
     def keep_object(self, node: Node, live: Any, path: KeyPath) -> Node:
@@ -216,7 +220,9 @@ class Composer:
     def _container(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         plan, mapping = self.plan, "k" in node
         if is_table(node):
-            if plan.saved.keeps_all(path) and not containers.holds(live, containers.is_live):
+            if plan.saved.keeps_all(path) and not containers.contains(
+                live, containers.is_restored_in_place
+            ):
                 return node
         elif not mapping and not plan.saved.selective and SCALARS.issuperset(map(type, node["v"])):
             return node
@@ -238,20 +244,22 @@ class Composer:
                 put(key, Given(guide))
 
         # Beside live tensors, a further saved one may belong to another pipeline stage.
-        staged = mapping and plan.saved.size > 1 and containers.holds(live, self._is_tensor_target)
+        staged = (
+            mapping and plan.saved.size > 1 and containers.contains(live, self._is_tensor_target)
+        )
         saved = children(node)
         for key, (label, child) in zip(node.get("k", range(len(saved))), saved, strict=True):
             here = (*path, label)
             if label in items:
                 take(key, child, items.pop(label)[1], here)
             elif staged and tensor_ids(child):
-                plan.leave_over(here, child, functools.partial(take, key, child, NOTHING, here))
+                plan.add_unclaimed(here, child, functools.partial(take, key, child, NOTHING, here))
             else:
                 take(key, child, NOTHING, here)
         for label, (key, value) in items.items() if mapping else ():
             here = (*path, label)
-            if plan.needs(here):
-                self.lack(here, value)
+            if plan.expects(here):
+                self.on_unsaved_key(here, value)
             else:
                 put(
                     key if key is label else {"t": tags.KEY, "w": Given(key), "a": label},
@@ -263,10 +271,10 @@ class Composer:
     def _is_tensor_target(value: Any) -> bool:
         return isinstance(value, LiveTensor)
 
-    def lack(self, path: KeyPath, live: Any) -> None:
+    def on_unsaved_key(self, path: KeyPath, live: Any) -> None:
         """Hears of each live key that was not saved. The new value does not have it."""
 
-    def lack_object(self, path: KeyPath) -> None:
+    def on_object_without_target(self, path: KeyPath) -> None:
         """Hears of each saved object that has no live one. The new value has its state instead."""
 
     def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
@@ -275,21 +283,21 @@ class Composer:
     def _tensor(self, number: int, live: Any, path: KeyPath) -> Node:
         plan = self.plan
         if not tensors.is_dense(live) or nn.parameter.is_lazy(live):
-            return [self._as_saved(number, path, self.device(number, None, path))]
+            return [self._new_tensor(number, path, self.device(number, None, path))]
         fits = tensors.shape_of(live) == plan.saved.entry(number).shape
         if fits and tensors.is_placeholder(live):
-            tensors.fill_target(plan, path, live, number)
+            tensors.plan_fill(plan, path, live, number)
             return Given(live)
-        allocate = tensors.allocator_beside(plan, path, live, number)
+        allocate = tensors.allocator_near(plan, path, live, number)
         if allocate is None:
             return None
-        if tensors.is_spread(live):
+        if tensors.is_distributed(live):
             return [plan.add(Fill(path, number, allocate=allocate))]
-        return [plan.once((number, self.device(number, live, path)), number, path, allocate)]
+        return [plan.add_once((number, self.device(number, live, path)), number, path, allocate)]
 
-    def _as_saved(self, number: int, path: KeyPath, device: torch.device) -> int:
+    def _new_tensor(self, number: int, path: KeyPath, device: torch.device) -> int:
         allocate = functools.partial(new_tensor, self.plan.saved.checkpoint, number, device)
-        return self.plan.once((number, device), number, path, allocate)
+        return self.plan.add_once((number, device), number, path, allocate)
 
 
 def describe(node: Node) -> str:
@@ -306,6 +314,4 @@ def describe(node: Node) -> str:
 
 
 def refuse_kind(plan: Plan, path: KeyPath, node: Node, live: Any) -> None:
-    plan.found.refuse(
-        path, f"the checkpoint has {describe(node)}, the target is a {type(live).__name__}"
-    )
+    plan.refuse(path, f"the checkpoint has {describe(node)}, the target is a {type(live).__name__}")

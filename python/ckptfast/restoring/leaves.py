@@ -13,16 +13,16 @@ from ckptfast.format.walk import tag_of, tags_of, unwrap
 from ckptfast.reading.fill import CPU, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import subclasses, tensors
-from ckptfast.restoring.plan import NOTHING, Fill, Later, Plan, Stage
+from ckptfast.restoring.plan import NOTHING, Deferred, Fill, Plan, Stage
 from ckptfast.restoring.tensors import LiveTensor
-from ckptfast.restoring.values import Composer, refuse_kind
+from ckptfast.restoring.values import ValuePlanner, refuse_kind
 from ckptfast.tree import rng
 from ckptfast.tree.dtensors import local_tensor
 
 
 def match_tensor(plan: Plan, live: LiveTensor, node: Node, path: KeyPath) -> None:
     if is_plain(live, node):
-        tensors.fill_target(plan, path, live, unwrap(node)[0])
+        tensors.plan_fill(plan, path, live, unwrap(node)[0])
     elif (value := match_composite(plan, live, node, path)) is not None:
 
         def copy() -> None:
@@ -30,40 +30,42 @@ def match_tensor(plan: Plan, live: LiveTensor, node: Node, path: KeyPath) -> Non
                 with torch.no_grad():
                     local_tensor(live).copy_(local_tensor(value()))
 
-        plan.act(Stage.VALUES, path, copy)
+        plan.add_action(Stage.VALUES, path, copy)
 
 
 def is_plain(live: Any, node: Node) -> bool:
     """Whether the live tensor and the saved one are both just their elements."""
-    if type(node) is not list and (type(unwrap(node)) is not list or subclasses.is_uncut(node)):
+    if type(node) is not list and (
+        type(unwrap(node)) is not list or subclasses.is_unsplittable(node)
+    ):
         return False
-    return tensors.is_dense(live) and not tensors.wraps_others(live)
+    return tensors.is_dense(live) and not tensors.is_wrapper_subclass(live)
 
 
-def match_composite(plan: Plan, live: Any, node: Node, path: KeyPath) -> Later | None:
+def match_composite(plan: Plan, live: Any, node: Node, path: KeyPath) -> Deferred | None:
     """The value to copy into a target, where either is sparse, quantized or of a subclass.
 
     It is the target itself if that can be filled. Otherwise its fit is checked once it is built.
     """
-    inner, uncut = unwrap(node), subclasses.is_uncut(node)
-    if uncut and not subclasses.check_shard(plan, path, live, node):
+    inner, unsplittable = unwrap(node), subclasses.is_unsplittable(node)
+    if unsplittable and not subclasses.check_shard(plan, path, live, node):
         return None
-    if uncut and subclasses.fill_inner(plan, path, live, node):
-        plan.found.matched.append(path)
+    if unsplittable and subclasses.fill_inner(plan, path, live, node):
+        plan.result.matched.append(path)
         return lambda: live
     if not (is_dense := tensors.is_dense(live)):
         possible = tag_of(inner) in (tags.SPARSE, tags.QUANTIZED)
     else:
         is_coded = not {tags.PICKLE, tags.OBJECT}.isdisjoint(tags_of(node))
-        possible = torch.is_tensor(live) and (uncut or is_coded or type(inner) is list)
+        possible = torch.is_tensor(live) and (unsplittable or is_coded or type(inner) is list)
     if not possible:
         refuse_kind(plan, path, node, live)
         return None
     if tensors.is_placeholder(live):
         why = "it has no memory yet, and is not a plain tensor"
-        plan.found.refuse(path, why, "Call to_empty() on the module before you restore it.")
+        plan.refuse(path, why, "Call to_empty() on the module before you restore it.")
         return None
-    value = Composer(plan).value(node, live, path)
+    value = ValuePlanner(plan).value(node, live, path)
 
     def check() -> None:
         saved = value()
@@ -71,37 +73,37 @@ def match_composite(plan: Plan, live: Any, node: Node, path: KeyPath) -> Later |
             refuse_kind(plan, path, node, live)
         elif saved.layout != live.layout:
             why = f"{saved.layout} in the checkpoint, {live.layout} in the target"
-            plan.found.refuse(path, why)
+            plan.refuse(path, why)
         elif tensors.check_fit(plan, path, live, tuple(saved.shape), saved.dtype) and is_dense:
             subclasses.check_copy(plan, path, live, saved)
 
     plan.preparations.append(check)
     tensors.check_range(plan, path, live, value)
-    plan.found.matched.append(path)
+    plan.result.matched.append(path)
     return value
 
 
 def match_random(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
     """A generator of Python or NumPy, which a sampler or an environment may refer to."""
-    value = Composer(plan).value(node, NOTHING, path)
-    plan.found.matched.append(path)
-    plan.act(Stage.GENERATORS, path, lambda: rng.copy_state(live, value()))
+    value = ValuePlanner(plan).value(node, NOTHING, path)
+    plan.result.matched.append(path)
+    plan.add_action(Stage.GENERATORS, path, lambda: rng.copy_state(live, value()))
 
 
-def match_array(plan: Plan, live: Any, node: Node, path: KeyPath) -> Later | None:
+def match_array(plan: Plan, live: Any, node: Node, path: KeyPath) -> Deferred | None:
     """An array is filled if it has the saved shape and dtype, and otherwise replaced."""
-    plan.found.matched.append(path)
+    plan.result.matched.append(path)
     if (view := tensors.view_of_array(plan, live, node)) is not None:
         plan.add(Fill(path, unwrap(node)["p"][0][0], view))
         return None
-    value = Composer(plan).value(node, NOTHING, path)
+    value = ValuePlanner(plan).value(node, NOTHING, path)
 
     def result() -> Any:
         saved = value()
         if not isinstance(saved, np.ndarray):
             return saved
         if saved.shape != live.shape:
-            plan.found.resized[key_name(path)] = live.shape, saved.shape
+            plan.result.resized[key_name(path)] = live.shape, saved.shape
         elif saved.dtype == live.dtype and live.flags.writeable:
             live[...] = saved
             return live
@@ -124,11 +126,9 @@ def match_generator(plan: Plan, live: torch.Generator, node: Node, path: KeyPath
         try:
             torch.Generator(live.device).set_state(fill.value())
         except (RuntimeError, TypeError):
-            plan.found.refuse(
-                path, f"the saved state is not that of a {live.device.type} generator"
-            )
+            plan.refuse(path, f"the saved state is not that of a {live.device.type} generator")
 
     plan.add(fill)
     plan.preparations.append(check)
-    plan.found.matched.append(path)
-    plan.act(Stage.GENERATORS, path, lambda: live.set_state(fill.value()))
+    plan.result.matched.append(path)
+    plan.add_action(Stage.GENERATORS, path, lambda: live.set_state(fill.value()))
