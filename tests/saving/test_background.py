@@ -13,11 +13,15 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import ckptfast
 from ckptfast.pipeline import snapshot
+from ckptfast.ranks.operation import Operation
 from ckptfast.runtime import background as inflight
 from ckptfast.runtime import waiting
 from ckptfast.saving import background
 from ckptfast.saving.background import start_save
-from ckptfast.saving.job import SaveOptions
+from ckptfast.saving.request import (
+    Destination,
+    SaveRequest,
+)
 from ckptfast.storage import locate
 from tests.support.files import GatedFile
 from tests.support.values import assert_same
@@ -206,7 +210,11 @@ def test_a_signal_handler_may_save_at_any_point_of_a_fence(monkeypatch):
     def sweep():
         for point in itertools.count():
             file = io.BytesIO()
-            pending = start_save(torch.ones(9), file, SaveOptions(), overlap=lambda part: True)
+            pending = start_save(
+                torch.ones(9),
+                SaveRequest(Operation(), [Destination(file)]),
+                overlap=lambda part: True,
+            )
             if not (handled := with_handler_at(point, handle, inflight.wait_for_copies)):
                 interrupted.release()
             pending.result()
@@ -235,7 +243,11 @@ def test_the_end_of_one_fence_does_not_close_the_copy_under_another(path, monkey
     monkeypatch.setattr(
         snapshot.Snapshot, "_close_transfers", lambda s: other_fence_ended.wait(60) and close(s)
     )
-    pending = start_save(torch.ones(9), locate(path), SaveOptions(), overlap=lambda part: True)
+    pending = start_save(
+        torch.ones(9),
+        SaveRequest(Operation(), [Destination(locate(path))]),
+        overlap=lambda part: True,
+    )
     monkeypatch.setattr(snapshot, "current_streams", overtaken)
     inflight.wait_for_copies()
     assert other_fence_ended.is_set()
@@ -261,7 +273,9 @@ def test_a_progress_function_cannot_wait_for_its_own_save(path, action):
 def test_a_dropped_tensor_is_freed_before_the_write_ends(path, overlap):
     pause, state = Pause(), {"gathered": torch.ones(1000)}
     storage = StorageWeakRef(state["gathered"].untyped_storage())
-    pending = start_save(state, locate(path), SaveOptions(progress=pause), overlap=overlap)
+    pending = start_save(
+        state, SaveRequest(Operation(progress=pause), [Destination(locate(path))]), overlap=overlap
+    )
     state.clear()
     assert pause.reached.wait(60)
     freed = storage.expired()
@@ -274,7 +288,9 @@ def test_a_dropped_tensor_is_freed_before_the_write_ends(path, overlap):
 def test_a_deferred_tensor_that_changes_before_the_fence_fails_the_save(path, monkeypatch):
     tensor, finish = torch.ones(10), snapshot.Snapshot.finish
     monkeypatch.setattr(snapshot.Snapshot, "finish", lambda self: (tensor.add_(1), finish(self))[1])
-    pending = start_save(tensor, locate(path), SaveOptions(), overlap=lambda part: True)
+    pending = start_save(
+        tensor, SaveRequest(Operation(), [Destination(locate(path))]), overlap=lambda part: True
+    )
     with pytest.raises(ckptfast.CheckpointError, match="overlap=True"):
         pending.result()
     assert not path.exists()

@@ -8,8 +8,14 @@ from click.testing import CliRunner
 
 from ckptfast.cli import main
 from ckptfast.format.names import step_name
-from ckptfast.saving.job import SaveOptions
-from ckptfast.saving.save import save_to
+from ckptfast.ranks.operation import Operation
+from ckptfast.saving.request import (
+    CommitIdentity,
+    Destination,
+    SaveOptions,
+    SaveRequest,
+)
+from ckptfast.saving.save import save_now
 from ckptfast.storage import locate
 from tests.support.values import raw_bytes
 
@@ -51,6 +57,8 @@ def flip_in(path, tensor):
 def make_run(folder, metrics_by_step):
     """A run folder, committed in the order given."""
     for sequence, (step, metrics) in enumerate(metrics_by_step.items(), 1):
-        options = SaveOptions(compression="none", step=step, sequence=sequence, metrics=metrics)
-        save_to(weights(step), locate(folder / step_name(step)), options)
+        options = SaveOptions(compression="none")
+        identity = CommitIdentity(step=step, sequence=sequence, metrics=metrics)
+        destination = Destination(locate(folder / step_name(step)))
+        save_now(weights(step), SaveRequest(Operation(), [destination], options, identity))
     return folder

@@ -38,8 +38,12 @@ from ckptfast.reading.checkpoint import Checkpoint, Request
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
-from ckptfast.saving.job import SaveOptions
-from ckptfast.saving.save import save_to
+from ckptfast.saving.request import (
+    Destination,
+    SaveOptions,
+    SaveRequest,
+)
+from ckptfast.saving.save import save_now
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
 
@@ -90,9 +94,8 @@ class StorageWriter(_AtPath, storage.StorageWriter):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._path = path
-        self._options = SaveOptions(
-            compression=compression, allow_pickle=allow_pickle, timeout=timeout
-        )
+        self._options = SaveOptions(compression=compression, allow_pickle=allow_pickle)
+        self._timeout = check_timeout(timeout)
         self._group = group
         self._storage_options = storage_options
 
@@ -121,7 +124,7 @@ class StorageWriter(_AtPath, storage.StorageWriter):
         paths = getattr(planner, "mappings", {})
         state: dict[Any, Any] = {}
         results = []
-        operation = Operation(group, self._options.timeout)
+        operation = Operation(group, self._timeout)
         with operation.meet("dcp.save", str(self._where())) as comm:
             for item in plan.items:
                 data = planner.resolve_data(item)
@@ -132,10 +135,11 @@ class StorageWriter(_AtPath, storage.StorageWriter):
             comm.barrier()  # So that a refusal on one rank reaches the others at once.
         # DCP's callers expect a folder. Only a file that is already at the path is kept as one.
         is_folder = group is None and self._where().kind() != "file"
-        options = dataclasses.replace(self._options, as_folder=is_folder)
+        options = self._options
         if not getattr(planner, "flatten_state_dict", False):
             options = dataclasses.replace(options, metadata={UNFLATTENED: True})
-        save_to(state, self._where(), options, operation)
+        destination = Destination(self._where(), as_folder=is_folder)
+        save_now(state, SaveRequest(operation, [destination], options))
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -147,9 +151,7 @@ class StorageWriter(_AtPath, storage.StorageWriter):
             (folder / _MARK_NAME).publish(_MARK)
 
     def _where(self) -> Location:
-        return locate(
-            self._path, timeout=self._options.timeout, storage_options=self._storage_options
-        )
+        return locate(self._path, timeout=self._timeout, storage_options=self._storage_options)
 
 
 def _is_spare(item: WriteItem) -> bool:

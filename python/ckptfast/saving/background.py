@@ -20,9 +20,15 @@ from ckptfast.runtime.background import QueuedSave, refuse_in_background
 from ckptfast.runtime.progress import Progress
 from ckptfast.runtime.threads import after_fork
 from ckptfast.runtime.waiting import TIMEOUT
-from ckptfast.saving.job import Job, Replicas, SaveOptions, log_save
+from ckptfast.saving.job import Job, log_save
+from ckptfast.saving.request import (
+    Destination,
+    Replicas,
+    SaveOptions,
+    SaveRequest,
+    Target,
+)
 from ckptfast.saving.save import find_target, prepare, wait_for_turn
-from ckptfast.saving.single import Destination
 from ckptfast.storage.base import Location
 from ckptfast.tree.select import Patterns
 
@@ -48,7 +54,7 @@ class PendingSave:
     def __init__(
         self,
         job: Job,
-        target: Destination,
+        target: Target,
         operation: Operation,
         after: Callable[[SaveResult], None] | None,
     ) -> None:
@@ -163,20 +169,16 @@ def save_async(
             exclude=exclude,
             compression=compression,
             metadata=metadata,
-            timeout=timeout,
             allow_pickle=allow_pickle,
-            progress=progress,
             replicas=replicas,
         )
-        target = find_target(path, options, storage_options, operation)
-    return start_save(obj, target, options, operation)
+        target = find_target(path, storage_options, operation)
+    return start_save(obj, SaveRequest(operation, [Destination(target)], options))
 
 
 def start_save(
     obj: object,
-    target: Destination,
-    options: SaveOptions,
-    operation: Operation | None = None,
+    request: SaveRequest,
     *,
     overlap: Callable[[Part], bool] | None = None,
     after: Callable[[SaveResult], None] | None = None,
@@ -186,15 +188,15 @@ def start_save(
     Parts for which ``overlap`` is true are copied while the caller goes on, and must not change
     until ``wait_for_copies()`` has returned. ``after`` runs once the commit is durable.
     """
-    operation = operation or Operation(None, options.timeout)
-    options = dataclasses.replace(options, background=True)
-    make = functools.partial(prepare, obj, target, options, operation)
-    return start_job(make, target, operation, overlap=overlap, after=after)
+    make = functools.partial(prepare, obj, request, background=True)
+    return start_job(
+        make, request.destinations[0].target, request.operation, overlap=overlap, after=after
+    )
 
 
 def start_job(
     make: Callable[[], Job],
-    target: Destination,
+    target: Target,
     operation: Operation,
     *,
     overlap: Callable[[Part], bool] | None = None,

@@ -11,7 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 from ckptfast.errors import StateMismatchError
 from ckptfast.format import walk
@@ -25,15 +25,18 @@ from ckptfast.pipeline.parts import WholeParts
 from ckptfast.pipeline.writer import ContainerWriter, Part
 from ckptfast.ranks.communicator import union_of
 from ckptfast.ranks.group_state import GroupState
-from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult, key_name
 from ckptfast.runtime.progress import Meter
 from ckptfast.saving import lockstep, rounds
 from ckptfast.saving.commit import CollectiveCommit, NodeCommit
 from ckptfast.saving.holdings import survey
 from ckptfast.saving.incremental.increment import EVERYTHING, Increment
-from ckptfast.saving.job import Job, SaveOptions
+from ckptfast.saving.job import Job
 from ckptfast.saving.manifest import Report, merge_bases, root_sections, shard_sections
+from ckptfast.saving.request import (
+    Destination,
+    SaveRequest,
+)
 from ckptfast.saving.shard import ShardWriter
 from ckptfast.saving.single import whole_tensors, wrapper_of
 from ckptfast.saving.spans import TRUSTED_KINDS, Span, assigned_spans, whole_spans
@@ -42,18 +45,18 @@ from ckptfast.storage.failures import WRITE_FAILURES
 
 
 class CollectiveJob(Job):
-    def __init__(
-        self, obj: object, target: Location, options: SaveOptions, operation: Operation
-    ) -> None:
-        self._operation = operation
-        self._aim(target, options)
+    def __init__(self, obj: object, request: SaveRequest, background: bool) -> None:
+        self._operation = operation = request.operation
+        self._request, self._options, self._identity = request, request.options, request.identity
+        self._background = background
+        self._aim(request.destinations[0])
         self._started = time.perf_counter()
         self._timings: dict[str, float] = defaultdict(float)
         self._diverged_slots: set[int] = set()
         self._is_alone = operation.group is None
         self._increment: Increment | None = None
         self._has_planned_early = self._has_shared_changes = False
-        self._checks_lockstep = options.step is None and self._comm.size > 1
+        self._checks_lockstep = self._identity.step is None and self._comm.size > 1
         self._collectives = lockstep.count_collectives(operation.group)
         try:
             self._prepare(obj)
@@ -61,18 +64,19 @@ class CollectiveJob(Job):
             self.abandon(error)
             raise
 
-    def _aim(self, target: Location, options: SaveOptions) -> None:
-        self._target, self._options, timeout = target, options, options.timeout
-        self._path = str(target) if options.local is None else "each node's local folder"
-        self._comm = self._operation.communicator("save", f"{self._path} {options.step}")
-        kind = CollectiveCommit if options.local is None else NodeCommit
+    def _aim(self, destination: Destination) -> None:
+        self._destination, timeout = destination, self._operation.timeout
+        self._target = target = cast(Location, destination.target)
+        self._path = "each node's local folder" if destination.is_local else str(target)
+        self._comm = self._operation.communicator("save", f"{self._path} {self._identity.step}")
+        kind = NodeCommit if destination.is_local else CollectiveCommit
         self._commit = kind(target, self._comm, timeout)
 
-    def redirect(self, target: Location, options: SaveOptions) -> None:
+    def redirect(self, destination: Destination) -> None:
         """After ``run`` has failed on all ranks, allow another to a different place."""
-        self._aim(target, options)
+        self._aim(destination)
         if self._increment is not None:
-            self._increment.redirect(target)
+            self._increment.redirect(self._target)
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
@@ -83,7 +87,7 @@ class CollectiveJob(Job):
     def _prepare(self, obj: Any) -> None:
         options = self._options
         with self._stage("flatten"):
-            flat = options.flatten(obj, self._comm.size)
+            flat = self._request.flatten(obj, self._background, self._comm.size)
             self._tree, self._entries = flat.trees, flat.entries
             if self._is_alone:
                 self._holdings, views = survey(flat.entries, whole_tensors(flat, self._target), ())
@@ -97,18 +101,19 @@ class CollectiveJob(Job):
             [wrapper_of(flat.tensors[piece.tensor]) for piece in pieces],
         )
         self.parts = list(whole)
-        if options.replicas == "trust" and options.background:
+        if options.replicas == "trust" and self._background:
             self._hold_own_share()
         else:
             self._held = whole_spans(self._holdings)
-        if options.lineage is not None and options.step is not None:
+        if self._request.incremental is not None and self._identity.step is not None:
             self._increment = Increment(
-                options.lineage,
+                self._request.incremental,
+                self._operation,
                 self._entries,
                 self._holdings,
                 self._target,
-                options.step,
-                options.sequence or 0,
+                self._identity.step,
+                self._identity.sequence or 0,
             )
 
     def _hold_own_share(self) -> None:
@@ -138,16 +143,16 @@ class CollectiveJob(Job):
                     self._held,
                     self.parts,
                     defer,
-                    Meter(self._options.timeout, report=lambda *_: self._comm.heartbeat()),
+                    Meter(self._operation.timeout, report=lambda *_: self._comm.heartbeat()),
                     self._share_changes if self._comm.size > 1 else None,
                 )
 
     def _exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
         terms = {
             "the path": self._path,
-            "the step": self._options.step,
+            "the step": self._identity.step,
             "replicas=": self._options.replicas,
-            "incremental=": self._options.lineage is not None,
+            "incremental=": self._request.incremental is not None,
         }
         return rounds.exchange(self._comm, terms, value, decide)
 
@@ -180,7 +185,7 @@ class CollectiveJob(Job):
                 self._entries, self._holdings.pieces, self._step_pieces, self._held, parts
             )
             counters = lockstep.Counters(
-                self._digests[1], self._collectives, steps, options.background
+                self._digests[1], self._collectives, steps, self._background
             )
 
         def decide(values: list[Any]) -> tuple[str, bool]:
@@ -189,16 +194,15 @@ class CollectiveJob(Job):
                 lockstep.check([lockstep.Counters(*theirs) for _, theirs in values], history)
             return self._claim().hex(), rounds.plan_holds([token for token, _ in values])
 
-        if options.local is not None:
-            options.local.prepare()
+        self._destination.prepare_node()
         known = rounds.remembered(comm, self._digests[1])
         save_id, holds = self._exchange([known and known.token, counters], decide)
         self._commit.join(bytes.fromhex(save_id))
         return self._plan(known, holds)
 
     def _claim(self) -> bytes:
-        self._options.before_writing()
-        return self._commit.claim(self._options.save_id)
+        self._destination.prepare()
+        return self._commit.claim(self._identity.save_id)
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
         try:
@@ -209,7 +213,9 @@ class CollectiveJob(Job):
                 with self._stage("commit"):
                     totals = self._commit.commit(report, functools.partial(self._make_root, agreed))
         except BaseException as error:
-            may_redirect = self._options.local is not None and isinstance(error, WRITE_FAILURES)
+            may_redirect = self._destination is not self._request.destinations[-1] and isinstance(
+                error, WRITE_FAILURES
+            )
             self.abandon(error, may_redirect)
             raise
         self._comm.close()
@@ -222,8 +228,8 @@ class CollectiveJob(Job):
             path=str(self._target),
             seconds=time.perf_counter() - self._started,
             timings=dict(self._timings),
-            step=self._options.step,
-            durable=self._options.local is None,
+            step=self._identity.step,
+            durable=not self._destination.is_local,
             **totals._asdict(),
         )
 
@@ -243,15 +249,14 @@ class CollectiveJob(Job):
         size = shard.size_of(stored)
         with ExitStack() as stack:
             meter = stack.enter_context(
-                comm.metered(options.progress, "Saving", size, options.timeout)
+                comm.metered(self._operation.progress, "Saving", size, self._operation.timeout)
             )
             if increment is not None:
                 with self._stage("bases"):
                     meter.total = increment.open(stored, self._held, parts, meter)
-            if options.local is not None:
-                copied = () if parts is self.parts else parts
-                snapshot = sum(part.stop - part.start for part in copied if not part.settled)
-                options.local.check_room(meter.total, snapshot)
+            copied = () if parts is self.parts else parts
+            snapshot = sum(part.stop - part.start for part in copied if not part.settled)
+            self._destination.check_room(meter.total, snapshot)
             out = stack.enter_context(
                 ContainerWriter(
                     place.create(size),
@@ -279,7 +284,7 @@ class CollectiveJob(Job):
                 slots = [seats[n].slot if n in seats else -1 for n in range(len(self._entries))]
                 sections, lenders, base_bytes = increment.finish() if increment else ({}, [], 0)
                 size, digest = out.finish(
-                    options.summary(
+                    self._request.summary(
                         raw_bytes=shard.raw_bytes, finite=shard.finite, world_size=comm.size
                     ),
                     shard_sections(self._tree, self._entries, slots, shard.stored) | sections,
@@ -322,7 +327,7 @@ class CollectiveJob(Job):
         outlines = {name: rounds.fetch_outline(comm, name, r) for name, r in owners.items()}
         plan = agreed.plan
         assert plan is not None
-        summary = self._options.summary(
+        summary = self._request.summary(
             raw_bytes=sum(report.raw_bytes for report in reports),
             finite=all(report.finite for report in reports),
             world_size=comm.size,

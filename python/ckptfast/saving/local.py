@@ -3,39 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from ckptfast.pipeline.writer import Part
+from ckptfast.ranks.operation import warn_later
 from ckptfast.records import SaveResult
 from ckptfast.saving.collective import CollectiveJob
-from ckptfast.saving.job import Job, SaveOptions
+from ckptfast.saving.job import Job
+from ckptfast.saving.request import SaveRequest
 from ckptfast.saving.single import SingleFileJob
+from ckptfast.storage.base import Location
 from ckptfast.storage.failures import WRITE_FAILURES
 
 
 class LocalJob(Job):
     """A failure on one rank is raised on all, so they take the detour together."""
 
-    def __init__(self, job: SingleFileJob | CollectiveJob, options: SaveOptions) -> None:
-        self._job, self._local = job, options.local
+    def __init__(self, job: SingleFileJob | CollectiveJob, request: SaveRequest) -> None:
+        self._job, self._request, self._left = job, request, list(request.destinations)
         self.parts = job.parts
 
     def is_quick(self) -> bool:
-        return self._local is not None and self._local.is_quick(self.parts)
+        return self._left[0].is_quick(all(part.tensor.is_cpu for part in self.parts))
 
     def settle(self, defer: Callable[[Part], bool] | None) -> None:
         self._job.settle(defer)
         self.parts = self._job.parts
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
-        return self.try_run(parts) or self._job.run(parts)
+        while (result := self.try_run(parts)) is None:
+            pass
+        return result
 
     def try_run(self, parts: Sequence[Part]) -> SaveResult | None:
-        local, self._local = self._local, None
-        if local is not None:
-            try:
-                return self._job.run(parts)
-            except WRITE_FAILURES as error:
-                self._job.redirect(*local.detour(error))
+        del self._left[0]
+        try:
+            return self._job.run(parts)
+        except WRITE_FAILURES as error:
+            if not self._left:
+                raise
+            step, folder = self._request.identity.step, cast(Location, self._left[0].target).parent
+            with self._request.operation.running():
+                warn_later(f"Saving step {step} straight to {folder}, since: {error}")
+            self._job.redirect(self._left[0])
         return None
 
     def abandon(self, error: BaseException) -> None:

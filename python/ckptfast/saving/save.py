@@ -17,9 +17,16 @@ from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Progress
 from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.saving.collective import CollectiveJob
-from ckptfast.saving.job import Job, Replicas, SaveOptions, log_save
+from ckptfast.saving.job import Job, log_save
 from ckptfast.saving.local import LocalJob
-from ckptfast.saving.single import Destination, SingleFileJob
+from ckptfast.saving.request import (
+    Destination,
+    Replicas,
+    SaveOptions,
+    SaveRequest,
+    Target,
+)
+from ckptfast.saving.single import SingleFileJob
 from ckptfast.storage import fileobj, locate
 from ckptfast.storage.base import Location
 from ckptfast.storage.urls import ends_with_slash
@@ -75,21 +82,19 @@ def save(
             exclude=exclude,
             compression=compression,
             metadata=metadata,
-            timeout=timeout,
             allow_pickle=allow_pickle,
-            progress=progress,
             replicas=replicas,
         )
-        target = find_target(path, options, storage_options, operation)
-    return save_to(obj, target, options, operation)
+        target = find_target(path, storage_options, operation)
+    return save_now(obj, SaveRequest(operation, [Destination(target)], options))
 
 
 def find_target(
-    path: Any, options: SaveOptions, storage_options: Mapping[str, Any] | None, operation: Operation
-) -> Destination:
+    path: Any, storage_options: Mapping[str, Any] | None, operation: Operation
+) -> Target:
     if fileobj.is_file_object(path):
         return cast(IO[bytes], path)
-    target = locate(path, timeout=options.timeout, storage_options=storage_options)
+    target = locate(path, timeout=operation.timeout, storage_options=storage_options)
     if operation.group is None and not isinstance(path, Location) and ends_with_slash(path):
         raise ValueError(
             f"The path ends with a slash, so it names a folder, but this save is one file. Add a "
@@ -98,12 +103,10 @@ def find_target(
     return target
 
 
-def save_to(
-    obj: object, target: Destination, options: SaveOptions, operation: Operation | None = None
-) -> SaveResult:
-    operation = operation or Operation(None, options.timeout)
-    wait_for_turn(operation)
-    job = prepare(obj, target, options, operation)
+def save_now(obj: object, request: SaveRequest) -> SaveResult:
+    """Save ``obj`` on this thread, once the save in flight has ended."""
+    wait_for_turn(request.operation)
+    job = prepare(obj, request, background=False)
     log_save(result := job.run(job.parts))
     return result
 
@@ -114,20 +117,19 @@ def wait_for_turn(operation: Operation) -> None:
         wait_for_saves()
 
 
-def prepare(obj: object, target: Destination, options: SaveOptions, operation: Operation) -> Job:
-    job = _make_job(obj, target, options, operation)
-    return job if options.local is None else LocalJob(job, options)
+def prepare(obj: object, request: SaveRequest, background: bool) -> Job:
+    job, destinations = _make_job(obj, request, background), request.destinations
+    return LocalJob(job, request) if destinations[0].is_local or destinations[1:] else job
 
 
-def _make_job(
-    obj: object, target: Destination, options: SaveOptions, operation: Operation
-) -> SingleFileJob | CollectiveJob:
-    with naming(str(target)), gc_paused():
-        if operation.group is None and not options.as_folder:
-            return SingleFileJob(obj, target, options)
+def _make_job(obj: object, request: SaveRequest, background: bool) -> SingleFileJob | CollectiveJob:
+    operation, first = request.operation, request.destinations[0]
+    with naming(str(first.target)), gc_paused():
+        if operation.group is None and not first.as_folder:
+            return SingleFileJob(obj, request, background)
         with operation.failing_together("save"):
-            if not isinstance(target, Location):
+            if not isinstance(first.target, Location):
                 raise ValueError(
                     "A collective save writes a folder, so it needs a path, not a file object."
                 )
-        return CollectiveJob(obj, target, options, operation)
+        return CollectiveJob(obj, request, background)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from typing import IO, cast
+from typing import cast
 
 import torch
 
@@ -19,23 +19,26 @@ from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
 from ckptfast.records import KeyPath, SaveResult, key_name
 from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import metered
-from ckptfast.saving.job import Job, SaveOptions
+from ckptfast.saving.job import Job
+from ckptfast.saving.request import (
+    Destination,
+    SaveRequest,
+    Target,
+)
 from ckptfast.storage import fileobj
 from ckptfast.storage.base import Location, WriteHandle
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, is_sharded, local_tensor
 from ckptfast.tree.flatten import Flat
 
-Destination = Location | IO[bytes]
 
-
-def _only_a_shard(path: KeyPath, target: Destination) -> UnsupportedTypeError:
+def _only_a_shard(path: KeyPath, target: Target) -> UnsupportedTypeError:
     return UnsupportedTypeError(
         f"Cannot save {key_name(path)!r} to {target}: this process holds only a "
         "shard of it. Call save on all ranks, with group=torch.distributed.group.WORLD."
     )._about(str(target))
 
 
-def whole_tensors(flat: Flat, target: Destination) -> list[torch.Tensor]:
+def whole_tensors(flat: Flat, target: Target) -> list[torch.Tensor]:
     if flat.local_shards:
         raise _only_a_shard(flat.local_shards[0], target)
     if set(map(type, flat.tensors)).issubset(PLAIN_TENSORS):
@@ -55,34 +58,35 @@ def wrapper_of(value: object) -> torch.Tensor | None:
 
 
 class SingleFileJob(Job):
-    def __init__(self, obj: object, target: Destination, options: SaveOptions) -> None:
+    def __init__(self, obj: object, request: SaveRequest, background: bool) -> None:
         self._began = time.perf_counter()
-        self._target = target
-        self._options = options
-        flat = options.flatten(obj)
+        self._request = request
+        self.redirect(request.destinations[0])
+        flat = request.flatten(obj, background)
         self._tree, self._entries, self._left_out = flat.trees, flat.entries, flat.left_out
-        tensors = whole_tensors(flat, target)
+        tensors = whole_tensors(flat, self._target)
         wrappers = () if tensors is flat.tensors else list(map(wrapper_of, flat.tensors))
         self.parts = WholeParts(tensors, flat.entries, wrappers)
         self._planning = time.perf_counter() - self._began
 
     def run(self, parts: Sequence[Part]) -> SaveResult:
-        options, background = self._options, parts is not self.parts
+        request, destination, background = self._request, self._destination, parts is not self.parts
+        operation, options = request.operation, request.options
         if not background:  # Assigning to the caller's ``.data`` must not free what is being read.
             with gc_paused():
                 parts = [Part._make((part.tensor.detach(), *part[1:])) for part in parts]
         guard = Guard(() if background else parts, str(self._target))
-        options.before_writing()
         raw_bytes = sum(part.stop for part in parts)
-        if options.local is not None:
-            options.local.prepare()
-            options.local.check_room(raw_bytes, raw_bytes if background else 0)
+        with operation.running():
+            destination.prepare_node()
+            destination.prepare()
+            destination.check_room(raw_bytes, raw_bytes if background else 0)
         began = time.perf_counter()
         sections = {
             **index_sections(self._entries, self._left_out),
             **tree_sections(self._tree),
         }
-        with metered(options.progress, "Saving", raw_bytes, options.timeout) as meter:
+        with metered(operation.progress, "Saving", raw_bytes, operation.timeout) as meter:
             handle = self._create(raw_bytes)
             with ContainerWriter(
                 handle, Role.SINGLE, os.urandom(16), options.compression, background, meter
@@ -90,7 +94,7 @@ class SingleFileJob(Job):
                 finite = is_finite(parts, writer.write(parts))
                 guard.check()
                 size, _ = writer.finish(
-                    options.summary(raw_bytes=raw_bytes, finite=finite), sections
+                    request.summary(raw_bytes=raw_bytes, finite=finite), sections
                 )
                 written = time.perf_counter()
                 writer.commit()
@@ -103,18 +107,18 @@ class SingleFileJob(Job):
             seconds=ended - self._began,
             timings={"plan": self._planning, "write": written - began, "commit": ended - written},
             finite=finite,
-            step=options.step,
-            durable=options.local is None,
+            step=request.identity.step,
+            durable=not destination.is_local,
         )
 
-    def redirect(self, target: Location, options: SaveOptions) -> None:
+    def redirect(self, destination: Destination) -> None:
         """After ``run`` has failed, allow another to a different place."""
-        self._target, self._options = target, options
+        self._destination, self._target = destination, destination.target
 
     def _create(self, size: int) -> WriteHandle:
         if isinstance(self._target, Location):
-            return self._target.create(size, replace_link=self._options.replace_link)
-        return fileobj.writer(self._target, self._options.timeout)
+            return self._target.create(size, replace_link=self._destination.replace_link)
+        return fileobj.writer(self._target, self._request.operation.timeout)
 
     def abandon(self, error: BaseException) -> None:
         """Nothing has been created, and nobody else is waiting."""

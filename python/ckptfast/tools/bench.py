@@ -18,12 +18,17 @@ from rich.progress import track
 from ckptfast.errors import corrupt
 from ckptfast.pipeline.resources import cores
 from ckptfast.pipeline.writer import Compression
+from ckptfast.ranks.operation import Operation
 from ckptfast.reading.checkpoint import Checkpoint, Request
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import Problem
 from ckptfast.runtime.progress import Meter
-from ckptfast.saving.job import SaveOptions
-from ckptfast.saving.save import save_to
+from ckptfast.saving.request import (
+    Destination,
+    SaveOptions,
+    SaveRequest,
+)
+from ckptfast.saving.save import save_now
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
 
@@ -213,11 +218,12 @@ class _Bench:
             requests = [Request(id_, copy) for id_, copy in enumerate(self._copies)]
             checkpoint.read(requests, Meter(self._timeout))
 
-        options = SaveOptions(compression=trial.compression, timeout=self._timeout)
+        options = SaveOptions(compression=trial.compression)
+        request = SaveRequest(Operation(None, self._timeout), [Destination(self._file)], options)
         for copy in self._copies:
             copy.zero_()
         with _environment(trial.environment):
-            trial.saves.append(self._timed(lambda: save_to(self.tensors, self._file, options)))
+            trial.saves.append(self._timed(lambda: save_now(self.tensors, request)))
             trial.stored_bytes = self._evict()
             load = self._timed(lambda: with_checkpoint(self._file, fill, timeout=self._timeout))
             trial.loads.append(load)

@@ -26,14 +26,17 @@ from ckptfast.runs.listing import Run
 from ckptfast.runs.order import StepChoice, check_step_choice, describe_steps
 from ckptfast.runs.retention import Mode, Retention
 from ckptfast.runtime.background import run_in_background, wait_for_saves, wait_until_idle
-from ckptfast.runtime.waiting import TIMEOUT
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.saving.background import PendingSave, start_save
 from ckptfast.saving.incremental.state import Incremental, IncrementalState
-from ckptfast.saving.job import Replicas, SaveOptions
-from ckptfast.saving.save import save_to
+from ckptfast.saving.request import (
+    Replicas,
+    SaveRequest,
+)
+from ckptfast.saving.save import save_now
 from ckptfast.storage import locate
 from ckptfast.training.overlap import deferrable, hold_steps
-from ckptfast.training.route import Booking, DirectRoute, Policy, Route
+from ckptfast.training.route import Booking, DirectRoute, Policy, Route, StepOptions
 from ckptfast.training.schedule import Schedule
 from ckptfast.training.tier.options import TierOptions
 from ckptfast.training.tier.route import TieredRoute
@@ -116,12 +119,11 @@ class Checkpointer:
         if full_every is not None:
             full_every = whole_number("full_every", full_every, 1)
         self._lineage = IncrementalState.of(incremental, full_every)
-        self._options = SaveOptions(
+        self._options = StepOptions(
             compression=cast(Compression, compression),
             replicas=replicas,
             allow_pickle=allow_pickle,
-            timeout=timeout,
-            for_run=True,
+            timeout=check_timeout(timeout),
             ranking=None if metric is None else Ranking(metric, mode),
         )
         self._retention = Retention(
@@ -217,17 +219,18 @@ class Checkpointer:
             if comm.rank == 0:
                 self._check(step, options)
             comm.agree(step, "the step to save")
-        target, options = booking.target, booking.options
+        options = booking.options
+        request = SaveRequest(
+            operation, booking.destinations, options, options, self._lineage, True
+        )
         self._position = step  # Even a save that is interrupted may commit.
         try:
             if blocking:
-                booking.secure(result := save_to(state, target, options, operation))
+                booking.secure(result := save_now(state, request))
             else:
                 self._pending = start_save(
                     state,
-                    target,
-                    options,
-                    operation,
+                    request,
                     overlap=self._defer(state),
                     after=booking.finish,
                 )
@@ -400,6 +403,7 @@ class Checkpointer:
         return Operation(
             default_group() if self._group is None and self._distributed else self._group,
             self._options.timeout,
+            warnings=self._route.complaints,
         )
 
     def _defer(self, state: Any) -> Callable[[Part], bool] | None:
@@ -440,11 +444,10 @@ class Checkpointer:
         self._complain()
 
     def _complain(self) -> None:
-        for complaints in self._route.complaints, self._lineage.complaints if self._lineage else []:
-            while complaints:
-                warn(complaints.pop(0))
+        while self._route.complaints:
+            warn(self._route.complaints.pop(0))
 
-    def _check(self, step: int, options: SaveOptions) -> None:
+    def _check(self, step: int, options: StepOptions) -> None:
         """Refuse a save that would lose state, and warn of one that may surprise its caller."""
         metrics = options.metrics
         if options.partial and self._route.is_complete(step):

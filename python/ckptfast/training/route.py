@@ -19,7 +19,11 @@ from ckptfast.runs.listing import Run, check_is_run, read_run
 from ckptfast.runs.order import Commit, StepChoice
 from ckptfast.runs.retention import Retention
 from ckptfast.saving.incremental.state import IncrementalState
-from ckptfast.saving.job import SaveOptions
+from ckptfast.saving.request import (
+    CommitIdentity,
+    Destination,
+    SaveOptions,
+)
 from ckptfast.storage.base import Location
 from ckptfast.training.keeper import Keeper
 from ckptfast.training.resume import Restore, Resumer
@@ -34,6 +38,22 @@ class Policy(NamedTuple):
     timeout: float
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepOptions(SaveOptions, CommitIdentity):
+    timeout: float
+    lineage: IncrementalState | None = None
+    as_folder: bool = False
+
+
+class Prepared(Destination):
+    def __init__(self, target: Location, as_folder: bool, prepare: Callable[[], None]) -> None:
+        super().__init__(target, as_folder=as_folder)
+        self._prepare = prepare
+
+    def prepare(self) -> None:
+        self._prepare()
+
+
 def _nothing(result: SaveResult) -> None:
     pass
 
@@ -41,8 +61,8 @@ def _nothing(result: SaveResult) -> None:
 class Booking(NamedTuple):
     """One save that is about to be made, and what follows its commit."""
 
-    target: Location
-    options: SaveOptions
+    destinations: list[Destination]
+    options: StepOptions
     secure: Callable[[SaveResult], None] = _nothing
     """The rest of the save. If it fails, it does so on all ranks."""
     notify: Callable[[SaveResult], None] = _nothing
@@ -71,7 +91,7 @@ class Route(ABC):
     def book(
         self,
         step: int,
-        options: SaveOptions,
+        options: StepOptions,
         forced: bool,
         operation: Operation,
         comm: Communicator,
@@ -129,7 +149,7 @@ class DirectRoute(Route):
     def book(
         self,
         step: int,
-        options: SaveOptions,
+        options: StepOptions,
         forced: bool,
         operation: Operation,
         comm: Communicator,
@@ -138,7 +158,7 @@ class DirectRoute(Route):
         if (lineage := self._policy.lineage) is not None:
             lineage.check(step, comm)
         if comm.rank != 0:
-            return Booking(target, options)
+            return Booking([Destination(target)], options)
         keeper.take()
         # A lone process writes a step that it repeats in the form that the step has.
         usual = "folder" if lineage else "file"
@@ -150,12 +170,10 @@ class DirectRoute(Route):
             save_id=os.urandom(16) if as_folder else None,
             as_folder=as_folder,
         )
-        options = dataclasses.replace(
-            options, before_writing=functools.partial(self.begin, options)
-        )
-        return Booking(target, options, notify=functools.partial(self.saved, options))
+        destination = Prepared(target, as_folder, functools.partial(self.begin, options))
+        return Booking([destination], options, notify=functools.partial(self.saved, options))
 
-    def begin(self, options: SaveOptions) -> None:
+    def begin(self, options: StepOptions) -> None:
         assert options.step is not None
         saves = {options.save_id.hex()} if options.save_id else set()
         last = options.lineage and options.lineage.last
@@ -163,7 +181,7 @@ class DirectRoute(Route):
             saves |= save_ids_in(last.folder.children())
         self.keeper.begin(options.step, saves)
 
-    def saved(self, options: SaveOptions, result: SaveResult) -> None:
+    def saved(self, options: StepOptions, result: SaveResult) -> None:
         has_bases = result.stored_bytes > result.written_bytes
         self.committed(commit_of(options, result), result, has_bases)
 
@@ -206,7 +224,7 @@ class DirectRoute(Route):
         self.keeper.release()
 
 
-def commit_of(options: SaveOptions, result: SaveResult) -> Commit:
+def commit_of(options: StepOptions, result: SaveResult) -> Commit:
     assert options.step is not None
     return Commit(
         options.step,

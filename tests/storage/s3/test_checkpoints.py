@@ -14,8 +14,13 @@ from click.testing import CliRunner
 import ckptfast
 from ckptfast.cli import main
 from ckptfast.format.names import step_name
-from ckptfast.saving.job import SaveOptions
-from ckptfast.saving.save import save_to
+from ckptfast.ranks.operation import Operation
+from ckptfast.saving.request import (
+    CommitIdentity,
+    Destination,
+    SaveRequest,
+)
+from ckptfast.saving.save import save_now
 from ckptfast.storage import locate
 from tests.support.parallel import make_state, train, whole
 from tests.support.ranks import shared_ranks
@@ -136,7 +141,8 @@ def test_the_checkpoints_of_a_run_are_listed_concurrently(s3):
     steps = [5, 1, 4, 2]
     for sequence, step in enumerate(steps):
         target = locate(s3.url(f"run/{step_name(step)}"), storage_options=s3.options)
-        save_to(step, target, SaveOptions(step=step, sequence=sequence))
+        identity = CommitIdentity(step=step, sequence=sequence)
+        save_now(step, SaveRequest(Operation(), [Destination(target)], identity=identity))
     together = threading.Barrier(len(steps), timeout=20)
     s3.proxy.inject(lambda _: together.wait(), lambda r: r.key.endswith(".ckpt"), times=len(steps))
     assert ckptfast.Checkpointer(s3.url("run"), storage_options=s3.options).steps() == steps

@@ -18,12 +18,17 @@ from ckptfast.arguments import flag
 from ckptfast.errors import UnsupportedTypeError, logger
 from ckptfast.integrations.lightning_shared.loading import load_values
 from ckptfast.pipeline.writer import Compression
+from ckptfast.ranks.operation import Operation
 from ckptfast.runs.step_folder import remove_checkpoint
 from ckptfast.runtime.background import run_in_background, wait_for_saves
-from ckptfast.runtime.waiting import TIMEOUT
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.saving.background import start_save
-from ckptfast.saving.job import SaveOptions
-from ckptfast.saving.save import save_to
+from ckptfast.saving.request import (
+    Destination,
+    SaveOptions,
+    SaveRequest,
+)
+from ckptfast.saving.save import save_now
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
 
@@ -47,9 +52,8 @@ class Plugin:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._asynchronous = flag("asynchronous", asynchronous)
-        self._options = SaveOptions(
-            compression=compression, allow_pickle=allow_pickle, timeout=timeout, replace_link=True
-        )
+        self._options = SaveOptions(compression=compression, allow_pickle=allow_pickle)
+        self._timeout = check_timeout(timeout)
         self._storage_options = storage_options
         self._committed: threading.Event | None = None  # Of the last save, if there was one.
 
@@ -63,13 +67,15 @@ class Plugin:
         self.wait()
         target = self._locate(path, storage_options)
         committed = self._committed = threading.Event()
+        operation = Operation(None, self._timeout)
         if _is_gathered(checkpoint, path):
             self._plugins.TorchCheckpointIO().save_checkpoint(checkpoint, path, storage_options)
             committed.set()
         elif self._asynchronous and not _is_needed_at_once(checkpoint, os.fspath(path), target):
-            self._save(partial(start_save, checkpoint, target, after=lambda _: committed.set()))
+            start = partial(start_save, checkpoint, after=lambda _: committed.set())
+            self._save(start, target, operation)
         else:
-            self._save(partial(save_to, checkpoint, target))
+            self._save(partial(save_now, checkpoint), target, operation)
             committed.set()
 
     def load_checkpoint(
@@ -82,7 +88,7 @@ class Plugin:
             path,
             "cpu" if map_location is None else map_location,
             allow_pickle=self._allows_pickle(weights_only),
-            timeout=self._options.timeout,
+            timeout=self._timeout,
             storage_options=self._storage_options,
         )
 
@@ -118,19 +124,22 @@ class Plugin:
     def _locate(self, path: str | os.PathLike[str], storage_options: Any = None) -> Location:
         return locate(
             path,
-            timeout=self._options.timeout,
+            timeout=self._timeout,
             storage_options=storage_options or self._storage_options,
         )
 
     def _allows_pickle(self, weights_only: bool | None) -> bool:
         return not flag("weights_only", weights_only, default=not self._options.allow_pickle)
 
-    def _save(self, save: Callable[[SaveOptions], object]) -> None:
+    def _save(
+        self, save: Callable[[SaveRequest], object], target: Location, operation: Operation
+    ) -> None:
         """Call ``save``, which pickles as Lightning does only if some value needs that."""
+        request = partial(SaveRequest, operation, [Destination(target, replace_link=True)])
         try:
-            save(self._options)
+            save(request(self._options))
         except UnsupportedTypeError:  # It is raised on all ranks, before anything is written.
-            save(dataclasses.replace(self._options, allow_pickle=True))
+            save(request(dataclasses.replace(self._options, allow_pickle=True)))
 
 
 def _world_size() -> int:

@@ -16,7 +16,7 @@ from ckptfast.integrations.lightning_shared.plugin import Plugin
 from ckptfast.ranks.operation import Operation
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.restoring.restore import restore
-from ckptfast.saving.save import save_to
+from ckptfast.saving.save import save_now
 from ckptfast.storage.base import Location
 
 _SHARDED = ("state_dict", "optimizer_states")
@@ -75,12 +75,12 @@ class ShardedSaves:
         handed_out, self._handed_out = self._handed_out, None
         if _same_tensors(state.get("state_dict"), handed_out):  # No hook has changed it.
             state["state_dict"] = self.model  # The module tells weights from buffers.
-        operation, aside = Operation(dist.group.WORLD, plugin._options.timeout), None
+        operation, aside = Operation(dist.group.WORLD, plugin._timeout), None
         with operation.failing_together("save"):
             if self.is_global_zero:
                 aside = _move_aside(target)
         try:
-            plugin._save(lambda options: save_to(state, target, options, operation))
+            plugin._save(lambda request: save_now(state, request), target, operation)
         except CheckpointError:
             if aside is not None and target.kind() is None:
                 os.rename(aside, str(target))
@@ -92,7 +92,7 @@ class ShardedSaves:
         self: Any, checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None
     ) -> dict[str, Any]:
         plugin = self._plugin()
-        place, timeout = plugin._locate(self.broadcast(checkpoint_path)), plugin._options.timeout
+        place, timeout = plugin._locate(self.broadcast(checkpoint_path)), plugin._timeout
         keys = None
         if not _is_lightnings_folder(place):
             keys = with_checkpoint(

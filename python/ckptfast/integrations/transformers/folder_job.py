@@ -13,12 +13,13 @@ from ckptfast.integrations.transformers.output_folder import Stamps, TrainerFold
 from ckptfast.integrations.transformers.weights import DelayedWeights
 from ckptfast.pipeline.writer import Part
 from ckptfast.ranks.operation import Operation
-from ckptfast.reading.trainer_folders import STATE_NAME
 from ckptfast.records import SaveResult
 from ckptfast.runtime.progress import Meter
-from ckptfast.saving.job import Job, SaveOptions
+from ckptfast.saving.job import Job
+from ckptfast.saving.request import (
+    SaveRequest,
+)
 from ckptfast.saving.save import prepare
-from ckptfast.storage import locate
 
 
 @dataclass(kw_only=True)
@@ -50,21 +51,18 @@ class FolderJob(Job):
     It ends on every rank only once that is done, and with the same outcome.
     """
 
-    def __init__(
-        self, work: UnfinishedCheckpoint, options: SaveOptions, operation: Operation
-    ) -> None:
+    def __init__(self, work: UnfinishedCheckpoint, request: SaveRequest, background: bool) -> None:
         self._began = time.perf_counter()
-        self._work, self._options = work, options
+        self._work, self._request, operation = work, request, request.operation
         self._state: Job | None = None
         if work.state is not None:
-            place = locate(work.folder / STATE_NAME, timeout=options.timeout)
             if work.collective:
-                self._state = prepare(work.state, place, options, operation)
+                self._state = prepare(work.state, request, background)
             else:
-                options = dataclasses.replace(options, progress=self._beat)
+                alone = Operation(None, operation.timeout, self._beat)
                 with operation.failing_together("save"):
                     self._state = prepare(
-                        work.state, place, options, Operation(None, options.timeout)
+                        work.state, dataclasses.replace(request, operation=alone), background
                     )
         self._comm = operation.communicator("save", work.folder.name)
         self._weight_count = len(work.weights.parts) if work.weights else 0
@@ -79,7 +77,7 @@ class FolderJob(Job):
             self._comm.barrier()  # Every rank's files are there.
             size = 0
             if work.commits:
-                meter = Meter(self._options.timeout, report=self._beat)
+                meter = Meter(self._request.operation.timeout, report=self._beat)
                 size = work.run.commit(work.folder, work.earlier, work.has_state, meter)
                 if work.delays:
                     work.run.rotate(work.limit, name, work.best)
@@ -92,7 +90,7 @@ class FolderJob(Job):
             seconds=time.perf_counter() - self._began,
             timings={},
             finite=saved.finite if saved else True,
-            step=self._options.step,
+            step=self._request.identity.step,
         )
 
     def abandon(self, error: BaseException) -> None:

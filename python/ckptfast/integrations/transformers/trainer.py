@@ -33,10 +33,17 @@ from ckptfast.reading.trainer_folders import (
 )
 from ckptfast.restoring.restore import restore
 from ckptfast.runtime.background import wait_until_idle
-from ckptfast.runtime.waiting import TIMEOUT
+from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.saving.background import PendingSave, start_job
-from ckptfast.saving.job import Replicas, SaveOptions, log_save
-from ckptfast.saving.save import save_to, wait_for_turn
+from ckptfast.saving.job import log_save
+from ckptfast.saving.request import (
+    CommitIdentity,
+    Destination,
+    Replicas,
+    SaveOptions,
+    SaveRequest,
+)
+from ckptfast.saving.save import save_now, wait_for_turn
 from ckptfast.storage import locate
 
 if TYPE_CHECKING:
@@ -59,6 +66,7 @@ class TrainerOptions:
     def __post_init__(self) -> None:
         for name in "asynchronous", "allow_pickle":
             object.__setattr__(self, name, flag(name, getattr(self, name)))
+        object.__setattr__(self, "timeout", check_timeout(self.timeout))
         self._for_save()
 
     def _for_save(self) -> SaveOptions:
@@ -66,7 +74,6 @@ class TrainerOptions:
             compression=self.compression,
             replicas=self.replicas,
             allow_pickle=self.allow_pickle,
-            timeout=self.timeout,
         )
 
 
@@ -144,10 +151,15 @@ class TrainerMixin(_Base):
 
     # Saving
 
-    def _ckptfast_save_options(self) -> SaveOptions:
+    def _ckptfast_request(self, folder: str | Path, operation: Operation) -> SaveRequest:
+        """Return the request that saves ``optimizer.ckpt`` in a checkpoint's folder."""
         frozen = parts.base_weights(self, self._ckptfast_saved_by_peft)
-        options = self.ckptfast_options._for_save()
-        return replace(options, step=self.state.global_step, exclude=frozen or None)
+        return SaveRequest(
+            operation,
+            [Destination(locate(Path(folder, STATE_NAME), timeout=operation.timeout))],
+            replace(self.ckptfast_options._for_save(), exclude=frozen or None),
+            CommitIdentity(step=self.state.global_step),
+        )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         operation = self._ckptfast_operation()
@@ -156,14 +168,14 @@ class TrainerMixin(_Base):
             and self._ckptfast_in_loop
             and not overrides.reason_to_wait(self)
         )
-        options = replace(self._ckptfast_save_options(), background=background)
         with operation.failing_together("save"):
             self._ckptfast_wait()
             work = self._ckptfast_let_trainer_write(model, trial)
+            request = self._ckptfast_request(work.folder, operation)
         final = work.run.path / work.folder.name
-        make = functools.partial(FolderJob, work, options, operation)
+        make = functools.partial(FolderJob, work, request, background)
         if background:
-            target = locate(final, timeout=options.timeout)
+            target = locate(final, timeout=operation.timeout)
             self._ckptfast_pending = start_job(make, target, operation)
             self._ckptfast_hold_loggers()
             return
@@ -243,9 +255,8 @@ class TrainerMixin(_Base):
             work.state = state
             self.args.save_total_limit = None  # Nothing may be deleted before the commit.
         elif state is not None:
-            options = self._ckptfast_save_options()
-            place = locate(Path(output_dir, STATE_NAME), timeout=options.timeout)
-            save_to(state, place, options, self._ckptfast_operation(sharded_only=True))
+            operation = self._ckptfast_operation(sharded_only=True)
+            save_now(state, self._ckptfast_request(output_dir, operation))
         if self.args.should_save:
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             for name in PLACEHOLDER_NAMES:
@@ -328,7 +339,8 @@ class TrainerMixin(_Base):
             with self._ckptfast_operation(sharded_only=True).meet("train") as comm:
                 self._ckptfast_saved_by_peft = frozenset(comm.broadcast(parts.saved_by_peft(self)))
             if self.is_deepspeed_enabled:  # This refuses an engine that cannot be saved.
-                self._ckptfast_save_options().flatten(parts.state_of(self, with_model=True))
+                request = self._ckptfast_request(".", Operation())
+                request.flatten(parts.state_of(self, with_model=True), background=False)
         if is_ours:
             self._load_optimizer_and_scheduler(checkpoint)
         return prepared

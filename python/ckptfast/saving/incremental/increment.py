@@ -12,7 +12,7 @@ from itertools import compress, groupby, pairwise
 import numpy as np
 import torch
 
-from ckptfast.errors import CheckpointError, StorageError, logger
+from ckptfast.errors import CheckpointError, StorageError
 from ckptfast.format.bases import LINKED_CHUNK, Indices, Records
 from ckptfast.format.schema import CHUNK, CHUNK_SIZE, DELTA_CODEC, Base, ChunkTable, TensorEntry
 from ckptfast.pipeline.hashing import hash_parts
@@ -20,6 +20,7 @@ from ckptfast.pipeline.reader import ranges
 from ckptfast.pipeline.staging import STAGING_BYTES, gather
 from ckptfast.pipeline.transfer import PRIOR
 from ckptfast.pipeline.writer import ContainerWriter, Part
+from ckptfast.ranks.operation import Operation, warn_later
 from ckptfast.records import key_name
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import DeadlineExceeded, start
@@ -62,12 +63,14 @@ class Increment:
     def __init__(
         self,
         lineage: IncrementalState,
+        operation: Operation,
         entries: Sequence[TensorEntry],
         holdings: Holdings,
         target: Location,
         step: int,
         sequence: int,
     ) -> None:
+        self._operation = operation
         self._holdings, self._sequence, pieces = holdings, sequence, holdings.pieces
         self._last, self._previous = lineage.last, lineage.previous  # Ctrl-C may reset those.
         self._lineage, self._target, self._step = lineage, target, step
@@ -242,8 +245,8 @@ class Increment:
         return int(self._sizes[mine & ~is_small].sum())
 
     def _complain(self, message: str) -> None:
-        logger.warning("%s", message)
-        self._lineage.complaints.append(message)
+        with self._operation.running():
+            warn_later(message)
 
     def _by_piece(self, mask: Mask) -> Mask:
         """Whether any chunk of each piece is in the mask."""

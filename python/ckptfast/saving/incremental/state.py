@@ -69,8 +69,6 @@ class IncrementalState:
     def __init__(self, longest_chain: int | None) -> None:
         self.longest_chain = longest_chain or _LONGEST_BY_DEFAULT
         self.keeps_restores_quick = longest_chain is None
-        self.complaints: list[str] = []
-        """Warnings that wait for the training thread."""
         self.reset()
 
     @staticmethod

@@ -10,10 +10,16 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.tables import is_table
 from ckptfast.format.walk import renumber, rewrite, tensor_ids, with_tables
 from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
+from ckptfast.ranks.operation import Operation
 from ckptfast.reading.batches import BatchReader
 from ckptfast.records import ConvertResult, KeyPath
 from ckptfast.runtime.progress import Meter
-from ckptfast.saving.job import SaveOptions
+from ckptfast.saving.request import (
+    CommitIdentity,
+    Destination,
+    SaveOptions,
+    SaveRequest,
+)
 from ckptfast.tools.convert.conversion import Conversion
 
 
@@ -41,10 +47,9 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
     options = SaveOptions(
         compression=settings.compression,
         metadata={**source.metadata, **conversion.metadata},
-        timeout=settings.timeout,
-        step=source.step,
-        metrics=source.metrics,
     )
+    identity = CommitIdentity(step=source.step, metrics=source.metrics)
+    request = SaveRequest(Operation(), [Destination(conversion.target)], options, identity)
     raw_bytes = conversion.raw_bytes(entries)
     with conversion.metered(entries) as meter:
         reader = BatchReader(checkpoint, meter)
@@ -60,6 +65,6 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
                     for stretch, flat in zip(batch, reader.read(batch), strict=True)
                 ]
                 finite &= is_finite(parts, writer.write(parts))
-            size, _ = writer.finish(options.summary(raw_bytes=raw_bytes, finite=finite), sections)
+            size, _ = writer.finish(request.summary(raw_bytes=raw_bytes, finite=finite), sections)
             writer.commit()
     return conversion.result(list(entries), size)

@@ -20,11 +20,10 @@ from ckptfast.runs.listing import Run, read_run
 from ckptfast.runs.local_records import NodeRecord
 from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.background import in_background, run_in_background, wait_until_idle
-from ckptfast.saving.job import SaveOptions
 from ckptfast.storage.local import LocalLocation
 from ckptfast.storage.locks import is_inside
 from ckptfast.training.resume import Restore
-from ckptfast.training.route import Booking, DirectRoute, Outcome, Policy, Route
+from ckptfast.training.route import Booking, DirectRoute, Outcome, Policy, Route, StepOptions
 from ckptfast.training.tier.opening import OpenTier
 from ckptfast.training.tier.options import TierOptions
 from ckptfast.training.tier.resuming import TierResumer
@@ -91,7 +90,7 @@ class TieredRoute(Route):
     def book(
         self,
         step: int,
-        options: SaveOptions,
+        options: StepOptions,
         forced: bool,
         operation: Operation,
         comm: Communicator,
@@ -130,7 +129,7 @@ class TieredRoute(Route):
         self,
         tier: OpenTier,
         step: int,
-        options: SaveOptions,
+        options: StepOptions,
         forced: bool,
         operation: Operation,
         comm: Communicator,

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from ckptfast.errors import CheckpointError, StorageError, logger
+from ckptfast.errors import StorageError, logger
 from ckptfast.format.names import step_name
 from ckptfast.pipeline import resources
-from ckptfast.pipeline.writer import Part
 from ckptfast.ranks.operation import Operation, heartbeat
 from ckptfast.records import SaveResult
-from ckptfast.saving.job import LocalSave, SaveOptions
+from ckptfast.saving.request import Destination
 from ckptfast.storage.base import Location
 from ckptfast.storage.failures import WRITE_FAILURES
-from ckptfast.training.route import Booking, commit_of
+from ckptfast.training.route import Booking, Prepared, StepOptions, commit_of
 from ckptfast.training.tier.carrying import Earlier, fetch_copies
 from ckptfast.training.tier.ledger import Held
 from ckptfast.training.tier.opening import OpenTier
 from ckptfast.training.tier.placement import ROOT
 
 
-class TierSave(LocalSave):
+class TierSave(Destination):
     """``options`` are the same on all ranks. ``resumed`` is a step that must stay for now."""
+
+    is_local = True
 
     def __init__(
         self,
         tier: OpenTier,
-        options: SaveOptions,
+        options: StepOptions,
         operation: Operation,
         is_due: bool,
         resumed: int | None,
@@ -36,6 +36,7 @@ class TierSave(LocalSave):
         done: Callable[[SaveResult], None],
     ) -> None:
         assert options.step is not None
+        super().__init__(tier.shelf.folder / step_name(options.step), as_folder=options.as_folder)
         self._tier, self._options, self._operation, self._step = (
             tier,
             options,
@@ -49,18 +50,18 @@ class TierSave(LocalSave):
 
     def booking(self) -> Booking:
         tier = self._tier
-        if tier.nodes.fault is None:
-            target = tier.shelf.folder / step_name(self._step)
-            options = dataclasses.replace(self._options, local=self)
-        else:
-            target, options = self._straight()
+        options = self._options
+        destinations: list[Destination] = [self] if tier.nodes.fault is None else []
+        destinations += [self._straight()] if tier.direct else []
+        target = destinations[0].target
+        assert isinstance(target, Location)
         last = options.lineage.last if options.lineage else None
         can_build = last is None or (last.folder.parent == target.parent and tier.nodes.has_links)
         if options.lineage is not None and not can_build:
             options.lineage.reset()
-        return Booking(target, options, self._secure, self._notify)
+        return Booking(destinations, options, self._secure, self._notify)
 
-    def prepare(self) -> None:
+    def prepare_node(self) -> None:
         """Pruning only now leaves two checkpoints between saves, and this one the older's pages."""
         tier = self._tier
         self._prune(lambda kept: tier.shelf.begin(self._step, self._save_id, kept[-2:]))
@@ -91,23 +92,17 @@ class TierSave(LocalSave):
                 f"{max(room, 0)} are allowed. CKPTFAST_SNAPSHOT_BYTES sets the limit.",
             )
 
-    def is_quick(self, parts: Sequence[Part]) -> bool:
+    def is_quick(self, on_host: bool) -> bool:
         options = self._options
         has_deltas = options.lineage is not None and options.lineage.longest_chain > 1
         if has_deltas or options.compression not in ("auto", "none"):
             return False
         try:
-            return all(part.tensor.is_cpu for part in parts) and self._tier.shelf.pages.in_memory()
+            return on_host and self._tier.shelf.pages.in_memory()
         except StorageError:
             return False
 
-    def detour(self, error: CheckpointError) -> tuple[Location, SaveOptions]:
-        if (direct := self._tier.direct) is None:
-            raise error
-        self._complain(f"Saving step {self._step} straight to {direct.folder}, since: {error}")
-        return self._straight()
-
-    def _straight(self) -> tuple[Location, SaveOptions]:
+    def _straight(self) -> Destination:
         direct, copier = self._tier.direct, self._tier.copier
         assert direct is not None
         assert copier is not None
@@ -117,8 +112,7 @@ class TierSave(LocalSave):
             copier.forget_earlier()
             direct.begin(self._options)
 
-        options = dataclasses.replace(self._options, before_writing=before_writing)
-        return direct.folder / step_name(self._step), options
+        return Prepared(direct.folder / step_name(self._step), self.as_folder, before_writing)
 
     def _complain(self, message: str) -> None:
         logger.warning("%s", message)
