@@ -23,7 +23,7 @@ from ckptfast.format.contents import dict_node
 from ckptfast.format.schema import Summary, TensorEntry
 from ckptfast.format.sharded import merge
 from ckptfast.format.sharded.index import RootIndex
-from ckptfast.format.sharded.splits import Split, boxes_of_cell
+from ckptfast.format.sharded.layout import Split, boxes_of_cell
 from ckptfast.ranks.store_client import pack, unpack
 from ckptfast.saving.holdings import Holdings
 from ckptfast.saving.manifest import Report, root_sections

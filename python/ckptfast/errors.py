@@ -26,7 +26,7 @@ class CheckpointError(Exception):
     """The rank whose failure this passes on, or ``None`` if it arose in this process."""
     _subject = ""
     """The checkpoint that the message is known to name."""
-    _late_news = False
+    _from_background_save = False
     """Whether a call raises it on behalf of an earlier background save."""
     _raised_elsewhere = False
     """Whether it only says that another rank raised such late news in place of this save."""

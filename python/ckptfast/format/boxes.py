@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 Shape = tuple[int, ...]
 Box = tuple[Shape, Shape]
 """Offsets and shape."""
+Strides = tuple[int, ...]
 
 
 def stretch_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -81,3 +82,51 @@ def origin(offsets: Shape, shape: Shape) -> int:
     for offset, size in zip(offsets, shape, strict=True):
         index = index * size + offset
     return index
+
+
+def row_major(shape: Sequence[int]) -> Strides:
+    return _packed(shape, range(len(shape)))
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a tensor's first to its last. It must have at least one."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def is_permuted(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the strides are not the row-major ones, yet leave neither gap nor overlap.
+
+    A dimension of size 1 may have any stride. torch tells the memory format of a 1 x 1 convolution
+    by such strides, so they count.
+    """
+    if not all(shape) or tuple(strides) == row_major(shape):
+        return False
+    packed = _packed(shape, _order(shape, strides))
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, packed, strict=True))
+
+
+def stored_strides(shape: Sequence[int], strides: Sequence[int]) -> Strides | None:
+    """What ``TensorEntry.strides`` is for a tensor with this shape and these strides."""
+    return tuple(strides) if is_permuted(shape, strides) else None
+
+
+def resize_strides(
+    shape: Sequence[int], strides: Sequence[int] | None, new: Sequence[int]
+) -> Strides:
+    """Strides in the same order for the shape ``new``: a shard's from the whole, or the reverse."""
+    if strides is None:
+        return row_major(new)
+    return tuple(strides) if tuple(new) == tuple(shape) else _packed(new, _order(shape, strides))
+
+
+def _order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The dimensions, outermost first."""
+    return sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
+
+
+def _packed(shape: Sequence[int], order: Sequence[int]) -> Strides:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= shape[dim] or 1
+    return tuple(strides)

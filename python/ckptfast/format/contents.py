@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ckptfast.format import tags
+from ckptfast.format.boxes import is_permuted
 from ckptfast.format.container import Container
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, TensorEntry, parse_entries
-from ckptfast.format.strides import is_permuted
 from ckptfast.format.walk import children, leaves, length, tag_of, tensor_ids, validate
 from ckptfast.records import KeyPath
 from ckptfast.runtime.garbage import gc_paused

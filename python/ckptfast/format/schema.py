@@ -77,7 +77,7 @@ class TensorEntry(NamedTuple):
     kind: Kind = "other"
     flags: int = 0
     strides: tuple[int, ...] | None = None
-    """Those to give the tensor, unless it is row-major. ``strides.resized`` gives a shard's."""
+    """The strides to restore, or ``None`` for row-major. ``resize_strides`` gives a shard's."""
 
     @property
     def nbytes(self) -> int:

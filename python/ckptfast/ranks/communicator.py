@@ -177,7 +177,7 @@ def describe_failure(error: BaseException, rank: int) -> Failure:
         "damage": vars(problem_of(error)) if isinstance(error, CorruptCheckpointError) else None,
         "subject": getattr(error, "_subject", None),
         "sealed": False,
-        "late_news": getattr(error, "_late_news", False),
+        "late_news": getattr(error, "_from_background_save", False),
         "message": message[:_MESSAGE_LIMIT],
     }
 

@@ -20,7 +20,7 @@ from ckptfast.format.names import shard_name
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.sharded.index import RootIndex, ShardIndex
-from ckptfast.format.sharded.layout import chunks_meeting
+from ckptfast.format.sharded.layout import chunks_overlapping
 from ckptfast.reading.checkpoint import Extent
 from ckptfast.reading.handles import OPEN_AT_ONCE, OpenFiles
 from ckptfast.reading.native import NativeCheckpoint
@@ -132,7 +132,7 @@ class ShardedCheckpoint(NativeCheckpoint):
         if isinstance(source, _Private):
             shard = self.shard(source.rank)
             with shard.container.parsing():
-                rows = shard.rows(source.tensor, 0, chunks_meeting(entry, whole, wanted))
+                rows = shard.rows(source.tensor, 0, chunks_overlapping(entry, whole, wanted))
             return [Extent(shard.container, *row, *whole) for row in rows]
         found = []
         with self.container.parsing():
@@ -149,7 +149,7 @@ class ShardedCheckpoint(NativeCheckpoint):
 
     def _lone_chunk(self, entry: TensorEntry, slot: int, box: Box | None) -> Extent | None:
         """The extent of a small tensor, in few steps. ``None`` leaves all doubts to ``extents``."""
-        if (found := self._index.lone(slot, entry, box)) is None:
+        if (found := self._index.single_chunk(slot, entry, box)) is None:
             return None
         rank, start, (offsets, shape) = found
         shard = self._shards.get(rank)

@@ -12,9 +12,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ckptfast.format import tags
+from ckptfast.format.boxes import resize_strides
 from ckptfast.format.nodes import Given, Node
 from ckptfast.format.schema import TensorEntry
-from ckptfast.format.strides import resized
 from ckptfast.format.walk import SCALARS, unwrap
 from ckptfast.markers import FlatShard, Sharded
 from ckptfast.reading.fill import CPU, dtype_of
@@ -222,7 +222,7 @@ class FlatStatePlanner(StatePlanner):
 
 
 def _strides(entry: TensorEntry, shape: Sequence[int]) -> tuple[int, ...]:
-    return resized(entry.shape, entry.strides, shape)
+    return resize_strides(entry.shape, entry.strides, shape)
 
 
 def _new_dtensor(

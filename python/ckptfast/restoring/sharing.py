@@ -9,9 +9,9 @@ from typing import Any, cast
 
 import torch
 
+from ckptfast.format.boxes import span
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
-from ckptfast.format.strides import span
 from ckptfast.format.walk import renumber, rewrite
 from ckptfast.reading.fill import META, new_tensor
 from ckptfast.records import KeyPath, key_name

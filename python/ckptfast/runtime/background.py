@@ -153,7 +153,7 @@ def wait_for_saves(reading: HasIdentity | None = None) -> None:
     for save in _uncollected.copy():
         if _concerns(save, reading):
             if isinstance(save.error, CheckpointError):
-                save.error._late_news = True
+                save.error._from_background_save = True
             save.collect()
 
 

@@ -15,7 +15,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Base, MalformedError, TensorEntry
 from ckptfast.format.sharded import merge
 from ckptfast.format.sharded.index import EXTENT, SHARD, SLOT, SLOT_NUMBER
-from ckptfast.format.sharded.progressions import to_progressions
+from ckptfast.format.sharded.layout import to_progressions
 from ckptfast.saving.planner import WritePlan
 
 

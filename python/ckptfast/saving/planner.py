@@ -19,9 +19,7 @@ from ckptfast.errors import StateMismatchError
 from ckptfast.format.boxes import tiles
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.schema import TensorEntry
-from ckptfast.format.sharded.layout import Portion
-from ckptfast.format.sharded.progressions import to_progressions
-from ckptfast.format.sharded.splits import Split, cell_count
+from ckptfast.format.sharded.layout import Portion, Split, cell_count, to_progressions
 from ckptfast.ranks.communicator import name_ranks
 from ckptfast.records import KeyPath, key_name
 

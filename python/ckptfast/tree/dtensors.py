@@ -13,7 +13,7 @@ import torch
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format.boxes import Shape, stretch_boxes
-from ckptfast.format.sharded.splits import Split, boxes_of_cell, local_shape
+from ckptfast.format.sharded.layout import Split, boxes_of_cell, local_shape
 from ckptfast.markers import FlatShard, Sharded
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptfast.format import limits, strides, tags
+from ckptfast.format import boxes, limits, tags
+from ckptfast.format.boxes import Strides
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import (
     IS_PARAMETER,
@@ -19,7 +20,6 @@ from ckptfast.format.schema import (
     TensorEntry,
     shape_fits,
 )
-from ckptfast.format.strides import Strides
 from ckptfast.markers import Sharded
 from ckptfast.records import KeyPath
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor
@@ -109,7 +109,7 @@ def lacks_memory(tensor: torch.Tensor) -> bool:
             return True
     except RuntimeError:  # A subclass that wraps other tensors.
         return True
-    span = tensor.numel() if tensor.is_contiguous() else strides.span(tensor.shape, tensor.stride())
+    span = tensor.numel() if tensor.is_contiguous() else boxes.span(tensor.shape, tensor.stride())
     return tensor.storage_offset() + span > storage.nbytes() // tensor.itemsize
 
 
@@ -174,7 +174,7 @@ class TensorIndex:
         nbytes = tensor.nbytes
         if address in (0, skip) or room < skip + nbytes or found != row_major:
             check_dense(tensor)
-            steps = strides.kept(size, found)
+            steps = boxes.stored_strides(size, found)
         if kind not in MODULE_KINDS and (attributes := tensor.__dict__):
             self.with_attributes.append((path, attributes))
         ties = self.ties
@@ -189,7 +189,7 @@ class TensorIndex:
         if shape is None:
             shape = tuple(size)
             if shape_fits(shape, "complex128"):
-                self._shapes[shape] = shape, strides.row_major(shape)
+                self._shapes[shape] = shape, boxes.row_major(shape)
             else:
                 _check_shape(shape, dtype)
         if number >= limits.TENSORS:
@@ -285,9 +285,9 @@ class TensorIndex:
         _check_shape(shape, dtype)
         device = self._device_name(local.device)
         steps = None
-        if local.stride() != strides.row_major(local.shape):
-            own = strides.kept(local.shape, local.stride())
-            steps = strides.kept(shape, strides.resized(local.shape, own, shape))
+        if local.stride() != boxes.row_major(local.shape):
+            own = boxes.stored_strides(local.shape, local.stride())
+            steps = boxes.stored_strides(shape, boxes.resize_strides(local.shape, own, shape))
         self.entries.append(TensorEntry(path, dtype, shape, device, kind, flags, steps))
         self.tensors.append(value)
         if self.is_per_rank:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from ckptfast.format import limits, strides, tags, walk
+from ckptfast.format import boxes, limits, tags, walk
 from ckptfast.format.container import digest
 from ckptfast.format.contents import dict_node
 from ckptfast.format.json_text import encode_json
@@ -146,7 +146,7 @@ def _groups(index: TensorIndex, views: Iterable[View]) -> Iterator[list[Any]]:
     for view in views:
         tensor = index.tensors[view[0]]
         if tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
-            stop = view[1] + strides.span(tensor.shape, view[2]) * tensor.itemsize
+            stop = view[1] + boxes.span(tensor.shape, view[2]) * tensor.itemsize
             spans.append((view[1], stop, view))
     for start, _, group in overlapping(spans):
         yield [(index.entries[number].path, at - start, steps) for number, at, steps in group]
@@ -262,7 +262,7 @@ class Links:
                 if tensor is None or tensor.is_meta or not tensor.numel():
                     continue
                 if len(steps) == tensor.dim() and offset % tensor.itemsize == 0:
-                    stop = offset + strides.span(tensor.shape, steps) * tensor.itemsize
+                    stop = offset + boxes.span(tensor.shape, steps) * tensor.itemsize
                     member = tensor, offset, steps
                     spans.setdefault(tensor.device, []).append((offset, stop, member))
             for on_device in spans.values():

@@ -15,9 +15,15 @@ import ckptfast
 from ckptfast import Sharded
 from ckptfast.format.boxes import tiles
 from ckptfast.format.schema import CHUNK_SIZE, chunk_count
-from ckptfast.format.sharded.layout import Portion
-from ckptfast.format.sharded.progressions import Progressions, to_progressions
-from ckptfast.format.sharded.splits import Split, boxes_of_cell, cell_count, cells_meeting
+from ckptfast.format.sharded.layout import (
+    Portion,
+    Progressions,
+    Split,
+    boxes_of_cell,
+    cell_count,
+    cells_overlapping,
+    to_progressions,
+)
 from ckptfast.reading.checkpoint import Request
 from ckptfast.reading.handles import OPEN_AT_ONCE
 from ckptfast.reading.opening import with_checkpoint
@@ -162,7 +168,7 @@ def test_writers_and_readers_cut_a_tensor_alike(shape, splits):
         for cell in range(cell_count(splits))
         for box, _ in boxes_of_cell(shape, splits, cell)
     }
-    assert set(cells_meeting(shape, splits, ((0, 0), shape))) == held
+    assert set(cells_overlapping(shape, splits, ((0, 0), shape))) == held
     assert tiles([[*offsets, *sizes] for _, (offsets, sizes) in held], shape)
 
 

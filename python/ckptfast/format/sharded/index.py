@@ -18,8 +18,7 @@ from ckptfast.format.contents import read_index
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, MalformedError, TensorEntry
 from ckptfast.format.sharded import merge
-from ckptfast.format.sharded.layout import Layout, Portion
-from ckptfast.format.sharded.progressions import Progressions
+from ckptfast.format.sharded.layout import Layout, Portion, Progressions
 from ckptfast.format.tags import RANKED
 
 SHARD = np.dtype([("size", "<u8"), ("digest", "V16")])
@@ -41,7 +40,7 @@ class ShardExtent(NamedTuple):
     row: int
 
 
-class _Lone(NamedTuple):
+class _SingleChunk(NamedTuple):
     """A stored box of one chunk, which holds all that is wanted of tensors of ``size`` bytes."""
 
     size: int
@@ -80,7 +79,7 @@ class RootIndex:
         self._rank_sets = _list(root, "ranks")
         self._parsed_layouts: dict[int, Layout] = {}
         self._parsed_sets: dict[int, Progressions] = {}
-        self._lone: dict[Hashable, _Lone | None] = {}
+        self._single_chunks: dict[Hashable, _SingleChunk | None] = {}
         self._shards: npt.NDArray[Any] | None = None
         visible = np.flatnonzero(self._slots["tensor"] != -1)
         if (
@@ -119,7 +118,7 @@ class RootIndex:
         layout, size = self._parsed_layouts.get(number) or self.layout(slot), entry.nbytes
         if before + size > total:
             raise MalformedError("a tensor lies outside its pool")
-        for cell, stored, chunks, copies, first_holder in layout.meetings(entry, wanted):
+        for cell, stored, chunks, copies, first_holder in layout.overlaps(entry, wanted):
             if copies == 1 or apart:
                 yield layout.holder(cell, copy % copies) if copy else first_holder, stored, chunks
                 continue
@@ -133,7 +132,7 @@ class RootIndex:
                 yield layout.holder(cell, holder), stored, range(chunks.start, stop)
                 chunks = range(stop, chunks.stop)
 
-    def lone(
+    def single_chunk(
         self, slot: int, entry: TensorEntry, wanted: Box | None
     ) -> tuple[int, int, Box] | None:
         """The rank, origin and box, if it is known that ``writers`` would give just one chunk.
@@ -143,14 +142,16 @@ class RootIndex:
         before, total, number, _, _ = self._slots.item(slot)
         key = number, entry.shape, entry.dtype, wanted
         try:
-            lone = self._lone[key]
+            single = self._single_chunks[key]
         except KeyError:
-            if len(self._lone) >= _REMEMBERED or number not in self._parsed_layouts:
+            if len(self._single_chunks) >= _REMEMBERED or number not in self._parsed_layouts:
                 return None
-            lone = self._lone[key] = _find_lone(self._parsed_layouts[number], entry, wanted)
-        if lone is None or before + lone.size > total:
+            single = self._single_chunks[key] = _find_single_chunk(
+                self._parsed_layouts[number], entry, wanted
+            )
+        if single is None or before + single.size > total:
             return None
-        size, copies, holder, start, box = lone
+        size, copies, holder, start, box = single
         # As Portion.holder_of, for the only chunk.
         return holder(copies * (2 * before + size) // (2 * total)), start, box
 
@@ -176,20 +177,22 @@ class RootIndex:
         raise MalformedError("a 'ranked' node does not say where its values are")
 
 
-def _find_lone(layout: Layout, entry: TensorEntry, wanted: Box | None) -> _Lone | None:
+def _find_single_chunk(
+    layout: Layout, entry: TensorEntry, wanted: Box | None
+) -> _SingleChunk | None:
     wanted = wanted or ((0,) * len(entry.shape), entry.shape)
     try:
-        meetings = [*itertools.islice(layout.meetings(entry, wanted), 2)] if all(wanted[1]) else []
+        overlaps = [*itertools.islice(layout.overlaps(entry, wanted), 2)] if all(wanted[1]) else []
     except MalformedError:
         return None
-    if len(meetings) != 1:
+    if len(overlaps) != 1:
         return None
-    meeting = meetings[0]
-    if math.prod(meeting.box[1]) * ITEM_SIZES[entry.dtype] > CHUNK_SIZE or len(meeting.chunks) != 1:
+    overlap = overlaps[0]
+    if math.prod(overlap.box[1]) * ITEM_SIZES[entry.dtype] > CHUNK_SIZE or len(overlap.chunks) != 1:
         return None
-    holder = cache(partial(layout.holder, meeting.cell))
-    start = boxes.origin(meeting.box[0], entry.shape)
-    return _Lone(entry.nbytes, meeting.copies, holder, start, meeting.box)
+    holder = cache(partial(layout.holder, overlap.cell))
+    start = boxes.origin(overlap.box[0], entry.shape)
+    return _SingleChunk(entry.nbytes, overlap.copies, holder, start, overlap.box)
 
 
 class ShardIndex:

@@ -6,10 +6,11 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from ckptfast.format import limits
 from ckptfast.format.boxes import (
@@ -22,8 +23,145 @@ from ckptfast.format.boxes import (
     tiles,
 )
 from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, MalformedError, TensorEntry, chunk_count
-from ckptfast.format.sharded.progressions import Progressions
-from ckptfast.format.sharded.splits import Split, cell_count, cells_meeting
+
+
+def to_progressions(values: npt.ArrayLike) -> list[list[int]]:
+    """``[start, count, step]`` for each progression. No step is 0 if no value repeats."""
+    array = np.asarray(values, np.int64)
+    steps = np.diff(array)
+    turns = [*(np.flatnonzero(np.diff(steps)) + 1).tolist(), len(steps)]
+    terms, at = [], 0
+    while at < len(steps):
+        last = turns[bisect.bisect_right(turns, at)]
+        terms.append([int(array[at]), last - at + 1, int(steps[at])])
+        at = last + 1
+    return terms + [[value, 1, 1] for value in array[at:].tolist()]
+
+
+class Progressions(Sequence[int]):
+    """A checked view of ``to_progressions``, never expanded. Its values are below ``limit``."""
+
+    def __init__(self, terms: Any, limit: int, *, increasing: bool = False) -> None:
+        self._ranges: list[range] = []
+        for term in terms if type(terms) is list else [None]:
+            if (
+                type(term) is not list
+                or [*map(type, term)] != [int] * 3
+                or term[1] < 1
+                or not term[2]
+            ):
+                raise MalformedError("a list of ranks or cuts is malformed")
+            start, count, step = term
+            if not (0 <= start < limit and 0 <= start + (count - 1) * step < limit):
+                raise MalformedError("a list of ranks or cuts is out of range")
+            if increasing and (step < 0 or (self._ranges and start <= self._ranges[-1][-1])):
+                raise MalformedError("a list of ranks or cuts is out of order")
+            self._ranges.append(range(start, start + count * step, step))
+        self._starts = list(itertools.accumulate(map(len, self._ranges), initial=0))
+        if not 0 < self._starts[-1] <= limit:
+            raise MalformedError("a list of ranks or cuts has an impossible length")
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.chain.from_iterable(self._ranges)
+
+    def __contains__(self, value: object) -> bool:
+        return any(value in values for values in self._ranges)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+    def __getitem__(self, index: int | slice) -> int | list[int]:
+        if isinstance(index, slice):
+            return [self[at] for at in range(len(self))[index]]
+        index = range(len(self))[index]
+        term = bisect.bisect_right(self._starts, index) - 1
+        return self._ranges[term][index - self._starts[term]]
+
+    def find(self, value: int) -> int | None:
+        for start, values in zip(self._starts, self._ranges, strict=False):
+            if value in values:
+                return start + values.index(value)
+        return None
+
+
+class Split(NamedTuple):
+    """Cuts each piece of dimension ``dim`` into ``parts``, of which the last may be short or empty.
+
+    The parts go to different ranks if it is ``dealt``; otherwise a rank keeps some of each.
+    """
+
+    dim: int
+    parts: int
+    dealt: bool = True
+
+
+def cell_count(splits: Sequence[Split]) -> int:
+    """A cell is what one rank holds. Its number has a digit for each dealt split, in order."""
+    return math.prod(split.parts for split in splits if split.dealt)
+
+
+def boxes_of_cell(shape: Shape, splits: Sequence[Split], cell: int) -> list[tuple[Box, Shape]]:
+    """The non-empty boxes of a cell, each with its offsets in the rank's local tensor."""
+    axes = []
+    for spans in _spans_of_cell(shape, splits, cell):
+        local = itertools.accumulate((size for _, size in spans), initial=0)
+        axes.append([(start, size, at) for (start, size), at in zip(spans, local, strict=False)])
+    return [
+        ((tuple(s[0] for s in spans), tuple(s[1] for s in spans)), tuple(s[2] for s in spans))
+        for spans in itertools.product(*axes)
+    ]
+
+
+def local_shape(shape: Shape, splits: Sequence[Split], cell: int) -> Shape:
+    return tuple(sum(size for _, size in spans) for spans in _spans_of_cell(shape, splits, cell))
+
+
+def _spans_of_cell(shape: Shape, splits: Sequence[Split], cell: int) -> list[list[tuple[int, int]]]:
+    axes = [[(0, size)] if size else [] for size in shape]
+    below = cell_count(splits)
+    for dim, parts, dealt in splits:
+        chosen = range(parts)
+        if dealt:
+            below //= parts
+            digit = cell // below % parts
+            chosen = range(digit, digit + 1)
+        axes[dim] = [
+            (start + part * step, min(step, size - part * step))
+            for start, size in axes[dim]
+            for step in [-(-size // parts)]
+            for part in chosen
+            if part * step < size
+        ]
+    return axes
+
+
+def cells_overlapping(
+    shape: Shape, splits: Sequence[Split], wanted: Box
+) -> Iterator[tuple[int, Box]]:
+    """Each stored box that meets the non-empty box ``wanted``, with the number of its cell."""
+
+    def descend(level: int, cell: int, offsets: Shape, sizes: Shape) -> Iterator[tuple[int, Box]]:
+        if level == len(splits):
+            yield cell, (offsets, sizes)
+            return
+        dim, parts, dealt = splits[level]
+        start, size = offsets[dim], sizes[dim]
+        step = -(-size // parts)
+        low = max(0, wanted[0][dim] - start)
+        high = min(size, wanted[0][dim] + wanted[1][dim] - start)
+        for part in range(low // step, -(-high // step)):
+            yield from descend(
+                level + 1,
+                cell * parts + part if dealt else cell,
+                (*offsets[:dim], start + part * step, *offsets[dim + 1 :]),
+                (*sizes[:dim], min(step, size - part * step), *sizes[dim + 1 :]),
+            )
+
+    return descend(0, 0, (0,) * len(shape), shape)
 
 
 class Portion(NamedTuple):
@@ -47,7 +185,7 @@ class Portion(NamedTuple):
         return range(start, bisect.bisect_right(chunks, holder, start, key=key))
 
 
-class Meeting(NamedTuple):
+class Overlap(NamedTuple):
     """A stored box that holds some of what is wanted."""
 
     cell: int
@@ -76,7 +214,7 @@ class Layout:
                 self._cells = _Boxes(boxes)
             case _:
                 raise MalformedError("a layout is malformed")
-        self._meetings: dict[tuple[Shape, str, Box], list[Meeting]] = {}
+        self._overlaps: dict[tuple[Shape, str, Box], list[Overlap]] = {}
         self._holders = Progressions(fields.get("holders"), world_size)
         self._bounds = Progressions(fields.get("bounds"), len(self._holders) + 1, increasing=True)
         if len(self._bounds) != self._cells.count + 1 or (
@@ -88,26 +226,26 @@ class Layout:
         """Each stored box that meets the non-empty box ``wanted``, with the number of its cell."""
         if not self._cells.fits(shape):
             raise MalformedError(f"a layout does not tile the shape {shape} of its tensor")
-        return self._cells.meeting(shape, wanted)
+        return self._cells.overlapping(shape, wanted)
 
-    def meetings(self, entry: TensorEntry, wanted: Box) -> Iterable[Meeting]:
+    def overlaps(self, entry: TensorEntry, wanted: Box) -> Iterable[Overlap]:
         """As ``boxes``. A model has many tensors of few shapes, so short answers are kept."""
         key = entry.shape, entry.dtype, wanted
-        if (known := self._meetings.get(key)) is not None:
+        if (known := self._overlaps.get(key)) is not None:
             return known
         found = (
-            Meeting(
+            Overlap(
                 cell,
                 box,
-                chunks_meeting(entry, box, wanted),
+                chunks_overlapping(entry, box, wanted),
                 self.copies(cell),
                 self.holder(cell, 0),
             )
             for cell, box in self.boxes(entry.shape, wanted)
         )
         first = list(itertools.islice(found, _FEW_BOXES))
-        if len(first) < _FEW_BOXES and len(self._meetings) < _REMEMBERED:
-            self._meetings[key] = first
+        if len(first) < _FEW_BOXES and len(self._overlaps) < _REMEMBERED:
+            self._overlaps[key] = first
         return itertools.chain(first, found)
 
     def copies(self, cell: int) -> int:
@@ -137,8 +275,8 @@ class _Regular:
     def fits(self, shape: Shape) -> bool:
         return all(split.dim < len(shape) for split in self._splits)
 
-    def meeting(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
-        return cells_meeting(shape, self._splits, wanted)
+    def overlapping(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
+        return cells_overlapping(shape, self._splits, wanted)
 
 
 class _Grid:
@@ -151,7 +289,7 @@ class _Grid:
     def fits(self, shape: Shape) -> bool:
         return [(cuts[0], cuts[-1]) for cuts in self._cuts] == [(0, size) for size in shape]
 
-    def meeting(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
+    def overlapping(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
         spans = [
             range(bisect.bisect_right(cuts, start) - 1, bisect.bisect_left(cuts, start + size))
             for cuts, start, size in zip(self._cuts, *wanted, strict=True)
@@ -173,7 +311,7 @@ class _Stretches:
     def fits(self, shape: Shape) -> bool:
         return (self._cuts[0], self._cuts[-1]) == (0, math.prod(shape))
 
-    def meeting(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
+    def overlapping(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
         cuts, (start, stop) = self._cuts, bounding_stretch(shape, wanted)
         for cell in range(bisect.bisect_right(cuts, start) - 1, bisect.bisect_left(cuts, stop)):
             for box in stretch_boxes(shape, cuts[cell], cuts[cell + 1]):
@@ -200,14 +338,14 @@ class _Boxes:
     def fits(self, shape: Shape) -> bool:
         return shape == self._shape
 
-    def meeting(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
+    def overlapping(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
         start, size = np.array(wanted, np.int64)
         meets = (self._offsets < start + size) & (start < self._offsets + self._sizes)
         for cell in np.flatnonzero(meets.all(axis=1)).tolist():
             yield cell, (tuple(self._offsets[cell].tolist()), tuple(self._sizes[cell].tolist()))
 
 
-def chunks_meeting(entry: TensorEntry, stored: Box, wanted: Box) -> range:
+def chunks_overlapping(entry: TensorEntry, stored: Box, wanted: Box) -> range:
     """The chunks of a stored box from the first that holds a wanted element to the last."""
     item = ITEM_SIZES[entry.dtype]
     if stored == wanted:

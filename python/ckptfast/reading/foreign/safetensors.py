@@ -6,9 +6,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from ckptfast.format.boxes import row_major, stored_strides
 from ckptfast.format.schema import MalformedError, NewerFormatError, TensorEntry, shape_fits
 from ckptfast.format.sniff import SAFETENSORS_HEADER_LIMIT, cut_off
-from ckptfast.format.strides import kept, row_major
 from ckptfast.reading.foreign.base import ForeignCheckpoint, parsing
 from ckptfast.reading.foreign.views import Blob, View, whole
 from ckptfast.storage.base import ReadHandle
@@ -45,7 +45,7 @@ def read_safetensors(checkpoint: ForeignCheckpoint, handle: ReadHandle) -> None:
 
 
 def add_view(checkpoint: ForeignCheckpoint, key: str, view: View) -> Any:
-    strides = kept(view.shape, view.strides)
+    strides = stored_strides(view.shape, view.strides)
     return checkpoint.add(
         TensorEntry((key,), view.dtype, view.shape, "cpu", strides=strides), whole(view)
     )

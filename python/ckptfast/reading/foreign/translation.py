@@ -15,6 +15,7 @@ from typing import Any
 
 from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format import limits, tags, walk
+from ckptfast.format.boxes import stored_strides
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import (
     IS_PARAMETER,
@@ -24,7 +25,6 @@ from ckptfast.format.schema import (
     NewerFormatError,
     TensorEntry,
 )
-from ckptfast.format.strides import kept
 from ckptfast.reading.foreign.base import ForeignCheckpoint
 from ckptfast.reading.foreign.pickles import (
     Call,
@@ -245,7 +245,7 @@ class _Translator:
         return {**node, "a": {"metadata": stored}}
 
     def _add(self, view: View, path: KeyPath, device: str = "cpu", flags: int = 0) -> Node:
-        strides = kept(view.shape, view.strides)
+        strides = stored_strides(view.shape, view.strides)
         entry = TensorEntry(path, view.dtype, view.shape, device, "other", flags, strides)
         return self._append(entry, whole(view))
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ckptfast.format.boxes import row_major
 from ckptfast.format.container import damaged
 from ckptfast.format.schema import ITEM_SIZES, MalformedError, shape_fits
-from ckptfast.format.strides import row_major
 from ckptfast.storage.base import ReadHandle
 
 BLOCK = 8 << 20

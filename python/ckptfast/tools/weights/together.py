@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ckptfast.format.boxes import Box, Shape, origin, stretch_boxes
+from ckptfast.format.boxes import Box, Shape, origin, row_major, stretch_boxes
 from ckptfast.format.schema import TensorEntry
-from ckptfast.format.strides import row_major
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline.staging import copy_bits, cut
 from ckptfast.ranks.communicator import Communicator
