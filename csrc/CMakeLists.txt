@@ -1,10 +1,10 @@
 add_subdirectory(codec)
 
 add_library(ckptfast_core STATIC
-  device/driver.cc device/lanes.cc
+  device/driver.cc device/copy_streams.cc
   io/file_sink.cc io/file_source.cc io/mapped_sink.cc io/mapping.cc
-  pipeline/crew.cc pipeline/governor.cc pipeline/reader.cc pipeline/slab.cc pipeline/snapshot.cc
-  pipeline/writer.cc)
+  pipeline/auto_compression.cc pipeline/host_buffer.cc pipeline/reader.cc pipeline/snapshot.cc
+  pipeline/worker_pool.cc pipeline/writer.cc)
 target_link_libraries(ckptfast_core PUBLIC ckptfast_codec Threads::Threads ${CMAKE_DL_LIBS})
 
 if(CKPTFAST_PYTHON)

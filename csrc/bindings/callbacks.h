@@ -1,7 +1,7 @@
 // A sink and a source over Python functions, for file objects and object stores.
 //
-// They borrow their function, which the transfer's Owner keeps alive, so that destroying them needs
-// no GIL. The function reports failure by returning false; it keeps the exception for its own
+// They do not own their function, which the transfer's Owner keeps alive, so that destroying them
+// needs no GIL. The function reports failure by returning false; it keeps the exception for its own
 // thread to raise.
 #pragma once
 
@@ -41,7 +41,7 @@ class CallbackSink final : public SequentialSink {
   explicit CallbackSink(py::handle write) : write_(write) {}
 
   // An uploader takes several parts before it makes its caller wait.
-  [[nodiscard]] uint64_t cushion() const override { return uint64_t{512} << 20; }
+  [[nodiscard]] uint64_t cache_size() const override { return uint64_t{512} << 20; }
 
  private:
   void Write(Bytes bytes) override {

@@ -106,7 +106,7 @@ double TimeNullSave(uint64_t address, size_t size, uint8_t element, uint8_t effo
   const auto began = Clock::now();
   Writer writer(std::make_unique<NullSink>(), compression, {threads, threads, 2 * kChunkSize});
   writer.Submit({&region, 1}, {});
-  while (!writer.crew().Wait(Seconds(1))) {
+  while (!writer.pool().Wait(Seconds(1))) {
   }
   return Seconds(Clock::now() - began).count();
 }

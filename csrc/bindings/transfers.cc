@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <memory>
+#include <optional>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -40,7 +41,7 @@ class Owner {
 
   // The transfer, for a round that uses the memory of `buffers`.
   Transfer& Using(py::object buffers) {
-    (*this)->crew().RequireIdle();
+    (*this)->pool().RequireIdle();
     buffers_ = std::move(buffers);
     return *operator->();
   }
@@ -48,7 +49,7 @@ class Owner {
   bool Wait(double seconds) {
     {
       const GilReleased released;
-      if (!(*this)->crew().Wait(Seconds(seconds))) return false;
+      if (!(*this)->pool().Wait(Seconds(seconds))) return false;
     }
     // A snapshot's copies from GPUs outlast the round that queues them.
     if constexpr (!std::is_same_v<Transfer, Snapshot>) buffers_ = py::object();
@@ -71,7 +72,7 @@ class Owner {
 
  private:
   bool Stop(double seconds) {
-    if (transfer_ && ::getpid() == process_ && transfer_->crew().Stop(Seconds(seconds))) {
+    if (transfer_ && ::getpid() == process_ && transfer_->pool().Stop(Seconds(seconds))) {
       transfer_.reset();
     }
     return !transfer_;
@@ -89,7 +90,7 @@ py::class_<Owner<Transfer>> BindTransfer(py::module_& module, const char* name) 
   return py::class_<Self>(module, name)
       .def("wait", &Self::Wait)
       .def("close", &Self::Close)
-      .def("progress", [](Self& self) { return self->crew().progress(); });
+      .def("progress", [](Self& self) { return self->pool().progress(); });
 }
 
 // `file` is a descriptor, a function, or the arguments of OpenMappedSink.
@@ -144,7 +145,7 @@ void BindWriter(py::module_& module) {
 
 void BindReader(py::module_& module) {
   using Self = Owner<Reader>;
-  using File = std::tuple<py::object, py::buffer, py::buffer>;
+  using File = std::tuple<py::object, std::optional<py::buffer>, py::buffer>;
   BindTransfer<Reader>(module, "Reader")
       .def(py::init([](Budget budget, size_t gap) {
         return std::make_unique<Self>(py::none(), budget, gap);
@@ -157,8 +158,8 @@ void BindReader(py::module_& module) {
             std::vector<FileReads> reads;
             reads.reserve(files.size());
             for (const auto& [file, rows, targets] : files) {
-              reads.push_back(
-                  {MakeSource(file, mode), View<ChunkRow>(rows), View<Target>(targets), {}});
+              const auto table = rows ? View<ChunkRow>(*rows) : std::span<const ChunkRow>();
+              reads.push_back({MakeSource(file, mode), table, View<Target>(targets), {}, !rows});
             }
             for (size_t i = 0; i < recipes.size(); ++i)
               reads.at(i).recipes = View<Recipe>(recipes[i]);
@@ -181,14 +182,14 @@ void BindReader(py::module_& module) {
 }
 
 void BindSnapshot(py::module_& module) {
-  py::class_<Slab>(module, "Arena", py::buffer_protocol())
+  py::class_<HostBuffer>(module, "Arena", py::buffer_protocol())
       .def(py::init<size_t>())
-      .def_buffer([](Slab& self) {
+      .def_buffer([](HostBuffer& self) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(self.bytes().data()),
                                static_cast<ssize_t>(self.bytes().size()));
       })
       .def("pin", &PinArena, WithoutGil())
-      .def("pin_refused", &Slab::pin_refused);
+      .def("pin_refused", &HostBuffer::pin_refused);
 
   module.def("sample", [](const py::buffer& regions) {
     std::vector<uint64_t> samples;
@@ -202,7 +203,7 @@ void BindSnapshot(py::module_& module) {
   using Self = Owner<Snapshot>;
   BindTransfer<Snapshot>(module, "Snapshot")
       .def(py::init([](const py::object& arena, size_t threads) {
-        return std::make_unique<Self>(arena, arena.cast<Slab&>(), threads);
+        return std::make_unique<Self>(arena, arena.cast<HostBuffer&>(), threads);
       }))
       .def("submit",
            [](Self& self, const py::object& owners, const py::buffer& regions,
@@ -210,7 +211,7 @@ void BindSnapshot(py::module_& module) {
              self.Using(owners).Submit(View<Region>(regions), View<uint64_t>(offsets), callers);
            })
       .def("fence", [](Self& self, const CallerStreams& callers) { self->Fence(callers); })
-      .def("settle", [](Self& self) { self->Settle(); });
+      .def("wait_for_copies", [](Self& self) { self->WaitForCopies(); });
 }
 
 }  // namespace

@@ -163,7 +163,7 @@ class FileSink final : public Sink {
   void Flush() override { Chosen().Flush(); }
   void Close() override { Chosen().Close(); }
   [[nodiscard]] uint64_t position() const override { return chosen_ ? chosen_->position() : 0; }
-  [[nodiscard]] uint64_t cushion() const override { return 128 << 20; }
+  [[nodiscard]] uint64_t cache_size() const override { return 128 << 20; }
 
  private:
   Sink& Chosen() {

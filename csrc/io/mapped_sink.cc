@@ -16,7 +16,7 @@ class MappedSink final : public Sink {
   MappedSink(int fd, MutableBytes memory, size_t ready)
       : file_(Descriptor::Duplicate(fd)), memory_(memory), ready_(ready) {}
 
-  std::optional<Place> Lend(size_t size) override {
+  std::optional<Place> AppendInPlace(size_t size) override {
     uint64_t offset = position_;
     do {
       if (offset + size > memory_.size()) return std::nullopt;
@@ -43,7 +43,7 @@ class MappedSink final : public Sink {
 
  private:
   uint64_t Put(Bytes bytes) {
-    if (const auto place = Lend(bytes.size())) {
+    if (const auto place = AppendInPlace(bytes.size())) {
       std::ranges::copy(bytes, place->bytes.begin());
       return place->offset;
     }

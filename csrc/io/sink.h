@@ -20,7 +20,7 @@ class Sink {
 
   // Appends `size` bytes that the caller is to fill in, if the sink has memory for them.
   // Thread-safe.
-  virtual std::optional<Place> Lend(size_t /*size*/) { return std::nullopt; }
+  virtual std::optional<Place> AppendInPlace(size_t /*size*/) { return std::nullopt; }
 
   // Appends the first `size` bytes of `buffer` and returns their offset. Thread-safe. The sink may
   // surround them with zeros, so `buffer` is aligned to kBlockSize and has room to be padded to it.
@@ -39,7 +39,7 @@ class Sink {
   [[nodiscard]] virtual uint64_t position() const = 0;
 
   // How many bytes the sink may absorb before its speed shows that of the storage behind it.
-  [[nodiscard]] virtual uint64_t cushion() const { return 0; }
+  [[nodiscard]] virtual uint64_t cache_size() const { return 0; }
 };
 
 // A sink over something that takes its bytes in order, one write at a time.

@@ -56,16 +56,16 @@ DecodeStatus CopyStored(const ChunkRow& row, Bytes stored, uint64_t address) {
 
 }  // namespace
 
-// One worker's means to deliver pieces. Those that cannot be decoded in place pass through its
-// slot.
+// Decodes pieces into their targets, for one worker. A piece that cannot be decoded in place passes
+// through the worker's slot.
 class Reader::Unpacker {
  public:
-  Unpacker(MutableBytes slot, const cuda::Lanes& lanes, Cores& cores)
-      : slot_(slot), copier_(lanes), cores_(cores) {}
+  Unpacker(MutableBytes slot, const cuda::CopyStreams& copy_streams, Cores& cores)
+      : slot_(slot), copier_(copy_streams), cores_(cores) {}
 
   // Called with a core held, which it gives up while it waits for a GPU.
   DecodeStatus Deliver(const Piece& piece, Bytes stored) {
-    const auto& [row, part, target, patches, as_stored, overlaps] = piece;
+    const auto& [row, part, target, patches, as_stored, unchecked, overlaps] = piece;
     if (as_stored) return CopyStored(row, stored, part.address);
     const bool on_host = part.device == kHost;
     if (on_host && part.address != 0 && part.size == row.raw_size && !overlaps) {
@@ -74,7 +74,7 @@ class Reader::Unpacker {
       return Build(piece, stored, place);
     }
     if (in_flight_ + row.raw_size > slot_.size()) {
-      const Cores::Away away(cores_);
+      const Cores::Released released(cores_);
       Drain();
     }
     const MutableBytes raw = slot_.subspan(in_flight_, row.raw_size);
@@ -101,10 +101,12 @@ class Reader::Unpacker {
   // Makes the chunk in `raw`, where it stays in the CPU's cache for all its deltas.
   DecodeStatus Build(const Piece& piece, Bytes stored, MutableBytes raw) {
     DecodeStatus status = DecodeStatus::kOk;
-    if (!stored.empty()) {
+    if (piece.unchecked) {
+      if (stored.data() != raw.data()) std::ranges::copy(stored, raw.begin());
+    } else if (!stored.empty()) {
       status = coder_.Decode(InfoOf(piece.row), stored, raw);
     } else if (piece.patches.front().codec == kDeltaCodec) {
-      TakeHeld(piece.part, raw);
+      CopyFromTarget(piece.part, raw);
     }
     for (const ChunkRow& patch : piece.patches) {
       if (status != DecodeStatus::kOk) break;
@@ -112,17 +114,17 @@ class Reader::Unpacker {
       status = patch.codec == kDeltaCodec ? coder_.ApplyDelta(InfoOf(patch), bytes, raw)
                                           : coder_.Decode(InfoOf(patch), bytes, raw);
     }
-    const bool unchecked = !piece.patches.empty() && piece.patches.back().codec == kDeltaCodec;
-    if (status == DecodeStatus::kOk && unchecked && HashRaw(raw) != piece.patches.back().raw_hash) {
+    const bool patched = !piece.patches.empty() && piece.patches.back().codec == kDeltaCodec;
+    if (status == DecodeStatus::kOk && patched && HashRaw(raw) != piece.patches.back().raw_hash) {
       return DecodeStatus::kRawHash;
     }
     return status;
   }
 
-  void TakeHeld(const Target& part, MutableBytes raw) {
+  void CopyFromTarget(const Target& part, MutableBytes raw) {
     if (part.device != kHost) {
       copier_.ToHost(part.device, part.address, raw);
-      const Cores::Away away(cores_);
+      const Cores::Released released(cores_);
       copier_.Wait();
     } else if (const Bytes held = HostMemory(part.address, raw.size()); held.data() != raw.data()) {
       std::ranges::copy(held, raw.begin());
@@ -140,12 +142,12 @@ Reader::Reader(Budget budget, size_t gap)
     : budget_(budget),
       gap_(gap),
       cores_(budget.cores),
-      raw_(Ring::kRaw, budget.workers, kRawSlotSize),
-      stored_(Ring::kStored, budget.workers, budget.job_size + 2 * kBlockSize) {}
+      raw_(WorkerBuffers::kRaw, budget.workers, kRawSlotSize),
+      stored_(WorkerBuffers::kStored, budget.workers, budget.job_size + 2 * kBlockSize) {}
 
 void Reader::Submit(std::vector<FileReads> files, const CallerStreams& callers,
                     std::span<const ChunkRow> patches) {
-  crew_.RequireIdle();
+  pool_.RequireIdle();
   patches_.assign(patches.begin(), patches.end());
   sources_.clear();
   pieces_.clear();
@@ -153,15 +155,19 @@ void Reader::Submit(std::vector<FileReads> files, const CallerStreams& callers,
   damage_.clear();
   for (FileReads& file : files) {
     const size_t begin = pieces_.size();
-    Split(file);
+    if (file.raw_ranges) {
+      SplitRanges(file);
+    } else {
+      Split(file);
+    }
     Group(sources_.size(), begin);
     sources_.push_back(std::move(file.source));
   }
   MarkOverlaps();
-  if (!callers.empty()) raw_.slab().Pin(callers.begin()->first);
-  lanes_.Follow(callers);
+  if (!callers.empty()) raw_.buffer().Pin(callers.begin()->first);
+  copy_streams_.WaitForCallers(callers);
   // A worker closes the files, since on a dead mount even that can hang.
-  crew_.Start(
+  pool_.Start(
       jobs_.size(), budget_.workers, [this](size_t worker) { Work(worker); },
       [this] { sources_.clear(); });
 }
@@ -191,6 +197,27 @@ void Reader::Split(const FileReads& file) {
       if (rest.address != 0) rest.address += part.size;
       rest.size -= part.size;
       rest.skip = 0;
+    }
+  }
+}
+
+// Cuts raw ranges into pieces of at most a chunk's size, which then travel as uncompressed chunks
+// do.
+void Reader::SplitRanges(const FileReads& file) {
+  if (!file.source || !file.recipes.empty()) {
+    throw std::invalid_argument("raw ranges need a source, and take no recipes");
+  }
+  for (size_t target = 0; target < file.targets.size(); ++target) {
+    const Target& whole = file.targets[target];
+    if (whole.address == 0) throw std::invalid_argument("a raw range has no target");
+    for (uint64_t done = 0; done < whole.size; done += kChunkSize) {
+      const auto size = static_cast<uint32_t>(std::min<uint64_t>(whole.size - done, kChunkSize));
+      ChunkRow row{};
+      row.offset = whole.row + whole.skip + done;
+      row.stored_size = row.raw_size = size;
+      row.codec = kRawCodec;
+      const Target part{whole.address + done, size, 0, 0, whole.device};
+      pieces_.push_back({row, part, target, {}, /*as_stored=*/false, /*unchecked=*/true});
     }
   }
 }
@@ -257,23 +284,23 @@ Bytes Reader::FetchStraight(const Job& job, const Piece& piece, MutableBytes buf
 Bytes Reader::Fetch(const Job& job, bool cached, MutableBytes buffer) {
   Source& source = *sources_[job.file];
   if (cached) return source.ReadCached(job.offset, buffer.first(job.size));
-  const Cores::Away away(cores_);
+  const Cores::Released released(cores_);
   return source.Read(job.offset, job.size, buffer);
 }
 
 void Reader::Work(size_t worker) {
-  Unpacker unpacker(raw_[worker], lanes_, cores_);
+  Unpacker unpacker(raw_[worker], copy_streams_, cores_);
   // A worker keeps its core while it has no need to wait, so that its buffer stays in the CPU's
   // cache.
   std::unique_lock core(cores_);
-  while (const auto number = crew_.Claim()) {
+  while (const auto number = pool_.Claim()) {
     const Job& job = jobs_[*number];
     const bool has_source = sources_[job.file] != nullptr;
     const bool cached = has_source && sources_[job.file]->IsCached(job.offset, job.size);
     const bool straight = cached && GoesStraight(job);
     Bytes stored = has_source && !straight ? Fetch(job, cached, stored_[worker]) : Bytes();
     uint64_t delivered = 0;
-    for (size_t i = job.begin; i < job.end && !crew_.cancelled(); ++i) {
+    for (size_t i = job.begin; i < job.end && !pool_.cancelled(); ++i) {
       const Piece& piece = pieces_[i];
       if (straight) stored = FetchStraight(job, piece, stored_[worker]);
       const size_t start = has_source && !straight ? piece.row.offset - job.offset : 0;
@@ -287,7 +314,7 @@ void Reader::Work(size_t worker) {
       }
       delivered += piece.part.size;
     }
-    crew_.Advance(delivered);
+    pool_.Advance(delivered);
   }
   core.unlock();
   unpacker.Drain();

@@ -6,11 +6,11 @@
 #include <span>
 #include <vector>
 
-#include "device/lanes.h"
+#include "device/copy_streams.h"
 #include "io/source.h"
-#include "pipeline/crew.h"
+#include "pipeline/host_buffer.h"
 #include "pipeline/records.h"
-#include "pipeline/slab.h"
+#include "pipeline/worker_pool.h"
 
 namespace ckptfast {
 
@@ -22,6 +22,9 @@ struct FileReads {
   std::span<const ChunkRow> rows;
   std::span<const Target> targets;
   std::span<const Recipe> recipes;  // None, or one for each target.
+  // The file has no chunks and no checksums, as in safetensors. Each target takes the file's bytes
+  // from offset `row + skip` on. There must be a source, and no recipes.
+  bool raw_ranges = false;
 };
 
 // A chunk that could not be delivered.
@@ -36,7 +39,7 @@ struct Damage {
 // chunks in the page cache are read straight into them, and checked there. Damage is recorded and
 // does not stop the other chunks. The round has ended on the GPUs when it ends here.
 //
-// One thread drives it. Each Submit starts a round that crew().Wait must end before the next.
+// One thread drives it. Each Submit starts a round that pool().Wait must end before the next.
 class Reader {
  public:
   // Chunks up to `gap` bytes apart share a read.
@@ -47,11 +50,11 @@ class Reader {
   void Submit(std::vector<FileReads> files, const CallerStreams& callers,
               std::span<const ChunkRow> patches = {});
 
-  Crew& crew() { return crew_; }
+  WorkerPool& pool() { return pool_; }
 
   // For use between rounds.
   [[nodiscard]] std::span<const Damage> damage() const { return damage_; }
-  [[nodiscard]] bool pin_refused() const { return raw_.slab().pin_refused(); }
+  [[nodiscard]] bool pin_refused() const { return raw_.buffer().pin_refused(); }
 
  private:
   // The part of one chunk that goes to one target.
@@ -61,7 +64,8 @@ class Reader {
     size_t target;
     std::span<const ChunkRow> patches;
     bool as_stored;
-    bool overlaps = false;  // Another piece goes to some of the same host memory.
+    bool unchecked = false;  // It is part of a raw range, and `row` gives only its place and size.
+    bool overlaps = false;   // Another piece goes to some of the same host memory.
 
     // Whether its stored bytes are just what its target is to hold, on the host.
     [[nodiscard]] bool IsVerbatim() const {
@@ -82,6 +86,7 @@ class Reader {
   class Unpacker;
 
   void Split(const FileReads& file);
+  void SplitRanges(const FileReads& file);
   void Group(size_t file, size_t begin);
   void MarkOverlaps();
   [[nodiscard]] bool GoesStraight(const Job& job) const;
@@ -92,16 +97,16 @@ class Reader {
   const Budget budget_;
   const size_t gap_;
   Cores cores_;
-  Ring raw_;
-  Ring stored_;
-  cuda::Lanes lanes_;
+  WorkerBuffers raw_;
+  WorkerBuffers stored_;
+  cuda::CopyStreams copy_streams_;
   std::vector<std::unique_ptr<Source>> sources_;
   std::vector<ChunkRow> patches_;
   std::vector<Piece> pieces_;
   std::vector<Job> jobs_;
   std::mutex damage_mutex_;
   std::vector<Damage> damage_;
-  Crew crew_;  // Last, so that its workers end before the rest is destroyed.
+  WorkerPool pool_;  // Last, so that its workers end before the rest is destroyed.
 };
 
 }  // namespace ckptfast

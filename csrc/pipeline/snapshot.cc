@@ -39,7 +39,7 @@ std::byte* EndOf(MutableBytes bytes) { return bytes.data() + bytes.size(); }
 
 void Snapshot::Submit(std::span<const Region> regions, std::span<const uint64_t> offsets,
                       const CallerStreams& callers) {
-  crew_.RequireIdle();
+  pool_.RequireIdle();
   device_copies_.clear();
   host_copies_.clear();
   job_ends_.assign(1, 0);  // Job 0 queues the copies from GPUs.
@@ -67,17 +67,17 @@ void Snapshot::Submit(std::span<const Region> regions, std::span<const uint64_t>
       to = to.subspan(size);
     }
   }
-  lanes_.Follow(callers);
-  crew_.Start(job_ends_.size(), threads_, [this](size_t) { Work(); });
+  copy_streams_.WaitForCallers(callers);
+  pool_.Start(job_ends_.size(), threads_, [this](size_t) { Work(); });
 }
 
 void Snapshot::Work() {
-  while (const auto job = crew_.Claim()) {
+  while (const auto job = pool_.Claim()) {
     if (*job == 0) {
       // The driver blocks here when its queue is full, which is why a worker does it.
       for (const auto& [from, to] : device_copies_) {
         copier_.ToHost(from.device, from.address, to);
-        crew_.Advance(to.size());
+        pool_.Advance(to.size());
       }
       continue;
     }
@@ -96,14 +96,14 @@ void Snapshot::CopyOnHost(std::span<const Copy> copies) {
     Prefault({copies.front().to.data(), EndOf(copies[count - 1].to)});
     for (const auto& [from, to] : copies.first(count)) {
       CopyPastCache(HostMemory(from.address, to.size()), to);
-      crew_.Advance(to.size());
+      pool_.Advance(to.size());
     }
     copies = copies.subspan(count);
   }
 }
 
-void Snapshot::Settle() {
-  crew_.Start(device_copies_.empty() ? 0 : 1, 1, [this](size_t) { copier_.Wait(); });
+void Snapshot::WaitForCopies() {
+  pool_.Start(device_copies_.empty() ? 0 : 1, 1, [this](size_t) { copier_.Wait(); });
 }
 
 uint64_t Sample(Bytes memory) {
@@ -120,17 +120,17 @@ uint64_t Sample(Bytes memory) {
   return HashRaw(std::span(gathered).first(places * kWidth)).low;
 }
 
-void PinArena(Slab& arena, int device, size_t threads) {
+void PinArena(HostBuffer& arena, int device, size_t threads) {
   if (arena.pin_tried()) return;
   const MutableBytes bytes = arena.bytes();
-  Crew crew;
-  crew.Start(RoundUp(bytes.size(), kJobSize) / kJobSize, threads, [&](size_t) {
-    while (const auto job = crew.Claim()) {
+  WorkerPool pool;
+  pool.Start(RoundUp(bytes.size(), kJobSize) / kJobSize, threads, [&](size_t) {
+    while (const auto job = pool.Claim()) {
       const MutableBytes rest = bytes.subspan(*job * kJobSize);
       Prefault(rest.first(std::min(rest.size(), kJobSize)));
     }
   });
-  while (!crew.Wait(Seconds(1))) {
+  while (!pool.Wait(Seconds(1))) {
   }
   arena.Pin(device);
 }

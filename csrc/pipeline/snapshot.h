@@ -4,18 +4,19 @@
 #include <span>
 #include <vector>
 
-#include "device/lanes.h"
-#include "pipeline/crew.h"
+#include "device/copy_streams.h"
+#include "pipeline/host_buffer.h"
 #include "pipeline/records.h"
-#include "pipeline/slab.h"
+#include "pipeline/worker_pool.h"
 
 namespace ckptfast {
 
-// One thread at a time drives it: Submit, wait, Fence, Settle, wait. The regions and the arena must
-// outlive the second wait. Fence may also be concurrent with Settle and that wait.
+// One thread at a time drives it: Submit, wait, Fence, WaitForCopies, wait. The regions and the
+// arena must outlive the second wait. Fence may also be concurrent with WaitForCopies and that
+// wait.
 class Snapshot {
  public:
-  Snapshot(Slab& arena, size_t threads) : arena_(arena), threads_(threads) {}
+  Snapshot(HostBuffer& arena, size_t threads) : arena_(arena), threads_(threads) {}
 
   // Copies each region to its offset in the arena, after the work now on the caller's streams. When
   // the round ends, host memory has been copied, and the copies from GPUs are only queued.
@@ -23,12 +24,12 @@ class Snapshot {
               const CallerStreams& callers);
 
   // Holds back whatever is put on these streams from now on until the queued copies have ended.
-  void Fence(const CallerStreams& callers) const { lanes_.Lead(callers); }
+  void Fence(const CallerStreams& callers) const { copy_streams_.MakeCallersWait(callers); }
 
   // Starts a round that ends when the queued copies have.
-  void Settle();
+  void WaitForCopies();
 
-  Crew& crew() { return crew_; }
+  WorkerPool& pool() { return pool_; }
 
  private:
   struct Copy {
@@ -39,21 +40,21 @@ class Snapshot {
   void Work();
   void CopyOnHost(std::span<const Copy> copies);
 
-  Slab& arena_;
+  HostBuffer& arena_;
   const size_t threads_;
-  cuda::Lanes lanes_;
-  cuda::Copier copier_{lanes_};
+  cuda::CopyStreams copy_streams_;
+  cuda::Copier copier_{copy_streams_};
   std::vector<Copy> device_copies_;
   std::vector<Copy> host_copies_;
   std::vector<size_t> job_ends_;
-  Crew crew_;  // Last, so that its workers end before the rest is destroyed.
+  WorkerPool pool_;  // Last, so that its workers end before the rest is destroyed.
 };
 
 // A hash of a few bytes from each of up to 32 places in `memory`, its two ends among them.
 uint64_t Sample(Bytes memory);
 
-// Like Slab::Pin, but first maps the pages from several threads, as the driver would from one.
-// The arena's contents are kept.
-void PinArena(Slab& arena, int device, size_t threads);
+// Like HostBuffer::Pin, but first maps the pages from several threads, as the driver would from
+// one. The arena's contents are kept.
+void PinArena(HostBuffer& arena, int device, size_t threads);
 
 }  // namespace ckptfast

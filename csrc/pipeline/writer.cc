@@ -26,14 +26,14 @@ Writer::Writer(std::unique_ptr<Sink> sink, Compression compression, Budget budge
     : sink_(std::move(sink)),
       compression_(compression),
       budget_(budget),
-      governor_(budget.cores, sink_->cushion()),
+      auto_compression_(budget.cores, sink_->cache_size()),
       cores_(budget.cores),
-      raw_(Ring::kRaw, budget.workers, budget.job_size),
-      stored_(Ring::kStored, budget.workers, budget.job_size + kEncodeSlack) {}
+      raw_(WorkerBuffers::kRaw, budget.workers, budget.job_size),
+      stored_(WorkerBuffers::kStored, budget.workers, budget.job_size + kEncodeSlack) {}
 
 void Writer::Submit(std::span<const Region> regions, const CallerStreams& callers,
                     std::span<const Prior> priors) {
-  crew_.RequireIdle();
+  pool_.RequireIdle();
   priors_.assign(priors.begin(), priors.end());
   chunks_.clear();
   jobs_.clear();
@@ -58,15 +58,15 @@ void Writer::Submit(std::span<const Region> regions, const CallerStreams& caller
     throw std::invalid_argument("there is not one prior for each chunk");
   }
   rows_.assign(chunks_.size(), ChunkRow{});
-  if (!callers.empty()) raw_.slab().Pin(callers.begin()->first);
-  lanes_.Follow(callers);
-  crew_.Start(jobs_.size(), budget_.workers, [this](size_t worker) { Work(worker); });
+  if (!callers.empty()) raw_.buffer().Pin(callers.begin()->first);
+  copy_streams_.WaitForCallers(callers);
+  pool_.Start(jobs_.size(), budget_.workers, [this](size_t worker) { Work(worker); });
 }
 
 void Writer::SubmitBytes(Bytes bytes, bool last) {
-  crew_.RequireIdle();
+  pool_.RequireIdle();
   literal_.assign(bytes.begin(), bytes.end());
-  crew_.Start(1, 1, [this, last](size_t) {
+  pool_.Start(1, 1, [this, last](size_t) {
     sink_->AppendExactly(literal_);
     if (last) sink_->Close();
   });
@@ -74,19 +74,19 @@ void Writer::SubmitBytes(Bytes bytes, bool last) {
 
 void Writer::Work(size_t worker) {
   ChunkCoder coder;
-  cuda::Copier copier(lanes_);
+  cuda::Copier copier(copy_streams_);
   const MutableBytes raw = raw_[worker];
-  while (const auto number = crew_.Claim()) {
+  while (const auto number = pool_.Claim()) {
     const Job& job = jobs_[*number];
     const bool store = chunks_[job.begin].store;
     const bool floats = 2 * job.float_size >= job.size;
     Fetch(job, raw, copier);
 
     std::unique_lock core(cores_);
-    if (crew_.cancelled()) return;
+    if (pool_.cancelled()) return;
     const Effort effort = store ? ChooseEffort(floats) : Effort::kNone;
     if (store && effort == Effort::kNone && priors_.empty() && CopyToSink(job, coder, raw)) {
-      crew_.Advance(job.size);
+      pool_.Advance(job.size);
       continue;
     }
     const MutableBytes stored = effort == Effort::kNone && !job.has_deltas ? raw : stored_[worker];
@@ -96,18 +96,19 @@ void Writer::Work(size_t worker) {
         std::span(rows_).subspan(job.begin, job.end - job.begin),
         [](const ChunkRow& row) { return row.stored_size > 0 && row.codec != kDeltaCodec; });
     if (effort == Effort::kFast && all_coded_alone)
-      governor_.Encoded(floats, job.size, size, CpuSeconds() - began);
+      auto_compression_.Encoded(floats, job.size, size, CpuSeconds() - began);
     core.unlock();
 
-    if (size > 0 && !crew_.cancelled()) Write(job, stored, size);
-    crew_.Advance(job.size);
+    if (size > 0 && !pool_.cancelled()) Write(job, stored, size);
+    pool_.Advance(job.size);
   }
 }
 
 Effort Writer::ChooseEffort(bool floats) {
   if (compression_ == Compression::kMax) return Effort::kMax;
-  const bool compress = compression_ == Compression::kAuto ? governor_.ShouldCompress(floats)
-                                                           : compression_ == Compression::kFast;
+  const bool compress = compression_ == Compression::kAuto
+                            ? auto_compression_.ShouldCompress(floats)
+                            : compression_ == Compression::kFast;
   return compress ? Effort::kFast : Effort::kNone;
 }
 
@@ -179,7 +180,7 @@ ChunkInfo Writer::EncodeChunk(size_t chunk, Effort effort, ChunkCoder& coder, Mu
 // Stores the job's chunks as they are, straight in the sink's memory if it has any. What is hashed
 // is the copy.
 bool Writer::CopyToSink(const Job& job, ChunkCoder& coder, Bytes raw) {
-  const auto place = sink_->Lend(job.size);
+  const auto place = sink_->AppendInPlace(job.size);
   if (!place) return false;
   for (size_t i = job.begin, at = 0; i < job.end; at += chunks_[i++].size) {
     const auto& [address, size, device, element, store] = chunks_[i];
@@ -194,14 +195,14 @@ bool Writer::CopyToSink(const Job& job, ChunkCoder& coder, Bytes raw) {
 
 void Writer::Write(const Job& job, MutableBytes buffer, size_t size) {
   const double began = CpuSeconds();
-  governor_.WriteBegan(Governor::Clock::now());
+  auto_compression_.WriteBegan(AutoCompression::Clock::now());
   const uint64_t offset = sink_->Append(buffer, size);
-  governor_.WriteEnded(Governor::Clock::now(), size, CpuSeconds() - began);
+  auto_compression_.WriteEnded(AutoCompression::Clock::now(), size, CpuSeconds() - began);
   for (size_t i = job.begin; i < job.end; ++i) rows_[i].offset += offset;
-  if (governor_.TakeFlush()) {
-    const auto start = Governor::Clock::now();
+  if (auto_compression_.TakeFlush()) {
+    const auto start = AutoCompression::Clock::now();
     sink_->Flush();
-    governor_.Flushed(Seconds(Governor::Clock::now() - start).count());
+    auto_compression_.Flushed(Seconds(AutoCompression::Clock::now() - start).count());
   }
 }
 

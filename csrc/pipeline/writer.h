@@ -6,12 +6,12 @@
 #include <span>
 #include <vector>
 
-#include "device/lanes.h"
+#include "device/copy_streams.h"
 #include "io/sink.h"
-#include "pipeline/crew.h"
-#include "pipeline/governor.h"
+#include "pipeline/auto_compression.h"
+#include "pipeline/host_buffer.h"
 #include "pipeline/records.h"
-#include "pipeline/slab.h"
+#include "pipeline/worker_pool.h"
 
 namespace ckptfast {
 
@@ -21,7 +21,7 @@ enum class Compression : uint8_t { kAuto, kNone, kFast, kMax };
 // overlap with no queue between them. Host memory is copied too, before it is hashed: a tensor that
 // another thread changes meanwhile then cannot leave a chunk that fails its checksum.
 //
-// One thread drives it. Each Submit starts a round that crew().Wait must end before the next.
+// One thread drives it. Each Submit starts a round that pool().Wait must end before the next.
 class Writer {
  public:
   Writer(std::unique_ptr<Sink> sink, Compression compression, Budget budget);
@@ -35,12 +35,12 @@ class Writer {
   // Appends a header, or with `last` a manifest, after which the sink is closed.
   void SubmitBytes(Bytes bytes, bool last);
 
-  Crew& crew() { return crew_; }
+  WorkerPool& pool() { return pool_; }
 
   // These three are for use between rounds. There is a row for each chunk of the last Submit.
   [[nodiscard]] std::span<const ChunkRow> rows() const { return rows_; }
   [[nodiscard]] uint64_t position() const { return sink_->position(); }
-  [[nodiscard]] bool pin_refused() const { return raw_.slab().pin_refused(); }
+  [[nodiscard]] bool pin_refused() const { return raw_.buffer().pin_refused(); }
 
  private:
   struct Job {
@@ -64,17 +64,17 @@ class Writer {
   const std::unique_ptr<Sink> sink_;
   const Compression compression_;
   const Budget budget_;
-  Governor governor_;
+  AutoCompression auto_compression_;
   Cores cores_;
-  Ring raw_;
-  Ring stored_;
-  cuda::Lanes lanes_;
+  WorkerBuffers raw_;
+  WorkerBuffers stored_;
+  cuda::CopyStreams copy_streams_;
   std::vector<Region> chunks_;
   std::vector<Prior> priors_;
   std::vector<ChunkRow> rows_;
   std::vector<Job> jobs_;
   std::vector<std::byte> literal_;
-  Crew crew_;  // Last, so that its workers end before the rest is destroyed.
+  WorkerPool pool_;  // Last, so that its workers end before the rest is destroyed.
 };
 
 }  // namespace ckptfast

@@ -63,13 +63,18 @@ class Reader(_Transfer):
     def submit(
         self,
         owners: object,
-        files: Sequence[tuple[_File | None, NDArray[Any], NDArray[Any]]],
+        files: Sequence[tuple[_File | None, NDArray[Any] | None, NDArray[Any]]],
         mode: IoMode,
         streams: _Streams,
         recipes: Sequence[NDArray[Any]] = ...,
         patches: NDArray[Any] = ...,
         /,
-    ) -> None: ...
+    ) -> None:
+        """Start to fill targets. Each of ``files`` is a source, its chunk table, and its targets.
+
+        Without a chunk table, the targets are raw ranges of the file, which are not checked.
+        """
+
     def damage(self) -> list[tuple[int, int, int, str]]: ...
     def pin_refused(self) -> bool: ...
 
@@ -85,7 +90,7 @@ class Snapshot(_Transfer):
         self, owners: object, regions: NDArray[Any], offsets: NDArray[Any], streams: _Streams, /
     ) -> None: ...
     def fence(self, streams: _Streams, /) -> None: ...
-    def settle(self) -> None: ...
+    def wait_for_copies(self) -> None: ...
 
 def advise_huge_pages(address: int, size: int, /) -> None: ...
 def prefault(address: int, size: int, /) -> None: ...

@@ -7,7 +7,8 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 
 add_executable(pipeline_test
-  io/file_test.cc io/page_chooser_test.cc pipeline/governor_test.cc pipeline/transfer_test.cc)
+  io/file_test.cc io/page_chooser_test.cc pipeline/auto_compression_test.cc
+  pipeline/transfer_test.cc)
 target_link_libraries(pipeline_test PRIVATE check ckptfast_core)
 add_test(NAME pipeline COMMAND pipeline_test)
 

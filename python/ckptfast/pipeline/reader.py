@@ -2,65 +2,80 @@
 
 from __future__ import annotations
 
-import dataclasses
+import errno
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckptfast import _native
-from ckptfast.errors import CorruptCheckpointError, problem_of
+from ckptfast.errors import CorruptCheckpointError, StorageError, problem_of
 from ckptfast.format.bases import Bases, Chains, Indices, Records, is_incremental
-from ckptfast.format.container import Container
+from ckptfast.format.container import ByteSource, Container
 from ckptfast.format.schema import CHUNK, CHUNK_SIZE, DELTA_CODEC, ChunkTable
 from ckptfast.pipeline import resources
 from ckptfast.pipeline.transfer import HOST, RECIPE, TARGET, Callback, Transfer, log_pin_refused
 from ckptfast.records import Problem
 from ckptfast.runtime.progress import Meter
+from ckptfast.storage.base import ReadHandle, ReplacedError
 
 _FILES_AT_ONCE = 8
 _LOCAL_GAP = 16 << 10
 _REMOTE_GAP = 256 << 10
+_WINDOW = 48 << 20
+"""About how many bytes of deltas are in memory at a time."""
 
 Damage = list[tuple[int, Problem]]
 """Each problem with the tag of the target that it spoilt. The problems have no key yet."""
 
 
-class FileReads(NamedTuple):
-    """What to take from one file, as csrc/pipeline/reader.h describes it."""
+Target = tuple[int, int, int, int, int]
+"""Address (0 to check only), size, first row, bytes to skip in that row, and device.
 
-    file: Container
-    rows: ChunkTable
+For a raw range, the first row is the offset in the file instead.
+"""
+
+
+class FileReads(NamedTuple):
+    """The targets to fill from one file, as csrc/pipeline/reader.h describes them."""
+
+    source: ByteSource
+    rows: ChunkTable | None
+    """The file's chunk table, or ``None`` for raw ranges, which have no checksums."""
     targets: Records
     tags: Sequence[int]
     recipes: Records = np.zeros(0, RECIPE)
     from_patches: bool = False
-    """Whether the patches hold all that is needed. ``file`` then only names the damage."""
+    """Whether the patches hold all that is needed. ``source`` then only names the damage."""
 
 
 @dataclass(frozen=True)
 class ReadContext:
-    """The setting in which some reads are run."""
+    """Runs the C++ reader after the work on the CUDA ``streams``, and reports to ``meter``."""
 
     streams: Mapping[int, int]
     meter: Meter
     in_use: list[object] = field(default_factory=list)
-    """The owners of the memory of the targets and the patches."""
+    """The owners of the memory of the targets and the patches. The C++ reader keeps them alive."""
     past_cache: bool = False
     """Whether to read what the disk holds, even where the page cache has a copy."""
 
     def run(self, files: Sequence[FileReads], patches: ChunkTable | None = None) -> Damage:
+        """Fill the targets of the files, a few files at a time, and return the damage found."""
         patches = np.zeros(0, CHUNK) if patches is None else patches
         starts = range(0, len(files), _FILES_AT_ONCE)
-        return [d for at in starts for d in self._run(files[at : at + _FILES_AT_ONCE], patches)]
+        return [
+            d for at in starts for d in self._run_batch(files[at : at + _FILES_AT_ONCE], patches)
+        ]
 
-    def _run(
+    def _run_batch(
         self, batch: Sequence[FileReads], patches: ChunkTable
     ) -> Iterator[tuple[int, Problem]]:
-        handles: list[Any] = [reads.file.source for reads in batch]
-        remote = handles[0].remote
+        """Fill the targets of these files with one C++ reader, and yield the damage found."""
+        handles: list[Any] = [reads.source for reads in batch]
+        remote, is_raw = handles[0].remote, batch[0].rows is None
         reader = _native.Reader(
             resources.remote_budget() if remote else resources.budget(),
             _REMOTE_GAP if remote else _LOCAL_GAP,
@@ -76,28 +91,34 @@ class ReadContext:
         ]
         recipes = [reads.recipes for reads in batch]
         mode = _native.IoMode.direct if self.past_cache else resources.io_mode()
+        if is_raw:  # Every rank of a node reads the same weights, and other programs map them.
+            mode = _native.IoMode.buffered
         name = handles[0].name + (" and other shards" if len(batch) > 1 else "")
         with Transfer(reader, "read", name, *callbacks) as transfer:
-            transfer.run(
-                lambda: reader.submit(self.in_use, files, mode, self.streams, recipes, patches),
-                self.meter,
-            )
+            try:
+                transfer.run(
+                    lambda: reader.submit(self.in_use, files, mode, self.streams, recipes, patches),
+                    self.meter,
+                )
+            except StorageError as error:
+                if error.errno != errno.ESTALE or isinstance(error, ReplacedError):
+                    raise
+                raise ReplacedError(f"{name} was replaced while being read.") from error
             if self.streams and reader.pin_refused():
                 log_pin_refused()
             damage = sorted(reader.damage())
         for file, target, offset, cause in damage:
+            if is_raw:  # The file held the whole range when it was opened.
+                raise ReplacedError(f"{handles[file].name} was cut short while being read.")
             problem = Problem(file=handles[file].name, cause=cause, offset=offset)
             yield int(batch[file].tags[target]), problem
 
 
-Target = tuple[int, int, int, int, int]
-"""Address (0 to check only), size, first row, bytes to skip in that row, and device."""
-
-
 class ReadQueue:
-    """Reads that are waiting to be run. Each carries a tag, by which its damage is reported.
+    """Collects reads from many files, so that they can be run together.
 
-    ``bases`` gives the files that an incremental shard needs.
+    Each read carries a tag, by which its damage is reported. ``bases`` gives the earlier files
+    that each incremental shard needs.
     """
 
     is_dry_run = False
@@ -105,63 +126,73 @@ class ReadQueue:
 
     def __init__(self, bases: Mapping[Container, Bases], past_cache: bool = False) -> None:
         self._bases, self._past_cache = bases, past_cache
-        self._files: dict[Container, tuple[list[Target], list[int], list[int]]] = {}
+        self._files: dict[Container | ReadHandle, tuple[list[Target], list[int], list[int]]] = {}
         self.in_use: list[object] = []
         """The owners of the targets' memory."""
         self.scratch = range(0)
         """Addresses of targets that are only a buffer on the way to somewhere else."""
 
-    def add(self, container: Container, target: Target, held: int, tag: int) -> None:
-        """``held`` is how many bytes the chunks that the target touches must decode to."""
-        lists = self._files.get(container)
+    def add(self, file: Container | ReadHandle, target: Target, raw_size: int, tag: int) -> None:
+        """Queue a target to be filled from a container's chunks, or from a raw range of a handle.
+
+        ``raw_size`` is how many bytes the chunks that the target touches must decode to.
+        """
+        lists = self._files.get(file)
         if lists is None:
-            lists = self._files[container] = [], [], []
+            lists = self._files[file] = [], [], []
         lists[0].append(target)
-        lists[1].append(held)
+        lists[1].append(raw_size)
         lists[2].append(tag)
 
     def run(self, streams: Mapping[int, int], meter: Meter) -> Damage:
-        """Fill the targets and forget them."""
+        """Fill the queued targets, empty the queue, and return the damage found."""
         damage: Damage = []
-        files = []
-        for container in list(self._files):
-            targets, held, tags = self._files.pop(container)
+        raw, plain, chained = [], [], []
+        for file in list(self._files):
+            targets, raw_sizes, tags = self._files.pop(file)
             records = np.array(targets, TARGET)
-            for index, error in _read_tables(container, records["row"], held):
+            if not isinstance(file, Container):
+                raw.append(FileReads(file, None, records, tags))
+                continue
+            for index, error in _read_tables(file, records["row"], raw_sizes):
                 damage.append((tags[index], problem_of(error)))
                 records["size"][index] = 0
-            files.append(FileReads(container, container.table, records, tags))
+            if self._has_chains(file):
+                chained.append((file, records, tags))
+            else:
+                plain.append(FileReads(file.source, file.table, records, tags))
         # An assignment to a target's ``.data``, by a progress function say, would free its storage.
         owners = [o.untyped_storage() if hasattr(o, "untyped_storage") else o for o in self.in_use]
-        delivery = ReadContext(streams, meter, owners, self._past_cache)
-        damage += delivery.run([reads for reads in files if self._is_plain(reads.file)])
-        for reads in files:
-            if not self._is_plain(reads.file):
-                pieces, origins = by_chunk(reads.targets)
-                piece_tags = np.take(reads.tags, origins)
-                try:
-                    found = self._follow(reads.file, pieces, piece_tags, delivery)
-                    damage += [(int(piece_tags[at]), problem) for at, problem in found]
-                except CorruptCheckpointError as error:
-                    damage += [(tag, problem_of(error)) for tag in reads.tags]
+        context = ReadContext(streams, meter, owners, self._past_cache)
+        damage += context.run(raw) + context.run(plain)
+        for file, records, tags in chained:
+            pieces, origins = _split_by_chunk(records)
+            piece_tags = np.take(tags, origins)
+            try:
+                found = self._read_chains(file, pieces, piece_tags, context)
+                damage += [(int(piece_tags[at]), problem) for at, problem in found]
+            except CorruptCheckpointError as error:
+                damage += [(tag, problem_of(error)) for tag in tags]
         self.in_use = []
         return damage
 
-    def _is_plain(self, file: Container) -> bool:
-        """Whether its chunks can be read as they stand."""
-        return not is_incremental(file)
+    def _has_chains(self, file: Container) -> bool:
+        """Tell whether the file's chunks may lie in earlier files, or be deltas from them."""
+        return is_incremental(file)
 
-    def _follow(self, file: Container, pieces: Records, tags: Any, delivery: ReadContext) -> Damage:
-        """Fill targets of one chunk each. Damage is tagged by position."""
+    def _read_chains(
+        self, file: Container, pieces: Records, tags: Any, context: ReadContext
+    ) -> Damage:
+        """Fill one-chunk targets from an incremental shard. Damage is tagged by position."""
         bases = self._bases[file]
-        return deliver(bases, pieces, bases.chains(pieces["row"].astype(np.intp)), delivery)
+        return read_chains(bases, pieces, bases.chains(pieces["row"].astype(np.intp)), context)
 
 
 def _read_tables(
-    container: Container, rows: np.ndarray[Any, Any], held: list[int]
+    container: Container, rows: np.ndarray[Any, Any], raw_sizes: list[int]
 ) -> Iterator[tuple[int, CorruptCheckpointError]]:
     """Read the rows that the targets need, and yield the targets whose rows are damaged."""
-    starts, sizes = rows.astype(np.int64), np.array(held, np.int64)
+    starts, sizes = rows.astype(np.int64), np.array(raw_sizes, np.int64)
     stops = starts + -(-sizes // CHUNK_SIZE)
     breaks = [0, *(np.flatnonzero(starts[1:] != stops[:-1]) + 1).tolist(), len(rows)]
     groups = list(pairwise(breaks))
@@ -176,10 +207,6 @@ def _read_tables(
                 groups += [(first, (first + last) // 2), ((first + last) // 2, last)]
 
 
-_WINDOW = 48 << 20
-"""About how many bytes of deltas are in memory at a time."""
-
-
 def ranges(starts: Indices, counts: Indices) -> Indices:
     """``arange(start, start + count)`` for each pair, joined."""
     ends = np.cumsum(counts)
@@ -187,7 +214,7 @@ def ranges(starts: Indices, counts: Indices) -> Indices:
     return np.arange(len(shifts)) + shifts
 
 
-def by_chunk(targets: Records) -> tuple[Records, Indices]:
+def _split_by_chunk(targets: Records) -> tuple[Records, Indices]:
     """Targets cut so that each lies within one chunk, with the position that each came from."""
     skips, sizes = targets["skip"].astype(np.intp), targets["size"].astype(np.intp)
     counts = np.where(sizes, -(-(skips + sizes) // CHUNK_SIZE), 0)
@@ -202,7 +229,7 @@ def by_chunk(targets: Records) -> tuple[Records, Indices]:
     return pieces, origins
 
 
-@dataclasses.dataclass
+@dataclass
 class Fetched:
     """Stored chunks in memory, with their checksums checked."""
 
@@ -213,7 +240,7 @@ class Fetched:
     """Tagged by position in ``patches``."""
 
 
-def fetch(bases: Bases, rows: ChunkTable, delivery: ReadContext) -> Fetched:
+def fetch_stored(bases: Bases, rows: ChunkTable, context: ReadContext) -> Fetched:
     """Bring stored chunks to memory. That counts as progress, but not towards the total."""
     sizes = rows["stored_size"].astype(np.uint64)
     memory = np.empty(int(sizes.sum()), np.uint8)
@@ -227,16 +254,18 @@ def fetch(bases: Bases, rows: ChunkTable, delivery: ReadContext) -> Fetched:
         targets["row"], targets["device"], recipes["as_stored"] = range(len(inside)), HOST, True
         stored = rows[inside]
         stored["raw_size"] = stored["stored_size"]  # Nothing is decoded, so many share one read.
-        files.append(FileReads(bases.file(number), stored, targets, inside.tolist(), recipes))
-    quietly = ReadContext({}, delivery.meter.uncounted(), [memory], delivery.past_cache)
+        files.append(
+            FileReads(bases.file(number).source, stored, targets, inside.tolist(), recipes)
+        )
+    quietly = ReadContext({}, context.meter.uncounted(), [memory], context.past_cache)
     return Fetched(patches, memory, quietly.run(files))
 
 
-def deliver(
+def read_chains(
     bases: Bases,
     pieces: Records,
     chains: Chains,
-    delivery: ReadContext,
+    context: ReadContext,
     fetched: Fetched | None = None,
 ) -> Damage:
     """Fill targets of one chunk each from their chains. Damage is tagged by position.
@@ -246,8 +275,8 @@ def deliver(
     damage = [(at, problem_of(error)) for at, error in chains.failed.items()]
     rows, owners = chains.chunks["chunk"], chains.owners
     if fetched is not None:
-        return damage + _patch(
-            bases, pieces, owners, rows, np.ones(len(rows), bool), fetched, delivery
+        return damage + _apply_chains(
+            bases, pieces, owners, rows, np.ones(len(rows), bool), fetched, context
         )
     is_delta = rows["codec"] == DELTA_CODEC
     firsts = np.flatnonzero(np.diff(owners, prepend=-1))
@@ -255,19 +284,19 @@ def deliver(
     cuts = firsts[np.flatnonzero(np.diff(before // _WINDOW, prepend=-1))].tolist()
     for start, stop in pairwise([*cuts, len(rows)]):
         some, patched = rows[start:stop], is_delta[start:stop]
-        deltas = fetch(bases, some[patched], delivery)
-        damage += _patch(bases, pieces, owners[start:stop], some, patched, deltas, delivery)
+        deltas = fetch_stored(bases, some[patched], context)
+        damage += _apply_chains(bases, pieces, owners[start:stop], some, patched, deltas, context)
     return damage
 
 
-def _patch(
+def _apply_chains(
     bases: Bases,
     pieces: Records,
     owners: Indices,
     rows: ChunkTable,
     patched: np.typing.NDArray[np.bool_],
     fetched: Fetched,
-    delivery: ReadContext,
+    context: ReadContext,
 ) -> Damage:
     """``patched`` tells the rows that were fetched. Of the others, each begins a chain."""
     damage = [(int(owners[patched][at]), problem) for at, problem in fetched.damage]
@@ -285,6 +314,6 @@ def _patch(
         if number < 0:
             heads["offset"] = 0
         tags, file = whose[inside].tolist(), bases.file(max(number, 0))
-        files.append(FileReads(file, heads, targets, tags, recipes[inside], number < 0))
-    holding = dataclasses.replace(delivery, in_use=[delivery.in_use, fetched.memory])
+        files.append(FileReads(file.source, heads, targets, tags, recipes[inside], number < 0))
+    holding = replace(context, in_use=[context.in_use, fetched.memory])
     return damage + holding.run(files, fetched.patches)

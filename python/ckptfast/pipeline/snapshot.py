@@ -225,7 +225,7 @@ class Snapshot:
             self._guard.check_copies(self._copies)
         self._queued.set()
         for transfer in self._transfers:
-            transfer.run(transfer.native.settle, self._meter)
+            transfer.run(transfer.native.wait_for_copies, self._meter)
         self._close_transfers()
         self._reusable = True
         if self._deferred_devices - {HOST}:

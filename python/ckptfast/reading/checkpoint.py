@@ -16,7 +16,7 @@ from ckptfast.format.schema import Summary, TensorEntry
 from ckptfast.records import KeyPath, Problem
 from ckptfast.runtime.background import wait_for_copies
 from ckptfast.runtime.progress import Meter
-from ckptfast.storage.base import Location
+from ckptfast.storage.base import Location, ReadHandle
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +46,15 @@ class Extent(NamedTuple):
     row: int
     first: int
     chunks: int
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class RawExtent(NamedTuple):
+    """One box of a tensor that a file holds in row-major order from byte ``start``, unchunked."""
+
+    handle: ReadHandle
+    start: int
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
 

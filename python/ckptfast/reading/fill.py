@@ -20,7 +20,7 @@ from ckptfast.pipeline.devices import current_streams, dense_device
 from ckptfast.pipeline.reader import ReadQueue
 from ckptfast.pipeline.staging import STAGING_BYTES, advise_huge_pages
 from ckptfast.pipeline.transfer import HOST
-from ckptfast.reading.checkpoint import Checkpoint, Extent, Request
+from ckptfast.reading.checkpoint import Checkpoint, Extent, RawExtent, Request
 from ckptfast.records import KeyPath, Problem, key_name
 from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Meter
@@ -43,7 +43,7 @@ def torch_dtype(entry: TensorEntry, checkpoint: str) -> torch.dtype:
 
 def read_requests(
     checkpoint: Checkpoint,
-    extents: Callable[[int, Box | None], Iterable[Extent]],
+    extents: Callable[[int, Box | None], Iterable[Extent | RawExtent]],
     requests: Sequence[Request],
     reads: ReadQueue,
     meter: Meter,
@@ -108,7 +108,7 @@ class _Filler:
     def add(
         self,
         tag: int,
-        extent: Extent,
+        extent: Extent | RawExtent,
         dtype: torch.dtype,
         into: torch.Tensor,
         offsets: tuple[int, ...] | None,
@@ -117,7 +117,9 @@ class _Filler:
         item = dtype.itemsize
         if offsets in (None, extent.offsets) and into.shape == extent.shape:
             wanted, low, high = None, 0, into.numel()
-            if self._add_whole(tag, extent, dtype, into, high * item):
+            if isinstance(extent, Extent) and self._add_whole(
+                tag, extent, dtype, into, high * item
+            ):
                 return
         else:
             origin = offsets or (0,) * into.dim()
@@ -127,8 +129,10 @@ class _Filler:
             into = staging.cut(into.detach(), boxes.relative(common, origin))
             wanted = boxes.relative(common, extent.offsets)
             low, high = boxes.bounding_stretch(extent.shape, wanted)
-        start = max(low * item, extent.first * CHUNK_SIZE)
-        stop = min(high * item, (extent.first + extent.chunks) * CHUNK_SIZE)
+        start, stop = low * item, high * item
+        if isinstance(extent, Extent):
+            start = max(start, extent.first * CHUNK_SIZE)
+            stop = min(stop, (extent.first + extent.chunks) * CHUNK_SIZE)
         if start >= stop:
             return
         device = dense_device(into) if into.dtype == dtype and high - low == into.numel() else None
@@ -160,17 +164,29 @@ class _Filler:
         return True
 
     def _queue(
-        self, tag: int, extent: Extent, item: int, start: int, stop: int, address: int, device: int
+        self,
+        tag: int,
+        extent: Extent | RawExtent,
+        item: int,
+        start: int,
+        stop: int,
+        address: int,
+        device: int,
     ) -> None:
+        self._devices.add(device)
+        if isinstance(extent, RawExtent):
+            target = address, stop - start, extent.start + start, 0, device
+            self._reads.add(extent.handle, target, stop - start, tag)
+            return
         chunk, skip = divmod(start, CHUNK_SIZE)
         end = min(stop + -stop % CHUNK_SIZE, math.prod(extent.shape) * item)
         target = address, stop - start, extent.row + chunk - extent.first, skip, device
         self._reads.add(extent.container, target, end - start + skip, tag)
-        self._devices.add(device)
 
     def _reserve(self, size: int) -> torch.Tensor:
         if self._buffer is None:
             self._buffer = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu")
+            staging.advise_huge_pages(self._buffer)
             self._reads.scratch = range(at := self._buffer.data_ptr(), at + STAGING_BYTES)
         if self._used + size > STAGING_BYTES:
             self.flush()

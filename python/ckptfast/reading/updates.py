@@ -19,7 +19,14 @@ from ckptfast.format.names import shard_name
 from ckptfast.format.schema import ChunkTable, chunk_count
 from ckptfast.pipeline import resources
 from ckptfast.pipeline.hashing import hash_parts, hash_targets
-from ckptfast.pipeline.reader import Damage, Fetched, ReadContext, ReadQueue, deliver, fetch
+from ckptfast.pipeline.reader import (
+    Damage,
+    Fetched,
+    ReadContext,
+    ReadQueue,
+    fetch_stored,
+    read_chains,
+)
 from ckptfast.pipeline.transfer import TARGET
 from ckptfast.pipeline.writer import Part
 from ckptfast.reading.checkpoint import Checkpoint, Request, damage_error
@@ -62,17 +69,19 @@ class _ChangedReads(ReadQueue):
         self._addresses: dict[tuple[Bases, int, int], int] = {}  # By shard, file and offset.
         self._memory: list[object] = []
 
-    def _is_plain(self, file: Container) -> bool:
-        return False
+    def _has_chains(self, file: Container) -> bool:
+        return True
 
-    def _follow(self, file: Container, pieces: Records, tags: Any, delivery: ReadContext) -> Damage:
+    def _read_chains(
+        self, file: Container, pieces: Records, tags: Any, context: ReadContext
+    ) -> Damage:
         bases = self._bases.get(file) or self._plain.setdefault(file, Bases(file))
         rows = pieces["row"].astype(np.intp)
         saved, address = bases.chunks()["chunk"][rows], pieces["address"]
         is_scratch = (address >= self.scratch.start) & (address < self.scratch.stop)
         direct = (pieces["size"] == saved["raw_size"]) & ~is_scratch
         held = np.zeros((len(pieces), 2), np.uint64)
-        held[direct] = self.hashes(pieces[direct], file.name, delivery)
+        held[direct] = self.hashes(pieces[direct], file.name, context)
         stale = np.flatnonzero(~direct | (held != saved["raw_hash"]).any(axis=1))
         found = bases.chains(rows[stale], held[stale] * self._patch_in_place)
         stored = found.chunks["chunk"]
@@ -85,14 +94,14 @@ class _ChangedReads(ReadQueue):
             damage = [(at, problem_of(error)) for at, error in found.failed.items()]
         else:
             fetched = self._fetched(bases, stored)
-            damage = deliver(bases, pieces[stale], found, delivery, fetched)
+            damage = read_chains(bases, pieces[stale], found, context, fetched)
         return [(int(stale[at]), problem) for at, problem in damage]
 
-    def hashes(self, pieces: Records, name: str, delivery: ReadContext) -> Hashes:
+    def hashes(self, pieces: Records, name: str, context: ReadContext) -> Hashes:
         """Of what the pieces held before any was filled. Each is read once."""
         places = pieces[["device", "address", "size"]].tolist()
         if new := [at for at, place in enumerate(places) if place not in self._held]:
-            hashes = hash_targets(pieces[new], name, delivery.meter, delivery.in_use)
+            hashes = hash_targets(pieces[new], name, context.meter, context.in_use)
             self._held.update(zip((places[at] for at in new), hashes.tolist(), strict=True))
         return np.array([self._held[place] for place in places], np.uint64).reshape(-1, 2)
 
@@ -100,7 +109,7 @@ class _ChangedReads(ReadQueue):
         """Bring the stored bytes to memory, and check them."""
         damage: Damage = []
         for bases, rows, tags in wanted:
-            fetched = fetch(bases, rows, ReadContext({}, meter))
+            fetched = fetch_stored(bases, rows, ReadContext({}, meter))
             self._memory.append(fetched.memory)
             addresses = fetched.patches["offset"].tolist()
             self._addresses.update(zip(_places(bases, rows), addresses, strict=True))

@@ -83,6 +83,17 @@ TEST(ALoadHasEndedOnEveryDeviceWhenItReturns) {
   CheckTidy();
 }
 
+TEST(ARawRangeReachesADeviceThroughPinnedMemory) {
+  const Buffer data = Weights(kSize + 3, 1);
+  const uint64_t address = OnDevice(1, Buffer(kSize)).address;
+  const int pageable = fake::Count().pageable_copies;
+  CHECK(LoadRanges(std::make_unique<MemorySource>(data), {{address, kSize, 3, 0, 1}}, {{1, 0}})
+            .empty());
+  CHECK(fake::Peek(address) == Buffer(data.begin() + 3, data.end()));
+  CHECK(fake::Count().pageable_copies == pageable);
+  CheckTidy();
+}
+
 TEST(ALoadIsNotOverwrittenByEarlierKernels) {
   const Buffer data = Weights(kSize, 1);
   const uint64_t address = OnDevice(0, Buffer(kSize)).address;
@@ -95,7 +106,7 @@ TEST(ALoadIsNotOverwrittenByEarlierKernels) {
 }
 
 // Snapshots a tensor between a kernel that must be seen and, if `fenced`, one that must not.
-void CheckSnapshot(Slab& arena, bool fenced, uintptr_t stream = fake::NewStream(1)) {
+void CheckSnapshot(HostBuffer& arena, bool fenced, uintptr_t stream = fake::NewStream(1)) {
   const Region region = OnDevice(1, Weights(kSize, 1));
   const CallerStreams callers{{1, stream}};
   const uint64_t offset = 64;
@@ -103,21 +114,21 @@ void CheckSnapshot(Slab& arena, bool fenced, uintptr_t stream = fake::NewStream(
   fake::Fill(1, callers.at(1), region.address, kNew);
   Snapshot snapshot(arena, 2);
   snapshot.Submit({&region, 1}, {&offset, 1}, callers);
-  Finish(snapshot.crew());
+  Finish(snapshot.pool());
   CHECK(fake::Count().pending_copies == 1);  // The caller has not waited for the GPU.
   if (fenced) {
     snapshot.Fence(callers);
     fake::Fill(1, callers.at(1), region.address, std::byte{9});
     fake::Synchronize(1, callers.at(1));
   }
-  snapshot.Settle();
-  Finish(snapshot.crew());
+  snapshot.WaitForCopies();
+  Finish(snapshot.pool());
   CHECK(std::ranges::equal(arena.bytes().subspan(offset, kSize), Buffer(kSize, kNew)));
 }
 
 TEST(ASnapshotHoldsTheValuesAsOfItsCall) {
   for (const bool fenced : {false, true}) {
-    Slab arena(kSize + 64);
+    HostBuffer arena(kSize + 64);
     CheckSnapshot(arena, fenced);
     CHECK(!arena.pin_refused());
   }
@@ -125,7 +136,7 @@ TEST(ASnapshotHoldsTheValuesAsOfItsCall) {
 }
 
 TEST(ASnapshotIsOrderedWithTheStreamsOfAGreenContext) {
-  Slab arena(kSize + 64);
+  HostBuffer arena(kSize + 64);
   uintptr_t stream = 0;
   {
     const fake::GreenContext green(1);
@@ -156,7 +167,7 @@ TEST(UnderAGreenContextEachDeviceIsOrderedWithItsOwnDefaultStream) {
 
 TEST(CopiesGoOnUnpinnedWhenPinningIsRefused) {
   fake::Fail("register");
-  Slab arena(kSize + 64);
+  HostBuffer arena(kSize + 64);
   CheckSnapshot(arena, true);
   CHECK(arena.pin_refused());
   CheckTidy();

@@ -26,11 +26,11 @@ TEST(EveryWayOfWritingIsReadByEveryWayOfReading) {
     const Descriptor file = TemporaryFile();
     Writer writer(OpenFileSink(file.get(), writing, 3 * data.size()), Compression::kFast, kBudget);
     writer.SubmitBytes(ends, false);
-    Finish(writer.crew());
+    Finish(writer.pool());
     writer.Submit({&region, 1}, {});
-    Finish(writer.crew());
+    Finish(writer.pool());
     writer.SubmitBytes(ends, true);
-    Finish(writer.crew());
+    Finish(writer.pool());
 
     struct stat status{};
     CHECK(::fstat(file.get(), &status) == 0);

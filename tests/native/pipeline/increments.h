@@ -43,7 +43,7 @@ struct Step {
                      {&recipe, 1}});
     Reader reader(kBudget, kBlockSize);
     reader.Submit(std::move(files), callers, {&patch, 1});
-    Finish(reader.crew());
+    Finish(reader.pool());
     return {reader.damage().begin(), reader.damage().end()};
   }
 

@@ -63,7 +63,7 @@ class MemorySource final : public Source {
   Bytes bytes_;
 };
 
-inline void Finish(Crew& crew) { CHECK(crew.Wait(Seconds(120))); }
+inline void Finish(WorkerPool& pool) { CHECK(pool.Wait(Seconds(120))); }
 
 struct Saved {
   Buffer bytes;
@@ -78,7 +78,7 @@ inline Saved Save(const std::vector<Region>& regions, Compression compression = 
   };
   Writer writer(std::make_unique<FunctionSink>(append), compression, kBudget);
   writer.Submit(regions, callers, priors);
-  Finish(writer.crew());
+  Finish(writer.pool());
   saved.rows.assign(writer.rows().begin(), writer.rows().end());
   return saved;
 }
@@ -94,9 +94,9 @@ inline Saved SaveMapped(const std::vector<Region>& regions, Compression compress
   std::ranges::fill(memory.first(mapped / 2), std::byte{0xEE});
   Writer writer(OpenMappedSink(file.get(), memory, mapped / 2), compression, kBudget);
   writer.Submit(regions, callers);
-  Finish(writer.crew());
+  Finish(writer.pool());
   writer.SubmitBytes({}, true);
-  Finish(writer.crew());
+  Finish(writer.pool());
   ::munmap(address, mapped);
   Saved saved{Buffer(::lseek(file.get(), 0, SEEK_END)),
               {writer.rows().begin(), writer.rows().end()}};
@@ -111,13 +111,24 @@ inline std::vector<Damage> Load(std::unique_ptr<Source> source, std::span<const 
   std::vector<FileReads> files;
   files.push_back({std::move(source), rows, targets, {}});
   reader.Submit(std::move(files), callers);
-  Finish(reader.crew());
+  Finish(reader.pool());
   return {reader.damage().begin(), reader.damage().end()};
 }
 
 inline std::vector<Damage> Load(const Saved& saved, const std::vector<Target>& targets,
                                 const CallerStreams& callers = {}) {
   return Load(std::make_unique<MemorySource>(saved.bytes), saved.rows, targets, callers);
+}
+
+inline std::vector<Damage> LoadRanges(std::unique_ptr<Source> source,
+                                      const std::vector<Target>& targets,
+                                      const CallerStreams& callers = {}) {
+  Reader reader(kBudget, kBlockSize);
+  std::vector<FileReads> files;
+  files.push_back({std::move(source), {}, targets, {}, /*raw_ranges=*/true});
+  reader.Submit(std::move(files), callers);
+  Finish(reader.pool());
+  return {reader.damage().begin(), reader.damage().end()};
 }
 
 inline Buffer LoadBytes(const Saved& saved, size_t size, uint64_t row = 0, uint32_t skip = 0) {

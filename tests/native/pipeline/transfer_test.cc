@@ -98,14 +98,54 @@ TEST(ATargetBeyondItsRowsIsRefused) {
   }
 }
 
+TEST(RawRangesOfAnyOffsetAndSizeAreDeliveredAndNothingBesideThem) {
+  const Buffer data = Weights(kSize, 1);
+  const Descriptor file(::memfd_create("ranges", MFD_CLOEXEC));
+  WriteOrThrow(file.get(), data, 0);
+  for (const bool cached : {true, false}) {
+    for (const size_t size : {size_t{0}, size_t{1}, kChunkSize, 3 * kChunkSize + 5}) {
+      const Buffer out(size + 2);
+      const Buffer tail(7);
+      auto source = cached ? OpenFileSource(file.get(), IoMode::kBuffered)
+                           : std::make_unique<MemorySource>(data);
+      CHECK(LoadRanges(std::move(source), {{AddressOf(tail), 7, kSize - 7, 0, kHost},
+                                           {AddressOf(out) + 1, size, 1000, 3, kHost}})
+                .empty());
+      CHECK(std::ranges::equal(Bytes(out).subspan(1, size), Bytes(data).subspan(1003, size)));
+      CHECK(out.front() == std::byte{0} && out.back() == std::byte{0});
+      CHECK(std::ranges::equal(tail, Bytes(data).last(7)));
+    }
+  }
+}
+
+TEST(ARawRangePastTheEndIsDamageAndSparesOtherTargets) {
+  const Buffer data = Weights(1000, 1);
+  const Buffer whole(1000);
+  const Buffer cut(100);
+  const auto damage =
+      LoadRanges(std::make_unique<MemorySource>(data),
+                 {{AddressOf(whole), 1000, 0, 0, kHost}, {AddressOf(cut), 100, 901, 0, kHost}});
+  CHECK(damage.size() == 1 && damage[0].target == 1 && whole == data);
+}
+
+TEST(ARawRangeWithoutASourceOrATargetIsRefused) {
+  const Buffer data(8);
+  CHECK(!MessageOf<std::invalid_argument>([&] {
+           LoadRanges(nullptr, {{AddressOf(data), 8, 0, 0, kHost}});
+         }).empty());
+  CHECK(!MessageOf<std::invalid_argument>([&] {
+           LoadRanges(std::make_unique<MemorySource>(data), {{0, 8, 0, 0, kHost}});
+         }).empty());
+}
+
 TEST(ASinksFailureIsRaised) {
   const Buffer data = Weights(kSize, 1);
   const Region region = RegionOf(data);
   Writer writer(std::make_unique<FunctionSink>([](Bytes) { throw std::runtime_error("full"); }),
                 Compression::kNone, kBudget);
   writer.Submit({&region, 1}, {});
-  CHECK(MessageOf<std::runtime_error>([&] { Finish(writer.crew()); }) == "full");
-  CHECK(writer.crew().Stop(Seconds(60)));
+  CHECK(MessageOf<std::runtime_error>([&] { Finish(writer.pool()); }) == "full");
+  CHECK(writer.pool().Stop(Seconds(60)));
 }
 
 TEST(AStuckSinkHoldsUpNeitherWaitingNorCancelling) {
@@ -122,9 +162,9 @@ TEST(AStuckSinkHoldsUpNeitherWaitingNorCancelling) {
                 Compression::kNone, kBudget);
   writer.Submit(regions, {});
   entered.get_future().wait();
-  const bool ended = writer.crew().Wait(Seconds(0)) || writer.crew().Stop(Seconds(0));
+  const bool ended = writer.pool().Wait(Seconds(0)) || writer.pool().Stop(Seconds(0));
   release.set_value();
-  CHECK(!ended && writer.crew().Stop(Seconds(60)));
+  CHECK(!ended && writer.pool().Stop(Seconds(60)));
   CHECK(writes <= kBudget.workers);
 }
 
@@ -143,22 +183,22 @@ TEST(ASourceThatHangsAsItClosesHoldsUpNobody) {
   files.push_back({std::move(source), {}, {}, {}});
   Reader reader(kBudget, 0);
   reader.Submit(std::move(files), {});
-  const bool ended = reader.crew().Stop(Seconds(0.05));
+  const bool ended = reader.pool().Stop(Seconds(0.05));
   release.set_value();
-  CHECK(!ended && reader.crew().Stop(Seconds(60)));
+  CHECK(!ended && reader.pool().Stop(Seconds(60)));
 }
 
 TEST(ASnapshotCopiesEachRegionToItsPlaceAndNoFurther) {
   const Buffer large = Weights(20 * kChunkSize + 3, 1);
   const Buffer small = Weights(5, 2);
   const std::vector<Region> regions{RegionOf(small), RegionOf(large)};
-  Slab arena(large.size() + 64);
+  HostBuffer arena(large.size() + 64);
   Snapshot snapshot(arena, 3);
   CHECK(!MessageOf<std::invalid_argument>([&] {
            snapshot.Submit(regions, std::vector<uint64_t>{0, 65}, {});
          }).empty());
   snapshot.Submit(regions, std::vector<uint64_t>{1, 64}, {});
-  Finish(snapshot.crew());
+  Finish(snapshot.pool());
   CHECK(std::ranges::equal(arena.bytes().subspan(1, 5), small) && arena.bytes()[6] == std::byte{0});
   CHECK(std::ranges::equal(arena.bytes().subspan(64), large));
 }

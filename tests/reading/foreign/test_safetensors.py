@@ -8,7 +8,11 @@ import torch
 
 import ckptfast
 from ckptfast import CorruptCheckpointError
+from ckptfast.reading.checkpoint import Request
 from ckptfast.reading.foreign.safetensors import DTYPES
+from ckptfast.reading.foreign.views import Blob
+from ckptfast.reading.opening import with_checkpoint
+from ckptfast.runtime.progress import Meter
 from tests.support.values import assert_same, patterned
 
 
@@ -30,6 +34,48 @@ def test_a_model_is_restored_from_safetensors(tmp_path):
     safetensors.torch.save_file(old.state_dict(), tmp_path / "m.safetensors")
     assert ckptfast.restore(new, tmp_path / "m.safetensors").complete
     assert_same(new.state_dict(), old.state_dict())
+
+
+@pytest.mark.parametrize("as_file_object", [False, True])
+def test_any_box_fills_any_target_without_a_read_in_python(tmp_path, monkeypatch, as_file_object):
+    large, path = torch.randn(7, 300, 500), tmp_path / "m.safetensors"
+    safetensors.torch.save_file({"w": large}, path)
+    monkeypatch.delattr(Blob, "read_into")
+    requests = [
+        Request(0, torch.zeros_like(large)),
+        Request(0, torch.zeros(3, 300, 500), (2, 0, 0)),
+        Request(0, torch.zeros(6, 200, 7), (1, 99, 490)),
+        Request(0, torch.zeros(500, 300, 7, dtype=torch.float64).permute(2, 1, 0)),
+    ]
+    meter = Meter(10)
+    source = io.BytesIO(path.read_bytes()) if as_file_object else path
+    with_checkpoint(source, lambda checkpoint: checkpoint.read(requests, meter))
+    for _, into, offsets in requests:
+        box = zip(offsets or (0, 0, 0), into.shape, strict=True)
+        assert torch.equal(into.float(), large[tuple(slice(at, at + n) for at, n in box)])
+
+
+def test_the_last_request_for_tied_targets_wins(tmp_path):
+    state = {"a": torch.zeros(1 << 21), "b": torch.ones(1 << 21)}
+    safetensors.torch.save_file(state, tmp_path / "m")
+    tied = torch.empty(1 << 21)
+    requests = [Request(1, tied), Request(0, tied)]
+    with_checkpoint(tmp_path / "m", lambda checkpoint: checkpoint.read(requests, Meter(10)))
+    assert not tied.any()
+
+
+def test_a_file_that_is_rewritten_shorter_during_a_read_is_opened_again(tmp_path):
+    path, opened = tmp_path / "m", []
+    safetensors.torch.save_file({"w": torch.zeros(1 << 16)}, path)
+
+    def read(checkpoint):
+        opened.append(into := torch.empty(checkpoint.tensors[0].shape))
+        if len(opened) == 1:
+            path.write_bytes(safetensors.torch.save({"w": torch.ones(3)}))
+        checkpoint.read([Request(0, into)], Meter(10))
+        return into
+
+    assert_same(with_checkpoint(path, read), torch.ones(3))
 
 
 def tensor(shape, first, last, dtype="U8"):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,14 +13,13 @@ from ckptfast.errors import (
     CorruptCheckpointError,
     UnsupportedFormatError,
     corrupt,
-    problem_of,
 )
 from ckptfast.format.container import damaged, digest
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError, NewerFormatError, Summary, TensorEntry
 from ckptfast.reading.checkpoint import Checkpoint, Request
-from ckptfast.reading.foreign.views import Tile
+from ckptfast.reading.foreign.views import Tiles
 from ckptfast.reading.handles import OpenFiles
 from ckptfast.reading.trainer_folders import ListedFile
 from ckptfast.records import Problem
@@ -36,7 +34,7 @@ class ForeignCheckpoint(Checkpoint):
         self.name = name
         self.root: Node = None
         self.entries: list[TensorEntry] = []
-        self.tiles: list[Sequence[Tile] | CorruptCheckpointError] = []
+        self.tiles: list[Tiles] = []
         self.metadata: Mapping[str, Any] = {}
         self.handles: list[ReadHandle] = []
         self.locations: list[Location] = []
@@ -74,7 +72,7 @@ class ForeignCheckpoint(Checkpoint):
     def stored_bytes(self) -> int:
         return sum(handle.size for handle in self.handles)
 
-    def add(self, entry: TensorEntry, tiles: Sequence[Tile] | CorruptCheckpointError) -> Node:
+    def add(self, entry: TensorEntry, tiles: Tiles) -> Node:
         self.entries.append(entry)
         self.tiles.append(tiles)
         return [len(self.entries) - 1]
@@ -88,14 +86,11 @@ class ForeignCheckpoint(Checkpoint):
         return handle
 
     def try_read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
-        from ckptfast.reading.foreign.filling import fill
+        from ckptfast.reading.foreign.filling import fill_requests
 
         for request in requests if self.hashed_files or self._changed else ():
             self._check_file_of(request.tensor, meter)
-        return {
-            at: replace(problem_of(error), key=self.entries[requests[at].tensor].path)
-            for at, error in fill(self.tiles, self.entries, requests, meter).items()
-        }
+        return fill_requests(self, self.tiles, requests, meter)
 
     def _check_file_of(self, tensor: int, meter: Meter) -> None:
         """Mark a tensor as damaged if its file differs from the hash. Each file is hashed once."""

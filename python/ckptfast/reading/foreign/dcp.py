@@ -224,13 +224,12 @@ class _Items:
         self, handle: ReadHandle, start: int
     ) -> dict[tuple[str, tuple[int, ...]], View] | None:
         """The chunks by name and offsets, if a safetensors file starts here."""
-        window = Window(handle, start, handle.size - start)
-        if not starts_safetensors(window.read(0, min(window.size, 9))):
+        if not starts_safetensors(head := handle.read(start, min(handle.size - start, 9))):
             return None
-        if 8 + int.from_bytes(window.read(0, 8), "little") > window.size:
+        if start + 8 + int.from_bytes(head[:8], "little") > handle.size:
             raise damaged(handle.name, "the file is cut off", handle.size)
         self._checkpoint.checksummed = False
-        views, metadata = read_header(self._checkpoint, window)
+        views, metadata = read_header(self._checkpoint, handle, start)
         try:
             saved = json.loads(metadata["DCP_SHARDING_INFO"])
             return {(key, tuple(saved[key]["saved_offsets"])): v for key, v in views.items()}

@@ -1,4 +1,8 @@
-"""Fills tensors from the views of a foreign checkpoint, in bounded memory."""
+"""Fills tensors from the checkpoints of other tools, in bounded memory.
+
+The C++ reader delivers safetensors data. The data of ``torch.save`` is read in Python, because it
+may be strided, byte-swapped or deflated, and has a CRC-32 or a length to check for each storage.
+"""
 
 from __future__ import annotations
 
@@ -6,81 +10,109 @@ import ctypes
 import operator
 import queue
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from ckptfast.errors import CorruptCheckpointError
+from ckptfast.errors import CorruptCheckpointError, problem_of
 from ckptfast.format.boxes import intersect, relative
-from ckptfast.format.schema import ITEM_SIZES, TensorEntry
+from ckptfast.format.schema import ITEM_SIZES
 from ckptfast.overflow import check_cast
+from ckptfast.pipeline.reader import ReadQueue
 from ckptfast.pipeline.resources import cores
 from ckptfast.pipeline.staging import copy_bits, cut, prefault
-from ckptfast.reading.checkpoint import Request
-from ckptfast.reading.fill import KEEP_DTYPE
-from ckptfast.reading.foreign.views import BLOCK, Tile, View, is_dense, span
-from ckptfast.records import KeyPath
+from ckptfast.reading.checkpoint import Checkpoint, RawExtent, Request
+from ckptfast.reading.fill import KEEP_DTYPE, read_requests
+from ckptfast.reading.foreign.views import BLOCK, Tile, Tiles, View, is_dense, span
+from ckptfast.records import KeyPath, Problem
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import Latch, in_parallel
 
 Advance = Callable[[int], None]
-_Part = tuple[int, KeyPath, View, int, torch.Tensor]
-"""The position of a request, its key, a view, where in it to start, and what it fills."""
 _SMALL = 256 << 10  # Below this, a local read costs less than handing it to a thread.
 
 
-def fill(
-    tiles: Sequence[Sequence[Tile] | CorruptCheckpointError],
-    entries: Sequence[TensorEntry],
-    requests: Sequence[Request],
-    meter: Meter,
-) -> dict[int, CorruptCheckpointError]:
-    """Fill the requests, and give the damage that some met, by position."""
+class _Copy(NamedTuple):
+    """The elements of ``view`` from ``offset`` on that go to ``into``, for one request."""
+
+    position: int
+    key: KeyPath
+    view: View
+    offset: int
+    into: torch.Tensor
+
+
+def fill_requests(
+    checkpoint: Checkpoint, tiles: Sequence[Tiles], requests: Sequence[Request], meter: Meter
+) -> dict[int, Problem]:
+    """Fill the requests from the ``tiles`` of each tensor, as ``Checkpoint.try_read`` describes."""
     damage: dict[int, CorruptCheckpointError] = {}
-    large: list[_Part] = []
-    copies: list[_Part] = []
-    claimed: set[int] = set()
-    remote = False
-    for position, (tensor, into, offsets) in enumerate(requests):
+    native: list[int] = []
+    extents = {}
+    threaded: list[_Copy] = []
+    serial: list[_Copy] = []
+    addresses: set[int] = set()
+    for position, request in enumerate(requests):
         try:
-            for view, offset, part in _overlaps(tiles[tensor], into.detach(), offsets):
-                slow = view.blob.handle.remote
-                worth_it = (slow or part.nbytes >= _SMALL) and _is_raw(view, part)
-                if worth_it and part.data_ptr() not in claimed:
-                    claimed.add(part.data_ptr())  # Tied targets must not be filled side by side.
-                    large.append((position, entries[tensor].path, view, offset, part))
-                    remote |= slow
-                else:
-                    copies.append((position, entries[tensor].path, view, offset, part))
+            found = [(tile, tile.view()) for tile in _tiles_in(tiles[request.tensor], request)]
         except CorruptCheckpointError as error:
             damage[position] = error
-    damage |= _in_threads(large, meter, 16 if remote else min(8, cores()))
-    for rest in copies:
-        if rest[0] not in damage and (found := _attempt(rest, meter.advance)):
-            damage[rest[0]] = found
+            continue
+        # Tied targets must not be filled side by side, so all but the first are filled afterwards.
+        is_tied = request.into.data_ptr() in addresses
+        addresses.add(request.into.data_ptr())
+        if not is_tied and all(view.blob.is_raw_range for _, view in found):
+            native.append(position)
+            extents[request.tensor, request.box] = [
+                RawExtent(view.blob.handle, view.blob.start, tile.offsets, tile.shape)
+                for tile, view in found
+            ]
+            continue
+        for tile, view in found:
+            copy = _plan_copy(position, checkpoint, request, tile, view)
+            is_long = view.blob.handle.remote or copy.into.nbytes >= _SMALL
+            (threaded if is_long and not is_tied and _is_verbatim(copy) else serial).append(copy)
+
+    chosen = [requests[position] for position in native]
+    failed = read_requests(checkpoint, lambda *part: extents[part], chosen, ReadQueue({}), meter)
+    damage |= _copy_in_threads(threaded, meter)
+    for copy in serial:
+        if copy.position not in damage:
+            damage |= _try_copy(copy, meter.advance)
     torch.autograd.graph.increment_version([request.into for request in requests])
-    return dict(sorted(damage.items()))
+    problems = {native[at]: problem for at, problem in failed.items()} | {
+        at: replace(problem_of(error), key=checkpoint.tensors[requests[at].tensor].path)
+        for at, error in damage.items()
+    }
+    return dict(sorted(problems.items()))
 
 
-def _overlaps(
-    tiles: Sequence[Tile] | CorruptCheckpointError,
-    into: torch.Tensor,
-    offsets: tuple[int, ...] | None,
-) -> list[tuple[View, int, torch.Tensor]]:
-    """For each tile that a box meets: its view, where in it to start, and what it fills."""
+def _tiles_in(tiles: Tiles, request: Request) -> list[Tile]:
+    """Return the tiles that hold a part of the request, or raise why the tensor is lost."""
     if isinstance(tiles, CorruptCheckpointError):
         raise tiles.with_traceback(None)  # Each raise would lengthen the old one.
-    origin = offsets or (0,) * into.dim()
-    found = []
-    for tile in tiles:
-        if common := intersect((origin, tuple(into.shape)), (tile.offsets, tile.shape)):
-            view, starts = tile.view(), relative(common, tile.offsets)[0]
-            offset = view.offset + sum(map(operator.mul, starts, view.strides))
-            found.append((view, offset, cut(into, relative(common, origin))))
-    return found
+    box = request.box or ((0,) * request.into.dim(), tuple(request.into.shape))
+    return [tile for tile in tiles if intersect(box, (tile.offsets, tile.shape))]
 
 
-def _in_threads(parts: list[_Part], meter: Meter, width: int) -> dict[int, CorruptCheckpointError]:
-    """Progress is reported on the calling thread, and no read outlives the call."""
+def _plan_copy(
+    position: int, checkpoint: Checkpoint, request: Request, tile: Tile, view: View
+) -> _Copy:
+    """Work out which part of the request's target the tile fills, and from where in its view."""
+    origin = request.offsets or (0,) * request.into.dim()
+    common = intersect((origin, tuple(request.into.shape)), (tile.offsets, tile.shape))
+    assert common is not None
+    offset = view.offset + sum(map(operator.mul, relative(common, tile.offsets)[0], view.strides))
+    into = cut(request.into.detach(), relative(common, origin))
+    return _Copy(position, checkpoint.tensors[request.tensor].path, view, offset, into)
+
+
+def _copy_in_threads(copies: list[_Copy], meter: Meter) -> dict[int, CorruptCheckpointError]:
+    """Run the copies on several threads, and return their damage by the request's position.
+
+    Progress is reported on the calling thread, and no read outlives the call.
+    """
     moved: queue.SimpleQueue[int] = queue.SimpleQueue()
     stop = Latch()
 
@@ -92,25 +124,33 @@ def _in_threads(parts: list[_Part], meter: Meter, width: int) -> dict[int, Corru
     def report() -> None:
         meter.advance(sum(moved.get() for _ in range(moved.qsize())))
 
-    errors = in_parallel(lambda p: _attempt(p, advance), parts, width=width, poll=report, stop=stop)
-    return {part[0]: error for part, error in zip(parts, errors, strict=True) if error}
+    width = 16 if any(copy.view.blob.handle.remote for copy in copies) else min(8, cores())
+    found = in_parallel(
+        lambda c: _try_copy(c, advance), copies, width=width, poll=report, stop=stop
+    )
+    return {position: error for damage in found for position, error in damage.items()}
 
 
-def _attempt(part: _Part, advance: Advance) -> CorruptCheckpointError | None:
-    _, key, view, offset, into = part
+def _try_copy(copy: _Copy, advance: Advance) -> dict[int, CorruptCheckpointError]:
+    """Check the copy's storage and fill its target. Return any damage by the request's position."""
+    position, key, view, offset, into = copy
     try:
-        if _is_raw(view, into):
-            _read_raw(view, offset, into, advance)
-        else:
+        if not _is_verbatim(copy):
             view.blob.check()
-            _copy(key, view, offset, into, advance)
+            _copy_through_buffer(key, view, offset, into, advance)
+            return {}
+        prefault(into)
+        if into.nbytes != view.blob.size:
+            view.blob.check()
+        view.blob.read_blocks(offset * into.element_size(), _memory_of(into), advance)
     except CorruptCheckpointError as error:
-        return error
-    return None
+        return {position: error}
+    return {}
 
 
-def _is_raw(view: View, into: torch.Tensor) -> bool:
-    """Whether the file's bytes are the tensor's bytes."""
+def _is_verbatim(copy: _Copy) -> bool:
+    """Tell whether the file's bytes can be read straight into the target's memory."""
+    view, into = copy.view, copy.into
     return (
         into.is_cpu
         and into.is_contiguous()
@@ -121,36 +161,26 @@ def _is_raw(view: View, into: torch.Tensor) -> bool:
     )
 
 
-def memory_of(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, which the caller keeps alive."""
+def _memory_of(tensor: torch.Tensor) -> memoryview:
+    """Return the bytes of a contiguous CPU tensor, which the caller must keep alive."""
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-def _read_raw(view: View, offset: int, into: torch.Tensor, advance: Advance) -> None:
-    prefault(into)
-    memory = memory_of(into)
-    if len(memory) == view.blob.size:
-        view.blob.read_all(memory, advance)
-        return
-    view.blob.check()
-    for start in range(0, len(memory), BLOCK):
-        block = memory[start : start + BLOCK]
-        view.blob.read_into(offset * into.element_size() + start, block)
-        advance(len(block))
-
-
-def _copy(key: KeyPath, view: View, offset: int, into: torch.Tensor, advance: Advance) -> None:
+def _copy_through_buffer(
+    key: KeyPath, view: View, offset: int, into: torch.Tensor, advance: Advance
+) -> None:
+    """Fill ``into`` from a view of any strides, dtype and byte order, a block at a time."""
     item = ITEM_SIZES[view.dtype]
     nbytes = span(into.shape, view.strides) * item
     if nbytes > BLOCK:
         dim = max(range(into.dim()), key=lambda d: (into.shape[d] - 1) * view.strides[d])
         half = into.shape[dim] // 2
-        _copy(key, view, offset, into.narrow(dim, 0, half), advance)
-        rest = into.narrow(dim, half, into.shape[dim] - half)
-        _copy(key, view, offset + half * view.strides[dim], rest, advance)
+        for start, size in (0, half), (half, into.shape[dim] - half):
+            part = into.narrow(dim, start, size)
+            _copy_through_buffer(key, view, offset + start * view.strides[dim], part, advance)
         return
     buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-    view.blob.read_into(offset * item, memory_of(buffer))
+    view.blob.read_into(offset * item, _memory_of(buffer))
     if view.blob.big_endian:
         buffer = buffer.view(-1, item // 2 if "complex" in view.dtype else item).flip(1).flatten()
     source = buffer.view(getattr(torch, view.dtype)).as_strided(into.shape, view.strides)

@@ -76,11 +76,12 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_header(
-    checkpoint: ForeignCheckpoint, handle: ReadHandle
+    checkpoint: ForeignCheckpoint, handle: ReadHandle, offset: int = 0
 ) -> tuple[dict[str, View], dict[str, Any]]:
     with parsing(handle.name):
-        start = 8 + int.from_bytes(handle.read(0, 8), "little")
-        header = read_json(handle, 8, start - 8, "safetensors header", _unique)
+        size = int.from_bytes(handle.read(offset, 8), "little")
+        start = offset + 8 + size
+        header = read_json(handle, offset + 8, size, "safetensors header", _unique)
         metadata = header.pop("__metadata__", None) or {}
         if type(metadata) is not dict or not all(type(v) is str for v in metadata.values()):
             raise MalformedError("its metadata is not a mapping of strings")
@@ -110,5 +111,6 @@ def _view(handle: ReadHandle, start: int, key: str, fields: Any) -> View:
                     shape[-1] //= 2
                 if last - first == TensorEntry((), dtype, tuple(shape), "cpu").nbytes:
                     blob = Blob(handle, start + first, last - first)
+                    blob.is_raw_range = start + last <= handle.size
                     return View(blob, dtype, tuple(shape), row_major(shape))
     raise MalformedError(f"the header of tensor {key!r} is malformed, or does not match its size")

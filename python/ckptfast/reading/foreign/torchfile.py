@@ -83,7 +83,7 @@ class Archive:
             raise MalformedError(f"its {name} claims to be {record.size} bytes long")
         data = bytearray(record.size)
         try:
-            record.read_all(memoryview(data), lambda _: None)
+            record.read_blocks(0, memoryview(data), lambda _: None)
         except CorruptCheckpointError as error:
             raise MalformedError(f"in {name}, {error.cause}") from None
         return bytes(data)

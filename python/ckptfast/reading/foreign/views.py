@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format.boxes import row_major
 from ckptfast.format.container import damaged
 from ckptfast.format.schema import ITEM_SIZES, MalformedError, shape_fits
@@ -46,6 +47,8 @@ class Blob:
 
     crc: int | None = None
     big_endian = False
+    is_raw_range = False
+    """Whether the file holds all of it as one dense little-endian tensor, with nothing to check."""
 
     def __init__(self, handle: ReadHandle, start: int, size: int) -> None:
         self.handle, self.start, self.size = handle, start, size
@@ -56,29 +59,34 @@ class Blob:
             raise damaged(self.handle.name, "the file is cut off", self.handle.size)
         self.handle.read_into(self.start + offset, buffer)
 
-    def read_all(self, buffer: memoryview, advance: Callable[[int], None]) -> None:
-        """Fill a buffer with all of the bytes, and check them on the way."""
-        self._scan(lambda start, size: buffer[start : start + size], advance)
+    def read_blocks(self, offset: int, buffer: memoryview, advance: Callable[[int], None]) -> None:
+        """Fill ``buffer`` a block at a time. If that is the whole blob, also check its CRC."""
+        self._scan(offset, len(buffer), lambda start, size: buffer[start : start + size], advance)
 
     def check(self) -> None:
-        """Check the bytes, for a reader that wants only some of them."""
+        """Read the whole blob once to check its CRC, for a reader that wants only a part of it."""
         if self.crc is not None and not self._checked:
             scratch = memoryview(bytearray(min(BLOCK, self.size)))
-            self._scan(lambda _, size: scratch[:size], lambda _: None)
+            self._scan(0, self.size, lambda _, size: scratch[:size], lambda _: None)
 
     def _scan(
-        self, place: Callable[[int, int], memoryview], advance: Callable[[int], None]
+        self,
+        offset: int,
+        size: int,
+        buffer_for: Callable[[int, int], memoryview],
+        advance: Callable[[int], None],
     ) -> None:
-        crc = 0
-        for start in range(0, self.size, BLOCK):
-            block = place(start, min(BLOCK, self.size - start))
-            self.read_into(start, block)
-            if self.crc is not None:
+        """Read a range in blocks, into ``buffer_for(start, size)``. Check a whole blob's CRC."""
+        crc, checks = 0, self.crc is not None and size == self.size
+        for start in range(0, size, BLOCK):
+            block = buffer_for(start, min(BLOCK, size - start))
+            self.read_into(offset + start, block)
+            if checks:
                 crc = zlib.crc32(block, crc)
             advance(len(block))
-        if self.crc not in (None, crc):
+        if checks and crc != self.crc:
             raise damaged(self.handle.name, "its data fails the zip CRC-32", self.start)
-        self._checked = True
+        self._checked |= checks
 
 
 class MissingBlob(Blob):
@@ -123,6 +131,10 @@ class Tile(NamedTuple):
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     view: Callable[[], View]
+
+
+Tiles = Sequence[Tile] | CorruptCheckpointError
+"""The tiles that cover one tensor, or the reason why it cannot be read."""
 
 
 def whole(view: View) -> list[Tile]:

@@ -1,4 +1,4 @@
-#include "pipeline/slab.h"
+#include "pipeline/host_buffer.h"
 
 #include <array>
 #include <atomic>
@@ -9,29 +9,29 @@ namespace ckptfast {
 namespace {
 
 // Exchanged atomically: a lock could be held by another thread at a fork. Never freed.
-std::array<std::atomic<Slab*>, 2> cache;
+std::array<std::atomic<HostBuffer*>, 2> cache;
 
 }  // namespace
 
-Slab::~Slab() {
+HostBuffer::~HostBuffer() {
   if (inherited()) std::ignore = pin_.release();  // A forked child must not call the driver.
 }
 
-void Slab::Pin(int device) {
+void HostBuffer::Pin(int device) {
   if (!std::exchange(pin_tried_, true)) pin_ = cuda::PinMemory(bytes(), device);
 }
 
-Ring::Ring(Use use, size_t slots, size_t slot_size)
+WorkerBuffers::WorkerBuffers(Use use, size_t slots, size_t slot_size)
     : use_(use),
       slot_size_(RoundUp(slot_size, kBlockSize)),
-      slab_(cache.at(use).exchange(nullptr)) {
+      buffer_(cache.at(use).exchange(nullptr)) {
   const size_t size = slots * slot_size_;
-  if (!slab_ || slab_->inherited() || slab_->bytes().size() < size) {
-    slab_.reset();
-    slab_ = std::make_unique<Slab>(size);
+  if (!buffer_ || buffer_->inherited() || buffer_->bytes().size() < size) {
+    buffer_.reset();
+    buffer_ = std::make_unique<HostBuffer>(size);
   }
 }
 
-Ring::~Ring() { slab_.reset(cache[use_].exchange(slab_.release())); }
+WorkerBuffers::~WorkerBuffers() { buffer_.reset(cache[use_].exchange(buffer_.release())); }
 
 }  // namespace ckptfast

@@ -1,4 +1,4 @@
-#include "device/lanes.h"
+#include "device/copy_streams.h"
 
 #include <exception>
 #include <string>
@@ -54,7 +54,7 @@ Pin PinMemory(MutableBytes memory, int device) {
   return {status == 0 ? memory.data() : nullptr, {device}};
 }
 
-void Lanes::Follow(const CallerStreams& callers) {
+void CopyStreams::WaitForCallers(const CallerStreams& callers) {
   for (const auto& [device, caller] : callers) {
     if (!streams_.contains(device)) {
       CUstream_st* stream = nullptr;
@@ -65,7 +65,7 @@ void Lanes::Follow(const CallerStreams& callers) {
   }
 }
 
-void Lanes::Lead(const CallerStreams& callers) const {
+void CopyStreams::MakeCallersWait(const CallerStreams& callers) const {
   for (const auto& [device, caller] : callers) {
     Order(device, streams_.at(device).get(), AsStream(caller));
   }
@@ -76,14 +76,14 @@ Copier::~Copier() {
 }
 
 CUstream_st* Copier::Enter(int device) {
-  const auto lane = lanes_.streams_.find(device);
-  if (lane == lanes_.streams_.end()) {
+  const auto stream = copy_streams_.streams_.find(device);
+  if (stream == copy_streams_.streams_.end()) {
     throw DeviceError("no stream was given for device " + std::to_string(device));
   }
   Marker& marker = markers_[device];
   if (!marker.event) marker.event = CreateEvent(ContextScope(device), device);
   marker.pending = true;
-  return lane->second.get();
+  return stream->second.get();
 }
 
 void Copier::ToHost(int device, uint64_t from, MutableBytes to) {
@@ -103,7 +103,8 @@ void Copier::Wait() {
   for (auto& [device, marker] : markers_) {
     if (!std::exchange(marker.pending, false)) continue;
     const ContextScope driver(device);
-    Status status = driver->record_event(marker.event.get(), lanes_.streams_.at(device).get());
+    Status status =
+        driver->record_event(marker.event.get(), copy_streams_.streams_.at(device).get());
     if (status == 0) status = driver->await_event(marker.event.get());
     if (status != 0) failure = status;
   }

@@ -11,16 +11,16 @@ namespace ckptfast {
 // Compares two estimates of the time that a raw byte takes: encoded and then written, or written as
 // it is. Either is bound by the cores or by the sink, whichever is slower. Floats and other data
 // are judged apart, since their codecs differ tenfold in speed. Thread-safe.
-class Governor {
+class AutoCompression {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // It compresses until the sink has taken `cushion` bytes and shown its real speed.
-  Governor(size_t cores, uint64_t cushion);
+  // It compresses until the sink has taken `cache_size` bytes and shown its real speed.
+  AutoCompression(size_t cores, uint64_t cache_size);
 
   bool ShouldCompress(bool floats);
 
-  // A disk's own cache can make it look fast until the final fsync. So before the governor first
+  // A disk's own cache can make it look fast until the final fsync. So before it first
   // backs off, it has one caller flush the sink, and counts that time against every byte from then
   // on.
   bool TakeFlush();
@@ -43,7 +43,7 @@ class Governor {
 
   std::mutex mutex_;
   const double cores_;
-  const uint64_t cushion_;
+  const uint64_t cache_size_;
   std::array<Codec, 2> codecs_;
   uint64_t total_written_ = 0;
   double written_ = 0;

@@ -1,4 +1,4 @@
-#include "pipeline/governor.h"
+#include "pipeline/auto_compression.h"
 
 #include "check.h"
 
@@ -10,22 +10,23 @@ constexpr size_t kJob = 4 << 20;
 // Simulates jobs at the given speeds, in GB/s, and counts those that are compressed.
 class Simulation {
  public:
-  explicit Simulation(size_t cores, uint64_t cushion = 0) : governor_(cores, cushion) {}
+  explicit Simulation(size_t cores, uint64_t cache_size = 0)
+      : auto_compression_(cores, cache_size) {}
 
   int Run(int jobs, double codec, double sink, bool floats = true) {
     int compressed = 0;
     for (int job = 0; job < jobs; ++job) {
       size_t size = kJob;
-      if (governor_.ShouldCompress(floats)) {
+      if (auto_compression_.ShouldCompress(floats)) {
         ++compressed;
         size = kJob * 2 / 3;
-        governor_.Encoded(floats, kJob, size, kJob / (codec * 1e9));
+        auto_compression_.Encoded(floats, kJob, size, kJob / (codec * 1e9));
       }
-      governor_.WriteBegan(now_);
+      auto_compression_.WriteBegan(now_);
       now_ += std::chrono::nanoseconds(static_cast<int64_t>(static_cast<double>(size) / sink));
-      governor_.WriteEnded(now_, size, 0);
+      auto_compression_.WriteEnded(now_, size, 0);
       written_ += static_cast<double>(size);
-      if (governor_.TakeFlush()) governor_.Flushed(written_ / (flush_speed * 1e9));
+      if (auto_compression_.TakeFlush()) auto_compression_.Flushed(written_ / (flush_speed * 1e9));
     }
     return compressed;
   }
@@ -34,8 +35,8 @@ class Simulation {
 
  private:
   double written_ = 0;
-  Governor governor_;
-  Governor::Clock::time_point now_;
+  AutoCompression auto_compression_;
+  AutoCompression::Clock::time_point now_;
 };
 
 TEST(CompressesForASlowSink) { CHECK(Simulation(2).Run(500, 4, 0.8) == 500); }

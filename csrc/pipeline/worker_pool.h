@@ -16,20 +16,20 @@ namespace ckptfast {
 
 using Seconds = std::chrono::duration<double>;
 
-// Runs rounds of numbered jobs. Threads live for one round only, so that nothing is left to go
-// wrong at a fork or at exit. One thread drives it; Claim, Advance and cancelled are for its
-// workers.
-class Crew {
+// Runs rounds of numbered jobs on worker threads. Threads live for one round only, so that nothing
+// is left to go wrong at a fork or at exit. One thread drives it; Claim, Advance and cancelled are
+// for its workers.
+class WorkerPool {
  public:
-  Crew() = default;
-  ~Crew();  // Cancels, and waits for the workers.
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
+  WorkerPool() = default;
+  ~WorkerPool();  // Cancels, and waits for the workers.
+  WorkerPool(const WorkerPool&) = delete;
+  WorkerPool& operator=(const WorkerPool&) = delete;
 
   // Calls work(i) on thread i, for as many threads as there are jobs, up to `workers`. The last
-  // of them then calls `tidy`, whatever happened; it must not throw.
+  // of them then calls `clean_up`, whatever happened; it must not throw.
   void Start(size_t jobs, size_t workers, const std::function<void(size_t)>& work,
-             const std::function<void()>& tidy = nullptr);
+             const std::function<void()>& clean_up = nullptr);
 
   // The next job, in order. Nothing once they are all taken, or after a failure or Cancel.
   std::optional<size_t> Claim();
@@ -60,7 +60,7 @@ class Crew {
   std::mutex mutex_;
   std::condition_variable changed_;
   size_t working_ = 0;
-  size_t running_ = 0;  // Includes one that is tidying.
+  size_t running_ = 0;  // Includes one that is cleaning up.
   std::exception_ptr failure_;
 };
 
@@ -69,12 +69,12 @@ class Crew {
 class Cores {
  public:
   // Gives up a core that is held, for a scope in which the worker waits.
-  class Away {
+  class Released {
    public:
-    explicit Away(Cores& held) : cores_(held) { cores_.unlock(); }
-    ~Away() { cores_.lock(); }
-    Away(const Away&) = delete;
-    Away& operator=(const Away&) = delete;
+    explicit Released(Cores& held) : cores_(held) { cores_.unlock(); }
+    ~Released() { cores_.lock(); }
+    Released(const Released&) = delete;
+    Released& operator=(const Released&) = delete;
 
    private:
     Cores& cores_;

@@ -35,13 +35,13 @@ Pin PinMemory(MutableBytes memory, int device);
 
 // One stream of ours on each device. Its two methods are called on the thread that uses the
 // caller's streams, and are not concurrent with a Copier's.
-class Lanes {
+class CopyStreams {
  public:
   // Copies queued from now on wait for all that the caller's streams hold now.
-  void Follow(const CallerStreams& callers);
+  void WaitForCallers(const CallerStreams& callers);
 
   // The caller's streams wait for every copy that has been queued so far.
-  void Lead(const CallerStreams& callers) const;
+  void MakeCallersWait(const CallerStreams& callers) const;
 
  private:
   friend class Copier;
@@ -52,7 +52,7 @@ class Lanes {
 // its buffers.
 class Copier {
  public:
-  explicit Copier(const Lanes& lanes) : lanes_(lanes) {}
+  explicit Copier(const CopyStreams& copy_streams) : copy_streams_(copy_streams) {}
   ~Copier();
   Copier(const Copier&) = delete;
   Copier& operator=(const Copier&) = delete;
@@ -71,7 +71,7 @@ class Copier {
 
   CUstream_st* Enter(int device);
 
-  const Lanes& lanes_;
+  const CopyStreams& copy_streams_;
   std::map<int, Marker> markers_;
 };
 

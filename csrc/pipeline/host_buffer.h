@@ -5,17 +5,17 @@
 #include <cstdint>
 #include <memory>
 
-#include "device/lanes.h"
+#include "device/copy_streams.h"
 #include "io/mapping.h"
 
 namespace ckptfast {
 
-class Slab {
+class HostBuffer {
  public:
-  explicit Slab(size_t size) : mapping_(size) {}
-  ~Slab();
-  Slab(const Slab&) = delete;
-  Slab& operator=(const Slab&) = delete;
+  explicit HostBuffer(size_t size) : mapping_(size) {}
+  ~HostBuffer();
+  HostBuffer(const HostBuffer&) = delete;
+  HostBuffer& operator=(const HostBuffer&) = delete;
 
   // Pins all of it as one range, since a copy may not cross two. Tries only once.
   void Pin(int device);
@@ -31,27 +31,27 @@ class Slab {
   bool pin_tried_ = false;
 };
 
-// One slot for each worker of a transfer, borrowed from a cache that keeps one slab of each use.
-class Ring {
+// One slot for each worker of a transfer, taken from a cache that keeps one buffer for each use.
+class WorkerBuffers {
  public:
   enum Use : uint8_t { kRaw, kStored };
 
-  Ring(Use use, size_t slots, size_t slot_size);
-  ~Ring();
-  Ring(const Ring&) = delete;
-  Ring& operator=(const Ring&) = delete;
+  WorkerBuffers(Use use, size_t slots, size_t slot_size);
+  ~WorkerBuffers();
+  WorkerBuffers(const WorkerBuffers&) = delete;
+  WorkerBuffers& operator=(const WorkerBuffers&) = delete;
 
   // Aligned to kBlockSize.
   MutableBytes operator[](size_t slot) const {
-    return slab_->bytes().subspan(slot * slot_size_, slot_size_);
+    return buffer_->bytes().subspan(slot * slot_size_, slot_size_);
   }
 
-  [[nodiscard]] Slab& slab() const { return *slab_; }
+  [[nodiscard]] HostBuffer& buffer() const { return *buffer_; }
 
  private:
   Use use_;
   size_t slot_size_;
-  std::unique_ptr<Slab> slab_;
+  std::unique_ptr<HostBuffer> buffer_;
 };
 
 }  // namespace ckptfast

@@ -1,4 +1,4 @@
-#include "pipeline/crew.h"
+#include "pipeline/worker_pool.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -6,21 +6,21 @@
 
 namespace ckptfast {
 
-Crew::~Crew() {
+WorkerPool::~WorkerPool() {
   cancelled_ = true;
   Join();
 }
 
-void Crew::RequireIdle() const {
+void WorkerPool::RequireIdle() const {
   if (!threads_.empty() || cancelled_) throw std::logic_error("the transfer is busy or cancelled");
 }
 
-void Crew::Start(size_t jobs, size_t workers, const std::function<void(size_t)>& work,
-                 const std::function<void()>& tidy) {
+void WorkerPool::Start(size_t jobs, size_t workers, const std::function<void(size_t)>& work,
+                       const std::function<void()>& clean_up) {
   RequireIdle();
   jobs_ = jobs;
   next_ = 0;
-  const auto run = [this, work, tidy](size_t worker) {
+  const auto run = [this, work, clean_up](size_t worker) {
     std::exception_ptr failure;
     try {
       work(worker);
@@ -30,16 +30,16 @@ void Crew::Start(size_t jobs, size_t workers, const std::function<void(size_t)>&
     }
     std::unique_lock lock(mutex_);
     if (!failure_) failure_ = std::move(failure);
-    if (--working_ == 0 && tidy) {
+    if (--working_ == 0 && clean_up) {
       lock.unlock();
-      tidy();
+      clean_up();
       lock.lock();
     }
     --running_;
     changed_.notify_all();
   };
   const std::scoped_lock lock(mutex_);
-  for (size_t worker = 0; worker < std::clamp<size_t>(jobs, tidy ? 1 : 0, workers); ++worker) {
+  for (size_t worker = 0; worker < std::clamp<size_t>(jobs, clean_up ? 1 : 0, workers); ++worker) {
     try {
       threads_.emplace_back(run, worker);
     } catch (const std::system_error&) {
@@ -51,12 +51,12 @@ void Crew::Start(size_t jobs, size_t workers, const std::function<void(size_t)>&
   }
 }
 
-std::optional<size_t> Crew::Claim() {
+std::optional<size_t> WorkerPool::Claim() {
   const size_t job = next_++;
   return job < jobs_ && !cancelled_ ? std::optional(job) : std::nullopt;
 }
 
-bool Crew::Wait(Seconds timeout) {
+bool WorkerPool::Wait(Seconds timeout) {
   std::unique_lock lock(mutex_);
   if (!changed_.wait_for(lock, timeout, [this] { return running_ == 0 || failure_; })) return false;
   if (failure_) std::rethrow_exception(failure_);
@@ -65,7 +65,7 @@ bool Crew::Wait(Seconds timeout) {
   return true;
 }
 
-bool Crew::Stop(Seconds timeout) {
+bool WorkerPool::Stop(Seconds timeout) {
   cancelled_ = true;
   std::unique_lock lock(mutex_);
   if (!changed_.wait_for(lock, timeout, [this] { return running_ == 0; })) return false;
@@ -74,7 +74,7 @@ bool Crew::Stop(Seconds timeout) {
   return true;
 }
 
-void Crew::Join() {
+void WorkerPool::Join() {
   for (std::thread& thread : threads_) thread.join();
   threads_.clear();
 }

@@ -1,4 +1,4 @@
-#include "pipeline/governor.h"
+#include "pipeline/auto_compression.h"
 
 #include <algorithm>
 
@@ -14,13 +14,13 @@ double Fade(size_t bytes) { return kMemory / (kMemory + static_cast<double>(byte
 
 }  // namespace
 
-Governor::Governor(size_t cores, uint64_t cushion)
-    : cores_(static_cast<double>(cores)), cushion_(std::max(cushion, kLeastEvidence)) {}
+AutoCompression::AutoCompression(size_t cores, uint64_t cache_size)
+    : cores_(static_cast<double>(cores)), cache_size_(std::max(cache_size, kLeastEvidence)) {}
 
-bool Governor::ShouldCompress(bool floats) {
+bool AutoCompression::ShouldCompress(bool floats) {
   const std::scoped_lock lock(mutex_);
   Codec& codec = codecs_[floats ? 1 : 0];
-  if (total_written_ < cushion_ || codec.raw == 0) return true;
+  if (total_written_ < cache_size_ || codec.raw == 0) return true;
   const double ratio = codec.stored / codec.raw;
   const double sink_cpu = write_cpu_ / written_;
   const double sink_time = write_busy_ / written_ + flush_time_;
@@ -32,7 +32,7 @@ bool Governor::ShouldCompress(bool floats) {
   return flush_ != Flush::kDone || ++codec.skipped % kProbeEvery == 0;
 }
 
-bool Governor::TakeFlush() {
+bool AutoCompression::TakeFlush() {
   const std::scoped_lock lock(mutex_);
   if (flush_ != Flush::kWanted) return false;
   flush_ = Flush::kTaken;
@@ -40,13 +40,14 @@ bool Governor::TakeFlush() {
   return true;
 }
 
-void Governor::Flushed(double seconds) {
+void AutoCompression::Flushed(double seconds) {
   const std::scoped_lock lock(mutex_);
   flush_ = Flush::kDone;
   flush_time_ = seconds / flushed_bytes_;
 }
 
-void Governor::Encoded(bool floats, size_t raw_size, size_t stored_size, double cpu_seconds) {
+void AutoCompression::Encoded(bool floats, size_t raw_size, size_t stored_size,
+                              double cpu_seconds) {
   const std::scoped_lock lock(mutex_);
   Codec& codec = codecs_[floats ? 1 : 0];
   const double fade = Fade(raw_size);
@@ -55,19 +56,19 @@ void Governor::Encoded(bool floats, size_t raw_size, size_t stored_size, double 
   codec.cpu = codec.cpu * fade + cpu_seconds;
 }
 
-void Governor::Tick(Clock::time_point now) {
+void AutoCompression::Tick(Clock::time_point now) {
   if (now <= last_tick_) return;
   if (writers_ > 0) write_busy_ += std::chrono::duration<double>(now - last_tick_).count();
   last_tick_ = now;
 }
 
-void Governor::WriteBegan(Clock::time_point now) {
+void AutoCompression::WriteBegan(Clock::time_point now) {
   const std::scoped_lock lock(mutex_);
   Tick(now);
   ++writers_;
 }
 
-void Governor::WriteEnded(Clock::time_point now, size_t size, double cpu_seconds) {
+void AutoCompression::WriteEnded(Clock::time_point now, size_t size, double cpu_seconds) {
   const std::scoped_lock lock(mutex_);
   Tick(now);
   --writers_;
