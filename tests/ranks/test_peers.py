@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 import ckptfast
-from ckptfast.ranks import lines, serving
-from ckptfast.ranks.lines import Switchboard
+from ckptfast.ranks import connections, peer_server
+from ckptfast.ranks.connections import ConnectionPool
 from ckptfast.ranks.peers import Peers
 from ckptfast.reading.copying import copy_container
 from ckptfast.runtime.progress import Meter
@@ -109,9 +109,9 @@ def test_a_checkpoint_is_copied_and_loaded_through_a_peer(reader, folder, tmp_pa
 
 def test_a_file_is_sent_from_the_mapping_that_wrote_it_and_is_then_free(peers, memory_folder):
     with closing(Pages(str(memory_folder), 60)) as pages:
-        holder, reader = peers(0), peers(1)
+        server, reader = peers(0), peers(1)
         (pages.folder / FILE).publish(DATA)
-        with holder.serving(pages.folder), closing(reader.open(0, FILE)) as file:
+        with server.serving(pages.folder), closing(reader.open(0, FILE)) as file:
             assert file.read(5, len(DATA) - 5) == DATA[5:]
             assert Path("/proc/self/maps").read_text().count(str(memory_folder)) == 1
         until(next(iter(pages._kept.values())).is_unused)
@@ -158,15 +158,15 @@ def test_a_handle_never_mixes_two_versions(reader, folder):
             old.read(0, 10)
 
 
-def test_a_reader_may_come_early_and_its_line_is_kept_for_the_next_save(peers, store, folder):
-    holder, reader = peers(0), peers(1)
+def test_a_reader_may_come_early_and_its_connection_is_kept(peers, store, folder):
+    server, reader = peers(0), peers(1)
     with ThreadPoolExecutor(1) as pool:
         for _ in range(3):
             early = pool.submit(fetch, reader, 0)
-            until(lambda: store.add("0/tickets", 0))
-            with holder.serving(locate(folder)):
+            until(lambda: store.add("0/requested", 0))
+            with server.serving(locate(folder)):
                 assert early.result() == DATA
-    assert store.add("0/tickets", 0) == 1
+    assert store.add("0/requested", 0) == 1
     assert store.num_keys() == 1
     until(lambda: str(folder) not in Path("/proc/self/maps").read_text())
     descriptors = Path("/proc/self/fd")
@@ -175,16 +175,16 @@ def test_a_reader_may_come_early_and_its_line_is_kept_for_the_next_save(peers, s
 
 @pytest.mark.parametrize("is_small", [False, True])
 def test_a_crowd_takes_turns_though_it_keeps_its_handles_open(peers, folder, monkeypatch, is_small):
-    if is_small:  # Then nobody may need to idle before giving up a line.
+    if is_small:  # Then nobody may need to idle before giving up a connection.
         os.truncate(folder / FILE, 100)
-        monkeypatch.setattr("ckptfast.ranks.peers._LINGER_SECONDS", 600)
-    monkeypatch.setattr(serving, "KEPT_LINES", 1)
-    monkeypatch.setattr(serving, "MOST_LINES", 4)
-    holder, barrier, at_once = peers(0), threading.Barrier(10), []
-    connect = Switchboard.connect
+        monkeypatch.setattr("ckptfast.ranks.peers._IDLE_SECONDS", 600)
+    monkeypatch.setattr(peer_server, "MAX_KEPT_ALIVE", 1)
+    monkeypatch.setattr(peer_server, "MAX_CONNECTIONS", 4)
+    server, barrier, at_once = peers(0), threading.Barrier(10), []
+    connect = ConnectionPool.connect
 
     def counted(*arguments):
-        at_once.append(holder._door._lines)
+        at_once.append(server._server._connections)
         return connect(*arguments)
 
     def read(reader):
@@ -192,35 +192,35 @@ def test_a_crowd_takes_turns_though_it_keeps_its_handles_open(peers, folder, mon
             barrier.wait(60)
             return file.read(5, 10)
 
-    monkeypatch.setattr(Switchboard, "connect", counted)
-    with holder.serving(locate(folder)), ThreadPoolExecutor(10) as pool:
+    monkeypatch.setattr(ConnectionPool, "connect", counted)
+    with server.serving(locate(folder)), ThreadPoolExecutor(10) as pool:
         assert list(pool.map(read, map(peers, range(1, 11)))) == [DATA[5:15]] * 10
         assert max(at_once) <= 4
-        until(lambda: holder._door._lines == 1)
+        until(lambda: server._server._connections == 1)
 
 
-def test_a_line_that_a_whole_save_did_not_use_is_given_up(peers, folder):
-    holder, reader = peers(0), peers(1)
-    with holder.serving(locate(folder)), reader.serving(locate(folder)):
+def test_a_connection_that_a_whole_save_did_not_use_is_given_up(peers, folder):
+    server, reader = peers(0), peers(1)
+    with server.serving(locate(folder)), reader.serving(locate(folder)):
         fetch(reader, 0)
-    assert holder._door._lines == 1
+    assert server._server._connections == 1
     with reader.serving(locate(folder)):
         pass
-    until(lambda: holder._door._lines == 0)
+    until(lambda: server._server._connections == 0)
 
 
 def test_closing_ends_the_waits_and_the_threads(peers, store, folder, devices):
     before = set(threading.enumerate())
-    holder, reader = peers(0, 600), peers(1, 600)
-    with holder.serving(locate(folder)):
+    server, reader = peers(0, 600), peers(1, 600)
+    with server.serving(locate(folder)):
         fetch(reader, 0)
     with ThreadPoolExecutor(2) as pool:
         waits = [pool.submit(fetch, reader, rank) for rank in (0, 2)]
-        until(lambda: store.add("2/tickets", 0))
+        until(lambda: store.add("2/requested", 0))
         reader.close()
         for wait in waits:
             assert isinstance(wait.exception(60), ckptfast.CoordinationError)
-    holder.close()
+    server.close()
     until(lambda: {t.name for t in set(threading.enumerate()) - before} <= {"ckptfast-io"})
     until(lambda: devices() <= 0)
 
@@ -229,23 +229,29 @@ def test_no_thread_stays_in_gloo_for_a_peer_that_vanishes_while_connecting(
     peers, folder, monkeypatch, devices
 ):
     """Of the two sides, gloo has one call and one wait, as their random ports decide."""
-    take, call_self, waits = lines._Mailbox._take, lines._Mailbox.call_self, []
+    consume, wake, waits = (
+        connections._Rendezvous._consume,
+        connections._Rendezvous.wake_listener,
+        [],
+    )
 
-    def vanish(mailbox, theirs):
-        take(mailbox, theirs)
-        if mailbox._other == 1 and len(waits) < 2:
-            raise lines.LineError("gone")
+    def vanish(rendezvous, theirs):
+        consume(rendezvous, theirs)
+        if rendezvous._other_end == 1 and len(waits) < 2:
+            raise connections.PeerError("gone")
 
-    monkeypatch.setattr(lines, "_CONNECT_SECONDS", 0.2)
-    monkeypatch.setattr(lines._Mailbox, "_take", vanish)
-    monkeypatch.setattr(lines._Mailbox, "call_self", lambda box: (waits.append(1), call_self(box)))
+    monkeypatch.setattr(connections, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(connections._Rendezvous, "_consume", vanish)
+    monkeypatch.setattr(
+        connections._Rendezvous, "wake_listener", lambda self: (waits.append(1), wake(self))
+    )
     with peers(0).serving(locate(folder)):
         while len(waits) < 2:
             reader = peers(1)
             with suppress(ckptfast.CoordinationError):
                 fetch(reader, 0)
-            until(lambda: not reader._board._busy)  # noqa: B023
-        monkeypatch.setattr(lines, "_CONNECT_SECONDS", 10)
+            until(lambda: not reader._pool._threads_in_gloo)  # noqa: B023
+        monkeypatch.setattr(connections, "_CONNECT_SECONDS", 10)
         assert fetch(reader, 0) == DATA
         reader.close()
         until(lambda: devices() <= 0)
@@ -259,7 +265,7 @@ def serve_for_ever(folder, port):
         threading.Event().wait()
 
 
-def test_a_frozen_or_dead_rank_is_named_and_spoils_no_other_line(folder):
+def test_a_frozen_or_dead_rank_is_named_and_spoils_no_other_connection(folder):
     with Ranks(2) as ranks:
         ranks.start(serve_for_ever, folder, ranks.store.port)
         until(lambda: ranks.store.check(["serving 0", "serving 1"]))
@@ -279,7 +285,7 @@ def test_a_frozen_or_dead_rank_is_named_and_spoils_no_other_line(folder):
             assert fetch(reader, 0) == DATA
 
 
-def test_a_fork_ctrl_c_and_an_exit_with_open_lines_do_no_harm(folder):
+def test_a_fork_ctrl_c_and_an_exit_with_open_connections_do_no_harm(folder):
     program = f"""
         import os, signal, sys, threading
         import torch.distributed as dist
@@ -290,8 +296,8 @@ def test_a_fork_ctrl_c_and_an_exit_with_open_lines_do_no_harm(folder):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.stdout = sys.stderr  # Some versions of gloo print a line for each connection.
         store = dist.HashStore()
-        holder, reader = Peers(store, 0, 600), Peers(store, 1, 600)
-        with holder.serving(locate({str(folder)!r})):
+        server, reader = Peers(store, 0, 600), Peers(store, 1, 600)
+        with server.serving(locate({str(folder)!r})):
             file = reader.open(0, {FILE!r})
             if not (child := os.fork()):
                 try:
