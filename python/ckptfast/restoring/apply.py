@@ -186,13 +186,13 @@ class Applier:
         """Whether two saved tensors would put the same bits into this rank's part of a target."""
         return all(
             same_bits(*(self._read(each, part, starts, meter) for each in (fill, other)))
-            for part, starts in _parts(other)
+            for part, starts in _comparison_slices(other)
         )
 
     def _has_saved_value(self, fill: Fill, meter: Meter) -> bool:
         return all(
             same_bits(part.cpu(), self._read(fill, part, starts, meter))
-            for part, starts in _parts(fill)
+            for part, starts in _comparison_slices(fill)
         )
 
     def _read(self, fill: Fill, like: torch.Tensor, starts: Shape, meter: Meter) -> torch.Tensor:
@@ -201,7 +201,7 @@ class Applier:
         return result
 
 
-def _parts(fill: Fill) -> Iterator[tuple[torch.Tensor, Shape]]:
+def _comparison_slices(fill: Fill) -> Iterator[tuple[torch.Tensor, Shape]]:
     """Views of bounded size that cover a fill's memory, with their offsets in the saved tensor."""
     for view, offsets in local_boxes(fill.memory()):
         limit = _COMPARED_BYTES // view.element_size()

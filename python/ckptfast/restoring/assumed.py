@@ -23,7 +23,7 @@ from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.records import KeyPath, key_name, some
 from ckptfast.restoring.buffers import refuse_constant
-from ckptfast.restoring.diagnosis import mismatch_error
+from ckptfast.restoring.diagnosis import raise_if_mismatched
 from ckptfast.restoring.plan import LEFT_OUT, AssumedValue, Fill, Plan
 from ckptfast.restoring.tensors import dtype_name
 from ckptfast.runtime.background import wait_for_copies
@@ -46,11 +46,9 @@ def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
     if not (saved.record.has("assumed") or saved.record.has("trained")):
         return
     lacking: list[KeyPath] = []
-    surveys = {id(each.survey.submodules[0].module): each.survey for each in plan.modules}
+    infos = {id(each.info.submodules[0].module): each.info for each in plan.modules}
     left_out = plan.left_out if plan.continues_training else ()
-    for path, live in values_at(
-        targets, left_out, lambda m: surveys.get(id(m)) or inspect_module(m)
-    ):
+    for path, live in values_at(targets, left_out, lambda m: infos.get(id(m)) or inspect_module(m)):
         if not saved.keeps(path):
             continue
         if saved.record.get("trained", path) is not None:
@@ -74,7 +72,7 @@ def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
         )._about(saved.checkpoint.name)
         vars(error)["_lacking"] = lacking
         raise error
-    _raise_mismatches(plan)
+    raise_if_mismatched(plan)
 
 
 def check_after(plan: Plan, comm: Communicator) -> None:
@@ -82,81 +80,74 @@ def check_after(plan: Plan, comm: Communicator) -> None:
     if plan.saved.record.has("assumed"):
         for each in _changed_values(plan, comm, late=True):
             _refuse(plan, each)
-        _raise_mismatches(plan)
+        raise_if_mismatched(plan)
 
 
-def _raise_mismatches(plan: Plan) -> None:
-    if plan.result.mismatched:
-        raise mismatch_error(plan)
-
-
-def _refuse(plan: Plan, each: AssumedValue) -> None:
-    why = "the save left it out as frozen, and its values differ from those that the saving job had"
-    if not isinstance(each.live, nn.Parameter):
-        refuse_constant(plan, each.path, can_take_saved=False)
-    elif plan.saved.options.strict or plan.resumes:
-        plan.refuse(
-            each.path,
-            why,
-            "Load the same pretrained weights first, in the same dtype. If you changed them on "
-            "purpose, name them in exclude=.",
-        )
-    else:
-        plan.result.skipped[key_name(each.path)] = why
+def _refuse(plan: Plan, changed: AssumedValue) -> None:
+    """Record that a frozen weight or a constant buffer does not have its saved checksum."""
+    if not isinstance(changed.live, nn.Parameter):
+        refuse_constant(plan, changed.path, can_take_saved=False)
+        return
+    plan.refuse_unless_lenient(
+        changed.path,
+        "the save left it out as frozen, and its values differ from those that the saving job had",
+        "Load the same pretrained weights first, in the same dtype. If you changed them on "
+        "purpose, name them in exclude=.",
+    )
 
 
 def _changed_values(plan: Plan, comm: Communicator, *, late: bool) -> Iterator[AssumedValue]:
     """Compare checksums. The ranks add theirs up only if a tensor is cut otherwise than it was."""
     sharded: dict[str, tuple[AssumedValue, Checksum]] = {}
-    decisions: dict[KeyPath, tuple[AssumedValue, bool]] = {}
+    outcomes: dict[KeyPath, tuple[AssumedValue, bool]] = {}
     for each in (each for each in plan.assumed if each.is_late == late):
         comm.heartbeat()
         live = getattr(each.item.owner, each.item.name, each.live) if each.item else each.live
-        text = _saved_checksums(plan, each.node)[0]
+        text = next(_all_saved(plan, plan.saved.for_rank(each.node)), None)
         if not isinstance(live, torch.Tensor | Sharded) or ":" not in str(text):
-            decisions[each.path] = each, repr(live) == text
+            outcomes[each.path] = each, repr(live) == text
             continue
         ours, theirs = checksum(live), Checksum.parse(text)
-        if ours.form != theirs.form and each.item and not isinstance(live, nn.Parameter):
+        is_same_form = ours.form == theirs.form
+        if not is_same_form and each.item and not isinstance(live, nn.Parameter):
             continue  # A cache of another size, or a table of a model that has been cast.
-        if ours.form != theirs.form or ours[1:3] == theirs[1:3]:
-            decisions[each.path] = each, ours == theirs
-        if ours.form == theirs.form and (is_sharded(live) or ours[1:3] != theirs[1:3]):
+        is_resharded = is_same_form and (ours.start, ours.elements) != (
+            theirs.start,
+            theirs.elements,
+        )
+        if not is_resharded:
+            outcomes[each.path] = each, ours == theirs
+        if is_resharded or (is_same_form and is_sharded(live)):
             sharded[plan.saved.saved_name(each.path)] = each, ours
         if each.item and ours == theirs:
             set_initial(each.item, Initial(text, before_training=True))
-    if comm.any(any(each.path not in decisions for each, _ in sharded.values())):
-        wholes = comm.exchange(
-            {name: list(ours) for name, (_, ours) in sharded.items()}, _sum_checksums
-        )
+    if comm.any(any(each.path not in outcomes for each, _ in sharded.values())):
+        totals = comm.exchange({name: str(ours) for name, (_, ours) in sharded.items()}, _total)
         for name, (each, _) in sharded.items():
-            elements, value = combined(
-                map(Checksum.parse, _saved_checksums(plan, each.node, every=True))
-            )
-            if wholes[name][0] == elements:  # Otherwise some shards are outside this call's group.
-                decisions[each.path] = each, wholes[name][1] == value
-    for path, (each, is_equal) in decisions.items():
+            elements, value = combined(map(Checksum.parse, _all_saved(plan, each.node)))
+            if totals[name][0] == elements:  # Otherwise some shards are outside this call's group.
+                outcomes[each.path] = each, totals[name][1] == value
+    for path, (each, is_equal) in outcomes.items():
         if not is_equal:
             yield each
         elif each.item is None:
             plan.result.skipped[key_name(path)] = f"{LEFT_OUT}, and unchanged since"
 
 
-def _sum_checksums(by_rank: list[dict[str, list[Any]]]) -> dict[str, tuple[int, int]]:
-    names = {name for own in by_rank for name in own}
+def _total(by_rank: list[dict[str, str]]) -> dict[str, tuple[int, int]]:
+    """Add up the ranks' checksums, and return each tensor's number of elements and its sum."""
     return {
-        name: combined(Checksum(*own[name]) for own in by_rank if name in own) for name in names
+        name: combined(Checksum.parse(own[name]) for own in by_rank if name in own)
+        for name in set().union(*by_rank)
     }
 
 
-def _saved_checksums(plan: Plan, node: Node, *, every: bool = False) -> list[Any]:
-    """Return this rank's recorded checksum, or the lowest rank's. With ``every``, return all."""
+def _all_saved(plan: Plan, node: Node) -> Iterator[Node]:
+    """Yield the checksum that each rank saved in a node, from the lowest rank up."""
     checkpoint = plan.saved.checkpoint
-    node = node if every else plan.saved.for_rank(node)
     if tag_of(node) != RANKED:
-        return [node]
-    ranks = checkpoint.ranks_of(node)
-    return [checkpoint.rank_node(node, rank) for rank in (ranks if every else [ranks[0]])]
+        return iter([node])
+    return (checkpoint.rank_node(node, rank) for rank in checkpoint.ranks_of(node))
 
 
 def unchanged_fills(plan: Plan, meter: Meter) -> set[Fill]:

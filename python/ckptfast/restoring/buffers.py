@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,24 +30,19 @@ from ckptfast.tree.unlisted import Unlisted, UnlistedKind
 
 
 def refuse_constant(plan: Plan, path: KeyPath, *, can_take_saved: bool) -> None:
-    """Note that a constant buffer differs. Only a restore with ``strict=False`` lets that pass."""
-    why = "state_dict() omits it, and it differs from the one that the saving job had"
-    if not (plan.saved.options.strict or plan.resumes):
-        plan.result.skipped[key_name(path)] = why
-        return
-    plan.refuse(
+    """Record that a constant buffer differs from the saving job's, and say how to exclude it.
+
+    ``can_take_saved`` is false if the checkpoint has only a checksum of it.
+    """
+    key = str(path[-1])
+    in_all_layers = key_name((*path[:-1], f"*.{key.rpartition('.')[2]}" if "." in key else key))
+    plan.refuse_unless_lenient(
         path,
-        why,
+        "state_dict() omits it, and it differs from the one that the saving job had",
         "Give such a buffer the values that it had; after to_empty(), it must be initialised again."
         + (" One that you fill with zeros takes the saved values." if can_take_saved else "")
-        + f" If you changed it on purpose, pass exclude={_pattern(path)!r}.",
+        + f" If you changed it on purpose, pass exclude={in_all_layers!r}.",
     )
-
-
-def _pattern(path: KeyPath) -> str:
-    """Return a glob for this buffer and for those of the same name in other layers."""
-    key = str(path[-1])
-    return key_name((*path[:-1], f"*.{key.rpartition('.')[2]}" if "." in key else key))
 
 
 class _AttributePlanner(ValuePlanner):
@@ -56,144 +50,153 @@ class _AttributePlanner(ValuePlanner):
 
     def __init__(self, plan: Plan, module: LiveModule) -> None:
         super().__init__(plan)
-        self._weight = next(iter(module.survey.parameters.values()), None)
+        self._weight = next(iter(module.info.parameters.values()), None)
 
     def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
         is_guided = isinstance(live, torch.Tensor) or self.plan.saved.entry(number).device == "cpu"
         return super().device(number, live if is_guided else self._weight, path)
 
 
+@dataclasses.dataclass(eq=False)
+class _Attribute:
+    """One buffer or attribute for which the checkpoint has a value."""
+
+    plan: Plan
+    item: Unlisted
+    path: KeyPath
+    value: Deferred
+    first: Initial | None
+    """What the saving job first saw in it. ``None`` if that job first saw it at this save."""
+    fits: bool
+    """Whether the live value is a tensor, and if it is dense, one of the saved shape."""
+
+    @functools.cached_property
+    def decision(self) -> Initial | None:
+        """``None`` to keep the live value, or else what later saves must count as its first one.
+
+        Read it once the saved value is built. It records a mismatch for a constant that differs.
+        """
+        item, first = self.item, self.first
+        if not (self.plan.continues_training or (self.fits and item.kind is UnlistedKind.BUFFER)):
+            return None
+        live, saved = getattr(item.owner, item.name, None), self.value()
+        at_save = checksum_text(saved)  # Empty unless it is a tensor.
+        if first is not None and (first.checksum != at_save or not at_save):
+            return dataclasses.replace(first, has_changed=True)  # The saving job changed it.
+        if not at_save:
+            return None
+        if not isinstance(live, torch.Tensor):  # Such as a cache that the first step creates.
+            return Initial("", before_training=True, has_changed=True)
+        if live.grad_fn is not None:  # Each forward pass computes it again.
+            return None
+        if (own := initial_of(item)) is not None and own.checksum != checksum_text(live):
+            return dataclasses.replace(own, has_changed=True)  # This job has changed it.
+        if live.layout != torch.strided or live.shape != saved.shape:
+            return None
+        # Neither job has seen it change, so the two must agree unless the live one is blank.
+        is_constant = first is not None and first.before_training
+        ours, theirs = local_tensor(live).detach(), local_tensor(saved)
+        if _are_close(ours, theirs):
+            return Initial(at_save, is_constant) if ours.dtype == theirs.dtype else None
+        if is_constant and bool((ours == 0).all()):
+            return Initial(at_save, before_training=True)
+        if not is_constant and bool((ours == ours.flatten()[:1]).all()):
+            return Initial(checksum_text(live), before_training=True, has_changed=True)
+        refuse_constant(self.plan, self.path, can_take_saved=True)
+        return None
+
+    def follows_siblings(self) -> bool:
+        """Return whether it is also restored if training changed another attribute of its owner.
+
+        That keeps a cache together with its length, where the length alone proves nothing.
+        """
+        if self.plan.continues_training:
+            return not (self.fits or (self.first and self.first.before_training))
+        return not self.fits or self.item.kind is UnlistedKind.ATTRIBUTE
+
+
 class BufferMatch:
-    """Plans the restore of one module's unlisted buffers and attributes."""
+    """Plans and performs the restore of one module's unlisted buffers and attributes."""
 
     def __init__(self, plan: Plan, module: LiveModule) -> None:
         self._plan, self._module = plan, module
         self._taken: dict[int, Any] = {}
         """By the address of a live tensor, the new one that has been copied into it."""
 
+    @functools.cached_property
+    def has_custom_loading(self) -> bool:
+        """Whether a load hook may compute buffers, which are then judged after it has run."""
+        return bool(custom_loading(self._module.info.submodules))
+
     def match(self, items: list[Unlisted]) -> None:
-        """Plan the restore of the recorded values of one owner, which belong together."""
-        plan, record = self._plan, self._plan.saved.record
+        """Plan the restore of the recorded attributes of one submodule or helper object."""
+        plan, saved = self._plan, self._plan.saved
         paths = [(*self._module.path, item.key) for item in items]
-        nodes = [record.get("values", path) for path in paths]
-        checkpoint, ranked = plan.saved.checkpoint, [n for n in nodes if tag_of(n) == RANKED]
-        # At another world size, all come from one rank.
-        rank = min((checkpoint.ranks_of(node)[0] for node in ranked), default=0)
-        rank = plan.saved.rank if plan.saved.same_world else rank
-        decisions: list[Callable[[], Initial | None]] = []
+        nodes = [saved.record.get("values", path) for path in paths]
+        # They belong together, so at another world size all come from one rank.
+        ranks = (saved.checkpoint.ranks_of(node)[0] for node in nodes if tag_of(node) == RANKED)
+        rank = saved.rank if saved.same_world else min(ranks, default=0)
+        siblings: list[_Attribute] = []
         for item, path, node in zip(items, paths, nodes, strict=True):
-            if tag_of(node := value_for(checkpoint, node, rank)) == RANKED:
+            if tag_of(node := value_for(saved.checkpoint, node, rank)) == RANKED:
                 continue
             live, node = item.value, without_wrapper(node, PER_RANK)
-            if isinstance(live, torch.Tensor) and live.layout == torch.strided:
+            if (fits := isinstance(live, torch.Tensor)) and live.layout == torch.strided:
                 if not tensors.is_dense(live) or tensors.is_placeholder(live):
                     continue
-                fits = type(node) is list and (
-                    plan.saved.entry(node[0]).shape == tensors.shape_of(live)
-                )
-            else:
-                fits = isinstance(live, torch.Tensor)
-            planner = _AttributePlanner(plan, self._module)
-            value = planner.value(node, live if fits else NOTHING, path)
+                fits = type(node) is list and saved.entry(node[0]).shape == tensors.shape_of(live)
+            guide = live if fits else NOTHING
+            value = _AttributePlanner(plan, self._module).value(node, guide, path)
+            attribute = _Attribute(plan, item, path, value, self._saved_initial(path, rank), fits)
+            siblings.append(attribute)
             plan.matched_buffers = True
-            first = self._saved_initial(path, rank)
-            decide = functools.cache(
-                functools.partial(self._decide, item, path, value, first, fits)
-            )
-            decisions.append(decide)
-            # A load hook may compute a buffer from the weights, so it is judged after that has run.
-            if not self._has_logic:
-                plan.checks.append(decide)
-            follows = not fits or (
-                item.kind is UnlistedKind.ATTRIBUTE and not plan.continues_training
-            )
-            follows &= not (plan.continues_training and first and first.before_training)
-            leaders = decisions if follows else []
-            run = functools.partial(self._apply, path, item, value, decide, leaders)
-            plan.add_action(Stage.VALUES, path, run)
-
-    @functools.cached_property
-    def _has_logic(self) -> bool:
-        return bool(custom_loading(self._module.survey.submodules))
+            if not self.has_custom_loading:  # Then a mismatch is found before anything changes.
+                plan.checks.append(functools.partial(getattr, attribute, "decision"))
+            leaders = siblings if attribute.follows_siblings() else []
+            plan.add_action(Stage.VALUES, path, functools.partial(self._apply, attribute, leaders))
 
     def _saved_initial(self, path: KeyPath, rank: int) -> Initial | None:
-        """Return what an attribute held when the saving job first saw it, if that was earlier."""
+        """Return what an attribute held when the saving job first saw it, if that was recorded."""
         for part in "initial", "earlier":
             if (node := self._plan.saved.record.get(part, path)) is not None:
                 text = value_for(self._plan.saved.checkpoint, node, rank)
                 return Initial(text if isinstance(text, str) else "", part == "initial")
         return None
 
-    def _decide(
-        self, item: Unlisted, path: KeyPath, value: Deferred, first: Initial | None, fits: bool
-    ) -> Initial | None:
-        """Return what to remember of an attribute that takes its saved value, or else ``None``."""
-        live, saved, own = getattr(item.owner, item.name, None), value(), initial_of(item)
-        if not (self._plan.continues_training or (fits and item.kind is UnlistedKind.BUFFER)):
-            return None
-        now = checksum_text(saved)
-        if first is not None and (first.checksum != now or not now):
-            return Initial(first.checksum, first.before_training, has_changed=True)
-        if now and not isinstance(live, torch.Tensor):
-            return Initial("", before_training=True, has_changed=True)
-        if not (now and isinstance(live, torch.Tensor)) or live.grad_fn is not None:
-            return None
-        if own is not None and own.checksum != checksum_text(live):  # It has changed in this job.
-            return dataclasses.replace(own, has_changed=True)
-        is_constant = first is not None and first.before_training
-        if live.layout != torch.strided or live.shape != saved.shape:
-            return None
-        ours, theirs = local_tensor(live).detach(), local_tensor(saved)
-        if _are_close(ours, theirs):
-            return Initial(now, is_constant) if ours.dtype == theirs.dtype else None
-        # Zeros are no table. Nor, unless it is known to be constant, is one value throughout.
-        blank = 0 if is_constant else ours.flatten()[:1]
-        if bool((ours == blank).all()):
-            return Initial(now, True) if is_constant else Initial(checksum_text(live), True, True)
-        refuse_constant(self._plan, path, can_take_saved=True)
-        return None
-
-    def _apply(
-        self,
-        path: KeyPath,
-        item: Unlisted,
-        value: Deferred,
-        decide: Callable[[], Initial | None],
-        leaders: list[Callable[[], Initial | None]],
-    ) -> None:
-        """Set an attribute if ``decide`` says so, or if one of ``leaders`` has found a change."""
-        plan, live, saved = self._plan, getattr(item.owner, item.name, None), value()
-        others, initial = [each() for each in leaders], decide()
-        if key_name(path) in plan.result.mismatched:
-            raise mismatch_error(plan)
-        if initial is None and any(each and each.has_changed for each in others):
-            initial = Initial("", before_training=True, has_changed=True)
+    def _apply(self, attribute: _Attribute, leaders: list[_Attribute]) -> None:
+        """Set an attribute if its ``decision`` says so, or if one of ``leaders`` has changed."""
+        item, saved = attribute.item, attribute.value()
+        live = getattr(item.owner, item.name, None)
+        others, initial = [each.decision for each in leaders], attribute.decision
+        if key_name(attribute.path) in self._plan.result.mismatched:
+            raise mismatch_error(self._plan)
         if initial is None:
-            return
+            if not any(each and each.has_changed for each in others):
+                return
+            initial = Initial("", before_training=True, has_changed=True)
         if isinstance(saved, torch.Tensor) or item.name in getattr(item.owner, "_buffers", ()):
             set_initial(item, initial)
         elif (first := baseline_of(item.owner)) is not None:
             first.mark_changed(item.name)
         if isinstance(saved, torch.Tensor) and isinstance(live, torch.Tensor):
             # A dtype that training has changed is state. Otherwise the model may have been cast.
-            if not initial.has_changed or initial.checksum.startswith(
-                f"{tensors.dtype_name(saved.dtype)}["
-            ):
+            has_first_dtype = initial.checksum.startswith(f"{tensors.dtype_name(saved.dtype)}[")
+            if has_first_dtype or not initial.has_changed:
                 saved = saved.to(live.dtype)
             if live.layout == saved.layout == torch.strided and not initial.has_changed:
                 is_same = same_bits(local_tensor(live), local_tensor(saved))
                 if is_same and self._may_fill(live, saved):
                     return
         self.put(item.owner, item.name, saved)
-        plan.result.matched.append(path)
+        self._plan.result.matched.append(attribute.path)
 
     def put(self, owner: Any, name: str, saved: Any) -> None:
         """Give an attribute a value, in its own memory and containers where that is possible."""
         live = getattr(owner, name, NOTHING)
-        if (result := containers.refill(live, self._filled(live, saved), {})) is not live:
+        if (result := containers.refill(live, self._copy_into(live, saved), {})) is not live:
             setattr(owner, name, result)
 
-    def _filled(self, live: Any, saved: Any) -> Any:
+    def _copy_into(self, live: Any, saved: Any) -> Any:
         if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
             if live.dtype != saved.dtype or live.grad_fn or not self._may_fill(live, saved):
                 return saved
@@ -213,7 +216,7 @@ class BufferMatch:
             old := containers.items_of(live)
         ):
             new = (containers.items_of(saved) or {}).items()
-            both = {key: self._filled(old[at][1], item) for at, (key, item) in new if at in old}
+            both = {key: self._copy_into(old[at][1], item) for at, (key, item) in new if at in old}
             return containers.write(saved, both)
         else:
             return saved
@@ -224,13 +227,16 @@ class BufferMatch:
         if live.layout != torch.strided or live.shape != saved.shape:
             return False
         address = tensors.address_of(live)
-        if address in self._listed or self._taken.setdefault(address, saved) is not saved:
+        if (
+            address in self._protected_addresses
+            or self._taken.setdefault(address, saved) is not saved
+        ):
             return not address
         return not tensors.overlaps_itself(live) or same_bits(live, saved)
 
     @functools.cached_property
-    def _listed(self) -> set[int]:
-        state = [*self._module.survey.state.values(), *(each.live for each in self._plan.assumed)]
+    def _protected_addresses(self) -> set[int]:
+        state = [*self._module.info.state.values(), *(each.live for each in self._plan.assumed)]
         return {
             tensors.address_of(each)
             for each in state

@@ -28,6 +28,12 @@ _CANDIDATES = 16
 _RULES = 4
 
 
+def raise_if_mismatched(plan: Plan) -> None:
+    """Raise a ``StateMismatchError`` if the plan has refused any key."""
+    if plan.result.mismatched:
+        raise mismatch_error(plan)
+
+
 def mismatch_error(plan: Plan) -> StateMismatchError:
     result, saved = plan.result, plan.saved
     lines = [
@@ -70,9 +76,9 @@ def mismatch_error(plan: Plan) -> StateMismatchError:
 
 def _prefix_advice(result: MatchResult, saved: SavedState, missing: list[str]) -> str | None:
     unused = [
-        saved.saved_name(leaf) for path, node in result.unused for leaf in _leaves(node, path)
+        saved.saved_name(leaf) for path, node in result.unused for leaf in _leaf_paths(node, path)
     ]
-    rules = _find_rules(missing, unused, [saved.saved_name(path) for path in result.matched])
+    rules = _find_rename_rules(missing, unused, [saved.saved_name(path) for path in result.matched])
     if not rules:
         return None
     (old, new), *others = rules.items()
@@ -95,19 +101,19 @@ def _live_names(live: Any, path: KeyPath) -> Iterator[str]:
         yield from _live_names(value, (*path, label))
 
 
-def _leaves(node: Node, path: KeyPath) -> Iterator[KeyPath]:
+def _leaf_paths(node: Node, path: KeyPath) -> Iterator[KeyPath]:
     below = [] if is_optimizer(node) else children(node)
     if not below:
         yield path
     for key, child in below:
-        yield from _leaves(child, (*path, key))
+        yield from _leaf_paths(child, (*path, key))
 
 
 def _words(name: str) -> list[str]:
     return re.split(r"(?<=[/.])", name)
 
 
-def _find_rules(missing: list[str], unused: list[str], matched: list[str]) -> dict[str, str]:
+def _find_rename_rules(missing: list[str], unused: list[str], matched: list[str]) -> dict[str, str]:
     """Changes of prefix that turn unused names into missing ones, and move nothing that matched."""
     rules: dict[str, str] = {}
     # An optimizer's state follows its parameters, so it needs no rule of its own.
@@ -115,7 +121,7 @@ def _find_rules(missing: list[str], unused: list[str], matched: list[str]) -> di
     while len(rules) < _RULES:
         wanted = set(missing)
         best: dict[str, str] = {}
-        for old, new in sorted(_candidates(missing, unused), key=lambda pair: len("".join(pair))):
+        for old, new in sorted(_prefix_pairs(missing, unused), key=lambda pair: len("".join(pair))):
             moved = {name: new + name[len(old) :] for name in unused if starts_with(name, old)}
             hits = {name: result for name, result in moved.items() if result in wanted}
             if (
@@ -148,7 +154,7 @@ def _is_ambiguous(prefix: str, endings: list[str], names: list[str]) -> bool:
     return any(all(other + ending in known for ending in endings) for other in others)
 
 
-def _candidates(missing: list[str], unused: list[str]) -> set[tuple[str, str]]:
+def _prefix_pairs(missing: list[str], unused: list[str]) -> set[tuple[str, str]]:
     by_ending = defaultdict(list)
     for name in unused:
         words = _words(name)

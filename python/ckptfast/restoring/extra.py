@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,18 +21,16 @@ from ckptfast.optimizer_steps import mark_used
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import leaves, tensors
 from ckptfast.restoring.buffers import BufferMatch
-from ckptfast.restoring.module_loading import custom_loading
 from ckptfast.restoring.plan import (
     NOTHING,
     Action,
     AssumedValue,
-    Deferred,
     Fill,
     LiveModule,
     Plan,
     Stage,
 )
-from ckptfast.restoring.values import ValuePlanner
+from ckptfast.restoring.values import ValuePlanner, match_value
 from ckptfast.tree.checksums import has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.extra import has_nonpersistent_buffers, is_metric_module, parameters_of
@@ -53,6 +51,7 @@ from ckptfast.tree.unlisted import (
     wrapped_objects,
 )
 
+_ATTRIBUTES = UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE
 _NEVER_SAVED = {
     UnlistedKind.BUFFER: "a buffer that is not persistent, and that the checkpoint does not record",
     UnlistedKind.PARAMETER: "a parameter that state_dict() does not list",
@@ -70,14 +69,14 @@ def match_extra(plan: Plan) -> None:
         else:
             optimizers[path] = inner
     for module in modules:
-        _match_module(plan, module)
+        _ModuleExtras(plan, module).match()
     for path, optimizer in optimizers.items():
         _OptimizerExtras(plan, path, optimizer).match()
 
 
 def _wrapped_objects(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
     if plan.saved.record:
-        seen = {id(each.survey.submodules[0].module) for each in plan.modules}
+        seen = {id(each.info.submodules[0].module) for each in plan.modules}
         seen.update(map(id, plan.optimizers.values()))
         for path, holder in (*plan.optimizers.items(), *(each[:2] for each in plan.objects)):
             for here, inner in wrapped_objects(holder, path):
@@ -86,104 +85,127 @@ def _wrapped_objects(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
                     yield here, inner
 
 
-def _match_module(plan: Plan, module: LiveModule) -> None:
-    saved, found = plan.saved, module.survey
-    is_full = plan.continues_training or is_metric_module(found)
-    items, owners = find_unlisted(found, is_partitioned=module.is_partitioned)
-    buffers, recorded = BufferMatch(plan, module), saved.record.keys_under("values", module.path)
-    if plan.resumes and saved.record and root_baseline(found):
-        _roll_back(plan, module, items, owners, buffers)
-    if is_full:
-        note = functools.partial(record_baselines, found, is_partitioned=module.is_partitioned)
-        plan.add_action(Stage.MODULES, module.path, note)
-    # The record also has attributes that hold no tensor in the target, or do not exist there yet.
-    for key in sorted(recorded - {item.key for item in items}):
+class _ModuleExtras:
+    """Plans the restore of what one module holds outside its ``state_dict()``."""
+
+    def __init__(self, plan: Plan, module: LiveModule) -> None:
+        self._plan, self._path, self._info = plan, module.path, module.info
+        self._is_partitioned = module.is_partitioned
+        self._items, self._owners = find_unlisted(module.info, is_partitioned=module.is_partitioned)
+        self._buffers = BufferMatch(plan, module)
+        self._wants_all = plan.continues_training or is_metric_module(module.info)
+        """False for a restore of the weights alone, which leaves counters and metrics alone."""
+
+    def match(self) -> None:
+        """Plan to restore, or else to compare, each of the module's unlisted values."""
+        plan = self._plan
+        if plan.resumes and plan.saved.record and root_baseline(self._info):
+            self._roll_back()
+        if self._wants_all:
+            note = partial(record_baselines, self._info, is_partitioned=self._is_partitioned)
+            plan.add_action(Stage.MODULES, self._path, note)
+        recorded = plan.saved.record.keys_under("values", self._path)
+        for key in sorted(recorded - {item.key for item in self._items}):
+            self._match_recorded_key(key)
+        by_owner: dict[int, list[Unlisted]] = {}
+        for item in self._items:
+            if plan.saved.keeps(path := (*self._path, item.key)):
+                self._match_item(item, path, by_owner)
+        for group in by_owner.values():
+            self._buffers.match(group)
+
+    def _match_recorded_key(self, key: str) -> None:
+        """Handle a recorded key for which the live module has no unlisted tensor.
+
+        It is an attribute that holds no tensor or does not exist yet, a parameter's ``grad`` or
+        ``requires_grad``, or part of a metric that training has added.
+        """
+        plan, saved, path = self._plan, self._plan.saved, (*self._path, key)
         stem, dot, name = key.rpartition(".")
-        if (owner := owners.get(stem + dot)) is not None:
+        if (owner := self._owners.get(stem + dot)) is not None:
             live = getattr(owner, name, None)
-            if not isinstance(live, nn.Module | nn.Parameter) and key not in found.state:
-                items.append(Unlisted(key, owner, name, live, UnlistedKind.ATTRIBUTE))
-        elif not (plan.continues_training and saved.keeps(path := (*module.path, key))):
-            continue
-        elif stem in found.parameters:
-            _match_parameter(plan, path, found.parameters[stem], name)
-        elif name == "_update_count" and saved.size == 1 and saved.same_world:
-            plan.result.unexpected.append((*module.path, stem))  # A metric that training has added.
-    by_owner: dict[int, list[Unlisted]] = {}
-    for item in items:
-        path = (*module.path, item.key)
-        if not saved.keeps(path):
-            continue
-        node = saved.record.get("values", path)
-        is_wanted = is_full or item.kind in (UnlistedKind.BUFFER, UnlistedKind.UNREGISTERED)
-        if is_wanted and saved.for_rank(checksums := saved.record.get("assumed", path)) is not None:
-            is_late = bool(custom_loading(found.submodules))
+            if not isinstance(live, nn.Module | nn.Parameter) and key not in self._info.state:
+                self._items.append(Unlisted(key, owner, name, live, UnlistedKind.ATTRIBUTE))
+        elif plan.continues_training and saved.keeps(path):
+            if stem in self._info.parameters:
+                _match_parameter(plan, path, self._info.parameters[stem], name)
+            elif name == "_update_count" and saved.size == 1 and saved.same_world:
+                plan.result.unexpected.append((*self._path, stem))
+
+    def _match_item(
+        self, item: Unlisted, path: KeyPath, by_owner: dict[int, list[Unlisted]]
+    ) -> None:
+        """Plan one unlisted value. A buffer or attribute goes into ``by_owner``, for later."""
+        plan, saved = self._plan, self._plan.saved
+        node, checksums = saved.record.get("values", path), saved.record.get("assumed", path)
+        is_wanted = self._wants_all or item.kind in (UnlistedKind.BUFFER, UnlistedKind.UNREGISTERED)
+        if is_wanted and saved.for_rank(checksums) is not None:
+            is_late = self._buffers.has_custom_loading
             plan.assumed.append(AssumedValue(path, item.value, checksums, item, is_late))
         elif node is None or (item.kind is UnlistedKind.METRIC and not is_wanted):
             if item.value is not None and item.kind in _NEVER_SAVED and item.name[0] != "_":
                 plan.result.unsaved[key_name(path)] = _NEVER_SAVED[item.kind]
         elif item.kind is UnlistedKind.METRIC:
             _match_metric(plan, path, item, saved.for_rank(node))
-        elif item.kind in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE):
+        elif item.kind in _ATTRIBUTES:
             if is_wanted or has_nonpersistent_buffers(item.owner):
                 by_owner.setdefault(id(item.owner), []).append(item)
         elif (node := plan.resolve_rank(node, path, item.value)) is not NOTHING:
             leaves.match_tensor(plan, item.value, without_wrapper(node, PER_RANK), path)
-    for group in by_owner.values():
-        buffers.match(group)
 
+    def _roll_back(self) -> None:
+        """Plan to undo this job's changes to attributes that had not yet changed at the save.
 
-def _roll_back(
-    plan: Plan,
-    module: LiveModule,
-    items: list[Unlisted],
-    owners: dict[str, Any],
-    buffers: BufferMatch,
-) -> None:
-    """Undo the changes that this job has made to attributes that were unchanged at the save."""
+        A save does not store those, so a job that resumes after it has trained takes them from
+        its own baseline.
+        """
+        for key, flag in changed_requires_grad(self._info).items():
+            self._undo(f"{key}.requires_grad", self._info.parameters[key].requires_grad_, not flag)
+        became_tensors: dict[int, list[str]] = {}
+        for item in self._items:
+            initial = initial_of(item) if item.kind in _ATTRIBUTES else None
+            if (
+                initial
+                and not initial.checksum
+                and item.value is not None
+                and has_values(item.value)
+            ):
+                became_tensors.setdefault(id(item.owner), []).append(item.name)
+        for prefix, owner in self._owners.items():
+            if (first := baseline_of(owner)) is None or not first.before_training:
+                continue
+            changed = first.changes(owner, lambda tensor: _storage_of(tensor) in self._storages)
+            for name in (*changed, *became_tensors.get(id(owner), ())):
+                if name not in first.copies and name not in first.tensors:
+                    self._undo(prefix + name, delattr, owner, name)
+                elif (value := first.copies.get(name)) is not ABSENT:
+                    self._undo(prefix + name, self._buffers.put, owner, name, copy.deepcopy(value))
+                elif self._is_unrecorded(path := (*self._path, prefix + name)):
+                    why = "it has changed since that save, which did not store it"
+                    self._plan.refuse(path, why, "Build the state afresh.")
 
-    def lacks(key: str) -> bool:
-        path = (*module.path, key)
-        node = plan.saved.for_rank(plan.saved.record.get("values", path))
-        return plan.saved.keeps(path) and (node is None or plan.saved.is_of_other_ranks(node))
+    def _undo(self, key: str, run: Callable[..., object], *arguments: Any) -> None:
+        """Plan to call ``run``, unless the checkpoint has a value for the key.
 
-    def undo(key: str, run: Callable[..., object], *arguments: Any) -> None:
-        if lacks(key):
-            # First, since the module may load the attribute itself, as in set_extra_state().
-            step = Action(Stage.MODULES, (*module.path, key), functools.partial(run, *arguments))
-            plan.actions.insert(0, step)
+        It runs before all else, since the module may load the attribute in ``set_extra_state``.
+        """
+        if self._is_unrecorded(path := (*self._path, key)):
+            self._plan.actions.insert(0, Action(Stage.MODULES, path, partial(run, *arguments)))
 
-    for key, flag in changed_requires_grad(module.survey).items():
-        undo(f"{key}.requires_grad", module.survey.parameters[key].requires_grad_, not flag)
+    def _is_unrecorded(self, path: KeyPath) -> bool:
+        """Return whether a key is selected, and this rank saved no extra value for it."""
+        saved = self._plan.saved
+        node = saved.for_rank(saved.record.get("values", path))
+        return saved.keeps(path) and (node is None or saved.is_of_other_ranks(node))
 
-    def is_saved(tensor: torch.Tensor) -> bool:
-        return _storage_of(tensor) in storages()
-
-    storages = functools.cache(lambda: set(map(_storage_of, module.survey.state.values())))
-    made = [
-        item
-        for item in items
-        if item.kind in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE)
-        and item.value is not None
-        and (initial := initial_of(item))
-        and not initial.checksum
-        and has_values(item.value)
-    ]
-    for prefix, owner in owners.items():
-        if (first := baseline_of(owner)) is None or not first.before_training:
-            continue
-        new = [each.name for each in made if each.owner is owner]
-        for name in (*first.changes(owner, is_saved), *new):
-            if name not in first.copies and name not in first.tensors:
-                undo(prefix + name, delattr, owner, name)
-            elif (value := first.copies.get(name)) is not ABSENT:
-                undo(prefix + name, buffers.put, owner, name, copy.deepcopy(value))
-            elif lacks(prefix + name):
-                why = "it has changed since that save, which did not store it"
-                plan.refuse((*module.path, prefix + name), why, "Build the state afresh.")
+    @cached_property
+    def _storages(self) -> set[int]:
+        """The storages of the tensors in the module's ``state_dict()``."""
+        return set(map(_storage_of, self._info.state.values()))
 
 
 def _storage_of(value: Any) -> int:
+    """Return the address of a plain tensor's storage, or the ``id`` of any other value."""
     is_plain = type(value) in PLAIN_TENSORS and value.layout == torch.strided
     return int(value.untyped_storage().data_ptr()) if is_plain else id(value)
 
@@ -194,8 +216,8 @@ def _match_parameter(plan: Plan, path: KeyPath, parameter: Any, name: str) -> No
     if name == "requires_grad" and type(node := without_wrapper(node, PER_RANK)) is bool:
         plan.add_action(Stage.VALUES, path, lambda: parameter.requires_grad_(node))
         plan.result.matched.append(path)
-    elif node is not NOTHING and (value := _gradient(plan, path, parameter, node)):
-        plan.add_action(Stage.VALUES, path, lambda: _set_gradient(parameter, value()))
+    elif node is not NOTHING:
+        _match_gradient(plan, path, parameter, node)
 
 
 def _match_metric(plan: Plan, path: KeyPath, item: Unlisted, node: Node) -> None:
@@ -203,8 +225,7 @@ def _match_metric(plan: Plan, path: KeyPath, item: Unlisted, node: Node) -> None
         plan.result.skipped[key_name(path)] = "a metric's counts, saved by other ranks"
         return
     guide = item.value if isinstance(item.value, torch.Tensor) else NOTHING
-    value = ValuePlanner(plan).value(without_wrapper(node, PER_RANK), guide, path)
-    plan.result.matched.append(path)
+    value = match_value(plan, without_wrapper(node, PER_RANK), guide, path)
     plan.add_action(
         Stage.VALUES, path, lambda: vars(item.owner).update({item.name: value(), "_computed": None})
     )
@@ -220,17 +241,18 @@ class _OptimizerExtras:
         for path, parameter, node in self._entries("parameters") or ():
             if id(parameter) not in self._filled:
                 leaves.match_tensor(self._plan, parameter, node, path)
-        if entries := self._entries("hidden_state"):
-            self._act(entries, self._state, self._optimizer.state.__setitem__)
+        for path, parameter, node in self._entries("hidden_state") or ():
+            self._match_hidden_state(path, parameter, node)
         if (entries := self._entries("gradients")) is not None:
             self._plan.add_action(Stage.VALUES, self._path, self._clear_gradients)
-            self._act(entries, functools.partial(_gradient, self._plan), _set_gradient)
+            for path, parameter, node in entries:
+                _match_gradient(self._plan, path, parameter, node)
 
-    @functools.cached_property
+    @cached_property
     def _filled(self) -> set[int]:
         return {id(fill.live) for fill in self._plan.fills}
 
-    @functools.cached_property
+    @cached_property
     def _parameters(self) -> list[Any]:
         """Those whose state the caller has not excluded by excluding the parameter."""
         named = self._plan.parameters.values() if self._plan.saved.selective else ()
@@ -255,28 +277,21 @@ class _OptimizerExtras:
                     entries.append(((*path, label), parameter, own))
         return entries
 
-    def _act(
-        self,
-        entries: list[tuple[KeyPath, Any, Node]],
-        plan_value: Callable[[KeyPath, Any, Node], Deferred | None],
-        assign: Callable[[Any, Any], object],
-    ) -> None:
-        def run(parameter: Any, value: Deferred) -> None:
-            assign(parameter, value())
+    def _match_hidden_state(self, path: KeyPath, parameter: Any, node: Node) -> None:
+        """Plan to restore a parameter's optimizer state that a wrapper's ``state_dict()`` hid.
 
-        for path, parameter, node in entries:
-            if (value := plan_value(path, parameter, node)) is not None:
-                self._plan.add_action(Stage.VALUES, path, functools.partial(run, parameter, value))
-
-    def _state(self, path: KeyPath, parameter: Any, node: Node) -> Deferred:
-        """Moments of the parameter's shape go to its device, and are sharded as it is."""
+        Moments of the parameter's shape go to its device, and are sharded as it is.
+        """
         guide = {
             key: parameter
             for key, child in children(node)
             if type(child) is list
             and tensors.can_fill(parameter, self._plan.saved.entry(child[0]).shape)
         }
-        return ValuePlanner(self._plan).value(node, guide, path)
+        value = ValuePlanner(self._plan).value(node, guide, path)
+        self._plan.add_action(
+            Stage.VALUES, path, lambda: self._optimizer.state.__setitem__(parameter, value())
+        )
 
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:
@@ -284,26 +299,31 @@ class _OptimizerExtras:
                 parameter.grad = None
 
 
-def _gradient(plan: Plan, path: KeyPath, parameter: Any, node: Node) -> Deferred | None:
+def _match_gradient(plan: Plan, path: KeyPath, parameter: Any, node: Node) -> None:
+    """Plan to set ``parameter.grad`` to a saved gradient, which is dense, sparse or ``ZEROS``."""
     if node == ZEROS:
-        return lambda: ZEROS
-    if type(node) is not list:  # A sparse gradient.
-        return ValuePlanner(plan).value(node, NOTHING, path)
-    if not nn.parameter.is_lazy(parameter) and not tensors.check_fit(
+        plan.add_action(Stage.VALUES, path, partial(_set_zero_gradient, parameter))
+        return
+    if type(node) is not list:
+        value = ValuePlanner(plan).value(node, NOTHING, path)
+    elif nn.parameter.is_lazy(parameter) or tensors.check_fit(
         plan, path, parameter, plan.saved.entry(node[0]).shape, local_tensor(parameter).dtype
     ):
-        return None
-    allocate = tensors.allocator_near(plan, path, parameter, node[0])
-    plan.add(fill := Fill(path, node[0], allocate=allocate))
-    plan.result.matched.append(path)
-    return fill.value
-
-
-def _set_gradient(parameter: Any, gradient: Any) -> None:
-    if gradient is ZEROS:
-        parameter.grad = torch.zeros_like(parameter)
-        mark_used(parameter.grad)  # Twice, to say that this program zeroes them in place.
-        mark_used(parameter.grad)
+        allocate = tensors.allocator_near(plan, path, parameter, node[0])
+        plan.add(fill := Fill(path, node[0], allocate=allocate))
+        plan.result.matched.append(path)
+        value = fill.value
     else:
-        dtype = getattr(parameter, "grad_dtype", parameter.dtype) or gradient.dtype
-        parameter.grad = gradient.to(parameter.device, dtype)
+        return
+    plan.add_action(Stage.VALUES, path, lambda: _set_gradient(parameter, value()))
+
+
+def _set_gradient(parameter: Any, gradient: torch.Tensor) -> None:
+    dtype = getattr(parameter, "grad_dtype", parameter.dtype) or gradient.dtype
+    parameter.grad = gradient.to(parameter.device, dtype)
+
+
+def _set_zero_gradient(parameter: Any) -> None:
+    parameter.grad = torch.zeros_like(parameter)
+    mark_used(parameter.grad)  # Twice, to say that this program zeroes them in place.
+    mark_used(parameter.grad)

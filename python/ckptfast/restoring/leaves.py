@@ -15,7 +15,7 @@ from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import subclasses, tensors
 from ckptfast.restoring.plan import NOTHING, Deferred, Fill, Plan, Stage
 from ckptfast.restoring.tensors import LiveTensor
-from ckptfast.restoring.values import ValuePlanner, refuse_kind
+from ckptfast.restoring.values import ValuePlanner, match_value, refuse_kind
 from ckptfast.tree import rng
 from ckptfast.tree.dtensors import local_tensor
 
@@ -85,8 +85,7 @@ def match_composite(plan: Plan, live: Any, node: Node, path: KeyPath) -> Deferre
 
 def match_random(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
     """A generator of Python or NumPy, which a sampler or an environment may refer to."""
-    value = ValuePlanner(plan).value(node, NOTHING, path)
-    plan.result.matched.append(path)
+    value = match_value(plan, node, NOTHING, path)
     plan.add_action(Stage.GENERATORS, path, lambda: rng.copy_state(live, value()))
 
 

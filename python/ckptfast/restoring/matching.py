@@ -38,7 +38,7 @@ from ckptfast.restoring.modules import ModuleMatch, register_module
 from ckptfast.restoring.optimizers import OptimizerMatch
 from ckptfast.restoring.plan import NOTHING, Deferred, Plan, Stage
 from ckptfast.restoring.stateful import match_stateful
-from ckptfast.restoring.values import STATE_DICT_TAGS, ValuePlanner, refuse_kind
+from ckptfast.restoring.values import STATE_DICT_TAGS, match_value, refuse_kind
 from ckptfast.tree import instances, rng
 from ckptfast.tree.build import build
 from ckptfast.tree.frameworks import deepspeed
@@ -143,8 +143,7 @@ class Matcher:
         if containers.has_custom_coding(type(live)):
             return self._replace(live, node, path)
         if self._was_saved_separately(live, node, path):
-            plan.result.matched.append(path)
-            return ValuePlanner(plan).value(node, live, path)
+            return match_value(plan, node, live, path)
         if is_stateful(live):
             with restoring(path):
                 adapted = self._adapters.adapt(live)
@@ -256,8 +255,7 @@ class Matcher:
         )
         guide = NOTHING if changed else live
         containers.collect_classes(live if changed else None, plan.classes)
-        value = ValuePlanner(plan).value(node, guide, path)
-        plan.result.matched.append(path)
+        value = match_value(plan, node, guide, path)
 
         @functools.cache
         def result() -> Any:
@@ -316,8 +314,7 @@ class Matcher:
                 plan.add_unclaimed(here, child)
             elif (child := plan.resolve(child, here)) is not NOTHING:
                 key = build(keys[label], [].__getitem__, classes=plan.classes)
-                changes[key] = ValuePlanner(plan).value(child, NOTHING, here)
-                plan.result.matched.append(here)
+                changes[key] = match_value(plan, child, NOTHING, here)
         reorders = self._keeps_order(live, path) and list(items) != list(saved)
         if not changes and not reorders:
             return None

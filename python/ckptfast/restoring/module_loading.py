@@ -37,19 +37,21 @@ class CustomLoading(enum.IntEnum):
     """A pre-hook or an override sees it before it is copied."""
 
 
-def custom_loading(places: list[Submodule]) -> dict[str, CustomLoading]:
+def custom_loading(submodules: list[Submodule]) -> dict[str, CustomLoading]:
     """The logic of each submodule that has some. It covers all keys below that submodule."""
     found: dict[str, CustomLoading] = {}
-    for place in places:
-        module = place.module
+    for sub in submodules:
+        module = sub.module
         if (
             _is_custom(module._load_from_state_dict)
             or _has_custom(module._load_state_dict_pre_hooks)
-            or (place is places[0] and _is_custom(module.load_state_dict))  # torch calls no other.
+            or (
+                sub is submodules[0] and _is_custom(module.load_state_dict)
+            )  # torch calls no other.
         ):
-            found[place.canonical] = CustomLoading.VALUES
+            found[sub.canonical] = CustomLoading.VALUES
         elif _has_custom(module._load_state_dict_post_hooks):
-            found.setdefault(place.canonical, CustomLoading.KEYS)
+            found.setdefault(sub.canonical, CustomLoading.KEYS)
     return found
 
 
@@ -122,22 +124,22 @@ def skip_load_state_dict(module: nn.Module, state: Mapping[str, Any]) -> bool:
     That call takes quadratic time, since it goes through a module's keys once for each child.
     ``state`` has canonical keys. Returns ``False``, with nothing done, if the call is needed.
     """
-    places = list_submodules(module)
-    if custom_loading(places) or not _is_own_state(places, state):
+    submodules = list_submodules(module)
+    if custom_loading(submodules) or not _is_own_state(submodules, state):
         return False
     # The hooks are torch's own, and need no keys. Those of FSDP2 pad a shard that has new memory.
-    for place in places:
-        for hook in place.module._load_state_dict_pre_hooks.values():
-            hook({}, place.in_metadata, {}, True, [], [], [])
-    for place in places:
-        for hook in place.module._load_state_dict_post_hooks.values():
-            hook(place.module, _IncompatibleKeys([], []))
+    for sub in submodules:
+        for hook in sub.module._load_state_dict_pre_hooks.values():
+            hook({}, sub.in_metadata, {}, True, [], [], [])
+    for sub in submodules:
+        for hook in sub.module._load_state_dict_post_hooks.values():
+            hook(sub.module, _IncompatibleKeys([], []))
     return True
 
 
-def _is_own_state(places: list[Submodule], state: Mapping[str, Any]) -> bool:
+def _is_own_state(submodules: list[Submodule], state: Mapping[str, Any]) -> bool:
     count = 0
-    for module, prefix, _, _, is_wrapper in places:
+    for module, prefix, _, _, is_wrapper in submodules:
         if type(module).set_extra_state is not nn.Module.set_extra_state:
             return False
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):

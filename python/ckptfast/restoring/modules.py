@@ -33,9 +33,9 @@ from ckptfast.restoring.module_loading import (
     skip_load_state_dict,
 )
 from ckptfast.restoring.plan import NOTHING, Deferred, Fill, LiveModule, NamedParameter, Plan, Stage
-from ckptfast.restoring.stateful import is_tensor, match_stateful
+from ckptfast.restoring.stateful import is_tensor_like, match_stateful
 from ckptfast.restoring.tensors import LiveTensor, live_signature, saved_signature
-from ckptfast.restoring.values import STATE_DICT_TAGS, ValuePlanner, refuse_kind
+from ckptfast.restoring.values import STATE_DICT_TAGS, ValuePlanner, match_value, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.frameworks import deepspeed
 from ckptfast.tree.frameworks.partitions import ModuleStandIn
@@ -49,26 +49,29 @@ from ckptfast.tree.modules import (
 )
 from ckptfast.tree.refusal import restoring
 
+_NO_TENSORS = frozenset((*SCALARS, tuple, set, dict, OrderedDict))
+"""The types of most modules' attributes, none of which is a tensor."""
+
 
 def register_module(plan: Plan, module: nn.Module, path: KeyPath) -> ModuleInfo:
     """ModuleInfo a module, and make its parameters known to optimizers by name."""
     with restoring(path):
-        found = inspect_module(module)
-    for key, parameter in found.parameters.items():
+        info = inspect_module(module)
+    for key, parameter in info.parameters.items():
         here = (*path, key)
         plan.parameters.setdefault(key_name(here), NamedParameter(here, parameter, None))
-    return found
+    return info
 
 
 class ModuleMatch:
     def __init__(self, plan: Plan, module: nn.Module, path: KeyPath) -> None:
         self._plan, self._module, self._path = plan, module, path
-        self._survey = register_module(plan, module, path)
+        self._info = register_module(plan, module, path)
         with restoring(path):
-            deepspeed.check_module(module, self._survey.submodules, restoring=True)
+            deepspeed.check_module(module, self._info.submodules, restoring=True)
         # No loading logic could work on a part of a flattened parameter.
         is_whole = not isinstance(module, ModuleStandIn)
-        self._custom = custom_loading(self._survey.submodules) if is_whole else {}
+        self._custom = custom_loading(self._info.submodules) if is_whole else {}
         self._values: dict[str, Deferred] = {}
         self._targets: list[LiveTensor] = []
         """The live tensors for which there is a saved one."""
@@ -81,7 +84,7 @@ class ModuleMatch:
         """The cases in which a tensor was simply filled, with nothing to report."""
 
     def match(self, node: Node) -> None:
-        plan, path, state = self._plan, self._path, self._survey.state
+        plan, path, state = self._plan, self._path, self._info.state
         if not isinstance(state, Mapping):
             match_stateful(plan, self._module, node, path)
             return
@@ -97,23 +100,20 @@ class ModuleMatch:
                 self._taken += 1
                 self._match_key(key, live, child)
             else:
-                self._keep(key)
+                self._keep_live(key)
         metadata = self._saved_metadata(unwrap(node))
-        may_translate = any(
-            type(label) is str and self._custom_loading_of(label) == CustomLoading.VALUES
-            for label in saved
-        )
-        self._note_absent(absent, metadata, may_translate=may_translate)
+        custom: dict[Any, CustomLoading] = {
+            key: self._custom_loading_of(key) for key in saved if type(key) is str
+        }
+        self._note_absent(absent, metadata, may_translate=CustomLoading.VALUES in custom.values())
         for label, child in saved.items():
             offer = None
-            if (
-                type(label) is str
-                and self._custom_loading_of(label)
-                and STATE_DICT_TAGS.isdisjoint(tags_of(child))
-            ):
-                offer = functools.partial(self._offer, label, child)
+            if custom.get(label) and STATE_DICT_TAGS.isdisjoint(tags_of(child)):
+                offer = functools.partial(self._offer, str(label), child)
             plan.add_unclaimed((*path, label), child, offer)
-        refuse_meta_tensors(plan, path, self._survey, self._targets)
+        is_partitioned = any(isinstance(each, FlatShard) for each in self._info.parameters.values())
+        plan.modules.append(LiveModule(path, self._info, is_partitioned))
+        _refuse_meta_tensors(plan, path, self._info, self._targets)
         plan.add_action(Stage.MODULES, path, lambda: self._load(metadata))
 
     def gets_something(self) -> bool:
@@ -123,22 +123,19 @@ class ModuleMatch:
         """Whether the module has keys to restore, and would get none."""
         return bool(self._wanted) and not self.gets_something()
 
-    def _keep(self, key: str) -> None:
-        if not is_lazy(self._survey.state[key]):
-            self._values[key] = functools.partial(self._survey.state.__getitem__, key)
+    def _keep_live(self, key: str) -> None:
+        if not is_lazy(self._info.state[key]):
+            self._values[key] = functools.partial(self._info.state.__getitem__, key)
 
     def _match_key(self, key: str, live: Any, node: Node) -> None:
         plan, here = self._plan, (*self._path, key)
         is_custom = self._custom_loading_of(key) == CustomLoading.VALUES
         value: Deferred | None
-        if not isinstance(live, LiveTensor) or key.rpartition(".")[2] == "_extra_state":
-            value = ValuePlanner(plan).value(node, live, here)
-            plan.result.matched.append(here)
-        elif leaves.is_plain(live, node):
+        is_tensor = isinstance(live, LiveTensor) and key.rpartition(".")[2] != "_extra_state"
+        if is_tensor and leaves.is_plain(live, node):
             value = self._match_tensor(key, live, unwrap(node)[0], is_custom=is_custom)
-        elif is_custom:
-            value = ValuePlanner(plan).value(node, live, here)
-            plan.result.matched.append(here)
+        elif is_custom or not is_tensor:
+            value = match_value(plan, node, live, here)
         else:
             value = leaves.match_composite(plan, live, node, here)
             self._targets.append(live)
@@ -149,7 +146,7 @@ class ModuleMatch:
         self, key: str, live: Any, number: int, *, is_custom: bool
     ) -> Deferred | None:
         plan, here = self._plan, (*self._path, key)
-        is_parameter = self._survey.parameters.get(key) is live
+        is_parameter = self._info.parameters.get(key) is live
         entry, form = plan.saved.entry(number), None if is_custom else live_signature(live)
         fill: Fill | None
         if (case := (form, saved_signature(entry))) in self._fitting_cases:
@@ -199,14 +196,14 @@ class ModuleMatch:
 
     @functools.cached_property
     def _buffers(self) -> set[int]:
-        return {id(t) for place in self._survey.submodules for t in place.module._buffers.values()}
+        return {id(t) for sub in self._info.submodules for t in sub.module._buffers.values()}
 
     @functools.cached_property
-    def _places(self) -> dict[str, Submodule]:
-        return {place.canonical: place for place in self._survey.submodules}
+    def _submodules(self) -> dict[str, Submodule]:
+        return {sub.canonical: sub for sub in self._info.submodules}
 
     def _owner(self, key: str) -> Submodule:
-        return owner_of(self._places, key)
+        return owner_of(self._submodules, key)
 
     def _custom_loading_of(self, key: str) -> CustomLoading:
         if not self._custom:
@@ -214,17 +211,17 @@ class ModuleMatch:
         return max(self._custom.get(prefix, CustomLoading.NONE) for prefix in prefixes_of(key))
 
     def _own_key(self, key: str) -> str:
-        if self._survey.own_keys is None:
+        if self._info.own_keys is None:
             return key
         owner = self._owner(key)
-        return self._survey.own_keys.get(key, owner.in_keys + key[len(owner.canonical) :])
+        return self._info.own_keys.get(key, owner.in_keys + key[len(owner.canonical) :])
 
     def _note_absent(self, absent: list[str], metadata: Deferred, *, may_translate: bool) -> None:
         """A tensor that was not saved is missing, unless it is tied to one or made from others."""
         plan = self._plan
         filled = set(map(tensors.memory_key, self._targets)) if absent else set()
         for key in absent:
-            here, live, owner = (*self._path, key), self._survey.state[key], self._owner(key)
+            here, live, owner = (*self._path, key), self._info.state[key], self._owner(key)
             if tensors.is_dense(live) and tensors.memory_key(live) in filled:
                 plan.result.matched.append(here)
             elif not plan.expects(here):
@@ -236,12 +233,12 @@ class ModuleMatch:
             else:
                 self._wanted += 1
                 self._absent.append(key)
-                is_open = self._custom_loading_of(key) and (
+                is_uncertain = self._custom_loading_of(key) and (
                     may_translate or not _holds_tensors(live)
                 )
-                (plan.result.maybe_missing if is_open else plan.result.missing)[here] = live
+                (plan.result.maybe_missing if is_uncertain else plan.result.missing)[here] = live
                 continue
-            self._keep(key)
+            self._keep_live(key)
 
     def _offer(self, key: str, node: Node) -> None:
         here = (*self._path, key)
@@ -265,9 +262,9 @@ class ModuleMatch:
             return
         state: Any = OrderedDict((self._own_key(key), value) for key, value in values.items())
         # A submodule with no saved version follows the present layout, if its keys show that.
-        debated = [*self._absent, *self._offered]
-        unlike = {prefix[:-1] for key in debated for prefix in prefixes_of(key)}
-        present = getattr(self._survey.state, "_metadata", {})
+        uncertain = [*self._absent, *self._offered]
+        unlike = {prefix[:-1] for key in uncertain for prefix in prefixes_of(key)}
+        present = getattr(self._info.state, "_metadata", {})
         metadata = {prefix: entry for prefix, entry in present.items() if prefix not in unlike}
         state._metadata = own_metadata(self._module, {**metadata, **saved_metadata()})
 
@@ -285,13 +282,13 @@ class ModuleMatch:
         if strict and (result.missing or result.unexpected):
             raise mismatch_error(self._plan)
         if self.gets_nothing():
-            self._plan.result.unmatched_modules.append(self._path)
+            result.unmatched_modules.append(self._path)
             raise mismatch_error(self._plan)
         if loading.unexpected:
-            before = self._survey.state
-            refused = [k for k in values if k in before and self._own_key(k) in loading.unexpected]
-            if refused:
-                copy_rejected_keys(self._module, before, {key: values[key] for key in refused})
+            before = self._info.state
+            rejected = [k for k in values if k in before and self._own_key(k) in loading.unexpected]
+            if rejected:
+                copy_rejected_keys(self._module, before, {key: values[key] for key in rejected})
 
     def _record_answer(self, loading: LoadCall, *, accepted: bool) -> bool:
         """Put the module's answer into the findings. Returns whether it objected to any key."""
@@ -299,7 +296,7 @@ class ModuleMatch:
         for key in self._values if loading.missing else ():
             if self._own_key(key) in loading.missing and (*self._path, key) in result.matched:
                 result.matched.remove((*self._path, key))  # A hook has thrown it away.
-                result.maybe_missing[(*self._path, key)] = self._survey.state[key]
+                result.maybe_missing[(*self._path, key)] = self._info.state[key]
                 self._absent.append(key)
         missing = [key for key in self._absent if self._own_key(key) in loading.missing]
         unexpected = [key for key in self._offered if self._own_key(key) in loading.unexpected]
@@ -307,7 +304,7 @@ class ModuleMatch:
         lenient = accepted and self._plan.saved.options.strict  # It was not asked to be lenient.
         for key in (*missing, *unexpected):
             here = (*self._path, key)
-            value = self._values[key]() if key in unexpected else self._survey.state[key]
+            value = self._values[key]() if key in unexpected else self._info.state[key]
             if lenient and not _holds_tensors(value):
                 result.skipped[key_name(here)] = (
                     "it holds no tensor, and its module does without it"
@@ -320,7 +317,7 @@ class ModuleMatch:
                 continue
             if self._offered and here in result.maybe_missing:
                 result.matched.append(here)  # It has been made from the keys that were offered.
-            elif _holds_tensors(self._survey.state[key]):
+            elif _holds_tensors(self._info.state[key]):
                 result.confirm([here])
             else:
                 result.missing.pop(here, None)
@@ -329,40 +326,30 @@ class ModuleMatch:
 
 
 def _holds_tensors(value: Any) -> bool:
-    return containers.contains(value, is_tensor)
+    return containers.contains(value, is_tensor_like)
 
 
-_USUAL = frozenset((*SCALARS, tuple, set, dict, OrderedDict))
-"""The types of most modules' attributes, none of which is a tensor."""
-
-
-def refuse_meta_tensors(
-    plan: Plan, path: KeyPath, survey: ModuleInfo, restored: list[LiveTensor]
+def _refuse_meta_tensors(
+    plan: Plan, path: KeyPath, info: ModuleInfo, restored: list[LiveTensor]
 ) -> None:
-    """Note a matched module, and refuse each meta tensor of it that is not ``restored``."""
+    """Refuse each tensor of a module that is on the meta device and not among ``restored``."""
     filled = set(map(id, restored))
-    plan.modules.append(
-        LiveModule(
-            path, survey, any(isinstance(each, FlatShard) for each in survey.parameters.values())
+    for module, prefix, *_ in info.submodules:
+        attributes = (
+            {} if _NO_TENSORS.issuperset(map(type, vars(module).values())) else vars(module)
         )
-    )
-    for place in survey.submodules:
-        module = place.module
-        attributes = {} if _USUAL.issuperset(map(type, vars(module).values())) else vars(module)
         for name, value in itertools.chain(
             module._parameters.items(), module._buffers.items(), attributes.items()
         ):
-            if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in filled:
-                key = place.canonical + name
-                _refuse_meta(plan, (*path, key), in_state=key in survey.state)
-
-
-def _refuse_meta(plan: Plan, path: KeyPath, *, in_state: bool) -> None:
-    if key_name(path) not in plan.result.mismatched:
-        why = "nothing would be restored into it" if in_state else "is no part of state_dict()"
-        plan.refuse(
-            path,
-            f"it is on the meta device, and {why}",
-            "Create such tensors on a real device, or call to_empty() and initialise them, before "
-            "you restore.",
-        )
+            if not isinstance(value, torch.Tensor) or not value.is_meta or id(value) in filled:
+                continue
+            if key_name(here := (*path, prefix + name)) not in plan.result.mismatched:
+                why = "is no part of state_dict()"
+                if prefix + name in info.state:
+                    why = "nothing would be restored into it"
+                plan.refuse(
+                    here,
+                    f"it is on the meta device, and {why}",
+                    "Create such tensors on a real device, or call to_empty() and initialise them, "
+                    "before you restore.",
+                )

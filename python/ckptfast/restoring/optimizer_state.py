@@ -58,11 +58,11 @@ class SettingPlanner(ValuePlanner):
         super().__init__(plan)
         self._in_place = in_place
 
-    def _tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+    def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
         entry = self.plan.saved.entry(number)
         if self._reuses(live, entry.shape, dtype_of(self.plan.saved.checkpoint, entry)):
             return [self.plan.add(Fill(path, number, live, Priority.OPTIMIZER))]
-        return super()._tensor(number, live, path)
+        return super()._plan_tensor(number, live, path)
 
     def _reuses(self, live: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
         return (
@@ -143,7 +143,7 @@ class StatePlanner(SettingPlanner):
                 return model.placements
         return replicated(parameter) if entry.shape or key_name(path) in self._placements else None
 
-    def _unsplittable(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
+    def _plan_unsplittable(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         like = self._parameter
         if self._was_plain(path):
             like = local_tensor(like)
@@ -152,13 +152,13 @@ class StatePlanner(SettingPlanner):
         reusable = self._in_place and torch.is_tensor(live) and is_dtensor(live) == is_dtensor(like)
         if reusable and subclasses.fill_inner(self.plan, path, live, node):
             return Given(live)
-        return super()._unsplittable(node, like, path)
+        return super()._plan_unsplittable(node, like, path)
 
-    def _tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+    def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
         plan, parameter, entry = self.plan, self._parameter, self.plan.saved.entry(number)
         dtype, follows = self._dtype(entry, live, path), self._follows_layout(entry)
         if isinstance(live, Sharded):
-            return super()._tensor(number, live, path)
+            return super()._plan_tensor(number, live, path)
         cast = plan.result.casts.get(key_name(path))
         if is_resized := tensors.is_dense(live) and tuple(live.shape) != entry.shape:
             plan.result.resized[key_name(path)] = tuple(live.shape), entry.shape
@@ -205,7 +205,7 @@ class FlatStatePlanner(StatePlanner):
         self._member: FlatShard = parameter
         self._partition = partition
 
-    def _tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+    def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
         plan, partition, entry = self.plan, self._partition, self.plan.saved.entry(number)
         dtype = self._dtype(entry, live.local if isinstance(live, FlatShard) else live, path)
         if not partition.is_by_element(self._member, path[-1], entry.shape):
@@ -255,7 +255,7 @@ def loading_without_copies(optimizer: Any) -> Iterator[None]:
     def before(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         groups = saved["param_groups"]
         numbers = [number for group in groups for number in group["params"]]
-        owners = dict(zip(numbers, (p for _, p in parameters_of(optimizer)), strict=False))
+        owners = dict(zip(numbers, (p for _, p in grouped_parameters(optimizer)), strict=False))
         settings[:] = [{k: v for k, v in g.items() if torch.is_tensor(v)} for g in groups]
         return {**saved, "state": {owners.get(k, k): v for k, v in saved["state"].items()}}
 
@@ -271,7 +271,7 @@ def loading_without_copies(optimizer: Any) -> Iterator[None]:
         yield
 
 
-def parameters_of(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
+def grouped_parameters(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
     return ((group, p) for group in optimizer.param_groups for p in group["params"])
 
 

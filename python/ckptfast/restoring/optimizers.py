@@ -22,8 +22,8 @@ from ckptfast.restoring.optimizer_state import (
     FlatStatePlanner,
     SettingPlanner,
     StatePlanner,
+    grouped_parameters,
     loading_without_copies,
-    parameters_of,
 )
 from ckptfast.restoring.pairing import (
     Label,
@@ -37,7 +37,7 @@ from ckptfast.restoring.pairing import (
 from ckptfast.restoring.plan import NOTHING, Deferred, NamedParameter, Plan, Stage
 from ckptfast.restoring.schedulers import GROUP_RATES, keep_live_rates
 from ckptfast.restoring.stateful import match_stateful
-from ckptfast.restoring.values import ValuePlanner, refuse_kind
+from ckptfast.restoring.values import ValuePlanner, match_value, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.frameworks.partitions import OptimizerStandIn
 
@@ -55,10 +55,10 @@ class OptimizerMatch:
         self._per_rank = per_rank
         self._plan, self._optimizer, self._path = plan, optimizer, path
         self._named: dict[int, NamedParameter] = {}
-        for found in plan.parameters.values():
-            first = self._named.setdefault(id(found.parameter), found)
-            if first.fill is None and found.fill is not None:
-                self._named[id(found.parameter)] = found
+        for each in plan.parameters.values():
+            first = self._named.setdefault(id(each.parameter), each)
+            if first.fill is None and each.fill is not None:
+                self._named[id(each.parameter)] = each
         self._stand_in = optimizer if isinstance(optimizer, OptimizerStandIn) else None
         self._in_place = self._stand_in is not None or not has_custom_load(optimizer)
         self._was_new = False
@@ -110,10 +110,10 @@ class OptimizerMatch:
             case {"t": tags.OPTIMIZER, "a": {"groups": list(lists)}}:
                 groups = dict(children(parts.get("param_groups")))
                 whole = [
-                    _dict(dict(children(groups.get(number))) | {"params": _list(names)})
+                    _dict_node(dict(children(groups.get(number))) | {"params": _list_node(names)})
                     for number, names in enumerate(lists)
                 ]
-                return {"state": _dict({}), **parts, "param_groups": _list(whole)}
+                return {"state": _dict_node({}), **parts, "param_groups": _list_node(whole)}
         return parts
 
     def _saved_groups(self, node: Node) -> list[SavedGroup] | None:
@@ -145,7 +145,7 @@ class OptimizerMatch:
         plan, path = self._plan, (*self._path, "state")
         if self._stand_in is None and self._optimizer.state and self._would_untie(entries, pairs):
             self._in_place = False
-        for position, (group, parameter) in enumerate(parameters_of(self._optimizer)):
+        for position, (group, parameter) in enumerate(grouped_parameters(self._optimizer)):
             if id(parameter) in self._states:
                 continue
             pair, named = pairs.get(id(parameter)), self._named.get(id(parameter))
@@ -154,7 +154,7 @@ class OptimizerMatch:
             else:
                 here = (*path, position if named is None else key_name(named.path))
             live = self._optimizer.state.get(parameter, NOTHING)
-            self._states[id(parameter)] = functools.partial(_same, live)
+            self._states[id(parameter)] = functools.partial(_identity, live)
             plan.claimed.append(here)
             if named is not None and plan.saved.excludes(named.path):
                 continue
@@ -164,7 +164,7 @@ class OptimizerMatch:
                 continue
             elif pair.label not in entries or plan.saved.is_of_other_ranks(entries[pair.label]):
                 if plan.expects(here):
-                    self._states[id(parameter)] = functools.partial(_same, NOTHING)
+                    self._states[id(parameter)] = functools.partial(_identity, NOTHING)
             elif (entry := plan.resolve(entries[pair.label], here, live)) is not NOTHING:
                 self._match_entry(parameter, named, group, entry, live, here, pair)
         paired = {pair.label for pair in pairs.values()}
@@ -317,7 +317,7 @@ class OptimizerMatch:
             usual = {*getattr(self._optimizer, "defaults", ()), *_SCHEDULED}
             for added in group.keys() - saved[sources[0]].settings.keys() - usual:
                 if type(group[added]) in (int, torch.Tensor) and plan.expects((*there, added)):
-                    values[added] = functools.partial(_same, NOTHING)
+                    values[added] = functools.partial(_identity, NOTHING)
         for key, node in options[0].items():
             live, name = group.get(str(key), NOTHING), key_name((*here, key))
             if key in _RUNTIME_SETTINGS and live is not NOTHING:
@@ -328,7 +328,7 @@ class OptimizerMatch:
                 node, live, (*there, key)
             )
             if live is not NOTHING:
-                note = functools.partial(self._note_change, name, _snapshot(live), values[key])
+                note = functools.partial(self._note_change, name, _plain_setting(live), values[key])
                 plan.add_action(Stage.OPTIMIZERS, here, note)
         plan.result.matched.append(here)
         return values
@@ -363,7 +363,7 @@ class OptimizerMatch:
             ]
 
             def check(key: Label = key, values: list[Deferred] = values) -> None:
-                one, two = (_snapshot(value()) for value in values)
+                one, two = (_plain_setting(value()) for value in values)
                 if one != two:
                     plan.refuse(
                         (*path, key),
@@ -399,7 +399,7 @@ class OptimizerMatch:
             self._plan.result.skipped[key_name((*path, key))] = "not saved, so the live value stays"
 
     def _note_change(self, name: str, before: Any, value: Deferred) -> None:
-        after = _snapshot(value())
+        after = _plain_setting(value())
         if before != after:
             self._plan.result.hyperparameters[name] = before, after
 
@@ -408,8 +408,7 @@ class OptimizerMatch:
     ) -> None:
         for key, node in nodes.items():
             if (node := self._plan.resolve(node, (*path, key))) is not NOTHING:
-                into[key] = ValuePlanner(self._plan).value(node, NOTHING, (*path, key))
-                self._plan.result.matched.append((*path, key))
+                into[key] = match_value(self._plan, node, NOTHING, (*path, key))
 
     def _load(self) -> None:
         optimizer, numbers = self._optimizer, itertools.count()
@@ -450,22 +449,22 @@ def _is_regrouped(
     return order != list(range(len(saved)))
 
 
-def _dict(items: dict[Label, Node]) -> Node:
+def _dict_node(items: dict[Label, Node]) -> Node:
     return {"t": tags.DICT, "k": list(items), "v": list(items.values())}
 
 
-def _list(items: list[Node]) -> Node:
+def _list_node(items: list[Node]) -> Node:
     return {"t": tags.LIST, "v": items}
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
-def _snapshot(value: Any) -> Any:
+def _plain_setting(value: Any) -> Any:
     """A setting as plain data that can be compared and printed."""
     if isinstance(value, list | tuple):
-        return tuple(map(_snapshot, value))
+        return tuple(map(_plain_setting, value))
     if isinstance(value, dict):
-        return {key: _snapshot(item) for key, item in value.items()}
+        return {key: _plain_setting(item) for key, item in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value

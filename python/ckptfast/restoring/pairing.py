@@ -22,6 +22,12 @@ from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.tree.dtensors import PLAIN_TENSORS
 
 Label = str | int
+_SHAPED_STATE = {
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "sum", "square_avg"),
+    *("acc_delta", "grad_avg", "ax", "prev", "step_size", "row_var", "col_var", "variance"),
+    *("d", "prev_flat_grad"),
+}
+"""The keys whose shapes torch's optimizers rely on. A hook may keep anything beside them."""
 
 
 class SavedGroup(NamedTuple):
@@ -142,14 +148,6 @@ class ParameterFinder:
             return None
         name = self._plan.saved.new_names.get(label, label)
         return self._plan.parameters.get(name) or self._by_key.get(name)
-
-
-_SHAPED_STATE = {
-    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "sum", "square_avg"),
-    *("acc_delta", "grad_avg", "ax", "prev", "step_size", "row_var", "col_var", "variance"),
-    *("d", "prev_flat_grad"),
-}
-"""The keys whose shapes torch's optimizers rely on. A hook may keep anything beside them."""
 
 
 def has_known_shape(optimizer: torch.optim.Optimizer, key: Label) -> bool:

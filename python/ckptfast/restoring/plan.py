@@ -19,6 +19,13 @@ from ckptfast.restoring.saved import SavedState
 from ckptfast.tree.modules import ModuleInfo
 from ckptfast.tree.unlisted import Unlisted
 
+Deferred = Callable[[], Any]
+"""Gives a restored value, once the plan has been staged."""
+
+LEFT_OUT = "left out of the save"
+NOTHING: Any = object()
+"""No live value, or no saved one: ``None`` is a value like any other."""
+
 
 @dataclass
 class MatchResult:
@@ -73,14 +80,6 @@ class MatchResult:
             resized=self.resized,
             hyperparameters=self.hyperparameters,
         )
-
-
-Deferred = Callable[[], Any]
-"""Gives a restored value, once the plan has been staged."""
-
-LEFT_OUT = "left out of the save"
-NOTHING: Any = object()
-"""No live value, or no saved one: ``None`` is a value like any other."""
 
 
 class Priority(enum.IntEnum):
@@ -162,7 +161,7 @@ class LiveModule(NamedTuple):
     """A module among the targets that the checkpoint has a state for."""
 
     path: KeyPath
-    survey: ModuleInfo
+    info: ModuleInfo
     is_partitioned: bool
 
 
@@ -255,6 +254,13 @@ class Plan:
         self.result.mismatched.setdefault(key_name(path), why)
         if advice is not None:
             self.result.advice[advice] = None
+
+    def refuse_unless_lenient(self, path: KeyPath, why: str, advice: str) -> None:
+        """``refuse`` a key, or only report it as skipped in a ``restore`` with ``strict=False``."""
+        if self.saved.options.strict or self.resumes:
+            self.refuse(path, why, advice)
+        else:
+            self.result.skipped[key_name(path)] = why
 
     def add_missing(self, path: KeyPath, live: Any) -> None:
         if self.expects(path):

@@ -50,7 +50,7 @@ class Renamer:
             _insert(tree, name, node, positions)
         for prefix in self._rename if isinstance(self._rename, Mapping) else ():
             if prefix not in self._used:
-                raise StateMismatchError(_unused(prefix, tree))
+                raise StateMismatchError(_unused_prefix_message(prefix, tree))
         return tree
 
     def name_of(self, old: str) -> str:
@@ -108,7 +108,7 @@ class Renamer:
         seen: set[str | int] = set()
         for label in labels(keys):
             if label in seen:
-                raise _collision(f"{new_prefix}{label}")
+                raise _collision_error(f"{new_prefix}{label}")
             seen.add(label)
         result = {**node, "k": keys, "v": values}
         if node["t"] == tags.ORDERED_DICT:
@@ -122,7 +122,7 @@ def _insert(tree: Node, name: str, node: Node, positions: dict[int, dict[str, in
     for depth, step in enumerate([*steps, last]):
         parent: Any = unwrap(tree)
         if not is_container(parent) or is_optimizer(tree):
-            raise _collision(name)
+            raise _collision_error(name)
         if is_table(parent):
             parent["v"] = [{**row, "k": [*row["k"]], "v": [*row["v"]]} for row in parent["v"]]
         if id(parent) not in positions:
@@ -132,21 +132,21 @@ def _insert(tree: Node, name: str, node: Node, positions: dict[int, dict[str, in
             tree = parent["v"][known[step]]
             continue
         if step in known or "k" not in parent:
-            raise _collision(name)
+            raise _collision_error(name)
         tree = node if depth == len(steps) else {"t": tags.DICT, "k": [], "v": []}
         known[step] = len(parent["v"])
         parent["k"].append(step)
         parent["v"].append(tree)
 
 
-def _collision(name: str) -> StateMismatchError:
+def _collision_error(name: str) -> StateMismatchError:
     return StateMismatchError(
         f"rename= sends a key to {name!r}, where the checkpoint already has another value. "
         "Give each key a name of its own."
     )
 
 
-def _unused(prefix: str, tree: Node) -> str:
+def _unused_prefix_message(prefix: str, tree: Node) -> str:
     top = children(tree)
     for key, node in top:
         if any(starts_with(str(inner), prefix) for inner, _ in children(node)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,9 +17,8 @@ from ckptfast.reading.updates import Updater
 from ckptfast.records import RestoreReport, key_name
 from ckptfast.restoring import assumed
 from ckptfast.restoring.apply import Applier, TargetChanges
-from ckptfast.restoring.assumed import unchanged_fills
 from ckptfast.restoring.containers import caching_log_checks
-from ckptfast.restoring.diagnosis import mismatch_error
+from ckptfast.restoring.diagnosis import mismatch_error, raise_if_mismatched
 from ckptfast.restoring.matching import Matcher, check_targets
 from ckptfast.restoring.plan import Plan
 from ckptfast.restoring.renaming import Rename
@@ -147,32 +147,30 @@ class Restoration:
         with ExitStack() as pause:
             pause.enter_context(gc_paused())
             try:
-                self._execute(checkpoint, comm, collect_again=pause.close)
+                self._execute(checkpoint, comm, resume_gc=pause.close)
             finally:
                 if self._plan is not None:
                     self._plan.release()
         comm.barrier()
 
     def _execute(
-        self, checkpoint: Checkpoint, comm: Communicator, collect_again: Callable[[], None]
+        self, checkpoint: Checkpoint, comm: Communicator, resume_gc: Callable[[], None]
     ) -> None:
+        progress, timeout = self._operation.progress, self._operation.timeout
+        together = functools.partial(_on_all_ranks, comm, checkpoint)
         with checkpoint.parsing():
             plan = self._make_plan(checkpoint, comm)
             assumed.check_before(plan, self._targets, comm)
             if self._resumes:
-                with comm.metered(None, "Comparing", 0, self._operation.timeout) as meter:
-                    plan.unchanged = _on_all_ranks(
-                        comm, checkpoint, lambda: unchanged_fills(plan, meter)
-                    )
+                with comm.metered(None, "Comparing", 0, timeout) as meter:
+                    plan.unchanged = together(lambda: assumed.unchanged_fills(plan, meter))
             applier = Applier(plan, self._changes)
             if len(plan.fills) < _MANY_TENSORS:
-                collect_again()
-            with comm.metered(
-                self._operation.progress, "Restoring", applier.allocate(), self._operation.timeout
-            ) as meter:
-                _on_all_ranks(comm, checkpoint, lambda: self._stage(plan, applier, meter))
-                _on_all_ranks(comm, checkpoint, lambda: applier.fill(meter, self._updater))
-        applier.apply(comm.heartbeat, before_values=collect_again)
+                resume_gc()
+            with comm.metered(progress, "Restoring", applier.allocate(), timeout) as meter:
+                together(lambda: self._stage(plan, applier, meter))
+                together(lambda: applier.fill(meter, self._updater))
+        applier.apply(comm.heartbeat, before_values=resume_gc)
         with checkpoint.parsing():
             assumed.check_after(plan, comm)
 
@@ -196,23 +194,19 @@ class Restoration:
         taken = matcher.claimed_keys(comm)
         _on_all_ranks(comm, checkpoint, lambda: matcher.finish(taken))
         self._changes.refuse_mixed_saves(plan)
-        # A rank may have nothing to restore, as long as it lacks nothing and another rank has.
-        if plan.result.is_fatal(strict=self._options.strict):
-            plan.result.confirm([*plan.result.maybe_missing, *plan.result.maybe_unexpected])
-            raise mismatch_error(plan)
         result = plan.result
-        if not comm.any(
-            bool(
-                result.matched or result.maybe_unexpected or result.warnings or plan.matched_buffers
-            )
-        ):
+        if result.is_fatal(strict=self._options.strict):
+            result.confirm([*result.maybe_missing, *result.maybe_unexpected])
+            raise mismatch_error(plan)
+        # A rank may have nothing to restore, as long as it lacks nothing and another rank has.
+        work = result.matched or result.maybe_unexpected or result.warnings or plan.matched_buffers
+        if not comm.any(bool(work)):
             raise mismatch_error(plan)
         return plan
 
     def _stage(self, plan: Plan, applier: Applier, meter: Meter) -> None:
         applier.stage(meter)
-        if plan.result.mismatched:
-            raise mismatch_error(plan)
+        raise_if_mismatched(plan)
         for message in plan.result.warnings:
             warn(message)
         warn_of_stand_ins(plan.result.untrusted)

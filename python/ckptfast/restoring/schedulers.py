@@ -13,6 +13,21 @@ from ckptfast.restoring import containers
 from ckptfast.restoring.plan import Deferred, Plan, Stage, StatefulTarget
 from ckptfast.tree.optimizers import copy_settings, find_zero_wrapper
 
+GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
+"""The learning rates that a group can have under torch's schedulers."""
+_RATE_LISTS = frozenset(("base_lrs", "max_lrs", "min_lrs", "_init_lrs", "_last_lr"))
+_RATE_BOUNDS = ("eta_min", "default_min_lr")
+_FROM_POSITION = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
+"""These compute each rate from their position. The others multiply the present rate."""
+
+SavedRates = Mapping[int, Mapping[Any, Deferred]]
+"""For each group that keeps its live rates, by number: the ``GROUP_RATES`` that it had saved."""
+
 
 def schedulers_of(plan: Plan, optimizer: Any) -> Iterator[StatefulTarget]:
     """The targets that steer this optimizer, directly or through a wrapper."""
@@ -88,22 +103,6 @@ def _differs_by_group(live: Any, saved: Any, count: int) -> bool:
     return len(live) == count and not (
         len(saved) == count and all(containers.are_equal(item, saved[0]) for item in saved)
     )
-
-
-GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
-"""The learning rates that a group can have under torch's schedulers."""
-_RATE_LISTS = frozenset(("base_lrs", "max_lrs", "min_lrs", "_init_lrs", "_last_lr"))
-_RATE_BOUNDS = ("eta_min", "default_min_lr")
-_FROM_POSITION = (
-    lr_scheduler.LambdaLR,
-    lr_scheduler.CyclicLR,
-    lr_scheduler.OneCycleLR,
-    lr_scheduler.CosineAnnealingWarmRestarts,
-)
-"""These compute each rate from their position. The others multiply the present rate."""
-
-SavedRates = Mapping[int, Mapping[Any, Deferred]]
-"""For each group that keeps its live rates, by number: the ``GROUP_RATES`` that it had saved."""
 
 
 def keep_live_rates(plan: Plan, optimizer: Any, path: KeyPath, saved: SavedRates) -> None:

@@ -35,11 +35,7 @@ def resolve_ties(plan: Plan) -> None:
         if fill.tensor == leader.tensor:
             fill.leader = leader
         elif fill.priority != Priority.REQUIRED:
-            device = local_tensor(fill.live).device
-            fill.allocate = functools.partial(
-                tensors.allocate_like, fill.live, entry.shape, None, device
-            )
-            fill.live = None
+            _give_new_memory(plan, fill, local_tensor(fill.live).device)
         elif entry.shape != other.shape:
             refuse_tie(plan, fill.path, leader.path)
         else:
@@ -86,20 +82,23 @@ def _separate_aliases(plan: Plan) -> None:
         for fill in fills:
             if fill.tensor in kept or fill.live is None:
                 continue
-            entry = plan.saved.entry(fill.tensor)
             if first.replace and first.live is not fill.live and first.path[:-1] == fill.path[:-1]:
                 # This looks like the state_dict() of a tied module, which can take one value only.
                 plan.comparisons.append((fill, first))
-            device = tensors.device_for(plan, entry, fill.live)
+            device = tensors.device_for(plan, plan.saved.entry(fill.tensor), fill.live)
             if (position := plan.new_fills.get((fill.tensor, device))) is not None:
                 leaders.setdefault(fill.tensor, plan.fills[position])  # It is being read already.
             if (leader := leaders.setdefault(fill.tensor, fill)) is not fill:
                 fill.leader = leader
-            fill.allocate = functools.partial(
-                tensors.allocate_like, fill.live, entry.shape, None, device
-            )
-            fill.live = None
+            _give_new_memory(plan, fill, device)
             plan.add_action(Stage.VALUES, fill.path, functools.partial(_replace_alias, fill))
+
+
+def _give_new_memory(plan: Plan, fill: Fill, device: torch.device) -> None:
+    """Redirect a fill from its live tensor to a new one of the same kind."""
+    shape, live, fill.live = plan.saved.entry(fill.tensor).shape, fill.live, None
+    assert live is not None
+    fill.allocate = functools.partial(tensors.allocate_like, live, shape, None, device)
 
 
 def _replace_alias(fill: Fill) -> None:

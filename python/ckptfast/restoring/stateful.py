@@ -29,6 +29,12 @@ from ckptfast.tree.index import lacks_memory
 from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.rng import RNGState
 
+_SAMPLED = 256
+
+
+_UNCHECKED = frozenset(("torch.optim.lr_scheduler", "torch.optim.swa_utils"))
+"""The schedulers here take any keys as attributes, and translate none."""
+
 
 def match_stateful(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
     if not callable(getattr(live, "load_state_dict", None)):
@@ -89,8 +95,8 @@ class _ObjectPlanner(ValuePlanner):
         self._objects[path] = live
         return super().keep_object(node, live, path)
 
-    def _tensor(self, number: int, live: Any, path: KeyPath) -> Node:
-        node, entry = super()._tensor(number, live, path), self.plan.saved.entry(number)
+    def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+        node, entry = super()._plan_tensor(number, live, path), self.plan.saved.entry(number)
         if type(node) is not list or not tensors.is_dense(live) or nn.parameter.is_lazy(live):
             return node
         if tensors.shape_of(live) != entry.shape:
@@ -131,7 +137,7 @@ class _ObjectPlanner(ValuePlanner):
         except (AttributeError, LookupError, TypeError):
             if not changes:
                 raise
-            self._live.load_state_dict(_changed(backup, changes, self._path))
+            self._live.load_state_dict(_with_changes(backup, changes, self._path))
         self._fill_parameters()  # Again, in case it has reset them.
         if self._resized or self._wider or self._without_target or difference:
             after = self._live.state_dict()
@@ -191,26 +197,21 @@ class _ObjectPlanner(ValuePlanner):
             local_tensor(live).detach().copy_(local_tensor(value()).detach())
 
 
-_UNCHECKED = frozenset(("torch.optim.lr_scheduler", "torch.optim.swa_utils"))
-"""The schedulers here take any keys as attributes, and translate none."""
-
-
 def _state_of(inner: Any) -> Any:
     return inspect_module(inner).state if isinstance(inner, nn.Module) else inner.state_dict()
 
 
-def _changed(value: Any, changes: dict[KeyPath, Deferred], path: KeyPath) -> Any:
+def _with_changes(value: Any, changes: dict[KeyPath, Deferred], path: KeyPath) -> Any:
     """``value`` with other values at some paths."""
     if path in changes:
         return changes[path]()
     below = {at[len(path)] for at in changes if at[: len(path)] == path}
     items = containers.items_of(value) or {}
     found = {label: items.get(label, (label, None)) for label in below}
-    new = {key: _changed(item, changes, (*path, label)) for label, (key, item) in found.items()}
+    new = {
+        key: _with_changes(item, changes, (*path, label)) for label, (key, item) in found.items()
+    }
     return containers.write(copy.copy(value), new) if new else value
-
-
-_SAMPLED = 256
 
 
 class KeyDifference:
@@ -247,15 +248,15 @@ class KeyDifference:
         return missing, [] if translated else unexpected
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor_like(value: Any) -> bool:
     """Whether it is a tensor, an array, or an object such as a module that is restored in place."""
     return isinstance(value, torch.Tensor | np.ndarray) or containers.is_irreplaceable(value)
 
 
 def tensors_in(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    if is_tensor(value):
+    if is_tensor_like(value):
         yield path, value
-    elif containers.contains(value, is_tensor):
+    elif containers.contains(value, is_tensor_like):
         for label, (_, item) in (containers.items_of(value) or {}).items():
             yield from tensors_in(item, (*path, label))
 
@@ -264,9 +265,9 @@ def _tensors_only_in(
     one: Any, other: Any, path: KeyPath = (), *, beside_others: bool = False
 ) -> Iterator[tuple[KeyPath, Any]]:
     """The tensors of ``one`` for which ``other`` has no key, or has ``None``."""
-    if one is other or not containers.contains(one, is_tensor):
+    if one is other or not containers.contains(one, is_tensor_like):
         return
-    if beside_others and not containers.contains(other, is_tensor):
+    if beside_others and not containers.contains(other, is_tensor_like):
         return
     if other is None:
         yield from tensors_in(one, path)

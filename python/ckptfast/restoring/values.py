@@ -71,7 +71,7 @@ class ValuePlanner:
         if type(node) in SCALARS:
             return lambda: node
         containers.collect_classes(live, self.plan.classes)
-        tree = self._node(node, live, path)
+        tree = self._plan_node(node, live, path)
 
         def tensor(number: int) -> int:
             return self._new_tensor(number, path, self.device(number, None, path))
@@ -103,14 +103,14 @@ class ValuePlanner:
         )
         return built[name] if path else built
 
-    def _node(self, node: Node, live: Any, path: KeyPath) -> Node:
+    def _plan_node(self, node: Node, live: Any, path: KeyPath) -> Node:
         if type(node) is list:
-            return self._tensor(node[0], live, path)
+            return self._plan_tensor(node[0], live, path)
         if type(node) is not dict:
             return node
         tag = node["t"]
         if subclasses.is_unsplittable(node):
-            return self._unsplittable(node, live, path)
+            return self._plan_unsplittable(node, live, path)
         if (name := instances.class_name(node)) is not None:
             live = self._use_live_class(name, node, live)
         if "w" in node:
@@ -118,18 +118,20 @@ class ValuePlanner:
                 return renumber(node, lambda number: self._new_tensor(number, path, CPU))
             if tag == PER_RANK and isinstance(live, PerRank):
                 live = live.value
-            return {**node, "w": self._node(node["w"], live, path)}
+            return {**node, "w": self._plan_node(node["w"], live, path)}
         if tag == tags.DEFAULTDICT and isinstance(live, defaultdict):
-            plain = self._container({"t": tags.DICT, "k": node["k"], "v": node["v"]}, live, path)
+            plain = self._plan_container(
+                {"t": tags.DICT, "k": node["k"], "v": node["v"]}, live, path
+            )
             return self._deferred_node(
                 lambda: defaultdict(live.default_factory, self._build(plain, path))
             )
         if tag == tags.DICT and self.plan.saved.is_partial(path) and not isinstance(live, dict):
-            return self._partial(node, live, path)
+            return self._plan_partial(node, live, path)
         if "v" in node:
-            return self._container(node, live, path)
+            return self._plan_container(node, live, path)
         if tag == tags.NAME:
-            return self._name(node, live, path)
+            return self._plan_name(node, live, path)
         on_host = host_tensor_ids(node)
 
         def part(number: int) -> int:
@@ -151,9 +153,9 @@ class ValuePlanner:
             self.plan.classes.setdefault(name, cls)
         return live
 
-    def _partial(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
+    def _plan_partial(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         """A sequence or a record of which only a part was saved, and therefore as a dict."""
-        tree: Any = self._container(node, live, path)
+        tree: Any = self._plan_container(node, live, path)
         if containers.items_of(live) is None:
             return tree
         if containers.fields_of(live) is None and set(tree["k"]) != set(range(len(tree["k"]))):
@@ -176,7 +178,7 @@ class ValuePlanner:
             "load(), which gives them by position.",
         )
 
-    def _unsplittable(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
+    def _plan_unsplittable(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         """A subclass of Tensor, or one rank's shard. It is sharded as the live tensor is."""
         if is_dtensor(live) and not subclasses.check_shard(self.plan, path, live, node):
             return None
@@ -185,7 +187,7 @@ class ValuePlanner:
             return tree
         return self._deferred_node(lambda: subclasses.as_shard(self._build(tree, path), live))
 
-    def _name(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
+    def _plan_name(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         """A class or function. Unless it is registered, the file gives only a stand-in for it."""
         saved = self._build(node, path)
         if not isinstance(saved, UnresolvedName):
@@ -202,7 +204,7 @@ class ValuePlanner:
             ] = None
         return Given(saved)
 
-    def _child(self, node: Node, live: Any, path: KeyPath) -> Node:
+    def _plan_child(self, node: Node, live: Any, path: KeyPath) -> Node:
         """A value within a container. An object there is restored as a target, and stays."""
         if is_stateful(live) and containers.is_irreplaceable(live) and not torch.is_tensor(live):
             if not STATE_DICT_TAGS.isdisjoint(tags_of(node)) or (
@@ -211,13 +213,13 @@ class ValuePlanner:
                 return self.keep_object(node, live, path)
         elif not isinstance(live, dict) and tag_of(node) in STATE_DICT_TAGS:
             self.on_object_without_target(path)
-        return self._node(node, live, path)
+        return self._plan_node(node, live, path)
 
     def keep_object(self, node: Node, live: Any, path: KeyPath) -> Node:
         self.plan.match(live, node, path)
         return Given(live)
 
-    def _container(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
+    def _plan_container(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
         plan, mapping = self.plan, "k" in node
         if is_table(node):
             if plan.saved.keeps_all(path) and not containers.contains(
@@ -239,7 +241,7 @@ class ValuePlanner:
             if child is not NOTHING:
                 if not mapping and here[-1] != len(result["v"]):
                     self._refuse_gap(path)
-                put(key, self._child(child, guide, here))
+                put(key, self._plan_child(child, guide, here))
             elif guide is not NOTHING:
                 put(key, Given(guide))
 
@@ -280,7 +282,7 @@ class ValuePlanner:
     def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
         return tensors.device_for(self.plan, self.plan.saved.entry(number), live)
 
-    def _tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+    def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
         plan = self.plan
         if not tensors.is_dense(live) or nn.parameter.is_lazy(live):
             return [self._new_tensor(number, path, self.device(number, None, path))]
@@ -298,6 +300,13 @@ class ValuePlanner:
     def _new_tensor(self, number: int, path: KeyPath, device: torch.device) -> int:
         allocate = functools.partial(new_tensor, self.plan.saved.checkpoint, number, device)
         return self.plan.add_once((number, device), number, path, allocate)
+
+
+def match_value(plan: Plan, node: Node, live: Any, path: KeyPath) -> Deferred:
+    """Plan a new value for a key, with ``live`` as the guide, and count the key as matched."""
+    value = ValuePlanner(plan).value(node, live, path)
+    plan.result.matched.append(path)
+    return value
 
 
 def describe(node: Node) -> str:
