@@ -12,7 +12,7 @@ KeyPath = tuple[str | int, ...]
 
 
 def key_name(path: KeyPath) -> str:
-    """A key path as messages and globs spell it."""
+    """Return a key path as messages and globs spell it, such as ``"model/fc.weight"``."""
     return "/".join(map(str, path)) if path else "<root>"
 
 
@@ -119,7 +119,7 @@ class VerifyReport:
 
 
 def some(paths: list[KeyPath]) -> str:
-    """The first few keys, for a note."""
+    """Return the names of the first three keys, and how many more there are, for a message."""
     more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
     return ", ".join(map(key_name, paths[:3])) + more
 
@@ -176,12 +176,14 @@ class RestoreReport:
     __repr__ = __str__
 
     def _faults(self) -> Iterator[str]:
+        """Yield the lines of text for missing, unexpected, mismatched and damaged keys."""
         yield from _section("missing from the checkpoint", self.missing)
         yield from _section("unexpected in the checkpoint", self.unexpected)
         yield from _section("mismatched", [f"{k}: {why}" for k, why in self.mismatched.items()])
         yield from _section("may be partly overwritten", self.damaged)
 
     def _remarks(self) -> Iterator[str]:
+        """Yield the lines of text for keys that were skipped, never saved, cast or changed."""
         yield from _section("skipped", [f"{key}: {why}" for key, why in self.skipped.items()])
         yield from _section("never saved", [f"{key}: {why}" for key, why in self.unsaved.items()])
         for title, changes in (
@@ -195,6 +197,7 @@ class RestoreReport:
 
 
 def _section(title: str, lines: Sequence[str]) -> Iterator[str]:
+    """Yield a heading with a count and the first few lines, or nothing if there are no lines."""
     if lines:
         yield f"  {title} ({len(lines)}):"
     for line in lines[:_LISTED]:

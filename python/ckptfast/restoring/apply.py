@@ -1,4 +1,4 @@
-"""Carries a plan out, and keeps account of what has changed."""
+"""Carries a plan out, and keeps account of which targets have changed."""
 
 from __future__ import annotations
 
@@ -27,27 +27,32 @@ _COMPARED_BYTES = 16 << 20
 
 @dataclass
 class TargetChanges:
-    """What has happened to the targets. It outlives an attempt whose checkpoint is replaced."""
+    """Tracks which targets hold their saved values, and which may be partly overwritten.
+
+    It outlives an attempt whose checkpoint is replaced, since that may have written to some.
+    """
 
     restored: dict[KeyPath, None] = field(default_factory=dict)
     damaged: dict[KeyPath, None] = field(default_factory=dict)
     unchanged: set[KeyPath] = field(default_factory=set)
-    """Those that an ``Updater`` found to hold their saved values already."""
+    """The targets that an ``Updater`` found to hold their saved values already."""
 
     def begin(self, path: KeyPath) -> None:
+        """Count a target as damaged, since it is about to be written."""
         self.damaged[path] = None
 
     def finish(self, path: KeyPath) -> None:
+        """Count a target as restored, and no longer as damaged."""
         self.damaged.pop(path, None)
         self.restored[path] = None
 
     def start_again(self) -> None:
-        """What came from the save that is gone does not belong with the new one."""
+        """Count all restored targets as damaged, since they came from a save that is gone."""
         self.damaged |= self.restored
         self.restored = {}
 
     def refuse_mixed_saves(self, plan: Plan) -> None:
-        """Refuse a plan that would leave the targets with parts of two saves."""
+        """Refuse each target that an earlier attempt wrote and this plan would not overwrite."""
         if not self.damaged:
             return
         covered = {fill.path for fill in plan.fills if fill.live is not None}
@@ -61,6 +66,8 @@ class TargetChanges:
 
 
 class Applier:
+    """Carries out a plan. Call ``allocate``, ``stage``, ``fill`` and ``apply`` in that order."""
+
     def __init__(self, plan: Plan, changes: TargetChanges) -> None:
         self._plan, self._changes = plan, changes
         self._checkpoint = plan.saved.checkpoint
@@ -86,7 +93,7 @@ class Applier:
         )
 
     def stage(self, meter: Meter) -> None:
-        """Do all that can be done without touching a target."""
+        """Read the new tensors, build the values and run the checks, changing no target."""
         self._checkpoint.read(self._requests(self._new)[0], meter)
         sharing.restore_views(self._plan)
         for fill, other in self._plan.comparisons:
@@ -96,7 +103,7 @@ class Applier:
             prepare()
 
     def fill(self, meter: Meter, updater: Updater | None = None) -> None:
-        """Read into the live tensors. With ``updater``, only into those that differ."""
+        """Read saved data into the live tensors. With ``updater``, only into those that differ."""
         requests, owners = self._requests(self._in_place)
         touched = [fill for fill in self._plan.fills if (fill.leader or fill).allocate is None]
         read = self._checkpoint.try_read
@@ -126,7 +133,7 @@ class Applier:
         self._check_overlapping(meter)
 
     def _check_overlapping(self, meter: Meter) -> None:
-        """Read again those targets that share part of their memory, to see that all got theirs."""
+        """Raise if targets that share part of their memory did not all get their saved values."""
         overwritten = [fill for fill in self._overlapping if not self._has_saved_value(fill, meter)]
         for fill in self._overlapping if overwritten else ():
             self._changes.restored.pop(fill.path, None)
@@ -141,7 +148,10 @@ class Applier:
             raise mismatch_error(self._plan)
 
     def apply(self, heartbeat: Callable[[], None], before_values: Callable[[], None]) -> None:
-        """Hand the values to their owners: modules and optimizers, and then all others."""
+        """Give meta and lazy tensors their memory, then run the plan's actions stage by stage.
+
+        ``before_values`` is called before each action that comes after modules and optimizers.
+        """
         with torch.inference_mode(False):
             for fill in self._plan.fills:
                 if fill.live is not None and (fill.leader or fill).new is not None:
@@ -166,7 +176,7 @@ class Applier:
         self._changes.damaged.clear()  # Each load_state_dict has taken its maybe_copy fills.
 
     def _requests(self, fills: list[Fill]) -> tuple[list[Request], list[Fill]]:
-        """What reads them, and the fill that each request is for."""
+        """Return the read requests for some fills, and the fill that each request is for."""
         requests, owners, entries = [], [], self._plan.saved.entries
         for fill in fills:
             memory = fill.memory()
@@ -183,26 +193,28 @@ class Applier:
         return requests, owners
 
     def _are_equal(self, fill: Fill, other: Fill, meter: Meter) -> bool:
-        """Whether two saved tensors would put the same bits into this rank's part of a target."""
+        """Return whether two saved tensors have the same bits in this rank's part of a target."""
         return all(
             same_bits(*(self._read(each, part, starts, meter) for each in (fill, other)))
             for part, starts in _comparison_slices(other)
         )
 
     def _has_saved_value(self, fill: Fill, meter: Meter) -> bool:
+        """Read a fill's saved tensor again, and return whether its target equals it bit for bit."""
         return all(
             same_bits(part.cpu(), self._read(fill, part, starts, meter))
             for part, starts in _comparison_slices(fill)
         )
 
     def _read(self, fill: Fill, like: torch.Tensor, starts: Shape, meter: Meter) -> torch.Tensor:
+        """Read the part of a saved tensor at ``starts`` into a new CPU tensor like ``like``."""
         result = torch.empty(like.shape, dtype=like.dtype, device="cpu")
         self._checkpoint.read([Request(fill.tensor, result, starts)], meter)
         return result
 
 
 def _comparison_slices(fill: Fill) -> Iterator[tuple[torch.Tensor, Shape]]:
-    """Views of bounded size that cover a fill's memory, with their offsets in the saved tensor."""
+    """Yield views of bounded size that cover a fill's memory, with their saved offsets."""
     for view, offsets in local_boxes(fill.memory()):
         limit = _COMPARED_BYTES // view.element_size()
         count, whole = view.numel(), tuple(view.shape)

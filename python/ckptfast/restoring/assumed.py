@@ -1,4 +1,9 @@
-"""Checks that the targets already hold what a checkpoint has left out, before training goes on."""
+"""Compares live tensors with a checkpoint's checksums and hashes.
+
+A save keeps only a checksum of the frozen weights and large constant buffers that it leaves out.
+They are *assumed*: the targets must hold them already, which is checked before training goes on. A
+resume also finds the stored frozen weights that the targets hold already, and skips them.
+"""
 
 from __future__ import annotations
 
@@ -36,12 +41,18 @@ from ckptfast.tree.unlisted import values_at
 
 
 def is_incomplete_save(error: BaseException) -> bool:
-    """Return whether a partial save lacks trained state, so that an earlier step may be better."""
+    """Return whether an error says that a partial save lacks trained state.
+
+    An earlier step of the run may then be enough to resume from.
+    """
     return "_lacking" in vars(error)
 
 
 def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
-    """Raise on all ranks if the checkpoint is not enough for these targets. Nothing has changed."""
+    """Raise on all ranks if the targets lack what the checkpoint left out. No target has changed.
+
+    It compares the assumed values, and for a resume also refuses a save without trained state.
+    """
     saved = plan.saved
     if not (saved.record.has("assumed") or saved.record.has("trained")):
         return
@@ -76,7 +87,7 @@ def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
 
 
 def check_after(plan: Plan, comm: Communicator) -> None:
-    """Check the tensors that a module's own loading logic may have computed."""
+    """Raise if an assumed tensor differs once its module's load hooks have had their turn."""
     if plan.saved.record.has("assumed"):
         for each in _changed_values(plan, comm, late=True):
             _refuse(plan, each)
@@ -97,7 +108,11 @@ def _refuse(plan: Plan, changed: AssumedValue) -> None:
 
 
 def _changed_values(plan: Plan, comm: Communicator, *, late: bool) -> Iterator[AssumedValue]:
-    """Compare checksums. The ranks add theirs up only if a tensor is cut otherwise than it was."""
+    """Yield the assumed values whose live checksums differ from the saved ones.
+
+    ``late`` picks those to compare after the restore. All ranks call it together. They add their
+    checksums up only if a tensor is sharded otherwise than it was at the save.
+    """
     sharded: dict[str, tuple[AssumedValue, Checksum]] = {}
     outcomes: dict[KeyPath, tuple[AssumedValue, bool]] = {}
     for each in (each for each in plan.assumed if each.is_late == late):
@@ -151,7 +166,11 @@ def _all_saved(plan: Plan, node: Node) -> Iterator[Node]:
 
 
 def unchanged_fills(plan: Plan, meter: Meter) -> set[Fill]:
-    """Compare the hash of each frozen target's first chunk, and of the rest only if that agrees."""
+    """Return the fills whose frozen targets hold their saved values already.
+
+    Those are neither read nor written, so damage to their stored bytes is no error. Only a tensor
+    whose first chunk has the saved hash is hashed in full.
+    """
     checkpoint = plan.saved.checkpoint
     if not isinstance(checkpoint, NativeCheckpoint):
         return set()
@@ -176,7 +195,10 @@ def unchanged_fills(plan: Plan, meter: Meter) -> set[Fill]:
 
 
 def _stored_hashes(checkpoint: NativeCheckpoint, fill: Fill) -> tuple[Part, Hashes] | None:
-    """Return the target's memory and its saved hashes, if it was saved in this dtype and cut."""
+    """Return a weight's live memory and its saved chunk hashes, if the two can be compared.
+
+    That needs the dtype and the sharding of the save.
+    """
     entry = checkpoint.tensors[fill.tensor]
     # A small tensor outside a module is a counter or a statistic, and not a pretrained weight.
     is_weight = entry.kind in ("weight", "buffer") or (

@@ -46,13 +46,14 @@ def refuse_constant(plan: Plan, path: KeyPath, *, can_take_saved: bool) -> None:
 
 
 class _AttributePlanner(ValuePlanner):
-    """Puts a tensor that was on an accelerator, and has no live counterpart, beside the weights."""
+    """Plans an attribute's value. A GPU tensor with no live counterpart goes beside the weights."""
 
     def __init__(self, plan: Plan, module: LiveModule) -> None:
         super().__init__(plan)
         self._weight = next(iter(module.info.parameters.values()), None)
 
     def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
+        """Return the live tensor's device, or else the weights' if it was saved from a GPU."""
         is_guided = isinstance(live, torch.Tensor) or self.plan.saved.entry(number).device == "cpu"
         return super().device(number, live if is_guided else self._weight, path)
 
@@ -197,6 +198,10 @@ class BufferMatch:
             setattr(owner, name, result)
 
     def _copy_into(self, live: Any, saved: Any) -> Any:
+        """Copy ``saved`` into the tensors, arrays and generators of ``live``, where they fit.
+
+        Returns the value that the attribute should have, in which those stay the same objects.
+        """
         if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
             if live.dtype != saved.dtype or live.grad_fn or not self._may_fill(live, saved):
                 return saved
@@ -223,7 +228,10 @@ class BufferMatch:
         return live
 
     def _may_fill(self, live: torch.Tensor, saved: torch.Tensor) -> bool:
-        """Return false for memory that a tensor with other saved values shares."""
+        """Return whether ``saved`` can be copied into ``live`` without changing another tensor.
+
+        The first saved tensor to ask for an address gets it.
+        """
         if live.layout != torch.strided or live.shape != saved.shape:
             return False
         address = tensors.address_of(live)
@@ -236,6 +244,7 @@ class BufferMatch:
 
     @functools.cached_property
     def _protected_addresses(self) -> set[int]:
+        """The addresses of the module's state and of assumed tensors. No attribute fills them."""
         state = [*self._module.info.state.values(), *(each.live for each in self._plan.assumed)]
         return {
             tensors.address_of(each)
@@ -245,7 +254,7 @@ class BufferMatch:
 
 
 def _are_close(live: torch.Tensor, saved: torch.Tensor) -> bool:
-    """Allow for a cast, and for the rounding of a table that another kind of device computed."""
+    """Return whether two tensors are equal but for a cast, or another device's rounding."""
     if not (live.is_floating_point() or live.is_complex()) or live.element_size() == 1:
         return same_bits(live, saved.to(live.dtype))
     dtypes = (

@@ -1,4 +1,4 @@
-"""Live containers: looking into them, and writing values back."""
+"""Looks into live dicts, sequences and dataclasses, and writes restored values back into them."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ _scanned: ContextVar[dict[int, tuple[Any, bool]] | None] = ContextVar("scanned",
 
 
 def has_custom_coding(cls: type) -> bool:
-    """Whether only a registered ``decode`` knows how to make one, so that it must be replaced."""
+    """Return whether a class has a registered ``decode``, so that its objects are replaced."""
     registration = registration_of(cls)
     return registration is not None and registration.custom
 
 
 def fields_of(value: Any) -> dict[Any, Any] | None:
-    """The items of a dict, or of what is saved like one."""
+    """Return the items of a dict, namespace, named tuple or dataclass, or else ``None``."""
     if type(value) in SCALARS or has_custom_coding(type(value)):
         return None
     if isinstance(value, dict):
@@ -59,7 +59,7 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
 
 
 def items_of(value: Any) -> dict[str | int, tuple[Any, Any]] | None:
-    """Each key and value of a container, by the key as it stands in paths."""
+    """Return a container's ``(key, value)`` pairs by the key's form in paths, or else ``None``."""
     fields = fields_of(value)
     if fields is not None:
         return dict(zip(path_keys(fields), fields.items(), strict=True))
@@ -70,7 +70,7 @@ def items_of(value: Any) -> dict[str | int, tuple[Any, Any]] | None:
 
 @contextmanager
 def caching_log_checks() -> Iterator[None]:
-    """Within it, ``is_metrics_log`` remembers its answers."""
+    """Make ``is_metrics_log`` scan each sequence only once within the block."""
     token = _scanned.set({})
     try:
         yield
@@ -79,7 +79,10 @@ def caching_log_checks() -> Iterator[None]:
 
 
 def is_metrics_log(value: Any) -> bool:
-    """Whether it is a long sequence of dicts of numbers and strings, found with no Python loop."""
+    """Return whether a value is a long sequence of dicts that hold only numbers and strings.
+
+    Such a list, like a trainer's log history, is never walked row by row in Python.
+    """
     if type(value) not in SEQUENCES or len(value) <= _FEW_ROWS or type(value[0]) is not dict:
         return False
     if (known := _scanned.get()) is None:
@@ -90,9 +93,10 @@ def is_metrics_log(value: Any) -> bool:
 
 
 def contains(value: Any, test: Callable[[Any], bool], room: int = limits.NESTING) -> bool:
-    """Whether a value, or anything in it, passes a test. A container in itself passes.
+    """Return whether a value, or anything nested in it, passes a test.
 
-    The test must be one that no number, string or plain dict passes.
+    The test must be one that no number, string or plain dict passes. Nesting deeper than ``room``,
+    as in a container that holds itself, counts as passing.
     """
     if type(value) in SCALARS:
         return False
@@ -109,7 +113,10 @@ def contains(value: Any, test: Callable[[Any], bool], room: int = limits.NESTING
 
 
 def collect_classes(value: Any, found: dict[str, type], room: int = 8) -> None:
-    """Add the dataclasses, enums, named tuples and tensor subclasses that a live value uses."""
+    """Add to ``found`` the dataclasses, enums, named tuples and tensor subclasses in a value.
+
+    A restore may rebuild these without ``register``, since the target uses them.
+    """
     cls = type(value)
     if cls in SCALARS or cls is torch.Tensor or not room or is_metrics_log(value):
         return
@@ -133,7 +140,10 @@ def collect_classes(value: Any, found: dict[str, type], room: int = 8) -> None:
 
 
 def is_irreplaceable(value: Any) -> bool:
-    """Whether it is part of the program's structure, which no checkpoint may replace."""
+    """Return whether other code refers to a value, so that a restore must keep that very object.
+
+    Parameters, tensor subclasses, generators and objects with ``state_dict()`` are such values.
+    """
     if isinstance(value, torch.Tensor):
         return isinstance(value, torch.nn.Parameter) or type(value) is not torch.Tensor
     if isinstance(value, PerRank):
@@ -144,7 +154,7 @@ def is_irreplaceable(value: Any) -> bool:
 
 
 def is_restored_in_place(value: Any) -> bool:
-    """Whether it is restored in place."""
+    """Return whether a value is a tensor, array, generator or stateful object, not plain data."""
     return (
         isinstance(value, torch.Tensor | np.ndarray | PerRank)
         or type(value) in _RANDOM
@@ -153,7 +163,7 @@ def is_restored_in_place(value: Any) -> bool:
 
 
 def are_equal(one: Any, two: Any) -> bool:
-    """``==``, for values that may hold tensors and arrays."""
+    """Return whether two values are equal, comparing any tensors in them bit for bit."""
     if one is two:
         return True
     if isinstance(one, torch.Tensor | Sharded) and isinstance(two, torch.Tensor | Sharded):
@@ -170,19 +180,20 @@ def are_equal(one: Any, two: Any) -> bool:
 
 
 def reorder(mapping: dict[Any, Any], labels: list[str | int]) -> None:
-    """Move keys to the end, in this order. They are given as they stand in paths."""
+    """Move a dict's keys to its end in the order of ``labels``, which are their forms in paths."""
     keys = dict(zip(path_keys(mapping), mapping, strict=True))
     for label in filter(keys.__contains__, labels):
         mapping[keys[label]] = mapping.pop(keys[label])
 
 
 def is_frozen(container: Any) -> bool:
+    """Return whether a container is a tuple or a frozen dataclass."""
     options = getattr(type(container), "__dataclass_params__", None)
     return isinstance(container, tuple) or (options is not None and options.frozen)
 
 
 def write(container: Any, changes: dict[Any, Any]) -> Any:
-    """The container with some values changed: a copy if it is frozen, and else itself."""
+    """Set some of a container's items, and return it. A frozen container is copied instead."""
     if isinstance(container, tuple):
         if hasattr(container, "_replace"):
             return container._replace(**changes)
@@ -198,6 +209,7 @@ def write(container: Any, changes: dict[Any, Any]) -> Any:
 
 
 def can_refill(live: Any) -> bool:
+    """Return whether a value is a mutable container whose contents ``refill`` can replace."""
     if isinstance(live, set):
         return True
     is_sequence = isinstance(live, SEQUENCES) and not has_custom_coding(type(live))
@@ -205,7 +217,11 @@ def can_refill(live: Any) -> bool:
 
 
 def refill(live: Any, saved: Any, used: Refilled) -> Any:
-    """``saved``, in the containers of ``live`` where it can be, so that other references see it."""
+    """Move the contents of ``saved`` into the container ``live``, recursively, and return that.
+
+    Other references to ``live`` then see the restored contents. Where the two are not mutable
+    containers of one type, ``saved`` is returned. ``used`` keeps any from being used twice.
+    """
     if id(saved) in used:
         return used[id(saved)][0]
     if type(live) in SCALARS or live is saved or id(live) in used:
@@ -240,7 +256,10 @@ def refill(live: Any, saved: Any, used: Refilled) -> Any:
 
 
 def _items_to_refill(live: Any, count: int) -> list[tuple[int, Any]]:
-    """Of the first items, by position. Nobody can tell if a row that only a log has is replaced."""
+    """Return the positions and items, among the first ``count``, that keep their identity.
+
+    Of a metrics log, those are only the rows that something else refers to.
+    """
     if not is_metrics_log(live):
         return list(zip(range(count), live, strict=False))
     return [pair for pair in shared_items(live) if pair[0] < count]

@@ -1,4 +1,4 @@
-"""The error for a checkpoint that does not fit, with its likely cause."""
+"""Words the error for a checkpoint that does not fit the targets, with its likely cause."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def raise_if_mismatched(plan: Plan) -> None:
 
 
 def mismatch_error(plan: Plan) -> StateMismatchError:
+    """Return an error that lists the missing, unexpected and mismatched keys, with a remedy."""
     result, saved = plan.result, plan.saved
     lines = [
         f"{saved.checkpoint.name} does not fit the targets.",
@@ -75,6 +76,7 @@ def mismatch_error(plan: Plan) -> StateMismatchError:
 
 
 def _prefix_advice(result: MatchResult, saved: SavedState, missing: list[str]) -> str | None:
+    """Return a sentence that suggests a ``rename=``, if the missing keys differ by a prefix."""
     unused = [
         saved.saved_name(leaf) for path, node in result.unused for leaf in _leaf_paths(node, path)
     ]
@@ -90,6 +92,7 @@ def _prefix_advice(result: MatchResult, saved: SavedState, missing: list[str]) -
 
 
 def _live_names(live: Any, path: KeyPath) -> Iterator[str]:
+    """Yield the full key name of each leaf in a live module or container."""
     if isinstance(live, nn.Module):
         with contextlib.suppress(Refusal):
             live = Adapters().adapt(live)
@@ -102,6 +105,7 @@ def _live_names(live: Any, path: KeyPath) -> Iterator[str]:
 
 
 def _leaf_paths(node: Node, path: KeyPath) -> Iterator[KeyPath]:
+    """Yield the key path of each leaf in a saved node. An optimizer counts as one leaf."""
     below = [] if is_optimizer(node) else children(node)
     if not below:
         yield path
@@ -110,11 +114,15 @@ def _leaf_paths(node: Node, path: KeyPath) -> Iterator[KeyPath]:
 
 
 def _words(name: str) -> list[str]:
+    """Split a key name after each slash and dot."""
     return re.split(r"(?<=[/.])", name)
 
 
 def _find_rename_rules(missing: list[str], unused: list[str], matched: list[str]) -> dict[str, str]:
-    """Changes of prefix that turn unused names into missing ones, and move nothing that matched."""
+    """Return new prefixes by old that turn unused saved names into missing ones.
+
+    No rule moves a name that has matched. The result is empty if a choice would be a guess.
+    """
     rules: dict[str, str] = {}
     # An optimizer's state follows its parameters, so it needs no rule of its own.
     missing = [name for name in missing if "/state/" not in name]
@@ -143,18 +151,22 @@ def _find_rename_rules(missing: list[str], unused: list[str], matched: list[str]
 
 
 def _renumbers(old: str, new: str) -> bool:
-    """If layers have new numbers, those that seem to match may be the wrong ones too."""
+    """Return whether two prefixes differ only in their digits.
+
+    Such a rename is never suggested: the layers that seem to match may be the wrong ones too.
+    """
     return re.sub(r"\d+", "0", old) == re.sub(r"\d+", "0", new)
 
 
 def _is_ambiguous(prefix: str, endings: list[str], names: list[str]) -> bool:
-    """Whether another prefix has all these endings too, so that the choice would be a guess."""
+    """Return whether some other prefix among ``names`` is also followed by all these endings."""
     known, ending = set(names), max(endings, key=len)
     others = {name.removesuffix(ending) for name in names if name.endswith(ending)} - {prefix}
     return any(all(other + ending in known for ending in endings) for other in others)
 
 
 def _prefix_pairs(missing: list[str], unused: list[str]) -> set[tuple[str, str]]:
+    """Return the ``(old, new)`` prefixes of unused and missing names that share an ending."""
     by_ending = defaultdict(list)
     for name in unused:
         words = _words(name)
@@ -163,7 +175,7 @@ def _prefix_pairs(missing: list[str], unused: list[str]) -> set[tuple[str, str]]
     pairs: set[tuple[str, str]] = set()
     for name in missing[:: max(1, len(missing) // _SAMPLES)]:
         words = _words(name)
-        for start in range(len(words)):  # The longest ending that a unused name shares.
+        for start in range(len(words)):  # The longest ending that an unused name shares.
             if prefixes := by_ending.get("".join(words[start:])):
                 new = "".join(words[:start])
                 pairs.update((old, new) for old in itertools.islice(prefixes, _CANDIDATES))

@@ -1,6 +1,7 @@
 """Restores what a save stored beside its tree: buffers, metrics, gradients and loose parameters.
 
-``tree/extra.py`` writes that record. ``assumed.py`` checks the tensors that it only describes.
+``tree/extra.py`` writes that record. ``buffers.py`` decides on buffers and attributes, and
+``assumed.py`` checks the tensors of which the record has only a checksum.
 """
 
 from __future__ import annotations
@@ -75,6 +76,7 @@ def match_extra(plan: Plan) -> None:
 
 
 def _wrapped_objects(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the modules and optimizers that are no targets themselves, but are inside one."""
     if plan.saved.record:
         seen = {id(each.info.submodules[0].module) for each in plan.modules}
         seen.update(map(id, plan.optimizers.values()))
@@ -221,6 +223,7 @@ def _match_parameter(plan: Plan, path: KeyPath, parameter: Any, name: str) -> No
 
 
 def _match_metric(plan: Plan, path: KeyPath, item: Unlisted, node: Node) -> None:
+    """Plan to restore one state of a torchmetrics metric, unless other ranks saved it."""
     if not plan.saved.same_world or tag_of(node) == RANKED:
         plan.result.skipped[key_name(path)] = "a metric's counts, saved by other ranks"
         return
@@ -232,12 +235,13 @@ def _match_metric(plan: Plan, path: KeyPath, item: Unlisted, node: Node) -> None
 
 
 class _OptimizerExtras:
-    """Matches what was recorded for one optimizer, by the saved label of each parameter."""
+    """Plans the restore of an optimizer's gradients, loose parameters and hidden state."""
 
     def __init__(self, plan: Plan, path: KeyPath, optimizer: Optimizer) -> None:
         self._plan, self._path, self._optimizer = plan, path, optimizer
 
     def match(self) -> None:
+        """Plan each recorded part. Recorded gradients replace all of the live ones."""
         for path, parameter, node in self._entries("parameters") or ():
             if id(parameter) not in self._filled:
                 leaves.match_tensor(self._plan, parameter, node, path)
@@ -250,17 +254,22 @@ class _OptimizerExtras:
 
     @cached_property
     def _filled(self) -> set[int]:
+        """The ``id`` of each live tensor that the plan fills already."""
         return {id(fill.live) for fill in self._plan.fills}
 
     @cached_property
     def _parameters(self) -> list[Any]:
-        """Those whose state the caller has not excluded by excluding the parameter."""
+        """The optimizer's parameters in order, with ``None`` for each that ``exclude`` names."""
         named = self._plan.parameters.values() if self._plan.saved.selective else ()
         excluded = {id(each.parameter) for each in named if self._plan.saved.excludes(each.path)}
         return [None if id(each) in excluded else each for each in parameters_of(self._optimizer)]
 
     def _entries(self, key: str) -> list[tuple[KeyPath, Any, Node]] | None:
-        """Return this rank's node for each live parameter that has one. ``None`` if no record."""
+        """Return the path, live parameter and this rank's node for each entry of a recorded part.
+
+        ``key`` names the part, such as ``"gradients"``. The result is ``None`` if it is not
+        recorded or not selected.
+        """
         plan, path = self._plan, (*self._path, key)
         node = plan.saved.record.get("values", path, NOTHING) if plan.saved.keeps(path) else NOTHING
         if node is NOTHING or (node := plan.resolve_rank(node, path, NOTHING)) is NOTHING:
@@ -319,6 +328,7 @@ def _match_gradient(plan: Plan, path: KeyPath, parameter: Any, node: Node) -> No
 
 
 def _set_gradient(parameter: Any, gradient: torch.Tensor) -> None:
+    """Assign ``parameter.grad``, converted to the device and dtype that the parameter needs."""
     dtype = getattr(parameter, "grad_dtype", parameter.dtype) or gradient.dtype
     parameter.grad = gradient.to(parameter.device, dtype)
 

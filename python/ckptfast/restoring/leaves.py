@@ -1,4 +1,4 @@
-"""Targets that hold no other targets: tensors, arrays and generators."""
+"""Plans the restore of the targets that hold no other targets: tensors, arrays and generators."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from ckptfast.tree.dtensors import local_tensor
 
 
 def match_tensor(plan: Plan, live: LiveTensor, node: Node, path: KeyPath) -> None:
+    """Plan to restore a saved tensor of any kind into a live one, which stays the same object."""
     if is_plain(live, node):
         tensors.plan_fill(plan, path, live, unwrap(node)[0])
     elif (value := match_composite(plan, live, node, path)) is not None:
@@ -34,7 +35,7 @@ def match_tensor(plan: Plan, live: LiveTensor, node: Node, path: KeyPath) -> Non
 
 
 def is_plain(live: Any, node: Node) -> bool:
-    """Whether the live tensor and the saved one are both just their elements."""
+    """Return whether the live and the saved tensor are both dense and wrap no inner tensors."""
     if type(node) is not list and (
         type(unwrap(node)) is not list or subclasses.is_unsplittable(node)
     ):
@@ -43,9 +44,10 @@ def is_plain(live: Any, node: Node) -> bool:
 
 
 def match_composite(plan: Plan, live: Any, node: Node, path: KeyPath) -> Deferred | None:
-    """The value to copy into a target, where either is sparse, quantized or of a subclass.
+    """Plan a tensor that is sparse, quantized or of a subclass, in the target or the checkpoint.
 
-    It is the target itself if that can be filled. Otherwise its fit is checked once it is built.
+    Returns the value to copy into the target, or ``None`` after a refusal. That value is the target
+    itself if it can be filled directly. Otherwise its fit is checked once it is built.
     """
     inner, unsplittable = unwrap(node), subclasses.is_unsplittable(node)
     if unsplittable and not subclasses.check_shard(plan, path, live, node):
@@ -84,13 +86,16 @@ def match_composite(plan: Plan, live: Any, node: Node, path: KeyPath) -> Deferre
 
 
 def match_random(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
-    """A generator of Python or NumPy, which a sampler or an environment may refer to."""
+    """Plan to set a Python or NumPy generator's state in place, since a sampler may refer to it."""
     value = match_value(plan, node, NOTHING, path)
     plan.add_action(Stage.GENERATORS, path, lambda: rng.copy_state(live, value()))
 
 
 def match_array(plan: Plan, live: Any, node: Node, path: KeyPath) -> Deferred | None:
-    """An array is filled if it has the saved shape and dtype, and otherwise replaced."""
+    """Plan to fill a NumPy array that has the saved shape and dtype, or else to replace it.
+
+    Returns ``None`` if the data is read straight into it, and otherwise the value for its key.
+    """
     plan.result.matched.append(path)
     if (view := tensors.view_of_array(plan, live, node)) is not None:
         plan.add(Fill(path, unwrap(node)["p"][0][0], view))
@@ -112,6 +117,7 @@ def match_array(plan: Plan, live: Any, node: Node, path: KeyPath) -> Deferred | 
 
 
 def match_generator(plan: Plan, live: torch.Generator, node: Node, path: KeyPath) -> None:
+    """Plan to set a ``torch.Generator``'s state, after trying that state on a spare generator."""
     match unwrap(node):
         case {"t": tags.GENERATOR, "p": [[number]]} | [number]:
             fill = Fill(

@@ -49,6 +49,7 @@ from ckptfast.tree.refusal import Refusal, restoring
 
 
 def check_targets(targets: Any) -> None:
+    """Raise ``TypeError`` unless ``targets`` is a container or can be restored in place."""
     if not containers.is_restored_in_place(targets) and containers.items_of(targets) is None:
         raise TypeError(
             "restore(targets, path) takes a module, optimizer, tensor or other object with "
@@ -57,7 +58,11 @@ def check_targets(targets: Any) -> None:
 
 
 class Matcher:
-    """Each ``match`` returns ``None`` for a value restored in place, or else its replacement."""
+    """Fills a plan by walking all the targets, which it does when it is constructed.
+
+    Call ``claimed_keys`` on all ranks next, and then ``finish``. Each method that plans a value
+    returns ``None`` if that is restored in place, and otherwise its deferred replacement.
+    """
 
     def __init__(self, plan: Plan, targets: Any) -> None:
         self.plan, plan.match = plan, self._match
@@ -86,7 +91,10 @@ class Matcher:
         match_extra(plan)
 
     def claimed_keys(self, comm: Communicator) -> Callable[[KeyPath], bool]:
-        """Each rank sends one bit for each saved key, and only if some rank has a key left over."""
+        """Return a test of whether any rank has a target for a saved key. All ranks call this.
+
+        Each rank sends one bit for each saved key, and only if some rank has an unclaimed key.
+        """
         plan, saved = self.plan, self.plan.saved
         if comm.size == 1 or not comm.any(bool(plan.unclaimed)):
             return lambda path: False
@@ -104,7 +112,7 @@ class Matcher:
         return is_claimed
 
     def finish(self, is_claimed: Callable[[KeyPath], bool]) -> None:
-        """Settle what depends on the other ranks, or on all the targets."""
+        """Complete the plan: handle keys that no rank claims, tied tensors and empty modules."""
         plan = self.plan
         for path, node, take in plan.unclaimed:
             if is_claimed(path) or plan.saved.is_of_other_ranks(node):
@@ -122,6 +130,7 @@ class Matcher:
             plan.result.unmatched_modules += self._absent_modules
 
     def _match(self, live: Any, node: Node, path: KeyPath) -> Deferred | None:
+        """Plan one target, if it is selected and this rank has a saved value for it."""
         node = self.plan.resolve(node, path, live)
         if node is NOTHING:
             self._register_modules(live, path, absent=False)
@@ -137,6 +146,7 @@ class Matcher:
             self._ancestors.remove(id(live))
 
     def _dispatch(self, live: Any, node: Node, path: KeyPath) -> Deferred | None:
+        """Hand a target to the planning code for its type: module, optimizer, tensor and so on."""
         plan = self.plan
         if live is not None and not isinstance(live, PerRank):
             node = without_wrapper(node, PER_RANK)
@@ -186,7 +196,7 @@ class Matcher:
         return None
 
     def _was_saved_separately(self, live: Any, node: Node, path: KeyPath) -> bool:
-        """Whether plain data that the targets reach a second time was saved as another object."""
+        """Return whether data that the targets hold under two keys was two objects at the save."""
         is_array = type(live) is np.ndarray or (
             type(live) is torch.Tensor and not live.requires_grad
         )
@@ -200,7 +210,10 @@ class Matcher:
         return self.plan.saved.origin(path) != self.plan.saved.origin(there)
 
     def _match_engine(self, parts: dict[str, Any], node: Node, path: KeyPath) -> Deferred | None:
-        """An engine takes what was saved of one, or else the weights of a module."""
+        """Plan an engine that an adapter has split into ``parts``, such as module and optimizer.
+
+        The checkpoint may hold a whole engine, or only the weights of a module.
+        """
         labels = [label for label, _ in children(node)]
         is_partial = self.plan.saved.is_partial(path) and tag_of(node) != tags.MODULE
         if "module" in labels or is_partial:
@@ -210,6 +223,7 @@ class Matcher:
         return self._dispatch(parts["module"], node, path)
 
     def _match_data(self, live: Any, node: Node, path: KeyPath) -> Deferred | None:
+        """Plan a container or plain value: item by item if it holds targets, or else as a whole."""
         is_metrics_log = not is_mapping(node) and containers.is_metrics_log(live)
         items = None if is_metrics_log else containers.items_of(live)
         inner = unwrap(node)
@@ -242,6 +256,7 @@ class Matcher:
         return self._replace(live, node, path)
 
     def _replace(self, live: Any, node: Node, path: KeyPath) -> Deferred | None:
+        """Plan to build the saved value anew, and move it into the live containers if it fits."""
         plan = self.plan
         origin = plan.saved.origin(path) if type(node) is dict else None
         identity = id(live) if origin is None else origin
@@ -271,6 +286,7 @@ class Matcher:
     def _match_items(
         self, live: Any, items: dict[str | int, tuple[Any, Any]], node: Node, path: KeyPath
     ) -> Deferred | None:
+        """Plan each item of a container, and handle the keys that only one side has."""
         plan, saved = self.plan, dict(children(node))
         changes: dict[Any, Deferred] = {}
         if not containers.is_frozen(live):
@@ -331,7 +347,7 @@ class Matcher:
         return None
 
     def _keeps_order(self, live: Any, path: KeyPath) -> bool:
-        """Whether a mapping takes the saved order, which in a cache or a queue is state."""
+        """Return whether a dict takes the saved order of keys, which in a cache is state."""
         saved = self.plan.saved
         if saved.selective or saved.options.rename is not None:
             return False
@@ -341,7 +357,10 @@ class Matcher:
         )
 
     def _register_modules(self, live: Any, path: KeyPath, *, absent: bool) -> None:
-        """A module that is not restored still names its parameters."""
+        """Register the parameter names of the modules in a target that is not being restored.
+
+        An optimizer is matched by those names. ``absent`` says that the checkpoint lacks the key.
+        """
         if isinstance(live, nn.Module):
             with contextlib.suppress(Refusal):
                 live = self._adapters.adapt(live)
@@ -361,21 +380,22 @@ class Matcher:
 
 
 def _put(container: Any, key: Any, value: Any) -> None:
+    """Set one item or field of a mutable container."""
     containers.write(container, {key: value})
 
 
 def _is_optimizer_like(live: Any) -> bool:
-    """Whether it is an optimizer, or a wrapper of one."""
+    """Return whether an object has ``step`` and ``zero_grad``, as an optimizer's wrapper does."""
     return hasattr(type(live), "step") and hasattr(live, "zero_grad")
 
 
 def _is_tied_by_memory(live: Any) -> bool:
-    """Whether its ties are found by their memory."""
+    """Return whether a target is a module or tensor, whose repeats are found by their addresses."""
     return isinstance(live, nn.Module | torch.Tensor)
 
 
 def _needs_target(node: Node) -> bool:
-    """Whether a saved value needs a target of its own, unlike plain data."""
+    """Return whether a saved value holds tensors or an object's state, unlike plain data."""
     if not host_tensor_ids(node).issuperset(tensor_ids(node)):
         return True
     return not (STATE_DICT_TAGS | {RANKED}).isdisjoint(tags_of(node))

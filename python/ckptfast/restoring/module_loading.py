@@ -1,4 +1,8 @@
-"""Calls a module's ``load_state_dict``, and learns which keys it did not take."""
+"""Detects custom loading code in modules and optimizers, and calls a module's ``load_state_dict``.
+
+Only a target without such code can be filled in place, or have its keys judged beforehand. Code
+that sees a tensor on its way in may read the old value, clear it first, or decline the new one.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ _TORCH_MODULES = (
 
 
 class CustomLoading(enum.IntEnum):
-    """How much say a module's own code has over a key."""
+    """How much a module's load hooks and overrides can change about a key."""
 
     NONE = 0
     KEYS = 1
@@ -38,16 +42,17 @@ class CustomLoading(enum.IntEnum):
 
 
 def custom_loading(submodules: list[Submodule]) -> dict[str, CustomLoading]:
-    """The logic of each submodule that has some. It covers all keys below that submodule."""
+    """Return the custom loading of each submodule that has some, by the prefix of its keys.
+
+    It covers all keys below that submodule.
+    """
     found: dict[str, CustomLoading] = {}
     for sub in submodules:
-        module = sub.module
+        module = sub.module  # torch calls load_state_dict of the outermost one only.
         if (
             _is_custom(module._load_from_state_dict)
             or _has_custom(module._load_state_dict_pre_hooks)
-            or (
-                sub is submodules[0] and _is_custom(module.load_state_dict)
-            )  # torch calls no other.
+            or (sub is submodules[0] and _is_custom(module.load_state_dict))
         ):
             found[sub.canonical] = CustomLoading.VALUES
         elif _has_custom(module._load_state_dict_post_hooks):
@@ -56,17 +61,19 @@ def custom_loading(submodules: list[Submodule]) -> dict[str, CustomLoading]:
 
 
 def _has_custom(hooks: Mapping[int, Any]) -> bool:
+    """Return whether any of a module's hooks is not one of torch's own harmless ones."""
     return bool(hooks) and any(_is_custom(getattr(hook, "hook", hook)) for hook in hooks.values())
 
 
 def _is_custom(function: Any) -> bool:
+    """Return whether a hook or method is defined outside torch's known harmless modules."""
     # By where the code is, since functools.wraps gives a wrapper the name of what it wraps.
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return not home.startswith(_TORCH_MODULES)
 
 
 def is_newer_than_checkpoint(module: nn.Module, name: str, metadata: Mapping[str, Any]) -> bool:
-    """Whether torch lets a module that was saved with this metadata lack one of its keys."""
+    """Return whether a key is a BatchNorm counter that a module of the saved version lacked."""
     return (
         name == "num_batches_tracked"
         and isinstance(module, nn.modules.batchnorm._BatchNorm)
@@ -75,6 +82,7 @@ def is_newer_than_checkpoint(module: nn.Module, name: str, metadata: Mapping[str
 
 
 def has_custom_load(optimizer: Optimizer) -> bool:
+    """Return whether an optimizer overrides ``load_state_dict``, or has a pre-hook for it."""
     return getattr(
         optimizer.load_state_dict, "__func__", None
     ) is not Optimizer.load_state_dict or (
@@ -83,7 +91,10 @@ def has_custom_load(optimizer: Optimizer) -> bool:
 
 
 class LoadCall:
-    """One call. Its keys are those that the module itself uses, with the names of any wrappers."""
+    """One call of a module's ``load_state_dict``, which collects its missing and unexpected keys.
+
+    The keys are those that the module itself uses, with the names of any wrappers.
+    """
 
     def __init__(self, module: nn.Module, own: set[str], *, strict: bool) -> None:
         """``own`` are the keys of its ``state_dict()`` that are to be restored or kept."""
@@ -92,17 +103,21 @@ class LoadCall:
         self.unexpected: set[str] = set()
 
     def run(self, state: Mapping[str, Any]) -> None:
+        """Load ``state`` into the module, and fill ``missing`` and ``unexpected``."""
         module, options = self._module, {}
         if not self._strict and state.keys() != self._own and _takes_strict(module):
             options["strict"] = False
-        # A last hook hears the complaints even where an override keeps them to itself.
+        # A last hook sees the missing and unexpected keys, even if an override hides them.
         with nn.Module.register_load_state_dict_post_hook(module, self._collect_keys):
             result = module.load_state_dict(state, **options)
         self.missing.update(getattr(result, "missing_keys", ()))
         self.unexpected.update(getattr(result, "unexpected_keys", ()))
 
     def _collect_keys(self, module: nn.Module, complaints: Any) -> None:
-        """Withdraw those that would come up even with the module's own ``state_dict()``."""
+        """As a post-hook, record torch's missing and unexpected keys, and clear the harmless ones.
+
+        Those would come up even with the module's own ``state_dict()``, or ``strict`` is off.
+        """
         missing, unexpected = complaints
         self.missing.update(missing)
         self.unexpected.update(unexpected)
@@ -111,6 +126,7 @@ class LoadCall:
 
 
 def _takes_strict(module: nn.Module) -> bool:
+    """Return whether a module's ``load_state_dict`` accepts the argument ``strict``."""
     try:
         inspect.signature(module.load_state_dict).bind({}, strict=False)
     except (TypeError, ValueError):
@@ -119,7 +135,7 @@ def _takes_strict(module: nn.Module) -> bool:
 
 
 def skip_load_state_dict(module: nn.Module, state: Mapping[str, Any]) -> bool:
-    """Stand in for a ``load_state_dict`` that would only copy each tensor onto itself.
+    """Run only torch's own hooks, if ``load_state_dict`` would just copy each tensor onto itself.
 
     That call takes quadratic time, since it goes through a module's keys once for each child.
     ``state`` has canonical keys. Returns ``False``, with nothing done, if the call is needed.
@@ -138,6 +154,7 @@ def skip_load_state_dict(module: nn.Module, state: Mapping[str, Any]) -> bool:
 
 
 def _is_own_state(submodules: list[Submodule], state: Mapping[str, Any]) -> bool:
+    """Return whether ``state`` is exactly the modules' own plain parameters and buffers."""
     count = 0
     for module, prefix, _, _, is_wrapper in submodules:
         if type(module).set_extra_state is not nn.Module.set_extra_state:
@@ -157,7 +174,7 @@ def _is_own_state(submodules: list[Submodule], state: Mapping[str, Any]) -> bool
 def copy_rejected_keys(
     module: nn.Module, before: Mapping[str, Any], values: Mapping[str, Any]
 ) -> None:
-    """Restore keys that ``state_dict()`` gives but ``load_state_dict`` does not take.
+    """Copy in the keys that ``state_dict()`` gives but ``load_state_dict`` does not take, or raise.
 
     The scales of a 4-bit weight in bitsandbytes are such keys. ``before`` is the module's state.
     """

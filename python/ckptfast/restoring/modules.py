@@ -1,7 +1,7 @@
-"""Modules: their own tensors are filled, and then given to their ``load_state_dict``.
+"""Plans the restore of a module: its tensors are filled, then given to its ``load_state_dict``.
 
-Where a submodule has loading logic of its own, it gets new tensors instead, as from ``torch.load``,
-and it decides which keys and shapes fit.
+Where a submodule has custom loading code, it gets new tensors instead, as from ``torch.load``, and
+it decides which keys and shapes fit.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ _NO_TENSORS = frozenset((*SCALARS, tuple, set, dict, OrderedDict))
 
 
 def register_module(plan: Plan, module: nn.Module, path: KeyPath) -> ModuleInfo:
-    """ModuleInfo a module, and make its parameters known to optimizers by name."""
+    """Inspect a module, and enter its parameters in the plan so that optimizers can name them."""
     with restoring(path):
         info = inspect_module(module)
     for key, parameter in info.parameters.items():
@@ -64,12 +64,14 @@ def register_module(plan: Plan, module: nn.Module, path: KeyPath) -> ModuleInfo:
 
 
 class ModuleMatch:
+    """Plans the restore of one module, and later loads its state and records what it accepted."""
+
     def __init__(self, plan: Plan, module: nn.Module, path: KeyPath) -> None:
         self._plan, self._module, self._path = plan, module, path
         self._info = register_module(plan, module, path)
         with restoring(path):
             deepspeed.check_module(module, self._info.submodules, restoring=True)
-        # No loading logic could work on a part of a flattened parameter.
+        # No custom loading code could work on a part of a flattened parameter.
         is_whole = not isinstance(module, ModuleStandIn)
         self._custom = custom_loading(self._info.submodules) if is_whole else {}
         self._values: dict[str, Deferred] = {}
@@ -78,12 +80,13 @@ class ModuleMatch:
         self._absent: list[str] = []
         """Keys that were not saved, and that the module will be asked to do without."""
         self._offered: list[str] = []
-        """Saved keys that only the module's own logic could make sense of."""
+        """Saved keys that the module lacks, and that its custom loading code may translate."""
         self._wanted = self._taken = 0
         self._fitting_cases: set[Hashable] = set()
-        """The cases in which a tensor was simply filled, with nothing to report."""
+        """The pairs of signatures for which a tensor was filled with nothing to report."""
 
     def match(self, node: Node) -> None:
+        """Pair the module's keys with the saved ones, and plan the call that loads them."""
         plan, path, state = self._plan, self._path, self._info.state
         if not isinstance(state, Mapping):
             match_stateful(plan, self._module, node, path)
@@ -117,17 +120,20 @@ class ModuleMatch:
         plan.add_action(Stage.MODULES, path, lambda: self._load(metadata))
 
     def gets_something(self) -> bool:
+        """Return whether at least one saved key will be passed to the module."""
         return bool(self._taken or self._offered)
 
     def gets_nothing(self) -> bool:
-        """Whether the module has keys to restore, and would get none."""
+        """Return whether the module has selected keys, and the checkpoint has none for it."""
         return bool(self._wanted) and not self.gets_something()
 
     def _keep_live(self, key: str) -> None:
+        """Pass a key's live value to ``load_state_dict``, so that it stays as it is."""
         if not is_lazy(self._info.state[key]):
             self._values[key] = functools.partial(self._info.state.__getitem__, key)
 
     def _match_key(self, key: str, live: Any, node: Node) -> None:
+        """Plan the value of one key that both the module and the checkpoint have."""
         plan, here = self._plan, (*self._path, key)
         is_custom = self._custom_loading_of(key) == CustomLoading.VALUES
         value: Deferred | None
@@ -145,6 +151,10 @@ class ModuleMatch:
     def _match_tensor(
         self, key: str, live: Any, number: int, *, is_custom: bool
     ) -> Deferred | None:
+        """Plan to read a dense tensor in place, or into a new one that the module then copies.
+
+        ``is_custom`` says that custom loading code sees the key. Returns ``None`` after a refusal.
+        """
         plan, here = self._plan, (*self._path, key)
         is_parameter = self._info.parameters.get(key) is live
         entry, form = plan.saved.entry(number), None if is_custom else live_signature(live)
@@ -174,7 +184,7 @@ class ModuleMatch:
         return fill.value
 
     def _needs_converting(self, live: Any, number: int, *, is_parameter: bool) -> bool:
-        """Whether the saved tensor cannot be read into the live one, though torch can copy it."""
+        """Return whether a saved tensor cannot be read into the live one, but torch can copy it."""
         entry = self._plan.saved.entry(number)
         if not isinstance(live, torch.Tensor) or is_lazy(live):
             return False
@@ -184,7 +194,7 @@ class ModuleMatch:
         return not (is_parameter or tensors.may_cast(dtype, live.dtype) or live.is_meta)
 
     def _check_converted(self, live: torch.Tensor, fill: Fill) -> None:
-        """A buffer may change its kind of dtype, as a mask does, if every value is kept."""
+        """Refuse a buffer's change of dtype, as from float to bool, unless it keeps every value."""
         saved = local_tensor(fill.value())
         self._plan.result.resized.pop(key_name(fill.path), None)
         if not tensors.may_cast(saved.dtype, live.dtype) and (
@@ -196,28 +206,37 @@ class ModuleMatch:
 
     @functools.cached_property
     def _buffers(self) -> set[int]:
+        """The ``id`` of every registered buffer in the module."""
         return {id(t) for sub in self._info.submodules for t in sub.module._buffers.values()}
 
     @functools.cached_property
     def _submodules(self) -> dict[str, Submodule]:
+        """The submodules, by the canonical prefix of their keys."""
         return {sub.canonical: sub for sub in self._info.submodules}
 
     def _owner(self, key: str) -> Submodule:
+        """Return the innermost submodule that a key belongs to."""
         return owner_of(self._submodules, key)
 
     def _custom_loading_of(self, key: str) -> CustomLoading:
+        """Return the strongest custom loading among the submodules that enclose a key."""
         if not self._custom:
             return CustomLoading.NONE
         return max(self._custom.get(prefix, CustomLoading.NONE) for prefix in prefixes_of(key))
 
     def _own_key(self, key: str) -> str:
+        """Return a canonical key as the module spells it, with wrappers such as ``module.``."""
         if self._info.own_keys is None:
             return key
         owner = self._owner(key)
         return self._info.own_keys.get(key, owner.in_keys + key[len(owner.canonical) :])
 
     def _note_absent(self, absent: list[str], metadata: Deferred, *, may_translate: bool) -> None:
-        """A tensor that was not saved is missing, unless it is tied to one or made from others."""
+        """Record as missing the live keys that were not saved, unless tied, excluded or too new.
+
+        ``may_translate`` says that custom loading code may make them from other saved keys, in
+        which case the answer waits for ``load_state_dict``.
+        """
         plan = self._plan
         filled = set(map(tensors.memory_key, self._targets)) if absent else set()
         for key in absent:
@@ -241,6 +260,7 @@ class ModuleMatch:
             self._keep_live(key)
 
     def _offer(self, key: str, node: Node) -> None:
+        """Plan to pass a saved key that the module lacks to its custom loading code."""
         here = (*self._path, key)
         if (node := self._plan.resolve(node, here)) is not NOTHING:
             self._values[key] = ValuePlanner(self._plan).value(node, NOTHING, here)
@@ -248,12 +268,14 @@ class ModuleMatch:
             self._plan.result.maybe_unexpected[here] = node
 
     def _saved_metadata(self, node: dict[str, Any]) -> Deferred:
+        """Plan the saved ``state_dict()._metadata``, which has the version of each submodule."""
         if node["t"] != tags.ORDERED_DICT:
             return dict
         empty = ValuePlanner(self._plan).value({**node, "k": [], "v": []}, NOTHING, self._path)
         return lambda: getattr(empty(), "_metadata", {})
 
     def _load(self, saved_metadata: Deferred) -> None:
+        """Give the restored values to the module, and raise if it reports keys that must match."""
         values = {key: value() for key, value in self._values.items()}
         if isinstance(self._module, ModuleStandIn):
             self._module.load(values)
@@ -291,7 +313,10 @@ class ModuleMatch:
                 copy_rejected_keys(self._module, before, {key: values[key] for key in rejected})
 
     def _record_answer(self, loading: LoadCall, *, accepted: bool) -> bool:
-        """Put the module's answer into the findings. Returns whether it objected to any key."""
+        """Enter the keys that ``load_state_dict`` found missing or unexpected in the plan's result.
+
+        ``accepted`` is false if that call raised. Returns whether it objected to any key.
+        """
         result = self._plan.result
         for key in self._values if loading.missing else ():
             if self._own_key(key) in loading.missing and (*self._path, key) in result.matched:
@@ -326,6 +351,7 @@ class ModuleMatch:
 
 
 def _holds_tensors(value: Any) -> bool:
+    """Return whether a value is or contains a tensor, an array or a stateful object."""
     return containers.contains(value, is_tensor_like)
 
 

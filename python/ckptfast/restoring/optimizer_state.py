@@ -1,4 +1,4 @@
-"""An optimizer's tensors: where they are allocated, and how they get past torch's casts."""
+"""Plans an optimizer's tensors: their memory, dtype and sharding, free of torch's casts."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ from ckptfast.tree.frameworks.partitions import Partition
 from ckptfast.tree.placements import placements_from, replicated, saved_placements
 
 _COUNTERS = frozenset(("step", "mu_product"))
-"""Kept on the CPU unless the optimizer is fused or capturable."""
+"""The state that torch keeps on the CPU, unless the optimizer is fused or capturable."""
 
 
 class Decision(NamedTuple):
-    """How one tensor of a parameter's state is restored."""
+    """How one tensor of a parameter's state is restored, in a form that like tensors can reuse."""
 
     cast: tuple[str, str] | None
     allocate: Callable[[], Any] | None = None
@@ -41,7 +41,7 @@ class Decision(NamedTuple):
     made: tuple[torch.dtype, torch.device] | None = None
 
     def apply(self, plan: Plan, number: int, live: Any, path: KeyPath) -> int:
-        """The position of its fill in the plan."""
+        """Add the fill for a saved tensor to the plan, and return its position there."""
         if self.cast is not None:
             plan.result.casts[key_name(path)] = self.cast
         if self.allocate is None:
@@ -50,7 +50,7 @@ class Decision(NamedTuple):
 
 
 class SettingPlanner(ValuePlanner):
-    """Reuses an optimizer's own tensors where they fit, unless it has loading logic of its own."""
+    """Plans a setting of a parameter group. With ``in_place``, it fills a live tensor that fits."""
 
     wants_objects = True
 
@@ -59,19 +59,21 @@ class SettingPlanner(ValuePlanner):
         self._in_place = in_place
 
     def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+        """Plan to fill the live tensor of a setting if it fits, or else to read a new one."""
         entry = self.plan.saved.entry(number)
         if self._reuses(live, entry.shape, dtype_of(self.plan.saved.checkpoint, entry)):
             return [self.plan.add(Fill(path, number, live, Priority.OPTIMIZER))]
         return super()._plan_tensor(number, live, path)
 
     def _reuses(self, live: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+        """Return whether the saved data can be read straight into the live tensor."""
         return (
             self._in_place and tensors.can_fill(live, shape) and local_tensor(live).dtype == dtype
         )
 
 
 class StatePlanner(SettingPlanner):
-    """Allocates a parameter's state beside it, sharded and laid out as it was when saved."""
+    """Plans one parameter's state: on its device, and sharded and laid out as it was when saved."""
 
     def __init__(
         self,
@@ -91,20 +93,23 @@ class StatePlanner(SettingPlanner):
             self._saved_parameter = plan.saved.entry(named.fill.tensor)
         self._placements: dict[str, Any] = {}
         self.decisions: dict[KeyPath, Decision] = {}
-        """Those that would hold for another tensor of the same case."""
+        """The decisions that would also hold for a parameter with the same cache key."""
 
     def value(self, node: Node, live: Any, path: KeyPath) -> Deferred:
+        """Plan a parameter's state, with the ``DTensor`` placements that the save recorded."""
         saved = saved_placements(unwrap(node))
         self._placements = {f"{key_name(path)}/{name}": how for name, how in saved.items()}
         return super().value(node, live, path)
 
     def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
+        """Return the parameter's device, or the CPU for a step counter that torch keeps there."""
         if path[-1] in _COUNTERS and not self._on_device:
             return CPU
         entry = self._saved_parameter or self.plan.saved.entry(number)
         return tensors.device_for(self.plan, entry, self._parameter)
 
     def _dtype(self, entry: TensorEntry, live: Any, path: KeyPath) -> torch.dtype:
+        """Return the dtype for a state tensor, which follows a cast of its parameter."""
         saved = dtype = dtype_of(self.plan.saved.checkpoint, entry)
         if path[-1] == "step":
             dtype = torch.float32 if self._on_device else saved
@@ -120,7 +125,7 @@ class StatePlanner(SettingPlanner):
         return dtype
 
     def _follows_layout(self, entry: TensorEntry) -> bool:
-        """Whether it takes the strides of the live parameter. Fused kernels assume that it does."""
+        """Return whether a state tensor takes its parameter's strides, as fused kernels assume."""
         saved = self._saved_parameter
         if saved is not None:
             return (entry.shape, entry.strides) == (saved.shape, saved.strides)
@@ -129,10 +134,11 @@ class StatePlanner(SettingPlanner):
         return self._fused or entry.strides is None
 
     def _was_plain(self, path: KeyPath) -> bool:
+        """Return whether the save recorded a ``DTensor``'s state item as an ordinary tensor."""
         return self._placements.get(key_name(path), ()) is None
 
     def _placements_of(self, entry: TensorEntry, live: Any, path: KeyPath) -> Any:
-        """Those on the parameter's mesh, or ``None`` for a plain tensor."""
+        """Return a state tensor's placements on its parameter's mesh, or ``None`` if plain."""
         parameter = self._parameter
         if not is_dtensor(parameter) or self._was_plain(path):
             return None
@@ -144,6 +150,7 @@ class StatePlanner(SettingPlanner):
         return replicated(parameter) if entry.shape or key_name(path) in self._placements else None
 
     def _plan_unsplittable(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
+        """Plan a state item that is a tensor subclass or a shard, in place if the live one fits."""
         like = self._parameter
         if self._was_plain(path):
             like = local_tensor(like)
@@ -155,6 +162,7 @@ class StatePlanner(SettingPlanner):
         return super()._plan_unsplittable(node, like, path)
 
     def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+        """Plan one state tensor: in place if dtype and layout fit, or else in new memory."""
         plan, parameter, entry = self.plan, self._parameter, self.plan.saved.entry(number)
         dtype, follows = self._dtype(entry, live, path), self._follows_layout(entry)
         if isinstance(live, Sharded):
@@ -191,7 +199,7 @@ class StatePlanner(SettingPlanner):
 
 
 class FlatStatePlanner(StatePlanner):
-    """Reads the state of a flattened parameter straight into that of its partition."""
+    """Plans to read a flattened parameter's state into its FSDP1 or DeepSpeed partition."""
 
     def __init__(
         self,
@@ -206,6 +214,7 @@ class FlatStatePlanner(StatePlanner):
         self._partition = partition
 
     def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+        """Plan a per-element tensor as a slice of the partition's, and any other as a new one."""
         plan, partition, entry = self.plan, self._partition, self.plan.saved.entry(number)
         dtype = self._dtype(entry, live.local if isinstance(live, FlatShard) else live, path)
         if not partition.is_by_element(self._member, path[-1], entry.shape):
@@ -222,12 +231,14 @@ class FlatStatePlanner(StatePlanner):
 
 
 def _strides(entry: TensorEntry, shape: Sequence[int]) -> tuple[int, ...]:
+    """Return strides for ``shape`` that order the dimensions as the saved tensor's did."""
     return resize_strides(entry.shape, entry.strides, shape)
 
 
 def _new_dtensor(
     parameter: Any, entry: TensorEntry, placements: Any, dtype: torch.dtype, device: torch.device
 ) -> Any:
+    """Allocate an empty ``DTensor`` of the saved shape and layout on a parameter's mesh."""
     from torch.distributed.tensor import distribute_tensor
 
     mesh, whole = parameter.device_mesh, torch.empty(entry.shape, device="meta")
@@ -272,11 +283,15 @@ def loading_without_copies(optimizer: Any) -> Iterator[None]:
 
 
 def grouped_parameters(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
+    """Yield each parameter of an optimizer in order, as ``(group, parameter)``."""
     return ((group, p) for group in optimizer.param_groups for p in group["params"])
 
 
 class DecisionCache:
-    """Covers state that is a flat dict of tensors and scalars, and is selected whole."""
+    """Plans a parameter's optimizer state as an earlier parameter's was, if the two are alike.
+
+    It covers state that is a flat dict of tensors and scalars, and is selected whole.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -293,7 +308,10 @@ class DecisionCache:
         path: KeyPath,
         pair: Pair,
     ) -> Hashable | None:
-        """All that the checks and a ``StatePlanner`` look at. ``None`` if it is not covered."""
+        """Return the cache key for a parameter's state, or ``None`` if it cannot be cached.
+
+        The key must hold all that the checks and a ``StatePlanner`` look at.
+        """
         saved, mismatched = self._plan.saved, self._plan.result.mismatched
         if (
             type(entry) is not dict
@@ -327,11 +345,12 @@ class DecisionCache:
     def record(
         self, case: Hashable, entry: Node, path: KeyPath, decisions: dict[KeyPath, Decision]
     ) -> None:
+        """Store a planner's decisions under a cache key, if every tensor of the state has one."""
         if len(decisions) == sum(type(node) is list for node in entry["v"]):
             self._decisions[case] = [decisions.get((*path, key)) for key in entry["k"]]
 
     def replay(self, case: Hashable, entry: Node, live: Any, path: KeyPath) -> Deferred | None:
-        """``None`` if the case has not been recorded."""
+        """Plan a parameter's state from cached decisions. Returns ``None`` if there are none."""
         if (decisions := self._decisions.get(case)) is None:
             return None
         plan, items = self._plan, {}
@@ -347,4 +366,5 @@ class DecisionCache:
 
 
 def _values(items: dict[str, Any]) -> dict[str, Any]:
+    """Return a state dict with each ``Fill`` replaced by its tensor."""
     return {key: item.value() if type(item) is Fill else item for key, item in items.items()}

@@ -1,4 +1,4 @@
-"""Optimizers: state by parameter, and settings by group."""
+"""Plans the restore of an optimizer: its state by parameter, and its settings by group."""
 
 from __future__ import annotations
 
@@ -51,6 +51,8 @@ _SCHEDULED = frozenset(
 
 
 class OptimizerMatch:
+    """Plans the restore of one optimizer, and later calls its ``load_state_dict``."""
+
     def __init__(self, plan: Plan, optimizer: Optimizer, path: KeyPath, *, per_rank: bool) -> None:
         self._per_rank = per_rank
         self._plan, self._optimizer, self._path = plan, optimizer, path
@@ -71,6 +73,7 @@ class OptimizerMatch:
         self._extras: dict[Label, Deferred] = {}
 
     def match(self, node: Node) -> None:
+        """Pair the saved parameters with the live ones, then plan their state and the settings."""
         plan, path, optimizer = self._plan, self._path, self._optimizer
         parts = self._parts_of(node)
         if STATEFUL in tags_of(node) or not {"state", "param_groups"} <= parts.keys():
@@ -104,7 +107,10 @@ class OptimizerMatch:
             )
 
     def _parts_of(self, node: Node) -> dict[Label, Node]:
-        """Its parts, with bare ones in place of those that a partial save left out."""
+        """Return the saved ``state``, ``param_groups`` and any other keys, as nodes by key.
+
+        Where a partial save left one out, an empty state or groups of only parameters stand in.
+        """
         parts = dict(children(node))
         match node:
             case {"t": tags.OPTIMIZER, "a": {"groups": list(lists)}}:
@@ -117,7 +123,7 @@ class OptimizerMatch:
         return parts
 
     def _saved_groups(self, node: Node) -> list[SavedGroup] | None:
-        """The parameter lists are needed whatever is selected."""
+        """Parse the saved ``param_groups``, selected or not. Returns ``None`` if unusable."""
         plan, path = self._plan, (*self._path, "param_groups")
         if (node := plan.resolve_rank(node, path, self._optimizer)) is NOTHING:
             return None
@@ -142,6 +148,7 @@ class OptimizerMatch:
     def _match_state(
         self, entries: dict[Label, Node], saved: list[SavedGroup], pairs: dict[int, Pair]
     ) -> None:
+        """Plan the state of every parameter, and note saved parameters that have no live one."""
         plan, path = self._plan, (*self._path, "state")
         if self._stand_in is None and self._optimizer.state and self._would_untie(entries, pairs):
             self._in_place = False
@@ -177,7 +184,10 @@ class OptimizerMatch:
         self._match_other_items(entries, path, self._other_state)
 
     def _would_untie(self, entries: dict[Label, Node], pairs: dict[int, Pair]) -> bool:
-        """Whether one saved tensor, such as a shared step, stands for two that are apart now."""
+        """Return whether one saved tensor, such as a shared step, has two separate live ones.
+
+        Filling those in place would lose the tie.
+        """
         first: dict[int, torch.Tensor] = {}
         for parameter, live in self._optimizer.state.items():
             pair = pairs.get(id(parameter))
@@ -205,6 +215,7 @@ class OptimizerMatch:
         path: KeyPath,
         pair: Pair,
     ) -> None:
+        """Check and plan one parameter's saved state, from the cache if a like one came before."""
         plan, case = self._plan, None
         if self._stand_in is None:
             case = self._cache.case_of(parameter, named, group, entry, live, path, pair)
@@ -223,23 +234,31 @@ class OptimizerMatch:
     def _planner(
         self, parameter: Any, named: NamedParameter | None, group: dict[str, Any]
     ) -> StatePlanner:
+        """Return the planner for a parameter's state, which differs for a flattened parameter."""
         if self._stand_in is not None and parameter in self._stand_in.partition_of:
             partition = self._stand_in.partition_of[parameter]
             return FlatStatePlanner(self._plan, parameter, named, group, partition)
         return StatePlanner(self._plan, parameter, named, group, in_place=self._in_place)
 
     def _names_a_parameter(self, label: Label) -> bool:
-        """Some optimizers also keep state of their own, under plain words."""
+        """Return whether a key of the saved ``state`` is a parameter's, and not a plain word.
+
+        Some optimizers keep state of their own under such words.
+        """
         return not isinstance(label, str) or label.isdecimal() or "." in label or "/" in label
 
     def _is_excluded(self, label: Label) -> bool:
+        """Return whether ``exclude`` matches the parameter that a saved label names."""
         plan = self._plan
         if not isinstance(label, str):
             return False
         return plan.saved.excludes(tuple(plan.saved.new_names.get(label, label).split("/")))
 
     def _has_all_parts(self, entry: Node, path: KeyPath) -> bool:
-        """Moments are of no use without their step, which may have differed by rank."""
+        """Return whether this rank has a saved value for every item of a parameter's state.
+
+        Moments are of no use without their step, which may have differed by rank.
+        """
         parts = [self._plan.resolve_rank(node, (*path, key), None) for key, node in children(entry)]
         return not any(part is NOTHING for part in parts)
 
@@ -251,6 +270,7 @@ class OptimizerMatch:
         path: KeyPath,
         pair: Pair,
     ) -> bool:
+        """Return whether the saved state's shapes suit the parameter, and refuse it if not."""
         plan = self._plan
         if named is not None and key_name(named.path) in plan.result.mismatched:
             return False
@@ -294,6 +314,7 @@ class OptimizerMatch:
     def _match_settings(
         self, number: int, group: dict[str, Any], saved: list[SavedGroup], pairs: dict[int, Pair]
     ) -> dict[Label, Deferred]:
+        """Plan a live group's settings, such as ``lr``, from its parameters' saved groups."""
         plan, here = self._plan, (*self._path, "param_groups", number)
         sources = sorted({pairs[id(p)].group for p in group["params"] if id(p) in pairs})
         if not group["params"] and number < len(saved):
@@ -334,6 +355,7 @@ class OptimizerMatch:
         return values
 
     def _saved_rates(self, group: SavedGroup, path: KeyPath) -> dict[Label, Deferred]:
+        """Plan the saved learning rates of a group, from which its live rate is later scaled."""
         nodes = {key: self._plan.saved.for_rank(group.settings.get(key)) for key in GROUP_RATES}
         return {
             key: ValuePlanner(self._plan).value(node, NOTHING, (*path, key))
@@ -342,6 +364,7 @@ class OptimizerMatch:
         }
 
     def _settings_of(self, group: SavedGroup, number: int) -> dict[Label, Node]:
+        """Return the selected settings of a saved group, without its lists of parameters."""
         path = (*self._path, "param_groups", number)
         resolved = (
             (key, self._plan.resolve(node, (*path, key)))
@@ -353,7 +376,7 @@ class OptimizerMatch:
     def _check_same_settings(
         self, first: dict[Label, Node], other: dict[Label, Node], path: KeyPath, *numbers: int
     ) -> None:
-        """Parameters that now share a group must have had equal settings."""
+        """Plan to refuse two saved groups that are now one, if their settings differed."""
         plan = self._plan
         for key in (first.keys() | other.keys()) - _RUNTIME_SETTINGS:
             if first.get(key) == other.get(key):
@@ -378,7 +401,11 @@ class OptimizerMatch:
     def _check_algorithm(
         self, group: dict[str, Any], saved: dict[Label, Node], path: KeyPath
     ) -> None:
-        """Switches come and go between versions of torch. Numbers belong to the algorithm."""
+        """Refuse a saved group that seems to be from another class of optimizer.
+
+        That is one which lacks a numeric setting and has an unknown one. Boolean switches do not
+        count, since they come and go between versions of torch.
+        """
         lacking = [
             key
             for key in getattr(self._optimizer, "defaults", ())
@@ -399,6 +426,7 @@ class OptimizerMatch:
             self._plan.result.skipped[key_name((*path, key))] = "not saved, so the live value stays"
 
     def _note_change(self, name: str, before: Any, value: Deferred) -> None:
+        """Report a hyperparameter whose restored value differs from the live one."""
         after = _plain_setting(value())
         if before != after:
             self._plan.result.hyperparameters[name] = before, after
@@ -406,11 +434,13 @@ class OptimizerMatch:
     def _match_other_items(
         self, nodes: dict[Label, Node], path: KeyPath, into: dict[Label, Deferred]
     ) -> None:
+        """Plan each selected node as plain data, and put its deferred value in ``into``."""
         for key, node in nodes.items():
             if (node := self._plan.resolve(node, (*path, key))) is not NOTHING:
                 into[key] = match_value(self._plan, node, NOTHING, (*path, key))
 
     def _load(self) -> None:
+        """Assemble a state dict in torch's layout from the planned values, and load it."""
         optimizer, numbers = self._optimizer, itertools.count()
         state: dict[Any, Any] = {
             key: value
@@ -435,7 +465,10 @@ class OptimizerMatch:
 def _is_regrouped(
     plan: Plan, optimizer: Optimizer, saved: list[SavedGroup], pairs: dict[int, Pair]
 ) -> bool:
-    """Whether the groups are not the saved ones in their order. A pipeline stage has only some."""
+    """Return whether the live parameter groups are not the saved ones in their saved order.
+
+    A pipeline stage may have only some of them.
+    """
     order = [
         source
         for number, group in enumerate(optimizer.param_groups)
@@ -462,7 +495,7 @@ def _identity(value: Any) -> Any:
 
 
 def _plain_setting(value: Any) -> Any:
-    """A setting as plain data that can be compared and printed."""
+    """Return a copy of a setting as plain data that can be compared and printed."""
     if isinstance(value, list | tuple):
         return tuple(map(_plain_setting, value))
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Which saved parameter each of an optimizer's parameters is."""
+"""Works out which saved parameter each of an optimizer's live parameters corresponds to."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _SHAPED_STATE = {
 
 
 class SavedGroup(NamedTuple):
+    """One saved parameter group. A label is a parameter's key name, or else its number."""
+
     labels: list[Label]
     names: list[Node]
     """torch's own ``param_names``, if the optimizer was given any."""
@@ -38,6 +40,8 @@ class SavedGroup(NamedTuple):
 
 
 class Pair(NamedTuple):
+    """The saved label and group of a live parameter. ``by_name`` is false if by position."""
+
     label: Label
     group: int
     by_name: bool
@@ -46,7 +50,11 @@ class Pair(NamedTuple):
 def pair_parameters(
     plan: Plan, groups: list[dict[str, Any]], saved: list[SavedGroup], path: KeyPath
 ) -> dict[int, Pair] | None:
-    """By ``id(parameter)``. ``None``, with the reason noted, if position alone cannot tell."""
+    """Return the saved counterpart of each live parameter, by ``id(parameter)``.
+
+    It tries names, then the parameters' values, then positions. If the groups' sizes rule those out
+    too, it refuses the optimizer and returns ``None``.
+    """
     members = {id(parameter) for group in groups for parameter in group["params"]}
     given = [
         (name, parameter)
@@ -58,12 +66,17 @@ def pair_parameters(
         name for group in saved for name in group.names if type(name) is str
     ):
         by_given_name = {}
-    finder = ParameterFinder(plan, members)
+    # torch.distributed.checkpoint names a parameter by its key within its module.
+    by_key: dict[Label, NamedParameter | None] = {}
+    for each in plan.parameters.values():
+        if id(each.parameter) in members:
+            by_key[each.path[-1]] = None if each.path[-1] in by_key else each
 
     pairs: dict[int, Pair] = {}
     for number, group in enumerate(saved):
         for position, label in enumerate(group.labels):
-            found = finder.find(label)
+            name = plan.saved.new_names.get(label, label) if isinstance(label, str) else None
+            found = None if name is None else plan.parameters.get(name) or by_key.get(name)
             parameter = None if found is None else found.parameter
             if parameter is None and position < len(group.names):
                 parameter = by_given_name.get(str(group.names[position]))
@@ -102,7 +115,7 @@ def pair_parameters(
 def _pair_by_value(
     plan: Plan, groups: list[dict[str, Any]], saved: list[SavedGroup]
 ) -> dict[int, Pair] | None:
-    """Recognise parameters that an earlier call has restored, by the hashes of their first chunks.
+    """Pair parameters that an earlier call has restored, by the hashes of their first chunks.
 
     The result is ``None`` unless every one is found. Equal parameters are paired in their order.
     """
@@ -131,27 +144,11 @@ def _pair_by_value(
     return pairs
 
 
-class ParameterFinder:
-    """Looks up the live parameter that a saved name stands for."""
-
-    def __init__(self, plan: Plan, members: set[int]) -> None:
-        self._plan = plan
-        # torch.distributed.checkpoint names a parameter by its key within its module.
-        self._by_key: dict[Label, NamedParameter | None] = {}
-        for found in plan.parameters.values():
-            if id(found.parameter) in members:
-                key = found.path[-1]
-                self._by_key[key] = None if key in self._by_key else found
-
-    def find(self, label: Label) -> NamedParameter | None:
-        if not isinstance(label, str):
-            return None
-        name = self._plan.saved.new_names.get(label, label)
-        return self._plan.parameters.get(name) or self._by_key.get(name)
-
-
 def has_known_shape(optimizer: torch.optim.Optimizer, key: Label) -> bool:
-    """Whether the shape of this item of a parameter's state says anything about the parameter."""
+    """Return whether the shape of a state item, such as ``exp_avg``, can be checked.
+
+    In torch's own optimizers an unknown key comes from a hook, and may have any shape.
+    """
     is_known = _is_builtin(optimizer) or isinstance(
         optimizer, torch.optim.Adafactor | torch.optim.LBFGS
     )
@@ -159,6 +156,7 @@ def has_known_shape(optimizer: torch.optim.Optimizer, key: Label) -> bool:
 
 
 def _is_builtin(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether an optimizer's class is defined in ``torch.optim``."""
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
@@ -168,10 +166,10 @@ def state_fits(
     state: list[tuple[int, ...]],
     by_name: bool,
 ) -> bool:
-    """Whether state tensors of these shapes can belong to a parameter.
+    """Return whether state tensors of these shapes can belong to a parameter of ``shape``.
 
     torch's optimizers are known. Another may keep anything, such as a low-rank projection. Its
-    state is doubted only where the match was not by name, no tensor has a shape that
+    state is rejected only where the parameter was not matched by name, no tensor has a shape that
     derives from it, and one has the shape of another parameter or of its transpose.
     """
     state = [item for item in state if item]
@@ -189,10 +187,12 @@ def state_fits(
 
 
 def has_derived_shape(state: list[tuple[int, ...]], shape: tuple[int, ...]) -> bool:
+    """Return whether the state is all scalars, or has a shape that derives from the parameter's."""
     return not any(state) or any(_is_derived(item, shape) for item in state if item)
 
 
 def _is_derived(state: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Return whether a state's shape is the parameter's, or that reduced, flattened or factored."""
     if len(state) == len(shape):
         return all(size in (1, whole) for size, whole in zip(state, shape, strict=True))
     return state == (torch.Size(shape).numel(),) or set(state) <= {1, *shape}

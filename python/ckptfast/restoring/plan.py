@@ -1,4 +1,4 @@
-"""All that a restore is going to do."""
+"""The plan of a restore: what it will read, check and call, and how the keys have matched."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ckptfast.tree.modules import ModuleInfo
 from ckptfast.tree.unlisted import Unlisted
 
 Deferred = Callable[[], Any]
-"""Gives a restored value, once the plan has been staged."""
+"""A function that returns a restored value, once the plan has been staged."""
 
 LEFT_OUT = "left out of the save"
 NOTHING: Any = object()
@@ -29,6 +29,8 @@ NOTHING: Any = object()
 
 @dataclass
 class MatchResult:
+    """How the checkpoint's keys fit the targets. Most fields go into the ``RestoreReport``."""
+
     matched: list[KeyPath] = field(default_factory=list)
     missing: dict[KeyPath, Any] = field(default_factory=dict)
     unexpected: list[KeyPath] = field(default_factory=list)
@@ -36,7 +38,7 @@ class MatchResult:
     """Saved values that nothing takes. With ``missing``, they suggest a rename."""
     maybe_missing: dict[KeyPath, Any] = field(default_factory=dict)
     maybe_unexpected: dict[KeyPath, Node] = field(default_factory=dict)
-    """These two are missing and unexpected, unless their module's own logic knows better."""
+    """These two count as missing and unexpected, unless custom loading code accepts them."""
     unmatched_modules: list[KeyPath] = field(default_factory=list)
     """Modules that would get nothing."""
     mismatched: dict[str, str] = field(default_factory=dict)
@@ -51,7 +53,7 @@ class MatchResult:
     hyperparameters: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     def confirm(self, paths: list[KeyPath]) -> None:
-        """Count maybe_missing keys as missing, and offered ones as unexpected."""
+        """Move keys from ``maybe_missing`` to ``missing``, and likewise for unexpected ones."""
         for path in paths:
             if path in self.maybe_missing:
                 self.missing[path] = self.maybe_missing.pop(path)
@@ -60,13 +62,14 @@ class MatchResult:
                 self.unused.append((path, self.maybe_unexpected.pop(path)))
 
     def is_fatal(self, *, strict: bool) -> bool:
+        """Return whether the restore must raise, and change no target."""
         lacking = self.missing and (strict or not (self.matched or self.maybe_unexpected))
         return bool(
             self.mismatched or self.unmatched_modules or lacking or (strict and self.unexpected)
         )
 
     def report(self, checkpoint: Checkpoint) -> RestoreReport:
-        """The findings, with nothing restored yet."""
+        """Return the result as a ``RestoreReport`` in which nothing is restored yet."""
         return RestoreReport(
             path=checkpoint.name,
             step=checkpoint.summary.step,
@@ -83,7 +86,7 @@ class MatchResult:
 
 
 class Priority(enum.IntEnum):
-    """Who may fill memory that several targets share. The others are given new memory."""
+    """Decides which of several targets fills the memory that they share. The others get new."""
 
     OPTIMIZER = 1
     REQUIRED = 2
@@ -92,7 +95,7 @@ class Priority(enum.IntEnum):
 
 @dataclass(slots=True, eq=False)
 class Fill:
-    """One saved tensor on its way into ``live``, or else into what ``allocate`` makes."""
+    """One saved tensor that is to be read into ``live``, or else into what ``allocate`` makes."""
 
     path: KeyPath
     tensor: int
@@ -111,10 +114,11 @@ class Fill:
     """Puts another tensor in the place of ``live``, if that is a plain item of a container."""
 
     def value(self) -> Any:
+        """Return the tensor that the restored state holds: the live one, or else the new one."""
         return self.new if self.live is None else self.live
 
     def memory(self) -> Any:
-        """The tensor that holds the data, even before a placeholder has adopted it."""
+        """Return the tensor that holds the data, even before a meta tensor has adopted it."""
         source = self.leader or self
         return source.live if source.new is None else source.new
 
@@ -129,13 +133,18 @@ class Stage(enum.IntEnum):
 
 
 class Action(NamedTuple):
+    """A call that changes a target, such as ``load_state_dict``. It runs after all reads."""
+
     stage: Stage
     path: KeyPath
     run: Callable[[], object]
 
 
 class UnclaimedKey(NamedTuple):
-    """A saved key with no place here. If no rank has one, ``take`` gets it or it is unexpected."""
+    """A saved key that this rank has no target for.
+
+    If no other rank has one either, ``take`` is called, or without that the key is unexpected.
+    """
 
     path: KeyPath
     node: Node
@@ -143,6 +152,8 @@ class UnclaimedKey(NamedTuple):
 
 
 class NamedParameter(NamedTuple):
+    """A live parameter, its key path, and its fill if this restore reads it."""
+
     path: KeyPath
     parameter: torch.Tensor
     fill: Fill | None
@@ -172,13 +183,15 @@ class AssumedValue(NamedTuple):
     live: Any
     node: Node
     item: Unlisted | None
-    """Its place, if ``state_dict()`` omits it. ``None`` if ``select`` or ``exclude`` did."""
+    """Its attribute, if ``state_dict()`` omits it. ``None`` if ``select`` or ``exclude`` did."""
     is_late: bool
     """Whether it is compared after the restore, since its module may compute it as it loads."""
 
 
 @dataclass
 class Plan:
+    """All that one attempt at a restore will do. Building it changes no target."""
+
     saved: SavedState
     resumes: bool = False
     """Whether ``Checkpointer.resume`` is the caller."""
@@ -187,9 +200,9 @@ class Plan:
     comparisons: list[tuple[Fill, Fill]] = field(default_factory=list)
     """Saved tensors that must be equal, in the part that the second fill reads."""
     preparations: list[Callable[[], object]] = field(default_factory=list)
-    """Run in order once the new tensors are read. They change no target."""
+    """Calls that build values once the new tensors are read, in order. They change no target."""
     checks: list[Callable[[], object]] = field(default_factory=list)
-    """Run after all the preparations."""
+    """Calls that may refuse keys, and run after all the preparations."""
     actions: list[Action] = field(default_factory=list)
 
     parameters: dict[str, NamedParameter] = field(default_factory=dict)
@@ -206,11 +219,11 @@ class Plan:
     unchanged: set[Fill] = field(default_factory=set)
     """The fills whose targets hold the saved values already, so that they need not be read."""
     classes: dict[str, type] = field(default_factory=dict)
-    """Those of live values, by the names that the checkpoint knows them by."""
+    """The classes of live values, by the names that the checkpoint knows them by."""
     new_fills: dict[Any, int] = field(default_factory=dict)
     """The fills of new tensors by what they read, so that what was saved tied stays so."""
     claimed: list[KeyPath] = field(default_factory=list)
-    """The saved keys that this rank has a place for, selected or not."""
+    """The saved keys that this rank has a target for, selected or not."""
     unclaimed: list[UnclaimedKey] = field(default_factory=list)
     match: Callable[[Any, Node, KeyPath], object] = field(init=False)
     """Plans the restore of a further target, such as one that is found in an object's state."""
@@ -221,17 +234,19 @@ class Plan:
         return self.resumes or bool(self.optimizers)
 
     def add(self, fill: Fill) -> int:
+        """Append a fill, and return its position in ``fills``."""
         self.fills.append(fill)
         return len(self.fills) - 1
 
     def add_once(self, key: Any, number: int, path: KeyPath, allocate: Callable[[], Any]) -> int:
-        """``add`` the fill of a new tensor, unless one has been added under this key."""
+        """Add the fill of a new tensor unless ``key`` has one, and return its position."""
         position = self.new_fills.setdefault(key, len(self.fills))
         if position == len(self.fills):
             self.fills.append(Fill(path, number, None, Priority.REQUIRED, allocate))
         return position
 
     def add_action(self, stage: Stage, path: KeyPath, run: Callable[[], object]) -> None:
+        """Schedule a call that changes the target at ``path``, to run in its stage."""
         self.actions.append(Action(stage, path, run))
 
     def release(self) -> None:
@@ -241,7 +256,10 @@ class Plan:
             steps.clear()
 
     def expects(self, path: KeyPath) -> bool:
-        """Whether a live key that the checkpoint lacks should have been in it."""
+        """Return whether the checkpoint should have had a live key that it lacks.
+
+        It need not if the key is not selected, or if a partial save left it out. That is reported.
+        """
         if not self.saved.keeps(path):
             return False
         if self.saved.was_left_out(path):
@@ -251,6 +269,7 @@ class Plan:
         return True
 
     def refuse(self, path: KeyPath, why: str, advice: str | None = None) -> None:
+        """Record that a key does not fit, so that the restore raises. Its first reason stays."""
         self.result.mismatched.setdefault(key_name(path), why)
         if advice is not None:
             self.result.advice[advice] = None
@@ -263,26 +282,31 @@ class Plan:
             self.result.skipped[key_name(path)] = why
 
     def add_missing(self, path: KeyPath, live: Any) -> None:
+        """Record a live key as missing, unless it is not selected or the save left it out."""
         if self.expects(path):
             self.result.missing[path] = live
 
     def add_unclaimed(
         self, path: KeyPath, node: Node, take: Callable[[], None] | None = None
     ) -> None:
+        """Record a selected saved key that this rank has no target for. See ``UnclaimedKey``."""
         if self.saved.wants(node, path):
             self.unclaimed.append(UnclaimedKey(path, node, take))
 
     def resolve(self, node: Node, path: KeyPath, live: Any = NOTHING) -> Node:
-        """This rank's version of a node, or ``NOTHING`` with the reason noted.
+        """Claim a saved key, and return this rank's node for it, or ``NOTHING`` if not selected.
 
-        It looks through wrappers, but not into children.
+        It is also ``NOTHING``, with the reason recorded, if this rank has no usable saved value.
         """
         if self.saved.size > 1:
             self.claimed.append(path)
         return self.resolve_rank(node, path, live) if self.saved.wants(node, path) else NOTHING
 
     def resolve_rank(self, node: Node, path: KeyPath, live: Any) -> Node:
-        """``resolve``, whether or not the node is selected."""
+        """Return this rank's version of a node, selected or not, or else ``NOTHING``.
+
+        It looks through wrappers, but not into children. The reason for ``NOTHING`` is recorded.
+        """
         if type(node) is not dict:
             return node
         node = self.saved.for_rank(node)
@@ -301,6 +325,7 @@ class Plan:
         return NOTHING
 
     def _at_another_world_size(self, path: KeyPath, is_rng: bool) -> None:
+        """Refuse or skip a value that was saved per rank by another number of ranks."""
         saved = self.saved
         why = (
             f"saved per rank at world size {saved.checkpoint.summary.world_size}, "

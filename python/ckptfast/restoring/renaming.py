@@ -1,4 +1,4 @@
-"""``rename=``: the saved tree with other keys."""
+"""Applies ``rename=`` to the saved tree, before anything is matched."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ Rename = Mapping[str, str] | Callable[[str], str] | None
 
 
 def check_rename(rename: Rename) -> None:
+    """Raise ``TypeError`` unless ``rename`` is ``None``, a function or a mapping of strings."""
     if isinstance(rename, Mapping):
         if all(isinstance(text, str) for pair in rename.items() for text in pair):
             return
@@ -26,12 +27,18 @@ def check_rename(rename: Rename) -> None:
 
 
 def starts_with(name: str, prefix: str) -> bool:
-    """A prefix ends where a word does: ``"model"`` does not begin ``"model_ema"``."""
+    """Return whether a key name begins with a prefix that ends at a slash or dot.
+
+    So ``"model"`` begins ``"model.fc"``, but not ``"model_ema"``.
+    """
     return name.startswith(prefix) and (prefix[-1:] in "/." or name[len(prefix) :][:1] in "/.")
 
 
 class Renamer:
-    """Renames outer keys first. Optimizers stay as they are, and go by ``new_names``."""
+    """Renames the keys of a saved tree, outer ones first.
+
+    An optimizer's node stays as it is, and looks its parameters up in ``new_names``.
+    """
 
     def __init__(
         self, rename: Mapping[str, str] | Callable[[str], str], for_rank: Callable[[Node], Node]
@@ -44,6 +51,7 @@ class Renamer:
         self._moved: list[tuple[str, Node]] = []
 
     def apply(self, tree: Node) -> Node:
+        """Return a renamed copy of the tree. Raises if a prefix matches no key, or keys collide."""
         tree = self._visit(tree, "", "")
         positions: dict[int, dict[str, int]] = {}
         for name, node in self._moved:
@@ -54,6 +62,7 @@ class Renamer:
         return tree
 
     def name_of(self, old: str) -> str:
+        """Return a key's new name, from the user's function or the longest matching prefix."""
         if not isinstance(self._rename, Mapping):
             new = self._rename(old)
             if not isinstance(new, str):
@@ -69,13 +78,14 @@ class Renamer:
         return new + (rest.lstrip("/.") if new[-1:] in "/." else rest)
 
     def _may_change(self, old_prefix: str, new_prefix: str) -> bool:
-        """Whether any key within a sequence may be renamed, other than by moving with it."""
+        """Return whether any key within a sequence may be renamed, other than by moving with it."""
         if not isinstance(self._rename, Mapping):
             return True
         goes_inside = any(prefix.startswith(old_prefix) for prefix in self._rename)
         return goes_inside or self.name_of(f"{old_prefix}0") != f"{new_prefix}0"
 
     def _visit(self, node: Node, old_prefix: str, new_prefix: str) -> Node:
+        """Return a copy of a node with its keys renamed. Those that leave it go into ``_moved``."""
         node = self._for_rank(node)
         if type(node) is not dict or node["t"] == OPTIMIZER:
             return node
@@ -117,7 +127,7 @@ class Renamer:
 
 
 def _insert(tree: Node, name: str, node: Node, positions: dict[int, dict[str, int]]) -> None:
-    """Put a node into a tree that ``_visit`` has copied."""
+    """Put a moved node into the renamed tree under its full name, adding any dicts on the way."""
     *steps, last = name.split("/")
     for depth, step in enumerate([*steps, last]):
         parent: Any = unwrap(tree)
@@ -147,6 +157,7 @@ def _collision_error(name: str) -> StateMismatchError:
 
 
 def _unused_prefix_message(prefix: str, tree: Node) -> str:
+    """Return the error text for a ``rename=`` prefix that begins no saved key."""
     top = children(tree)
     for key, node in top:
         if any(starts_with(str(inner), prefix) for inner, _ in children(node)):

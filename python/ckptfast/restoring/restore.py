@@ -1,4 +1,4 @@
-"""``restore``: a checkpoint into live objects."""
+"""``restore``, which puts a checkpoint into live objects, and its steps across ranks."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def restore(
 
 
 def restore_leniently(targets: Any, checkpoint: Checkpoint, comm: Communicator) -> RestoreReport:
-    """``restore`` with ``strict=False``, from a checkpoint that is open already."""
+    """Restore with ``strict=False`` from a checkpoint that is open already."""
     call = Restoration(targets, checkpoint.name, RestoreOptions(strict=False), Operation())
     try:
         call.attempt(checkpoint, comm)
@@ -99,7 +99,11 @@ def restore_leniently(targets: Any, checkpoint: Checkpoint, comm: Communicator) 
 
 
 class Restoration:
-    """One call. It makes another attempt whenever a writer replaces the checkpoint."""
+    """One restore, resume or update of a follower. It starts again if the save is replaced.
+
+    ``updater`` limits the writes to tensors that have changed. ``resumes`` adds the checks that the
+    checkpoint is enough to continue training from.
+    """
 
     def __init__(
         self,
@@ -141,6 +145,10 @@ class Restoration:
 
     @caching_log_checks()
     def attempt(self, checkpoint: Checkpoint, comm: Communicator) -> None:
+        """Restore from an open checkpoint, on all ranks together.
+
+        Raises ``ReplacedError`` if a writer replaces it meanwhile. Call it again with the new one.
+        """
         self._name, self._plan = checkpoint.name, None
         self._changes.start_again()
         self._check_same_save(checkpoint, comm)
@@ -156,6 +164,7 @@ class Restoration:
     def _execute(
         self, checkpoint: Checkpoint, comm: Communicator, resume_gc: Callable[[], None]
     ) -> None:
+        """Plan, check, read and apply. ``resume_gc`` ends the pause of the garbage collector."""
         progress, timeout = self._operation.progress, self._operation.timeout
         together = functools.partial(_on_all_ranks, comm, checkpoint)
         with checkpoint.parsing():
@@ -175,7 +184,7 @@ class Restoration:
             assumed.check_after(plan, comm)
 
     def _check_same_save(self, checkpoint: Checkpoint, comm: Communicator) -> None:
-        """Make sure that all ranks opened one save. They open it again if a commit fell between."""
+        """Raise ``ReplacedError`` on all ranks if they opened different saves, to retry."""
         if comm.size == 1 or comm.exchange(checkpoint.identity, lambda ids: len(set(ids)) == 1):
             return
         self._disagreements += 1
@@ -184,6 +193,8 @@ class Restoration:
         raise ReplacedError(f"{checkpoint.name} was replaced while the ranks opened it")
 
     def _make_plan(self, checkpoint: Checkpoint, comm: Communicator) -> Plan:
+        """Match the targets with the checkpoint on all ranks, and raise if they do not fit."""
+
         def match() -> Matcher:
             saved = SavedState(checkpoint, self._options, comm.rank, comm.size)
             self._plan = Plan(saved, self._resumes)
@@ -205,6 +216,7 @@ class Restoration:
         return plan
 
     def _stage(self, plan: Plan, applier: Applier, meter: Meter) -> None:
+        """Stage the plan, then raise for any mismatch that this showed, or issue its warnings."""
         applier.stage(meter)
         raise_if_mismatched(plan)
         for message in plan.result.warnings:
@@ -212,6 +224,7 @@ class Restoration:
         warn_of_stand_ins(plan.result.untrusted)
 
     def report(self, *, complete: bool) -> RestoreReport:
+        """Return what has been found and changed so far. ``complete`` says that all succeeded."""
         plan, changes = self._plan, self._changes
         restored = plan.result.matched if complete and plan is not None else changes.restored
         changed = (path for path in restored if path not in changes.unchanged)
@@ -226,9 +239,9 @@ class Restoration:
 
 
 def _on_all_ranks(comm: Communicator, checkpoint: Checkpoint, step: Callable[[], T]) -> T:
-    """Return once ``step`` has succeeded on every rank.
+    """Run ``step``, and return its result once it has succeeded on every rank.
 
-    A replacement that one rank meets is raised on all, so that they start again in step.
+    A ``ReplacedError`` on one rank is raised on all, so that they start again together.
     """
     try:
         result = step()

@@ -1,4 +1,4 @@
-"""The checkpoint as one rank's restore sees it: renamed, selected, and with its own values."""
+"""The checkpoint as one rank's restore sees it: renamed, selected, and with that rank's values."""
 
 from __future__ import annotations
 
@@ -42,6 +42,11 @@ class RestoreOptions:
 
 
 class SavedState:
+    """An open checkpoint, with a restore's ``rename``, ``select`` and ``exclude`` applied.
+
+    ``rank`` and ``size`` are those of the restoring group. Paths are the targets', after renaming.
+    """
+
     def __init__(
         self, checkpoint: Checkpoint, options: RestoreOptions, rank: int, size: int
     ) -> None:
@@ -71,14 +76,15 @@ class SavedState:
 
     @cached_property
     def links(self) -> Links:
+        """The checkpoint's record of views, repeated containers and tensors' attributes."""
         return Links(self.checkpoint.extra, self.checkpoint.tree)
 
     def origin(self, path: KeyPath) -> KeyPath | None:
-        """Equal for keys that held one container at the save. ``None`` if that is not known."""
+        """Return a path that is equal for all keys that held one container, if that is known."""
         return self.links.origin(path) if self.options.rename is None else None
 
     def marks_at(self, path: KeyPath) -> PathLinks | None:
-        """The repeated containers and the attributes at or below a key."""
+        """Return the saved links at or below a key, or ``None`` if it is not restored whole."""
         if not (marks := self.links.by_path).below and marks.attributes is None:
             return None
         if self.selective and not self.keeps_all(path):
@@ -87,45 +93,49 @@ class SavedState:
         return marks.at(path if name == key_name(path) else tuple(name.split("/")))
 
     def entry(self, number: int) -> TensorEntry:
+        """Return the shape, dtype and device of the saved tensor with this id."""
         return self.entries[number]
 
     def for_rank(self, node: Node) -> Node:
-        """This rank's value for a ``RANKED`` node, if it has one. Otherwise the node itself."""
+        """Return this rank's value for a ``RANKED`` node if it has one, or else the node itself."""
         return value_for(self.checkpoint, node, self.rank if self.same_world else None)
 
     def is_of_other_ranks(self, node: Node) -> bool:
-        """Whether only other ranks saved this value."""
+        """Return whether only other ranks saved a value for this node."""
         return tag_of(node) == RANKED and self.same_world and self.for_rank(node) is node
 
     def keeps(self, path: KeyPath) -> bool:
+        """Return whether ``select`` and ``exclude`` let this key be restored."""
         return not self.selective or self._selection.keeps(path)
 
     def keeps_all(self, path: KeyPath) -> bool:
-        """Whether no key at or below this one is left out, by this restore or by the save."""
+        """Return whether neither this restore nor the save leaves out a key at or below a path."""
         if not self.keeps(path) or self.is_partial(path) or self.was_left_out(path):
             return False
         return self.options.exclude is None or not self._excluded.may_keep(path)
 
     @cached_property
     def _excluded(self) -> Selection:
+        """A selection of just the keys that ``exclude`` matches."""
         return Selection(self.options.exclude)
 
     def was_left_out(self, path: KeyPath) -> bool:
-        """Whether a partial save dropped this key, or one above it."""
+        """Return whether a partial save dropped this key, or one above it."""
         return bool(self._left_out) and any(
             not self._left_out.isdisjoint((key_name(path[:length]), self.saved_name(path[:length])))
             for length in range(1, len(path) + 1)
         )
 
     def is_partial(self, path: KeyPath) -> bool:
-        """Whether a partial save dropped something below this key."""
+        """Return whether a partial save dropped something below this key."""
         return bool(self._partial) and self.saved_name(path) in self._partial
 
     def excludes(self, path: KeyPath) -> bool:
+        """Return whether ``exclude`` matches this key, or one above it."""
         return self.selective and self._selection.excludes(path)
 
     def wants(self, node: Node, path: KeyPath) -> bool:
-        """Whether anything at or under a node is selected."""
+        """Return whether anything at or under a saved node is selected."""
         if self.keeps(path):
             return True
         return self._selection.may_keep(path) and any(
@@ -133,7 +143,7 @@ class SavedState:
         )
 
     def saved_name(self, path: KeyPath) -> str:
-        """The name of a key before renaming, which all ranks agree on."""
+        """Return the name that a key had before renaming, which all ranks agree on."""
         if self._old_names:
             for length in range(len(path), 0, -1):
                 if (old := self._old_names.get(key_name(path[:length]))) is not None:
@@ -141,7 +151,7 @@ class SavedState:
         return key_name(path)
 
     def numbering(self) -> dict[str, int]:
-        """A number for each ``saved_name``, the same on every rank."""
+        """Return a number for each saved key name, which is the same on every rank."""
         numbers: dict[str, int] = {}
 
         def visit(node: Node, prefix: str) -> None:
@@ -159,7 +169,10 @@ class SavedState:
 
 
 class ExtraRecord:
-    """The ``extra`` section of a checkpoint. Its parts are specified in docs/format.md."""
+    """Looks up a checkpoint's ``extra`` section by the key paths of a restore's targets.
+
+    Its parts, such as ``values`` and ``assumed``, are specified in docs/format.md.
+    """
 
     def __init__(self, checkpoint: Checkpoint, renamer: Renamer | None) -> None:
         self._left_out, self._renamer = checkpoint.left_out, renamer
@@ -173,6 +186,7 @@ class ExtraRecord:
         return bool(self._parts)
 
     def has(self, part: str) -> bool:
+        """Return whether the record has a part of this name."""
         return part in self._parts
 
     def get(self, part: str, path: KeyPath, default: Any = None) -> Node:
@@ -194,6 +208,7 @@ class ExtraRecord:
         return [*self._left_out, *(tuple(name.split("/")) for name in names)]
 
     def _new_name(self, old: str) -> str:
+        """Return the name that ``rename`` gives to a recorded key."""
         if self._renamer is None:
             return old
         if (new := self._renamer.name_of(old)) not in (old, ""):

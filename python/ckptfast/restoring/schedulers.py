@@ -1,4 +1,4 @@
-"""What a scheduler and its optimizer must agree on, though each restores its own state."""
+"""Keeps a restored learning rate scheduler consistent with its optimizer."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ SavedRates = Mapping[int, Mapping[Any, Deferred]]
 
 
 def schedulers_of(plan: Plan, optimizer: Any) -> Iterator[StatefulTarget]:
-    """The targets that steer this optimizer, directly or through a wrapper."""
+    """Yield the targets that schedule this optimizer, directly or through a wrapper."""
     for restored in plan.objects:
         outer_optimizer = getattr(unwrapped(restored.live), "optimizer", None)
         if getattr(outer_optimizer, "param_groups", None) is optimizer.param_groups:
@@ -38,12 +38,15 @@ def schedulers_of(plan: Plan, optimizer: Any) -> Iterator[StatefulTarget]:
 
 
 def unwrapped(scheduler: Any) -> Any:
-    """Accelerate wraps a scheduler, and passes its state through."""
+    """Return the scheduler inside Accelerate's wrapper, or an unwrapped scheduler itself."""
     return scheduler if hasattr(scheduler, "optimizer") else getattr(scheduler, "scheduler", None)
 
 
 def check_regrouped(plan: Plan, optimizer: Any, path: KeyPath) -> None:
-    """A scheduler's lists go by the position of a group, and nothing says which lists those are."""
+    """Refuse each scheduler that has values by group, for an optimizer whose groups have changed.
+
+    Its lists go by the position of a group, and nothing says which lists those are.
+    """
     count = len(optimizer.param_groups)
     for scheduler in schedulers_of(plan, optimizer):
         if _differs_by_group(scheduler.before, scheduler.value(), count):
@@ -58,7 +61,7 @@ def check_regrouped(plan: Plan, optimizer: Any, path: KeyPath) -> None:
 def sync_zero_settings(
     plan: Plan, optimizer: Any, path: KeyPath, rates: list[Deferred | None]
 ) -> None:
-    """If it is the inner optimizer of a ZeRO one, pass the restored settings on to that.
+    """Plan to copy an inner optimizer's restored settings to the ZeRO optimizer around it, if any.
 
     Each step of the outer one overwrites the inner settings with its own.
     """
@@ -94,6 +97,7 @@ def sync_zero_settings(
 
 
 def _differs_by_group(live: Any, saved: Any, count: int) -> bool:
+    """Return whether a scheduler's state has a list by group that depends on the groups' order."""
     if isinstance(live, dict) and isinstance(saved, dict):
         return any(_differs_by_group(live[key], saved[key], count) for key in live.keys() & saved)
     if not (isinstance(live, list) and isinstance(saved, list)):
@@ -106,6 +110,13 @@ def _differs_by_group(live: Any, saved: Any, count: int) -> bool:
 
 
 def keep_live_rates(plan: Plan, optimizer: Any, path: KeyPath, saved: SavedRates) -> None:
+    """Plan to keep the learning rates that ``exclude=`` protects, though a scheduler is restored.
+
+    A scheduler has its own copies of the rates, and its next step would bring the saved ones back.
+    So it keeps its live rates, and takes only the rest of its state, such as its position. If it
+    has not stepped yet, the optimizer's rate moves to what the live schedule gives at that
+    position.
+    """
     restored = list(schedulers_of(plan, optimizer))
     if not restored:
         return
@@ -150,7 +161,10 @@ def keep_live_rates(plan: Plan, optimizer: Any, path: KeyPath, saved: SavedRates
 
 
 def _keep_rates(live: Any, state: Any, lists: frozenset[str], own: set[int]) -> None:
-    """Put a scheduler's live rates into the state that it will load, and do so for inner ones."""
+    """Put a scheduler's live rates into the state that it will load, and do so for inner ones.
+
+    ``lists`` are the keys that hold a rate for each group, and ``own`` the groups that keep theirs.
+    """
     if isinstance(live, list) and isinstance(state, list):
         for pair in zip(live, state, strict=False):
             _keep_rates(*pair, lists, own)
@@ -170,7 +184,7 @@ def _keep_rates(live: Any, state: Any, lists: frozenset[str], own: set[int]) -> 
 
 
 def _scaled_rate(group: dict[str, Any], saved: Mapping[Any, Deferred]) -> float:
-    """The rate that has come as far from the live initial rate as the saved one had from its."""
+    """Return a group's live initial rate, decayed in the same proportion as the saved rate was."""
     rate, initial = float(saved["lr"]()), float(saved["initial_lr"]())
     end = float(saved["swa_lr"]()) if "swa_lr" in saved else 0.0
     own_initial, own_end = float(group["initial_lr"]), float(group.get("swa_lr", 0.0))
@@ -180,7 +194,7 @@ def _scaled_rate(group: dict[str, Any], saved: Mapping[Any, Deferred]) -> float:
 
 
 def _computed_rates(scheduler: Any) -> list[Any] | None:
-    """The rates at a scheduler's position, if they need not be in proportion to the saved ones."""
+    """Return the rates at a scheduler's position, or ``None`` if it just scales the last ones."""
     if isinstance(scheduler, lr_scheduler.SequentialLR):
         phase = sum(milestone <= scheduler.last_epoch for milestone in scheduler._milestones)
         return _computed_rates(scheduler._schedulers[phase])

@@ -1,4 +1,4 @@
-"""Targets that are one object, or share memory. They can take only saved values that agree."""
+"""Handles targets that are one object or share memory. Their saved values must agree."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from ckptfast.tree.dtensors import local_tensor
 
 
 def resolve_ties(plan: Plan) -> None:
-    """Leave one fill for each piece of live memory."""
+    """Make sure that only one fill writes to each live tensor that several keys share.
+
+    The others follow that fill, get new memory, or must have equal saved values.
+    """
     _separate_aliases(plan)
     leaders: dict[Hashable, Fill] = {}
     fills = _at_shared_addresses(plan.fills)
@@ -54,7 +57,10 @@ def resolve_ties(plan: Plan) -> None:
 
 
 def _at_shared_addresses(fills: list[Fill]) -> list[Fill]:
-    """Those that may be tied. An address costs far less than a ``memory_key``."""
+    """Return the fills whose targets start at the same address as another's, and so may be tied.
+
+    An address costs far less than a ``memory_key``.
+    """
     found = [fill for fill in fills if fill.live is not None or fill.copied_into is not None]
     addresses = [tensors.address_of(f.copied_into if f.live is None else f.live) for f in found]
     counts = Counter(addresses)
@@ -102,12 +108,13 @@ def _give_new_memory(plan: Plan, fill: Fill, device: torch.device) -> None:
 
 
 def _replace_alias(fill: Fill) -> None:
+    """Put a fill's new tensor into the container that held the aliased one."""
     assert fill.replace is not None
     fill.replace(fill.memory())
 
 
 def restore_views(plan: Plan) -> None:
-    """Let the new tensors of plain values and objects overlap as the saved ones did."""
+    """Make the newly read tensors share storage as the saved ones did."""
     new = {
         number: plan.fills[position].new
         for (number, where), position in plan.new_fills.items()
@@ -119,6 +126,7 @@ def restore_views(plan: Plan) -> None:
 
 
 def refuse_tie(plan: Plan, path: KeyPath, other: KeyPath) -> None:
+    """Record that two keys are tied in the targets, but have different saved values."""
     plan.refuse(
         path,
         f"it is tied to {key_name(other)} in the targets, but their saved values differ",
@@ -127,7 +135,7 @@ def refuse_tie(plan: Plan, path: KeyPath, other: KeyPath) -> None:
 
 
 def overlapping(fills: list[Fill]) -> list[Fill]:
-    """The fills that may write over each other, or over themselves. Ties have been settled."""
+    """Return the fills whose targets overlap each other or themselves, once ties are resolved."""
     spans: list[tuple[int, int, int, Fill]] = []
     found: dict[Fill, None] = {}
     for fill in fills:
@@ -150,13 +158,14 @@ def overlapping(fills: list[Fill]) -> list[Fill]:
 
 
 class RepeatedTargets:
-    """Remembers what each object is to get, in case the targets reach it again."""
+    """Checks that an object which the targets hold under several keys gets one saved value."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._first: dict[Hashable, tuple[Any, Node, KeyPath]] = {}
 
     def note(self, owner: Any, node: Node, path: KeyPath) -> None:
+        """Remember an object's saved node. On a repeat, refuse it or plan to compare tensors."""
         _, first, there = self._first.setdefault(id(owner), (owner, node, path))
         if there == path:
             return
@@ -172,13 +181,13 @@ class RepeatedTargets:
 
 
 def _every_tensor(node: Node) -> list[int]:
-    """``tensor_ids``, with repeats."""
+    """Return the id of each saved tensor in a node, in order and with repeats."""
     found: list[int] = []
     renumber(node, lambda number: found.append(number) or 0)  # type: ignore[func-returns-value]
     return found
 
 
 def _structure_of(plan: Plan, node: Node) -> bytes:
-    """All but the tensors' elements, as text, in which 1 is not 1.0."""
+    """Return all of a node but its tensors' elements as JSON, in which 1 differs from 1.0."""
     entries = map(plan.saved.entry, _every_tensor(node))
     return encode_json([renumber(node, lambda _: 0), [(e.dtype, e.shape) for e in entries]])

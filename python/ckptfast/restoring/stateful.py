@@ -1,4 +1,8 @@
-"""Objects with ``load_state_dict``. Each gets new values, as it would from ``torch.load``."""
+"""Plans the restore of any other object with ``load_state_dict``, such as a scheduler.
+
+Each gets new values, as it would from ``torch.load``. Its ``state_dict()`` after the call shows
+whether it has really taken them.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +41,7 @@ _UNCHECKED = frozenset(("torch.optim.lr_scheduler", "torch.optim.swa_utils"))
 
 
 def match_stateful(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
+    """Plan to build an object's saved state, and to pass it to its ``load_state_dict``."""
     if not callable(getattr(live, "load_state_dict", None)):
         plan.refuse(
             path,
@@ -67,6 +72,8 @@ def match_stateful(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
 
 
 class _ObjectPlanner(ValuePlanner):
+    """Plans one object's state, and later loads it and checks what the object did with it."""
+
     wants_objects = True
 
     def __init__(self, plan: Plan, live: Any, path: KeyPath) -> None:
@@ -81,6 +88,7 @@ class _ObjectPlanner(ValuePlanner):
         self._parameters: list[tuple[tensors.LiveTensor, Deferred]] = []
 
     def on_unsaved_key(self, path: KeyPath, live: Any) -> None:
+        """Remember a public key of the live state that was not saved, to report it later."""
         # Private keys come and go between versions, and numbered ones as training goes on.
         below = path[len(self._path) :]
         if not all(type(key) is str for key in below) or str(path[-1])[:1] == "_":
@@ -89,13 +97,19 @@ class _ObjectPlanner(ValuePlanner):
             self._unsaved_keys[path] = live
 
     def on_object_without_target(self, path: KeyPath) -> None:
+        """Remember a saved inner object that has no live one, to check it after loading."""
         self._without_target.append(path)
 
     def keep_object(self, node: Node, live: Any, path: KeyPath) -> Node:
+        """Plan to restore an inner object in place, and remember it for ``_fallback_changes``."""
         self._objects[path] = live
         return super().keep_object(node, live, path)
 
     def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+        """Plan a new tensor for the object, or a copy into the live one if that is a parameter.
+
+        It remembers tensors of another shape or a wider dtype, to check them after loading.
+        """
         node, entry = super()._plan_tensor(number, live, path), self.plan.saved.entry(number)
         if type(node) is not list or not tensors.is_dense(live) or nn.parameter.is_lazy(live):
             return node
@@ -111,7 +125,10 @@ class _ObjectPlanner(ValuePlanner):
         return node
 
     def report_unsaved_keys(self, node: Node, state: Any) -> None:
-        """An object may do without some keys, unless the state is plainly not its own."""
+        """Report the object's keys that were not saved, as missing or else as skipped.
+
+        Its ``load_state_dict`` may do without them, unless the state is plainly not its own.
+        """
         if not self._unsaved_keys:
             return
         plan, saved = self.plan, {label for label, _ in children(node)}
@@ -128,6 +145,10 @@ class _ObjectPlanner(ValuePlanner):
             )
 
     def load(self, state: Any, before: Any) -> None:
+        """Call ``load_state_dict(state)``, and raise if the object dropped or distorted a tensor.
+
+        ``before`` is the object's own state at the time of planning.
+        """
         difference = KeyDifference(before, state)
         self._fill_parameters()
         changes = self._fallback_changes()
@@ -148,7 +169,7 @@ class _ObjectPlanner(ValuePlanner):
             self._report_keys(*difference.unresolved(after))
 
     def _check_tensor_taken(self, path: KeyPath, tensor: Any) -> None:
-        """An object that copies into its old tensor would broadcast or overflow without a word."""
+        """Raise if the object's copy of a saved tensor was broadcast, or overflowed its dtype."""
         if not isinstance(tensor, torch.Tensor):
             return
         if path in self._wider:
@@ -157,7 +178,7 @@ class _ObjectPlanner(ValuePlanner):
             raise ValueError(f"{key_name(path)} kept its shape {tuple(tensor.shape)}, not {shape}")
 
     def _check_inner_object(self, path: KeyPath, state: Any) -> None:
-        """An object may make an inner one from its state, but must not just keep that state."""
+        """Raise if the object kept an inner object's bare state in place of that object."""
         for label in path[len(self._path) :]:
             state = (containers.items_of(state) or {}).get(label, (label, None))[1]
         if isinstance(state, InnerState):
@@ -169,6 +190,7 @@ class _ObjectPlanner(ValuePlanner):
             raise mismatch_error(self.plan)
 
     def _report_keys(self, missing: dict[KeyPath, Any], unexpected: list[KeyPath]) -> None:
+        """Record the tensors that ``load_state_dict`` ignored or dropped, and raise if strict."""
         result = self.plan.result
         for below, tensor in missing.items():
             result.missing[(*self._path, *below)] = tensor
@@ -178,10 +200,10 @@ class _ObjectPlanner(ValuePlanner):
             raise mismatch_error(self.plan)
 
     def _fallback_changes(self) -> dict[KeyPath, Deferred]:
-        """For an object that cannot take the state as torch would give it.
+        """Return the values to substitute, by path, if ``load_state_dict`` fails the first time.
 
-        It may expect inner objects as ``load`` gives them. And without ``strict``, it may need
-        the keys that were not saved.
+        It may expect inner objects as ``load`` gives them. And without ``strict``, it may need the
+        keys that were not saved.
         """
         changes: dict[KeyPath, Deferred] = {
             path: functools.partial(_state_of, inner) for path, inner in self._objects.items()
@@ -193,16 +215,18 @@ class _ObjectPlanner(ValuePlanner):
         return changes
 
     def _fill_parameters(self) -> None:
+        """Copy the saved values into the live parameters and shards of the object's state."""
         for live, value in self._parameters:
             local_tensor(live).detach().copy_(local_tensor(value()).detach())
 
 
 def _state_of(inner: Any) -> Any:
+    """Return an object's ``state_dict()``, which for a module has canonical keys."""
     return inspect_module(inner).state if isinstance(inner, nn.Module) else inner.state_dict()
 
 
 def _with_changes(value: Any, changes: dict[KeyPath, Deferred], path: KeyPath) -> Any:
-    """``value`` with other values at some paths."""
+    """Return a copy of a nested value in which the paths in ``changes`` have other values."""
     if path in changes:
         return changes[path]()
     below = {at[len(path)] for at in changes if at[: len(path)] == path}
@@ -215,9 +239,10 @@ def _with_changes(value: Any, changes: dict[KeyPath, Deferred], path: KeyPath) -
 
 
 class KeyDifference:
-    """The tensors that only the live state has, and those that only the saved state has.
+    """Finds the tensors that a tolerant ``load_state_dict`` leaves unrestored, or throws away.
 
-    Make it before ``load_state_dict`` runs, since that may change both states.
+    A tensor on one side only may be no fault, since a cache grows and old keys can be translated.
+    So make this before the call, which may change both states, and ask ``unresolved`` after it.
     """
 
     def __init__(self, live: Any, saved: Any) -> None:
@@ -249,11 +274,12 @@ class KeyDifference:
 
 
 def is_tensor_like(value: Any) -> bool:
-    """Whether it is a tensor, an array, or an object such as a module that is restored in place."""
+    """Return whether a value is a tensor, an array, or a stateful object such as a module."""
     return isinstance(value, torch.Tensor | np.ndarray) or containers.is_irreplaceable(value)
 
 
 def tensors_in(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the path and value of each tensor, array or stateful object in a nested value."""
     if is_tensor_like(value):
         yield path, value
     elif containers.contains(value, is_tensor_like):
@@ -264,7 +290,10 @@ def tensors_in(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
 def _tensors_only_in(
     one: Any, other: Any, path: KeyPath = (), *, beside_others: bool = False
 ) -> Iterator[tuple[KeyPath, Any]]:
-    """The tensors of ``one`` for which ``other`` has no key, or has ``None``."""
+    """Yield the tensors of ``one`` for which ``other`` has no key, or has ``None``.
+
+    With ``beside_others``, a container counts only if ``other`` has some tensor in it.
+    """
     if one is other or not containers.contains(one, is_tensor_like):
         return
     if beside_others and not containers.contains(other, is_tensor_like):
@@ -283,11 +312,12 @@ def _tensors_only_in(
 
 
 def _version(value: Any) -> int | None:
+    """Return a tensor's counter of in-place writes, or ``None`` if it has none."""
     return value._version if torch.is_tensor(value) and not value.is_inference() else None
 
 
 def _sample(value: Any) -> str | None:
-    """Some of the elements as text, in which NaN equals NaN."""
+    """Return a few hundred of a tensor's elements as text, in which NaN equals NaN."""
     if isinstance(value, torch.Tensor | Sharded):
         value = local_tensor(value)
         if type(value) not in PLAIN_TENSORS or value.is_meta or not tensors.is_dense(value):

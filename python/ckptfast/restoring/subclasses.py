@@ -1,4 +1,4 @@
-"""Subclasses of ``Tensor`` that wrap other tensors, such as the quantized weights of torchao."""
+"""Restores subclasses of ``Tensor`` that wrap other tensors, such as torchao's weights."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ckptfast.tree.subclasses import is_flattenable, live_parts, saved_parts
 
 
 def shard_of(node: Node) -> Any:
-    """Which part of a ``DTensor`` a node holds, if it holds only one rank's."""
+    """Return which part of a ``DTensor`` a node holds, or ``None`` if it is no single shard."""
     while type(node) is dict and "w" in node:
         if node["t"] == tags.LOCAL:
             return node.get("a", {})
@@ -28,14 +28,14 @@ def shard_of(node: Node) -> Any:
 
 
 def is_unsplittable(node: Node) -> bool:
-    """Whether the node's value cannot be cut to suit another sharding."""
+    """Return whether a node is a tensor subclass or one rank's shard, so cannot be resharded."""
     return type(node) is dict and (
         tag_of(unwrap(node)) == tags.SUBCLASS or shard_of(node) is not None
     )
 
 
 def check_shard(plan: Plan, path: KeyPath, live: Any, node: Node) -> bool:
-    """Whether an uncut node holds just the part of a tensor that this rank has of ``live``."""
+    """Return whether an unsplittable node is sharded as ``live`` is, and refuse it if not."""
     saved = shard_of(node)
     if saved is None and not is_sharded(live):
         return True
@@ -50,7 +50,7 @@ def check_shard(plan: Plan, path: KeyPath, live: Any, node: Node) -> bool:
 
 
 def fill_inner(plan: Plan, path: KeyPath, live: Any, node: Node) -> bool:
-    """Plan to read straight into the live tensor's inner ones, if it is just like the saved one."""
+    """Plan to read straight into a subclass's inner tensors. Returns false unless all fit."""
     fills = _inner_fills(plan, path, local_tensor(live), unwrap(node))
     for fill in fills or ():
         plan.add(fill)
@@ -58,6 +58,7 @@ def fill_inner(plan: Plan, path: KeyPath, live: Any, node: Node) -> bool:
 
 
 def _inner_fills(plan: Plan, path: KeyPath, live: Any, node: Node) -> list[Fill] | None:
+    """Return a fill for each inner tensor, or ``None`` if any class, setting or shape differs."""
     if type(node) is list:
         entry = plan.saved.entry(node[0])
         if tensors.can_fill(live, entry.shape) and tensors.dtype_name(live.dtype) == entry.dtype:
@@ -79,6 +80,7 @@ def _inner_fills(plan: Plan, path: KeyPath, live: Any, node: Node) -> list[Fill]
 
 
 def _context_of(tensor: torch.Tensor) -> Node:
+    """Return a subclass's settings from ``__tensor_flatten__``, in the form that a save stores."""
     try:
         return inline_node(live_parts(tensor).context)
     except UnsupportedTypeError:  # It holds an instance of a class that is not trusted here.
@@ -86,7 +88,7 @@ def _context_of(tensor: torch.Tensor) -> Node:
 
 
 def check_copy(plan: Plan, path: KeyPath, live: torch.Tensor, saved: torch.Tensor) -> None:
-    """Try on a clone what ``load_state_dict`` will do, since only the class knows what fits."""
+    """Refuse a saved subclass that ``copy_`` cannot put into the live one, by trying on a clone."""
     live, saved = local_tensor(live).detach(), local_tensor(saved).detach()
     try:
         trial = live.clone()
@@ -110,7 +112,7 @@ def check_copy(plan: Plan, path: KeyPath, live: torch.Tensor, saved: torch.Tenso
 
 
 def as_shard(local: torch.Tensor, like: Any) -> Any:
-    """A ``DTensor`` that is laid out as ``like`` is."""
+    """Wrap a local tensor in a ``DTensor`` with the mesh, placements and shape of ``like``."""
     return type(like).from_local(
         local.detach(), like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )

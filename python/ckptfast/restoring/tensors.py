@@ -1,4 +1,4 @@
-"""Whether a saved tensor fits a live one, and where it goes when there is none."""
+"""Checks whether a saved tensor fits a live one, and allocates memory where there is none."""
 
 from __future__ import annotations
 
@@ -44,11 +44,12 @@ _INTEGERS = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name as a checkpoint spells it, such as ``"float32"``."""
     return str(dtype).removeprefix("torch.")
 
 
 def may_cast(saved: torch.dtype, live: torch.dtype) -> bool:
-    """Floats may be rounded. Any other change must keep every value."""
+    """Return whether a restore may convert a dtype: it rounds floats, and widens integers."""
     pair = {saved, live}
     if pair <= _INTEGERS:
         return torch.promote_types(saved, live) == live
@@ -56,10 +57,12 @@ def may_cast(saved: torch.dtype, live: torch.dtype) -> bool:
 
 
 def shape_of(target: LiveTensor) -> tuple[int, ...]:
+    """Return the shape of the whole tensor, also for one rank's shard of it."""
     return target.global_shape if isinstance(target, Sharded) else tuple(target.shape)
 
 
 def is_dense(value: Any) -> bool:
+    """Return whether a value is ``Sharded``, or a tensor and not sparse, quantized or nested."""
     if isinstance(value, torch.Tensor):
         return is_lazy(value) or (
             value.layout == torch.strided and not value.is_quantized and not value.is_nested
@@ -68,22 +71,24 @@ def is_dense(value: Any) -> bool:
 
 
 def is_distributed(value: Any) -> bool:
+    """Return whether a value is a ``DTensor`` or a ``Sharded``."""
     return isinstance(value, Sharded) or is_dtensor(value)
 
 
 def is_wrapper_subclass(value: Any) -> bool:
-    """Whether it is of a subclass whose value is in inner tensors, or is sharded into such."""
+    """Return whether a tensor, or its local shard, keeps its value in inner tensors."""
     local = local_tensor(value)
     return type(local) not in PLAIN_TENSORS and hasattr(local, "__tensor_flatten__")
 
 
 def is_placeholder(target: LiveTensor) -> bool:
-    """Whether it has no memory yet."""
+    """Return whether a tensor is lazy or on the meta device, and so has no memory yet."""
     local = local_tensor(target)
     return is_lazy(local) or local.is_meta
 
 
 def overlaps_itself(target: LiveTensor) -> bool:
+    """Return whether a tensor is an expanded view, in which several elements share memory."""
     local = local_tensor(target)
     return not local.is_contiguous() and any(
         size > 1 and not step for size, step in zip(local.shape, local.stride(), strict=True)
@@ -91,7 +96,7 @@ def overlaps_itself(target: LiveTensor) -> bool:
 
 
 def can_fill(live: Any, shape: tuple[int, ...]) -> bool:
-    """Whether it is a dense tensor of this shape, with memory for each element."""
+    """Return whether a value is a dense tensor of this shape, with memory for each element."""
     return (
         is_dense(live)
         and not is_placeholder(live)
@@ -102,14 +107,14 @@ def can_fill(live: Any, shape: tuple[int, ...]) -> bool:
 
 
 def address_of(target: Any) -> int:
-    """Equal wherever ``memory_key`` is."""
+    """Return a tensor's data address, or 0 if it has none. It is a cheap first test for ties."""
     local = local_tensor(target)
     has_one = type(local) in PLAIN_TENSORS or (not is_lazy(local) and local.numel())
     return local.data_ptr() if has_one else 0
 
 
 def memory_key(target: LiveTensor) -> Hashable:
-    """Equal for tied tensors."""
+    """Return a key that is equal for tied tensors: those with the same memory, dtype and layout."""
     local = local_tensor(target)
     if is_lazy(local) or not local.numel():
         return id(target)
@@ -123,6 +128,7 @@ def memory_key(target: LiveTensor) -> Hashable:
 def check_fit(
     plan: Plan, path: KeyPath, live: LiveTensor, shape: tuple[int, ...], dtype: torch.dtype
 ) -> bool:
+    """Return whether a saved shape and dtype fit a live tensor. Records the cast or the refusal."""
     local = local_tensor(live)
     if not is_lazy(local) and shape != shape_of(live):
         why = f"shape {shape} in the checkpoint, {shape_of(live)} in the target"
@@ -158,6 +164,7 @@ def check_range(plan: Plan, path: KeyPath, live: LiveTensor, value: Deferred) ->
 
 
 def check_geometry(live: LiveTensor, path: KeyPath) -> None:
+    """Raise ``UnsupportedTypeError`` for a ``DTensor`` whose placements cannot be restored."""
     if is_dtensor(live):
         try:
             local_boxes(live)
@@ -166,7 +173,10 @@ def check_geometry(live: LiveTensor, path: KeyPath) -> None:
 
 
 def plan_fill(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill | None:
-    """Plan to fill a target that must stay the object that it is."""
+    """Plan to read a saved tensor into a live one. Returns ``None`` after a refusal.
+
+    A meta or lazy target gets new memory, and stays the same object.
+    """
     entry = plan.saved.entry(number)
     if not check_fit(plan, path, live, entry.shape, dtype_of(plan.saved.checkpoint, entry)):
         return None
@@ -196,7 +206,7 @@ def plan_fill(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill 
 
 
 def plan_copy(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill | None:
-    """Plan a new tensor, from which a module's ``load_state_dict`` will fill its own."""
+    """Plan to read a saved tensor into a new one, which ``load_state_dict`` copies to ``live``."""
     entry = plan.saved.entry(number)
     allocate = allocator_near(plan, path, live, number)
     if allocate is None:
@@ -213,7 +223,10 @@ def plan_copy(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill 
 def allocator_near(
     plan: Plan, path: KeyPath, live: LiveTensor, number: int
 ) -> Callable[[], LiveTensor] | None:
-    """Makes a tensor like the saved one, but on the device of a live one and sharded like it."""
+    """Return a function that allocates for a saved tensor with the device and sharding of ``live``.
+
+    It returns ``None``, after a refusal, if ``live`` is sharded and has another shape.
+    """
     entry = plan.saved.entry(number)
     device, dtype = device_for(plan, entry, live), dtype_of(plan.saved.checkpoint, entry)
     if entry.shape != shape_of(live):
@@ -228,7 +241,7 @@ def allocator_near(
 
 
 def view_of_array(plan: Plan, live: Any, node: Node) -> torch.Tensor | None:
-    """A tensor over a live array's memory, if the saved array can be read straight into it."""
+    """Return a tensor over a live NumPy array, if the saved array can be read straight into it."""
     match unwrap(node):
         case {"t": tags.NDARRAY, "p": [[number]], "a": {"dtype": dtype, "shape": shape}} if (
             type(live) is np.ndarray
@@ -249,7 +262,7 @@ def view_of_array(plan: Plan, live: Any, node: Node) -> torch.Tensor | None:
 
 
 def device_for(plan: Plan, entry: TensorEntry, live: Any = None) -> torch.device:
-    """The device of the live tensor, or else the one that the saved tensor came from."""
+    """Return the live tensor's device, or else the saved tensor's, or the CPU if that is absent."""
     if is_dtensor(live) and live.is_meta:
         return torch.device(live.device_mesh.device_type)
     if isinstance(live, LiveTensor) and not local_tensor(live).is_meta:
@@ -274,7 +287,7 @@ def device_for(plan: Plan, entry: TensorEntry, live: Any = None) -> torch.device
 def allocate_like(
     model: LiveTensor, shape: tuple[int, ...], dtype: torch.dtype | None, device: torch.device
 ) -> LiveTensor:
-    """An empty tensor, sharded and laid out like ``model`` if that has the shape."""
+    """Return an empty tensor that is sharded and laid out like ``model``, if that has the shape."""
     if isinstance(model, Sharded):
         local = torch.empty_like(model.local, dtype=dtype, device=device)
         if isinstance(model, FlatShard):
@@ -303,12 +316,16 @@ def adopt(placeholder: LiveTensor, memory: LiveTensor) -> None:
 
 
 def saved_signature(entry: TensorEntry) -> Hashable:
-    """All but its key."""
+    """Return all of a saved tensor's description but its key, for use in a cache key."""
     return entry[1:]
 
 
 def live_signature(live: Any) -> tuple[Any, ...] | None:
-    """All that planning asks of a dense tensor or ``DTensor``. ``None`` for any other value."""
+    """Return all that planning looks at in a dense tensor or ``DTensor``, or else ``None``.
+
+    A large model has many tensors of few kinds, so a decision is cached under the signatures of the
+    live and the saved tensor. A new check must look at nothing else, or add to these.
+    """
     cls = type(live)
     if cls in PLAIN_TENSORS:
         if live.layout is not torch.strided or live.is_nested or live.is_quantized:
@@ -321,7 +338,7 @@ def live_signature(live: Any) -> tuple[Any, ...] | None:
 
 
 class TensorFactory:
-    """Makes empty tensors that are all alike: the first with ``make``, and the rest after it."""
+    """Allocates many like tensors: the first with ``make``, and the rest faster, from the first."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make = make

@@ -1,4 +1,4 @@
-"""Values whose form the checkpoint decides: plain data, and the state of objects."""
+"""Builds the values whose form the checkpoint decides: plain data, and the state of objects."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ from ckptfast.tree.registry import UnresolvedName, name_for, qualified_name
 STATE_DICT_TAGS = frozenset((MODULE, OPTIMIZER, STATEFUL, RNG))
 """The tags of what was saved by its ``state_dict()``."""
 _FIRST_DEFERRED = 1 << 40
+"""In a planned node, an id from this one up stands for a deferred value, and not for a fill."""
 _KINDS = {
     STATEFUL: "object's state",
     RNG: "RNGState",
@@ -52,10 +53,10 @@ _KINDS = {
 
 
 class ValuePlanner:
-    """Turns a saved node into a new value, with a live value beside it as a guide.
+    """Plans how to turn a saved node into a new value, with the live value as a guide.
 
-    The guide gives devices, shardings and what a file can only name. What is not selected keeps
-    its live value. The result is a copy of the node whose tensor ids are positions in
+    The guide gives devices, shardings and what a file can only name. What is not selected keeps its
+    live value. Each ``_plan_`` method returns a copy of its node whose tensor ids are positions in
     ``plan.fills``, and in which a ``Given`` node holds each live value that stays.
     """
 
@@ -67,7 +68,7 @@ class ValuePlanner:
         self._deferred: list[Deferred] = []
 
     def value(self, node: Node, live: Any, path: KeyPath) -> Deferred:
-        """``node`` has been resolved."""
+        """Plan a node from ``Plan.resolve``, and return a function that later gives its value."""
         if type(node) in SCALARS:
             return lambda: node
         containers.collect_classes(live, self.plan.classes)
@@ -83,11 +84,12 @@ class ValuePlanner:
         return result
 
     def _deferred_node(self, make: Deferred) -> Node:
-        """A node for a value that ``build`` cannot make. It is numbered after all tensors."""
+        """Return a node that stands for the result of ``make``, where ``build`` cannot make it."""
         self._deferred.append(functools.cache(make))
         return [_FIRST_DEFERRED + len(self._deferred) - 1]
 
     def _build(self, tree: Node, path: KeyPath, marks: PathLinks | None = None) -> Any:
+        """Build the Python value of a planned node, once its tensors have been read."""
         fills, name = self.plan.fills, key_name(path)
         built = build(
             {"t": tags.DICT, "k": [name], "v": [tree]} if path else tree,  # For the key in errors.
@@ -104,6 +106,7 @@ class ValuePlanner:
         return built[name] if path else built
 
     def _plan_node(self, node: Node, live: Any, path: KeyPath) -> Node:
+        """Plan a node of any kind: a tensor, a container, a name or another encoded value."""
         if type(node) is list:
             return self._plan_tensor(node[0], live, path)
         if type(node) is not dict:
@@ -141,7 +144,10 @@ class ValuePlanner:
         return renumber(node, part)
 
     def _use_live_class(self, name: str, node: dict[str, Any], live: Any) -> Any:
-        """The live value's class serves, even if it has moved. Returns the guide for the fields."""
+        """Let the live value's class stand for the saved one, and return the guide for its fields.
+
+        A dataclass or enum serves even if it has moved to another module.
+        """
         cls, kind = type(live), node["a"].get("kind")
         if kind == instances.OBJECT:
             if name_for(cls) != name:
@@ -154,7 +160,7 @@ class ValuePlanner:
         return live
 
     def _plan_partial(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
-        """A sequence or a record of which only a part was saved, and therefore as a dict."""
+        """Plan a sequence or dataclass that a partial save stored as a dict of some items."""
         tree: Any = self._plan_container(node, live, path)
         if containers.items_of(live) is None:
             return tree
@@ -171,6 +177,7 @@ class ValuePlanner:
         return self._deferred_node(whole)
 
     def _refuse_gap(self, path: KeyPath) -> None:
+        """Refuse a sequence with a position that neither the checkpoint nor the target supplies."""
         self.plan.refuse(
             path,
             "some of its items are left out, and the target is too short to supply them",
@@ -179,7 +186,7 @@ class ValuePlanner:
         )
 
     def _plan_unsplittable(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
-        """A subclass of Tensor, or one rank's shard. It is sharded as the live tensor is."""
+        """Plan a tensor subclass or one rank's shard, which must be sharded as the target is."""
         if is_dtensor(live) and not subclasses.check_shard(self.plan, path, live, node):
             return None
         tree = renumber(node, lambda n: self._new_tensor(n, path, self.device(n, live, path)))
@@ -188,7 +195,7 @@ class ValuePlanner:
         return self._deferred_node(lambda: subclasses.as_shard(self._build(tree, path), live))
 
     def _plan_name(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
-        """A class or function. Unless it is registered, the file gives only a stand-in for it."""
+        """Plan a saved class or function: the registered one, the live one, or else a stand-in."""
         saved = self._build(node, path)
         if not isinstance(saved, UnresolvedName):
             return Given(saved)
@@ -205,7 +212,7 @@ class ValuePlanner:
         return Given(saved)
 
     def _plan_child(self, node: Node, live: Any, path: KeyPath) -> Node:
-        """A value within a container. An object there is restored as a target, and stays."""
+        """Plan an item of a container. A stateful object there is restored in place, and stays."""
         if is_stateful(live) and containers.is_irreplaceable(live) and not torch.is_tensor(live):
             if not STATE_DICT_TAGS.isdisjoint(tags_of(node)) or (
                 is_mapping(node) and not isinstance(live, dict)
@@ -216,10 +223,12 @@ class ValuePlanner:
         return self._plan_node(node, live, path)
 
     def keep_object(self, node: Node, live: Any, path: KeyPath) -> Node:
+        """Plan to restore an inner object in place, and return a node that stands for it."""
         self.plan.match(live, node, path)
         return Given(live)
 
     def _plan_container(self, node: dict[str, Any], live: Any, path: KeyPath) -> Node:
+        """Plan each item of a dict or sequence. Items that are not selected stay as they are."""
         plan, mapping = self.plan, "k" in node
         if is_table(node):
             if plan.saved.keeps_all(path) and not containers.contains(
@@ -246,9 +255,7 @@ class ValuePlanner:
                 put(key, Given(guide))
 
         # Beside live tensors, a further saved one may belong to another pipeline stage.
-        staged = (
-            mapping and plan.saved.size > 1 and containers.contains(live, self._is_tensor_target)
-        )
+        staged = mapping and plan.saved.size > 1 and containers.contains(live, _is_live_tensor)
         saved = children(node)
         for key, (label, child) in zip(node.get("k", range(len(saved))), saved, strict=True):
             here = (*path, label)
@@ -269,20 +276,18 @@ class ValuePlanner:
                 )
         return result
 
-    @staticmethod
-    def _is_tensor_target(value: Any) -> bool:
-        return isinstance(value, LiveTensor)
-
     def on_unsaved_key(self, path: KeyPath, live: Any) -> None:
-        """Hears of each live key that was not saved. The new value does not have it."""
+        """Tell a subclass of a live key that was not saved. The new value does not have it."""
 
     def on_object_without_target(self, path: KeyPath) -> None:
-        """Hears of each saved object that has no live one. The new value has its state instead."""
+        """Tell a subclass of a saved object that has no live one. The new value has its state."""
 
     def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
+        """Return the device on which to allocate a saved tensor."""
         return tensors.device_for(self.plan, self.plan.saved.entry(number), live)
 
     def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
+        """Plan a dense saved tensor, with the device and sharding of the live one, if any."""
         plan = self.plan
         if not tensors.is_dense(live) or nn.parameter.is_lazy(live):
             return [self._new_tensor(number, path, self.device(number, None, path))]
@@ -298,8 +303,13 @@ class ValuePlanner:
         return [plan.add_once((number, self.device(number, live, path)), number, path, allocate)]
 
     def _new_tensor(self, number: int, path: KeyPath, device: torch.device) -> int:
+        """Plan to read a saved tensor into new memory on a device. Returns its fill's position."""
         allocate = functools.partial(new_tensor, self.plan.saved.checkpoint, number, device)
         return self.plan.add_once((number, device), number, path, allocate)
+
+
+def _is_live_tensor(value: Any) -> bool:
+    return isinstance(value, LiveTensor)
 
 
 def match_value(plan: Plan, node: Node, live: Any, path: KeyPath) -> Deferred:
@@ -310,7 +320,7 @@ def match_value(plan: Plan, node: Node, live: Any, path: KeyPath) -> Deferred:
 
 
 def describe(node: Node) -> str:
-    """What a node is, for a message."""
+    """Return a phrase for the kind of a saved node, such as ``"a tensor"``, for a message."""
     while tag_of(node) in (PER_RANK, tags.VARIABLE):
         node = node["w"]
     if type(node) is list:
@@ -323,4 +333,5 @@ def describe(node: Node) -> str:
 
 
 def refuse_kind(plan: Plan, path: KeyPath, node: Node, live: Any) -> None:
+    """Record that a saved value is of another kind than its target, such as a list for a module."""
     plan.refuse(path, f"the checkpoint has {describe(node)}, the target is a {type(live).__name__}")
