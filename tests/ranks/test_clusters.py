@@ -73,21 +73,21 @@ def test_a_failed_background_save_of_rank_0_alone_is_raised_at_one_step_on_all(t
 
 
 def meet_in_siblings():
-    """Both pairs get one store. The second pair's rank 1 comes while the first pair is greeting."""
+    """Both pairs get one store. The second pair's rank 1 comes while the first pair is joining."""
     rank = dist.get_rank()
     pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
     store = dist.PrefixStore("siblings", distributed_c10d._get_default_store())
     with (
         mock.patch.object(store_communicator, "store_of", return_value=store),
-        Operation(pair, 10).communicator("the test") as talk,
+        Operation(pair, 10).communicator("the test") as comm,
     ):
         for _ in range(3):
             if rank == 0:
-                talk.session.greet(talk._link)
+                comm.group_state.announce_name(comm._client)
             elif rank == 3:
-                talk.session.learn_name(talk._link)
+                comm.group_state.learn_name(comm._client)
             dist.barrier()
-        members = talk.exchange(rank, list)
+        members = comm.exchange(rank, list)
     dist.destroy_process_group(pair)
     return members
 
@@ -190,16 +190,16 @@ def count_neighbours():
     """Rank 3 claims to be on another machine."""
     me = group_state.this_process()
     place = mock.Mock(boot="another", namespace=me.namespace) if dist.get_rank() == 3 else me
-    group_state._sessions.clear()
+    group_state._states.clear()
     counts = [group_state.ranks_on_this_node()]
     with (
         mock.patch.object(group_state, "this_process", return_value=place),
-        Operation(dist.group.WORLD, 30).communicator("the test") as talk,
+        Operation(dist.group.WORLD, 30).communicator("the test") as comm,
     ):
         counts.append(group_state.ranks_on_this_node())
-        talk.barrier()
+        comm.barrier()
     counts.append(group_state.ranks_on_this_node())
-    group_state._sessions.clear()
+    group_state._states.clear()
     return counts
 
 

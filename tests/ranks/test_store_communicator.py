@@ -15,20 +15,20 @@ from ckptfast.ranks.store_communicator import StoreCommunicator
 from tests.support.ranks import Died, Ranks, die, freeze, shared_ranks
 
 
-def channel(timeout=30, subject=""):
+def communicator(timeout=30, subject=""):
     return StoreCommunicator(default_group(), "the test", timeout, subject)
 
 
 def converse():
-    with channel() as talk:
-        talk.agree({"step": 3}, "the step")
-        talk.barrier()
-        assert talk.union(1 << 50_000 * talk.rank).bit_count() == talk.size
+    with communicator() as comm:
+        comm.agree({"step": 3}, "the step")
+        comm.barrier()
+        assert comm.union(1 << 50_000 * comm.rank).bit_count() == comm.size
         return (
-            talk.broadcast(f"from {talk.rank}"),
-            talk.any(talk.rank == 2),
-            talk.any(False),
-            talk.exchange(talk.rank, lambda ranks: Scatter(rank * 10 for rank in ranks)),
+            comm.broadcast(f"from {comm.rank}"),
+            comm.any(comm.rank == 2),
+            comm.any(False),
+            comm.exchange(comm.rank, lambda ranks: Scatter(rank * 10 for rank in ranks)),
         )
 
 
@@ -38,15 +38,15 @@ def test_ranks_exchange_values():
 
 def fetch_after_a_failure():
     fetched = None
-    with pytest.raises(CoordinationError, match="too late"), channel() as talk:  # noqa: PT012
-        talk.barrier()
-        if talk.rank == 0:
-            talk.post("orders", 7)
+    with pytest.raises(CoordinationError, match="too late"), communicator() as comm:  # noqa: PT012
+        comm.barrier()
+        if comm.rank == 0:
+            comm.post("orders", 7)
             raise CoordinationError("too late")
-        while not talk._link.peek(talk._round_key("out"))[0]:
+        while not comm._client.peek(comm._round_key("out"))[0]:
             time.sleep(0.01)
-        fetched = talk.fetch("orders", 0)
-        talk.barrier()
+        fetched = comm.fetch("orders", 0)
+        comm.barrier()
     return fetched
 
 
@@ -55,8 +55,8 @@ def test_what_was_posted_before_a_failure_can_still_be_fetched():
 
 
 def disagree():
-    with channel() as talk:
-        talk.agree("b" if talk.rank == 3 else "a", "the path")
+    with communicator() as comm:
+        comm.agree("b" if comm.rank == 3 else "a", "the path")
 
 
 def test_a_disagreement_is_raised_on_all_with_both_values():
@@ -66,10 +66,10 @@ def test_a_disagreement_is_raised_on_all_with_both_values():
 
 
 def fail_on(rank, error):
-    with channel() as talk:
-        if talk.rank == rank:
+    with communicator() as comm:
+        if comm.rank == rank:
             raise error
-        talk.barrier()
+        comm.barrier()
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -86,9 +86,9 @@ def test_a_foreign_error_becomes_a_coordination_error():
 
 
 def send_large():
-    with channel() as talk:
-        value = os.urandom(9 << 20).hex() if talk.rank == 1 else ""
-        return len(talk.exchange(value, lambda values: values[1]))
+    with communicator() as comm:
+        value = os.urandom(9 << 20).hex() if comm.rank == 1 else ""
+        return len(comm.exchange(value, lambda values: values[1]))
 
 
 def test_values_may_exceed_the_limit_of_the_store():
@@ -113,8 +113,8 @@ def wait_without(absent, subject=""):
     logging.getLogger("ckptfast").addHandler(handler)
     try:
         if dist.get_rank() not in absent:
-            with channel(0.5, subject) as talk:
-                talk.barrier()
+            with communicator(0.5, subject) as comm:
+                comm.barrier()
     except CoordinationError as error:
         return str(error), records
     finally:
@@ -141,25 +141,25 @@ def test_a_rank_that_comes_too_late_raises_and_the_next_call_works():
 
 
 def forget_session():
-    group_state._sessions.clear()
+    group_state._states.clear()
 
 
 def test_keys_left_by_an_earlier_life_of_the_group_are_ignored():
     ranks = shared_ranks(2)
     ranks.run(forget_session)
-    ranks.run(wait_without, [1])  # Leaves a greeting, and an error for the first call.
+    ranks.run(wait_without, [1])  # Leaves its name, and an error for the first call.
     ranks.run(forget_session)
     assert ranks.run(converse)[1][0] == "from 0"
 
 
 def work_slowly():
-    with channel(0.5) as talk:
-        talk.barrier()
+    with communicator(0.5) as comm:
+        comm.barrier()
         end = time.monotonic() + 1.2
-        while talk.rank == 1 and time.monotonic() < end:
+        while comm.rank == 1 and time.monotonic() < end:
             threading.Event().wait(0.01)
-            talk.heartbeat()
-        return talk.any(True)
+            comm.heartbeat()
+        return comm.any(True)
 
 
 def test_a_rank_that_makes_progress_may_outlast_the_timeout():
@@ -168,10 +168,10 @@ def test_a_rank_that_makes_progress_may_outlast_the_timeout():
 
 def stop_on(rank, stop):
     converse()
-    with channel(1) as talk:
-        if talk.rank == rank:
+    with communicator(1) as comm:
+        if comm.rank == rank:
             stop()
-        talk.barrier()
+        comm.barrier()
 
 
 @pytest.mark.parametrize("stop", [die, freeze])

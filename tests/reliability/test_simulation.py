@@ -33,12 +33,12 @@ def test_a_checkpointer_recovers_if_only_some_ranks_hear_how_its_first_meeting_e
     assert not violations("Checkpointer", [Fault("cut off", 1, at, 1.5) for at in range(10, 18)])
 
 
-def guesses_that_it_left_out_the_call(channel):
+def guesses_that_it_left_out_the_call(comm):
     """Version 0.1.0's rule: the others gave up on this call, and have gone on to one like it."""
-    link = channel._link
-    if not any("absent" in v.get("failure", ()) for v in link.peek(channel._key("1/out"))[0]):
+    link = comm._client
+    if not any("absent" in v.get("failure", ()) for v in link.peek(comm._key("1/out"))[0]):
         return False
-    return link.peek(channel._key("subject", channel._turn.number + 1))[0] == [channel._subject]
+    return link.peek(comm._key("subject", comm._call.number + 1))[0] == [comm._subject]
 
 
 def test_guessing_which_call_a_rank_is_in_is_caught(monkeypatch):
@@ -46,11 +46,11 @@ def test_guessing_which_call_a_rank_is_in_is_caught(monkeypatch):
     assert not violations("one path", late)
     join = StoreCommunicator._join
 
-    def join_and_guess(channel, patience):
-        join(channel, patience)
-        while guesses_that_it_left_out_the_call(channel):
-            channel._leave(channel._turn.number)
-            channel.session.skip_to(channel._turn, channel._turn.number + 1)
+    def join_and_guess(comm, patience):
+        join(comm, patience)
+        while guesses_that_it_left_out_the_call(comm):
+            comm._leave(comm._call.number)
+            comm.group_state.skip_to(comm._call, comm._call.number + 1)
 
     monkeypatch.setattr(StoreCommunicator, "_join", join_and_guess)
     assert "shards of different calls" in violations("one path", late)[0]

@@ -1,1 +1,1 @@
-"""How the ranks of a process group talk to each other. It knows nothing of checkpoints."""
+"""How the ranks of a process group exchange values, and read each other's files."""

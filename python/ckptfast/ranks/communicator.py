@@ -1,4 +1,4 @@
-"""The ranks that make one call together. A process on its own is a team of one."""
+"""How the ranks of one collective call exchange values, and pass an error on to each other."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ class Scatter(list[Any]):
 
 
 class Communicator(ABC):
-    """Every rank makes the same calls on it, in the same order. Values are JSON."""
+    """Exchanges JSON values among the ranks of one call.
+
+    Every rank makes the same calls on it, in the same order.
+    """
 
     rank = 0
     size = 1
@@ -39,53 +42,69 @@ class Communicator(ABC):
 
     @abstractmethod
     def exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
-        """Give rank 0 every rank's value, and every rank what rank 0's ``decide`` makes of them."""
+        """Gather ``value`` from all ranks, call ``decide`` on rank 0, and return its result on all.
+
+        If the result is a ``Scatter``, each rank gets only its own item.
+        """
 
     @abstractmethod
     def heartbeat(self) -> None:
-        """Say that this rank is making progress. Raises if another has failed. Cheap."""
+        """Tell the others that this rank makes progress, and raise if one has failed.
+
+        It is cheap.
+        """
 
     @property
     @abstractmethod
     def plans(self) -> dict[str, Any]:
-        """What this team has worked out in earlier calls, for the caller to fill."""
+        """The save plans that these ranks agreed on in earlier calls. The caller fills it."""
 
     @abstractmethod
     def post(self, name: str, value: Any, *, once: bool = False) -> None:
-        """Offer a value to ``fetch`` until the next exchange ends. With ``once``, any rank may."""
+        """Publish a value for other ranks to ``fetch``, until the next exchange ends.
+
+        With ``once``, several ranks may post the same name, and only the first one's value is sent.
+        """
 
     @abstractmethod
     def fetch(self, name: str, rank: int) -> Any:
-        """Wait for what ``rank`` posts."""
+        """Wait for the value that ``rank`` posts under ``name``, and return it."""
 
     @abstractmethod
     def seal(self) -> None:
-        """Rank 0's point of no return, within ``decide``: from now no other rank can fail it."""
+        """On rank 0, within ``decide``: stop any other rank from failing this exchange.
+
+        Call it just before a commit. It raises if a rank has failed or timed out already.
+        """
 
     @abstractmethod
     def close(self, error: BaseException | None = None) -> None:
-        """Leave, and pass ``error`` on to the other ranks. It never raises."""
+        """Leave the call, and have ``error``, if any, raised on the other ranks.
+
+        It never raises.
+        """
 
     @property
     def is_known_to_have_failed(self) -> bool:
-        """Whether the round failed before any seal, or after it by rank 0's own account."""
+        """Whether the exchange has certainly failed: before ``seal``, or by rank 0's own error."""
         return False
 
     def agree(self, value: Any, what: str) -> None:
         """Raise ``CoordinationError`` on every rank, unless all give the same value."""
-        complaint = self.exchange(value, lambda values: disagreement(values, what))
-        if complaint is not None:
-            raise CoordinationError(complaint)
+        message = self.exchange(value, lambda values: disagreement(values, what))
+        if message is not None:
+            raise CoordinationError(message)
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's value."""
+        """Return rank 0's ``value`` on every rank."""
         return self.exchange(value if self.rank == 0 else None, lambda values: values[0])
 
     def any(self, flag: bool) -> bool:
+        """Return whether any rank's ``flag`` is true."""
         return bool(self.exchange(bool(flag), any))
 
     def union(self, mask: int) -> int:
-        """The bitwise or of every rank's non-negative integer."""
+        """Return the bitwise or of every rank's non-negative integer."""
         return int(self.exchange(hex(mask), union_of), 16)
 
     def barrier(self) -> None:
@@ -96,7 +115,7 @@ class Communicator(ABC):
     def metered(
         self, progress: Progress, label: str, total: int, timeout: float
     ) -> Iterator[Meter]:
-        """The others wait for as long as this meter moves. Only rank 0 draws a bar."""
+        """Yield a progress meter that also sends heartbeats. Only rank 0 draws a bar."""
         with metered(
             None if progress is True and self.rank else progress, label, total, timeout
         ) as meter:
@@ -111,18 +130,18 @@ class Communicator(ABC):
             yield meter
 
 
-_lone_plans: dict[str, Any] = {}
+_single_process_plans: dict[str, Any] = {}
 
 
 class SingleProcess(Communicator):
-    """Values reach their readers as they are, without the trip through JSON."""
+    """The communicator of a process on its own. Values are not converted to JSON."""
 
     def __init__(self) -> None:
         self._posted: dict[str, Any] = {}
 
     @property
     def plans(self) -> dict[str, Any]:
-        return _lone_plans
+        return _single_process_plans
 
     def post(self, name: str, value: Any, *, once: bool = False) -> None:
         self._posted[name] = value
@@ -131,26 +150,26 @@ class SingleProcess(Communicator):
         return self._posted[name]
 
     def seal(self) -> None:
-        """Nobody else can fail the call."""
+        """Do nothing, since no other rank can fail the call."""
 
     def close(self, error: BaseException | None = None) -> None:
-        """There is nobody to tell."""
+        """Do nothing, since there is no other rank to tell."""
 
     def exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
         answer = decide([value])
         return answer[0] if isinstance(answer, Scatter) else answer
 
     def heartbeat(self) -> None:
-        """Nobody is waiting."""
+        """Do nothing, since no other rank is waiting."""
 
 
 def union_of(masks: list[str]) -> str:
-    """The bitwise or of some hexadecimal numbers."""
+    """Return the bitwise or of some hexadecimal numbers, in hexadecimal."""
     return hex(functools.reduce(operator.or_, (int(mask, 16) for mask in set(masks))))
 
 
 def disagreement(values: Sequence[Any], what: str) -> str | None:
-    """A message that says how the ranks' values differ, if they do."""
+    """Return a message that says how the ranks' values differ, or ``None`` if all are equal."""
     others = [rank for rank, value in enumerate(values) if value != values[0]]
     if not others:
         return None
@@ -164,10 +183,11 @@ def disagreement(values: Sequence[Any], what: str) -> str | None:
 _MESSAGE_LIMIT = 20_000
 
 Failure = dict[str, Any]
-"""What ``describe_failure`` gives. A timeout adds ``absent``, a count of ranks, and ``call``."""
+"""An error as JSON. A timeout also has the ``call``, and the number of ``absent`` ranks."""
 
 
 def describe_failure(error: BaseException, rank: int) -> Failure:
+    """Turn an error that ``rank`` raised into JSON, from which other ranks can rebuild it."""
     public = [cls.__name__ for cls in type(error).__mro__ if cls.__module__ == errors.__name__]
     message = str(getattr(error, "strerror", None) or error) if public else repr(error)
     return {
@@ -177,18 +197,20 @@ def describe_failure(error: BaseException, rank: int) -> Failure:
         "damage": vars(problem_of(error)) if isinstance(error, CorruptCheckpointError) else None,
         "subject": getattr(error, "_subject", None),
         "sealed": False,
-        "late_news": getattr(error, "_from_background_save", False),
+        "from_background_save": getattr(error, "_from_background_save", False),
         "message": message[:_MESSAGE_LIMIT],
     }
 
 
 def rebuild_error(failure: Failure, purpose: str) -> CheckpointError:
-    error = _rebuild(failure, purpose)
-    error.rank, error._raised_elsewhere = failure["rank"], failure["late_news"]
+    """Return the exception that this rank raises for a failure of the call named ``purpose``."""
+    error = _error_for(failure, purpose)
+    error.rank, error._raised_elsewhere = failure["rank"], failure["from_background_save"]
     return error
 
 
-def _rebuild(failure: Failure, purpose: str) -> CheckpointError:
+def _error_for(failure: Failure, purpose: str) -> CheckpointError:
+    """Return an error of the failure's class if ckptfast has it, or a ``CoordinationError``."""
     message: str = failure["message"]
     if "absent" not in failure:
         message = f"{purpose} failed on rank {failure['rank']}: {message}"
@@ -201,6 +223,7 @@ def _rebuild(failure: Failure, purpose: str) -> CheckpointError:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
+    """Return "rank 3" or "ranks 1, 2" for a message, listing at most eight."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""

@@ -27,29 +27,33 @@ class StoreError(Exception):
 
 
 def pack(value: Any) -> bytes:
-    """A JSON value as it travels."""
+    """Encode a JSON value as bytes for the store, compressed if it is long."""
     text = encode_json(value)
     return _PLAIN + text if len(text) < 512 else _COMPRESSED + zstandard.compress(text, 1)
 
 
 def unpack(data: bytes) -> Any:
+    """Decode the bytes that ``pack`` made."""
     text = data[1:] if data[:1] == _PLAIN else zstandard.decompress(data[1:])
     return json.loads(text, object_hook=tables.reviver() if tables.MARK in text else None)
 
 
 class StoreClient:
-    """Runs store calls on a worker, since their timeouts ignore a frozen host.
+    """Makes store calls on a worker thread, since the store's timeouts ignore a frozen host.
 
     One thread uses it at a time. After a ``StoreError`` every further call raises it again.
     """
 
     def __init__(self, store: Store) -> None:
         self.patience = TIMEOUT
+        """The seconds that one call may take."""
         self.failure: str | None = None
+        """What went wrong with the store, once something has."""
         self._store, self._is_private = store, False
         self._last: waiting.Future[Any] | None = None
 
     def call(self, use: Callable[[Store], T]) -> T:
+        """Return ``use(store)``, or raise ``StoreError`` if that fails or outlasts ``patience``."""
         if self.failure is None:
             try:
                 # Ctrl-C may have left the last call running, and calls must keep their order.
@@ -67,28 +71,36 @@ class StoreClient:
         raise StoreError(self.failure)
 
     def _connection(self) -> Store:
+        """Return this client's own connection to the store, cloning the group's on first use."""
         if not self._is_private:  # Holding the original would keep its server alive.
             self._store, self._is_private = self._store.clone(), True
         return self._store
 
     def add(self, key: str, amount: int) -> int:
+        """Add to a counter atomically, and return its new value."""
         return int(self.call(lambda store: store.add(key, amount)))
 
     def put(self, values: Mapping[str, Any]) -> list[str]:
-        """Store JSON values of any size. Returns every key that it used."""
-        return self._send([item for key, value in values.items() for item in _split(key, value)])
+        """Store JSON values of any size. Return every key used, for the caller to delete."""
+        return self._set_many(
+            [item for key, value in values.items() for item in _split_value(key, value)]
+        )
 
     def put_first(self, key: str, value: Any, used: list[str] | None = None) -> Any:
-        """Store a value, unless the key has one. Returns the value that it then has.
+        """Store a value, unless the key has one. Return the value that it then has.
 
         The keys of a large value's pieces are added to ``used``. Only one rank may offer such.
         """
-        *pieces, (_, data) = _split(key, value)
+        *pieces, (_, data) = _split_value(key, value)
         if pieces and used is not None:
-            used += self._send(pieces)
-        return unpack(self.call(lambda store: _whole(store, key, store.compare_set(key, "", data))))
+            used += self._set_many(pieces)
+        return unpack(
+            self.call(lambda store: _join_pieces(store, key, store.compare_set(key, "", data)))
+        )
 
-    def _send(self, items: list[tuple[str, bytes]]) -> list[str]:
+    def _set_many(self, items: list[tuple[str, bytes]]) -> list[str]:
+        """Set keys to bytes, in order and in batches, and return the keys."""
+
         def send(store: Store) -> None:
             for start in range(0, len(items), _BATCH):
                 keys, data = zip(*items[start : start + _BATCH], strict=True)
@@ -98,31 +110,34 @@ class StoreClient:
         return [key for key, _ in items]
 
     def peek(self, *keys: str) -> list[list[Any]]:
-        """For each key, ``[value]`` or ``[]``. It does not wait for one to appear."""
+        """Return ``[value]`` for each key that is set and ``[]`` for the rest, without waiting."""
         found = self.call(lambda store: [_peek(store, key) for key in keys])
         return [[] if data is None else [unpack(data)] for data in found]
 
     def get(self, keys: Sequence[str]) -> list[Any]:
-        """The values of keys that are known to exist."""
+        """Return the values of keys that are known to be set."""
 
         def receive(store: Store) -> list[bytes]:
             values = []
             for start in range(0, len(keys), _BATCH):
                 values += store.multi_get(keys[start : start + _BATCH])
-            return [_whole(store, key, data) for key, data in zip(keys, values, strict=True)]
+            return [_join_pieces(store, key, data) for key, data in zip(keys, values, strict=True)]
 
         return [unpack(data) for data in self.call(receive)]
 
     def absent(self, keys: Sequence[str]) -> list[int]:
-        """The positions of the keys that have no value."""
+        """Return the positions in ``keys`` of those that are not set."""
         return self.call(lambda store: [n for n, key in enumerate(keys) if not store.check([key])])
 
     def delete(self, keys: Iterable[str]) -> None:
         self.call(lambda store: [store.delete_key(key) for key in keys])
 
 
-def _split(key: str, value: Any) -> list[tuple[str, bytes]]:
-    """The keys and bytes that hold a value. ``key`` itself comes last."""
+def _split_value(key: str, value: Any) -> list[tuple[str, bytes]]:
+    """Return the keys and bytes that store a value, in pieces if it is large.
+
+    ``key`` comes last.
+    """
     data = pack(value)
     if len(data) <= _PIECE:
         return [(key, data)]
@@ -132,11 +147,15 @@ def _split(key: str, value: Any) -> list[tuple[str, bytes]]:
 
 
 def _peek(store: Store, key: str) -> bytes | None:
+    """Return the packed value of a key, or ``None`` if it is not set."""
     data = store.compare_set(key, _ABSENT, _ABSENT)  # Unlike get, it returns at once.
-    return None if data in (b"", _ABSENT.encode()) else _whole(store, key, data)
+    return None if data in (b"", _ABSENT.encode()) else _join_pieces(store, key, data)
 
 
-def _whole(store: Store, key: str, data: bytes) -> bytes:
+def _join_pieces(store: Store, key: str, data: bytes) -> bytes:
+    """Return ``data``, the value of ``key``, or the joined pieces if it only says how many there
+    are.
+    """
     if data[:1] != _PIECES:
         return data
     return b"".join(store.get(f"{key}+{n}") for n in range(int(data[1:])))

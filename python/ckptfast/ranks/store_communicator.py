@@ -1,4 +1,4 @@
-"""The ranks' conversation during one collective call.
+"""The communicator of several ranks, which exchanges values through their group's store.
 
 It runs on the group's key-value store, never on the group itself, so it works with any backend and
 on any thread while training collectives go on. Rank 0 gathers and answers. Two rules keep the ranks
@@ -30,9 +30,9 @@ from ckptfast.ranks.communicator import (
 from ckptfast.ranks.group_state import CallNumber, GroupState, store_of
 from ckptfast.ranks.store_client import StoreClient, StoreError
 
-_LINGER = 5.0  # How long a rank that is leaving waits for the others.
+_LEAVE_SECONDS = 5.0  # How long a rank that is leaving waits for the others.
 _SMALL_GROUP = 64  # In a larger one, only rank 0 looks up who is missing.
-_SHARED_KEYS = ("arrived", "beats", "litter", "left", "subject")
+_SHARED_KEYS = ("arrived", "heartbeats", "to_delete", "left", "subject")
 
 Verdict = dict[str, Any]
 """It has one key: ``answer``, ``each`` (there is an answer for each rank), ``failure``, or
@@ -40,7 +40,7 @@ Verdict = dict[str, Any]
 
 
 class StoreCommunicator(Communicator):
-    """A team of the ranks of ``group``, which all build their channels in one order.
+    """A communicator of the ranks of ``group``, which must all open theirs in the same order.
 
     Building one waits for nobody. It may then be used on any one thread. An exception that leaves
     the ``with`` block is raised on the other ranks, by the call in which they wait. A wait fails
@@ -55,23 +55,23 @@ class StoreCommunicator(Communicator):
         purpose: str,
         timeout: float,
         subject: str = "",
-        turn: CallNumber | None = None,
+        call: CallNumber | None = None,
     ) -> None:
         # Rank 0's may be the server, which a background save needs after destroy_process_group().
         self._store = store_of(group)
         self.rank, self.size = group.rank(), group.size()
         self.purpose = purpose
-        self.session = GroupState.of(group)
+        self.group_state = GroupState.of(group)
         self._subject = f"{purpose} {subject}"
         self._timeout = timeout
-        self._turn = turn or CallNumber()
-        self._part = self.session.open_channel(self._turn)
-        self._link = self.session.borrow_link(self._store)
-        self._link.patience = max(timeout, 1.0)
+        self._call = call or CallNumber()
+        self._ordinal = self.group_state.count_communicator(self._call)
+        self._client = self.group_state.acquire_client(self._store)
+        self._client.patience = max(timeout, 1.0)
         self._round = 1  # The first whose answer this rank has not seen.
         self._failure: Failure | None = None  # The verdict of that round, if known.
-        self._keys: list[str] = []  # Ours to delete, once the next round shows they were read.
-        self._last_beat = time.monotonic()
+        self._keys_to_delete: list[str] = []  # Once the next round shows that they were read.
+        self._last_heartbeat = time.monotonic()
         self._joined = self._sealed = self._closed = False
 
     def exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
@@ -84,44 +84,46 @@ class StoreCommunicator(Communicator):
         return self.exchange(value, decide)
 
     def _exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
-        link, own = self._link, self._round_key(f"in/{self.rank}")
-        self._keys += link.put({own: [self.purpose, value]})
-        link.add(self._key("arrived"), 1)
+        """Run one round: send this rank's value, then answer (rank 0) or wait for the verdict."""
+        client, own = self._client, self._round_key(f"in/{self.rank}")
+        self._keys_to_delete += client.put({own: [self.purpose, value]})
+        client.add(self._key("arrived"), 1)
         if self.rank == 0:
-            return self._answer(decide)
+            return self._gather_and_answer(decide)
         verdict = self._wait(
-            lambda: [v for v in self._poll()[0] if "sealed" not in v], self._missing
+            lambda: [v for v in self._poll()[0] if "sealed" not in v], self._missing_ranks
         )
         mine = self._round_key(f"out/{self.rank}")
         self._round += 1
-        result = link.get([mine])[0] if "each" in verdict else verdict["answer"]
+        result = client.get([mine])[0] if "each" in verdict else verdict["answer"]
         with contextlib.suppress(StoreError):  # The others have their answer, so this rank must.
-            self.session.all_have_met(link)
-            link.delete(self._keys)
-            self._keys = []
+            self.group_state.count_ranks_on_node(client)
+            client.delete(self._keys_to_delete)
+            self._keys_to_delete = []
         return result
 
-    def _answer(self, decide: Callable[[list[Any]], Any]) -> Any:
-        link = self._link
+    def _gather_and_answer(self, decide: Callable[[list[Any]], Any]) -> Any:
+        """On rank 0, wait for every rank's value, call ``decide``, and publish the verdict."""
+        client = self._client
 
         def everyone() -> list[None]:
-            arrived = link.add(self._key("arrived"), 0)
+            arrived = client.add(self._key("arrived"), 0)
             self._poll()  # Those that have arrived may have given up since.
             return [None] * (arrived >= self._round * self.size)
 
-        self._wait(everyone, self._missing)
-        self.session.all_have_met(link)
-        inputs = link.get([self._round_key(f"in/{rank}") for rank in range(self.size)])
-        if complaint := disagreement([purpose for purpose, _ in inputs], "the call"):
-            raise CoordinationError(complaint)
-        spent = len(self._keys)
+        self._wait(everyone, self._missing_ranks)
+        self.group_state.count_ranks_on_node(client)
+        inputs = client.get([self._round_key(f"in/{rank}") for rank in range(self.size)])
+        if message := disagreement([purpose for purpose, _ in inputs], "the call"):
+            raise CoordinationError(message)
+        spent = len(self._keys_to_delete)
         result = decide([value for _, value in inputs])
-        link.delete(self._keys[:spent])
-        del self._keys[:spent]
+        client.delete(self._keys_to_delete[:spent])
+        del self._keys_to_delete[:spent]
         verdict = {"answer": result}
         if isinstance(result, Scatter):
             own = {self._round_key(f"out/{rank}"): result[rank] for rank in range(1, self.size)}
-            self._keys += link.put(own)
+            self._keys_to_delete += client.put(own)
             verdict, result = {"each": True}, result[0]
         self._raise_failure(self._propose(verdict))
         self._round, self._sealed = self._round + 1, False
@@ -129,16 +131,16 @@ class StoreCommunicator(Communicator):
 
     @property
     def plans(self) -> dict[str, Any]:
-        return self.session.plans
+        return self.group_state.plans
 
     def post(self, name: str, value: Any, *, once: bool = False) -> None:
         with self._connected():
             key = self._key(f"post/{name}")
             if once:
-                if self._link.add(f"{key}/claim", 1) > 1:
+                if self._client.add(f"{key}/claim", 1) > 1:
                     return
-                self._keys.append(f"{key}/claim")
-            self._keys += self._link.put({key: value})
+                self._keys_to_delete.append(f"{key}/claim")
+            self._keys_to_delete += self._client.put({key: value})
 
     def fetch(self, name: str, rank: int) -> Any:
         with self._connected():
@@ -147,10 +149,10 @@ class StoreCommunicator(Communicator):
     def heartbeat(self) -> None:
         now = time.monotonic()
         interval = min(self._timeout / 8, 1.0 + self.size / 1000)
-        if now - self._last_beat >= interval and not self._closed:
-            self._last_beat = now
+        if now - self._last_heartbeat >= interval and not self._closed:
+            self._last_heartbeat = now
             with self._connected():
-                self._link.add(self._key("beats"), 1)
+                self._client.add(self._key("heartbeats"), 1)
                 self._poll()
 
     def seal(self) -> None:
@@ -167,35 +169,40 @@ class StoreCommunicator(Communicator):
         """Leave, and pass ``error`` on to the other ranks. Only Ctrl-C makes it raise."""
         if self._closed:
             return
-        self._closed, link = True, self._link
-        link.patience = min(link.patience, _LINGER)
-        untold = None if error is None or self._failure else describe_failure(error, self.rank)
+        self._closed, client = True, self._client
+        client.patience = min(client.patience, _LEAVE_SECONDS)
+        unreported = None if error is None or self._failure else describe_failure(error, self.rank)
         try:
-            if untold:
+            if unreported:
                 if not self._joined:
-                    self._join(min(self._timeout, 6 * _LINGER))
-                self._fail(untold)
-                untold = None
+                    self._join(min(self._timeout, 6 * _LEAVE_SECONDS))
+                self._publish_failure(unreported)
+                unreported = None
             if self._joined:
                 if self.rank == 0:
-                    self._linger()
-                self._leave(self._turn.number)
+                    self._wait_for_others_to_leave()
+                self._leave(self._call.number)
         except (StoreError, CoordinationError):
             pass
         finally:
-            if untold:
-                self._owe(untold)
-            self.session.return_link(link)
+            if unreported:
+                self._report_later(unreported)
+            self.group_state.release_client(client)
             self._store = None
 
     def _key(self, name: str, number: int = 0) -> str:
-        return f"ckptfast/{self.session.name}/{number or self._turn.number}.{self._part}/{name}"
+        """Return the store key ``name`` of this communicator, or of its like in call ``number``."""
+        return (
+            f"ckptfast/{self.group_state.name}/{number or self._call.number}.{self._ordinal}/{name}"
+        )
 
     def _round_key(self, name: str) -> str:
+        """Return the store key ``name`` of the current round."""
         return self._key(f"{self._round}/{name}")
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
+        """Join the call if need be, and raise the block's store errors as ``CoordinationError``."""
         try:
             if not self._joined:
                 self._join(self._timeout)
@@ -207,34 +214,35 @@ class StoreCommunicator(Communicator):
             ) from None
 
     def _join(self, patience: float) -> None:
-        log_at = self._first_log()
-        for waited in self._ticks():
-            if self.session.learn_name(self._link):
+        """Wait for the group's name, report earlier failures, and post this call's subject."""
+        log_at = self._first_log_seconds()
+        for waited in self._polling():
+            if self.group_state.learn_name(self._client):
                 break
             if waited > patience:
-                error, failure = self._timed_out([0])
+                error, failure = self._timeout_error([0])
                 if not self._closed:
-                    self._owe(failure)
+                    self._report_later(failure)
                     self._failure = failure
                 raise error
             if waited > log_at:
                 log_at *= 2
                 self._log_wait([0], waited)
-        while self.session.unfinished:
+        while self.group_state.unreported_failures:
             with contextlib.suppress(IndexError):  # Another thread has taken the last.
-                self.session.unfinished.pop(0)(self._link)
-        self._link.put_first(self._key("subject"), self._subject)
+                self.group_state.unreported_failures.pop(0)(self._client)
+        self._client.put_first(self._key("subject"), self._subject)
         self._joined = True
 
-    def _owe(self, failure: Failure) -> None:
-        """Have the next call end this one, so that a late rank does not wait in it for nothing."""
+    def _report_later(self, failure: Failure) -> None:
+        """Leave this failure for the next call to publish, so that no late rank waits in vain."""
 
-        def end(link: StoreClient) -> None:
-            self._link, self._failure = link, None
-            self._fail(failure)
-            self._leave(self._turn.number)
+        def end(client: StoreClient) -> None:
+            self._client, self._failure = client, None
+            self._publish_failure(failure)
+            self._leave(self._call.number)
 
-        self.session.unfinished.append(end)
+        self.group_state.unreported_failures.append(end)
 
     def _skip_missed_calls(self) -> bool:
         """Move on past calls that this rank never made, if the subjects prove which it is in.
@@ -242,21 +250,21 @@ class StoreCommunicator(Communicator):
         That takes both: the others gave up on a call with another subject than this one, and have
         gone on to one with the same. A late rank finds its own subject, and stays where it is.
         """
-        failure, link, number = self._failure, self._link, self._turn.number + 1
-        if not (self._joined and failure and self._round == self._part == 1):
+        failure, client, number = self._failure, self._client, self._call.number + 1
+        if not (self._joined and failure and self._round == self._ordinal == 1):
             return False
         if failure.get("call", self._subject) == self._subject:
             return False
-        for waited in self._ticks():
-            subject, verdict = link.peek(self._key("subject", number), self._key("1/out", number))
+        for waited in self._polling():
+            subject, verdict = client.peek(self._key("subject", number), self._key("1/out", number))
             if subject == [self._subject]:
                 break
             if any("call" in v.get("failure", ()) for v in verdict):
                 number += 1
             elif waited > self._timeout:
                 return False
-        missed = range(self._turn.number, number)
-        if not self.session.skip_to(self._turn, number):
+        missed = range(self._call.number, number)
+        if not self.group_state.skip_to(self._call, number):
             return False
         logger.warning(
             "rank %d missed %d collective calls that others made", self.rank, len(missed)
@@ -266,8 +274,8 @@ class StoreCommunicator(Communicator):
         self._failure = None
         return True
 
-    def _ticks(self) -> Iterator[float]:
-        """The seconds since the first, at intervals that grow with them."""
+    def _polling(self) -> Iterator[float]:
+        """Yield the seconds waited so far, for ever, sleeping longer between them as they grow."""
         start = time.monotonic()
         while True:
             waited = time.monotonic() - start
@@ -275,10 +283,13 @@ class StoreCommunicator(Communicator):
             time.sleep(min(0.0002 + waited / 16 + self.size * 2e-5, 0.02 + self.size * 1e-4))
 
     def _poll(self, *keys: str) -> list[list[Any]]:
-        """Look at this round's verdict and at some keys. A failure is raised."""
+        """Return ``peek`` of this round's verdict and of ``keys``.
+
+        Raise if the round has failed.
+        """
         if self.rank == 0:
-            self.session.greet(self._link)
-        found = self._link.peek(self._round_key("out"), *keys)
+            self.group_state.announce_name(self._client)
+        found = self._client.peek(self._round_key("out"), *keys)
         # What was posted before a failure still counts, so that timing does not decide whether
         # save_async raises that failure or its result() does.
         for verdict in () if any(found[1:]) else found[0]:
@@ -286,40 +297,44 @@ class StoreCommunicator(Communicator):
         return found
 
     def _raise_failure(self, verdict: Verdict) -> None:
+        """If the verdict is a failure, remember it and raise it as an error."""
         if "failure" in verdict:
             self._failure = verdict["failure"]
             raise rebuild_error(verdict["failure"], self.purpose)
 
     def _propose(self, verdict: Verdict) -> Verdict:
-        """Make this the round's verdict, unless it has one. Returns the one that holds."""
+        """Make this the round's verdict, unless it has one. Return the one that holds."""
         key = self._round_key("out")
         if self._sealed:
-            self._keys += self._link.put({key: verdict})
+            self._keys_to_delete += self._client.put({key: verdict})
             return verdict
-        holds: Verdict = self._link.put_first(key, verdict, self._keys)
+        holds: Verdict = self._client.put_first(key, verdict, self._keys_to_delete)
         if self.rank == 0 or "failure" in holds:
-            self._keys.append(key)
+            self._keys_to_delete.append(key)
         return holds
 
     def _wait(self, look: Callable[[], list[Any]], missing: Callable[[], Sequence[int]]) -> Any:
-        """Wait until ``look`` gives an item, and return that."""
-        progress, progress_at, log_at = None, 0.0, self._first_log()
+        """Poll until ``look`` gives an item, and return it.
+
+        After a timeout without any arrival or heartbeat, fail the round and blame ``missing()``.
+        """
+        progress, progress_at, log_at = None, 0.0, self._first_log_seconds()
         look_at = 0.0
-        limit = self._timeout + (_LINGER if self.rank and self.size > _SMALL_GROUP else 0)
-        for waited in self._ticks():
+        limit = self._timeout + (_LEAVE_SECONDS if self.rank and self.size > _SMALL_GROUP else 0)
+        for waited in self._polling():
             if found := look():
                 return found[0]
             if waited < look_at:
                 continue
             look_at = waited + min(self._timeout / 20, 1.0)
-            now = [self._link.add(self._key(name), 0) for name in ("arrived", "beats")]
+            now = [self._client.add(self._key(name), 0) for name in ("arrived", "heartbeats")]
             if now != progress:
-                progress, progress_at, log_at = now, waited, self._first_log()
+                progress, progress_at, log_at = now, waited, self._first_log_seconds()
             elif waited - progress_at > limit:
                 # Of several, some may only be waiting for the one at fault, and about to name it.
                 ranks = missing()
                 if len(ranks) == 1 or waited - progress_at > limit + min(limit / 5, 3.0):
-                    error, failure = self._timed_out(ranks)
+                    error, failure = self._timeout_error(ranks)
                     verdict = self._propose({"failure": failure})
                     self._raise_failure(verdict)
                     if "sealed" in verdict:
@@ -328,7 +343,8 @@ class StoreCommunicator(Communicator):
                 log_at *= 2
                 self._log_wait(missing(), waited - progress_at)
 
-    def _first_log(self) -> float:
+    def _first_log_seconds(self) -> float:
+        """Return how long a wait lasts before it is first logged."""
         return min(self._timeout / 3, 30.0)
 
     def _log_wait(self, ranks: Sequence[int], seconds: float) -> None:
@@ -337,12 +353,14 @@ class StoreCommunicator(Communicator):
             *(self.purpose, self.rank, name_ranks(ranks), seconds),
         )
 
-    def _missing(self) -> Sequence[int]:
+    def _missing_ranks(self) -> Sequence[int]:
+        """Return the ranks that have sent no value in this round, or else rank 0."""
         if self.rank and self.size > _SMALL_GROUP:
             return [0]
-        return self._link.absent([self._round_key(f"in/{n}") for n in range(self.size)]) or [0]
+        return self._client.absent([self._round_key(f"in/{n}") for n in range(self.size)]) or [0]
 
-    def _timed_out(self, ranks: Sequence[int]) -> tuple[CoordinationError, Failure]:
+    def _timeout_error(self, ranks: Sequence[int]) -> tuple[CoordinationError, Failure]:
+        """Return the error for a wait on ``ranks`` that timed out, and its JSON for the others."""
         cause = "has not made this call, has died" if self._round == 1 else "has died"
         error = CoordinationError(
             f"{self.purpose} timed out: nothing was heard from {name_ranks(ranks)} for "
@@ -352,7 +370,7 @@ class StoreCommunicator(Communicator):
         more = {"absent": len(ranks), "call": self._subject}
         return error, describe_failure(error, self.rank) | more
 
-    def _fail(self, failure: Failure) -> None:
+    def _publish_failure(self, failure: Failure) -> None:
         """Fail the first round that has no verdict yet, unless rank 0 has sealed it."""
         while self._failure is None:
             verdict = self._propose({"failure": failure | {"sealed": self._sealed}})
@@ -362,24 +380,30 @@ class StoreCommunicator(Communicator):
             self._sealed = "sealed" in verdict  # Rank 0 was interrupted while it sealed.
             self._round += self._failure is None and not self._sealed
 
-    def _linger(self) -> None:
-        """Rank 0 lets the others leave first, since it may host the store."""
+    def _wait_for_others_to_leave(self) -> None:
+        """On rank 0, wait briefly for the others to leave the call, since it may host the store."""
         expected = self.size - 1 - (self._failure or {}).get("absent", 0)
-        # Ranks that do not know the session yet can learn of a failure only while it stays.
-        patience = _LINGER if self.session.known_to_all or not self._failure else 6 * _LINGER
-        for waited in self._ticks():
-            self.session.greet(self._link)
-            if self._link.add(self._key("left"), 0) >= expected:
+        # Ranks that do not know the group's name yet can learn of a failure only while it stays.
+        patience = (
+            _LEAVE_SECONDS
+            if self.group_state.known_to_all or not self._failure
+            else 6 * _LEAVE_SECONDS
+        )
+        for waited in self._polling():
+            self.group_state.announce_name(self._client)
+            if self._client.add(self._key("left"), 0) >= expected:
                 break
             if waited > min(self._timeout / 2, patience):
                 break
 
     def _leave(self, number: int) -> None:
-        """The last rank out of a call deletes its keys. So no rank may be counted twice."""
-        link, litter = self._link, self._key("litter", number)
-        if self._keys:
-            names, self._keys = "".join(f"{key}\n" for key in self._keys), []
-            link.call(lambda store: store.append(litter, names))
-        if link.add(self._key("left", number), 1) == self.size:
-            keys = link.call(lambda store: store.get(litter) if store.check([litter]) else b"")
-            link.delete([*keys.decode().split(), *(self._key(n, number) for n in _SHARED_KEYS)])
+        """Count this rank out of call ``number``, once only. The last rank out deletes its keys."""
+        client, to_delete = self._client, self._key("to_delete", number)
+        if self._keys_to_delete:
+            names, self._keys_to_delete = "".join(f"{key}\n" for key in self._keys_to_delete), []
+            client.call(lambda store: store.append(to_delete, names))
+        if client.add(self._key("left", number), 1) == self.size:
+            keys = client.call(
+                lambda store: store.get(to_delete) if store.check([to_delete]) else b""
+            )
+            client.delete([*keys.decode().split(), *(self._key(n, number) for n in _SHARED_KEYS)])

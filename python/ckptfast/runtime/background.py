@@ -1,4 +1,4 @@
-"""The work that this process has in the background: its order, and its failures."""
+"""Runs this process's background saves in order, and sees that each failure is reported."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class HasIdentity(Protocol):
 
 
 class QueuedSave:
-    """Runs on a thread of its own once the saves before it have ended. Exit waits for that thread.
+    """A call that runs on its own thread once earlier ones have ended. Exit waits for it.
 
     A signal handler may raise, or save and so wait for this save, between any two calls here. So
     the save is listed only once its thread exists, and its caller holds no lock that it needs.
@@ -37,7 +37,7 @@ class QueuedSave:
     def __init__(self, call: Callable[[], object], target: HasIdentity | None) -> None:
         self.target = target
         self.fence: Callable[[], None] | None = None
-        """If the save goes on copying live tensors, returns once they may be changed."""
+        """While the save still copies live tensors: a call that waits until they may change."""
         self.error: BaseException | None = None
         self.accepted = False
         """Whether the call will be made, even if ``start`` has raised."""
@@ -51,7 +51,8 @@ class QueuedSave:
         return self._end.is_set
 
     def start(self) -> None:
-        _watch_exit(self.process)
+        """Queue the call on a new thread, or make it here if no thread can be started."""
+        _hook_multiprocessing_exit(self.process)
         try:
             thread = start_thread("ckptfast-save", self._run, daemon=False)
             self.accepted = True
@@ -62,6 +63,7 @@ class QueuedSave:
             self._run()
 
     def _run(self) -> None:
+        """Wait for the earlier saves, make the call, and keep its error to be reported."""
         self._go.get()
         if not self.accepted:
             return
@@ -75,7 +77,7 @@ class QueuedSave:
             self.error = error
             # Raised by the next save, it would fail that for the other ranks, and so on for ever.
             if not (isinstance(error, CheckpointError) and error._raised_elsewhere):
-                _uncollected.append(self)
+                _unreported.append(self)
             logger.error("A background save failed: %s", error)
             if in_exit_handler():  # Ours may have had its turn.
                 _fail_at_exit(error)
@@ -86,16 +88,21 @@ class QueuedSave:
             _running.remove(self)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Whether the save ended within ``timeout``."""
-        self._let_go()
+        """Wait for the save, and return whether it ended within ``timeout``.
+
+        Its error is not raised.
+        """
+        self._unblock()
         return self._end.wait(timeout)
 
     def wait_for_copy(self) -> None:
+        """Wait until the save no longer reads the live tensors."""
         if (fence := self.fence) is not None:
-            self._let_go()
+            self._unblock()
             fence()
 
-    def _let_go(self) -> None:
+    def _unblock(self) -> None:
+        """Let the save's thread begin, in case ``start`` has not got that far."""
         if self._go.empty():
             self._go.put(None)  # This may be a signal handler that has interrupted ``start``.
 
@@ -109,14 +116,14 @@ class QueuedSave:
             raise TimeoutError(f"The save is still running after {timeout:g} s.")
         if self.error is not None:
             with suppress(ValueError):
-                _uncollected.remove(self)
+                _unreported.remove(self)
             if in_exit_handler():  # Python ignores what the handler raises.
                 _fail_at_exit(self.error)
             raise self.error
 
 
 _running: list[QueuedSave] = []
-_uncollected: list[QueuedSave] = []
+_unreported: list[QueuedSave] = []
 _this_thread = threading.local()
 
 
@@ -131,11 +138,12 @@ def enter_background() -> None:
 
 
 def in_background() -> bool:
-    """Whether this thread is that of a background save."""
+    """Return whether this thread is that of a background save."""
     return getattr(_this_thread, "in_background", False)
 
 
 def refuse_in_background(action: str) -> None:
+    """Raise ``RuntimeError`` on a background save's thread, where ``action`` would deadlock."""
     if in_background():
         raise RuntimeError(
             f"The progress or on_commit function of a background save cannot {action}: each "
@@ -144,28 +152,31 @@ def refuse_in_background(action: str) -> None:
 
 
 def wait_for_saves(reading: HasIdentity | None = None) -> None:
-    """Wait for all background work, or for saves to what is being read; raise a new failure."""
+    """Wait for all background saves, or those that write ``reading``.
+
+    Raise any unreported error.
+    """
     if in_background():
         return  # Everything before this save has ended.
     for save in _running.copy():
-        if _concerns(save, reading):
+        if _overlaps(save, reading):
             save.wait()
-    for save in _uncollected.copy():
-        if _concerns(save, reading):
+    for save in _unreported.copy():
+        if _overlaps(save, reading):
             if isinstance(save.error, CheckpointError):
                 save.error._from_background_save = True
             save.collect()
 
 
 def wait_until_idle() -> None:
-    """Wait for all background work, and leave its failures to be collected."""
+    """Wait for all background work, and leave its errors for a later call to raise."""
     if not in_background():
         for save in _running.copy():
             save.wait()
 
 
 def wait_for_copies() -> None:
-    """After it, what this thread writes to tensors cannot reach an overlapped save."""
+    """Wait until no background save reads live tensors, so that the caller may change them."""
     fenced: set[QueuedSave] = set()
     # A signal handler may start the next save meanwhile.
     while not in_background() and (saves := set(_running) - fenced):
@@ -174,7 +185,8 @@ def wait_for_copies() -> None:
         fenced |= saves
 
 
-def _concerns(save: QueuedSave, reading: HasIdentity | None) -> bool:
+def _overlaps(save: QueuedSave, reading: HasIdentity | None) -> bool:
+    """Return whether the save's path and ``reading`` contain each other. ``None`` matches all."""
     if reading is None or save.target is None:
         return reading is None
     written, read = save.target.identity + "/", reading.identity + "/"
@@ -183,30 +195,38 @@ def _concerns(save: QueuedSave, reading: HasIdentity | None) -> bool:
 
 @atexit.register
 def _report_at_exit() -> None:
+    """Wait for the saves, and make the process exit with status 1 if a failure is unreported."""
     wait_until_idle()  # Ctrl-C may have cut short the wait for threads.
-    for save in _uncollected:
+    for save in _unreported:
         _fail_at_exit(save.error)
 
 
 def _fail_at_exit(error: BaseException | None) -> None:
+    """Log a save's error, and have the exiting process end with status 1."""
     logger.error("Exiting with status 1, because a background save failed.", exc_info=error)
     _native.fail_at_exit()
 
 
 @functools.cache
-def _watch_exit(process: int) -> None:
-    """A forked child of ``multiprocessing`` ends by ``os._exit``, which skips ``atexit``."""
+def _hook_multiprocessing_exit(process: int) -> None:
+    """Check for failed saves, too, when a forked child of ``multiprocessing`` ends.
+
+    Such a child ends by ``os._exit``, which skips ``atexit``. ``process`` makes it once for each.
+    """
     if multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
-        multiprocessing.util.Finalize(None, _end_child, exitpriority=-sys.maxsize)  # The last.
+        multiprocessing.util.Finalize(
+            None, _exit_multiprocessing_child, exitpriority=-sys.maxsize
+        )  # The last.
 
 
-def _end_child() -> None:
+def _exit_multiprocessing_child() -> None:
+    """Wait for a child's saves, and end it with status 1 if a failure is unreported."""
     error = sys.exc_info()[1]
     if error is not None and not (isinstance(error, SystemExit) and not error.code):
         return  # It fails anyway, and has yet to say why.
     threading._shutdown()  # type: ignore[attr-defined]  # Its next step: the wait for threads.
     _report_at_exit()
-    if _uncollected:
+    if _unreported:
         multiprocessing.util._flush_std_streams()  # type: ignore[attr-defined]
         os._exit(1)
 
@@ -214,4 +234,4 @@ def _end_child() -> None:
 @after_fork
 def _forget_in_child() -> None:
     _running.clear()
-    _uncollected.clear()
+    _unreported.clear()

@@ -11,7 +11,7 @@ _pauses: set[object] = set()
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Pause the collector: such objects hold no cycles, and scanning them is slow."""
+    """Pause the garbage collector for a block that makes many objects without cycles."""
     collecting, pause = gc.isenabled(), object()
     try:
         # If it is off, another thread may be about to turn it on. Disabling it just after that
@@ -28,7 +28,7 @@ def gc_paused() -> Iterator[None]:
 
 @after_fork
 def _collect_in_child() -> None:
-    """A worker that a loader's ``state_dict()`` forks would never reach the end of the pause."""
+    """Turn the collector back on in a child that was forked during a pause, and cannot end it."""
     if _pauses:
         _pauses.clear()
         gc.enable()

@@ -14,7 +14,10 @@ Progress = bool | Callable[[int, int], object] | None
 
 @dataclass
 class Meter:
-    """Counts raw bytes. ``timeout`` is the longest that a transfer may go without moving any."""
+    """Counts a transfer's raw bytes.
+
+    ``timeout`` is the longest that it may go without moving any.
+    """
 
     timeout: float
     total: int = 0
@@ -22,12 +25,15 @@ class Meter:
     done: int = 0
 
     def advance(self, nbytes: int) -> None:
+        """Count ``nbytes`` more as done, and report the new total."""
         self.done += nbytes
         if self.report is not None and nbytes:
             self.report(min(self.done, self.total), self.total)
 
     def uncounted(self) -> Meter:
-        """For work that is not part of the total. It still shows that the transfer is alive."""
+        """Return a meter for extra work, which reports that the transfer is alive but adds no
+        bytes.
+        """
 
         def report(_done: int, _total: int) -> None:
             if self.report is not None:
@@ -38,6 +44,9 @@ class Meter:
 
 @contextmanager
 def metered(progress: Progress, label: str, total: int, timeout: float) -> Iterator[Meter]:
+    """Yield a ``Meter`` of ``total`` bytes that calls ``progress``, or draws a bar if it is
+    ``True``.
+    """
     if callable(progress) or not flag("progress", progress):
         meter = Meter(timeout, total, progress if callable(progress) else None)
         yield meter

@@ -34,11 +34,15 @@ class DeadlineExceeded(Exception):
 
 
 def check_timeout(timeout: float) -> float:
+    """Validate a user's ``timeout=``, and return it in seconds, capped at what locks can wait."""
     return min(seconds("timeout", timeout), 1e9)  # Longer waits overflow the clocks of locks.
 
 
 def bounded(timeout: float | None) -> float:
-    """``timeout`` as the waits of ``threading`` accept it. ``None`` and infinity never end."""
+    """Return ``timeout`` as the waits of ``threading`` accept it.
+
+    ``None`` and infinity never end.
+    """
     return threading.TIMEOUT_MAX if timeout is None else min(timeout, threading.TIMEOUT_MAX)
 
 
@@ -51,25 +55,25 @@ class Latch:
 
     def __init__(self) -> None:
         self.is_set = False
-        self._closed = threading.Lock()
-        self._closed.acquire()
+        self._gate = threading.Lock()
+        self._gate.acquire()
 
     def set(self) -> None:
         if not self.is_set:
             self.is_set = True
-            self._closed.release()
+            self._gate.release()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Whether it was set within ``timeout``."""
+        """Wait for ``set``, and return whether it came within ``timeout``."""
         expiry = time.monotonic() + bounded(timeout)
         while not self.is_set and (left := expiry - time.monotonic()) > 0:
-            if self._closed.acquire(timeout=min(left, SIGNAL_SECONDS)):
-                self._closed.release()
+            if self._gate.acquire(timeout=min(left, SIGNAL_SECONDS)):
+                self._gate.release()
         return self.is_set
 
 
 class Future(Generic[T]):
-    """One call on a worker. ``discard`` receives a result that comes after its caller has left."""
+    """The outcome of a call on a worker. ``discard`` gets a result that comes after a timeout."""
 
     def __init__(self, call: Callable[[], T], discard: Callable[[T], object] | None = None) -> None:
         self._call: Callable[[], T] | None = call
@@ -81,7 +85,10 @@ class Future(Generic[T]):
         self.ended = Latch()
 
     def result(self, timeout: float | None) -> T:
-        """The call's value or exception, once; ``DeadlineExceeded`` if it takes too long."""
+        """Wait for the call, and return its value or raise its error. It may be asked only once.
+
+        After ``timeout`` it raises ``DeadlineExceeded``, and the call is left running.
+        """
         try:
             if not self.ended.wait(timeout):
                 raise DeadlineExceeded
@@ -90,7 +97,7 @@ class Future(Generic[T]):
                 self._abandoned = True
                 finished = self._finished
             if finished:
-                start(self._drop)
+                start(self._discard_result)
             raise
         value, error = self._value, self._error
         self._value = self._error = None
@@ -102,6 +109,7 @@ class Future(Generic[T]):
             del error  # or this frame and the exception would keep each other alive
 
     def _run(self) -> None:
+        """Make the call on this thread, and keep its value or error."""
         call, self._call = self._call, None
         assert call is not None
         try:
@@ -112,9 +120,10 @@ class Future(Generic[T]):
             self._finished = True
             abandoned = self._abandoned
         if abandoned:
-            self._drop()
+            self._discard_result()
 
-    def _drop(self) -> None:
+    def _discard_result(self) -> None:
+        """Pass a value that nobody waits for any more to ``discard``, and forget it."""
         if self._error is None and self._discard is not None:
             with suppress(Exception):
                 self._discard(cast(T, self._value))
@@ -126,7 +135,8 @@ _idle: list[queue.SimpleQueue[Future[Any]]] = []
 after_fork(_idle.clear)
 
 
-def _work(inbox: queue.SimpleQueue[Future[Any]]) -> None:
+def _worker_loop(inbox: queue.SimpleQueue[Future[Any]]) -> None:
+    """Run the calls that come to ``inbox``. After each, end unless no other worker is idle."""
     stay = True
     while stay:
         call = inbox.get()
@@ -139,9 +149,9 @@ def _work(inbox: queue.SimpleQueue[Future[Any]]) -> None:
 
 
 def start(function: Callable[[], T], discard: Callable[[T], object] | None = None) -> Future[T]:
-    """Begin a call on a worker, or make it here if the interpreter has no thread to give."""
+    """Begin a call on a worker thread, or make it here if the interpreter has none to give."""
     call = Future(function, discard)
-    inbox = None if sys.is_finalizing() else _worker()
+    inbox = None if sys.is_finalizing() else _acquire_worker()
     if inbox is None:
         call._run()
         call.ended.set()
@@ -150,11 +160,12 @@ def start(function: Callable[[], T], discard: Callable[[T], object] | None = Non
     return call
 
 
-def _worker() -> queue.SimpleQueue[Future[Any]] | None:
+def _acquire_worker() -> queue.SimpleQueue[Future[Any]] | None:
+    """Return the inbox of the idle worker or of a new one, or ``None`` if no thread can start."""
     with suppress(IndexError):
         return _idle.pop()
     inbox: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-    return inbox if start_thread("ckptfast-io", lambda: _work(inbox)) else None
+    return inbox if start_thread("ckptfast-io", lambda: _worker_loop(inbox)) else None
 
 
 def in_parallel(
@@ -165,7 +176,9 @@ def in_parallel(
     poll: Callable[[], object] = lambda: None,
     stop: Latch | None = None,
 ) -> list[U]:
-    """``function`` of each item, ``width`` at a time. Each call must keep a deadline of its own.
+    """Map ``function`` over ``items`` on ``width`` threads.
+
+    Each call must keep its own deadline.
 
     ``on_progress`` is called on this thread, and only while calls keep ending. After a failure no
     further call begins, and those under way end before it is raised.
@@ -175,7 +188,7 @@ def in_parallel(
     """
     left, results = deque(enumerate(items)), dict[int, U]()
 
-    def lane() -> None:
+    def work() -> None:
         while True:
             try:
                 position, item = left.popleft()
@@ -187,11 +200,11 @@ def in_parallel(
                 left.clear()
                 raise
 
-    lanes: list[Future[None]] = []
+    workers: list[Future[None]] = []
     reported = 0
     try:
-        lanes += (start(lane) for _ in range(min(width, len(items))))
-        for call in lanes:
+        workers += (start(work) for _ in range(min(width, len(items))))
+        for call in workers:
             while not call.ended.is_set or len(results) > reported:
                 call.ended.wait(SIGNAL_SECONDS)
                 poll()
@@ -203,6 +216,6 @@ def in_parallel(
         left.clear()
         if stop is not None:
             stop.set()
-        for call in lanes:
+        for call in workers:
             call.ended.wait()
     return [results[position] for position in range(len(items))]

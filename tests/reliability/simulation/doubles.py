@@ -306,7 +306,7 @@ def installed(world):
             (waiting, "start", _at_once),
             (waiting.Latch, "wait", wait),
             (save_queue, "start_thread", start_thread),
-            *((save_queue, name, None) for name in ("_running", "_uncollected", "_this_thread")),
+            *((save_queue, name, None) for name in ("_running", "_unreported", "_this_thread")),
             (collective, "ContainerWriter", ShardWriter),
             (background, "take_snapshot", _snapshot),
         ):

@@ -91,13 +91,13 @@ class World:
                     self._wake(thread, rank.frozen_until)
                 elif not rank.dead:
                     self.rank = rank
-                    background._running, background._uncollected = rank.running, rank.uncollected
+                    background._running, background._unreported = rank.running, rank.uncollected
                     background._this_thread = thread.locals
                     thread.switch()
         finally:
             self.rank = None
             for thread in self._threads:
-                background._running, background._uncollected = thread.rank.running, []
+                background._running, background._unreported = thread.rank.running, []
                 thread.throw()
 
     def monotonic(self):
