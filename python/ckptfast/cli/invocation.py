@@ -58,9 +58,7 @@ class Invocation:
     def read(self, location: Location, use: Callable[[Checkpoint], T]) -> T:
         from ckptfast.reading.opening import with_checkpoint
 
-        return with_checkpoint(
-            location, use, step=self.step, timeout=self.timeout, allow_pickle=self.allow_pickle
-        )
+        return with_checkpoint(location, use, step=self.step, timeout=self.timeout)
 
     def read_remains(self, location: Location, use: Callable[[Checkpoint], T]) -> T:
         """Like ``read``, but a foreign checkpoint may be cut off or lack a shard."""
@@ -69,7 +67,7 @@ class Invocation:
         try:
             return self.read(location, use)
         except (errors.CorruptCheckpointError, errors.UnsupportedFormatError):
-            if (remains := open_incomplete(location, self.allow_pickle)) is None:
+            if (remains := open_incomplete(location)) is None:
                 raise
         with closing(remains):
             return use(remains)

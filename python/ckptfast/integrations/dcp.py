@@ -260,5 +260,4 @@ class StorageReader(_AtPath, storage.StorageReader):
             parse,
             timeout=self._timeout,
             storage_options=self._storage_options,
-            allow_pickle=self._allow_pickle,
         )

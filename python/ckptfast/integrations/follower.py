@@ -180,7 +180,7 @@ class Follower:
             return None
         for doubt in run.order_warnings(entry) + entry.name_warnings():
             log_and_warn(doubt)
-        return entry.step, open_entry(entry, [], self._options.allow_pickle, self._timeout), summary
+        return entry.step, open_entry(entry, [], self._timeout), summary
 
     def _under_live_names(self, checkpoint: Checkpoint, step: int) -> tuple[Checkpoint, bool]:
         """The checkpoint under the targets' own keys, and whether it is only their PEFT adapter.

@@ -1,4 +1,8 @@
-"""Delivers stored chunks to raw memory, through the native pipeline. It knows no tensors."""
+"""Fills memory from stored chunks and raw file ranges, through the C++ reader.
+
+It works with addresses and knows no tensors. A chunk of an incremental checkpoint is rebuilt from
+its chain: a whole chunk in this or an earlier file, and then the deltas that were saved since.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ _WINDOW = 48 << 20
 """About how many bytes of deltas are in memory at a time."""
 
 Damage = list[tuple[int, Problem]]
-"""Each problem with the tag of the target that it spoilt. The problems have no key yet."""
+"""Each problem, with the tag of the target that it left unfilled. The problems have no key yet."""
 
 
 Target = tuple[int, int, int, int, int]
@@ -191,7 +195,11 @@ class ReadQueue:
 def _read_tables(
     container: Container, rows: np.ndarray[Any, Any], raw_sizes: list[int]
 ) -> Iterator[tuple[int, CorruptCheckpointError]]:
-    """Read the rows that the targets need, and yield the targets whose rows are damaged."""
+    """Read the rows of the chunk table that the targets need, and yield the damaged targets.
+
+    Each is yielded by position, with its error. Neighbouring targets are checked together, and a
+    group that fails is halved until the targets at fault are found.
+    """
     starts, sizes = rows.astype(np.int64), np.array(raw_sizes, np.int64)
     stops = starts + -(-sizes // CHUNK_SIZE)
     breaks = [0, *(np.flatnonzero(starts[1:] != stops[:-1]) + 1).tolist(), len(rows)]
@@ -208,14 +216,14 @@ def _read_tables(
 
 
 def ranges(starts: Indices, counts: Indices) -> Indices:
-    """``arange(start, start + count)`` for each pair, joined."""
+    """Return ``arange(start, start + count)`` for each start and count, concatenated."""
     ends = np.cumsum(counts)
     shifts: Indices = np.repeat(starts - ends + counts, counts)
     return np.arange(len(shifts)) + shifts
 
 
 def _split_by_chunk(targets: Records) -> tuple[Records, Indices]:
-    """Targets cut so that each lies within one chunk, with the position that each came from."""
+    """Cut targets into pieces within one chunk each. Also return each piece's target index."""
     skips, sizes = targets["skip"].astype(np.intp), targets["size"].astype(np.intp)
     counts = np.where(sizes, -(-(skips + sizes) // CHUNK_SIZE), 0)
     origins = np.repeat(np.arange(len(targets)), counts)
@@ -231,17 +239,20 @@ def _split_by_chunk(targets: Records) -> tuple[Records, Indices]:
 
 @dataclass
 class Fetched:
-    """Stored chunks in memory, with their checksums checked."""
+    """Stored chunks that were read into ``memory``, checked but not yet decoded."""
 
     patches: ChunkTable
-    """Their rows, with addresses for offsets."""
+    """The chunks' rows, in which each offset is replaced by the chunk's address."""
     memory: object
     damage: Damage
-    """Tagged by position in ``patches``."""
+    """The chunks that failed their checksums, tagged by position in ``patches``."""
 
 
 def fetch_stored(bases: Bases, rows: ChunkTable, context: ReadContext) -> Fetched:
-    """Bring stored chunks to memory. That counts as progress, but not towards the total."""
+    """Read the stored bytes of chunks into new memory, and verify their checksums.
+
+    That counts as progress against the timeout, but not towards the meter's total.
+    """
     sizes = rows["stored_size"].astype(np.uint64)
     memory = np.empty(int(sizes.sum()), np.uint8)
     patches = rows.copy()
@@ -257,8 +268,8 @@ def fetch_stored(bases: Bases, rows: ChunkTable, context: ReadContext) -> Fetche
         files.append(
             FileReads(bases.file(number).source, stored, targets, inside.tolist(), recipes)
         )
-    quietly = ReadContext({}, context.meter.uncounted(), [memory], context.past_cache)
-    return Fetched(patches, memory, quietly.run(files))
+    uncounted = ReadContext({}, context.meter.uncounted(), [memory], context.past_cache)
+    return Fetched(patches, memory, uncounted.run(files))
 
 
 def read_chains(
@@ -268,9 +279,10 @@ def read_chains(
     context: ReadContext,
     fetched: Fetched | None = None,
 ) -> Damage:
-    """Fill targets of one chunk each from their chains. Damage is tagged by position.
+    """Fill targets of one chunk each from their chains of deltas. Damage is tagged by position.
 
-    ``fetched`` has all the chunks of the chains. Without it they are read as they are needed.
+    ``fetched`` has all the chunks of the chains. Without it, the deltas are read a window at a
+    time.
     """
     damage = [(at, problem_of(error)) for at, error in chains.failed.items()]
     rows, owners = chains.chunks["chunk"], chains.owners
@@ -298,7 +310,11 @@ def _apply_chains(
     fetched: Fetched,
     context: ReadContext,
 ) -> Damage:
-    """``patched`` tells the rows that were fetched. Of the others, each begins a chain."""
+    """Have the C++ reader decode each chain's first chunk into its piece and apply the deltas.
+
+    ``owners`` gives the piece that each of ``rows`` belongs to. ``patched`` marks the rows that are
+    in ``fetched``. Each other row begins a chain, and is read from its file.
+    """
     damage = [(int(owners[patched][at]), problem) for at, problem in fetched.damage]
     whose, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
     recipes = np.zeros(len(whose), RECIPE)

@@ -1,4 +1,4 @@
-"""Reads tensors of any size a stretch at a time, through one reused buffer."""
+"""Reads tensors of any size in batches of flat ranges, through one reused buffer."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ class FlatRange(NamedTuple):
 
 
 def plan_batches(tensors: Iterable[tuple[int, Sequence[int], int]]) -> Iterator[list[FlatRange]]:
-    """Batches that cover tensors, given as id, shape and item size. An empty one has a stretch."""
+    """Yield batches of ranges that fit the buffer and together cover the tensors.
+
+    Each tensor is given as its id, shape and item size. An empty tensor gets one empty range.
+    """
     batch: list[FlatRange] = []
     used = 0
     for tensor, shape, item in tensors:
@@ -48,11 +51,12 @@ def plan_batches(tensors: Iterable[tuple[int, Sequence[int], int]]) -> Iterator[
 
 
 def _padded(size: int) -> int:
+    """Round a size up to the alignment of the ranges in the buffer."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 class BatchReader:
-    """What a call gives is valid until the next call."""
+    """Reads batches of a checkpoint's tensors. Each result is valid only until the next read."""
 
     def __init__(self, checkpoint: Checkpoint, meter: Meter) -> None:
         self._checkpoint = checkpoint
@@ -60,13 +64,14 @@ class BatchReader:
         self._buffer = torch.empty(BATCH_BYTES, dtype=torch.uint8, device="cpu")
 
     def batches(self, ids: Iterable[int]) -> Iterator[list[FlatRange]]:
+        """Yield the batches that cover the tensors with these ids."""
         entries = self._checkpoint.tensors
         return plan_batches(
             (id_, entries[id_].shape, ITEM_SIZES[entries[id_].dtype]) for id_ in ids
         )
 
     def try_read(self, batch: Sequence[FlatRange]) -> tuple[list[torch.Tensor], dict[int, Problem]]:
-        """The flat values of the stretches, and the problem of each damaged tensor, by id."""
+        """Return the flat values of each range, and the problem of each damaged tensor by id."""
         entries = self._checkpoint.tensors
         values, requests, used = [], [], 0
         for id_, start, stop in batch:
@@ -90,13 +95,14 @@ class BatchReader:
         return values, problems
 
     def read(self, batch: Sequence[FlatRange]) -> list[torch.Tensor]:
+        """Return the flat values of each range, or raise if a tensor is damaged."""
         values, problems = self.try_read(batch)
         if problems:
             raise damage_error(problems.values())
         return values
 
     def stream(self, ids: Iterable[int]) -> Iterator[tuple[FlatRange, memoryview]]:
-        """The bytes of tensors, one after another."""
+        """Yield the bytes of the tensors with these ids in order, a range at a time."""
         for batch in self.batches(ids):
             for stretch, flat in zip(batch, self.read(batch), strict=True):
                 yield stretch, flat.view(torch.uint8).numpy().data

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Request(NamedTuple):
-    """Fill ``into``, of any strides, dtype and device, from a box of a stored tensor."""
+    """Asks that ``into``, of any strides, dtype and device, be filled from a stored tensor."""
 
     tensor: int
     into: torch.Tensor
@@ -32,6 +32,7 @@ class Request(NamedTuple):
 
     @property
     def box(self) -> Box | None:
+        """The offsets and shape of the part to read, or ``None`` for the whole tensor."""
         return None if self.offsets is None else (self.offsets, tuple(self.into.shape))
 
 
@@ -60,6 +61,8 @@ class RawExtent(NamedTuple):
 
 
 class Checkpoint(ABC):
+    """An open checkpoint: a tree of values, and an index of tensors that are read on request."""
+
     name: str
     format: str
     summary: Summary
@@ -76,7 +79,8 @@ class Checkpoint(ABC):
 
     @property
     @abstractmethod
-    def tree(self) -> Node: ...
+    def tree(self) -> Node:
+        """The saved object as nodes, which refer to tensors by their position in ``tensors``."""
 
     @property
     @abstractmethod
@@ -86,7 +90,7 @@ class Checkpoint(ABC):
     @property
     @abstractmethod
     def stored_bytes(self) -> int:
-        """The size of all its files."""
+        """The size of all the checkpoint's files."""
 
     @property
     def extra(self) -> Node:
@@ -103,10 +107,11 @@ class Checkpoint(ABC):
         return ()
 
     def all_tensors(self) -> list[TensorEntry]:
-        """``tensors``, with those that single ranks keep appended: it covers every chunk."""
+        """Return ``tensors``, after appending the tensors that only single ranks saved."""
         return self.tensors
 
     def stored_size(self, tensor: int) -> int:
+        """Return how many bytes the tensor with this id takes in the files, after compression."""
         return self.tensors[tensor].nbytes
 
     def parsing(self) -> AbstractContextManager[None]:
@@ -114,11 +119,11 @@ class Checkpoint(ABC):
         return parsing(self.name, self.summary.writer.get("ckptfast", ""))
 
     def ranks_of(self, ranked: Node) -> Sequence[int]:
-        """The ranks that saved a value for a ``RANKED`` node, in order."""
+        """Return the ranks that saved a value for a ``RANKED`` node, in order."""
         raise damaged(self.name, "it refers to shards, but has none")
 
     def rank_node(self, ranked: Node, rank: int) -> Node:
-        """The node that one of those ranks saved, with its tensor ids valid in this checkpoint."""
+        """Return what ``rank`` saved for a ``RANKED`` node, with this checkpoint's tensor ids."""
         raise damaged(self.name, "it refers to shards, but has none")
 
     @abstractmethod
@@ -130,7 +135,7 @@ class Checkpoint(ABC):
         """
 
     def read(self, requests: Sequence[Request], meter: Meter) -> None:
-        """``try_read``, but damage raises.
+        """Fill the requests as ``try_read`` does, but raise if a tensor is damaged.
 
         Whatever changes live tensors calls this first, if only with no requests. So this is where
         it waits for an overlapped save that may still be copying them.
@@ -141,14 +146,14 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def check(self, meter: Meter) -> Iterable[Problem]:
-        """Read every byte, in little memory, and give all the damage."""
+        """Read every byte, in little memory, and return all the damage found."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 def damage_error(problems: Iterable[Problem]) -> CorruptCheckpointError:
-    """The error for what ``Checkpoint.try_read`` could not fill."""
+    """Return the error to raise for the problems that ``Checkpoint.try_read`` reported."""
     first, *others = problems
     more = f" {len(others)} more tensors are damaged." if others else ""
     return corrupt(

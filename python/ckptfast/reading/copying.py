@@ -13,24 +13,25 @@ import numpy as np
 from ckptfast.format.container import HEADER_SIZE, Container, damaged
 from ckptfast.format.schema import ChunkTable
 from ckptfast.pipeline.hashing import first_damaged
+from ckptfast.reading.native import check_padding
 from ckptfast.runtime import waiting
 from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import Location, ReadHandle
 from ckptfast.storage.zero_copy import Appender, read_in_place
 
 _WINDOW = 32 << 20
-"""Twice that where it needs no buffer, since a request to a peer costs a millisecond of CPU."""
+"""The bytes in one read. A mapped copy reads twice that: a request to a peer costs 1 ms of CPU."""
 _WINDOWS_AT_ONCE = 3
 
 
 def copy_container(
     source: ReadHandle, target: Location, meter: Meter, digest: bytes | None = None
 ) -> Container:
-    """Copy a single file, a shard or a root, and commit it only if all of it is sound.
+    """Copy a single file, a shard or a root, and commit the copy only if every check passes.
 
-    With ``digest``, the file must have that one. The result has its manifest in memory.
+    With ``digest``, the file must have that one. The returned container has its manifest in memory.
     """
-    ends = _Ends(source)
+    ends = _CachedEnds(source)
     file = Container(ends)
     if digest is not None and file.digest != digest:
         raise damaged(source.name, "it is not the file that was saved under this name")
@@ -41,29 +42,32 @@ def copy_container(
         if (memory := handle.reserve(source.size)) is None:
             write = Appender(handle, meter.timeout).write
             write(ends.read(0, HEADER_SIZE))
-            _pass(source, _windows(file, 0, source.size, _WINDOW), meter, write)
+            _read_windows(source, _plan_windows(file, 0, source.size, _WINDOW), meter, write)
             write(manifest)
         else:
             memory[:HEADER_SIZE], memory[file.data_end :] = ends.read(0, HEADER_SIZE), manifest
-            _pass(source, _windows(file, 0, source.size, 2 * _WINDOW), meter, memory=memory)
+            _read_windows(
+                source, _plan_windows(file, 0, source.size, 2 * _WINDOW), meter, memory=memory
+            )
         meter.advance(HEADER_SIZE + len(manifest))
         handle.commit()
     return file
 
 
 def check_stored(source: ReadHandle, start: int, stop: int, meter: Meter) -> None:
-    """Check the chunks that begin within these offsets of the file, and the padding beside them."""
-    _pass(source, _windows(Container(source), start, stop, _WINDOW), meter)
+    """Raise if a chunk that begins from ``start`` to ``stop``, or padding beside it, is damaged."""
+    _read_windows(source, _plan_windows(Container(source), start, stop, _WINDOW), meter)
 
 
-class _Ends:
-    """A file's header and manifest, each read only once, so that what was checked can be kept."""
+class _CachedEnds:
+    """Reads a file's header and manifest only once, so that the bytes checked are those copied."""
 
     def __init__(self, source: ReadHandle) -> None:
         self.name, self.size, self._source = source.name, source.size, source
         self._header = self._tail = b""
 
     def read(self, offset: int, size: int) -> bytes:
+        """Return bytes of the header or of the file's end, fetching only what is not cached."""
         kept = self.size - len(self._tail)
         if (offset, size) == (0, HEADER_SIZE) and (kept or self._header):
             self._header = self._header or self._source.read(0, HEADER_SIZE)
@@ -74,14 +78,15 @@ class _Ends:
 
 
 class _Window(NamedTuple):
-    """A stretch of a file that is all whole chunks and padding."""
+    """A byte range of a file that holds only the whole chunks in ``rows``, and padding."""
 
     start: int
     stop: int
     rows: ChunkTable
 
 
-def _windows(file: Container, start: int, stop: int, size: int) -> list[_Window]:
+def _plan_windows(file: Container, start: int, stop: int, size: int) -> list[_Window]:
+    """Group the chunks that begin from ``start`` to ``stop`` into ``size``-byte windows."""
     rows = file.own_chunks()
     edges = np.append(rows["offset"].astype(np.int64), file.data_end)
     first, last = np.searchsorted(edges[:-1], [start, stop]).tolist()
@@ -96,14 +101,14 @@ def _windows(file: Container, start: int, stop: int, size: int) -> list[_Window]
     ]
 
 
-def _pass(
+def _read_windows(
     source: ReadHandle,
     windows: list[_Window],
     meter: Meter,
-    take: Callable[[memoryview], object] = len,
+    consume: Callable[[memoryview], object] = len,
     memory: memoryview | None = None,
 ) -> None:
-    """Read and check some windows at a time, and hand them on in order.
+    """Read and check several windows at a time, and pass each to ``consume`` in order.
 
     Each goes to its place in ``memory``, which stands for the whole file, or else to a buffer.
     """
@@ -111,36 +116,42 @@ def _pass(
     buffers = [np.empty(longest, np.uint8).data for _ in windows[:_WINDOWS_AT_ONCE] if not memory]
     under_way: deque[waiting.Future[memoryview]] = deque()
 
-    def finish() -> None:
+    def finish_oldest() -> None:
+        """Wait for the earliest window that is being read, and pass it on."""
         view = under_way.popleft().result(None)
-        take(view)
+        consume(view)
         meter.advance(len(view))
 
     try:
         for number, window in enumerate(windows):
             if len(under_way) == _WINDOWS_AT_ONCE:
-                finish()
+                finish_oldest()
             place = memory[window.start :] if memory else buffers[number % _WINDOWS_AT_ONCE]
             view = place[: window.stop - window.start]
-            under_way.append(waiting.start(partial(_fetch, source, window, view, meter.timeout)))
+            under_way.append(
+                waiting.start(partial(_read_window, source, window, view, meter.timeout))
+            )
         while under_way:
-            finish()
+            finish_oldest()
     except Exception:
         for future in under_way:  # The caller is about to close what they read.
             future.ended.wait()
         raise
 
 
-def _fetch(source: ReadHandle, window: _Window, view: memoryview, timeout: float) -> memoryview:
+def _read_window(
+    source: ReadHandle, window: _Window, view: memoryview, timeout: float
+) -> memoryview:
+    """Read a window into ``view`` and return it. Raise if a chunk or the padding is damaged."""
     read_in_place(source, window.start, view, timeout)
     rows = window.rows
     if (bad := first_damaged(view, window.start, rows)) is not None:
         raise damaged(source.name, "a chunk fails its checksum", int(rows["offset"][bad]))
-    offsets = rows["offset"].astype(np.int64) - window.start
-    begins, ends = np.append(0, offsets + rows["stored_size"]), np.append(offsets, len(view))
-    for begin, end in zip(
-        begins[begins < ends].tolist(), ends[begins < ends].tolist(), strict=True
-    ):
-        if bytes(view[begin:end]) != bytes(end - begin):
-            raise damaged(source.name, f"the padding at byte {window.start + begin} is not zero")
+    check_padding(
+        source.name,
+        rows,
+        window.start,
+        window.stop,
+        lambda at, size: bytes(view[at - window.start :][:size]),
+    )
     return view

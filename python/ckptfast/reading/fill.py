@@ -1,15 +1,15 @@
-"""Fills tensors from the extents of a checkpoint: in place where it can, else through a buffer."""
+"""Allocates tensors and fills them from a checkpoint, in place or else through a buffer."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError, option, problem_of, warn
+from ckptfast.errors import CorruptCheckpointError, UnsupportedFormatError, option, problem_of
 from ckptfast.format import boxes
 from ckptfast.format.boxes import Box
 from ckptfast.format.container import damaged
@@ -26,11 +26,14 @@ from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Meter
 from ckptfast.tree.index import with_flags
 
+CPU = torch.device("cpu")
+META = torch.device("meta")
 _DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)}
 KEEP_DTYPE = "Give the target the saved dtype, or leave the key out with exclude=."
 
 
 def torch_dtype(entry: TensorEntry, checkpoint: str) -> torch.dtype:
+    """Return the dtype of a stored tensor, or raise if the installed torch lacks it."""
     dtype: torch.dtype | None = _DTYPES.get(entry.dtype)
     if dtype is None:
         raise UnsupportedFormatError(
@@ -48,6 +51,10 @@ def read_requests(
     reads: ReadQueue,
     meter: Meter,
 ) -> dict[int, Problem]:
+    """Fill the requests through ``reads``, and return the problems as ``Checkpoint.try_read`` does.
+
+    ``extents`` takes a tensor's id and a box of it, and returns where in the files that box lies.
+    """
     entries = checkpoint.tensors
     filler = _Filler(reads, meter, lambda tag: entries[requests[tag].tensor].path)
     with gc_paused():
@@ -72,7 +79,11 @@ def read_requests(
 
 
 class _Staged(NamedTuple):
-    """Elements of a stored box, from ``start`` on, of which those in ``wanted`` go to ``into``."""
+    """A part of a tensor that is read into the staging buffer, to be cast or rearranged.
+
+    ``elements`` are those of a stored box of ``shape`` from index ``start`` on, in row-major order.
+    The ones inside ``wanted`` go to ``into``.
+    """
 
     tag: int
     elements: torch.Tensor
@@ -82,6 +93,7 @@ class _Staged(NamedTuple):
     into: torch.Tensor
 
     def scatter(self, key: KeyPath) -> None:
+        """Copy the wanted elements from the buffer to the target. Raise if the cast overflows."""
         done = 0
         for box in boxes.stretch_boxes(self.shape, self.start, self.start + len(self.elements)):
             count = math.prod(box[1])
@@ -95,6 +107,8 @@ class _Staged(NamedTuple):
 
 
 class _Filler:
+    """Turns extents and target tensors into reads of raw memory, and collects problems by tag."""
+
     def __init__(self, reads: ReadQueue, meter: Meter, key_of: Callable[[int], KeyPath]) -> None:
         self._key_of = key_of
         self.problems: dict[int, Problem] = {}
@@ -144,7 +158,7 @@ class _Filler:
             return
         wanted = wanted or ((0,) * into.dim(), extent.shape)
         for first, last in _needed_ranges(extent.shape, wanted, item, start, stop):
-            elements = self._reserve(last - first).view(dtype)
+            elements = self._reserve_staging(last - first).view(dtype)
             self._queue(tag, extent, item, first, last, elements.data_ptr(), HOST)
             self._reads.in_use.append(elements)
             self._staged.append(_Staged(tag, elements, extent.shape, first // item, wanted, into))
@@ -152,7 +166,10 @@ class _Filler:
     def _add_whole(
         self, tag: int, extent: Extent, dtype: torch.dtype, into: torch.Tensor, size: int
     ) -> bool:
-        """The usual case, in few steps: the extent has just the bytes that ``into`` is to hold."""
+        """Queue the extent and return true if it holds exactly the bytes of ``into``.
+
+        This is the usual case, so it takes as few steps as it can.
+        """
         container, row, first, chunks, _, _ = extent
         if first or size > chunks * CHUNK_SIZE or into.dtype is not dtype:
             return False
@@ -173,6 +190,7 @@ class _Filler:
         address: int,
         device: int,
     ) -> None:
+        """Queue bytes ``start`` to ``stop`` of the extent's box to be read to ``address``."""
         self._devices.add(device)
         if isinstance(extent, RawExtent):
             target = address, stop - start, extent.start + start, 0, device
@@ -183,7 +201,8 @@ class _Filler:
         target = address, stop - start, extent.row + chunk - extent.first, skip, device
         self._reads.add(extent.container, target, end - start + skip, tag)
 
-    def _reserve(self, size: int) -> torch.Tensor:
+    def _reserve_staging(self, size: int) -> torch.Tensor:
+        """Return ``size`` free bytes of the staging buffer, flushing first if it is full."""
         if self._buffer is None:
             self._buffer = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu")
             staging.advise_huge_pages(self._buffer)
@@ -194,6 +213,7 @@ class _Filler:
         return self._buffer[start : start + size]
 
     def flush(self) -> None:
+        """Run the queued reads, and copy what they staged to its targets."""
         for tag, problem in self._reads.run(current_streams(self._devices), self._meter):
             self.problems.setdefault(tag, problem)
         for staged in self._staged:
@@ -205,7 +225,10 @@ class _Filler:
 def _needed_ranges(
     shape: tuple[int, ...], wanted: Box, item: int, start: int, stop: int
 ) -> Iterator[tuple[int, int]]:
-    """Byte ranges that fit the buffer and cover ``start`` to ``stop``, less chunks of no use."""
+    """Yield byte ranges of a stored box, from ``start`` to ``stop``, that each fit the buffer.
+
+    Chunks that hold no element of ``wanted`` are left out.
+    """
     low, high = boxes.bounding_stretch(shape, wanted)
     # Only a gap as long as a chunk can hold one, and gaps lie within a step of the first axis.
     gaps = high - low > math.prod(wanted[1]) and math.prod(shape[1:]) * item > CHUNK_SIZE
@@ -224,14 +247,8 @@ def _needed_ranges(
         yield first, stop
 
 
-MapLocation = str | torch.device | Mapping[Any, Any] | Callable[[Any, str], Any] | None
-
-CPU = torch.device("cpu")
-META = torch.device("meta")
-
-
 def dtype_of(checkpoint: Checkpoint, entry: TensorEntry) -> torch.dtype:
-    """An entry's dtype, which must be one that its flags can apply to."""
+    """Return a stored tensor's dtype. Raise if it requires a gradient that it cannot have."""
     dtype = torch_dtype(entry, checkpoint.name)
     if entry.flags & REQUIRES_GRAD and not (dtype.is_floating_point or dtype.is_complex):
         raise damaged(checkpoint.name, f"tensor {key_name(entry.path)!r} cannot require a gradient")
@@ -239,7 +256,7 @@ def dtype_of(checkpoint: Checkpoint, entry: TensorEntry) -> torch.dtype:
 
 
 def new_tensor(checkpoint: Checkpoint, number: int, device: torch.device) -> torch.Tensor:
-    """An empty tensor like the saved one, with its strides, and a Parameter if that was."""
+    """Return an uninitialized tensor like the saved one, and a Parameter if that was one."""
     entry = checkpoint.tensors[number]
     dtype = dtype_of(checkpoint, entry)
     try:
@@ -259,56 +276,9 @@ def new_tensor(checkpoint: Checkpoint, number: int, device: torch.device) -> tor
 
 
 def requests_for(tensors: Mapping[int, torch.Tensor]) -> list[Request]:
-    """What fills the results of ``new_tensor``, given by number. Meta tensors need nothing."""
+    """Return the requests that fill these tensors, given by id. Meta tensors get none."""
     return [
         Request(number, tensor.detach() if tensor.requires_grad else tensor)
         for number, tensor in sorted(tensors.items())
         if not tensor.is_meta
     ]
-
-
-def place(saved: Iterable[str], map_location: MapLocation, name: str) -> dict[str, torch.device]:
-    """The device for each of the devices that tensors were saved from."""
-    devices, absent = {}, []
-    for tag in sorted(saved):
-        wanted = _mapped(tag, map_location)
-        device = _present(tag if wanted is None else wanted)
-        if wanted is not None and torch.device(wanted).type == "meta":
-            device = torch.device(wanted)
-        elif wanted is not None and device is None:
-            raise ValueError(f"Cannot load {name}: map_location names {wanted}, which is not here.")
-        elif device is None:
-            absent.append(tag)
-        devices[tag] = device or CPU
-    if absent:
-        warn(
-            f"{name} holds tensors from {', '.join(absent)}, which this machine lacks, so they "
-            "were loaded to the CPU. Pass map_location to choose a device."
-        )
-    return devices
-
-
-def _mapped(tag: str, map_location: MapLocation) -> str | torch.device | None:
-    if map_location is None or isinstance(map_location, str | torch.device):
-        return map_location
-    if isinstance(map_location, Mapping):
-        return {str(old): new for old, new in map_location.items()}.get(tag)
-    if callable(map_location):
-        # torch.load calls it on each storage. One empty storage shows where it would put them.
-        moved = map_location(torch.UntypedStorage(0, device=CPU), tag)
-        return None if moved is None else torch.device(moved.device)
-    raise TypeError(
-        f"map_location must be a device, a dict or a function, not {type(map_location).__name__}"
-    )
-
-
-def _present(name: str | torch.device) -> torch.device | None:
-    try:
-        device = torch.device(name)
-        if device.type == "cpu":
-            return CPU
-        module = torch.get_device_module(device.type)
-    except RuntimeError:
-        return None
-    here = module.is_available() and (device.index or 0) < module.device_count()
-    return device if here else None

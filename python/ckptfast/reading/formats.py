@@ -22,7 +22,7 @@ def open_file_or_root(location: Location) -> Checkpoint:
 
 
 def open_file(handle: ReadHandle, location: Location | None) -> Checkpoint:
-    """The checkpoint that a file is, or belongs to. It takes over ``handle``."""
+    """Open the checkpoint that a file is, or is a part of. It takes over closing ``handle``."""
     try:
         kind = identify(handle)
         if kind != "ckptfast":
@@ -46,7 +46,7 @@ def open_file(handle: ReadHandle, location: Location | None) -> Checkpoint:
 
 
 def _open_owner(shard: Location, save_id: bytes) -> Checkpoint:
-    """The checkpoint that a shard belongs to."""
+    """Open the checkpoint that a shard belongs to, or raise if its root is not beside it."""
     root = shard.parent / ROOT_NAME
     if root.kind() == "file":
         with closing(root.open()) as handle:
@@ -60,6 +60,7 @@ def _open_owner(shard: Location, save_id: bytes) -> Checkpoint:
 
 
 def not_found(fact: str, candidates: list[Location]) -> CheckpointError:
+    """Return a ``CheckpointNotFoundError`` that states ``fact`` and suggests the candidates."""
     choices = " or ".join(map(str, candidates[-3:]))
     advice = f"Did you mean {choices}?" if choices else "Check the path."
     return CheckpointNotFoundError(errno.ENOENT, f"{fact} {advice}")

@@ -1,4 +1,4 @@
-"""The many files of an open checkpoint, behind a bounded number of descriptors."""
+"""Keeps the many files of an open checkpoint behind a bounded number of descriptors."""
 
 from __future__ import annotations
 
@@ -16,18 +16,19 @@ class OpenFiles:
     """Closes the least recently used file, and opens it again when it is next wanted."""
 
     def __init__(self) -> None:
-        self._open: OrderedDict[_Lent, ReadHandle] = OrderedDict()
-        self._busy: list[_Lent] = []
+        self._open: OrderedDict[_PooledHandle, ReadHandle] = OrderedDict()
+        self._busy: list[_PooledHandle] = []
         self._lock = threading.Lock()
 
     def add(self, handle: ReadHandle, reopen: Callable[[], ReadHandle]) -> ReadHandle:
-        """Take over ``handle``, and give the one to use in its place."""
-        file = _Lent(self, handle, reopen)
+        """Take over ``handle``, and return one that calls ``reopen`` if it had to be closed."""
+        file = _PooledHandle(self, handle, reopen)
         with self.use(file, handle):
             return file
 
     @contextmanager
-    def use(self, file: _Lent, handle: ReadHandle | None = None) -> Iterator[ReadHandle]:
+    def use(self, file: _PooledHandle, handle: ReadHandle | None = None) -> Iterator[ReadHandle]:
+        """Yield the real handle of ``file``, reopened if necessary, and keep it open meanwhile."""
         spare: list[ReadHandle] = []
         with self._lock:
             self._busy.append(file)
@@ -57,8 +58,8 @@ class OpenFiles:
                 self._open.popitem()[1].close()
 
 
-class _Lent(ReadHandle):
-    """One file. Its ``fd`` stays valid until ``OPEN_AT_ONCE`` other files have been used."""
+class _PooledHandle(ReadHandle):
+    """A file of ``OpenFiles``. Its ``fd`` is valid until ``OPEN_AT_ONCE`` others have been used."""
 
     def __init__(self, files: OpenFiles, first: ReadHandle, reopen: Callable[[], ReadHandle]):
         self._files, self.reopen = files, reopen
@@ -74,4 +75,4 @@ class _Lent(ReadHandle):
             handle.read_into(offset, buffer)
 
     def close(self) -> None:
-        """``OpenFiles`` closes its files together."""
+        """Do nothing, since ``OpenFiles`` closes its files together."""

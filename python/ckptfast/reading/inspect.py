@@ -32,6 +32,7 @@ def inspect(
 
 
 def describe(checkpoint: Checkpoint) -> CheckpointInfo:
+    """Return what ``inspect`` reports about an open checkpoint."""
     native = checkpoint.format_version is not None
     tensors = tuple(
         TensorInfo(

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any
 
 import torch
 
 from ckptfast import keywords
 from ckptfast.arguments import flag
+from ckptfast.errors import warn
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError
 from ckptfast.format.tags import Reason
 from ckptfast.format.walk import host_tensor_ids, reason_of, tensor_ids
 from ckptfast.reading.checkpoint import Checkpoint
-from ckptfast.reading.fill import CPU, MapLocation, new_tensor, place, requests_for
+from ckptfast.reading.fill import CPU, new_tensor, requests_for
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.reading.per_rank import values_by_node
 from ckptfast.runs.order import StepChoice
@@ -27,6 +28,8 @@ from ckptfast.tree.build import build
 from ckptfast.tree.instances import warn_of_stand_ins
 from ckptfast.tree.links import Links, PathLinks
 from ckptfast.tree.select import Patterns, prune
+
+MapLocation = str | torch.device | Mapping[Any, Any] | Callable[[Any, str], Any] | None
 
 
 def load(
@@ -75,7 +78,8 @@ def load(
     unpickler = (torch_keywords.get("pickle_module") or pickle).Unpickler
     timeout = check_timeout(timeout)
 
-    def use(checkpoint: Checkpoint) -> Any:
+    def load_from(checkpoint: Checkpoint) -> Any:
+        """Read the selected tensors of the open checkpoint, and build the saved object."""
         with gc_paused():
             tree = prune(checkpoint.tree, select, exclude)
             by_rank = values_by_node(checkpoint, tree)
@@ -90,12 +94,13 @@ def load(
             checkpoint.read(requests, meter)
 
         def ranked(node: Node) -> Any:
+            """Build a value that was saved per rank: a dict by rank, or one rank's for a buffer."""
             if id(node) not in by_rank:
                 raise MalformedError("it refers to values by rank where there can be none")
             values = {rank: rebuild(value) for rank, value in by_rank[id(node)].items()}
             return next(iter(values.values())) if reason_of(node) == Reason.BUFFER else values
 
-        def rebuild(node: Node, marks: PathLinks | None = None) -> Any:
+        def rebuild(node: Node, by_path: PathLinks | None = None) -> Any:
             return build(
                 node,
                 tensors.__getitem__,
@@ -103,7 +108,7 @@ def load(
                 unpickler=unpickler,
                 ranked=ranked,
                 untrusted=untrusted,
-                links=marks,
+                links=by_path,
             )
 
         untrusted: set[str] = set()
@@ -114,24 +119,75 @@ def load(
         return value
 
     return with_checkpoint(
-        source,
-        use,
-        step=step,
-        timeout=timeout,
-        storage_options=storage_options,
-        allow_pickle=allow_pickle,
+        source, load_from, step=step, timeout=timeout, storage_options=storage_options
     )
 
 
 def _allocate(
     checkpoint: Checkpoint, nodes: list[Node], map_location: MapLocation
 ) -> dict[int, torch.Tensor]:
+    """Return an empty tensor on the right device for each tensor that the nodes refer to, by id."""
     entries = checkpoint.tensors
     ids = sorted({id_ for node in nodes for id_ in tensor_ids(node)})
     on_host = {id_ for node in nodes for id_ in host_tensor_ids(node)}
     saved = {entries[id_].device for id_ in ids if id_ not in on_host}
-    devices = place(saved, map_location, checkpoint.name)
+    devices = _choose_devices(saved, map_location, checkpoint.name)
     return {
         id_: new_tensor(checkpoint, id_, CPU if id_ in on_host else devices[entries[id_].device])
         for id_ in ids
     }
+
+
+def _choose_devices(
+    saved: Iterable[str], map_location: MapLocation, name: str
+) -> dict[str, torch.device]:
+    """Map each device that tensors were saved from to the device to load them to.
+
+    A device that this machine lacks becomes the CPU, with a warning, unless ``map_location`` names
+    it. That raises.
+    """
+    devices, absent = {}, []
+    for tag in sorted(saved):
+        wanted = _apply_map_location(tag, map_location)
+        device = _available_device(tag if wanted is None else wanted)
+        if wanted is not None and torch.device(wanted).type == "meta":
+            device = torch.device(wanted)
+        elif wanted is not None and device is None:
+            raise ValueError(f"Cannot load {name}: map_location names {wanted}, which is not here.")
+        elif device is None:
+            absent.append(tag)
+        devices[tag] = device or CPU
+    if absent:
+        warn(
+            f"{name} holds tensors from {', '.join(absent)}, which this machine lacks, so they "
+            "were loaded to the CPU. Pass map_location to choose a device."
+        )
+    return devices
+
+
+def _apply_map_location(tag: str, map_location: MapLocation) -> str | torch.device | None:
+    """Return where ``map_location`` sends the saved device ``tag``, or ``None`` if it is silent."""
+    if map_location is None or isinstance(map_location, str | torch.device):
+        return map_location
+    if isinstance(map_location, Mapping):
+        return {str(old): new for old, new in map_location.items()}.get(tag)
+    if callable(map_location):
+        # torch.load calls it on each storage. One empty storage shows where it would put them.
+        moved = map_location(torch.UntypedStorage(0, device=CPU), tag)
+        return None if moved is None else torch.device(moved.device)
+    raise TypeError(
+        f"map_location must be a device, a dict or a function, not {type(map_location).__name__}"
+    )
+
+
+def _available_device(name: str | torch.device) -> torch.device | None:
+    """Return the device of this name, or ``None`` if this machine lacks it."""
+    try:
+        device = torch.device(name)
+        if device.type == "cpu":
+            return CPU
+        module = torch.get_device_module(device.type)
+    except RuntimeError:
+        return None
+    here = module.is_available() and (device.index or 0) < module.device_count()
+    return device if here else None

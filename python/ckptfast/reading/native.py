@@ -1,11 +1,11 @@
-"""What the single and the sharded form of ckptfast's own format share: reading, and checking."""
+"""Reads and checks ckptfast's own format: the single file, and what it shares with sharded ones."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import cast
@@ -18,7 +18,7 @@ from ckptfast.format.boxes import Box
 from ckptfast.format.container import HEADER_SIZE, Container, damaged
 from ckptfast.format.contents import read_extra, read_index, read_left_out
 from ckptfast.format.nodes import Node
-from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, TensorEntry, chunk_count
+from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, ChunkTable, TensorEntry, chunk_count
 from ckptfast.format.walk import validate
 from ckptfast.pipeline.reader import ReadQueue
 from ckptfast.pipeline.transfer import HOST
@@ -40,7 +40,7 @@ class NativeCheckpoint(Checkpoint):
         """The single file, or the root. The checkpoint owns its source."""
         self.summary, self.format_version = container.summary, container.version
         self.bases: dict[Container, Bases] = {}
-        """Those of each shard that has been opened."""
+        """For each shard that has been opened, the earlier files that it refers to."""
 
     def close(self) -> None:
         cast(ReadHandle, self.container.source).close()
@@ -48,6 +48,23 @@ class NativeCheckpoint(Checkpoint):
     @property
     def stored_bytes(self) -> int:
         return self.container.source.size + self.summary.shard_bytes + self.summary.base_bytes
+
+    @property
+    def _root_tensor_count(self) -> int:
+        """The number of tensors that ``tree`` and ``extra`` may refer to."""
+        return len(self.tensors)
+
+    @cached_property
+    def tree(self) -> Node:
+        tree = self.container.json("tree")
+        with self.container.parsing():
+            validate(tree, self._root_tensor_count)
+        return tree
+
+    @cached_property
+    def extra(self) -> Node:
+        with self.container.parsing():
+            return read_extra(self.container, self._root_tensor_count)
 
     @cached_property
     def left_out(self) -> Sequence[KeyPath]:
@@ -62,14 +79,14 @@ class NativeCheckpoint(Checkpoint):
 
     @abstractmethod
     def extents(self, tensor: int, box: Box | None = None) -> Iterable[Extent]:
-        """Extents that do not overlap and that cover a box (offsets, shape), or the whole tensor.
+        """Return extents that cover a box (offsets, shape) or the whole tensor, without overlap.
 
         It opens only the files that it needs, and raises ``CorruptCheckpointError``, naming the
         shard, for one that is missing, damaged or from another save.
         """
 
     def check_files(self) -> Iterable[Container | Problem]:
-        """Every file of the checkpoint, or why it cannot be opened."""
+        """Return each file of the checkpoint, opened, or the problem that prevents opening it."""
         return [self.container]
 
     def try_read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
@@ -78,6 +95,7 @@ class NativeCheckpoint(Checkpoint):
         return read_requests(self, self.extents, requests, ReadQueue(self.bases), meter)
 
     def check(self, meter: Meter) -> Iterator[Problem]:
+        """Check each file's chunks, padding and manifest, then name the tensors that are hit."""
         bad_rows: dict[str, dict[int, Problem]] = {}
         for file in self.check_files():
             if isinstance(file, Problem):
@@ -85,7 +103,9 @@ class NativeCheckpoint(Checkpoint):
                 continue
             try:
                 bad_rows[file.name] = check_chunks(file, ReadQueue(self.bases), meter)
-                _check_padding(file)
+                check_padding(
+                    file.name, file.own_chunks(), HEADER_SIZE, file.data_end, file.source.read
+                )
                 for section in set(file.section_names()) - {"chunks"}:
                     file.section(section)
                 file.check_tables()
@@ -101,8 +121,8 @@ class NativeCheckpoint(Checkpoint):
             try:
                 for file, row, first, chunks, _, shape in self.extents(id_):
                     size = math.prod(shape) * ITEM_SIZES[entry.dtype] - first * CHUNK_SIZE
-                    held = sum(file.chunks(row, row + chunks)["raw_size"].tolist())
-                    if held != min(size, chunks * CHUNK_SIZE):
+                    raw_size = sum(file.chunks(row, row + chunks)["raw_size"].tolist())
+                    if raw_size != min(size, chunks * CHUNK_SIZE):
                         raise damaged(file.name, "its chunks do not match the size of the tensor")
                     if bad := bad_rows.get(file.name):
                         found = [bad.pop(at) for at in range(row, row + chunks) if at in bad]
@@ -114,6 +134,7 @@ class NativeCheckpoint(Checkpoint):
 
 
 def check_chunks(file: Container, reads: ReadQueue, meter: Meter) -> dict[int, Problem]:
+    """Read and decode every chunk of a file, and return the problems by row of its chunk table."""
     problems: dict[int, Problem] = {}
     sizes = file.chunks()["raw_size"]
     for start in range(0, len(sizes), _ROWS_AT_ONCE):
@@ -123,27 +144,31 @@ def check_chunks(file: Container, reads: ReadQueue, meter: Meter) -> dict[int, P
     return problems
 
 
-def _check_padding(file: Container) -> None:
-    """Chunks must not overlap, and what lies between them must be short and zero."""
-    rows = file.own_chunks()
+def check_padding(
+    name: str, rows: ChunkTable, start: int, stop: int, read: Callable[[int, int], bytes]
+) -> None:
+    """Raise unless the bytes from ``start`` to ``stop`` that lie in none of the chunks are zero.
+
+    ``rows`` are the chunks in that range, in the file's order. ``read`` takes an offset and a size.
+    """
     offsets = rows["offset"].astype(np.int64)
-    begins = np.concatenate([[HEADER_SIZE], offsets + rows["stored_size"]])
-    lengths = np.concatenate([offsets, [file.data_end]]) - begins
-    for begin, length in zip(
-        begins[lengths > 0].tolist(), lengths[lengths > 0].tolist(), strict=True
-    ):
-        if file.source.read(begin, length) != bytes(length):
-            raise damaged(file.name, f"the padding at byte {begin} is not zero")
+    begins, ends = np.append(start, offsets + rows["stored_size"]), np.append(offsets, stop)
+    gaps = begins < ends
+    for begin, end in zip(begins[gaps].tolist(), ends[gaps].tolist(), strict=True):
+        if read(begin, end - begin) != bytes(end - begin):
+            raise damaged(name, f"the padding at byte {begin} is not zero")
 
 
 class SingleCheckpoint(NativeCheckpoint):
+    """A checkpoint that is one file, with its tensors in the order of its index."""
+
     def __init__(self, container: Container) -> None:
         super().__init__(container)
         self.name, self.identity = container.name, container.digest.hex()
 
     @cached_property
     def _index(self) -> tuple[list[TensorEntry], list[int]]:
-        """The entries, and the row of the chunk table at which each begins."""
+        """The tensor index, and the row of the chunk table at which each tensor begins."""
         with self.container.parsing():
             entries = read_index(self.container)
         rows = [0, *accumulate(chunk_count(entry.nbytes) for entry in entries)]
@@ -154,18 +179,6 @@ class SingleCheckpoint(NativeCheckpoint):
     @property
     def tensors(self) -> list[TensorEntry]:
         return self._index[0]
-
-    @cached_property
-    def tree(self) -> Node:
-        tree = self.container.json("tree")
-        with self.container.parsing():
-            validate(tree, len(self.tensors))
-        return tree
-
-    @cached_property
-    def extra(self) -> Node:
-        with self.container.parsing():
-            return read_extra(self.container, len(self.tensors))
 
     def extents(self, tensor: int, box: Box | None = None) -> Iterable[Extent]:
         entries, rows = self._index

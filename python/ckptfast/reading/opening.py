@@ -10,7 +10,6 @@ from contextlib import closing
 from dataclasses import replace
 from typing import IO, Any, TypeVar
 
-from ckptfast.arguments import flag
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -42,17 +41,12 @@ def with_checkpoint(
     step: StepChoice = None,
     timeout: float = TIMEOUT,
     storage_options: Mapping[str, Any] | None = None,
-    allow_pickle: bool = False,
 ) -> T:
     """Call ``use`` on the open checkpoint, and again if a writer replaces it meanwhile."""
 
     def attempt() -> T:
         checkpoint = open_checkpoint(
-            path,
-            step=step,
-            timeout=timeout,
-            storage_options=storage_options,
-            allow_pickle=allow_pickle,
+            path, step=step, timeout=timeout, storage_options=storage_options
         )
         with closing(checkpoint), naming(checkpoint.name):
             return use(checkpoint)
@@ -66,10 +60,13 @@ def open_checkpoint(
     step: StepChoice = None,
     timeout: float = TIMEOUT,
     storage_options: Mapping[str, Any] | None = None,
-    allow_pickle: bool = False,
 ) -> Checkpoint:
+    """Open the checkpoint that a path or a file object means. The caller must close it.
+
+    For a run folder, that is ``step`` or else the latest. It first waits for this process's own
+    background saves to that path.
+    """
     timeout, step = check_timeout(timeout), check_step_choice(step)
-    allow_pickle = flag("allow_pickle", allow_pickle)
     given: Any = path
     if fileobj.is_file_object(given):
         if step is not None:
@@ -78,22 +75,22 @@ def open_checkpoint(
     location = locate(given, timeout=timeout, storage_options=storage_options)
     wait_for_saves(reading=location)
     if step is None:
-        return _open_location(location, allow_pickle, timeout)
-    entry, notes = choose_step(location, step, timeout)
-    return open_entry(entry, notes + entry.name_warnings(), allow_pickle, timeout)
+        return _open_location(location, timeout)
+    entry, warnings = choose_step(location, step, timeout)
+    return open_entry(entry, warnings + entry.name_warnings(), timeout)
 
 
-def open_entry(entry: RunEntry, notes: list[str], allow_pickle: bool, timeout: float) -> Checkpoint:
-    """Open one checkpoint of a run. ``notes`` are the warnings about why it was chosen."""
+def open_entry(entry: RunEntry, warnings: list[str], timeout: float) -> Checkpoint:
+    """Open one checkpoint of a run, after issuing the ``warnings`` about why it was chosen."""
     # What lacks only a shard still opens, for the tensors that the other shards hold. So does a
     # Trainer's folder, whose weights may be whole.
     may_open = entry.summary is not None or trainer_folders.step_of(entry.location.name) is not None
     if entry.error is not None and entry.state is not State.FOREIGN and not may_open:
         raise entry.error
-    for note in notes:
-        warn(note)
+    for warning in warnings:
+        warn(warning)
     try:
-        checkpoint = _open_location(entry.location, allow_pickle, timeout)
+        checkpoint = _open_location(entry.location, timeout)
     except CheckpointNotFoundError:
         if entry.error is not None:
             raise entry.error from None
@@ -105,30 +102,29 @@ def open_entry(entry: RunEntry, notes: list[str], allow_pickle: bool, timeout: f
     return checkpoint
 
 
-def _open_location(location: Location, allow_pickle: bool, timeout: float) -> Checkpoint:
+def _open_location(location: Location, timeout: float) -> Checkpoint:
+    """Open a file, a checkpoint's folder, or the latest checkpoint in a run or output folder."""
     kind = location.kind()
     if kind is None:
-        raise not_found(f"There is no checkpoint at {location}.", _near_misses(location))
+        raise not_found(f"There is no checkpoint at {location}.", _similar_checkpoints(location))
     if kind == "file":
         return open_file(location.open(), location)
     if (location / ROOT_NAME).kind() == "file":
         return open_file((location / ROOT_NAME).open(), location / ROOT_NAME)
     if (run := read_run(location)).entries:
         latest = run.entries[-1]
-        return open_entry(
-            latest, run.order_warnings(latest) + latest.name_warnings(), allow_pickle, timeout
-        )
+        return open_entry(latest, run.order_warnings(latest) + latest.name_warnings(), timeout)
 
     from ckptfast.reading.foreign import open_foreign_folder
 
     names = [name for name in run.names if not name.startswith(".")]
-    if (foreign := open_foreign_folder(location, names, allow_pickle)) is not None:
+    if (foreign := open_foreign_folder(location, names)) is not None:
         return foreign
     if trainer_folders.STATE_NAME in names and trainer_folders.is_trainer_folder(location):
         # A sharded model has no file of weights. It is saved beside its optimizer.
-        return _open_location(location / trainer_folders.STATE_NAME, allow_pickle, timeout)
+        return _open_location(location / trainer_folders.STATE_NAME, timeout)
     if entries := read_output_folder(run, timeout).entries:
-        return open_entry(entries[-1], [], allow_pickle, timeout)
+        return open_entry(entries[-1], [], timeout)
     if any(map(parse_shard_name, names)):
         raise not_found(
             f"{location} holds shards but no {ROOT_NAME}: no save to it was committed.", []
@@ -141,11 +137,12 @@ def _open_location(location: Location, allow_pickle: bool, timeout: float) -> Ch
         )
     inside = [location / name for name in sorted(names)[-50:]]
     raise not_found(
-        f"The folder {location} is not a checkpoint.", list(filter(_looks_right, inside))
+        f"The folder {location} is not a checkpoint.", list(filter(_looks_like_checkpoint, inside))
     )
 
 
-def _looks_right(location: Location) -> bool:
+def _looks_like_checkpoint(location: Location) -> bool:
+    """Tell whether the location is a file of a known format, a checkpoint's folder or a run."""
     try:
         if location.kind() == "folder":
             return any(
@@ -158,11 +155,12 @@ def _looks_right(location: Location) -> bool:
     return True
 
 
-def _near_misses(location: Location) -> list[Location]:
+def _similar_checkpoints(location: Location) -> list[Location]:
+    """Return the checkpoints that may have been meant by a path that does not exist."""
     parent, name = location.parent, location.name
     if parent.kind() == "file" or (parent / ROOT_NAME).kind() == "file":
         return [parent]
     names = [other for other in parent.children() if not other.startswith(".")]
     alike = [other for other in sorted(names) if other.split(".")[0] == name.split(".")[0]]
     close = alike[:3] or difflib.get_close_matches(name, names, cutoff=0.8)
-    return list(filter(_looks_right, (parent / other for other in close)))
+    return list(filter(_looks_like_checkpoint, (parent / other for other in close)))

@@ -1,4 +1,7 @@
-"""Finds the values that a ``RANKED`` node stands for. Imports no torch."""
+"""Resolves ``RANKED`` nodes, which stand for values that each rank saved for itself.
+
+It imports no torch.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,10 @@ OnDamage = Callable[[KeyPath, CorruptCheckpointError], Node]
 
 
 def value_for(checkpoint: Checkpoint, node: Node, rank: int | None) -> Node:
-    """What ``rank`` saved for a ``RANKED`` node, or the node itself if it has no value for it.
+    """Return what ``rank`` saved for a ``RANKED`` node, or the node itself if there is nothing.
 
-    A buffer always has one: the lowest rank's serves any other rank, and a reader without a rank.
+    A module's buffer always has a value: the lowest rank's serves any other rank, and a reader
+    without a rank.
     """
     if tag_of(node) != RANKED:
         return node
@@ -33,7 +37,10 @@ def value_for(checkpoint: Checkpoint, node: Node, rank: int | None) -> Node:
 
 
 def values_by_node(checkpoint: Checkpoint, tree: Node) -> dict[int, dict[int, Node]]:
-    """The values that ``load`` needs, by the ``id`` of each ``RANKED`` node and then by rank."""
+    """Return the values that ``load`` needs, by the ``id`` of each ``RANKED`` node and by rank.
+
+    It warns of values that should have been equal on all ranks, and were not.
+    """
     values, diverged = {}, []
     for path, node in _ranked_nodes(tree):
         ranks = checkpoint.ranks_of(node)
@@ -53,6 +60,7 @@ def values_by_node(checkpoint: Checkpoint, tree: Node) -> dict[int, dict[int, No
 
 
 def _ranked_nodes(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
+    """Yield each ``RANKED`` node at or below ``node``, with its key path."""
     if tag_of(inner := unwrap(node)) == RANKED:
         yield path, inner
     for key, child in () if is_table(inner) else children(node):
@@ -63,6 +71,7 @@ def _ranked_nodes(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Nod
 def _rank_values(
     checkpoint: Checkpoint, node: Node, path: KeyPath, on_damage: OnDamage | None = None
 ) -> dict[int, Node]:
+    """Return each rank's value of a ``RANKED`` node. ``on_damage`` replaces unreadable ones."""
     values = {}
     for rank in checkpoint.ranks_of(node):
         try:
@@ -74,17 +83,17 @@ def _rank_values(
     return values
 
 
-def _by_rank(values: dict[int, Node]) -> Node:
-    """A dict by rank, as ``load`` gives."""
+def _dict_by_rank(values: dict[int, Node]) -> Node:
+    """Return the node of a dict from rank to value, as ``load`` presents per-rank values."""
     bare = [without_wrapper(value, PER_RANK) for value in values.values()]
     return {"t": tags.DICT, "k": list(values), "v": bare}
 
 
 def with_ranks(checkpoint: Checkpoint, tree: Node) -> Node:
-    """A tree in which each ``RANKED`` node has become a dict by rank."""
+    """Return the tree with each ``RANKED`` node replaced by a dict from rank to value."""
 
     def change(node: Node, path: KeyPath) -> Node:
-        return _by_rank(_rank_values(checkpoint, node, path)) if node["t"] == RANKED else node
+        return _dict_by_rank(_rank_values(checkpoint, node, path)) if node["t"] == RANKED else node
 
     return rewrite(tree, change)
 
@@ -92,7 +101,11 @@ def with_ranks(checkpoint: Checkpoint, tree: Node) -> Node:
 def consolidate(
     checkpoint: Checkpoint, tree: Node, notes: list[str], on_damage: OnDamage | None = None
 ) -> Node:
-    """A tree with no ``RANKED`` node, which one process can restore."""
+    """Return the tree without ``RANKED`` nodes, so that one process can restore it.
+
+    Buffers and random states keep the lowest rank's value, and other values become dicts by rank.
+    Sentences that say so are appended to ``notes``.
+    """
     lowest: list[KeyPath] = []
     kept: list[KeyPath] = []
 
@@ -108,7 +121,7 @@ def consolidate(
             whole = (v for v in values.values() if not (type(v) is list and v[0] < 0))
             return next(whole, values[min(values)])
         kept.append(path)
-        return _by_rank(values)
+        return _dict_by_rank(values)
 
     tree = rewrite(tree, change)
     if lowest:

@@ -1,4 +1,4 @@
-"""The output folder of a Transformers or Lightning trainer, as a run.
+"""Presents the output folder of a Transformers or Lightning trainer as a run.
 
 Every reader that takes a run comes here for a folder in which no ``Checkpointer`` has saved.
 """
@@ -34,35 +34,45 @@ from ckptfast.storage.base import Location
 
 _TAIL = 4096
 
+Layout = tuple[str, str]
+"""The subfolder of a Lightning checkpoint, without the numbers in it, and its extension."""
+
+_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
+_LIKELY = re.compile(r"\.(ckpt|pt|pth)$|=|^(last|best)")
+_DEPTH = 2
+"""How many levels of subfolders are searched, unless a name shows a metric in the path."""
+
 
 @dataclass(frozen=True)
 class OutputFolder(Run):
-    """A run that a framework keeps."""
+    """A run whose checkpoints a Transformers or Lightning trainer has named and keeps."""
 
     best_name: str | None = None
     """The path, within the folder, of the checkpoint that the framework has marked as the best."""
 
     def is_marked_best(self, entry: RunEntry) -> bool:
+        """Tell whether the trainer has recorded this checkpoint as its best."""
         return self.best_name is not None and entry.location == self.folder / self.best_name
 
     def best(self, ranking: Ranking | None) -> RunEntry | None:
+        """Return the trainer's own best checkpoint, unless ``ranking`` asks for another metric."""
         if ranking is not None and (self.best_name is None or ranking != self.ranking):
             return super().best(ranking)
         return next(filter(self.is_marked_best, self.whole.values()), None)
 
 
 def read_any_run(folder: Location, timeout: float, thorough: bool = False) -> Run:
-    """A ``Checkpointer``'s run, or if the folder has none, what a framework has written there."""
+    """List a ``Checkpointer``'s run, or if the folder has none, a trainer's checkpoints."""
     return read_output_folder(read_run(folder, thorough), timeout)
 
 
 def read_output_folder(run: Run, timeout: float) -> Run:
-    """Return ``run`` itself, unless it is empty and its folder holds a framework's checkpoints."""
+    """List a trainer's checkpoints in the folder of an empty run. Otherwise return ``run``."""
     if run.entries or run.unfinished:
         return run
-    found, best = _of_transformers(run.folder, run.names, timeout)
+    found, best = _transformers_entries(run.folder, run.names, timeout)
     if not found:
-        found, best = _of_lightning(run.folder, run.names)
+        found, best = _lightning_entries(run.folder, run.names)
     if not found:
         return run
     entries = [entry for entry in found if entry.state is not State.UNFINISHED]
@@ -71,7 +81,7 @@ def read_output_folder(run: Run, timeout: float) -> Run:
 
 
 def choose_step(folder: Location, wanted: StepChoice, timeout: float) -> tuple[RunEntry, list[str]]:
-    """The entry of a step or of the best checkpoint, with warnings, from any kind of run."""
+    """Return the entry of a step or of the best checkpoint in any kind of run, with warnings."""
     try:
         return choose_entry(folder, wanted)
     except CheckpointNotFoundError:
@@ -90,40 +100,44 @@ def choose_step(folder: Location, wanted: StepChoice, timeout: float) -> tuple[R
 
 
 def output_version(folder: Location) -> bytes:
-    """A value that changes whenever a framework saves its latest checkpoint. It is cheap to get."""
+    """Return a cheap token that changes whenever a trainer saves its latest checkpoint."""
     names = sorted(folder.children())
     steps = {n: step for n in names if (step := trainer_folders.step_of(n)) is not None}
     watched = sorted(steps, key=steps.__getitem__)[-2:]
-    watched += candidates(folder, names)
-    return "".join(name + _version(folder / name) for name in watched).encode()
+    watched += _lightning_candidates(folder, names)
+    return "".join(name + _commit_version(folder / name) for name in watched).encode()
 
 
-def _version(place: Location) -> str:
-    """The name of a checkpoint, and a digest of the end of each file that its save writes last."""
-    marks = ROOT_NAME, trainer_folders.LIST_NAME, trainer_folders.PROGRESS_NAME
+def _commit_version(place: Location) -> str:
+    """Return a checkpoint's name, with a digest of the end of each file that is saved last."""
+    last_written = ROOT_NAME, trainer_folders.LIST_NAME, trainer_folders.PROGRESS_NAME
     version = place.name
-    for file in [place / name for name in marks] if place.kind() == "folder" else [place]:
+    for file in [place / name for name in last_written] if place.kind() == "folder" else [place]:
         with suppress(CheckpointError), closing(file.open()) as handle:
             size = min(handle.size, _TAIL)
             version += f" {handle.size} {digest(handle.read(handle.size - size, size)).hex()}"
     return version
 
 
-def _entry(place: Location, step: int, summary: Summary, size: int) -> RunEntry:
+def _whole_entry(place: Location, step: int, summary: Summary, size: int) -> RunEntry:
+    """Return the run entry for a trainer's complete checkpoint of ``size`` bytes."""
     # Two may have one step, and one may be saved again, so the version tells commits apart.
-    summary = replace(summary, step=step, sequence=None, run_id=f"{place.parent} {_version(place)}")
+    summary = replace(
+        summary, step=step, sequence=None, run_id=f"{place.parent} {_commit_version(place)}"
+    )
     return RunEntry(place, step, State.WHOLE, summary, size)
 
 
-def _failed(place: Location, step: int, error: CheckpointError) -> RunEntry:
+def _failed_entry(place: Location, step: int, error: CheckpointError) -> RunEntry:
+    """Return the run entry for a checkpoint that is damaged or unreadable, as ``error`` shows."""
     state = State.DAMAGED if isinstance(error, CorruptCheckpointError) else State.UNREADABLE
     return RunEntry(place, step, state, error=error)
 
 
-def _of_transformers(
+def _transformers_entries(
     folder: Location, names: list[str], timeout: float
 ) -> tuple[list[RunEntry], str | None]:
-    """The entries in the order of their steps, as ``Trainer`` has them, and the best one's name."""
+    """List the ``checkpoint-N`` folders by step, and return the name of the best one too."""
     steps = {folder / n: step for n in names if (step := trainer_folders.step_of(n)) is not None}
     if not any(map(trainer_folders.is_trainer_folder, steps)):
         return [], None
@@ -132,17 +146,19 @@ def _of_transformers(
         try:
             entries.append(_trainer_entry(place, steps[place], timeout))
         except CheckpointError as error:
-            entries.append(_failed(place, steps[place], error))
+            entries.append(_failed_entry(place, steps[place], error))
     whole = [entry.location for entry in entries if entry.summary]
-    progress = trainer_folders.read_progress(whole[-1]) if whole else None
-    return entries, _base_name((progress or {}).get("best_model_checkpoint"))
+    trainer_state = trainer_folders.read_trainer_state(whole[-1]) if whole else None
+    return entries, _base_name((trainer_state or {}).get("best_model_checkpoint"))
 
 
 def _base_name(path: object) -> str | None:
+    """Return the last part of a path that a trainer recorded, or ``None`` if it is no string."""
     return path.rstrip("/").rpartition("/")[2] or None if type(path) is str else None
 
 
 def _trainer_entry(place: Location, step: int, timeout: float) -> RunEntry:
+    """Return the run entry of a ``checkpoint-N`` folder. Raise if a file is missing or short."""
     names = place.children()
     if not {trainer_folders.LIST_NAME, trainer_folders.PROGRESS_NAME} & set(names):
         return RunEntry(place, step, State.UNFINISHED)
@@ -157,18 +173,18 @@ def _trainer_entry(place: Location, step: int, timeout: float) -> RunEntry:
         for name in names
         if (place / name).kind() == "file"
     )
-    progress: dict[str, Any] = trainer_folders.read_progress(place) or {}
+    trainer_state: dict[str, Any] = trainer_folders.read_trainer_state(place) or {}
     summary = replace(
         summary,
         world_size=sum(name.startswith("rng_state") for name in names) or 1,
-        **_trainer_metrics(progress, step),
+        **_trainer_metrics(trainer_state, step),
     )
-    return _entry(place, step, summary, size + summary.shard_bytes)
+    return _whole_entry(place, step, summary, size + summary.shard_bytes)
 
 
-def _trainer_metrics(progress: dict[str, Any], step: int) -> dict[str, Any]:
-    """What was logged at that step, less the timings."""
-    history = progress.get("log_history")
+def _trainer_metrics(trainer_state: dict[str, Any], step: int) -> dict[str, Any]:
+    """Return the summary's metrics and ranking: the losses and evaluations logged at ``step``."""
+    history = trainer_state.get("log_history")
     logs = [log for log in history if type(log) is dict] if type(history) is list else []
     metrics = {
         name: float(value)
@@ -179,12 +195,16 @@ def _trainer_metrics(progress: dict[str, Any], step: int) -> dict[str, Any]:
         and re.fullmatch(r"loss|eval_.*", name)
         and not name.endswith(("_runtime", "_per_second", "_time"))
     }
-    return {"metrics": metrics, "ranking": _trainer_ranking(progress, logs)}
+    return {"metrics": metrics, "ranking": _trainer_ranking(trainer_state, logs)}
 
 
-def _trainer_ranking(progress: dict[str, Any], logs: list[dict[str, Any]]) -> Ranking | None:
-    """Trainer records its best value but not the metric, so this looks for where it was logged."""
-    best, at = progress.get("best_metric"), progress.get("best_global_step")
+def _trainer_ranking(trainer_state: dict[str, Any], logs: list[dict[str, Any]]) -> Ranking | None:
+    """Infer the metric and direction by which Trainer chose its best checkpoint, if possible.
+
+    Trainer records the best value but not its metric, so this looks for where that value was
+    logged.
+    """
+    best, at = trainer_state.get("best_metric"), trainer_state.get("best_global_step")
     names = [n for log in logs if log.get("step") == at for n, v in log.items() if v == best]
     if type(best) is not float or len(names := [n for n in names if n.startswith("eval_")]) != 1:
         return None
@@ -194,23 +214,23 @@ def _trainer_ranking(progress: dict[str, Any], logs: list[dict[str, Any]]) -> Ra
     return Ranking(names[0], "max" if any(value < best for value in values) else "min")
 
 
-def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], str | None]:
-    """The entries, oldest first, and the best one's path within the folder."""
+def _lightning_entries(folder: Location, names: list[str]) -> tuple[list[RunEntry], str | None]:
+    """List Lightning's checkpoints, oldest first, and return the best one's relative path too."""
     found: dict[str, RunEntry] = {}
     bests: dict[Location, str | None] = {}
     layouts: set[Layout] = set()
-    for name in candidates(folder, names):
+    for name in _lightning_candidates(folder, names):
         place, named = folder / name, re.search(r"\bstep=(\d+)", name)
         try:
             with closing(open_file_or_root(place)) as stored:
                 top = dict(walk.children(stored.tree))
                 if "pytorch-lightning_version" in top and type(top.get("global_step")) is int:
                     step = top["global_step"]
-                    found[name] = _entry(place, step, stored.summary, stored.stored_bytes)
-                    bests[place], recorded = recorded_paths(top.get("callbacks"))
-                    layouts |= layouts_shown(name, recorded)
+                    found[name] = _whole_entry(place, step, stored.summary, stored.stored_bytes)
+                    bests[place], recorded = _recorded_paths(top.get("callbacks"))
+                    layouts |= _layouts_shown(name, recorded)
         except CheckpointError as error:
-            entry = _failed(place, int(named[1]) if named else 0, error)
+            entry = _failed_entry(place, int(named[1]) if named else 0, error)
             if isinstance(error, CheckpointNotFoundError):
                 inside = place.children()
                 if is_claimed(inside):
@@ -218,10 +238,10 @@ def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], s
                 elif not any(map(parse_shard_name, inside)):
                     continue  # It was deleted just now, or a strategy wrote it in its own format.
             found[name] = entry
-            if name.endswith(".ckpt") and is_named_by_lightning(name):
-                layouts.add(layout_of(name))
+            if name.endswith(".ckpt") and _is_named_by_lightning(name):
+                layouts.add(_layout_of(name))
     # Other files are exports, or belong to other runs that are kept below this folder.
-    found = {n: entry for n, entry in found.items() if layout_of(n) in layouts}
+    found = {n: entry for n, entry in found.items() if _layout_of(n) in layouts}
     entries = list(found.values())
     # As for Lightning's ckpt_path="last", the clock decides, where every checkpoint records it.
     dated = all(entry.summary and entry.summary.created for entry in entries)
@@ -233,17 +253,12 @@ def _of_lightning(folder: Location, names: list[str]) -> tuple[list[RunEntry], s
     return entries, max(matches, key=len, default=_base_name(best))
 
 
-Layout = tuple[str, str]
-"""The subfolder of a checkpoint, without the numbers in it, and its extension."""
+def _lightning_candidates(folder: Location, names: list[str], prefix: str = "") -> Iterator[str]:
+    """Yield the possible Lightning checkpoints among ``names`` in ``folder / prefix``.
 
-_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
-_LIKELY = re.compile(r"\.(ckpt|pt|pth)$|=|^(last|best)")
-_DEPTH = 2
-"""How many levels of subfolders are searched, unless a name shows a metric in the path."""
-
-
-def candidates(folder: Location, names: list[str], prefix: str = "") -> Iterator[str]:
-    """The names that may be checkpoints, in ``folder / prefix``, which holds ``names``."""
+    The paths are relative to ``folder``. The ``filename=`` of a ``ModelCheckpoint`` may hold
+    slashes, as a metric named "val/loss" does, and its extension may be any.
+    """
     for name in names:
         is_other_step = parse_step_name(name), trainer_folders.step_of(name)
         if name.startswith(".") or is_other_step != (None, None):
@@ -253,19 +268,24 @@ def candidates(folder: Location, names: list[str], prefix: str = "") -> Iterator
             if _LIKELY.search(name) and name != ROOT_NAME:
                 yield path
         elif ("=" in path or prefix.count("/") < _DEPTH) and not (folder / path).is_link():
-            yield from candidates(folder, (folder / path).children(), f"{path}/")
+            yield from _lightning_candidates(folder, (folder / path).children(), f"{path}/")
 
 
-def layout_of(name: str) -> Layout:
+def _layout_of(name: str) -> Layout:
+    """Return a checkpoint's subfolder without its numbers, and its extension."""
     return re.sub(r"[-.\d]", "", posixpath.dirname(name)), posixpath.splitext(name)[1]
 
 
-def is_named_by_lightning(name: str) -> bool:
+def _is_named_by_lightning(name: str) -> bool:
+    """Tell whether a name has one of Lightning's default forms, such as ``last.ckpt``."""
     return bool(re.fullmatch(r"last(-v\d+)?\.\w+|[^/]*\b(epoch|step)=\d.*", name))
 
 
-def recorded_paths(callbacks: Node) -> tuple[str | None, list[str]]:
-    """The best path of the first ``ModelCheckpoint`` with a monitor, and the names of them all."""
+def _recorded_paths(callbacks: Node) -> tuple[str | None, list[str]]:
+    """Return the best path and all relative paths that the ``ModelCheckpoint`` states record.
+
+    The best path is that of the first callback that monitors a metric.
+    """
     states = [dict(walk.children(state)) for _, state in walk.children(callbacks)]
     best = next((state.get("best_model_path") for state in states if state.get("monitor")), None)
     names = []
@@ -277,14 +297,14 @@ def recorded_paths(callbacks: Node) -> tuple[str | None, list[str]]:
     return best if type(best) is str else None, names
 
 
-def layouts_shown(name: str, recorded: list[str]) -> set[Layout]:
-    """The layouts that one whole checkpoint shows the run in this folder to have.
+def _layouts_shown(name: str, recorded: list[str]) -> set[Layout]:
+    """Return the layouts that this folder's run uses, as far as one whole checkpoint shows.
 
-    In a subfolder, it is of this run only if its callbacks record a path like its own. One that
-    holds only weights records none, and is judged by its name.
+    A checkpoint in a subfolder belongs to this run only if its callbacks record a path like its
+    own. One that holds only weights records none, and is judged by its name.
     """
-    own, layouts = layout_of(name), set(map(layout_of, recorded))
+    own, layouts = _layout_of(name), set(map(_layout_of, recorded))
     usual = "", ".ckpt"
-    if own in layouts or own == usual or (not recorded and is_named_by_lightning(name)):
+    if own in layouts or own == usual or (not recorded and _is_named_by_lightning(name)):
         return {own, usual, *layouts}
     return set()

@@ -15,7 +15,6 @@ from ckptfast.format import walk
 from ckptfast.format.bases import Bases
 from ckptfast.format.boxes import Box, origin
 from ckptfast.format.container import Container, Role, damaged
-from ckptfast.format.contents import read_extra
 from ckptfast.format.names import shard_name
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
@@ -33,52 +32,47 @@ from ckptfast.storage.base import Location, ReadHandle, ReplacedError
 T = TypeVar("T")
 
 
-class _Planned(NamedTuple):
-    """A tensor of a slot. If its holders' copies were kept apart, ``copy`` says which."""
+class _SlotTensor(NamedTuple):
+    """A tensor that the root's write plan places, by its slot in that plan.
+
+    If each rank's copy of it was stored separately, ``copy`` says which one is meant.
+    """
 
     slot: int
     copy: int = 0
 
 
-class _Private(NamedTuple):
+class _RankTensor(NamedTuple):
     """A tensor that lies whole in one shard, by that shard's id for it."""
 
     rank: int
     tensor: int
 
 
-_Source = _Planned | _Private
+_Source = _SlotTensor | _RankTensor
 
 
 class ShardedCheckpoint(NativeCheckpoint):
-    """One thread calls at a time; extents may be read from any."""
+    """A root and its shards. One thread calls it at a time; any thread may read its extents."""
 
     def __init__(self, folder: Location, root: Container) -> None:
         super().__init__(root)
         self.name, self.identity = str(folder), root.save_id.hex()
         self._folder = folder
         self._files = OpenFiles()
-        self.ahead: dict[str, Future[ReadHandle]] = {}
-        """By name, shards that were asked for before the root had come."""
+        self.prefetched: dict[str, Future[ReadHandle]] = {}
+        """By name, the shards whose opening began before the root had been read."""
         self._shards: dict[int, ShardIndex | CorruptCheckpointError] = {}
         with root.parsing():
             self._index = RootIndex(root)
         self._tensors = list(self._index.entries)
         self._sources: dict[int, _Source] = {}
-        """Those of the tensors that were appended to the root's."""
+        """By id, where each tensor lies that was appended to the root's index."""
         self._appended: dict[tuple[type, _Source], int] = {}
 
-    @functools.cached_property
-    def tree(self) -> Node:
-        tree = self.container.json("tree")
-        with self.container.parsing():
-            walk.validate(tree, len(self._index.entries))
-        return tree
-
-    @functools.cached_property
-    def extra(self) -> Node:
-        with self.container.parsing():
-            return read_extra(self.container, len(self._index.entries))
+    @property
+    def _root_tensor_count(self) -> int:
+        return len(self._index.entries)
 
     @property
     def tensors(self) -> list[TensorEntry]:
@@ -94,21 +88,21 @@ class ShardedCheckpoint(NativeCheckpoint):
         shard = self.shard(rank)
         with shard.container.parsing():
             node = shard.node_at(at, in_extra=ranked["a"].get("in") == "extra")
-        return walk.renumber(node, lambda tensor: self._adopt(rank, shard, tensor))
+        return walk.renumber(node, lambda tensor: self._global_id(rank, shard, tensor))
 
-    def _adopt(self, rank: int, shard: ShardIndex, tensor: int) -> int:
-        """This checkpoint's id for a tensor of one shard."""
+    def _global_id(self, rank: int, shard: ShardIndex, tensor: int) -> int:
+        """Return this checkpoint's id for a shard's tensor, appending it to the index if new."""
         slot = int(shard.slots[tensor])
         source: _Source
         if slot < 0:
-            source = _Private(rank, tensor)
+            source = _RankTensor(rank, tensor)
         elif (known := self._index.tensor_of(slot)) is not None:
             return known
         elif self._index.is_apart(slot):
             with self.container.parsing():
-                source = _Planned(slot, self._index.layout(slot).position_of(rank))
+                source = _SlotTensor(slot, self._index.layout(slot).position_of(rank))
         else:
-            source = _Planned(slot)
+            source = _SlotTensor(slot)
         key = (type(source), source)  # As tuples, the two kinds can be equal.
         if key not in self._appended:
             with shard.container.parsing():
@@ -122,14 +116,14 @@ class ShardedCheckpoint(NativeCheckpoint):
         entry, source = self._tensors[tensor], self._sources.get(tensor)
         if source is None:
             slot = self._index.slot_of_tensor[tensor]
-            if (extent := self._lone_chunk(entry, slot, box)) is not None:
+            if (extent := self._single_chunk_extent(entry, slot, box)) is not None:
                 return (extent,)
-            source = _Planned(slot)
+            source = _SlotTensor(slot)
         whole = ((0,) * len(entry.shape), entry.shape)
         wanted = box or whole
         if not math.prod(wanted[1]):
             return []
-        if isinstance(source, _Private):
+        if isinstance(source, _RankTensor):
             shard = self.shard(source.rank)
             with shard.container.parsing():
                 rows = shard.rows(source.tensor, 0, chunks_overlapping(entry, whole, wanted))
@@ -138,7 +132,7 @@ class ShardedCheckpoint(NativeCheckpoint):
         with self.container.parsing():
             writers = self._index.writers(*source, entry, wanted)
             if cast(ReadHandle, self.container.source).remote:
-                writers = self._opening(writers, operator.itemgetter(0))
+                writers = self._with_shards_opened(writers, operator.itemgetter(0))
             for rank, stored, chunks in writers:
                 shard = self.shard(rank)
                 start = origin(stored[0], entry.shape) if any(stored[0]) else 0
@@ -147,8 +141,12 @@ class ShardedCheckpoint(NativeCheckpoint):
                         found.append(Extent(shard.container, *row, *stored))
         return found
 
-    def _lone_chunk(self, entry: TensorEntry, slot: int, box: Box | None) -> Extent | None:
-        """The extent of a small tensor, in few steps. ``None`` leaves all doubts to ``extents``."""
+    def _single_chunk_extent(self, entry: TensorEntry, slot: int, box: Box | None) -> Extent | None:
+        """Return the extent of a box within one chunk of an open shard, or else ``None``.
+
+        It is a shortcut for many small tensors. ``extents`` handles every other case, and all
+        damage.
+        """
         if (found := self._index.single_chunk(slot, entry, box)) is None:
             return None
         rank, start, (offsets, shape) = found
@@ -157,39 +155,42 @@ class ShardedCheckpoint(NativeCheckpoint):
             return None
         return tuple.__new__(Extent, (shard.container, row, 0, 1, offsets, shape))
 
-    def _opening(self, items: Iterable[T], rank_of: Callable[[T], int]) -> Iterator[T]:
-        """The items, with their shards opened several at a time where requests are slow."""
+    def _with_shards_opened(self, items: Iterable[T], rank_of: Callable[[T], int]) -> Iterator[T]:
+        """Yield the items. On remote storage, first open their ranks' shards in parallel."""
         items, remote = iter(items), cast(ReadHandle, self.container.source).remote
         while remote and (batch := list(itertools.islice(items, OPEN_AT_ONCE // 2))):
             if closed := [rank for rank in set(map(rank_of, batch)) if rank not in self._shards]:
-                in_parallel(self._try_shard, closed)
+                in_parallel(self._cache_shard, closed)
             yield from batch
         yield from items
 
-    def _try_shard(self, rank: int) -> None:
+    def _cache_shard(self, rank: int) -> None:
+        """Open a rank's shard, and remember it or the damage that prevents opening it."""
         try:
             self._shards[rank] = self._open_shard(rank)
         except CorruptCheckpointError as error:
             self._shards[rank] = error
 
     def shard(self, rank: int) -> ShardIndex:
+        """Return the index of a rank's shard, opening it if necessary. Raise if it is damaged."""
         if rank not in self._shards:
-            self._try_shard(rank)
+            self._cache_shard(rank)
         shard = self._shards[rank]
         if isinstance(shard, CorruptCheckpointError):
             raise shard.with_traceback(None)  # Each raise would lengthen the old one.
         return shard
 
     def open_shards(self) -> dict[int, Container]:
-        """By rank, those that have been needed so far."""
+        """Return the shards that have been opened so far, by rank."""
         return {r: s.container for r, s in self._shards.items() if isinstance(s, ShardIndex)}
 
     def _open_shard(self, rank: int) -> ShardIndex:
+        """Open a rank's shard, and raise unless it is the very file that the root lists."""
         with self.container.parsing():
             size, digest = self._index.shard(rank)
-        reopen = functools.partial(_open_file, self._folder, self.container.save_id, rank)
-        early = self.ahead.pop(shard_name(self.container.save_id, rank), None)
-        shard = Container(self._files.add(_result(early) or reopen(), reopen))
+        reopen = functools.partial(_open_shard_file, self._folder, self.container.save_id, rank)
+        early = self.prefetched.pop(shard_name(self.container.save_id, rank), None)
+        shard = Container(self._files.add(_prefetched_handle(early) or reopen(), reopen))
         if (shard.role, shard.source.size, shard.digest) != (Role.SHARD, size, digest):
             whose = "another rank" if shard.save_id == self.container.save_id else "another save"
             raise damaged(
@@ -200,60 +201,65 @@ class ShardedCheckpoint(NativeCheckpoint):
             return ShardIndex(shard, self._index.slot_count)
 
     def _open_base(self, rank: int, save_id: bytes) -> ReadHandle:
+        """Open the shard of an earlier save that this rank's incremental shard refers to."""
+
         def reopen() -> ReadHandle:
             try:
                 return open_base(self._folder, self.summary, save_id, rank)[1]
             except CorruptCheckpointError:
-                _check_still_there(self._folder, self.container.save_id)
+                _raise_if_replaced(self._folder, self.container.save_id)
                 raise
 
         return self._files.add(reopen(), reopen)
 
     def all_tensors(self) -> list[TensorEntry]:
         shared = self._index.slot_of_tensor
-        for rank in self._opening(range(self._index.world_size), int):
+        for rank in self._with_shards_opened(range(self._index.world_size), int):
             try:
                 shard = self.shard(rank)
                 for tensor in shard.tensors_outside(shared):
-                    self._adopt(rank, shard, tensor)
+                    self._global_id(rank, shard, tensor)
             except CorruptCheckpointError:
                 continue  # check_files reports it.
         return self._tensors
 
     def check_files(self) -> Iterator[Container | Problem]:
         yield self.container
-        for rank in self._opening(range(self._index.world_size), int):
+        for rank in self._with_shards_opened(range(self._index.world_size), int):
             try:
                 shard = self.shard(rank)
                 with shard.container.parsing():
                     shard.node_at([])
                     for tensor in range(len(shard.entries)):
-                        self._adopt(rank, shard, tensor)
+                        self._global_id(rank, shard, tensor)
             except CorruptCheckpointError as error:
                 yield problem_of(error)
             else:
                 yield shard.container
 
     def close(self) -> None:
-        self.ahead.clear()
+        self.prefetched.clear()
         self._files.close()
         super().close()
 
 
-def _result(early: Future[ReadHandle] | None) -> ReadHandle | None:
+def _prefetched_handle(early: Future[ReadHandle] | None) -> ReadHandle | None:
+    """Wait for a shard that is being opened. Return ``None`` if there is none or it is missing."""
     with suppress(CheckpointNotFoundError):  # Opening it again finds out why.
         return early.result(None) if early else None
     return None
 
 
-def _open_file(folder: Location, save_id: bytes, rank: int) -> ReadHandle:
+def _open_shard_file(folder: Location, save_id: bytes, rank: int) -> ReadHandle:
+    """Open a rank's shard. If it is missing, the checkpoint is either replaced or damaged."""
     shard = folder / shard_name(save_id, rank)
     with suppress(CheckpointNotFoundError):
         return shard.open()
-    _check_still_there(folder, save_id)
+    _raise_if_replaced(folder, save_id)
     raise damaged(str(shard), f"this shard, of rank {rank}, is missing")
 
 
-def _check_still_there(folder: Location, save_id: bytes) -> None:
+def _raise_if_replaced(folder: Location, save_id: bytes) -> None:
+    """Raise ``ReplacedError`` unless the save ``save_id`` is still the one committed here."""
     if committed_id(folder) != save_id:
         raise ReplacedError(f"{folder} was replaced or deleted while being read.")

@@ -1,4 +1,8 @@
-"""The ``checkpoint-N`` folders of a Transformers ``Trainer``, and the list of their files."""
+"""Recognizes and checks the ``checkpoint-N`` folders of a Transformers ``Trainer``.
+
+``TrainerMixin`` writes a list of each folder's files, with their sizes and hashes, as
+``LIST_NAME``.
+"""
 
 from __future__ import annotations
 
@@ -49,18 +53,21 @@ _TRAINERS_FOLDERS = re.compile(r"global_step\d+|(optimizer|pytorch_model_fsdp)_\
 
 
 class Listed(NamedTuple):
+    """The size and the hash that a folder's list records for one file."""
+
     size: int
     xxh128: str | None
     """``None`` for the files of ``optimizer.ckpt``, which have checksums of their own."""
 
 
 def step_of(name: str) -> int | None:
+    """Return N for the name ``checkpoint-N``, and ``None`` for any other name."""
     match = re.fullmatch(r"checkpoint-([0-9]+)", name)
     return int(match[1]) if match else None
 
 
 def is_trainer_folder(location: Location) -> bool:
-    """Whether a Trainer wrote this folder. A plain one writes no list, and 0.1.0 wrote none."""
+    """Tell whether a Trainer wrote this folder. A plain Trainer and release 0.1.0 write no list."""
     if location.kind() != "folder":
         return False
     names = location.children()
@@ -69,6 +76,7 @@ def is_trainer_folder(location: Location) -> bool:
 
 
 def describe(folder: Location, name: str, meter: Meter, hashed: bool = True) -> Listed:
+    """Return the size of a file in the folder and, with ``hashed``, the hash of all its bytes."""
     with closing((folder / name).open()) as handle:
         if not hashed or name.partition("/")[0] == STATE_NAME:
             return Listed(handle.size, None)
@@ -80,12 +88,13 @@ def describe(folder: Location, name: str, meter: Meter, hashed: bool = True) -> 
 
 
 def encode_list(files: Mapping[str, Listed]) -> bytes:
+    """Return the JSON content of a folder's list of files."""
     entries = {name: files[name]._asdict() for name in sorted(files)}
     return json.dumps({"version": _VERSION, "files": entries}, indent=1).encode()
 
 
 def read_list(folder: Location) -> dict[str, Listed] | Problem | None:
-    """The files by relative path, or why the list is unreadable, or ``None`` if there is none."""
+    """Return the listed files by relative path, the list's damage, or ``None`` if it is absent."""
     place = folder / LIST_NAME
     try:
         with closing(place.open()) as handle:
@@ -104,7 +113,7 @@ def read_list(folder: Location) -> dict[str, Listed] | Problem | None:
 
 
 def check_files(folder: Location, meter: Meter, hashed: bool = True) -> Iterator[Problem]:
-    """Compare the folder with its list. Without ``hashed``, only the sizes are compared."""
+    """Yield a problem for each file that differs from the list, in size or also in hash."""
     files = read_list(folder)
     if isinstance(files, Problem):
         yield files
@@ -112,14 +121,14 @@ def check_files(folder: Location, meter: Meter, hashed: bool = True) -> Iterator
         yield from _check_unlisted(folder)
     else:
         for name, listed in files.items():
-            if cause := _difference(folder, name, listed, meter, hashed):
+            if cause := _difference_from_list(folder, name, listed, meter, hashed):
                 yield Problem(file=str(folder / name), cause=cause)
 
 
 def _check_unlisted(folder: Location) -> Iterator[Problem]:
-    """Without hashes, look for the files that a kill or a power cut leaves empty or short."""
+    """Yield the files of a folder without a list that a kill or a power cut left short."""
     cause = "it is missing or cut off, as when a save is killed"
-    if read_progress(folder) is None:
+    if read_trainer_state(folder) is None:
         yield Problem(file=str(folder / PROGRESS_NAME), cause=cause)
     names = folder.children()
     files = [folder / name for name in names if _TRAINERS_OWN.fullmatch(name)]
@@ -134,12 +143,12 @@ def _check_unlisted(folder: Location) -> Iterator[Problem]:
             if handle.size == len(PLACEHOLDER) and handle.read(0, handle.size) == PLACEHOLDER:
                 if STATE_NAME not in names:
                     yield Problem(file=str(folder / STATE_NAME), cause=cause)
-            elif not _has_its_end(handle, file.name):
+            elif not _is_full_length(handle, file.name):
                 yield Problem(file=str(file), cause=cause)
 
 
-def _has_its_end(handle: ReadHandle, name: str) -> bool:
-    """Whether a safetensors file, a zip archive of ``torch.save`` or a pickle is of full length."""
+def _is_full_length(handle: ReadHandle, name: str) -> bool:
+    """Tell whether a safetensors file, a ``torch.save`` file or a pickle ends as it should."""
     size = handle.size
     if size < _ZIP_END_SIZE:
         return size == 0 and name.endswith(".distcp")  # A rank may have had nothing to write.
@@ -164,14 +173,17 @@ def check_weights(folder: Location, meter: Meter) -> None:
     if isinstance(files, Problem):
         raise corrupt(f"{files}. To use the weights unchecked, delete that file.", files)
     for name in filter(_WEIGHTS.fullmatch, files):
-        if cause := _difference(folder, name, files[name], meter, hashed=True):
+        if cause := _difference_from_list(folder, name, files[name], meter, hashed=True):
             problem = Problem(file=str(folder / name), cause=cause)
             raise corrupt(
                 f"{problem}. If you changed it on purpose, delete {folder / LIST_NAME}.", problem
             )
 
 
-def _difference(folder: Location, name: str, listed: Listed, meter: Meter, hashed: bool) -> str:
+def _difference_from_list(
+    folder: Location, name: str, listed: Listed, meter: Meter, hashed: bool
+) -> str:
+    """Say how a file differs from its entry in the list, or return an empty string."""
     try:
         found = describe(folder, name, meter, hashed)
     except CheckpointNotFoundError:
@@ -181,8 +193,8 @@ def _difference(folder: Location, name: str, listed: Listed, meter: Meter, hashe
     return "it has changed since it was saved" if hashed and found != listed else ""
 
 
-def read_progress(folder: Location) -> dict[str, object] | None:
-    """What ``trainer_state.json`` holds, if it is readable."""
+def read_trainer_state(folder: Location) -> dict[str, object] | None:
+    """Return the content of ``trainer_state.json``, or ``None`` if it is missing or malformed."""
     try:
         with closing((folder / PROGRESS_NAME).open()) as handle:
             content = json.loads(handle.read(0, handle.size))
@@ -193,6 +205,8 @@ def read_progress(folder: Location) -> dict[str, object] | None:
 
 @dataclass(frozen=True)
 class ListedFile:
+    """A file of weights that must match its folder's list before it is read."""
+
     folder: Location
     name: str
     expected: Listed | Problem
@@ -212,7 +226,7 @@ class ListedFile:
 
 
 def find_listed(files: Sequence[Location]) -> list[ListedFile | None]:
-    """The entry of each of these files, which lie in one folder, if a list there names it."""
+    """Return the list's entry for each of these files of one folder, or ``None`` if it has none."""
     folder, prefix = files[0].parent, ""
     if step_of(folder.parent.name) is not None:  # An adapter with a name has a subfolder.
         folder, prefix = folder.parent, f"{folder.name}/"

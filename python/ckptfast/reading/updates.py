@@ -40,100 +40,114 @@ from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import start
 from ckptfast.storage.base import Location
 
-_MOST_AHEAD = 256 << 20
+_MAX_PREFETCH = 256 << 20
 """The bytes of shards that may be fetched before it is known that they are needed."""
 
 
-class _Wanted(NamedTuple):
+class _NeededChunks(NamedTuple):
+    """The stored chunks that one shard's targets need, and the tag of the target for each."""
+
     bases: Bases
     rows: ChunkTable
     tags: Any
 
 
 class _ChangedReads(ReadQueue):
-    """It is run twice: first as a rehearsal, which finds out what is wanted."""
+    """A read queue that skips the chunks which its targets already hold, judged by hash.
+
+    It is run twice. The dry run only records which stored chunks are needed, and the second run
+    applies them.
+    """
 
     def __init__(self, bases: Mapping[Container, Bases], patch_in_place: bool) -> None:
         super().__init__(bases)
         self.is_dry_run = True
-        self.wanted: list[_Wanted] = []
+        self.needed: list[_NeededChunks] = []
         self.sources: dict[int, list[bytes]] = defaultdict(list)
         """By tag, the raw hashes of the chunks that it is filled from."""
         self.indirect: set[int] = set()
-        """The tags of targets that do not hold each of those whole, and as it is stored."""
+        """The tags of the targets that hold those chunks cut, cast or rearranged."""
         self.compared = [np.zeros(0, TARGET)]
         """The pieces of targets that were compared by hash."""
         self._patch_in_place = patch_in_place
         self._plain: dict[Container, Bases] = {}
-        self._held: dict[tuple[int, int, int], list[int]] = {}  # By device, address and size.
+        self._target_hashes: dict[
+            tuple[int, int, int], list[int]
+        ] = {}  # By device, address and size.
         self._addresses: dict[tuple[Bases, int, int], int] = {}  # By shard, file and offset.
         self._memory: list[object] = []
 
     def _has_chains(self, file: Container) -> bool:
+        """Return true, so that every file's reads pass through ``_read_chains``."""
         return True
 
     def _read_chains(
         self, file: Container, pieces: Records, tags: Any, context: ReadContext
     ) -> Damage:
+        """Find the pieces that differ from the checkpoint, and record or fill only those."""
         bases = self._bases.get(file) or self._plain.setdefault(file, Bases(file))
         rows = pieces["row"].astype(np.intp)
         saved, address = bases.chunks()["chunk"][rows], pieces["address"]
         is_scratch = (address >= self.scratch.start) & (address < self.scratch.stop)
         direct = (pieces["size"] == saved["raw_size"]) & ~is_scratch
-        held = np.zeros((len(pieces), 2), np.uint64)
-        held[direct] = self.hashes(pieces[direct], file.name, context)
-        stale = np.flatnonzero(~direct | (held != saved["raw_hash"]).any(axis=1))
-        found = bases.chains(rows[stale], held[stale] * self._patch_in_place)
+        current = np.zeros((len(pieces), 2), np.uint64)
+        current[direct] = self.target_hashes(pieces[direct], file.name, context)
+        stale = np.flatnonzero(~direct | (current != saved["raw_hash"]).any(axis=1))
+        found = bases.chains(rows[stale], current[stale] * self._patch_in_place)
         stored = found.chunks["chunk"]
         if self.is_dry_run:
-            self.wanted.append(_Wanted(bases, stored, tags[stale][found.owners]))
+            self.needed.append(_NeededChunks(bases, stored, tags[stale][found.owners]))
             self.compared.append(pieces[direct])
             self.indirect.update(tags[~direct].tolist())
             for tag, raw_hash in zip(tags.tolist(), saved["raw_hash"], strict=True):
                 self.sources[tag].append(raw_hash.tobytes())
             damage = [(at, problem_of(error)) for at, error in found.failed.items()]
         else:
-            fetched = self._fetched(bases, stored)
+            fetched = self._prefetched(bases, stored)
             damage = read_chains(bases, pieces[stale], found, context, fetched)
         return [(int(stale[at]), problem) for at, problem in damage]
 
-    def hashes(self, pieces: Records, name: str, context: ReadContext) -> Hashes:
-        """Of what the pieces held before any was filled. Each is read once."""
+    def target_hashes(self, pieces: Records, name: str, context: ReadContext) -> Hashes:
+        """Return the hash of what each piece held before any was filled. Each is hashed once."""
         places = pieces[["device", "address", "size"]].tolist()
-        if new := [at for at, place in enumerate(places) if place not in self._held]:
+        if new := [at for at, place in enumerate(places) if place not in self._target_hashes]:
             hashes = hash_targets(pieces[new], name, context.meter, context.in_use)
-            self._held.update(zip((places[at] for at in new), hashes.tolist(), strict=True))
-        return np.array([self._held[place] for place in places], np.uint64).reshape(-1, 2)
+            self._target_hashes.update(
+                zip((places[at] for at in new), hashes.tolist(), strict=True)
+            )
+        return np.array([self._target_hashes[place] for place in places], np.uint64).reshape(-1, 2)
 
-    def fetch(self, wanted: Sequence[_Wanted], meter: Meter) -> Damage:
-        """Bring the stored bytes to memory, and check them."""
+    def prefetch(self, needed: Sequence[_NeededChunks], meter: Meter) -> Damage:
+        """Read the needed chunks into memory and check them, before any target changes."""
         damage: Damage = []
-        for bases, rows, tags in wanted:
+        for bases, rows, tags in needed:
             fetched = fetch_stored(bases, rows, ReadContext({}, meter))
             self._memory.append(fetched.memory)
             addresses = fetched.patches["offset"].tolist()
-            self._addresses.update(zip(_places(bases, rows), addresses, strict=True))
+            self._addresses.update(zip(_chunk_keys(bases, rows), addresses, strict=True))
             damage += [(int(tags[at]), problem) for at, problem in fetched.damage]
         return damage
 
-    def _fetched(self, bases: Bases, rows: ChunkTable) -> Fetched | None:
+    def _prefetched(self, bases: Bases, rows: ChunkTable) -> Fetched | None:
+        """Return where ``prefetch`` put these chunks, or ``None`` if it was not called."""
         if not self._memory:
             return None
         patches = rows.copy()
-        patches["offset"] = [self._addresses[place] for place in _places(bases, rows)]
+        patches["offset"] = [self._addresses[place] for place in _chunk_keys(bases, rows)]
         return Fetched(patches, self._memory, [])
 
 
-def _places(bases: Bases, rows: ChunkTable) -> list[tuple[Bases, int, int]]:
+def _chunk_keys(bases: Bases, rows: ChunkTable) -> list[tuple[Bases, int, int]]:
+    """Return a key for each stored chunk: its shard, the number of its file, and its offset."""
     return [(bases, file, offset) for file, offset in rows[["file", "offset"]].tolist()]
 
 
 class Updater:
-    """It serves one set of targets, through many checkpoints.
+    """Updates one set of live tensors from one checkpoint after another, reading only changes.
 
     A target that holds chunks just as they are stored is compared with them by hash. One that is
-    cast, strided or cut differently cannot be. For such a one it remembers the hashes of what it
-    was filled from and of what that made it, and reads all of it again when either differs.
+    cast, strided or cut differently cannot be. For such a target it remembers the hashes of the
+    chunks it was filled from and of the result, and reads all of it again when either differs.
 
     It expects each update to be like the last, so as to wait less for a store. That decides only
     when work is done: what is fetched early is checked like the rest, and no hash is kept.
@@ -141,26 +155,32 @@ class Updater:
 
     def __init__(self) -> None:
         self._filled: dict[Hashable, tuple[bytes, bytes]] = {}
-        self._ahead: dict[int, int] = {}  # By rank, the size up to which to fetch a shard whole.
+        self._prefetch_sizes: dict[
+            int, int
+        ] = {}  # By rank, the size up to which to fetch a shard whole.
         self._compared: tuple[list[Hashable], Records] = [], np.zeros(0, TARGET)
 
     def open(self, file: Location, save_ids: Sequence[bytes]) -> Checkpoint:
-        """Open a root, and beside it the shards of the ranks that the last update needed."""
-        ranks = self._ahead if len(save_ids) == 1 else {}
+        """Open a checkpoint's root, and start to open the shards that the last update needed.
+
+        ``save_ids`` are the saves that have shards in the folder. Shards are opened early only if
+        there is exactly one.
+        """
+        ranks = self._prefetch_sizes if len(save_ids) == 1 else {}
         names = {shard_name(save_ids[0], rank): most for rank, most in ranks.items()}
-        ahead = {
+        prefetched = {
             name: start(functools.partial((file.parent / name).open_ahead, most))
             for name, most in names.items()
         }
         checkpoint = open_file(file.open(), file)
         if isinstance(checkpoint, ShardedCheckpoint):
-            checkpoint.ahead = ahead
+            checkpoint.prefetched = prefetched
         return checkpoint
 
     def dry_run(
         self, checkpoint: Checkpoint, requests: Sequence[Request], meter: Meter, overlap: bool
     ) -> list[int]:
-        """The positions of the requests that would change their targets. It changes none.
+        """Return the positions of the requests that would change their targets, changing none.
 
         What they need is fetched and checked, if the memory has room. Damage raises. If targets
         ``overlap``, filling one may change what another holds, so no delta starts from that.
@@ -169,12 +189,14 @@ class Updater:
         self._checkpoint = checkpoint
         self._reads = reads = _ChangedReads(checkpoint.bases, patch_in_place=not overlap)
         self._extents = functools.cache(lambda *part: list(checkpoint.extents(*part)))
-        targets = [_identity(request) for request in requests]
+        targets = [_target_key(request) for request in requests]
         if targets == self._compared[0]:  # Then the requests own the memory that was compared.
             # The hashing stays on this thread, whose GPU streams it must follow.
-            lookup = start(functools.partial(_look_up, self._extents, requests))
+            lookup = start(functools.partial(_look_up_extents, self._extents, requests))
             try:
-                reads.hashes(self._compared[1], checkpoint.name, ReadContext({}, meter, [requests]))
+                reads.target_hashes(
+                    self._compared[1], checkpoint.name, ReadContext({}, meter, [requests])
+                )
             finally:
                 lookup.ended.wait()
             lookup.result(None)
@@ -182,70 +204,82 @@ class Updater:
             raise damage_error(problems.values())
         self._compared = targets, np.concatenate(reads.compared)
         sources = {tag: digest(b"".join(reads.sources[tag])) for tag in reads.indirect}
-        changed = {tag for wanted in reads.wanted for tag in wanted.tags.tolist()}
+        changed = {tag for each in reads.needed for tag in each.tags.tolist()}
         known = {tag: self._filled.get(targets[tag], (b"", b"")) for tag in sources}
         alike = [tag for tag, source in sources.items() if known[tag][0] == source]
-        contents = _contents([requests[tag] for tag in alike], checkpoint.name, meter)
-        changed -= {tag for tag, held in zip(alike, contents, strict=True) if held == known[tag][1]}
+        contents = _target_digests([requests[tag] for tag in alike], checkpoint.name, meter)
+        changed -= {
+            tag for tag, current in zip(alike, contents, strict=True) if current == known[tag][1]
+        }
         self._filled = {targets[tag]: known[tag] for tag in sources.keys() - changed}
         self._sources = [(requests[tag], sources[tag]) for tag in sources.keys() & changed]
 
-        masks = [np.isin(wanted.tags, list(changed)) for wanted in reads.wanted]
-        wanted = [
-            _Wanted(bases, rows[mask], tags[mask])
-            for (bases, rows, tags), mask in zip(reads.wanted, masks, strict=True)
+        masks = [np.isin(each.tags, list(changed)) for each in reads.needed]
+        needed = [
+            _NeededChunks(bases, rows[mask], tags[mask])
+            for (bases, rows, tags), mask in zip(reads.needed, masks, strict=True)
         ]
-        size = sum(int(each.rows["stored_size"].sum(dtype=np.int64)) for each in wanted)
+        size = sum(int(each.rows["stored_size"].sum(dtype=np.int64)) for each in needed)
         room = resources.snapshot_limit(0)
-        self._ahead = _worth_fetching_early(checkpoint, wanted, min(room // 4, _MOST_AHEAD))
-        if size <= room and (damage := reads.fetch(wanted, meter)):
+        self._prefetch_sizes = _plan_prefetch(checkpoint, needed, min(room // 4, _MAX_PREFETCH))
+        if size <= room and (damage := reads.prefetch(needed, meter)):
             keys = {tag: checkpoint.tensors[requests[tag].tensor].path for tag, _ in damage}
             raise damage_error({tag: replace(p, key=keys[tag]) for tag, p in damage}.values())
         return sorted(changed)
 
     def read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
-        """As ``Checkpoint.try_read``, for the requests that ``dry_run`` has just picked."""
+        """Fill the requests that ``dry_run`` has just picked, as ``Checkpoint.try_read`` does."""
         checkpoint, reads, extents = self._checkpoint, self._reads, self._extents
         del self._checkpoint, self._reads, self._extents
         reads.is_dry_run, reads.scratch = False, range(0)
         problems = read_requests(checkpoint, extents, requests, reads, meter)
         if not problems:
-            contents = _contents([request for request, _ in self._sources], checkpoint.name, meter)
-            for (request, source), held in zip(self._sources, contents, strict=True):
-                self._filled[_identity(request)] = source, held
+            contents = _target_digests(
+                [request for request, _ in self._sources], checkpoint.name, meter
+            )
+            for (request, source), current in zip(self._sources, contents, strict=True):
+                self._filled[_target_key(request)] = source, current
         return problems
 
 
-def _look_up(extents: Callable[[int, Box | None], object], requests: Sequence[Request]) -> None:
+def _look_up_extents(
+    extents: Callable[[int, Box | None], object], requests: Sequence[Request]
+) -> None:
+    """Call the cached ``extents`` for each request, so that the shards are opened early."""
     with suppress(CorruptCheckpointError):  # It comes again when the tensor is read.
         for request in requests:
             extents(request.tensor, request.box)
 
 
-def _worth_fetching_early(
-    checkpoint: Checkpoint, wanted: Sequence[_Wanted], room: int
+def _plan_prefetch(
+    checkpoint: Checkpoint, needed: Sequence[_NeededChunks], room: int
 ) -> dict[int, int]:
-    """A shard of changes that was nearly all needed will be again, unless it grows much."""
+    """Return by rank the size up to which the next update should fetch a shard whole, or 0.
+
+    An incremental shard that was nearly all needed will be again, unless it grows much. The sizes
+    add up to at most ``room``.
+    """
     shards = checkpoint.open_shards() if isinstance(checkpoint, ShardedCheckpoint) else {}
-    needed = Counter[Container]()
-    for bases, rows, _ in wanted:
-        needed[bases.shard] += int(rows["stored_size"][rows["file"] == 0].sum(dtype=np.int64))
+    own_bytes = Counter[Container]()
+    for bases, rows, _ in needed:
+        own_bytes[bases.shard] += int(rows["stored_size"][rows["file"] == 0].sum(dtype=np.int64))
     sizes = {}
     for rank, shard in list(shards.items())[:OPEN_AT_ONCE]:
         most = 2 * shard.source.size
-        whole = is_incremental(shard) and needed[shard] >= 0.9 * shard.data_end and most <= room
+        whole = is_incremental(shard) and own_bytes[shard] >= 0.9 * shard.data_end and most <= room
         sizes[rank] = most if whole else 0
         room -= sizes[rank]
     return sizes
 
 
-def _identity(request: Request) -> Hashable:
+def _target_key(request: Request) -> Hashable:
+    """Return a key that is equal for requests that fill the same memory in the same way."""
     into = request.into
     return into.device, into.data_ptr(), into.dtype, into.shape, into.stride(), request.offsets
 
 
-def _contents(requests: Sequence[Request], name: str, meter: Meter) -> list[bytes]:
-    """A digest of what each target holds now."""
+def _target_digests(requests: Sequence[Request], name: str, meter: Meter) -> list[bytes]:
+    """Return a digest of what each request's target holds now."""
     if not requests:
         return []
     parts = [Part(request.into.detach(), 0, request.into.nbytes) for request in requests]

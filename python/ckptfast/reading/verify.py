@@ -54,7 +54,7 @@ def verify(
 
 
 def find_trainer_folder(location: Location, step: StepChoice, timeout: float) -> Location | None:
-    """The ``checkpoint-N`` that a path and a step mean, if they mean one."""
+    """Return the ``checkpoint-N`` folder that a path and a step mean, if they mean one."""
     if step is None and trainer_folders.is_trainer_folder(location):
         return location
     names = location.children() if location.kind() == "folder" else []
@@ -68,7 +68,7 @@ def find_trainer_folder(location: Location, step: StepChoice, timeout: float) ->
 
 
 def check_trainer_folder(folder: Location, progress: Progress, timeout: float) -> VerifyReport:
-    """Every file on its list, or if it has no list, all that can be checked without one."""
+    """Verify every file on a Trainer folder's list, or without a list, all that can be checked."""
     files = trainer_folders.read_list(folder)
     total = sum(file.size for file in files.values() if file.xxh128) if type(files) is dict else 0
     with metered(progress, "Verifying", total, timeout) as meter:
@@ -93,6 +93,7 @@ def _verify_one(
     storage_options: Mapping[str, Any] | None = None,
     step: StepChoice = None,
 ) -> VerifyReport:
+    """Open and verify one checkpoint. Damage that prevents opening it is reported too."""
     try:
         return with_checkpoint(
             path,
@@ -107,6 +108,7 @@ def _verify_one(
 
 
 def check(checkpoint: Checkpoint, progress: Progress, timeout: float) -> VerifyReport:
+    """Read every byte of an open checkpoint, and return the report of its damage."""
     problems: list[Problem] = []
     with metered(progress, "Verifying", checkpoint.summary.raw_bytes, timeout) as meter:
         try:

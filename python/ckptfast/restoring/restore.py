@@ -136,7 +136,6 @@ class Restoration:
                     step=step,
                     timeout=self._operation.timeout,
                     storage_options=storage_options,
-                    allow_pickle=self._options.allow_pickle,
                 )
         except CheckpointError as error:
             error.report = self.report(complete=False)

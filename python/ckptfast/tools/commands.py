@@ -78,7 +78,6 @@ def convert(
         lambda found: write_mean([_input(found, origin)], target, settings, select, exclude),
         step=step,
         timeout=timeout,
-        allow_pickle=allow_pickle,
     )
 
 
@@ -132,7 +131,7 @@ def average(
     with ExitStack() as stack:
         inputs = []
         for origin, share in zip(origins, shares, strict=True):
-            found = open_checkpoint(origin, timeout=timeout, allow_pickle=allow_pickle)
+            found = open_checkpoint(origin, timeout=timeout)
             inputs.append(_input(stack.enter_context(closing(found)), origin, share))
         return write_mean(inputs, target, settings, select, exclude)
 

@@ -125,7 +125,7 @@ def build_module(
                     f"Build that object, and pass it as {name}=."
                 )._about(stored.name)
 
-    with_checkpoint(path, check, timeout=TIMEOUT, **options)
+    with_checkpoint(path, check, timeout=TIMEOUT, storage_options=options["storage_options"])
     annotated = [each for each in _annotated_classes(cls.__init__, set()) if not is_trusted(each)]
     with torch.serialization.safe_globals([*annotated]):
         saved = _load(path, map_location, **options)

@@ -24,22 +24,23 @@ def open_foreign(kind: str, handle: ReadHandle, location: Location | None) -> Fo
         checkpoint.handles.append(handle)
         _read_file(checkpoint, kind, handle, location)
         if location is not None:
-            _expect_hashes(checkpoint, [location, *checkpoint.locations])
+            _find_listed_hashes(checkpoint, [location, *checkpoint.locations])
     return checkpoint
 
 
-def open_foreign_folder(
-    location: Location, names: list[str], allow_pickle: bool
-) -> ForeignCheckpoint | None:
+def open_foreign_folder(location: Location, names: list[str]) -> ForeignCheckpoint | None:
     """Open a Hugging Face or ``torch.distributed.checkpoint`` folder, if this is one."""
     with _opening(str(location)) as checkpoint:
         found = _read_folder(checkpoint, location, names)
-        _expect_hashes(checkpoint, checkpoint.locations)
+        _find_listed_hashes(checkpoint, checkpoint.locations)
     return checkpoint if found else None
 
 
-def _expect_hashes(checkpoint: ForeignCheckpoint, files: list[Location]) -> None:
-    """``files`` are the locations of the checkpoint's handles, in order."""
+def _find_listed_hashes(checkpoint: ForeignCheckpoint, files: list[Location]) -> None:
+    """Note the hashes that a Trainer's folder lists for these files, to check before a read.
+
+    ``files`` are the locations of the checkpoint's handles, in order.
+    """
     if files and checkpoint.format != "dcp":
         found = find_listed(files)
         pairs = zip(checkpoint.handles, found, strict=False)
@@ -47,7 +48,7 @@ def _expect_hashes(checkpoint: ForeignCheckpoint, files: list[Location]) -> None
         checkpoint.checksummed |= all(found)
 
 
-def open_incomplete(location: Location, allow_pickle: bool) -> ForeignCheckpoint | None:
+def open_incomplete(location: Location) -> ForeignCheckpoint | None:
     """Open what is left of a foreign checkpoint that is cut off or lacks a shard, if it is one."""
     try:
         with _opening(str(location), complete=False) as checkpoint:
@@ -70,6 +71,10 @@ def open_incomplete(location: Location, allow_pickle: bool) -> ForeignCheckpoint
 
 @contextmanager
 def _opening(name: str, complete: bool = True) -> Iterator[ForeignCheckpoint]:
+    """Yield an empty checkpoint to fill in, and close it on failure.
+
+    With ``complete``, a checkpoint that turns out to be cut off or to lack a file raises.
+    """
     checkpoint = ForeignCheckpoint(name)
     try:
         yield checkpoint
@@ -83,6 +88,7 @@ def _opening(name: str, complete: bool = True) -> Iterator[ForeignCheckpoint]:
 def _read_file(
     checkpoint: ForeignCheckpoint, kind: str, handle: ReadHandle, location: Location | None
 ) -> None:
+    """Fill in the checkpoint from one file, of the ``kind`` that ``identify`` gave."""
     if kind == "torch":
         _read_torch(checkpoint, handle)
     elif kind == "safetensors":
@@ -97,15 +103,17 @@ def _read_file(
 
 
 def _read_torch(checkpoint: ForeignCheckpoint, handle: ReadHandle, cut_off: bool = False) -> None:
+    """Fill in the checkpoint from a ``torch.save`` file. If ``cut_off``, scan for its members."""
     checkpoint.format = "torch"
     checkpoint.checksummed = True
     with parsing(handle.name):
         parsed = torchfile.parse(handle, list(scan_members(handle)) if cut_off else None)
-        torchfile.account(checkpoint, handle, parsed)
+        torchfile.record_checksums(checkpoint, handle, parsed)
         translate(checkpoint, parsed.value, parsed.pickle_size)
 
 
 def _read_folder(checkpoint: ForeignCheckpoint, folder: Location, names: list[str]) -> bool:
+    """Fill in the checkpoint from a DCP or Hugging Face folder. Return false if it is neither."""
     if metadata := dcp.find_metadata(folder, names):
         dcp.read_dcp(checkpoint, metadata)
     elif weights := hub.find_weights(folder, names):

@@ -28,7 +28,7 @@ from ckptfast.storage.base import Location, ReadHandle
 
 
 class ForeignCheckpoint(Checkpoint):
-    """Starts empty; the reader of a format fills it in."""
+    """A checkpoint of another tool. It starts empty, and the reader of its format fills it in."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -73,11 +73,13 @@ class ForeignCheckpoint(Checkpoint):
         return sum(handle.size for handle in self.handles)
 
     def add(self, entry: TensorEntry, tiles: Tiles) -> Node:
+        """Append a tensor and its tiles to the index, and return the node that refers to it."""
         self.entries.append(entry)
         self.tiles.append(tiles)
         return [len(self.entries) - 1]
 
     def open_file(self, location: Location) -> ReadHandle:
+        """Open one of the checkpoint's files, to be closed with the checkpoint."""
         self.locations.append(location)
         handle = location.open()
         if not handle.remote:  # A remote handle pins one version, which reopening would lose.
@@ -105,7 +107,7 @@ class ForeignCheckpoint(Checkpoint):
         self.tiles[tensor] = self._changed.get(name, tiles)
 
     def check(self, meter: Meter) -> list[Problem]:
-        """Reading each tensor applies whatever checks the format has."""
+        """Read every tensor, which applies the format's own checks, and return the damage."""
         from ckptfast.reading.batches import BatchReader
 
         reader, problems = BatchReader(self, meter), dict[int, Problem]()
@@ -134,6 +136,7 @@ def parsing(name: str) -> Iterator[None]:
 
 
 def missing_shard(checkpoint: str, shard: Location) -> CorruptCheckpointError:
+    """Return the error for a file that a checkpoint's index names but that does not exist."""
     return corrupt(
         f"{checkpoint} is incomplete: its shard {shard} is missing. Copy that file, or keep the "
         "rest with `ckptfast salvage`.",
@@ -142,7 +145,7 @@ def missing_shard(checkpoint: str, shard: Location) -> CorruptCheckpointError:
 
 
 def member(folder: Location, name: Any) -> Location:
-    """A file that an index names, which must lie in the index's own folder or below."""
+    """Return the location of a file that an index names. Raise if it lies outside the folder."""
     parts = posixpath.normpath(name).split("/") if type(name) is str else [""]
     if any(part in ("", ".", "..") or "\0" in part or "::" in part for part in parts):
         raise MalformedError(f"it names the file {name!r}, which is outside its folder")

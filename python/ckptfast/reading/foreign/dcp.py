@@ -37,7 +37,7 @@ _SAVE_AGAIN = "and save the state again with ckptfast.save(..., group=)."
 
 
 def find_metadata(folder: Location, names: list[str]) -> Location | None:
-    """The file that describes the checkpoint, if DCP wrote this folder."""
+    """Return the metadata file if DCP wrote this folder. Raise if its shards cannot be joined."""
     shards = [name for name in names if name.endswith(".distcp")]
     if (shards or set(names) <= {_METADATA_NAME}) and (folder / _METADATA_NAME).kind():
         return folder / _METADATA_NAME
@@ -71,6 +71,7 @@ def refuse_pieces(folder: Location, names: list[str]) -> None:
 
 
 def read_dcp(checkpoint: ForeignCheckpoint, metadata: Location) -> None:
+    """Fill in the checkpoint from DCP's metadata file, nesting its flat keys as they were saved."""
     checkpoint.format = "dcp"
     handle = checkpoint.open_file(metadata)
     with parsing(handle.name):
@@ -83,7 +84,7 @@ def read_dcp(checkpoint: ForeignCheckpoint, metadata: Location) -> None:
                 paths = fields.get("planner_data")
             case _:
                 raise MalformedError("it does not describe a torch.distributed.checkpoint")
-        reader = _Items(checkpoint, metadata, places)
+        reader = _ItemReader(checkpoint, metadata, places)
         root: dict[Any, Any] = {}
         for name, item in items.items():
             path = paths.get(name, (name,)) if type(paths) is dict else (name,)
@@ -92,6 +93,7 @@ def read_dcp(checkpoint: ForeignCheckpoint, metadata: Location) -> None:
 
 
 def _fields(record: Any) -> Any:
+    """Return the attributes of a pickled object's record, or ``None`` for a plain value."""
     return record.state if type(record) is Call else None
 
 
@@ -100,6 +102,7 @@ class _Branch(dict[Any, Any]):
 
 
 def _insert(root: dict[Any, Any], path: Any, value: Any) -> None:
+    """Put a value at its key path in nested dicts, creating the levels on the way."""
     if type(path) is not tuple or not 0 < len(path) <= limits.NESTING:
         raise MalformedError("a key path is malformed")
     for depth, key in enumerate(path, 1):
@@ -111,6 +114,7 @@ def _insert(root: dict[Any, Any], path: Any, value: Any) -> None:
 
 
 def _with_lists(branch: dict[Any, Any]) -> Any:
+    """Return the nested dicts with each level whose keys are all integers made a list again."""
     built = {k: _with_lists(v) if type(v) is _Branch else v for k, v in branch.items()}
     if built and all(type(key) is int for key in built):
         return [built.get(position) for position in range(max(built) + 1)]
@@ -121,17 +125,21 @@ def _with_lists(branch: dict[Any, Any]) -> Any:
 
 
 def _renumbered(state: dict[Any, Any], groups: list[Any]) -> dict[Any, Any]:
-    """DCP makes strings of an optimizer's numbers, and under those its state would go unused."""
+    """Return an optimizer's state under its integer parameter ids again.
+
+    DCP makes strings of those ids, and under strings the state would go unused.
+    """
     lists = [group.get("params") for group in groups if type(group) is dict]
     numbers = {str(n): n for own in lists if type(own) is list for n in own if type(n) is int}
     return {numbers.get(key, key): value for key, value in state.items()}
 
 
-class _Items:
-    """Each chunk of a tensor, and each other value, is a ``torch.save`` within a data file.
+class _ItemReader:
+    """Finds the tensors and other values of a DCP checkpoint in its data files.
 
-    With ``SerializationFormat.SAFETENSORS``, a data file instead ends in one safetensors file that
-    holds all its chunks, and the offset of each chunk is the start of that file.
+    Each chunk of a tensor, and each other value, is a ``torch.save`` within a data file. With
+    ``SerializationFormat.SAFETENSORS``, a data file instead ends in one safetensors file that holds
+    all its chunks, and the offset of each chunk is the start of that file.
     """
 
     def __init__(self, checkpoint: ForeignCheckpoint, metadata: Location, places: dict[Any, Any]):
@@ -158,6 +166,7 @@ class _Items:
                     raise MalformedError("the place of an item is malformed")
 
     def _open(self, name: str) -> None:
+        """Open a data file once. One that is missing marks the checkpoint as incomplete."""
         if name in self._files:
             return
         place = member(self._folder, name)
@@ -168,6 +177,7 @@ class _Items:
             self._checkpoint.incomplete.append(missing_shard(str(self._folder), place))
 
     def value(self, name: str, item: Any) -> Any:
+        """Return an item of the metadata as a ``Tiled`` tensor, a parsed value, or ``Lost``."""
         if type(item) is Call and item.name.endswith(".BytesStorageMetadata"):
             try:
                 return self._parse(name, None)
@@ -188,12 +198,13 @@ class _Items:
                 if dtype not in ITEM_SIZES:
                     raise NewerFormatError(f"tensor {name!r} has the dtype {dtype!r}")
                 shape = integers(size)
-                pieces = [self._piece(name, dtype, shape, chunk) for chunk in chunks]
+                pieces = [self._tile(name, dtype, shape, chunk) for chunk in chunks]
                 if shape_fits(shape, dtype) and tiles([p.offsets + p.shape for p in pieces], shape):
                     return Tiled(dtype, shape, pieces)
         raise MalformedError(f"the chunks of {name!r} are malformed, or do not cover it")
 
-    def _piece(self, name: str, dtype: str, whole: tuple[int, ...], chunk: Any) -> Tile:
+    def _tile(self, name: str, dtype: str, whole: tuple[int, ...], chunk: Any) -> Tile:
+        """Return the tile for one chunk of a tensor. Its data file is not read yet."""
         match _fields(chunk):
             case {"offsets": start, "sizes": sizes}:
                 offsets, shape = integers(start), integers(sizes)
@@ -205,7 +216,8 @@ class _Items:
     def _view(
         self, name: str, offsets: tuple[int, ...], dtype: str, shape: tuple[int, ...]
     ) -> View:
-        handle, start, _ = self._place(name, offsets)
+        """Find a chunk's bytes in its data file. Raise if its dtype or shape is not as listed."""
+        handle, start, _ = self._locate(name, offsets)
         if (bundle := self._bundle(handle, start)) is not None:
             view = bundle.get((name, offsets))
         else:
@@ -223,7 +235,7 @@ class _Items:
     def _read_bundle(
         self, handle: ReadHandle, start: int
     ) -> dict[tuple[str, tuple[int, ...]], View] | None:
-        """The chunks by name and offsets, if a safetensors file starts here."""
+        """Return the chunks by name and offsets if a safetensors file begins at ``start``."""
         if not starts_safetensors(head := handle.read(start, min(handle.size - start, 9))):
             return None
         if start + 8 + int.from_bytes(head[:8], "little") > handle.size:
@@ -236,7 +248,8 @@ class _Items:
         except (KeyError, TypeError, ValueError, RecursionError):
             raise damaged(handle.name, "it does not say where its chunks belong", start) from None
 
-    def _place(self, name: str, offsets: tuple[int, ...] | None) -> tuple[ReadHandle, int, int]:
+    def _locate(self, name: str, offsets: tuple[int, ...] | None) -> tuple[ReadHandle, int, int]:
+        """Return the file, offset and size of a chunk, or of a value if ``offsets`` is ``None``."""
         if offsets not in self._places[name]:
             raise damaged(str(self._metadata), "no file is listed for it")
         file, start, size = self._places[name][offsets]
@@ -248,7 +261,8 @@ class _Items:
         return handle, start, size
 
     def _parse(self, name: str, offsets: tuple[int, ...] | None) -> Any:
-        handle, start, size = self._place(name, offsets)
+        """Parse the ``torch.save`` that holds a chunk or a value, and return its inert record."""
+        handle, start, size = self._locate(name, offsets)
         try:
             parsed = parse(Window(handle, start, size))
         except (MalformedError, NewerFormatError, CorruptCheckpointError):

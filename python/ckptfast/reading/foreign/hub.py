@@ -44,8 +44,8 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}\.(safetensors|bin)$")
 
 
 def find_weights(folder: Location, names: list[str]) -> Location | None:
-    """The file that holds or lists the weights, if this is a model's folder."""
-    if CONFIG_NAME in names and (named := _named_by_config(folder, names)):
+    """Return the file that holds or lists a model's weights, or ``None`` if the folder has none."""
+    if CONFIG_NAME in names and (named := _weights_named_by_config(folder, names)):
         return named
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
     known = [name for name in WEIGHTS_NAMES if name in names] or indexes[: len(indexes) == 1]
@@ -74,7 +74,8 @@ def check_encoding(config: bytes, name: str) -> None:
         )
 
 
-def _named_by_config(folder: Location, names: list[str]) -> Location | None:
+def _weights_named_by_config(folder: Location, names: list[str]) -> Location | None:
+    """Return the weights file that ``config.json`` names, if any. Raise if it is missing."""
     if (folder / CONFIG_NAME).kind() != "file":
         return None
     with closing((folder / CONFIG_NAME).open()) as handle, parsing(handle.name):
@@ -98,7 +99,7 @@ def _named_by_config(folder: Location, names: list[str]) -> Location | None:
 
 
 def read_index(checkpoint: ForeignCheckpoint, handle: ReadHandle, folder: Location | None) -> None:
-    """An ``*.index.json``, whose shards are safetensors or ``torch.save`` files.
+    """Fill in the checkpoint from an ``*.index.json`` and its safetensors or ``torch.save`` shards.
 
     As in ``from_pretrained``, the index only chooses the shards. Every tensor in them is read, and
     where two hold the same name, the shard whose name sorts last wins.
@@ -144,6 +145,7 @@ def read_index(checkpoint: ForeignCheckpoint, handle: ReadHandle, folder: Locati
 def _read_shard(
     checkpoint: ForeignCheckpoint, place: Location
 ) -> dict[str, View] | CorruptCheckpointError:
+    """Return the tensors of one shard by name, or the error that makes it unreadable."""
     try:
         handle = checkpoint.open_file(place)
         kind = identify(handle)

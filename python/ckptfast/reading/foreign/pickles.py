@@ -1,4 +1,7 @@
-"""Reads a pickle as inert records, and writes such records back. Nothing is imported or called."""
+"""Reads a pickle as inert records, and writes such records back. Nothing is imported or called.
+
+NumPy values are rebuilt from the bytes in their records, unless they hold Python objects.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ class Global:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Call:
-    """An object that the pickle would make, with all that it would then put into it."""
+    """The record of an object that the pickle would make, and of all it would then put into it."""
 
     maker: Global | Call
     args: tuple[Any, ...]
@@ -46,6 +49,7 @@ class Call:
 
     @property
     def name(self) -> str:
+        """The dotted name of the class or function that is called, or an empty string."""
         return str(self.maker) if isinstance(self.maker, Global) else ""
 
     def __repr__(self) -> str:
@@ -62,7 +66,7 @@ class Call:
 
 
 def as_bytes(value: Any) -> bytes | None:
-    """The bytes that a record stands for. Protocol 2 has no instruction for them."""
+    """Return the bytes that a record stands for, or ``None``. Protocol 2 pickles them as a call."""
     match value:
         case bytes():
             return value
@@ -76,8 +80,8 @@ def as_bytes(value: Any) -> bytes | None:
     return None
 
 
-class _Reader(pickle._Unpickler):
-    """The standard unpickler, less every instruction that would run something.
+class _InertUnpickler(pickle._Unpickler):
+    """The standard unpickler, changed to record each instruction that would run something.
 
     It is the Python one, since the C one cannot be changed, and sizes its memo as a file says.
     """
@@ -87,10 +91,12 @@ class _Reader(pickle._Unpickler):
     read: Callable[[int], bytes]
 
     def find_class(self, module: str, name: str) -> Global:
+        """Return a record of the name, in its Python 3 spelling, instead of importing it."""
         module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
         return Global(_compat_pickle.IMPORT_MAPPING.get(module, module), name)
 
     def _call(self, maker: Any, args: Any, new: bool = False) -> None:
+        """Push a record of the call instead of making it."""
         if not isinstance(maker, Global | Call) or type(args) is not tuple:
             raise pickle.UnpicklingError("it calls something that is not callable")
         self.stack.append(Call(maker, args, new))
@@ -111,12 +117,14 @@ class _Reader(pickle._Unpickler):
         self._call(Global("copyreg", "__newobj_ex__"), (cls, args, keywords))
 
     def _build(self) -> None:
+        """Store the state in the object's record instead of calling ``__setstate__``."""
         state = self.stack.pop()
         if not isinstance(self.stack[-1], Call):
             raise pickle.UnpicklingError("it sets the state of something that has none")
         self.stack[-1].state = state
 
     def _bytearray(self) -> None:
+        """Push a bytearray, without first allocating the length that the pickle claims."""
         self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
 
     def _unsupported(self) -> None:
@@ -130,8 +138,8 @@ class _Reader(pickle._Unpickler):
     dispatch.update(dict.fromkeys(_UNSUPPORTED, _unsupported))
 
 
-class _Clamped:
-    """Keeps a damaged length from becoming an allocation."""
+class _ClampedFile:
+    """Limits each read to the file's size, so that a damaged length allocates no more."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
         self._file, self._size = file, size
@@ -142,8 +150,11 @@ class _Clamped:
 
 
 def read_pickle(file: IO[bytes], size: int, persistent: Callable[[Any], Any] | None = None) -> Any:
-    """The next pickle of a file of ``size`` bytes: plain values, ``Call``s and ``Global``s."""
-    reader = _Reader(_Clamped(file, size), encoding="utf-8", errors="surrogateescape")
+    """Read the next pickle of a file of ``size`` bytes as plain values, ``Call``s and ``Global``s.
+
+    ``persistent`` resolves the pickle's persistent ids.
+    """
+    reader = _InertUnpickler(_ClampedFile(file, size), encoding="utf-8", errors="surrogateescape")
     if persistent is not None:
         reader.persistent_load = persistent  # type: ignore[method-assign,assignment]
     try:
@@ -157,12 +168,16 @@ def read_pickle(file: IO[bytes], size: int, persistent: Callable[[Any], Any] | N
 
 
 class Repickled(NamedTuple):
+    """The bytes of a pickle that was written from records."""
+
     data: bytes
     names: list[str]
     """The globals that it refers to, in order of first use."""
 
 
-class _Writer(pickle._Pickler):
+class _RecordPickler(pickle._Pickler):
+    """Writes ``Global`` and ``Call`` records as the instructions that they were read from."""
+
     dispatch: ClassVar[dict[type, Any]] = dict(pickle._Pickler.dispatch)
     names: dict[str, None]
     proto: int
@@ -175,6 +190,7 @@ class _Writer(pickle._Pickler):
     memo: dict[int, tuple[int, Any]]
 
     def _global(self, value: Global) -> None:
+        """Write a reference to a class or function by its name, without importing it."""
         self.names[str(value)] = None
         self.is_plain &= all(map(str.isidentifier, [*value.module.split("."), value.name]))
         if self.proto == 2:
@@ -185,6 +201,7 @@ class _Writer(pickle._Pickler):
         self.write(pickle.STACK_GLOBAL)
 
     def _call(self, call: Call) -> None:
+        """Write the instructions that make the recorded object and fill it in."""
         self.save(call.maker)
         self.save(call.args)
         self.write(pickle.NEWOBJ if call.new else pickle.REDUCE)
@@ -208,13 +225,13 @@ class _Writer(pickle._Pickler):
 
 
 def write_pickle(value: Any, persistent: Callable[[Any], Any]) -> Repickled:
-    """A pickle that, if it is ever loaded, does what the records say.
+    """Return a pickle that, if it is ever loaded, does what the records say.
 
     It has protocol 2 where it can, since torch's restricted unpickler reads no other.
     """
     for protocol in 2, 4:
         buffer = io.BytesIO()
-        writer = _Writer(buffer, protocol=protocol)
+        writer = _RecordPickler(buffer, protocol=protocol)
         writer.names = {}
         writer.persistent_id = persistent  # type: ignore[method-assign,assignment]
         writer.dump(value)
@@ -224,7 +241,7 @@ def write_pickle(value: Any, persistent: Callable[[Any], Any]) -> Repickled:
 
 
 def _is_numpy(value: Any, name: str) -> bool:
-    """The module's name depends on the version of NumPy."""
+    """Tell whether a record calls NumPy's ``name``, in whichever submodule that version has it."""
     return (
         type(value) is Call
         and type(value.maker) is Global
@@ -233,6 +250,7 @@ def _is_numpy(value: Any, name: str) -> bool:
 
 
 def as_dtype(value: Any) -> np.dtype[Any] | None:
+    """Return the NumPy dtype that a record stands for, if it is one of numbers or strings."""
     if _is_numpy(value, "dtype"):
         match value.args, value.state:
             case (str(code), *_), (3, "<" | ">" | "|" as order, None, None, None, *_) if (
@@ -247,6 +265,7 @@ def as_dtype(value: Any) -> np.dtype[Any] | None:
 
 
 def _from_bytes(data: Any, dtype: Any, shape: Any, fortran: bool) -> npt.NDArray[Any] | None:
+    """Build an array from its pickled bytes, dtype and shape, or ``None`` if they are not plain."""
     data, dtype = data if type(data) is bytearray else as_bytes(data), as_dtype(dtype)
     if data is None or dtype is None or not dtype.itemsize:
         return None
@@ -259,6 +278,7 @@ def _from_bytes(data: Any, dtype: Any, shape: Any, fortran: bool) -> npt.NDArray
 
 
 def as_scalar(value: Any) -> Any:
+    """Return the NumPy scalar that a record stands for, or ``None``."""
     if _is_numpy(value, "scalar") and len(value.args) == 2:
         array = _from_bytes(value.args[1], value.args[0], (), False)
         return None if array is None else array[()]
@@ -266,6 +286,7 @@ def as_scalar(value: Any) -> Any:
 
 
 def as_array(value: Call) -> npt.NDArray[Any] | None:
+    """Return the NumPy array that a record stands for, or ``None`` if it is no plain array."""
     match value.args, value.state:
         case (Global("numpy", "ndarray"), *_), (1, tuple(shape), dtype, fortran, data) if _is_numpy(
             value, "_reconstruct"
@@ -279,7 +300,7 @@ def as_array(value: Call) -> npt.NDArray[Any] | None:
 
 
 def view_of(array: npt.NDArray[Any]) -> View:
-    """The tensor of an ``ndarray`` node: bytes, where torch lacks the dtype."""
+    """Return an array's data as a tensor's view, of bytes if torch lacks the array's dtype."""
     if array.dtype.name in ITEM_SIZES and array.flags.fnc:
         view = in_memory(array.tobytes("F"), array.dtype.name, array.shape[::-1])
         return replace(view, shape=array.shape, strides=view.strides[::-1])

@@ -38,6 +38,7 @@ DTYPES = {
 
 
 def read_safetensors(checkpoint: ForeignCheckpoint, handle: ReadHandle) -> None:
+    """Fill in the checkpoint from one safetensors file, as a flat dict of its tensors."""
     checkpoint.format = "safetensors"
     views, checkpoint.metadata = read_header(checkpoint, handle)
     nodes = [add_view(checkpoint, key, view) for key, view in views.items()]
@@ -45,6 +46,7 @@ def read_safetensors(checkpoint: ForeignCheckpoint, handle: ReadHandle) -> None:
 
 
 def add_view(checkpoint: ForeignCheckpoint, key: str, view: View) -> Any:
+    """Add a view to the checkpoint as the top-level tensor ``key``, and return its node."""
     strides = stored_strides(view.shape, view.strides)
     return checkpoint.add(
         TensorEntry((key,), view.dtype, view.shape, "cpu", strides=strides), whole(view)
@@ -58,6 +60,7 @@ def read_json(
     what: str,
     mapping: Callable[[list[tuple[str, Any]]], dict[str, Any]] = dict,
 ) -> dict[str, Any]:
+    """Parse a range of a file as a JSON object. ``what`` names it in errors."""
     if size > SAFETENSORS_HEADER_LIMIT:
         raise MalformedError(f"its {what} is over the limit of {SAFETENSORS_HEADER_LIMIT} bytes")
     try:
@@ -69,7 +72,8 @@ def read_json(
     return fields
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the pairs of a JSON object as a dict, or raise if a key is repeated."""
     if len(mapping := dict(pairs)) != len(pairs):
         raise ValueError("a key is repeated")
     return mapping
@@ -78,14 +82,19 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def read_header(
     checkpoint: ForeignCheckpoint, handle: ReadHandle, offset: int = 0
 ) -> tuple[dict[str, View], dict[str, Any]]:
+    """Return the tensors by name, and the metadata, of the safetensors file at ``offset``.
+
+    It raises unless the tensors cover the rest of the file exactly. A file that is cut off is noted
+    in ``checkpoint.incomplete``.
+    """
     with parsing(handle.name):
         size = int.from_bytes(handle.read(offset, 8), "little")
         start = offset + 8 + size
-        header = read_json(handle, offset + 8, size, "safetensors header", _unique)
+        header = read_json(handle, offset + 8, size, "safetensors header", _dict_without_repeats)
         metadata = header.pop("__metadata__", None) or {}
         if type(metadata) is not dict or not all(type(v) is str for v in metadata.values()):
             raise MalformedError("its metadata is not a mapping of strings")
-        views = {key: _view(handle, start, key, fields) for key, fields in header.items()}
+        views = {key: _parse_entry(handle, start, key, fields) for key, fields in header.items()}
         end = start
         for blob in sorted((view.blob for view in views.values()), key=lambda b: (b.start, b.size)):
             if blob.start != end:
@@ -100,7 +109,8 @@ def read_header(
     return views, metadata
 
 
-def _view(handle: ReadHandle, start: int, key: str, fields: Any) -> View:
+def _parse_entry(handle: ReadHandle, start: int, key: str, fields: Any) -> View:
+    """Return the view that one entry of the header describes. The data begins at ``start``."""
     match fields:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(first), int(last)]}:
             if code not in DTYPES:

@@ -1,4 +1,4 @@
-"""Parses the two layouts of ``torch.save``, as far as inert records over their storages."""
+"""Parses both layouts of ``torch.save``, zip and legacy, into inert records over their storages."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _HAS_DESCRIPTOR = 8
 
 
 class ZipRecord(Blob):
-    """One member. Its own header is read only when its data is."""
+    """One member of a zip archive. Its local header is read only when its data is."""
 
     def __init__(self, archive: Archive, info: zipfile.ZipInfo) -> None:
         super().__init__(archive.handle, info.header_offset, info.file_size)
@@ -44,6 +44,7 @@ class ZipRecord(Blob):
         self._located = False
 
     def locate(self) -> int:
+        """Return the file offset of the member's data, reading its local header the first time."""
         if not self._located:
             header = _local_header(self.handle, self.info.header_offset)
             if header is None:
@@ -61,7 +62,7 @@ class ZipRecord(Blob):
 
 
 class Archive:
-    """Members by their name below the archive's one top folder."""
+    """The members of a ``torch.save`` zip archive, by their names below its one top folder."""
 
     def __init__(self, handle: ReadHandle, members: list[zipfile.ZipInfo]) -> None:
         self.handle = handle
@@ -77,6 +78,7 @@ class Archive:
         }
 
     def read(self, name: str) -> bytes:
+        """Return the whole content of a member, with its CRC checked."""
         record = self.records[name]
         stored = record.info.compress_type == zipfile.ZIP_STORED
         if record.size > (self.handle.size if stored else limits.SECTION_BYTES):
@@ -90,7 +92,10 @@ class Archive:
 
 
 def _inflate(record: ZipRecord) -> memoryview:
-    """torch compresses nothing, but it reads an archive that was unpacked and zipped again."""
+    """Return the decompressed content of a deflated member.
+
+    torch compresses nothing, but it reads an archive that was unpacked and zipped again.
+    """
     handle, info = record.handle, record.info
     if info.compress_type == zipfile.ZIP_DEFLATED:
         stored = handle.read(
@@ -106,6 +111,7 @@ def _inflate(record: ZipRecord) -> memoryview:
 
 
 def _local_header(handle: ReadHandle, offset: int) -> tuple[int, ...] | None:
+    """Return the fields of the zip member header at ``offset``, or ``None`` if none is there."""
     if not 0 <= offset <= handle.size - _LOCAL.size:
         return None
     magic, *fields = _LOCAL.unpack(handle.read(offset, _LOCAL.size))
@@ -113,7 +119,7 @@ def _local_header(handle: ReadHandle, offset: int) -> tuple[int, ...] | None:
 
 
 def scan_members(handle: ReadHandle) -> Iterator[zipfile.ZipInfo]:
-    """The whole members of an archive that has lost its directory, from its first byte on."""
+    """Yield the whole members of an archive that has lost its directory, from its first byte on."""
     offset = 0
     while header := _local_header(handle, offset):
         flags, method, crc, stored, size, name_size, extra_size = header
@@ -134,7 +140,11 @@ def scan_members(handle: ReadHandle) -> Iterator[zipfile.ZipInfo]:
 
 
 def _find_descriptor(handle: ReadHandle, start: int) -> tuple[int, int, int] | None:
-    """The checksum, size and end of a member: they follow its data, and state its length."""
+    """Return the CRC, size and end of the member whose data begins at ``start``, if it is whole.
+
+    They are in the data descriptor that follows the data, which is recognized by the length it
+    states.
+    """
     position, step = start, 4096
     while position < handle.size:
         block = handle.read(position, min(step + 24, handle.size - position))
@@ -178,7 +188,7 @@ QUANTIZED = {
 
 @dataclass(frozen=True)
 class Storage:
-    """What a persistent id stands for. ``offset`` and ``count`` are in elements of ``dtype``."""
+    """A torch storage that a pickle refers to. ``offset`` and ``count`` are in elements."""
 
     blob: Blob
     dtype: str
@@ -198,24 +208,30 @@ class Dense:
 
 
 class Parsed(NamedTuple):
+    """A parsed ``torch.save`` file: the inert record of its object, and its storages' bytes."""
+
     value: Any
     blobs: list[Blob]
     pickle_size: int
 
 
 def parse(handle: ReadHandle, members: list[zipfile.ZipInfo] | None = None) -> Parsed:
-    """``members`` stands in for the directory of an archive that has lost it."""
+    """Parse a ``torch.save`` file of either layout, without running its pickle.
+
+    ``members`` stands in for the directory of an archive that has lost it.
+    """
     if members is None and handle.read(0, min(4, handle.size)) != ZIP_MAGIC:
         return _parse_legacy(handle)
     lacks = "the archive lacks its data" if members is None else "the file is cut off"
     archive = Archive(handle, list_zip(handle) if members is None else members)
     if "constants.pkl" in archive.records:
         raise NewerFormatError("it is a TorchScript program, which needs torch.jit.load")
-    marked = "byteorder" in archive.records
-    big_endian = archive.read("byteorder") == b"big" if marked else _assumes_big_endian()
+    has_byteorder = "byteorder" in archive.records
+    big_endian = archive.read("byteorder") == b"big" if has_byteorder else _assumes_big_endian()
     blobs: dict[str, Blob] = {}
 
     def storage(saved: Any) -> Storage:
+        """Return the storage that a persistent id of the pickle refers to."""
         match saved:
             case ("storage", Global() as kind, str(key), str(device), int(count)):
                 dtype, quantized = _storage_dtype(kind)
@@ -234,7 +250,7 @@ def parse(handle: ReadHandle, members: list[zipfile.ZipInfo] | None = None) -> P
 
 
 def _assumes_big_endian() -> bool:
-    """Whether the program has told torch so, for files that do not say."""
+    """Tell whether the program has set torch to read files of unknown byte order as big-endian."""
     serialization = sys.modules.get("torch.serialization")
     return serialization is not None and (
         serialization.get_default_load_endianness() is serialization.LoadEndianness.BIG
@@ -242,6 +258,7 @@ def _assumes_big_endian() -> bool:
 
 
 def _storage_dtype(kind: Global) -> tuple[str, str | None]:
+    """Return the dtype of a storage class's elements, and its quantized dtype if it has one."""
     name = kind.name.removesuffix("Storage")
     if name.lower() in QUANTIZED:
         return QUANTIZED[name.lower()], name.lower()
@@ -251,7 +268,11 @@ def _storage_dtype(kind: Global) -> tuple[str, str | None]:
 
 
 class _LegacyBlob(Blob):
-    """Its place follows from the sizes before it, so the length in front of it is checked."""
+    """A storage of the legacy layout.
+
+    Its offset follows from the sizes of those before it, so each read checks the length in front of
+    it.
+    """
 
     def __init__(self, handle: ReadHandle, count: int, dtype: str) -> None:
         super().__init__(handle, 0, count * ITEM_SIZES[dtype])
@@ -264,10 +285,11 @@ class _LegacyBlob(Blob):
 
 
 def _parse_legacy(handle: ReadHandle) -> Parsed:
-    """Five pickles, and then each storage after its length."""
+    """Parse the layout from before torch 1.6: five pickles, then each storage after its length."""
     blobs: dict[str, Blob] = {}
 
     def storage(saved: Any) -> Any:
+        """Return the storage or the class that a persistent id of the pickle refers to."""
         match saved:
             case ("module", Global() as cls, *_):
                 return cls
@@ -297,8 +319,8 @@ def _parse_legacy(handle: ReadHandle) -> Parsed:
     return Parsed(value, [*blobs.values()], pickle_size)
 
 
-def account(checkpoint: ForeignCheckpoint, handle: ReadHandle, parsed: Parsed) -> None:
-    """Note what a file's storages say about the checkpoint as a whole."""
+def record_checksums(checkpoint: ForeignCheckpoint, handle: ReadHandle, parsed: Parsed) -> None:
+    """Record a file's CRCs in the checkpoint, and whether any is absent or the file is cut off."""
     blobs = [blob for blob in parsed.blobs if not isinstance(blob, MissingBlob)]
     checkpoint.checksummed &= all(blob.crc is not None or not blob.size for blob in blobs)
     checkpoint.fingerprint += repr([blob.crc for blob in blobs]).encode()
@@ -307,22 +329,22 @@ def account(checkpoint: ForeignCheckpoint, handle: ReadHandle, parsed: Parsed) -
 
 
 def as_dense(value: Any) -> Dense | None:
-    """The tensor that a record stands for, if it is a strided ``Tensor`` or ``Parameter``.
+    """Return the tensor that a record stands for, if it is a strided ``Tensor`` or ``Parameter``.
 
     Python attributes that were set on it are left behind.
     """
     if type(value) is Storage:
-        return _dense(value, 0, (value.count,), (1,))
+        return _dense_over(value, 0, (value.count,), (1,))
     match value:
         case Call(Global("torch", "Tensor"), (), state=(Storage() as storage, at, shape, strides)):
-            return _dense(storage, at, shape, strides)  # The oldest way to pickle a tensor.
+            return _dense_over(storage, at, shape, strides)  # The oldest way to pickle a tensor.
     if type(value) is not Call or value.new:
         return None
     match value.name.removeprefix("torch._utils."), value.args:
         case "_rebuild_tensor", (Storage() as storage, offset, shape, strides):
-            return _dense(storage, offset, shape, strides)
+            return _dense_over(storage, offset, shape, strides)
         case "_rebuild_tensor_v2", (Storage() as storage, offset, shape, strides, grad, _, *more):
-            return _dense(storage, offset, shape, strides, grad, None, *more[:1])
+            return _dense_over(storage, offset, shape, strides, grad, None, *more[:1])
         case "_rebuild_tensor_v3", (
             Storage() as storage,
             offset,
@@ -333,7 +355,7 @@ def as_dense(value: Any) -> Dense | None:
             Global("torch", dtype),
             *more,
         ):
-            return _dense(storage, offset, shape, strides, grad, dtype, *more[:1])
+            return _dense_over(storage, offset, shape, strides, grad, dtype, *more[:1])
         case "_rebuild_parameter" | "_rebuild_parameter_with_state", (data, grad, *_):
             if dense := as_dense(data):
                 return Dense(dense.view, dense.device, IS_PARAMETER | _grad_flag(dense.view, grad))
@@ -351,12 +373,13 @@ def as_dense(value: Any) -> Dense | None:
 
 
 def _grad_flag(view: View, grad: Any) -> int:
+    """Return the flag for a pickled ``requires_grad``. Raise if the dtype allows no gradient."""
     if grad is True and "float" not in view.dtype and "complex" not in view.dtype:
         raise MalformedError(f"a tensor of {view.dtype} requires a gradient")
     return REQUIRES_GRAD if grad is True else 0
 
 
-def _dense(
+def _dense_over(
     storage: Storage,
     offset: Any,
     shape: Any,
@@ -365,6 +388,7 @@ def _dense(
     dtype: str | None = None,
     bits: Any = None,
 ) -> Dense:
+    """Return the tensor that the arguments of torch's ``_rebuild_tensor`` functions describe."""
     dtype = dtype or storage.dtype
     if dtype not in ITEM_SIZES:
         raise NewerFormatError(f"it holds a tensor of the dtype {dtype!r}")
@@ -378,7 +402,7 @@ def _dense(
 
 
 def integers(value: Any) -> tuple[int, ...]:
-    """A tuple, or a ``torch.Size``."""
+    """Return a pickled tuple, list or ``torch.Size`` as a tuple of integers, or raise."""
     match value:
         case Call(Global("torch", "Size"), (tuple() | list() as items,)) | (
             tuple() | list() as items
@@ -388,10 +412,10 @@ def integers(value: Any) -> tuple[int, ...]:
 
 
 def read_named_views(checkpoint: ForeignCheckpoint, handle: ReadHandle) -> dict[str, View]:
-    """The tensors of a file that holds one flat ``state_dict()``."""
+    """Return the tensors, by name, of a ``torch.save`` file of one flat ``state_dict()``."""
     with parsing(handle.name):
         parsed = parse(handle)
-        account(checkpoint, handle, parsed)
+        record_checksums(checkpoint, handle, parsed)
         match parsed.value:
             case Call(Global("collections", "OrderedDict"), pairs=pairs):
                 pass

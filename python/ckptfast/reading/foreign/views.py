@@ -1,4 +1,4 @@
-"""Where the bytes of a foreign tensor lie. Imports no torch."""
+"""Describes where in a file the bytes of another tool's tensor lie. It imports no torch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ BLOCK = 8 << 20
 
 
 class Window(ReadHandle):
-    """A range of a file, as a file. It does not own the file."""
+    """Presents a range of a file as a file of its own. Closing it leaves the file open."""
 
     def __init__(self, handle: ReadHandle, start: int, size: int) -> None:
         self._handle, self._start = handle, start
@@ -31,6 +31,8 @@ class Window(ReadHandle):
 
 
 class _Memory(ReadHandle):
+    """Presents bytes in memory as a file."""
+
     def __init__(self, data: bytes | bytearray) -> None:
         self._data = memoryview(data)
         self.name, self.size = "<memory>", len(data)
@@ -43,7 +45,7 @@ class _Memory(ReadHandle):
 
 
 class Blob:
-    """A stretch of bytes in a file, which several tensors may view."""
+    """A range of bytes in a file, such as a torch storage, which several tensors may view."""
 
     crc: int | None = None
     big_endian = False
@@ -55,6 +57,7 @@ class Blob:
         self._checked = False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill ``buffer`` from ``offset`` in the blob, unchecked. Raise if the file is cut off."""
         if self.start + offset + len(buffer) > self.handle.size:
             raise damaged(self.handle.name, "the file is cut off", self.handle.size)
         self.handle.read_into(self.start + offset, buffer)
@@ -90,7 +93,7 @@ class Blob:
 
 
 class MissingBlob(Blob):
-    """Bytes that a file should hold, and does not."""
+    """Stands for bytes that a file should hold and does not. Reading it raises."""
 
     def __init__(self, handle: ReadHandle, size: int, cause: str) -> None:
         super().__init__(handle, 0, size)
@@ -113,6 +116,7 @@ class View:
     neg: bool = False
 
     def __post_init__(self) -> None:
+        """Raise if the shape or the strides are impossible, or reach outside the blob."""
         steps = (self.offset, *self.strides)
         if (
             not shape_fits(self.shape, self.dtype)
@@ -126,7 +130,7 @@ class View:
 
 
 class Tile(NamedTuple):
-    """A view that holds the box of a tensor at ``offsets``. It is looked up when first needed."""
+    """One stored box of a tensor, at ``offsets``. ``view`` finds its bytes when first needed."""
 
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
@@ -138,20 +142,22 @@ Tiles = Sequence[Tile] | CorruptCheckpointError
 
 
 def whole(view: View) -> list[Tile]:
+    """Return the tiles of a tensor that is stored in one piece."""
     return [Tile((0,) * len(view.shape), view.shape, lambda: view)]
 
 
 def in_memory(data: bytes | bytearray, dtype: str, shape: tuple[int, ...]) -> View:
-    """A view of bytes that lay inside a pickle."""
+    """Return a dense view of bytes that lay inside a pickle."""
     return View(Blob(_Memory(data), 0, len(data)), dtype, shape, row_major(shape))
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from the first of a view to its last."""
+    """Return the number of elements from a strided view's first to its last, gaps included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Tell whether these strides lay the elements out in row-major order without gaps."""
     return all(
         size == 1 or stride == wanted
         for size, stride, wanted in zip(shape, strides, row_major(shape), strict=True)

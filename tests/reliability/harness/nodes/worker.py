@@ -68,7 +68,7 @@ class Journal:
 
 
 def _add_moments(journal: Journal) -> None:
-    finish, windows, move = ContainerWriter.finish, copying._windows, copying._pass
+    finish, windows, move = ContainerWriter.finish, copying._plan_windows, copying._read_windows
     copy = threading.local()
 
     def finishing(self: ContainerWriter, summary: Any, sections: Any) -> Any:
@@ -83,7 +83,11 @@ def _add_moments(journal: Journal) -> None:
         move(source, *arguments, **options)
         journal.reach("copy" if source.remote else "upload", copy.step)
 
-    ContainerWriter.finish, copying._windows, copying._pass = finishing, planning, moving
+    ContainerWriter.finish, copying._plan_windows, copying._read_windows = (
+        finishing,
+        planning,
+        moving,
+    )
 
 
 def _build(is_sharded: bool) -> dict[str, Any]:
