@@ -396,3 +396,62 @@ def test_a_converted_checkpoint_keeps_the_record(path, tmp_path):
     assert torch.equal(live["model"].bias.grad, saved["model"].bias.grad)
     ckptfast.convert(path, tmp_path / "c.ckpt", select="model")
     assert keys(tmp_path / "c.ckpt") == {"model/weight", "model/bias", "model/table"}
+
+
+def _rebind(module):
+    module.rate = 0.25
+
+
+def _retype(module):
+    module.count = 1.0
+
+
+def _append(module):
+    module.history["losses"].append(2.5)
+
+
+def _add(module):
+    module.mean = torch.tensor([1.0, 2.0])
+
+
+def _swap_names(module):
+    module.other = vars(module).pop("count")
+
+
+@pytest.mark.parametrize("change", [_rebind, _retype, _append, _add, _swap_names])
+def test_a_change_after_saves_that_found_none_is_restored(tmp_path, change):
+    def make():
+        model = nn.Sequential(nn.Linear(2, 2))
+        vars(model[0]).update(rate=0.5, count=1, history={"losses": []})
+        return {"model": model}
+
+    def shown(state):
+        names = "rate", "history", "mean", "other", "count" if change is _retype else "rate"
+        return [repr(getattr(state["model"][0], name, None)) for name in names]
+
+    with ckptfast.Checkpointer(tmp_path) as ckpt:
+        ckpt.resume(state := make())
+        for step in range(4):
+            if step == 3:
+                change(state["model"][0])
+            ckpt.save(step, state)
+        ckpt.wait()
+        ckpt.resume(fresh := make())
+    assert shown(fresh) == shown(state) != shown(make())
+
+
+def test_a_module_in_a_tuple_is_stored_by_every_save(tmp_path):
+    def make():
+        model = nn.Linear(2, 2)
+        model.heads = (nn.Linear(2, 2),)
+        return {"model": model, "optim": torch.optim.SGD(model.heads[0].parameters())}
+
+    with ckptfast.Checkpointer(tmp_path) as ckpt:
+        ckpt.resume(state := make())
+        for step in range(3):
+            state["model"].heads[0].calls = step
+            ckpt.save(step, state)
+        ckpt.wait()
+        ckpt.resume(fresh := make())
+    assert fresh["model"].heads[0].calls == 2
+    assert torch.equal(fresh["model"].heads[0].weight, state["model"].heads[0].weight)

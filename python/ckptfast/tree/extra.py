@@ -2,12 +2,16 @@
 
 Each tensor that training uses and that the tree lacks is *extra* or *assumed*. An extra one is
 stored, because training may change it. Of an assumed one, only a checksum is stored.
-docs/format.md specifies the record, and ``restoring/extra.py`` reads it.
+
+``unlisted.py`` finds what a module's ``state_dict()`` omits, ``initial.py`` knows what training has
+changed, and ``gradients.py`` which gradients are still needed. docs/format.md specifies the record,
+and ``restoring/extra.py`` reads it.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,13 +32,13 @@ from ckptfast.tree.index import TensorIndex
 from ckptfast.tree.initial import (
     DERIVED,
     SMALL_BYTES,
+    add_baselines,
     baseline_of,
     changed_requires_grad,
     checksum_text,
     detached,
     initial_of,
     may_have_changed,
-    note_owners,
     root_baseline,
 )
 from ckptfast.tree.leaves import is_stateful
@@ -44,10 +48,11 @@ from ckptfast.tree.select import Selection
 from ckptfast.tree.unlisted import (
     Unlisted,
     UnlistedKind,
-    attributes_of,
+    has_nonscalar_attributes,
     inspect_registered,
     is_metric,
-    unlisted_in,
+    own_attributes,
+    scan_module,
     values_at,
     wrapped_objects,
 )
@@ -62,12 +67,18 @@ class Visited(NamedTuple):
     per_rank: bool
 
 
+_PARTS = "values", "initial", "earlier", "assumed", "trained"
 Store = Callable[[Any, KeyPath, Any, bool], Node]
 """Makes the node of a value from its key path, its kind, and whether it is kept by rank."""
 
 
 class Recorder:
-    """Collects the record of one save. ``for_run`` says that a ``Checkpointer`` makes that save."""
+    """Collects the record of extra state for one save.
+
+    The tree walk fills ``objects`` and then calls ``record``. ``for_run`` says that a
+    ``Checkpointer`` makes the save, so that training may resume from it even if it has no
+    optimizer.
+    """
 
     def __init__(self, index: TensorIndex, selection: Selection | None, for_run: bool) -> None:
         self._index, self._selection, self._for_run = index, selection or Selection(), for_run
@@ -77,15 +88,11 @@ class Recorder:
         self.excluded: list[KeyPath] = []
         """The keys of extra values that ``exclude`` has matched."""
         self._optimizers: list[Optimizer] = []
-        self._values: dict[str, Node] = {}
-        self._notes: dict[str, dict[str, Any]] = {
-            part: {} for part in ("initial", "earlier", "assumed", "trained")
-        }
+        self._parts: dict[str, dict[str, Node]] = {part: {} for part in _PARTS}
 
     def node(self) -> Node:
-        """Return the record, with only those of its parts that are not empty."""
-        parts = {"values": self._values, **self._notes}
-        return dict_node({name: dict_node(part) for name, part in parts.items() if part})
+        """Return the record as a node, without its empty parts."""
+        return dict_node({name: dict_node(part) for name, part in self._parts.items() if part})
 
     def record(
         self,
@@ -93,131 +100,156 @@ class Recorder:
         store: Store,
         refuse: Callable[[Refusal, Any, KeyPath], object],
     ) -> None:
-        """Go through the objects, once the tree is complete. ``names`` is by parameter ``id``."""
-        self._names, self._store, self._in_tree = names, store, len(self._index.tensors)
+        """Record the extra and assumed state of all visited objects, once the tree is complete.
+
+        ``names`` has the key of each module's parameter, by its ``id``. ``refuse`` is given each
+        refusal, with the path of the object that caused it.
+        """
+        self._names, self._store, self._tensors_in_tree = names, store, len(self._index.tensors)
         kept = [each for each in self.objects if self._selection.may_keep(each.path)]
         modules = [each for each in kept if isinstance(each.value, nn.Module)]
         optimizers = [(each, each) for each in kept if isinstance(each.value, Optimizer)]
-        for holder, held in self._held(kept):
-            if isinstance(held.value, Optimizer):
-                optimizers.append((holder, held))
+        for wrapper, inner in self._wrapped(kept):
+            if isinstance(inner.value, Optimizer):
+                optimizers.append((wrapper, inner))
             else:
-                modules.append(held)
+                modules.append(inner)
         self._optimizers = [each.value for _, each in optimizers]
         self._resumable = self._for_run or bool(optimizers)
         self._has_modules = bool(modules)
-        steps = [(each.path, functools.partial(self._module, each)) for each in modules]
-        steps += [
-            (by.path, functools.partial(self._optimizer, by, each)) for by, each in optimizers
-        ]
-        for path, step in steps:
+        for outer, each in (*zip(modules, modules, strict=True), *optimizers):
             try:
-                step()
+                if isinstance(each.value, nn.Module):
+                    self._record_module(each)
+                else:
+                    self._record_optimizer(outer, each)
             except Refusal as refusal:
-                refuse(refusal, None, path)
+                refuse(refusal, None, outer.path)
         del self._store  # It refers to the caller, and a cycle would keep the tensors alive.
 
-    def _held(self, kept: Sequence[Visited]) -> Iterator[tuple[Visited, Visited]]:
+    def _wrapped(self, kept: Sequence[Visited]) -> Iterator[tuple[Visited, Visited]]:
         """Yield each wrapper with each module or optimizer that is saved only through it."""
         seen = {id(each.value) for each in self.objects}
-        for holder in kept:
-            if isinstance(holder.value, nn.Module | OptimizerStandIn):
+        for wrapper in kept:
+            if isinstance(wrapper.value, nn.Module | OptimizerStandIn):
                 continue
-            for path, held in wrapped_objects(holder.value, holder.path):
-                if id(held) in seen:
+            for path, inner in wrapped_objects(wrapper.value, wrapper.path):
+                if id(inner) in seen:
                     continue
-                if isinstance(held, nn.Module):
-                    found = inspect_registered(held)
-                    if not any(map(self._index.holds, found.state.values())):
+                if isinstance(inner, nn.Module):
+                    info = inspect_registered(inner)
+                    if not any(map(self._index.holds, info.state.values())):
                         continue
-                    self.surveys[id(held)] = found
-                elif not self._wraps_optimizer(holder):
+                    self.surveys[id(inner)] = info
+                elif not self._wraps_optimizer(wrapper):
                     continue
-                seen.add(id(held))
-                yield holder, Visited(path, held, None, holder.per_rank)
+                seen.add(id(inner))
+                yield wrapper, Visited(path, inner, None, wrapper.per_rank)
 
-    def _wraps_optimizer(self, holder: Visited) -> bool:
-        """Tell a wrapper from an object that only refers to an optimizer, as a scheduler does."""
-        keys = {key for key, _ in walk.children(holder.node)}
+    def _wraps_optimizer(self, outer: Visited) -> bool:
+        """Return whether an object wraps its optimizer, and does not just refer to it as a
+        scheduler does.
+        """
+        keys = {key for key, _ in walk.children(outer.node)}
         return (
-            hasattr(holder.value, "zero_grad")
+            hasattr(outer.value, "zero_grad")
             or not keys.isdisjoint(("param_groups", "optimizer"))
-            or (self._for_run and not hasattr(holder.value, "get_last_lr"))
+            or (self._for_run and not hasattr(outer.value, "get_last_lr"))
         )
 
     def _put(self, owner: Visited, key: str, value: Any, kind: str) -> bool:
         """Store an extra value, unless ``exclude`` matches it. Return whether it was stored."""
         path = (*owner.path, key)
-        if self._selection.excludes(path):
-            self.excluded.append(path)
+        if self._is_excluded(path):
             return False
-        self._values[key_name(path)] = self._store(value, path, kind, owner.per_rank)
+        self._parts["values"][key_name(path)] = self._store(value, path, kind, owner.per_rank)
         return True
 
-    def _assume(self, path: KeyPath, tensor: Any) -> None:
-        if has_values(tensor):
-            self._notes["assumed"][key_name(path)] = str(cached_checksum(tensor))
+    def _is_excluded(self, path: KeyPath) -> bool:
+        """Return whether ``exclude`` matches an extra value, and if so add it to ``excluded``."""
+        if is_excluded := self._selection.excludes(path):
+            self.excluded.append(path)
+        return is_excluded
 
-    def _module(self, module: Visited) -> None:
-        found, is_partitioned = (
-            self.surveys[id(module.value)],
-            isinstance(module.value, ModuleStandIn),
-        )
-        is_full = self._resumable or is_metric_module(found)
-        items, owners = unlisted_in(
-            found, may_have_changed if is_full else None, is_partitioned=is_partitioned
-        )
+    def _assume(self, path: KeyPath, tensor: Any) -> None:
+        """Record the checksum of a frozen tensor that is not stored, for a resume to compare."""
+        if has_values(tensor):
+            self._parts["assumed"][key_name(path)] = str(cached_checksum(tensor))
+
+    def _record_module(self, module: Visited) -> None:
+        """Record what a module's ``state_dict()`` omits.
+
+        A save of weights alone takes only unlisted weights, and the non-persistent buffers with the
+        attributes beside them. A save that training can resume from takes everything.
+        """
+        info = self.surveys[id(module.value)]
+        is_partitioned = isinstance(module.value, ModuleStandIn)
+        is_full = self._resumable or is_metric_module(info)
+        needs_search = may_have_changed if is_full else has_nonscalar_attributes
+        items, owners = scan_module(info, needs_search, is_partitioned=is_partitioned)
         if not is_full:
-            owners = {
-                lead: each for lead, each in owners.items() if has_nonpersistent_buffers(each)
-            }
-        elif root_baseline(found):  # Later helpers are caches.
+            owners = {k: each for k, each in owners.items() if has_nonpersistent_buffers(each)}
+        elif root_baseline(info):  # A helper that has appeared since then is a cache.
             owners = {k: v for k, v in owners.items() if isinstance(v, nn.Module) or baseline_of(v)}
-        tracked, stored = set(map(id, owners.values())), set()
+        tracked, with_tensors = set(map(id, owners.values())), set()
         for item in items:
-            value = item.value
             if item.kind is UnlistedKind.METRIC:
                 if is_full:
-                    self._put(module, item.key, PerRank(value), "buffer")
-            elif value is not None and not has_values(value):
+                    self._put(module, item.key, PerRank(item.value), "buffer")
+            elif item.value is not None and not has_values(item.value):
                 continue
-            elif item.kind in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE):
-                if id(item.owner) in tracked or (is_full and isinstance(item.owner, nn.Module)):
-                    self._buffer(module, item)
-                    stored.add(id(item.owner))
-            elif self._is_saved(value):
-                continue
-            elif self._is_trained(item):
-                self._put(module, item.key, value, "weight")
-            elif self._resumable:
-                self._assume((*module.path, item.key), value)
-        note_owners(items, owners, before_training=False)
-        for lead, owner in owners.items():
-            self._attributes(module, lead, owner, has_tensors=id(owner) in stored)
+            elif item.kind not in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE):
+                self._record_weight(module, item)
+            elif id(item.owner) in tracked or (is_full and isinstance(item.owner, nn.Module)):
+                self._record_buffer(module, item)
+                with_tensors.add(id(item.owner))
+        add_baselines(items, owners, before_training=False)
+        for prefix, owner in owners.items():
+            self._record_attributes(module, prefix, owner, has_tensors=id(owner) in with_tensors)
         if self._resumable and not is_partitioned:
-            self._parameters(module, found)
+            self._record_parameters(module, info)
 
-    def _attributes(self, module: Visited, lead: str, owner: Any, *, has_tensors: bool) -> None:
+    def _record_weight(self, module: Visited, item: Unlisted) -> None:
+        """Store an unlisted parameter if it is trained, and otherwise record its checksum."""
+        weight = item.value
+        if self._is_saved(weight):
+            return
+        if self._optimizers:
+            is_trained = id(weight) in self._optimized
+        else:
+            is_trained = item.kind is UnlistedKind.UNREGISTERED
+        if is_trained and weight.requires_grad:
+            self._put(module, item.key, weight, "weight")
+        elif self._resumable:
+            self._assume((*module.path, item.key), weight)
+
+    def _record_attributes(
+        self, module: Visited, prefix: str, owner: Any, *, has_tensors: bool
+    ) -> None:
         """Store the attributes that training has changed, other than single tensors."""
-        first = baseline_of(owner)
-        assert first is not None
-        changes = first.changes(owner, self._is_in_tree)
-        if has_tensors and not first.before_training:  # Any number may describe those tensors.
-            for name, value in attributes_of(owner):
+        baseline = baseline_of(owner)
+        assert baseline is not None
+        changes = baseline.changes(owner, self._is_in_tree)
+        if has_tensors and not baseline.before_training:  # Any number may describe those tensors.
+            for name, value in own_attributes(owner).items():
                 if type(value) in (int, float) and name not in changes:
-                    self._put(module, lead + name, PerRank(value), "buffer")
+                    self._put(module, prefix + name, PerRank(value), "buffer")
         for name, value in changes.items():
-            first.mark_changed(name)
-            if self._put(module, lead + name, PerRank(detached(value)), "buffer"):
-                self._notes["initial"][key_name((*module.path, lead + name))] = ""
+            baseline.mark_changed(name)
+            self._put_changed(module, prefix + name, detached(value))
 
-    def _parameters(self, module: Visited, found: ModuleInfo) -> None:
+    def _put_changed(self, module: Visited, key: str, value: Any) -> None:
+        """Store a changed value that is not a tensor, and record that a resume must take it."""
+        if self._put(module, key, PerRank(value), "buffer"):
+            self._parts["initial"][key_name((*module.path, key))] = ""
+
+    def _record_parameters(self, module: Visited, info: ModuleInfo) -> None:
         """Store ``requires_grad`` where it has changed, and gradients that no optimizer has."""
-        for key, flag in changed_requires_grad(found).items():
+        for key, flag in changed_requires_grad(info).items():
             self._put(module, f"{key}.requires_grad", flag, "other")
-        if self._optimizers and not self._stepped.issuperset(map(id, found.parameters.values())):
-            for key, each in found.parameters.items():
-                if id(each) not in self._stepped and each.requires_grad and each.grad is not None:
+        if self._optimizers and not self._optimized.issuperset(map(id, info.parameters.values())):
+            for key, each in info.parameters.items():
+                if id(each) not in self._optimized and each.requires_grad and each.grad is not None:
                     self._put(module, f"{key}.grad", each.grad.detach(), "other")
 
     def _is_saved(self, tensor: torch.Tensor) -> bool:
@@ -225,106 +257,99 @@ class Recorder:
         return self._index.holds(tensor) or (tensor._base is not None and self._is_in_tree(tensor))
 
     def _is_in_tree(self, tensor: torch.Tensor) -> bool:
-        """Return the same for the tree alone, without what has been stored beside it."""
+        """Return whether the tree itself, without the extra state, holds this tensor or its base."""
         base: Any = tensor._base
         index = self._index
         if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided:
             return index.holds(tensor) or (base is not None and index.holds(base))
         return any(
-            number < self._in_tree
+            number < self._tensors_in_tree
             and (each is tensor or index.tensors[number].nbytes >= each.nbytes)
             for each in ([tensor] if type(base) not in PLAIN_TENSORS else [tensor, base])
             for number in index.numbers_at(each.data_ptr())
         )
 
-    def _is_trained(self, item: Unlisted) -> bool:
-        if not self._optimizers:
-            return item.kind is UnlistedKind.UNREGISTERED and bool(item.value.requires_grad)
-        return id(item.value) in self._stepped
-
     @functools.cached_property
-    def _stepped(self) -> set[int]:
-        return {id(each) for optimizer in self._optimizers for each in _trained_by(optimizer)}
+    def _optimized(self) -> set[int]:
+        """The ids of the parameters of all recorded optimizers."""
+        return set(map(id, itertools.chain.from_iterable(map(parameters_of, self._optimizers))))
 
-    def _buffer(self, module: Visited, item: Unlisted) -> None:
-        """Record a tensor that may be a constant, a cache, or something that training updates."""
+    def _record_buffer(self, module: Visited, item: Unlisted) -> None:
+        """Record an unlisted buffer or tensor attribute: a constant, a cache, or training state.
+
+        It is stored if it is small or has changed. Of a large constant, only the checksum is.
+        """
         path, value, initial = (*module.path, item.key), item.value, initial_of(item)
         if value is None:
-            if (
-                initial
-                and initial.checksum
-                and self._put(module, item.key, PerRank(None), "buffer")
-            ):
-                self._notes["initial"][key_name(path)] = ""
+            if initial and initial.checksum:
+                self._put_changed(module, item.key, None)
             return
         is_derived = value.grad_fn is not None if initial is None else initial.checksum == DERIVED
         if is_derived or self._is_in_tree(value):
             return
-        value, is_small = value.detach(), value.numel() * value.element_size() <= SMALL_BYTES
-        is_new = initial is not None and f"{list(value.shape)}:" not in initial.checksum
-        if not is_small and initial is not None and not initial.has_changed:
-            initial.has_changed = is_new or checksum_text(value) != initial.checksum
-        # At first sight, only a persistent buffer is known to be left out on purpose.
-        is_constant = (
-            item.kind is UnlistedKind.ATTRIBUTE if initial is None else not initial.has_changed
-        )
-        if is_constant and not is_small:
-            if self._selection.excludes(path):
-                self.excluded.append(path)
-            else:
+        value, is_large = value.detach(), value.numel() * value.element_size() > SMALL_BYTES
+        is_reshaped = initial is not None and f"{list(value.shape)}:" not in initial.checksum
+        if is_large and initial is not None and not initial.has_changed:
+            initial.has_changed = is_reshaped or checksum_text(value) != initial.checksum
+        # At first sight, only a non-persistent buffer is taken to be something that changes.
+        is_constant = not initial.has_changed if initial else item.kind is UnlistedKind.ATTRIBUTE
+        if is_large and is_constant:
+            if not self._is_excluded(path):
                 known = initial and initial.checksum
-                self._notes["assumed"][key_name(path)] = known or checksum_text(value)
+                self._parts["assumed"][key_name(path)] = known or checksum_text(value)
             return
-        is_own = is_new and type(value) is torch.Tensor  # Another rank's may have another shape.
-        if self._put(module, item.key, PerRank(value) if is_own else value, "buffer"):
-            if not is_small:  # On another rank it may be unchanged.
-                self._notes["assumed"][key_name(path)] = None
+        per_rank = is_reshaped and type(value) is torch.Tensor  # The ranks' shapes may differ.
+        if self._put(module, item.key, PerRank(value) if per_rank else value, "buffer"):
+            if is_large:  # On another rank it may be unchanged.
+                self._parts["assumed"][key_name(path)] = None
             if initial is not None:
                 part = "initial" if initial.before_training else "earlier"
-                self._notes[part][key_name(path)] = initial.checksum
+                self._parts[part][key_name(path)] = initial.checksum
 
-    def _optimizer(self, holder: Visited, saved: Visited) -> None:
+    def _record_optimizer(self, outer: Visited, saved: Visited) -> None:
+        """Store an optimizer's hidden moments, its parameters in no module, and unused gradients.
+
+        ``outer`` is the object in the state: the optimizer itself, or a wrapper of it.
+        """
         optimizer = saved.value
-        parameters = parameters_of(optimizer)
         is_flattened = isinstance(optimizer, OptimizerStandIn) and optimizer.partition_of
-        if self._selection.excludes(path := (*saved.path, "gradients")):
-            self.excluded.append(path)
-        elif is_flattened:
-            gradients.refuse_flattened(gradients.pending(parameters_of(optimizer.inner)))
-        elif optimizer is self._optimizers[0]:
-            gradients.refuse_unreduced(
-                p for found in self.surveys.values() for p in found.submodules
-            )
+        if not self._is_excluded((*saved.path, "gradients")):
+            if is_flattened:
+                gradients.refuse_flattened(parameters_of(optimizer.inner))
+            elif optimizer is self._optimizers[0]:
+                gradients.refuse_unreduced(self.surveys.values())
         if is_flattened:
             return
+        parameters = parameters_of(optimizer)
+        ids = list(map(id, parameters))
         names = self._names if walk.is_optimizer(saved.node) else {}
 
         def by_label(values: Mapping[int, Any], *, fill: bool = False) -> dict[Any, Any]:
-            places = enumerate(map(id, parameters))
-            return {names.get(p, at): values.get(p) for at, p in places if fill or p in values}
+            """Key values as the optimizer's state is. ``fill`` adds ``None`` for the others."""
+            pairs = zip(map(names.get, ids, itertools.count()), map(values.get, ids), strict=True)
+            return dict(pairs if fill else itertools.compress(pairs, map(values.__contains__, ids)))
 
-        unnamed = [each for each in parameters if id(each) not in self._names]
-        loose = {
-            id(p): p.detach()
-            for p in unnamed
-            if p.requires_grad and not (p.numel() and self._is_saved(p))
+        unsaved = {
+            key: p.detach()
+            for key, p in zip(ids, parameters, strict=True)
+            if key not in self._names and p.requires_grad and not (p.numel() and self._is_saved(p))
         }
-        if hidden := self._hidden_state(holder, optimizer):
-            if loose or not isinstance(holder.value, Optimizer):
+        if hidden := self._hidden_state(outer, optimizer):
+            if unsaved or not isinstance(outer.value, Optimizer):
                 raise Refusal(
                     "its state_dict() omits the moments of the optimizer within it, so training "
                     "could not continue from this checkpoint. Make state_dict() return them, or "
-                    f"add that optimizer (.{'.'.join(map(str, saved.path[len(holder.path) :]))}) "
+                    f"add that optimizer (.{'.'.join(map(str, saved.path[len(outer.path) :]))}) "
                     "to the state."
                 )
             self._put(saved, "hidden_state", by_label(hidden), "optimizer")
-        if holder is not saved and self._is_covered(optimizer):
+        if outer is not saved and self._is_covered(optimizer):
             return
         # An optimizer that is saved with no weights at all is saved alone on purpose.
-        if loose and (
-            self._for_run or self._has_modules or len(loose) < len(_trained_by(optimizer))
+        if unsaved and (
+            self._for_run or self._has_modules or len(unsaved) < len(_trained_by(optimizer))
         ):
-            self._put(saved, "parameters", by_label(loose), "weight")
+            self._put(saved, "parameters", by_label(unsaved), "weight")
         pending = gradients.pending(parameters)
         # NaN in a buffer does not flag a save as diverged. Under a scaler it only skips a step.
         is_scaled = any(isinstance(each.value, torch.amp.GradScaler) for each in self.objects)
@@ -338,11 +363,11 @@ class Recorder:
             id(parameter) for each in before for parameter in parameters_of(each)
         }.issuperset(map(id, parameters_of(inner)))
 
-    def _hidden_state(self, holder: Visited, optimizer: Optimizer) -> dict[int, Any]:
+    def _hidden_state(self, outer: Visited, optimizer: Optimizer) -> dict[int, Any]:
         """Return an optimizer's state by parameter ``id``, if the tree lacks its tensors."""
-        if holder.value is optimizer and type(optimizer).state_dict is Optimizer.state_dict:
+        if outer.value is optimizer and type(optimizer).state_dict is Optimizer.state_dict:
             return {}
-        if isinstance(optimizer, OptimizerStandIn) or not self._selection.keeps_all(holder.path):
+        if isinstance(optimizer, OptimizerStandIn) or not self._selection.keeps_all(outer.path):
             return {}
         state = getattr(optimizer, "state", {})
         entries = {id(key): value for key, value in state.items() if isinstance(value, dict)}
@@ -352,13 +377,18 @@ class Recorder:
         # Its state_dict() may have returned copies, so compare the sizes of what is left over.
         moments = list(_moments(entries.values()))
         live = {_address(each) for each in (*moments, *parameters_of(optimizer))}
-        tensors = (self._index.tensors[number] for number in walk.tensor_ids(holder.node))
+        tensors = (self._index.tensors[number] for number in walk.tensor_ids(outer.node))
         copied = sum(local_tensor(each).numel() for each in tensors if _address(each) not in live)
         lacking = sum(local_tensor(each).numel() for each in moments if not self._is_saved(each))
         return entries if copied < lacking else {}
 
     def record_left_out(self, root: Any, paths: Collection[KeyPath], kept: Sequence[Any]) -> None:
-        """Record what ``select`` and ``exclude`` have dropped. ``kept`` are the stored tensors."""
+        """Record the values at ``paths`` in ``root``, which ``select`` and ``exclude`` have
+        dropped.
+
+        Frozen tensors get a checksum, and trained state is listed by key. ``kept`` are the stored
+        tensors.
+        """
         if not self._resumable:
             return
         found = list(
@@ -376,11 +406,11 @@ class Recorder:
                     continue
             elif type(value) in (int, float):
                 if not self._selection.excludes(path):  # It may be a counter.
-                    self._notes["assumed"][key_name(path)] = repr(value)
+                    self._parts["assumed"][key_name(path)] = repr(value)
                 continue
             elif not (is_stateful(value) or type(value) in (torch.Generator, *rng.CLASSES)):
                 continue
-            self._notes["trained"][key_name(path)] = True
+            self._parts["trained"][key_name(path)] = True
 
 
 def is_metric_module(module: ModuleInfo) -> bool:
@@ -395,14 +425,17 @@ def has_nonpersistent_buffers(owner: Any) -> bool:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
+    """Return the parameters of all of an optimizer's groups, in order."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _trained_by(optimizer: Optimizer) -> list[Any]:
+    """Return the parameters of an optimizer that are not frozen."""
     return [each for each in parameters_of(optimizer) if getattr(each, "requires_grad", True)]
 
 
 def _moments(entries: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors in entries of an optimizer's state, other than scalars such as ``step``."""
     values = (value for entry in entries for value in entry.values())
     return (value for value in values if isinstance(value, torch.Tensor) and value.dim())
 

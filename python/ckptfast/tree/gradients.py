@@ -1,15 +1,15 @@
-"""The gradients that an optimizer's next step would use."""
+"""Finds the gradients that an optimizer's next step would use, which a resume needs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from ckptfast.optimizer_steps import mark_of, version_of
 from ckptfast.tree.dtensors import is_dtensor
-from ckptfast.tree.modules import Submodule, loaded_class
+from ckptfast.tree.modules import ModuleInfo, loaded_class
 from ckptfast.tree.refusal import Refusal
 
 ZEROS = 0
@@ -18,7 +18,10 @@ _SAVE_AFTER_STEP = "Save just after a step that updates the weights."
 
 
 def pending(parameters: Iterable[torch.Tensor]) -> dict[int, Any]:
-    """Return the gradients to save, by the ``id`` of each parameter: tensors, or ``ZEROS``."""
+    """Return the gradients that no optimizer step has used yet, by the ``id`` of each parameter.
+
+    A gradient that is zero, or that the program will zero in place, is given as ``ZEROS``.
+    """
     gradients = {}
     for parameter in (parameters := list(parameters)):
         if (gradient := parameter.grad) is not None:
@@ -33,19 +36,22 @@ def pending(parameters: Iterable[torch.Tensor]) -> dict[int, Any]:
     return dict.fromkeys(gradients, ZEROS)
 
 
-def refuse_flattened(gradients: Mapping[int, Any]) -> None:
-    if any(gradient is not ZEROS for gradient in gradients.values()):
+def refuse_flattened(parameters: Iterable[torch.Tensor]) -> None:
+    """Raise if FSDP1's flat parameters have gradients that no optimizer step has used."""
+    if any(gradient is not ZEROS for gradient in pending(parameters).values()):
         raise Refusal(
             "FullyShardedDataParallel holds gradients that no step has used, and they cannot be "
             f"saved. {_SAVE_AFTER_STEP}"
         )
 
 
-def refuse_unreduced(places: Iterable[Submodule]) -> None:
-    """Refuse the gradients that FSDP2 keeps to itself while their reduction is turned off."""
-    if cls := loaded_class("torch.distributed.fsdp", "FSDPModule"):
-        sharded = (place.module for place in places if isinstance(place.module, cls))
-        if any(each is not None for module in sharded for each in _unreduced(module)):
+def refuse_unreduced(modules: Iterable[ModuleInfo]) -> None:
+    """Raise if FSDP2 keeps gradients to itself, as it does while their reduction is turned off."""
+    cls = loaded_class("torch.distributed.fsdp", "FSDPModule")
+    # fully_shard() gives each module a subclass. Without one, there is nothing to look for.
+    submodules = (each.module for info in modules for each in info.submodules)
+    for module in submodules if cls and cls.__subclasses__() else ():
+        if isinstance(module, cls) and any(each is not None for each in _unreduced(module)):
             raise Refusal(
                 "FSDP2 holds gradients that it has not reduced, and they cannot be saved. "
                 f"{_SAVE_AFTER_STEP} Or leave set_requires_gradient_sync() on."
@@ -53,6 +59,7 @@ def refuse_unreduced(places: Iterable[Submodule]) -> None:
 
 
 def _unreduced(module: Any) -> Iterator[torch.Tensor | None]:
+    """Yield each place where one FSDP2 module may keep a gradient that it has not reduced."""
     state = module._get_fsdp_state()
     for group in filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]):
         yield group._partial_reduce_output

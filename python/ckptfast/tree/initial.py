@@ -1,18 +1,19 @@
 """Remembers what modules' attributes held when a job began, to tell which ones training changes.
 
 Those are state, which a resume puts back. The others are configuration, which stays the new job's.
+Each owner of attributes has a ``Baseline`` for that. Most have nothing to record, and are *idle*: a
+save only checks that their attributes are the same as at the last one.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import itertools
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,13 +26,13 @@ from ckptfast.tree.index import DTYPE_NAMES
 from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.modules import ModuleInfo
 from ckptfast.tree.unlisted import (
-    STANDARD,
     Unlisted,
     UnlistedKind,
-    attributes_of,
     find_unlisted,
     inspect_registered,
     is_helper,
+    is_metric,
+    own_attributes,
     values_at,
     wrapped_objects,
 )
@@ -46,9 +47,11 @@ DERIVED = "derived"
 _SEQUENCES = frozenset((list, tuple, deque, set, frozenset, torch.Size))
 _MAPPINGS = frozenset((dict, OrderedDict, Counter, defaultdict))
 _GENERATORS = frozenset((torch.Generator, *rng.CLASSES))
-_MUTABLE = {list, deque, set, np.ndarray, torch.Tensor, nn.Parameter, *_MAPPINGS, *_GENERATORS}
+_WEIGHTS = torch.Tensor, nn.Module
 _DEPTH = 6
 _baselines: dict[int, Baseline] = {}
+_idle: dict[int, _Idle] = {}
+"""Both are by the ``id`` of the owner, and each idle owner has a baseline."""
 
 
 @dataclass
@@ -63,78 +66,63 @@ class Initial:
 
 
 class Baseline:
-    """The first values of one module or helper object. It keeps no reference to that owner."""
+    """The first values of one module's or helper's attributes. It does not keep that owner alive."""
 
     requires_grad: Mapping[str, bool] = {}
     """By key, for all parameters below a module that is itself in the state."""
     changed: frozenset[str] = frozenset()
     """The attributes other than tensors that have changed, in this job or before its resume."""
-    _marks: Mapping[str, Any] = {}
+    _fingerprints: Mapping[str, Any] = {}
     _with_tensors: frozenset[str] = frozenset()
-    _ids: list[int] | None = None
-    """Those of the attributes when they were last found unchanged."""
-    _watched: Sequence[str] = ()
-    """The attributes that can change and keep their ``id``."""
 
     def __init__(self, owner: Any, *, before_training: bool) -> None:
         self.before_training, self._hooks = before_training, _count_hooks(owner)
         self.tensors: dict[str, Initial] = {}
-        self._skip = len(STANDARD) if next(iter(vars(owner)), None) == STANDARD[0] else 0
-        self.copies = dict(itertools.islice(vars(owner).items(), self._skip, None))
+        """The first values of unlisted buffers and tensor attributes, by name."""
+        self.copies = attributes = own_attributes(owner)
         """The other attributes' first values. ``ABSENT`` stands for one that was not copied."""
-        _baselines[id(owner)] = self
-        self._ref = weakref.ref(owner, functools.partial(_baselines.pop, id(owner)))
-        if not SCALARS.issuperset(map(type, self.copies.values())):
-            self._copy(owner)
-
-    def _copy(self, owner: Any) -> None:
-        self._marks = {name: _mark(value) for name, value in attributes_of(owner)}
-        self._with_tensors = frozenset(n for n, v in self.copies.items() if [*_tensors_in(v)])
-        self.copies = {}
-        for name, value in attributes_of(owner):
-            leaves = list(_leaves(value))
-            can_copy = all(map(_can_store, leaves)) and (
-                sum(getattr(each, "nbytes", 0) for each in leaves) <= SMALL_BYTES
-            )
-            self.copies[name] = copy.deepcopy(detached(value)) if can_copy else ABSENT
+        key = id(owner)
+        _baselines[key] = self
+        self._key, self._ref = key, weakref.ref(owner, functools.partial(_forget, key))
+        if SCALARS.issuperset(map(type, attributes.values())):
+            _note_idle(owner, attributes)
+            return
+        others = {k: value for k, value in attributes.items() if type(value) is not torch.Tensor}
+        self._fingerprints = {name: _fingerprint(value) for name, value in others.items()}
+        self._with_tensors = frozenset(k for k, value in attributes.items() if _tensors_in(value))
+        self.copies = {name: _small_copy(value) for name, value in others.items()}
 
     def changes(self, owner: Any, is_saved: Callable[[torch.Tensor], bool]) -> dict[str, Any]:
         """Return the changed attributes that a save can store, other than single tensors.
 
         An attribute that refers to a tensor for which ``is_saved`` is true cannot be stored.
         """
-        if self._ids == self._ids_of(owner) and all(
-            _mark(vars(owner)[name]) == self._marks.get(name) for name in self._watched
-        ):
+        if not may_have_changed(owner):
             return {}
-        found, opaque = {}, []
-        for name, value in (*attributes_of(owner), *attributes_of(owner, tensors=True)):
+        attributes, storable, unstorable = own_attributes(owner), {}, []
+        for name, value in attributes.items():
             if type(value) not in SCALARS and any(map(is_saved, _tensors_in(value))):
-                opaque += [] if name in self._with_tensors else [value]
-            elif type(value) is not torch.Tensor and (
-                name in self.changed or _mark(value) != self._first_mark(name)
-            ):
+                if name not in self._with_tensors:
+                    unstorable.append(value)
+            elif type(value) is not torch.Tensor and self._differs(name, value):
                 if all(map(_can_store, _leaves(value))):
-                    found[name] = value
+                    storable[name] = value
                 else:
-                    opaque.append(value)
-        # A flag or a key that stands for something which cannot be stored must not come back alone.
-        if not all(map(callable, opaque)) and not self._has_changed_tensors(owner):
+                    unstorable.append(value)
+        if not (storable or self.tensors):
+            _note_idle(owner, attributes)
             return {}
-        if bool in map(type, found.values()) and (opaque or _has_other_hooks(owner)):
-            return {name: value for name, value in found.items() if type(value) is not bool}
-        if not (found or vars(owner).get("_non_persistent_buffers_set")):
-            own = dict(itertools.islice(vars(owner).items(), self._skip, None))
-            self._watched = [name for name, value in own.items() if not _is_fixed(value)]
-            self._alive = [each for each in own.values() if not [*_leaves(each)]]  # For their ids.
-            self._ids = None if self._with_tensors else self._ids_of(owner)
-        return found
+        # A flag or a key that stands for something which cannot be stored must not come back alone.
+        if not all(map(callable, unstorable)) and not self._has_changed_tensors(owner):
+            return {}
+        if bool in map(type, storable.values()) and (unstorable or _has_other_hooks(owner)):
+            return {name: value for name, value in storable.items() if type(value) is not bool}
+        return storable
 
-    def _ids_of(self, owner: Any) -> list[int]:
-        return [*map(id, itertools.islice(owner.__dict__.values(), self._skip, None))]
-
-    def _first_mark(self, name: str) -> Any:
-        return self._marks.get(name) or _mark(self.copies.get(name, ABSENT))
+    def _differs(self, name: str, value: Any) -> bool:
+        """Return whether an attribute differs from its first value, or has ever been seen to."""
+        first = self._fingerprints.get(name) or _fingerprint(self.copies.get(name, ABSENT))
+        return name in self.changed or _fingerprint(value) != first
 
     def _has_changed_tensors(self, owner: Any) -> bool:
         return any(
@@ -143,50 +131,102 @@ class Baseline:
         )
 
     def mark_changed(self, name: str) -> None:
+        """Treat an attribute as training state from now on, even if its first value returns."""
         self.changed |= {name}
-        self._ids = None
+        _idle.pop(self._key, None)
 
 
-def may_have_changed(module: nn.Module) -> bool:
-    """Return false if a module has the very same attributes as before, and none can be mutated."""
-    first = _baselines.get(id(module))
-    if first is None or first._watched:
+class _Idle(NamedTuple):
+    """The attributes of an owner in which a scan found nothing to record."""
+
+    count_of_all: int
+    """The length of its ``__dict__``."""
+    constants: tuple[tuple[str, Any], ...]
+    """The names and values of its scalars and tuples of scalars."""
+    fingerprints: tuple[tuple[str, Any], ...]
+    """The names and fingerprints of the others."""
+
+
+def _note_idle(owner: Any, attributes: dict[str, Any]) -> None:
+    """Let later saves skip an owner for as long as its attributes stay as they are now.
+
+    That is not safe if it has tensors, modules or helpers, whose changes would not show.
+    """
+    constants, others = [], []
+    for name, value in attributes.items():
+        if type(value) in SCALARS or (
+            type(value) is tuple and SCALARS.issuperset(map(type, value))
+        ):
+            constants.append((name, value))
+        elif is_helper(value) or any(isinstance(each, _WEIGHTS) for each in _leaves(value)):
+            return
+        else:
+            others.append((name, _fingerprint(value)))
+    if not is_metric(owner.__class__):
+        _idle[id(owner)] = _Idle(len(vars(owner)), tuple(constants), tuple(others))
+
+
+def may_have_changed(owner: Any) -> bool:
+    """Return false if a scan found nothing in an owner's attributes, and they are still the same.
+
+    Each save calls this for every submodule, so it must be quick.
+    """
+    idle = _idle.get(id(owner))
+    if idle is None:
         return True
-    return first._ids != [*map(id, itertools.islice(module.__dict__.values(), first._skip, None))]
+    count, constants, fingerprints = idle
+    attributes = owner.__dict__
+    for name, value in constants:
+        if attributes.get(name, ABSENT) is not value:
+            return True
+    for name, fingerprint in fingerprints:
+        if _fingerprint(attributes.get(name, ABSENT)) != fingerprint:
+            return True
+    return count != len(attributes)
+
+
+def _forget(key: int, _: object) -> None:
+    """Drop what is remembered of an owner that has been freed, since its ``id`` will be reused."""
+    _baselines.pop(key, None)
+    _idle.pop(key, None)
 
 
 def baseline_of(owner: Any) -> Baseline | None:
+    """Return the first values of a module's or helper's attributes, or ``None`` if it is new."""
     return _baselines.get(id(owner))
 
 
-def root_baseline(found: ModuleInfo) -> Baseline | None:
+def root_baseline(info: ModuleInfo) -> Baseline | None:
     """Return the baseline of the outermost module that is no wrapper."""
-    return baseline_of(
-        next((each.module for each in found.submodules if not each.is_wrapper), None)
-    )
+    return baseline_of(next((each.module for each in info.submodules if not each.is_wrapper), None))
 
 
 def initial_of(item: Unlisted) -> Initial | None:
-    """Return ``None`` if ckptfast has never seen the item's owner."""
+    """Return the first value of an unlisted tensor, or ``None`` if its owner has no baseline yet."""
     if (first := baseline_of(item.owner)) is None:
         return None
     return first.tensors.get(item.name) or Initial("", first.before_training)
 
 
 def set_initial(item: Unlisted, initial: Initial) -> None:
+    """Set the first value of an unlisted tensor, against which later saves compare it."""
     first = baseline_of(item.owner) or Baseline(item.owner, before_training=False)
     first.tensors[item.name] = initial
+    _idle.pop(id(item.owner), None)
 
 
 def checksum_text(value: Any) -> str:
-    """Read the whole tensor: a write to a few rows through ``.data`` leaves no other sign."""
+    """Return a tensor's checksum as text, ``DERIVED`` if autograd made it, or ``""`` for no tensor.
+
+    It reads the whole tensor, since a write to a few rows through ``.data`` leaves no other sign.
+    """
     if not isinstance(value, torch.Tensor) or not has_values(value):
         return ""
     return DERIVED if value.grad_fn is not None else str(checksum(value))
 
 
-def note_owners(items: list[Unlisted], owners: dict[str, Any], *, before_training: bool) -> None:
-    """Give a baseline to each of the owners that has none."""
+def add_baselines(items: list[Unlisted], owners: dict[str, Any], *, before_training: bool) -> None:
+    """Give a baseline to each of the owners that has none, with the checksums of its ``items``."""
     new = {id(each): each for each in owners.values() if id(each) not in _baselines}
     for owner in new.values():
         Baseline(owner, before_training=before_training)
@@ -195,38 +235,41 @@ def note_owners(items: list[Unlisted], owners: dict[str, Any], *, before_trainin
             set_initial(item, Initial(checksum_text(item.value), before_training))
 
 
-def changed_requires_grad(found: ModuleInfo) -> dict[str, bool]:
-    """Return ``requires_grad`` of each parameter that has been frozen or unfrozen, by its key."""
-    if (first := root_baseline(found)) is None:
+def changed_requires_grad(info: ModuleInfo) -> dict[str, bool]:
+    """Return ``requires_grad``, by key, of each parameter that has been frozen or unfrozen.
+
+    The first call for a module that has a baseline remembers the flags to compare with.
+    """
+    if (first := root_baseline(info)) is None:
         return {}
-    now = {key: getattr(each, "requires_grad", True) for key, each in found.parameters.items()}
+    now = {key: getattr(each, "requires_grad", True) for key, each in info.parameters.items()}
     first.requires_grad = first.requires_grad or now
     if now == first.requires_grad:
         return {}
     return {key: flag for key, flag in now.items() if flag != first.requires_grad.get(key, flag)}
 
 
-def record_baselines(found: ModuleInfo, *, is_partitioned: bool = False) -> None:
+def record_baselines(info: ModuleInfo, *, is_partitioned: bool = False) -> None:
     """Remember the attributes of a module, and of all within it, before training changes them."""
-    note_owners(*find_unlisted(found, is_partitioned=is_partitioned), before_training=True)
-    changed_requires_grad(found)
+    add_baselines(*find_unlisted(info, is_partitioned=is_partitioned), before_training=True)
+    changed_requires_grad(info)
 
 
 def record_initial_values(state: Any) -> None:
-    """Record the attributes of a state that is about to be trained from the start."""
+    """Remember the attributes of all modules in a state that is about to be trained from the start."""
 
-    def note(module: nn.Module) -> ModuleInfo:
-        record_baselines(found := inspect_registered(module))
-        return found._replace(state={})
+    def record(module: nn.Module) -> ModuleInfo:
+        record_baselines(info := inspect_registered(module))
+        return info._replace(state={})
 
-    for path, value in values_at(state, {()}, note):
-        for _, held in wrapped_objects(value, path) if is_stateful(value) else ():
-            if isinstance(held, nn.Module):
-                note(held)
+    for path, value in values_at(state, {()}, record):
+        for _, inner in wrapped_objects(value, path) if is_stateful(value) else ():
+            if isinstance(inner, nn.Module):
+                record(inner)
 
 
-def _parts(value: Any) -> Any:
-    """Return the items of a plain container, and a mapping's keys. Otherwise ``None``."""
+def _items_of(value: Any) -> Any:
+    """Return the items of a plain container, with a mapping's keys, or ``None`` for other values."""
     if type(value) in _MAPPINGS:
         is_plain = getattr(value, "default_factory", None) in (None, int, float, list, dict, set)
         return [*value, *value.values()] if is_plain else None
@@ -235,7 +278,7 @@ def _parts(value: Any) -> Any:
 
 def _leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
     """Yield all that nested containers hold, other than numbers, strings and ``None``."""
-    if (parts := _parts(value)) is None or not depth:
+    if (parts := _items_of(value)) is None or not depth:
         yield from () if type(value) in SCALARS else (value,)
     elif not SCALARS.issuperset(map(type, parts)):
         is_hashed = not isinstance(value, list | tuple | deque)
@@ -245,11 +288,12 @@ def _leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
             yield from _leaves(part, depth - 1)
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    return (leaf for leaf in _leaves(value) if type(leaf) is torch.Tensor)
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in _leaves(value) if type(leaf) is torch.Tensor]
 
 
 def _can_store(leaf: Any) -> bool:
+    """Return whether a value is a dense tensor, a NumPy array or number, or a random generator."""
     if type(leaf) is torch.Tensor:
         return leaf.layout == torch.strided and leaf.dtype in DTYPE_NAMES and has_values(leaf)
     if type(leaf) is np.ndarray or isinstance(leaf, np.generic):
@@ -257,17 +301,22 @@ def _can_store(leaf: Any) -> bool:
     return type(leaf) in _GENERATORS
 
 
-def _is_fixed(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_fixed, value))
-    return type(value) not in _MUTABLE and not is_helper(value)
+def _small_copy(value: Any) -> Any:
+    """Return a deep copy of a value that is small and can be stored, and otherwise ``ABSENT``."""
+    leaves = list(_leaves(value))
+    if all(map(_can_store, leaves)) and sum(getattr(x, "nbytes", 0) for x in leaves) <= SMALL_BYTES:
+        return copy.deepcopy(detached(value))
+    return ABSENT
 
 
-def _mark(value: Any, depth: int = _DEPTH) -> Any:
-    """Return something that compares equal for as long as a value stays as it is."""
-    if (parts := _parts(value)) is not None and depth:
+def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
+    """Return a value that compares equal for as long as an attribute's contents stay the same.
+
+    For an object that cannot be stored, that is its ``id``.
+    """
+    if (parts := _items_of(value)) is not None and depth:
         is_flat = SCALARS.issuperset(map(type, parts))
-        return type(value), parts if is_flat else [_mark(part, depth - 1) for part in parts]
+        return type(value), parts if is_flat else [_fingerprint(part, depth - 1) for part in parts]
     if type(value) in SCALARS:
         return type(value), value
     if not _can_store(value):
@@ -298,5 +347,6 @@ def _count_hooks(owner: Any) -> int:
 
 
 def _has_other_hooks(owner: Any) -> bool:
+    """Return whether a module or any submodule has gained or lost forward hooks since its baseline."""
     below = owner.modules() if isinstance(owner, nn.Module) else ()
     return any((first := baseline_of(m)) and first._hooks != _count_hooks(m) for m in below)

@@ -165,15 +165,20 @@ def list_submodules(root: nn.Module) -> list[Submodule]:
             wrapped = wrapped_child[type(module)] = classify(module)
         fields = module, canonical, in_keys, in_metadata, wrapped is not None
         places.append(tuple.__new__(Submodule, fields))  # Faster than its constructor.
-        for name, child in module._modules.items():
+        if not (children := module._modules):
+            return
+        is_plain = wrapped is None and canonical is in_metadata  # No wrapper is above its children.
+        for name, child in children.items():
             if child is None:
                 continue
-            step = f"{name}."
-            if name != wrapped:
-                visit(child, canonical + step, in_keys + step, in_metadata + step)
+            if is_plain:
+                prefix = f"{canonical}{name}."
+                visit(child, prefix, prefix, prefix)
+            elif name != wrapped:
+                visit(child, f"{canonical}{name}.", f"{in_keys}{name}.", f"{in_metadata}{name}.")
             else:
-                seen = "" if name == _UNSEEN_CHILD else step
-                visit(child, canonical, in_keys + seen, in_metadata + step)
+                step = "" if name == _UNSEEN_CHILD else f"{name}."
+                visit(child, canonical, in_keys + step, f"{in_metadata}{name}.")
 
     try:
         visit(root, "", "", "")

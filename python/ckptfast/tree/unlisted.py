@@ -1,4 +1,8 @@
-"""Finds the state that modules and wrappers hold outside their ``state_dict()``."""
+"""Finds the state that modules and wrappers hold outside their ``state_dict()``.
+
+Such a value is called *unlisted*. Its *owner* is a module, or a *helper*: a plain object in a
+module's attributes that has tensors or arrays. ``tree/extra.py`` decides what a save does with it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import enum
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +19,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckptfast.format import limits
+from ckptfast.format.nodes import SCALARS
 from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath
 from ckptfast.tree.frameworks.adapters import Adapters
@@ -28,13 +33,11 @@ from ckptfast.tree.modules import (
 )
 
 _CONTAINERS = frozenset((list, tuple, dict, OrderedDict))
-_SCALARS = frozenset((int, float, str, bool, type(None)))
 _ARRAYS = frozenset((torch.Tensor, np.ndarray))
-_WEIGHTS = nn.Module, nn.Parameter
-STANDARD = tuple(vars(nn.Module()))
+_MODULE_ATTRIBUTES = tuple(vars(nn.Module()))
 _SKIPPED = frozenset(
     (
-        *STANDARD,
+        *_MODULE_ATTRIBUTES,
         *("_flat_weights", "_flat_weight_refs"),  # An RNN's cache of its own parameters.
         *("_hparams", "_hparams_initial"),  # Lightning's copies of the constructor's arguments.
     )
@@ -50,7 +53,7 @@ _PROBED_ITEMS = 32
 
 
 class UnlistedKind(enum.Enum):
-    """How a module holds a value that its ``state_dict()`` omits."""
+    """The ways in which a module can hold a value that its ``state_dict()`` omits."""
 
     BUFFER = enum.auto()
     """A buffer that was registered with ``persistent=False``. It may be ``None``."""
@@ -65,7 +68,10 @@ class UnlistedKind(enum.Enum):
 
 
 class Unlisted(NamedTuple):
-    """A value that is ``getattr(owner, name)``, unless it is a bare parameter in a container."""
+    """A value that ``state_dict()`` omits, with the key that it would have there.
+
+    It is ``getattr(owner, name)``, unless it is a bare parameter in a container.
+    """
 
     key: str
     owner: Any
@@ -74,55 +80,63 @@ class Unlisted(NamedTuple):
     kind: UnlistedKind
 
 
-def unlisted_in(
-    found: ModuleInfo,
-    searches: Callable[[nn.Module], bool] | None = None,
-    *,
-    is_partitioned: bool = False,
-) -> tuple[list[Unlisted], dict[str, Any]]:
-    """List the tensors that a module's state omits, and the objects searched, by key prefix.
+def has_nonscalar_attributes(module: nn.Module) -> bool:
+    """Return whether a module has attributes of its own other than numbers, strings and ``None``.
 
-    ``searches`` says which submodules may have more than their buffers. Of a partitioned module,
-    only the buffers are listed.
+    The attributes of ``nn.Module`` end with dicts, so one that was set before them shows too.
     """
-    state = found.state if isinstance(found.state, Mapping) else {}
-    finder = _Finder(found.submodules, {id(None), *map(id, state.values())})
-    # Most modules list all their parameters, and have neither buffers nor containers.
-    tables = [place.module._parameters.values() for place in found.submodules]
-    lists_all = finder.listed.issuperset(map(id, itertools.chain.from_iterable(tables)))
-    searches = searches or _may_hold_more
-    result: list[Unlisted] = []
-    for module, lead, _, _, is_wrapper in found.submodules:
-        if module._buffers and not is_wrapper:
-            result += finder.buffers(module, lead, is_registered=True)
+    attributes = module.__dict__
+    own = itertools.islice(
+        reversed(attributes.values()), max(0, len(attributes) - len(_MODULE_ATTRIBUTES))
+    )
+    return not SCALARS.issuperset(map(type, own))
+
+
+def scan_module(
+    info: ModuleInfo, needs_search: Callable[[nn.Module], bool], *, is_partitioned: bool
+) -> tuple[list[Unlisted], dict[str, Any]]:
+    """Return the values that a module's ``state_dict()`` omits, and their possible owners.
+
+    All parameters and buffers are checked. Attributes are searched only in the submodules for which
+    ``needs_search`` is true. The owners, by key prefix, are the objects that were searched and the
+    modules with non-persistent buffers. Of a partitioned module, only the buffers are checked.
+    """
+    state = info.state if isinstance(info.state, Mapping) else {}
+    scan = _Scan(info.submodules, {id(None), *map(id, state.values())})
+    tables = [each.module._parameters.values() for each in info.submodules]
+    lists_all = scan.lists(itertools.chain.from_iterable(tables))
+    for module, prefix, _, _, is_wrapper in info.submodules:
+        if is_wrapper:
+            continue
+        if module._buffers:
+            scan.add_buffers(module, prefix, is_registered=True)
             if module._non_persistent_buffers_set:
-                finder.owners[lead] = module
-        if not (is_wrapper or is_partitioned) and (not lists_all or searches(module)):
-            result += finder.others(module, lead, UnlistedKind.PARAMETER)
-    return [each for each in result if each.key not in state], finder.owners
+                scan.owners[prefix] = module
+        if not is_partitioned and (
+            needs_search(module) or not (lists_all or scan.lists(module._parameters.values()))
+        ):
+            scan.search(module, prefix, UnlistedKind.PARAMETER)
+    return [each for each in scan.found if each.key not in state], scan.owners
 
 
 def find_unlisted(
-    found: ModuleInfo, *, is_partitioned: bool
+    info: ModuleInfo, *, is_partitioned: bool
 ) -> tuple[list[Unlisted], dict[str, Any]]:
-    """Return the same as ``unlisted_in``, with every submodule among the objects."""
-    items, owners = unlisted_in(found, is_partitioned=is_partitioned)
-    places = () if is_partitioned else found.submodules
-    return items, {each.canonical: each.module for each in places if not each.is_wrapper} | owners
+    """Return the values that a module's ``state_dict()`` omits, and all objects that may own such.
+
+    Those objects, by key prefix, are every submodule and the helper objects in their attributes.
+    """
+    items, owners = scan_module(info, has_nonscalar_attributes, is_partitioned=is_partitioned)
+    modules = () if is_partitioned else info.submodules
+    return items, {each.canonical: each.module for each in modules if not each.is_wrapper} | owners
 
 
-def attributes_of(owner: Any, *, tensors: bool = False) -> list[tuple[str, Any]]:
-    """List an object's own attributes that are single tensors, or else those that are not."""
-    if tensors and torch.Tensor not in map(type, vars(owner).values()):
-        return []
-    skipped = _SKIPPED
+def own_attributes(owner: Any) -> dict[str, Any]:
+    """Return an object's attributes, without those of ``nn.Module`` and the frameworks' caches."""
+    attributes, skipped = vars(owner), _SKIPPED
     if is_metric(owner.__class__):
-        skipped = skipped.union(_METRIC_CACHES, vars(owner).get("_defaults", ()))
-    return [
-        (name, value)
-        for name, value in vars(owner).items()
-        if name not in skipped and (type(value) is torch.Tensor) == tensors
-    ]
+        skipped = skipped.union(_METRIC_CACHES, attributes.get("_defaults", ()))
+    return {name: value for name, value in attributes.items() if name not in skipped}
 
 
 @functools.lru_cache(maxsize=256)
@@ -141,6 +155,7 @@ def is_helper(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_plain_class(cls: type) -> bool:
+    """Return whether a class can be that of a helper: no container, proxy or stateful object."""
     return (
         hasattr(cls, "__weakref__")
         and not any(hasattr(cls, name) for name in ("state_dict", "__len__", "__getattr__"))
@@ -148,71 +163,76 @@ def _is_plain_class(cls: type) -> bool:
     )
 
 
-class _Finder:
-    """Looks into single modules. ``listed`` has the ``id`` of each value in the state."""
+class _Scan:
+    """Collects the unlisted values of one module. ``listed`` has the ids of its state's values."""
 
-    def __init__(self, places: list[Submodule], listed: set[int]) -> None:
-        self._places, self.listed = places, listed
+    def __init__(self, submodules: list[Submodule], listed: set[int]) -> None:
+        self._submodules, self._listed = submodules, listed
+        self.found: list[Unlisted] = []
         self.owners: dict[str, Any] = {}
 
     @functools.cached_property
-    def _seen(self) -> set[int]:
-        return {id(place.module) for place in self._places}
+    def _seen_modules(self) -> set[int]:
+        return {id(each.module) for each in self._submodules}
 
-    def buffers(self, module: nn.Module, lead: str, *, is_registered: bool) -> Iterator[Unlisted]:
+    def lists(self, values: Iterable[Any]) -> bool:
+        """Return whether the module's ``state_dict()`` has all of these very objects."""
+        return self._listed.issuperset(map(id, values))
+
+    def _add(self, prefix: str, owner: Any, name: str, value: Any, kind: UnlistedKind) -> None:
+        self.found.append(Unlisted(prefix + name, owner, name, value, kind))
+
+    def add_buffers(self, module: nn.Module, prefix: str, *, is_registered: bool) -> None:
+        """Add a module's unlisted buffers. It is not registered if a plain container holds it."""
         for name, value in module._buffers.items():
             is_omitted = is_registered and name in module._non_persistent_buffers_set
-            if id(value) not in self.listed or (is_omitted and value is None):
-                holding = UnlistedKind.BUFFER if is_omitted else UnlistedKind.ATTRIBUTE
-                yield Unlisted(lead + name, module, name, value, holding)
+            if id(value) not in self._listed or (is_omitted and value is None):
+                kind = UnlistedKind.BUFFER if is_omitted else UnlistedKind.ATTRIBUTE
+                self._add(prefix, module, name, value, kind)
 
-    def others(self, module: Any, lead: str, of_parameters: UnlistedKind) -> Iterator[Unlisted]:
-        """Yield a module's parameters, attributes, and the contents of its plain containers."""
-        self.owners[lead] = module
-        for name, value in module._parameters.items() if isinstance(module, nn.Module) else ():
-            if id(value) not in self.listed:
-                yield Unlisted(lead + name, module, name, value, of_parameters)
-        if isinstance(module, loaded_class("torchmetrics", "Metric")):
-            for name in (*module._defaults, "_update_count"):
-                yield Unlisted(
-                    lead + name, module, name, getattr(module, name), UnlistedKind.METRIC
-                )
-        for name, value in attributes_of(module, tensors=True):
-            if id(value) not in self.listed:
-                yield Unlisted(lead + name, module, name, value, UnlistedKind.ATTRIBUTE)
-        for name, value in attributes_of(module) if isinstance(module, nn.Module) else ():
+    def search(self, owner: Any, prefix: str, parameter_kind: UnlistedKind) -> None:
+        """Add the unlisted parameters, metric states and tensor attributes of a module or helper.
+
+        The search goes on into a module's plain containers and helper objects.
+        """
+        self.owners[prefix] = owner
+        attributes, is_module = own_attributes(owner), isinstance(owner, nn.Module)
+        for name, value in owner._parameters.items() if is_module else ():
+            if id(value) not in self._listed:
+                self._add(prefix, owner, name, value, parameter_kind)
+        if isinstance(owner, loaded_class("torchmetrics", "Metric")):
+            for name in (*owner._defaults, "_update_count"):
+                self._add(prefix, owner, name, getattr(owner, name), UnlistedKind.METRIC)
+        for name, value in attributes.items():
+            if type(value) is torch.Tensor and id(value) not in self._listed:
+                self._add(prefix, owner, name, value, UnlistedKind.ATTRIBUTE)
+        for name, value in attributes.items() if is_module else ():
             if type(value) in _CONTAINERS:
-                yield from self._contents(module, lead + name, value)
-            elif type(value) not in _SCALARS and is_helper(value):
-                yield from self.others(value, f"{lead}{name}.", of_parameters)
+                self._search_container(owner, prefix + name, value)
+            elif type(value) not in SCALARS and is_helper(value):
+                self.search(value, f"{prefix}{name}.", parameter_kind)
 
-    def _contents(self, owner: Any, key: str, container: Any) -> Iterator[Unlisted]:
-        for path, item in _search(container, (key,), _WEIGHTS, 3):
+    def _search_container(self, owner: nn.Module, key: str, container: Any) -> None:
+        """Add the parameters and modules that only a plain list, tuple or dict of a module has."""
+        for path, item in _find_instances(container, (key,), (nn.Module, nn.Parameter), 3):
             name = ".".join(map(str, path))
             if isinstance(item, nn.Parameter):
-                if id(item) not in self.listed:
-                    yield Unlisted(name, owner, name, item, UnlistedKind.UNREGISTERED)
+                if id(item) not in self._listed:
+                    self._add("", owner, name, item, UnlistedKind.UNREGISTERED)
             # A module that contains the owner is a reference back to a parent.
-            elif id(item) not in self._seen and all(m is not owner for m in item.modules()):
-                self._seen.update(map(id, item.modules()))
-                for module, lead, *_ in list_submodules(item):
-                    yield from self.buffers(module, f"{name}.{lead}", is_registered=False)
-                    yield from self.others(module, f"{name}.{lead}", UnlistedKind.UNREGISTERED)
+            elif id(item) not in self._seen_modules and all(m is not owner for m in item.modules()):
+                self._seen_modules.update(map(id, item.modules()))
+                for module, prefix, *_ in list_submodules(item):
+                    self.add_buffers(module, f"{name}.{prefix}", is_registered=False)
+                    self.search(module, f"{name}.{prefix}", UnlistedKind.UNREGISTERED)
 
 
-def _may_hold_more(module: nn.Module) -> bool:
-    """Return whether a module has more than numbers and strings among its own attributes.
-
-    The standard attributes end with dicts, so any that were set before them show here too.
-    """
-    later = itertools.islice(module.__dict__.values(), len(STANDARD), None)
-    return not _SCALARS.issuperset(map(type, later))
-
-
-def _search(value: Any, path: KeyPath, kinds: Any, depth: int) -> Iterator[tuple[KeyPath, Any]]:
-    """Yield the instances of ``kinds`` in nested lists, tuples and dicts."""
+def _find_instances(
+    value: Any, path: KeyPath, kinds: Any, depth: int
+) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the key path and value of each instance of ``kinds`` in nested lists, tuples and dicts."""
     if type(value) not in _CONTAINERS:
-        if type(value) not in _SCALARS and isinstance(value, kinds):
+        if type(value) not in SCALARS and isinstance(value, kinds):
             yield path, value
     elif depth:
         has_any = False
@@ -220,7 +240,9 @@ def _search(value: Any, path: KeyPath, kinds: Any, depth: int) -> Iterator[tuple
             if count == _PROBED_ITEMS and not has_any:
                 return
             for found in (
-                () if type(item) in _SCALARS else _search(item, (*path, key), kinds, depth - 1)
+                ()
+                if type(item) in SCALARS
+                else _find_instances(item, (*path, key), kinds, depth - 1)
             ):
                 has_any = True
                 yield found
@@ -231,12 +253,15 @@ def _items(container: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def wrapped_objects(wrapper: Any, path: KeyPath, depth: int = 3) -> Iterator[tuple[KeyPath, Any]]:
-    """Yield the modules and optimizers in an object's attributes, and in wrappers there."""
+    """Yield the path and value of each module and optimizer in an object's attributes.
+
+    The search goes on into attributes that have a ``state_dict()``, such as nested wrappers.
+    """
     attributes = getattr(wrapper, "__dict__", {})
     for name, value in attributes.items() if depth else ():
-        if type(value) in _SCALARS or name in ("state", "param_groups", "defaults"):
+        if type(value) in SCALARS or name in ("state", "param_groups", "defaults"):
             continue
-        for here, item in _search(value, (*path, name), object, 1):
+        for here, item in _find_instances(value, (*path, name), object, 1):
             if isinstance(item, loaded_class("deepspeed.runtime.engine", "DeepSpeedEngine")):
                 continue  # It is saved by its parts, and its other attributes are its own affair.
             if isinstance(item, nn.Module | Optimizer):
@@ -246,28 +271,29 @@ def wrapped_objects(wrapper: Any, path: KeyPath, depth: int = 3) -> Iterator[tup
 
 
 def inspect_registered(module: nn.Module) -> ModuleInfo:
-    """ModuleInfo a module as if its ``state_dict()`` were the usual one, without calling that."""
-    places: list[Submodule] = list_submodules(module)
+    """Describe a module by its parameters and persistent buffers, without calling ``state_dict()``."""
+    submodules: list[Submodule] = list_submodules(module)
     state = {
-        place.canonical + name: value
-        for place in places
-        for name, value in (*place.module._parameters.items(), *place.module._buffers.items())
-        if value is not None and name not in place.module._non_persistent_buffers_set
+        each.canonical + name: value
+        for each in submodules
+        for name, value in (*each.module._parameters.items(), *each.module._buffers.items())
+        if value is not None and name not in each.module._non_persistent_buffers_set
     }
     parameters: dict[str, torch.Tensor] = {
         key: value for key, value in state.items() if isinstance(value, nn.Parameter)
     }
-    return ModuleInfo(state, None, places, parameters)
+    return ModuleInfo(state, None, submodules, parameters)
 
 
 def values_at(
     root: Any,
     paths: Collection[KeyPath],
-    survey_of: Callable[[nn.Module], ModuleInfo] = inspect_module,
+    inspect: Callable[[nn.Module], ModuleInfo] = inspect_module,
 ) -> Iterator[tuple[KeyPath, Any]]:
-    """Yield the live values at or under some key paths, down to each tensor of a module.
+    """Yield the path and live value of all that is at or under ``paths`` in a state.
 
-    An optimizer comes whole, and so does any other object that is itself at one of the paths.
+    A module is taken apart into its tensors, with ``inspect``. An optimizer comes whole, and so
+    does any other object with a ``state_dict()`` that is at or under one of the paths.
     """
     above = {path[:length] for path in paths for length in range(len(path))}
     adapters = Adapters()
@@ -277,7 +303,7 @@ def values_at(
         value = value.value if isinstance(value, PerRank) else value
         content = adapters.adapt(value) if isinstance(value, nn.Module) else value
         if isinstance(content, nn.Module):
-            content = survey_of(content).state
+            content = inspect(content).state
         elif not (is_inside or isinstance(content, Optimizer)) and is_stateful(content):
             content = content.state_dict()
         if not isinstance(content, Mapping | list | tuple):
@@ -285,7 +311,7 @@ def values_at(
         elif id(value) not in ancestors and len(ancestors) < limits.NESTING:
             for key, item in reversed(list(_items(content))):
                 here = (*path, key)
-                if type(item) not in _SCALARS if is_inside else here in paths or here in above:
+                if type(item) not in SCALARS if is_inside else here in paths or here in above:
                     pending.append(
                         (item, here, is_inside or here in paths, (*ancestors, id(value)))
                     )

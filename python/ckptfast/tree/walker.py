@@ -20,7 +20,7 @@ from torch import nn
 
 from ckptfast.format import limits, tables, tags, walk
 from ckptfast.format.contents import dict_node
-from ckptfast.format.nodes import Node
+from ckptfast.format.nodes import SCALARS, Node
 from ckptfast.format.schema import REQUIRES_GRAD, Kind, MalformedError
 from ckptfast.format.walk import INT_LIMIT, SURROGATE
 from ckptfast.records import KeyPath
@@ -180,7 +180,12 @@ class Walker:
 
     def _dict(self, value: Any, path: KeyPath, kind: Kind) -> Node:
         keys, labels = self._keys(value, path)
-        return {"t": tags.DICT, "k": keys, "v": self._values(labels, value.values(), path, kind)}
+        values = value.values()
+        if len(keys) > 8 and type(next(iter(values))) in SCALARS and leaves.are_own_nodes(values):
+            self._weigh(nodes := list(values))
+        else:
+            nodes = self._values(labels, values, path, kind)
+        return {"t": tags.DICT, "k": keys, "v": nodes}
 
     def _counter(self, value: Any, path: KeyPath, kind: Kind) -> Node:
         return {**self._dict(value, path, kind), "t": tags.COUNTER}
