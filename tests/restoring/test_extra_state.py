@@ -418,16 +418,25 @@ def _swap_names(module):
     module.other = vars(module).pop("count")
 
 
-@pytest.mark.parametrize("change", [_rebind, _retype, _append, _add, _swap_names])
+def _count_in_function(module):
+    module.kernels["act"].calls = 3
+
+
+@pytest.mark.parametrize(
+    "change", [_rebind, _retype, _append, _add, _swap_names, _count_in_function]
+)
 def test_a_change_after_saves_that_found_none_is_restored(tmp_path, change):
     def make():
         model = nn.Sequential(nn.Linear(2, 2))
         vars(model[0]).update(rate=0.5, count=1, history={"losses": []})
+        model[0].kernels = {"act": nn.Identity()}
         return {"model": model}
 
     def shown(state):
         names = "rate", "history", "mean", "other", "count" if change is _retype else "rate"
-        return [repr(getattr(state["model"][0], name, None)) for name in names]
+        module = state["model"][0]
+        values = [getattr(module, name, None) for name in names]
+        return repr([*values, getattr(module.kernels["act"], "calls", None)])
 
     with ckptfast.Checkpointer(tmp_path) as ckpt:
         ckpt.resume(state := make())

@@ -257,7 +257,7 @@ class Recorder:
         return self._index.holds(tensor) or (tensor._base is not None and self._is_in_tree(tensor))
 
     def _is_in_tree(self, tensor: torch.Tensor) -> bool:
-        """Return whether the tree itself, without the extra state, holds this tensor or its base."""
+        """Return whether the tree, without the extra state, holds this tensor or its base."""
         base: Any = tensor._base
         index = self._index
         if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided:

@@ -13,7 +13,7 @@ import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +47,6 @@ DERIVED = "derived"
 _SEQUENCES = frozenset((list, tuple, deque, set, frozenset, torch.Size))
 _MAPPINGS = frozenset((dict, OrderedDict, Counter, defaultdict))
 _GENERATORS = frozenset((torch.Generator, *rng.CLASSES))
-_WEIGHTS = torch.Tensor, nn.Module
 _DEPTH = 6
 _baselines: dict[int, Baseline] = {}
 _idle: dict[int, _Idle] = {}
@@ -66,7 +65,7 @@ class Initial:
 
 
 class Baseline:
-    """The first values of one module's or helper's attributes. It does not keep that owner alive."""
+    """The first values of the attributes of one module or helper, which it does not keep alive."""
 
     requires_grad: Mapping[str, bool] = {}
     """By key, for all parameters below a module that is itself in the state."""
@@ -136,53 +135,69 @@ class Baseline:
         _idle.pop(self._key, None)
 
 
-class _Idle(NamedTuple):
+@dataclass(slots=True)
+class _Idle:
     """The attributes of an owner in which a scan found nothing to record."""
 
-    count_of_all: int
+    count: int
     """The length of its ``__dict__``."""
     constants: tuple[tuple[str, Any], ...]
     """The names and values of its scalars and tuples of scalars."""
     fingerprints: tuple[tuple[str, Any], ...]
     """The names and fingerprints of the others."""
+    functions: tuple[weakref.ref[nn.Module], ...]
+    """The modules without state in its plain containers, where Transformers keeps its kernels."""
 
 
 def _note_idle(owner: Any, attributes: dict[str, Any]) -> None:
     """Let later saves skip an owner for as long as its attributes stay as they are now.
 
-    That is not safe if it has tensors, modules or helpers, whose changes would not show.
+    An owner of tensors or helpers is never skipped, since their changes would not show.
     """
-    constants, others = [], []
+    constants, others, functions = [], [], []
     for name, value in attributes.items():
         if type(value) in SCALARS or (
             type(value) is tuple and SCALARS.issuperset(map(type, value))
         ):
             constants.append((name, value))
-        elif is_helper(value) or any(isinstance(each, _WEIGHTS) for each in _leaves(value)):
-            return
-        else:
-            others.append((name, _fingerprint(value)))
+            continue
+        for leaf in _leaves(value):
+            if isinstance(leaf, nn.Module) and not _has_members(leaf):
+                functions.append(weakref.ref(leaf))
+            elif isinstance(leaf, torch.Tensor | nn.Module) or is_helper(value):
+                return
+        others.append((name, _fingerprint(value)))
     if not is_metric(owner.__class__):
-        _idle[id(owner)] = _Idle(len(vars(owner)), tuple(constants), tuple(others))
+        _idle[id(owner)] = _Idle(len(vars(owner)), (*constants,), (*others,), (*functions,))
 
 
-def may_have_changed(owner: Any) -> bool:
+def _has_members(module: nn.Module) -> bool:
+    """Return whether a module has any parameter, buffer or submodule."""
+    return bool(module._parameters or module._buffers or module._modules)
+
+
+def may_have_changed(owner: Any, is_nested: bool = False) -> bool:
     """Return false if a scan found nothing in an owner's attributes, and they are still the same.
 
-    Each save calls this for every submodule, so it must be quick.
+    Each save calls this for every submodule, so it must be quick. ``is_nested`` is set for a module
+    in another's container, and ends the search there, since two modules may hold each other.
     """
-    idle = _idle.get(id(owner))
-    if idle is None:
+    idle, attributes = _idle.get(id(owner)), owner.__dict__
+    if idle is None or idle.count != len(attributes):
         return True
-    count, constants, fingerprints = idle
-    attributes = owner.__dict__
-    for name, value in constants:
+    for name, value in idle.constants:
         if attributes.get(name, ABSENT) is not value:
             return True
-    for name, fingerprint in fingerprints:
+    if not idle.fingerprints:
+        return False
+    for name, fingerprint in idle.fingerprints:
         if _fingerprint(attributes.get(name, ABSENT)) != fingerprint:
             return True
-    return count != len(attributes)
+    for reference in idle.functions:
+        inner = reference()
+        if is_nested or inner is None or _has_members(inner) or may_have_changed(inner, True):
+            return True
+    return False
 
 
 def _forget(key: int, _: object) -> None:
@@ -202,7 +217,7 @@ def root_baseline(info: ModuleInfo) -> Baseline | None:
 
 
 def initial_of(item: Unlisted) -> Initial | None:
-    """Return the first value of an unlisted tensor, or ``None`` if its owner has no baseline yet."""
+    """Return the first value of an unlisted tensor, or ``None`` if its owner has no baseline."""
     if (first := baseline_of(item.owner)) is None:
         return None
     return first.tensors.get(item.name) or Initial("", first.before_training)
@@ -256,7 +271,7 @@ def record_baselines(info: ModuleInfo, *, is_partitioned: bool = False) -> None:
 
 
 def record_initial_values(state: Any) -> None:
-    """Remember the attributes of all modules in a state that is about to be trained from the start."""
+    """Remember the attributes of all modules in a state that will be trained from the start."""
 
     def record(module: nn.Module) -> ModuleInfo:
         record_baselines(info := inspect_registered(module))
@@ -269,7 +284,7 @@ def record_initial_values(state: Any) -> None:
 
 
 def _items_of(value: Any) -> Any:
-    """Return the items of a plain container, with a mapping's keys, or ``None`` for other values."""
+    """Return the items of a plain container, and a mapping's keys. Otherwise return ``None``."""
     if type(value) in _MAPPINGS:
         is_plain = getattr(value, "default_factory", None) in (None, int, float, list, dict, set)
         return [*value, *value.values()] if is_plain else None
@@ -296,7 +311,7 @@ def _can_store(leaf: Any) -> bool:
     """Return whether a value is a dense tensor, a NumPy array or number, or a random generator."""
     if type(leaf) is torch.Tensor:
         return leaf.layout == torch.strided and leaf.dtype in DTYPE_NAMES and has_values(leaf)
-    if type(leaf) is np.ndarray or isinstance(leaf, np.generic):
+    if type(leaf) is np.ndarray or issubclass(type(leaf), np.generic):
         return leaf.dtype.kind in "biufc"
     return type(leaf) in _GENERATORS
 
@@ -314,11 +329,11 @@ def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
 
     For an object that cannot be stored, that is its ``id``.
     """
+    if type(value) in SCALARS:
+        return type(value), value
     if (parts := _items_of(value)) is not None and depth:
         is_flat = SCALARS.issuperset(map(type, parts))
         return type(value), parts if is_flat else [_fingerprint(part, depth - 1) for part in parts]
-    if type(value) in SCALARS:
-        return type(value), value
     if not _can_store(value):
         return id(value)
     if isinstance(value, torch.Generator):
@@ -347,6 +362,6 @@ def _count_hooks(owner: Any) -> int:
 
 
 def _has_other_hooks(owner: Any) -> bool:
-    """Return whether a module or any submodule has gained or lost forward hooks since its baseline."""
+    """Return whether a module or a submodule has gained or lost forward hooks in this job."""
     below = owner.modules() if isinstance(owner, nn.Module) else ()
     return any((first := baseline_of(m)) and first._hooks != _count_hooks(m) for m in below)

@@ -103,19 +103,20 @@ def scan_module(
     """
     state = info.state if isinstance(info.state, Mapping) else {}
     scan = _Scan(info.submodules, {id(None), *map(id, state.values())})
-    tables = [each.module._parameters.values() for each in info.submodules]
+    tables = (each.module._parameters.values() for each in info.submodules)
     lists_all = scan.lists(itertools.chain.from_iterable(tables))
-    for module, prefix, _, _, is_wrapper in info.submodules:
-        if is_wrapper:
+    for each in info.submodules:
+        if each.is_wrapper:
             continue
+        module = each.module
         if module._buffers:
-            scan.add_buffers(module, prefix, is_registered=True)
+            scan.add_buffers(module, each.canonical, is_registered=True)
             if module._non_persistent_buffers_set:
-                scan.owners[prefix] = module
+                scan.owners[each.canonical] = module
         if not is_partitioned and (
             needs_search(module) or not (lists_all or scan.lists(module._parameters.values()))
         ):
-            scan.search(module, prefix, UnlistedKind.PARAMETER)
+            scan.search(module, each.canonical, UnlistedKind.PARAMETER)
     return [each for each in scan.found if each.key not in state], scan.owners
 
 
@@ -230,7 +231,7 @@ class _Scan:
 def _find_instances(
     value: Any, path: KeyPath, kinds: Any, depth: int
 ) -> Iterator[tuple[KeyPath, Any]]:
-    """Yield the key path and value of each instance of ``kinds`` in nested lists, tuples and dicts."""
+    """Yield the path and value of each instance of ``kinds`` in nested lists, tuples and dicts."""
     if type(value) not in _CONTAINERS:
         if type(value) not in SCALARS and isinstance(value, kinds):
             yield path, value
@@ -271,7 +272,7 @@ def wrapped_objects(wrapper: Any, path: KeyPath, depth: int = 3) -> Iterator[tup
 
 
 def inspect_registered(module: nn.Module) -> ModuleInfo:
-    """Describe a module by its parameters and persistent buffers, without calling ``state_dict()``."""
+    """Describe a module by its parameters and persistent buffers, and call no ``state_dict()``."""
     submodules: list[Submodule] = list_submodules(module)
     state = {
         each.canonical + name: value
