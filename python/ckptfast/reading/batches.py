@@ -16,8 +16,8 @@ from ckptfast.records import Problem
 from ckptfast.runtime.progress import Meter
 
 BATCH_BYTES = 64 << 20
-"""A multiple of the chunk size, so that stretches begin where chunks do."""
-_BATCH_STRETCHES = 4096
+"""A multiple of the chunk size, so that ranges begin where chunks do."""
+_BATCH_RANGES = 4096
 _ALIGNMENT = 64
 
 
@@ -41,7 +41,7 @@ def plan_batches(tensors: Iterable[tuple[int, Sequence[int], int]]) -> Iterator[
         for start in range(0, count or 1, BATCH_BYTES // item):
             stop = min(count, start + BATCH_BYTES // item)
             size = _padded((stop - start) * item)
-            if used + size > BATCH_BYTES or len(batch) == _BATCH_STRETCHES:
+            if used + size > BATCH_BYTES or len(batch) == _BATCH_RANGES:
                 yield batch
                 batch, used = [], 0
             batch.append(FlatRange(tensor, start, stop))
@@ -104,5 +104,5 @@ class BatchReader:
     def stream(self, ids: Iterable[int]) -> Iterator[tuple[FlatRange, memoryview]]:
         """Yield the bytes of the tensors with these ids in order, a range at a time."""
         for batch in self.batches(ids):
-            for stretch, flat in zip(batch, self.read(batch), strict=True):
-                yield stretch, flat.view(torch.uint8).numpy().data
+            for part, flat in zip(batch, self.read(batch), strict=True):
+                yield part, flat.view(torch.uint8).numpy().data

@@ -76,8 +76,8 @@ def read_output_folder(run: Run, timeout: float) -> Run:
     if not found:
         return run
     entries = [entry for entry in found if entry.state is not State.UNFINISHED]
-    leftovers = [entry for entry in found if entry.state is State.UNFINISHED]
-    return OutputFolder(run.folder, entries, leftovers, run.names, frozenset(), best)
+    unfinished = [entry for entry in found if entry.state is State.UNFINISHED]
+    return OutputFolder(run.folder, entries, unfinished, run.names, frozenset(), best)
 
 
 def choose_step(folder: Location, wanted: StepChoice, timeout: float) -> tuple[RunEntry, list[str]]:
