@@ -1,5 +1,7 @@
-"""Reads the arguments that users give. Each function returns a plain value, or raises an error
-that names the argument. A NumPy scalar or a tensor of one element counts as the value in it.
+"""Checks the arguments that users give, and converts them to plain values.
+
+Each function raises an error that names the argument. A NumPy scalar or a tensor of one element
+counts as the value in it.
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([KMGT])(I?))?B?")
 
 
 def _scalar(value: Any) -> Any:
+    """Return the Python value in a NumPy scalar or one-element tensor, or else ``value`` itself."""
     single = hasattr(value, "item") and all(size == 1 for size in getattr(value, "shape", [0]))
     return value.item() if single else value
 
@@ -43,6 +46,7 @@ def choice(
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
+    """Read an integer that is at least ``least``. A boolean is refused."""
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if (number := operator.index(value)) < least:
@@ -76,6 +80,7 @@ def byte_size(name: str, value: Any, least: int = 1) -> int:
 
 
 def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Read ``metrics=`` as a dict from names to floats, dropping values that are ``None``."""
     if not isinstance(metrics, Mapping | None):
         raise TypeError(f"metrics must map names to numbers, not be a {type(metrics).__name__}")
     plain = {}

@@ -29,10 +29,10 @@ class CheckpointError(Exception):
     _from_background_save = False
     """Whether a call raises it on behalf of an earlier background save."""
     _raised_elsewhere = False
-    """Whether it only says that another rank raised such late news in place of this save."""
+    """Whether it only says that another rank raised such an error in place of this save."""
 
     def _about(self: E, checkpoint: str) -> E:
-        """Record that the message names the checkpoint, so ``naming`` need not."""
+        """Record that the message already names this checkpoint, and return the error itself."""
         self._subject = checkpoint
         return self
 
@@ -84,12 +84,14 @@ class CheckpointWarning(UserWarning):
 def corrupt(
     message: str, problem: Problem, cls: type[CorruptCheckpointError] = CorruptCheckpointError
 ) -> CorruptCheckpointError:
+    """Return a ``CorruptCheckpointError`` with this message and the fields of ``problem``."""
     error = cls(message)
     vars(error).update(vars(problem))
     return error
 
 
 def problem_of(error: CorruptCheckpointError) -> Problem:
+    """Return the file, cause, key and offset of a corruption error as a ``Problem`` record."""
     return Problem(
         file=error.file, cause=error.cause or str(error), key=error.key, offset=error.offset
     )
@@ -97,7 +99,7 @@ def problem_of(error: CorruptCheckpointError) -> Problem:
 
 @contextmanager
 def naming(checkpoint: str) -> Iterator[None]:
-    """Add the checkpoint's name to errors from the layers that know only keys."""
+    """Prefix the checkpoint's name to mismatch and type errors that are raised in this context."""
     try:
         yield
     except (StateMismatchError, UnsupportedTypeError) as error:
@@ -107,12 +109,12 @@ def naming(checkpoint: str) -> Iterator[None]:
 
 
 def option(name: str, value: str = "") -> str:
-    """An option for a message, as its reader would type it: in Python, or to the command."""
+    """Spell an option for a message: ``--name`` on the command line, ``name=value`` in Python."""
     return f"--{name.replace('_', '-')}" if on_command_line.get() else f"{name}={value}"
 
 
 def leave_out() -> str:
-    """The remedy for one value that cannot be loaded."""
+    """Return the advice to exclude a key, for an error about a value that cannot be loaded."""
     return f"leave this key out with {option('exclude')}"
 
 

@@ -13,7 +13,10 @@ LOAD = ("pickle_module", "encoding", "errors", "fix_imports")
 
 
 def path_of(call: str, path: Any, given: Mapping[str, Any], known: Collection[str]) -> Any:
-    """Refuse what torch does not take either, and give the path, which torch calls ``f``."""
+    """Return the path of a ``save`` or ``load`` call, which may be given as torch's ``f=``.
+
+    ``given`` holds the call's extra keywords. Raise ``TypeError`` for one that is not in ``known``.
+    """
     if unknown := given.keys() - {"f", *known}:
         raise TypeError(f"{call}() got an unexpected keyword argument {min(unknown)!r}")
     if (path is None) == (given.get("f") is None):

@@ -9,7 +9,7 @@ from ckptfast.records import KeyPath, key_name
 
 
 def can_overflow(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether ``target`` is a floating-point dtype that lacks some of the range of ``source``."""
+    """Return whether ``target`` is a floating-point dtype that lacks some of ``source``'s range."""
     if source in (target, torch.bool) or not (target.is_floating_point or target.is_complex):
         return False
     is_float = source.is_floating_point or source.is_complex

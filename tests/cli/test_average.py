@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import ckptfast
-from ckptfast.tools import blend
+from ckptfast.tools import derived
 from tests.support.command import flip_in, make_run, run, weights
 from tests.support.threaded_ranks import save_from_threads
 from tests.support.values import assert_same
@@ -17,7 +17,7 @@ from tests.support.values import assert_same
 @pytest.fixture(autouse=True)
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(blend, "_BATCH", 128)
+    monkeypatch.setattr(derived, "_BATCH", 128)
 
 
 def mean(shares_by_seed):

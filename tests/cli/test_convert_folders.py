@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import ckptfast
-from ckptfast.tools import blend
+from ckptfast.tools import derived
 from tests.support.command import flip_in, make_run, run, weights
 from tests.support.foreign import save_hub_folder
 from tests.support.values import assert_same
@@ -66,7 +66,7 @@ def test_damage_in_the_last_shard_leaves_the_folder_as_it_was():
 
 @pytest.mark.parametrize("suffix", ["ckpt", "pt"])
 def test_a_cast_changes_only_floats_and_keeps_ties_and_step_counts(suffix, monkeypatch):
-    monkeypatch.setattr(blend, "_BATCH", 47)
+    monkeypatch.setattr(derived, "_BATCH", 47)
     weight = torch.randn(4, 5, 3, 3).to(memory_format=torch.channels_last)
     kept = {"step": torch.tensor(1001.0), "ids": torch.arange(9), "epoch": 3}
     kept["scaled"] = torch.ones(2).to(torch.float8_e4m3fn)

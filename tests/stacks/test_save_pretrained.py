@@ -15,7 +15,7 @@ from transformers.core_model_loading import Interleave, Transpose, WeightConvert
 import ckptfast
 from ckptfast.integrations.transformers import load_pretrained, save_pretrained
 from ckptfast.storage import local_writer
-from ckptfast.tools.weights import together
+from ckptfast.tools.weights import collective
 from tests.support.pretrained import MODELS, assert_equal, shard, tensors_of, tiny
 from tests.support.ranks import shared_ranks
 
@@ -154,7 +154,7 @@ def save_with_fault(fault, folder):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            together, "share_file", lambda *args: (local_writer.share_file(*args)[0], False)
+            collective, "share_file", lambda *args: (local_writer.share_file(*args)[0], False)
         )
         if dist.get_rank() == 1 and fault in ("full", "lossy"):
             patch.setattr(os, "pwrite", full if fault == "full" else lambda _, data, at: len(data))

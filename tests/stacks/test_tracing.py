@@ -48,9 +48,9 @@ def test_moves_lead_straight_to_the_source_from_any_part_of_it():
     for seed in range(100):
         source, real, traced = chain(seed, MOVES)
         result = torch.full(real.shape, -1.0)
-        for inlay in traced.inlays:
-            assert inlay.source == "source"
+        for mapping in traced.mappings:
+            assert mapping.source == "source"
             for half in ((0, 0, 0, 0), (2, 1, 1, 4)), ((0, 1, 0, 0), (2, 2, 1, 4)):
-                if part := inlay.drawn_from(half):
-                    part.as_source(cut(result, part.at)).copy_(cut(source, part.taken))
+                if part := mapping.clip_to_source(half):
+                    part.as_source(cut(result, part.at)).copy_(cut(source, part.source_box))
         assert torch.equal(result, real), seed

@@ -4,8 +4,8 @@ import contextlib
 from unittest import mock
 
 LONG_WAYS = {
-    "format.schema._REMEMBERED": 0,
-    "format.sharded.index.RootIndex.lone": lambda *_: None,
+    "format.schema._CACHE_SIZE": 0,
+    "format.sharded.index.RootIndex.single_chunk": lambda *_: None,
     "reading.fill._Filler._add_whole": lambda *_: False,
     "restoring.modules.live_signature": lambda _: None,
     "restoring.modules.skip_load_state_dict": lambda *_: False,

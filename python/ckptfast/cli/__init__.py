@@ -2,13 +2,11 @@
 
 import click
 
-from ckptfast.cli.average import average
 from ckptfast.cli.bench import bench
-from ckptfast.cli.convert import convert
+from ckptfast.cli.convert import average, convert, salvage
 from ckptfast.cli.diff import diff
 from ckptfast.cli.inspect import inspect
 from ckptfast.cli.ls import ls
-from ckptfast.cli.salvage import salvage
 from ckptfast.cli.verify import verify
 from ckptfast.version import __version__
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from ckptfast.tools.bench import Measurements
 
 
-def _size(context: click.Context, _: click.Parameter, text: str) -> int:
-    """A number without a unit counts megabytes."""
+def _parse_size(context: click.Context, _: click.Parameter, text: str) -> int:
+    """Parse ``--size`` as bytes. A number without a unit counts megabytes."""
     try:
         return byte_size("--size", text + "MB" if text[-1:].isdecimal() else text, least=10**6)
     except ValueError:
@@ -32,7 +32,7 @@ def _size(context: click.Context, _: click.Parameter, text: str) -> int:
     "nbytes",
     default="512MB",
     show_default=True,
-    callback=_size,
+    callback=_parse_size,
     metavar="SIZE",
     help="How much to save in each trial.",
 )
@@ -76,6 +76,8 @@ def bench(
 
 
 def _show(found: Measurements, repeats: int) -> None:
+    """Print the machine's plain speeds, and a table of each setting's speeds and file size."""
+
     def rate(nbytes: int, seconds: float) -> str:
         return f"{size(int(nbytes / seconds))}/s"
 

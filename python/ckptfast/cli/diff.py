@@ -73,6 +73,7 @@ def diff(
 
 
 def _to_json(change: Change) -> dict[str, Any]:
+    """Return one change as ``--json`` prints it, with the distance if tensors were compared."""
     fields: dict[str, Any] = {
         "name": key_name(change.key),
         "key": change.key,
@@ -90,6 +91,7 @@ def _to_json(change: Change) -> dict[str, Any]:
 
 
 def _text(change: Change) -> str:
+    """Describe one change in a line: the old and new value, and how far apart tensors are."""
     text = " -> ".join(dict.fromkeys(filter(None, (change.before, change.after))))
     if (distance := change.distance) is None:
         return text + (": contents differ" if change.before == change.after else "")

@@ -58,7 +58,7 @@ def inspect(
         output.say_json(contents.to_json())
         return FINE
     say(contents.info.path, "bold")
-    for line in output.aligned(_facts(contents.info)):
+    for line in output.aligned(_summary_rows(contents.info)):
         say(f"  {line}")
     if depth != 0:
         say()
@@ -66,7 +66,8 @@ def inspect(
     return FINE
 
 
-def _facts(info: CheckpointInfo) -> Iterator[tuple[str, str]]:
+def _summary_rows(info: CheckpointInfo) -> Iterator[tuple[str, str]]:
+    """Yield the (label, text) rows that head the output: format, step, metrics, sizes and so on."""
     version = "" if info.format_version is None else f", version {info.format_version}"
     yield "format", info.format + version
     if info.created is not None:
@@ -87,7 +88,7 @@ def _facts(info: CheckpointInfo) -> Iterator[tuple[str, str]]:
 
 
 class _Contents:
-    """All that is shown, taken while the checkpoint is open."""
+    """The keys and sizes of a checkpoint, read while it is open so that they can be shown later."""
 
     def __init__(self, checkpoint: Checkpoint, info: CheckpointInfo, tree: Node) -> None:
         from ckptfast.reading.per_rank import with_ranks
@@ -98,10 +99,12 @@ class _Contents:
         self._first_keys: dict[int, KeyPath] = {}
 
     def _tied_to(self, id_: int, path: KeyPath) -> str | None:
+        """Return the name under which this tensor first appeared, or ``None`` if that is here."""
         first = self._first_keys.setdefault(id_, path)
         return None if first == path else key_name(first)
 
     def to_json(self) -> dict[str, Any]:
+        """Return what ``--json`` prints: the summary, the tensors and the other values."""
         from ckptfast.format.walk import leaves, tensor_ids
         from ckptfast.tools.display import value_text
 
@@ -120,10 +123,12 @@ class _Contents:
         return {**vars(self.info), "tensors": tensors, "values": values}
 
     def _sizes(self, ids: list[int]) -> tuple[int, int]:
+        """Return the total raw bytes and the total stored bytes of these tensors."""
         tensors = [self.info.tensors[id_] for id_ in ids]
         return sum(t.raw_bytes for t in tensors), sum(t.stored_bytes for t in tensors)
 
     def rows(self, depth: int | None) -> Iterator[tuple[str, ...]]:
+        """Yield the table rows that draw the keys as a tree, down to ``depth`` levels."""
         from ckptfast.format.walk import children, is_branch, length, tensor_ids, unwrap
         from ckptfast.tools.display import value_text
 

@@ -40,6 +40,8 @@ _TEXT_OPTIONS = re.compile(r"key|secret|token|pass|user|name|profile|project")
 
 @dataclass(frozen=True, kw_only=True)
 class Invocation:
+    """The values of the options that all subcommands share."""
+
     json: bool
     timeout: float
     storage_options: dict[str, Any]
@@ -48,34 +50,38 @@ class Invocation:
 
     @property
     def progress(self) -> bool:
+        """Whether to show progress bars, which need a terminal."""
         return sys.stderr.isatty()
 
     def locate(self, path: str) -> Location:
+        """Return the storage location of a path or URL, with the command's storage options."""
         from ckptfast.storage import locate
 
         return locate(path, timeout=self.timeout, storage_options=self.storage_options)
 
     def read(self, location: Location, use: Callable[[Checkpoint], T]) -> T:
+        """Open a checkpoint with the command's options, and return ``use(checkpoint)``."""
         from ckptfast.reading.opening import with_checkpoint
 
         return with_checkpoint(location, use, step=self.step, timeout=self.timeout)
 
-    def read_remains(self, location: Location, use: Callable[[Checkpoint], T]) -> T:
-        """Like ``read``, but a foreign checkpoint may be cut off or lack a shard."""
+    def read_incomplete(self, location: Location, use: Callable[[Checkpoint], T]) -> T:
+        """Work as ``read``, but also open a foreign checkpoint that is cut off or lacks a shard."""
         from ckptfast.reading.foreign import open_incomplete
 
         try:
             return self.read(location, use)
         except (errors.CorruptCheckpointError, errors.UnsupportedFormatError):
-            if (remains := open_incomplete(location)) is None:
+            if (partial := open_incomplete(location)) is None:
                 raise
-        with closing(remains):
-            return use(remains)
+        with closing(partial):
+            return use(partial)
 
 
-def _storage_options(
+def _parse_storage_options(
     context: click.Context, _: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, Any]:
+    """Parse ``-o KEY=VALUE`` pairs. A value is read as JSON unless its key suggests text."""
     options: dict[str, Any] = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
@@ -97,7 +103,8 @@ pickle_option = click.option(
 )
 
 
-def _step(context: click.Context, _: click.Parameter, text: str | None) -> StepChoice:
+def _parse_step(context: click.Context, _: click.Parameter, text: str | None) -> StepChoice:
+    """Parse ``--step``: a number, "best" or "latest"."""
     from ckptfast.runs.order import check_step_choice
 
     try:
@@ -109,7 +116,7 @@ def _step(context: click.Context, _: click.Parameter, text: str | None) -> StepC
 step_option = click.option(
     "--step",
     metavar="N|best|latest",
-    callback=_step,
+    callback=_parse_step,
     help="From a run folder, take this step or the best checkpoint in place of the latest.",
 )
 select_option = click.option(
@@ -130,7 +137,7 @@ def with_invocation(run: Callable[..., int]) -> Callable[..., None]:
         "storage_options",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=_storage_options,
+        callback=_parse_storage_options,
         help="For URLs, as in fsspec: -o endpoint_url=http://host:9000 -o anon=true.",
     )
     @click.option(
@@ -158,12 +165,13 @@ def with_invocation(run: Callable[..., int]) -> Callable[..., None]:
         )
         context = contextvars.copy_context()
         context.run(errors.on_command_line.set, True)
-        sys.exit(context.run(_guarded, invocation, lambda: run(invocation, **arguments)))
+        sys.exit(context.run(_report_errors, invocation, lambda: run(invocation, **arguments)))
 
     return command
 
 
-def _guarded(invocation: Invocation, run: Callable[[], int]) -> int:
+def _report_errors(invocation: Invocation, run: Callable[[], int]) -> int:
+    """Run a subcommand and return its exit code, printing errors and warnings without a trace."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(
@@ -183,6 +191,7 @@ def _guarded(invocation: Invocation, run: Callable[[], int]) -> int:
 
 
 def message_of(error: BaseException) -> str:
+    """Return an error's text for printing, without its errno prefix or any credentials."""
     from ckptfast.storage.urls import without_credentials
 
     text = str(error).removeprefix(f"[Errno {getattr(error, 'errno', None)}] ")

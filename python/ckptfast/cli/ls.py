@@ -103,6 +103,7 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
 
 
 def _check_folder(folder: Location) -> None:
+    """Raise unless the path is a folder that exists and is not itself a checkpoint."""
     kind = folder.kind()
     if kind is None:
         raise CheckpointNotFoundError(errno.ENOENT, f"There is no folder {folder}. Check the path.")
@@ -115,9 +116,13 @@ def _check_folder(folder: Location) -> None:
 def _ranking(
     names: list[str], metric: str | None, mode: Mode | None
 ) -> tuple[str | None, Mode | None]:
-    """Where the run does not say how to rank, go by the options, and then by the names."""
+    """Choose the metric and mode for "best" when the run does not record them.
+
+    The options decide first. Otherwise the names do, preferring a validation metric and a loss.
+    """
 
     def usual(name: str) -> Mode | None:
+        """Guess from a metric's name whether lower or higher is better."""
         if _LOWER_IS_BETTER.search(name.lower()):
             return "min"
         return "max" if _HIGHER_IS_BETTER.search(name.lower()) else None
@@ -134,6 +139,7 @@ def _ranking(
 
 
 def _describe(entry: RunEntry, marks: dict[str, RunEntry | None]) -> dict[str, Any]:
+    """Return one checkpoint's row for ``--json``. ``marks`` names the latest and the best entry."""
     summary = entry.summary
     return {
         "step": entry.step,
@@ -154,12 +160,14 @@ def _describe(entry: RunEntry, marks: dict[str, RunEntry | None]) -> dict[str, A
 
 
 def _local_rows(local: LocalSteps) -> list[dict[str, Any]]:
+    """Return the rows of the local folder. A step spread over nodes does not count as damaged."""
     rows = [_describe(entry, {}) for entry in local.entries]
     shared = {"state": "on_several_nodes", "error": None}
     return [row | shared if local.nodes > 1 and row["state"] == "damaged" else row for row in rows]
 
 
 def _show_local(local: LocalSteps, durable: int | None) -> None:
+    """Print the local folder's checkpoints, flagging those after the sequence ``durable``."""
     table = []
     for entry, row in zip(local.entries, _local_rows(local), strict=True):
         notes = ["on several nodes"] if row["state"] == "on_several_nodes" else []
@@ -182,6 +190,7 @@ def _show(
     metric: str | None,
     mode: Mode | None,
 ) -> None:
+    """Print the table of a run's checkpoints, its total size, and any errors."""
     if not rows:
         say(f"{folder} holds no checkpoint of a run. Those are named like step-00000100.ckpt.")
         return

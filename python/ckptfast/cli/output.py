@@ -1,4 +1,4 @@
-"""Everything that is printed goes through here, since a file's names are not to be trusted."""
+"""Prints text, tables and JSON for the commands, escaping the untrusted names in checkpoints."""
 
 from __future__ import annotations
 
@@ -23,13 +23,14 @@ _NAMED_KEYS = 3
 
 
 def printable(text: str) -> str:
-    """With escapes in place of control characters, line breaks and bidirectional marks."""
+    """Return text with escapes in place of control characters and bidirectional marks."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(line: str = "", color: str | None = None, *, error: bool = False) -> None:
+    """Print one line, escaped, in a color or "bold". With ``error`` it goes to stderr."""
     encoding = getattr(sys.stderr if error else sys.stdout, "encoding", None) or "utf-8"
     line = printable(line).encode(encoding, "backslashreplace").decode(encoding)
     if color is not None:
@@ -38,6 +39,7 @@ def say(line: str = "", color: str | None = None, *, error: bool = False) -> Non
 
 
 def _echo(text: str, error: bool = False) -> None:
+    """Print text as it is. If that fails, silence the stream and raise one clear ``OSError``."""
     try:
         click.echo(text, err=error)
     except BrokenPipeError:
@@ -50,7 +52,7 @@ def _echo(text: str, error: bool = False) -> None:
 
 
 def aligned(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """Rows as lines, in columns. ``right`` are the positions of those that align to the right."""
+    """Return rows as lines in aligned columns. ``right`` lists the right-aligned columns."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths: dict[int, int] = defaultdict(int)
     for row in cells:
@@ -68,6 +70,7 @@ def aligned(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[
 def say_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()
 ) -> None:
+    """Print rows in aligned columns under a bold header."""
     first, *others = aligned([header, *rows], right)
     say(first, "bold")
     for line in others:
@@ -75,27 +78,29 @@ def say_table(
 
 
 def say_json(value: Any) -> None:
-    _echo(json.dumps(_strict(value), indent=2, allow_nan=False))
+    """Print a value as one indented, strictly valid JSON document."""
+    _echo(json.dumps(_to_strict_json(value), indent=2, allow_nan=False))
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become the strings that ``float()`` reads."""
+def _to_strict_json(value: Any) -> Any:
+    """Return a value with NaN and infinity as strings that ``float()`` reads, and times as ISO."""
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _to_strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_strict, value))
+        return list(map(_to_strict_json, value))
     return value.isoformat() if isinstance(value, datetime) else value
 
 
 def problem_json(problem: Problem) -> dict[str, Any]:
+    """Return a problem's fields for ``--json``, with its key also spelled as a name."""
     name = None if problem.key is None else key_name(problem.key)
     return {"name": name, **vars(problem)}
 
 
 def say_problems(problems: Iterable[Problem], checkpoint: str) -> None:
-    """A line for each, but only one for all that is lost with a whole file."""
+    """Print a line for each problem, but only one for all keys that are lost with a whole file."""
     groups: dict[Problem, list[Problem]] = defaultdict(list)
     for problem in problems:
         groups[replace(problem, key=None)].append(problem)
@@ -113,7 +118,7 @@ def say_problems(problems: Iterable[Problem], checkpoint: str) -> None:
 
 
 def _problem_text(problem: Problem, checkpoint: str) -> str:
-    """The key first, and of the file's name only what the reader does not know yet."""
+    """Describe a problem: its key, its cause, and its file relative to the checkpoint."""
     file = problem.file.removeprefix(checkpoint).lstrip("/")
     offset = None if problem.offset is None else f"at byte {problem.offset}"
     place = ", ".join(filter(None, (file, offset)))
@@ -122,16 +127,20 @@ def _problem_text(problem: Problem, checkpoint: str) -> str:
 
 
 def size(nbytes: int) -> str:
+    """Format a number of bytes in decimal units, as in "1.2 GB"."""
     return f"{nbytes} B" if nbytes < 1000 else decimal(min(nbytes, 10**27))
 
 
 def number(value: float) -> str:
+    """Format a metric, with six significant digits if it is a float."""
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def when(moment: datetime) -> str:
+    """Format a moment in the local time zone, to the second."""
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
 def count(amount: int, noun: str) -> str:
+    """Format an amount with its noun, as in "1 tensor" or "2,000 tensors"."""
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

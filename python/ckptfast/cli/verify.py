@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Outcome:
+    """The result of checking one checkpoint."""
+
     path: str
     format: str | None = None
     checksummed: bool | None = None
@@ -45,6 +47,7 @@ class _Outcome:
 
     @property
     def code(self) -> int:
+        """The exit code that this result calls for."""
         if isinstance(self.error, CheckpointNotFoundError | UnsupportedTypeError | ValueError):
             return USAGE
         return DAMAGED if self.problems or self.error else FINE
@@ -86,6 +89,7 @@ def verify(invocation: Invocation, paths: tuple[str, ...]) -> int:
 
 
 def _check_path(invocation: Invocation, path: str) -> Iterator[_Outcome]:
+    """Check the checkpoint at a path, or each one if it is a run folder, and yield the results."""
     from ckptfast.reading.foreign.hub import find_weights
     from ckptfast.reading.plugin_runs import OutputFolder, read_any_run
     from ckptfast.runs.entries import State
@@ -116,6 +120,7 @@ def _check_path(invocation: Invocation, path: str) -> Iterator[_Outcome]:
 
 
 def _check(invocation: Invocation, location: Location) -> _Outcome:
+    """Read every byte of one checkpoint. Damage and other errors are returned, not raised."""
     from ckptfast.reading import trainer_folders
     from ckptfast.reading.verify import check, check_trainer_folder, find_trainer_folder
 
@@ -133,7 +138,7 @@ def _check(invocation: Invocation, location: Location) -> _Outcome:
             report = check_trainer_folder(folder, invocation.progress, invocation.timeout)
             is_listed = trainer_folders.read_list(folder) is not None
             return _Outcome(report.path, "transformers", is_listed, report.problems)
-        return invocation.read_remains(location, use)
+        return invocation.read_incomplete(location, use)
     except CorruptCheckpointError as error:
         return _Outcome(str(location), problems=(problem_of(error),))
     except CheckpointError as error:
@@ -141,6 +146,7 @@ def _check(invocation: Invocation, location: Location) -> _Outcome:
 
 
 def _show(outcome: _Outcome) -> None:
+    """Print one checkpoint's verdict, with its problems or error."""
     if outcome.error is not None:
         say(f"FAILED   {outcome.path}", "red")
         say(f"  {message_of(outcome.error)}")

@@ -1,4 +1,7 @@
-"""The earlier shards that an incremental shard needs. docs/format-incremental.md has the bytes."""
+"""Finds the chunks that an incremental shard references in earlier shards, its bases.
+
+docs/format-incremental.md specifies the bytes.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,10 @@ Hashes = npt.NDArray[np.uint64]
 
 
 class Chains(NamedTuple):
-    """The stored chunks that make up some rows: for each row in turn, the oldest first."""
+    """For some rows of a chunk table, the stored chunks that rebuild each row, oldest first.
+
+    A chain is one whole chunk and the deltas that follow it.
+    """
 
     owners: Indices
     """For each stored chunk, the position of its row among those asked for."""
@@ -38,10 +44,12 @@ class Chains(NamedTuple):
 
 
 def is_incremental(shard: Container) -> bool:
+    """Return whether the shard needs chunks from the shards of earlier saves."""
     return shard.base_count > 0
 
 
 def _linked_chunks(shard: Container) -> Records:
+    """Return a shard's chunk table, with each row joined to the link to its delta's parent."""
     chunks = np.zeros(shard.chunk_count, LINKED_CHUNK)
     chunks["chunk"] = rows = shard.chunks()
     links = chunks["link"]
@@ -61,6 +69,7 @@ def _linked_chunks(shard: Container) -> Records:
 
 
 def _base_table(shard: Container) -> Records:
+    """Return the save id, size and digest of each earlier shard that this shard needs."""
     return np.frombuffer(shard.section("bases") if is_incremental(shard) else b"", BASE)
 
 
@@ -80,12 +89,16 @@ class Bases:
 
     @cached_property
     def table(self) -> Records:
-        """Of ``BASE``, by file number."""
+        """The save id, size and digest of each file (rows of ``BASE``), by file number."""
         shard = self.shard
         own = np.array([(shard.save_id, shard.source.size, shard.digest)], BASE)
         return np.concatenate([own, _base_table(shard)])
 
     def file(self, number: int) -> Container:
+        """Return the file with this number, opening it if needed.
+
+        Raise if it is missing or damaged.
+        """
         if number not in self._files:
             self._try_open(number)
         file = self._files[number]
@@ -94,11 +107,15 @@ class Bases:
         return file
 
     def open(self, numbers: Iterable[int]) -> None:
-        """Open these files ahead of need, at once where requests are slow."""
+        """On remote storage, open these files in parallel now.
+
+        Local ones are opened when needed.
+        """
         if getattr(self.shard.source, "remote", False):
             in_parallel(self._try_open, sorted(set(numbers) - self._files.keys()))
 
     def _try_open(self, number: int) -> None:
+        """Open a base and check its size and digest. Cache the file, or the error if it is bad."""
         save_id, size, digest = self.table[number].item()
         assert self._open_file is not None
         try:
@@ -110,7 +127,7 @@ class Bases:
             self._files[number] = error
 
     def chunks(self, number: int = 0) -> Records:
-        """The table of one file, as ``LINKED_CHUNK``, in this shard's numbering of files."""
+        """Return one file's chunk table as ``LINKED_CHUNK``, with this shard's file numbers."""
         if number not in self._chunks:
             file = self.file(number)
             chunks = _linked_chunks(file)
@@ -122,19 +139,23 @@ class Bases:
             self._chunks[number] = chunks
         return self._chunks[number]
 
-    def chains(self, rows: Indices, held: Hashes | None = None) -> Chains:
-        """Follow deltas back to whole chunks, or to the ``held`` raw hash of each row if sooner."""
+    def chains(self, rows: Indices, known_hashes: Hashes | None = None) -> Chains:
+        """Return the stored chunks needed to rebuild these rows of the shard's chunk table.
+
+        Deltas are followed back to a whole chunk. ``known_hashes`` gives, for each row, the raw
+        hash of data that the caller already has: a chain stops early at a delta against that data.
+        """
         owners, chunks = np.arange(len(rows)), self.chunks()[rows]
         levels, failed = [(owners, chunks)], dict[int, CorruptCheckpointError]()
         while True:
             goes_on = chunks["chunk"]["codec"] == DELTA_CODEC
-            if held is not None:
-                goes_on &= (chunks["link"]["parent_hash"] != held[owners]).any(axis=1)
+            if known_hashes is not None:
+                goes_on &= (chunks["link"]["parent_hash"] != known_hashes[owners]).any(axis=1)
             if not goes_on.any():
                 break
             if len(levels) > min(len(self.table), limits.CHAIN):
                 raise damaged(self.shard.name, "a chain of its deltas has no end")
-            if held is None or len(levels) > 1:
+            if known_hashes is None or len(levels) > 1:
                 self.open(range(len(self.table)))
             owners, chunks = self._parents(owners[goes_on], chunks[goes_on], failed)
             levels.append((owners, chunks))
@@ -153,6 +174,10 @@ class Bases:
     def _parents(
         self, owners: Indices, deltas: Records, failed: dict[int, CorruptCheckpointError]
     ) -> tuple[Indices, Records]:
+        """Return the chunk that each delta changes, with its row's position, where it can be found.
+
+        The rows whose base is missing or damaged are added to ``failed``.
+        """
         parents, found = np.zeros_like(deltas), np.zeros(len(deltas), bool)
         for number in np.unique(deltas["link"]["parent_file"]).tolist():
             inside = deltas["link"]["parent_file"] == number
@@ -164,6 +189,7 @@ class Bases:
         return owners[found], parents[found]
 
     def _parents_in(self, number: int, deltas: Records) -> Any:
+        """Return the chunks of one base that these deltas change. Raise if they do not match."""
         table, rows = self.chunks(number), deltas["link"]["parent_row"]
         if number and (rows < len(table)).all():
             parents = table[rows]

@@ -1,4 +1,7 @@
-"""Row-major arithmetic on boxes: the rectangular parts of a tensor."""
+"""Index arithmetic on tensors: boxes (rectangular slices), flat ranges of elements, and strides.
+
+Stored bytes are always row-major. A tensor's strides are only recorded, to be given back to it.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ Strides = tuple[int, ...]
 
 
 def stretch_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """Boxes that hold, one after another, elements ``start`` to ``stop`` of an array."""
+    """Yield the boxes that cover, in order, the flat row-major elements ``start`` to ``stop``."""
     if start >= stop:
         return
     if not shape:
@@ -34,6 +37,7 @@ def stretch_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def intersect(first: Box, second: Box) -> Box | None:
+    """Return the box that two boxes have in common, or ``None`` if they do not overlap."""
     offsets = tuple(map(max, first[0], second[0]))
     shape = tuple(
         min(a + m, b + n) - start
@@ -43,17 +47,18 @@ def intersect(first: Box, second: Box) -> Box | None:
 
 
 def relative(box: Box, origin: Shape) -> Box:
+    """Return the same box with its offsets measured from ``origin``."""
     return tuple(a - b for a, b in zip(box[0], origin, strict=True)), box[1]
 
 
 def bounding_stretch(shape: Shape, box: Box) -> tuple[int, int]:
-    """The shortest stretch of an array's elements that holds a box, which is not empty."""
+    """Return the shortest flat range (start, stop) of an array that contains a non-empty box."""
     last = tuple(start + size - 1 for start, size in zip(*box, strict=True))
     return origin(box[0], shape), origin(last, shape) + 1
 
 
 def tiles(boxes: Sequence[Sequence[int]], shape: Shape) -> bool:
-    """Whether boxes, each its offsets and then its shape, cover ``shape`` exactly once.
+    """Return whether boxes, each its offsets and then its shape, cover ``shape`` exactly once.
 
     Moving every coordinate to a random place keeps the sum of the volumes equal to the whole if
     they tile it, and otherwise does so with a chance below 2**-58. That takes linear time.
@@ -77,7 +82,7 @@ def tiles(boxes: Sequence[Sequence[int]], shape: Shape) -> bool:
 
 
 def origin(offsets: Shape, shape: Shape) -> int:
-    """The row-major index of the element at ``offsets``."""
+    """Return the flat row-major index of the element at ``offsets``."""
     index = 0
     for offset, size in zip(offsets, shape, strict=True):
         index = index * size + offset
@@ -85,46 +90,55 @@ def origin(offsets: Shape, shape: Shape) -> int:
 
 
 def row_major(shape: Sequence[int]) -> Strides:
-    return _packed(shape, range(len(shape)))
+    """Return the strides of a contiguous tensor of this shape."""
+    return _dense_strides(shape, range(len(shape)))
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The number of elements from a tensor's first to its last. It must have at least one."""
+    """Return how many elements of storage lie from a non-empty tensor's first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def is_permuted(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether the strides are not the row-major ones, yet leave neither gap nor overlap.
+    """Return whether the strides are dense but not row-major, as in a channels-last tensor.
 
     A dimension of size 1 may have any stride. torch tells the memory format of a 1 x 1 convolution
     by such strides, so they count.
     """
     if not all(shape) or tuple(strides) == row_major(shape):
         return False
-    packed = _packed(shape, _order(shape, strides))
+    packed = _dense_strides(shape, _order(shape, strides))
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, packed, strict=True))
 
 
 def stored_strides(shape: Sequence[int], strides: Sequence[int]) -> Strides | None:
-    """What ``TensorEntry.strides`` is for a tensor with this shape and these strides."""
+    """Return the strides to record for a tensor: its own if they are permuted, else ``None``."""
     return tuple(strides) if is_permuted(shape, strides) else None
 
 
 def resize_strides(
     shape: Sequence[int], strides: Sequence[int] | None, new: Sequence[int]
 ) -> Strides:
-    """Strides in the same order for the shape ``new``: a shard's from the whole, or the reverse."""
+    """Return dense strides for the shape ``new`` with the same order of dimensions in memory.
+
+    It gives a shard's strides from the whole tensor's, or the reverse. ``None`` means row-major.
+    """
     if strides is None:
         return row_major(new)
-    return tuple(strides) if tuple(new) == tuple(shape) else _packed(new, _order(shape, strides))
+    return (
+        tuple(strides)
+        if tuple(new) == tuple(shape)
+        else _dense_strides(new, _order(shape, strides))
+    )
 
 
 def _order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """The dimensions, outermost first."""
+    """Return the dimensions in the order in which they lie in memory, outermost first."""
     return sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
 
 
-def _packed(shape: Sequence[int], order: Sequence[int]) -> Strides:
+def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> Strides:
+    """Return strides without gaps that put the dimensions in ``order``, outermost first."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):
         strides[dim] = step

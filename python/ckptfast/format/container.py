@@ -1,4 +1,8 @@
-"""The file that holds a whole checkpoint, a shard or a root. docs/format.md specifies it."""
+"""Encodes and parses one ckptfast file: a whole checkpoint, a shard or a root.
+
+A file is a header, the chunks, the compressed sections of the manifest, a JSON summary and a
+footer. docs/format.md specifies it.
+"""
 
 from __future__ import annotations
 
@@ -57,12 +61,16 @@ _BASE_SIZE = 40  # Of a row of the section "bases".
 
 
 class Role(enum.IntEnum):
+    """Whether a file is a whole checkpoint, one rank's shard, or the root that lists the shards."""
+
     SINGLE = 0
     SHARD = 1
     ROOT = 2
 
 
 class ByteSource(Protocol):
+    """An open file on any storage, from which byte ranges can be read."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -71,14 +79,18 @@ class ByteSource(Protocol):
 
 
 def damaged(file: str, cause: str, offset: int | None = None) -> CorruptCheckpointError:
+    """Return the error to raise for a damaged file, with the cause and a remedy in its message."""
     return corrupt(
         f"{file} is damaged: {cause}. Use an earlier checkpoint, or copy it again.",
         Problem(file=file, cause=cause, offset=offset),
     )
 
 
-class _Blame:
-    """A class, since it is entered for each tensor, and a generator takes five times as long."""
+class _FileErrors:
+    """A context that turns ``MalformedError`` and ``NewerFormatError`` into public errors.
+
+    It is a class since it is entered for each tensor, and a generator takes five times as long.
+    """
 
     def __init__(self, file: str, writer: str = "") -> None:
         self.file, self.writer = file, writer
@@ -99,15 +111,20 @@ class _Blame:
 
 
 def parsing(file: str, writer: str) -> AbstractContextManager[None]:
-    """Turn the complaints of a parser into public errors. ``writer`` is a ckptfast version."""
-    return _Blame(file, writer)
+    """Return a context that turns parse errors into public errors that name ``file``.
+
+    ``writer`` is the ckptfast version that wrote it, which is suggested if the file is too new.
+    """
+    return _FileErrors(file, writer)
 
 
 def digest(data: bytes | memoryview) -> bytes:
+    """Return the 16-byte BLAKE2b hash that protects headers and manifests."""
     return hashlib.blake2b(data, digest_size=16).digest()
 
 
 def encode_header(role: Role, save_id: bytes) -> bytes:
+    """Return the first bytes of a file: its magic, version, role and save id, and their hash."""
     fields = _HEADER.pack(MAGIC, VERSION, role, save_id)
     return fields + digest(fields)
 
@@ -115,7 +132,7 @@ def encode_header(role: Role, save_id: bytes) -> bytes:
 def encode_manifest(
     header: bytes, offset: int, summary: Summary, sections: Mapping[str, bytes]
 ) -> tuple[bytes, bytes]:
-    """The bytes that end a file whose chunks end at ``offset``, and the digest of that file."""
+    """Return the bytes that end a file whose chunks end at ``offset``, and the file's digest."""
     if excess := excess_of_bases(summary.bases):
         raise UnsupportedTypeError(
             f"the checkpoint would need {excess}. Save without incremental=."
@@ -139,7 +156,7 @@ def encode_manifest(
 
 
 def _encode_frames(name: str, data: bytes) -> list[bytes]:
-    """Compress a section, but no further than a reader accepts."""
+    """Compress a section into zstd frames, leaving some raw if a reader would refuse the ratio."""
     compressor = zstandard.ZstdCompressor(level=1)
     starts = range(0, len(data), FRAME_SIZE)
     frames = [compressor.compress(data[start : start + FRAME_SIZE]) for start in starts]
@@ -154,7 +171,7 @@ def _encode_frames(name: str, data: bytes) -> list[bytes]:
 
 
 def _plain_frame(data: bytes) -> bytes:
-    """A Zstandard frame of raw blocks, which the library has no setting for."""
+    """Return ``data`` as an uncompressed zstd frame, which the library has no setting for."""
     parts = [zstandard.FRAME_HEADER, b"\xa0", struct.pack("<I", len(data))]  # One sized segment.
     for start in range(0, len(data), zstandard.BLOCKSIZE_MAX):
         block = data[start : start + zstandard.BLOCKSIZE_MAX]
@@ -164,16 +181,20 @@ def _plain_frame(data: bytes) -> bytes:
 
 
 def _expands_too_far(name: str, size: int, stored: int) -> bool:
-    """The chunk table is exempt: it is bounded by the chunks that the file has bytes for."""
+    """Return whether a section's compression ratio is over the limit that readers enforce.
+
+    The chunk table is exempt: it is bounded by the chunks that the file has bytes for.
+    """
     return name != "chunks" and size > limits.EXPANSION_GRACE + limits.EXPANSION * stored
 
 
 def _section_limit(name: str) -> int:
+    """Return the most bytes that a section may have when it is decoded."""
     return limits.CHUNKS * CHUNK.itemsize if name == "chunks" else limits.SECTION_BYTES
 
 
 def check_section(name: str, data: bytes) -> None:
-    """Refuse a section, or the summary, that a reader would not accept."""
+    """Raise ``UnsupportedTypeError`` if a section or the summary is too large for a reader."""
     limit = limits.SUMMARY_BYTES if name == "summary" else _section_limit(name)
     if len(data) > limit:
         cause = f"take {len(data)} bytes, over the limit of {limit}"
@@ -191,6 +212,8 @@ def check_section(name: str, data: bytes) -> None:
 
 @dataclass(frozen=True)
 class _Section:
+    """The decoded size of one section of the manifest, and where its frames are in the file."""
+
     size: int
     frames: list[tuple[int, int, str]]  # Offset, stored size, digest.
 
@@ -201,7 +224,7 @@ class Container:
     def __init__(self, source: ByteSource) -> None:
         self.source = source
         self.name = source.name
-        self._blame = _Blame(self.name)
+        self._errors = _FileErrors(self.name)
         self._tail_offset = max(0, source.size - _TAIL_SIZE)
         self._tail = source.read(self._tail_offset, source.size - self._tail_offset)
         self._pages: set[int] = set()
@@ -209,14 +232,16 @@ class Container:
             self._open()
 
     def parsing(self) -> AbstractContextManager[None]:
-        """Turn the complaints of a parser into public errors that name this file."""
-        return self._blame
+        """Return a context that turns parse errors into public errors that name this file."""
+        return self._errors
 
     def _read(self, offset: int, size: int) -> bytes:
+        """Return a byte range of the file, from the cached tail if it lies there."""
         start = offset - self._tail_offset
         return self._tail[start : start + size] if start >= 0 else self.source.read(offset, size)
 
     def _open(self) -> None:
+        """Check the footer, header and summary, and set the attributes that come from them."""
         size = self.source.size
         if size < HEADER_SIZE + FOOTER_SIZE:
             raise MalformedError(f"it ends after {size} bytes with no footer, so it was cut off")
@@ -245,7 +270,7 @@ class Container:
         fields = decode_json(text, "summary")
         match fields:
             case {"writer": {"ckptfast": str(writer)}}:
-                self._blame.writer = writer
+                self._errors.writer = writer
         if self.version > VERSION:
             raise NewerFormatError(f"it has format version {self.version}")
         match fields:
@@ -262,6 +287,7 @@ class Container:
                 raise MalformedError("its summary or header is malformed")
 
     def _locate_sections(self, sections: dict[str, Any], end: int) -> None:
+        """Check the summary's table of sections, and work out the file offset of each frame."""
         self._sections: dict[str, _Section] = {}
         for name, section in reversed(sections.items()):  # They end where the summary begins.
             match section:
@@ -292,13 +318,14 @@ class Container:
         return list(self._sections)
 
     def section_size(self, name: str) -> int:
+        """Return the decoded size of a section in bytes. Raise if the file has no such section."""
         with self.parsing():
             if name not in self._sections:
                 raise MalformedError(f"it has no section {name!r}")
         return self._sections[name].size
 
     def section(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        """Bytes ``start`` to ``stop`` of a section. Only the frames that hold them are read."""
+        """Return decoded bytes ``start`` to ``stop`` of a section, reading only their frames."""
         size = self.section_size(name)
         stop = size if stop is None else min(stop, size)
         if start >= stop:
@@ -320,16 +347,18 @@ class Container:
         return raw[start - first * FRAME_SIZE : stop - first * FRAME_SIZE]
 
     def json(self, name: str) -> Any:
-        return self._json(name, lambda stored: tables.Table(stored, self._blame))
+        """Return a section parsed as JSON. Column tables in the tree are parsed only when used."""
+        return self._json(name, lambda stored: tables.Table(stored, self._errors))
 
     def _json(self, name: str, table: Callable[[Any], tables.Table]) -> Any:
+        """Parse a section as JSON, calling ``table`` to wrap each column table of the tree."""
         large = name == "tree" and LARGE_TREE in self.features
         hook = tables.reviver(table) if name == "tree" and TABLES in self.features else None
         with self.parsing():
             return decode_json(self.section(name), f"section {name!r}", large, hook)
 
     def check_tables(self) -> None:
-        """Parse the tables of the tree, which reading it does not."""
+        """Parse every column table of the tree, and raise if one is malformed."""
         found: list[tables.Table] = []
 
         def note(stored: Any) -> tables.Table:
@@ -344,6 +373,7 @@ class Container:
 
     @property
     def chunk_count(self) -> int:
+        """The number of rows in the chunk table, checked against the size of the file."""
         count, rest = divmod(self.section_size("chunks"), CHUNK.itemsize)
         with self.parsing():
             # Each chunk takes a byte of the file: if not of its data, then of its manifest.
@@ -355,7 +385,7 @@ class Container:
 
     @cached_property
     def base_count(self) -> int:
-        """How many earlier shards this one needs."""
+        """The number of earlier shards that this one needs: 0 unless it is incremental."""
         if INCREMENTAL not in self.features or self.role != Role.SHARD:
             return 0
         count, rest = divmod(self.section_size("bases"), _BASE_SIZE)
@@ -370,7 +400,7 @@ class Container:
         return np.zeros(self.chunk_count, CHUNK)
 
     def chunks(self, start: int = 0, stop: int | None = None) -> ChunkTable:
-        """Rows ``start`` to ``stop`` of the chunk table, each checked to lie within its file."""
+        """Return rows ``start`` to ``stop`` of the chunk table, reading and checking them once."""
         stop = len(self.table) if stop is None else stop
         if not 0 <= start <= stop <= len(self.table):
             with self.parsing():
@@ -388,7 +418,10 @@ class Container:
         return self.table[start:stop]
 
     def own_chunks(self) -> ChunkTable:
-        """The rows of the chunks that lie in this file, by offset. They must all but fill it."""
+        """Return the rows of the chunks stored in this file, and not in a base, sorted by offset.
+
+        Raise if they overlap, or leave a gap larger than padding.
+        """
         rows = self.chunks() if "chunks" in self._sections else np.zeros(0, CHUNK)
         own = np.flatnonzero(rows["file"] == 0)
         rows = rows.take(own[np.argsort(rows["offset"][own])])
@@ -401,15 +434,16 @@ class Container:
         return rows
 
     def check_sizes(self, row: int, sizes: npt.NDArray[np.int64]) -> None:
-        """Read the rows from ``row`` on, and check that they hold these many bytes in turn."""
+        """Raise unless the chunks from ``row`` on hold tensors of these byte sizes, in order."""
         counts = -(-sizes // CHUNK_SIZE)
-        held = self.chunks(row, row + int(counts.sum()))["raw_size"]
-        needed = np.full(len(held), CHUNK_SIZE)
+        stored = self.chunks(row, row + int(counts.sum()))["raw_size"]
+        needed = np.full(len(stored), CHUNK_SIZE)
         needed[np.cumsum(counts)[counts > 0] - 1] = (sizes[counts > 0] - 1) % CHUNK_SIZE + 1
-        if (held != needed).any():
+        if (stored != needed).any():
             raise damaged(self.name, "the sizes of its chunks do not match its tensors")
 
     def _check_chunks(self, rows: ChunkTable) -> None:
+        """Raise if a row of the chunk table has an impossible size, file number or offset."""
         stored, raw = rows["stored_size"], rows["raw_size"]
         if (
             (stored == 0) | (stored > raw) | (raw > CHUNK_SIZE) | (rows["file"] > self.base_count)
@@ -418,13 +452,14 @@ class Container:
         self.check_places(rows[rows["file"] == 0] if self.base_count else rows)
 
     def check_places(self, rows: ChunkTable) -> None:
-        """Check that these chunks lie among the chunks of this file."""
+        """Raise unless each of these chunks lies between this file's header and its manifest."""
         offset, end = rows["offset"], self.data_end
         if ((offset < HEADER_SIZE) | (offset > end) | (offset + rows["stored_size"] > end)).any():
             raise damaged(self.name, "its chunk table places a chunk outside the file")
 
 
 def _decode_frame(frame: memoryview, checksum: str, size: int, what: str) -> bytes:
+    """Decompress one zstd frame of a section, checking its checksum and its decoded size."""
     if digest(frame).hex() != checksum:
         raise MalformedError(f"{what} fails its checksum")
     try:

@@ -1,8 +1,9 @@
-"""The sections that say what a file holds: its trees, the index, strides, and omissions."""
+"""Encodes and reads the sections that say what a file holds: its trees and its tensor index."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ckptfast.format import tags
 from ckptfast.format.boxes import is_permuted
@@ -16,6 +17,7 @@ from ckptfast.runtime.garbage import gc_paused
 
 
 def dict_node(items: Mapping[str, Node]) -> Node:
+    """Return the tree node of a dict with these string keys and child nodes."""
     return {"t": tags.DICT, "k": list(items), "v": list(items.values())}
 
 
@@ -40,7 +42,7 @@ def read_extra(container: Container, tensor_count: int) -> Node:
 def index_sections(
     entries: Sequence[TensorEntry], left_out: Sequence[KeyPath] = ()
 ) -> dict[str, bytes]:
-    """``tensors``, and those of ``strides`` and ``left_out`` that are not empty."""
+    """Encode the tensor index, and the sections ``strides`` and ``left_out`` unless empty."""
     sections = {"tensors": encode_json([entry[:6] for entry in entries])}
     if strides := [(id_, entry.strides) for id_, entry in enumerate(entries) if entry.strides]:
         sections["strides"] = encode_json(strides)
@@ -50,10 +52,10 @@ def index_sections(
 
 
 def read_index(container: Container) -> list[TensorEntry]:
-    """Raises ``MalformedError``."""
+    """Return the file's tensor index, with strides. Raise ``MalformedError`` if it is invalid."""
     with gc_paused():
         entries = parse_entries(container.json("tensors"))
-    for row in _optional_list(container, "strides"):
+    for row in read_list(container, "strides", optional=True):
         match row:
             case [int(id_), list(strides)] if (
                 0 <= id_ < len(entries)
@@ -68,24 +70,28 @@ def read_index(container: Container) -> list[TensorEntry]:
 
 
 def read_left_out(container: Container) -> list[KeyPath]:
-    """Raises ``MalformedError``."""
+    """Return the key paths that ``select`` or ``exclude`` left out of the save, checked."""
     paths = []
-    for path in _optional_list(container, "left_out"):
+    for path in read_list(container, "left_out", optional=True):
         if type(path) is not list or not path or not {str, int}.issuperset(map(type, path)):
             raise MalformedError("its list of the keys that were left out is malformed")
         paths.append(tuple(path))
     return paths
 
 
-def _optional_list(container: Container, name: str) -> list[object]:
-    rows = container.json(name) if name in container.section_names() else []
+def read_list(container: Container, name: str, *, optional: bool = False) -> list[Any]:
+    """Return a section that is a JSON list, or raise. An ``optional`` one may be absent."""
+    rows = [] if optional and name not in container.section_names() else container.json(name)
     if type(rows) is not list:
         raise MalformedError(f"its section {name!r} is not a list")
     return rows
 
 
 def entries_in(tree: Node, index: Sequence[TensorEntry]) -> dict[int, TensorEntry]:
-    """Those that a pruned tree uses, by their old ids, each under its first key in that tree."""
+    """Return the index entries of the tensors that a pruned tree still uses, by their old ids.
+
+    Each entry's path becomes the first key under which the pruned tree has that tensor.
+    """
     entries: dict[int, TensorEntry] = {}
     for path, node in leaves(tree, into_tables=False):
         for position, id_ in enumerate(tensor_ids(node)):

@@ -54,7 +54,7 @@ Kind = Literal["weight", "buffer", "optimizer", "other"]
 """Where a tensor was found: a module's parameter, the rest of a module's state, and so on."""
 _KINDS = frozenset(("weight", "buffer", "optimizer", "other"))
 _KEY_TYPES, _SIZE_TYPES = frozenset((str, int)), frozenset((int,))
-_REMEMBERED = 256
+_CACHE_SIZE = 256
 
 IS_PARAMETER, REQUIRES_GRAD = 1, 2
 
@@ -85,11 +85,12 @@ class TensorEntry(NamedTuple):
 
 
 def chunk_count(nbytes: int) -> int:
+    """Return how many chunks of at most ``CHUNK_SIZE`` are needed for this many bytes."""
     return -(-nbytes // CHUNK_SIZE)
 
 
 def parse_entries(rows: Any) -> list[TensorEntry]:
-    """Validate a tensor index, which has the first six fields of each entry."""
+    """Check the JSON rows of a tensor index, and return them as entries without strides."""
     if type(rows) is not list or len(rows) > limits.TENSORS:
         raise MalformedError(f"the tensor index is not a list of at most {limits.TENSORS} entries")
     entries: list[TensorEntry] = []
@@ -111,12 +112,13 @@ def parse_entries(rows: Any) -> list[TensorEntry]:
             entries.append(tuple.__new__(TensorEntry, (tuple(path), *fields)))
         else:
             entries.append(entry := _parse_entry(row, len(entries)))
-            if len(checked) < _REMEMBERED:  # A file could choose shapes whose hashes collide.
+            if len(checked) < _CACHE_SIZE:  # A file could choose shapes whose hashes collide.
                 checked[entry[1:6]] = entry[1:]
     return entries
 
 
 def _parse_entry(row: Any, number: int) -> TensorEntry:
+    """Check one JSON row of the tensor index in full, and return it as a ``TensorEntry``."""
     match row:
         case [list(path), str(dtype), list(shape), str(device), str(kind), int(flags)] if (
             kind in _KINDS and _KEY_TYPES.issuperset(map(type, path))
@@ -132,7 +134,7 @@ def _parse_entry(row: Any, number: int) -> TensorEntry:
 
 
 def shape_fits(shape: list[Any] | tuple[Any, ...], dtype: str) -> bool:
-    """Whether a shape is within the limits. An empty dimension counts as one element long."""
+    """Return whether a shape is valid and within the limits. An empty dimension counts as 1."""
     if len(shape) > limits.DIMENSIONS:
         return False
     nbytes = ITEM_SIZES[dtype]
@@ -144,13 +146,14 @@ def shape_fits(shape: list[Any] | tuple[Any, ...], dtype: str) -> bool:
 
 
 class Ranking(NamedTuple):
-    """How a run tells its best checkpoint."""
+    """The metric by which a run picks its best checkpoint, and whether lower or higher wins."""
 
     metric: str
     mode: Literal["min", "max"]
 
 
 def _parse_ranking(value: Any) -> Ranking | None:
+    """Return the ``Ranking`` that a summary stores as ``[metric, mode]``, if it has one."""
     match value:
         case None:
             return None
@@ -170,15 +173,17 @@ class Base(NamedTuple):
     """``[start, stop]`` for each stretch of the ranks whose shards they are."""
 
     def has(self, rank: int) -> bool:
+        """Return whether this rank's shard of the earlier save is among those needed."""
         return any(start <= rank < stop for start, stop in self.ranks)
 
     def names(self) -> list[str]:
+        """Return the file names of the needed shards."""
         save_id = bytes.fromhex(self.save_id)
         return [shard_name(save_id, rank) for pair in self.ranks for rank in range(*pair)]
 
 
 def excess_of_bases(bases: Sequence[Base]) -> str | None:
-    """How a root's bases exceed the limits, if they do."""
+    """Return words for the limit that a root's list of bases exceeds, or ``None`` if it fits."""
     if len(bases) > limits.ROOT_BASES:
         return f"more than {limits.ROOT_BASES} earlier saves, which is the limit"
     if sum(stop - start for base in bases for start, stop in base.ranks) > limits.BASE_FILES:
@@ -187,6 +192,8 @@ def excess_of_bases(bases: Sequence[Base]) -> str | None:
 
 
 def _parse_bases(rows: Any, world_size: int) -> tuple[Base, ...]:
+    """Check the JSON rows of a summary's ``bases``, and return them as records."""
+
     def parse(row: Any) -> Base:
         match row:
             case [str(save_id), int() | None as step, list(ranks)] if (
@@ -241,6 +248,7 @@ class Summary:
     """If a ``Checkpointer`` saved it with ``select`` or ``exclude``, a name for their patterns."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return the fields under their stored names, without those of unused features."""
         fields = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         if not self.bases:
             del fields["bases"], fields["base_bytes"]
@@ -252,6 +260,7 @@ class Summary:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Summary:
+        """Return the summary for parsed JSON. Raise ``MalformedError`` if a field is invalid."""
         match fields:
             case {
                 "writer": dict(writer),

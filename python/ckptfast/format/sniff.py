@@ -85,10 +85,10 @@ class CutOffArchiveError(CorruptCheckpointError):
 
 
 def identify(source: ByteSource) -> FileKind:
-    """The kind of a file that ckptfast can read. For any other, raise and say what it is."""
+    """Return the format of a file by its content, or raise an error that says what else it is."""
     name, size = source.name, source.size
     if size == 0:
-        raise _spoilt(name, f"is an empty file (0 bytes): {_UNFINISHED}")
+        raise _incomplete(name, f"is an empty file (0 bytes): {_UNFINISHED}")
     head = source.read(0, min(size, _HEAD))
     if MAGIC.startswith(head[: len(MAGIC)]):
         return "ckptfast"
@@ -106,28 +106,33 @@ def identify(source: ByteSource) -> FileKind:
         return "ckptfast"  # With a damaged header, which its reader reports.
     if re.match(_JSON_OBJECT, head) and _has_weight_map(source):
         return "safetensors-index"
-    raise _other(name, size, head, tail)
+    raise _unsupported(name, size, head, tail)
 
 
 def starts_safetensors(head: bytes) -> bool:
+    """Return whether these first bytes of a file look like a safetensors header."""
     header = int.from_bytes(head[:8], "little")
     return head[8:9] == b"{" and 2 <= header <= SAFETENSORS_HEADER_LIMIT
 
 
 def cut_off(name: str, what: str, size: int) -> CorruptCheckpointError:
-    return _spoilt(name, f"is {what} that was cut off after {size} bytes: {_UNFINISHED}")
+    """Return the error for a truncated file. ``what`` names its format, as in "a zip archive"."""
+    return _incomplete(name, f"is {what} that was cut off after {size} bytes: {_UNFINISHED}")
 
 
-def _spoilt(name: str, fact: str) -> CorruptCheckpointError:
+def _incomplete(name: str, fact: str) -> CorruptCheckpointError:
+    """Return the error for a file whose data never all arrived. ``fact`` describes the file."""
     text = f"{fact}. Copy it again, or use an earlier checkpoint."
     return corrupt(f"{name} {text}", Problem(file=name, cause=f"it {text}"))
 
 
 def _has_weight_map(source: ByteSource) -> bool:
+    """Return whether a JSON file mentions ``weight_map``, as an index of shards does."""
     return b'"weight_map"' in source.read(0, min(source.size, 1 << 20)).replace(b"\0", b"")
 
 
-def _other(name: str, size: int, head: bytes, tail: bytes) -> CheckpointError:
+def _unsupported(name: str, size: int, head: bytes, tail: bytes) -> CheckpointError:
+    """Return the error for a file that ckptfast cannot read, naming its format if known."""
     if tail == _TABLE_MAGIC:
         return UnsupportedFormatError(
             f"{name} is the index of a TensorFlow checkpoint. Read it with "
@@ -143,13 +148,14 @@ def _other(name: str, size: int, head: bytes, tail: bytes) -> CheckpointError:
         )
     if not any(head):
         fact = f"begins with {len(head)} zero bytes"
-        return _spoilt(name, f"{fact}: space was reserved for it, but its data never arrived")
+        return _incomplete(name, f"{fact}: space was reserved for it, but its data never arrived")
     text = re.fullmatch(rb"[\t\n\r -~]+", head) is not None
     what = "a text file" if text else f"{size} bytes in no known format"
     return UnsupportedFormatError(f"{name} is {what}, beginning {head[:32]!r}. {_READS}")
 
 
 def _check_zip(source: ByteSource, head: bytes) -> None:
+    """Raise unless a zip archive is complete and was written by ``torch.save``."""
     first = head[30:][: int.from_bytes(head[26:28], "little")]
     from_torch = first.endswith(b"/data.pkl")
     start = max(0, source.size - _ZIP_TAIL)
@@ -179,7 +185,7 @@ def _check_zip(source: ByteSource, head: bytes) -> None:
 
 
 def list_zip(source: ByteSource) -> list[zipfile.ZipInfo]:
-    """The directory of a zip archive."""
+    """Return the members of a zip archive. Raise if its directory is damaged."""
     try:
         with zipfile.ZipFile(SourceFile(source)) as archive:
             return archive.infolist()

@@ -42,11 +42,15 @@ Column = list[Node]
 
 
 class Table(Sequence[Node]):
-    """Only ``check_outline`` vouches for ``stored``, and the rest is checked as it is parsed."""
+    """A sequence of dict nodes that is stored by column, and parsed on first use.
 
-    def __init__(self, stored: Any, blame: AbstractContextManager[None] | None = None) -> None:
+    ``stored`` is untrusted JSON: ``check_outline`` checks its structure, and parsing checks the
+    rest.
+    """
+
+    def __init__(self, stored: Any, errors: AbstractContextManager[None] | None = None) -> None:
         self.stored = stored
-        self._blame = blame or nullcontext()
+        self._errors = errors or nullcontext()
         """Names the file. A table may be parsed long after its tree was."""
 
     def __len__(self) -> int:
@@ -59,17 +63,23 @@ class Table(Sequence[Node]):
         return iter(self._nodes)
 
     def characters(self) -> int:
+        """Return the total length of the strings in which the table is stored."""
         return len(self.stored["rows"]) + sum(map(len, self._texts()))
 
     def is_within_limit(self) -> bool:
+        """Return whether the table stores enough characters for the objects that it expands to.
+
+        This bounds the memory that a hostile file can make a reader allocate.
+        """
         brackets = sum(text.count("[") + text.count("{") for text in self._texts())
         return self.characters() >= limits.TABLE_CHARACTERS * (len(self) + brackets)
 
     def _texts(self) -> Iterator[str]:
+        """Yield the stored string of each column."""
         return (text for _, columns in self.stored["groups"] for text in columns)
 
     def check_outline(self) -> None:
-        """Check all that lies outside the strings."""
+        """Raise ``MalformedError`` if the table's JSON structure is wrong. No column is parsed."""
         match self.stored:
             case {"rows": str(rows), "groups": list(groups), **others} if (
                 rows and not others and len(groups) <= _MOST_GROUPS and all(map(_is_group, groups))
@@ -78,11 +88,12 @@ class Table(Sequence[Node]):
         raise MalformedError("a table of the tree is malformed")
 
     def check(self) -> None:
+        """Raise if the table's structure or any of its columns is malformed."""
         self.check_outline()
         self._parse()
 
     def dicts(self, values: Callable[[Column], list[Any]]) -> list[dict[str, Any]]:
-        """New rows. ``values`` builds each column that holds an atom."""
+        """Return the rows as new Python dicts. ``values`` builds each column that holds an atom."""
         order, groups = self._parse()
         made = []
         for count, keys, columns in groups:
@@ -95,6 +106,7 @@ class Table(Sequence[Node]):
 
     @cached_property
     def _nodes(self) -> list[Node]:
+        """The rows as ordinary dict nodes, for code that walks the tree."""
         order, groups = self._parse()
         made = []
         for count, keys, columns in groups:
@@ -104,8 +116,11 @@ class Table(Sequence[Node]):
         return _interleaved(order, made)
 
     def _parse(self) -> tuple[bytes, list[tuple[int, list[str], list[tuple[Column, bool]]]]]:
-        """The group of each row. Then each group's number of rows, keys and columns."""
-        with self._blame:
+        """Return each row's group number, and each group's row count, keys and parsed columns.
+
+        A group is the rows that have the same keys.
+        """
+        with self._errors:
             if not self.is_within_limit():
                 raise MalformedError("a table of the tree is over the limit for its size")
             try:
@@ -122,6 +137,7 @@ class Table(Sequence[Node]):
 
 
 def _is_group(group: Any) -> bool:
+    """Return whether JSON is a list of distinct keys, and a list of one string for each key."""
     match group:
         case [list(keys), list(columns)] if {str}.issuperset(map(type, keys + columns)):
             return len(set(keys)) == len(keys) == len(columns)
@@ -129,13 +145,17 @@ def _is_group(group: Any) -> bool:
 
 
 def _interleaved(order: bytes, groups: list[list[Any]]) -> list[Any]:
+    """Merge the groups' rows into one list, taking the next from the group that ``order`` names."""
     if len(groups) == 1:
         return groups[0]
     return list(map(next, map(list(map(iter, groups)).__getitem__, order)))
 
 
 def _parse_column(text: str, count: int) -> tuple[Column, bool]:
-    """Also tells whether it holds an atom."""
+    """Return the values of a stored column, and whether any of them is an atom node.
+
+    A column is a JSON list, or base64 of doubles if all of its values are floats.
+    """
     column: Column
     if not text.startswith("["):
         column = np.frombuffer(base64.b64decode(text, validate=True), "<f8").tolist()
@@ -150,10 +170,12 @@ def _parse_column(text: str, count: int) -> tuple[Column, bool]:
 
 
 def _are_cells(column: Column) -> bool:
+    """Return whether every node of a column is one that a table can hold."""
     return SCALARS.issuperset(map(type, column)) or all(map(_is_cell, column))
 
 
 def _is_cell(node: Node) -> bool:
+    """Return whether a table can hold this node: a scalar, or the atom of a number or string."""
     if type(node) is not dict:
         return type(node) in SCALARS
     parts = node.get("p")
@@ -167,6 +189,7 @@ def _is_cell(node: Node) -> bool:
 
 
 def _as_nodes(column: Column) -> list[Node]:
+    """Return a column with each NaN or infinity as a ``float`` atom, which JSON can hold."""
     return [
         {"t": "float", "p": [struct.pack(">d", cell).hex()]}
         if type(cell) is float and not math.isfinite(cell)
@@ -180,7 +203,10 @@ def make_table(
     rows: Iterable[Any],
     columns_of: Callable[[tuple[str, ...], list[Any]], Iterable[Column]],
 ) -> Table | None:
-    """``None`` if the rows do not suit one. ``columns_of`` takes the rows that have some keys."""
+    """Return rows as a ``Table``, or ``None`` if they cannot be stored by column.
+
+    ``keys`` gives the keys of each row. ``columns_of`` turns the rows that share keys into columns.
+    """
     numbers: dict[tuple[str, ...], int] = {}
     order = [numbers.setdefault(own, len(numbers)) for own in keys]
     if len(numbers) > _MOST_GROUPS or any(map(SURROGATE.search, chain.from_iterable(numbers))):
@@ -200,6 +226,7 @@ def make_table(
 
 
 def _column_text(column: Column) -> str | None:
+    """Return the string that stores a column, or ``None`` if a table cannot hold a value of it."""
     classes = set(map(type, column))
     if not classes <= SCALARS:
         if not _are_cells(column):
@@ -216,11 +243,12 @@ def _is_float_atom(cell: Node) -> bool:
 
 
 def _as_float(cell: Node) -> Any:
+    """Return the Python float that a float or a ``float`` atom stands for."""
     return cell if type(cell) is float else struct.unpack(">d", bytes.fromhex(cell["p"][0]))[0]
 
 
 def table_of_nodes(rows: list[Node]) -> Table | None:
-    """The table that the walk over live values makes of the same rows."""
+    """Return a list of dict nodes as a ``Table``, or ``None`` if a save would not make it one."""
     if len(rows) < FEWEST_ROWS or not all(map(_is_row, rows)):
         return None
     try:
@@ -234,6 +262,7 @@ def table_of_nodes(rows: list[Node]) -> Table | None:
 
 
 def _is_row(node: Node) -> bool:
+    """Return whether a node is a plain dict with string keys, as a table's rows must be."""
     return (
         type(node) is dict
         and node["t"] == tags.DICT
@@ -243,7 +272,7 @@ def _is_row(node: Node) -> bool:
 
 
 def reviver(make: Callable[[Any], Table] = Table) -> Callable[[dict[str, Any]], Any]:
-    """An ``object_hook`` for JSON that may hold tables."""
+    """Return a JSON ``object_hook`` that wraps each stored column table with ``make``."""
 
     def revive(node: dict[str, Any]) -> Any:
         if type(node.get("v")) is dict and node.get("t") in _SEQUENCES:
@@ -254,5 +283,5 @@ def reviver(make: Callable[[Any], Table] = Table) -> Callable[[dict[str, Any]], 
 
 
 def is_table(node: Node) -> bool:
-    """Whether it is a sequence whose items are a ``Table``. Those hold no tensor and no object."""
+    """Return whether a node is a sequence stored as a ``Table``, which never holds a tensor."""
     return type(node) is dict and type(node.get("v")) is Table

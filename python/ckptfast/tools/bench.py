@@ -1,4 +1,4 @@
-"""The measurements of ``ckptfast bench``, through the real engine, and the advice they support."""
+"""Times real saves and loads for ``ckptfast bench``, and suggests settings from the results."""
 
 from __future__ import annotations
 
@@ -34,11 +34,13 @@ from ckptfast.storage.local import LocalLocation
 
 _VARIABLES = ("CKPTFAST_IO", "CKPTFAST_THREADS")
 _TENSOR_BYTES = 16 << 20
-_CLEARLY = 1.1
+_CLEAR_SPEEDUP = 1.1
 
 
 @dataclass
 class Trial:
+    """One combination of settings, and the seconds that each save and load took under it."""
+
     compression: Compression = "auto"
     environment: Mapping[str, str] = field(default_factory=dict)
     saves: list[float] = field(default_factory=list)
@@ -66,6 +68,8 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class Measurements:
+    """All results of one ``ckptfast bench``."""
+
     path: str
     device: str
     threads: int
@@ -80,6 +84,7 @@ class Measurements:
 def run(
     folder: Location, nbytes: int, device: str | None, repeats: int, timeout: float, progress: bool
 ) -> Measurements:
+    """Time saves and loads of ``nbytes`` of tensors in ``folder``, under each setting."""
     where = _device(device)
     local = isinstance(folder, LocalLocation)
     with _environment({}):
@@ -92,7 +97,7 @@ def run(
 
     file = folder / f"ckptfast-bench-{os.urandom(4).hex()}.ckpt"
     file.create().abort()  # Fail before the data is made.
-    bench = _Bench(_tensors(nbytes, where), file, timeout)
+    bench = _Bench(_random_tensors(nbytes, where), file, timeout)
     plain: dict[str, list[float]] = defaultdict(list)
     steps = [None, *trials] * repeats  # Interleaved, so that a busy spell hits all alike.
     try:
@@ -117,7 +122,10 @@ def run(
 
 
 def suggest(trials: list[Trial]) -> list[str]:
-    """Advice against the first trial. A gain counts if it is large, and showed in every repeat."""
+    """Return a sentence of advice for each setting that beat the first trial, the defaults.
+
+    A gain counts if it is large, and showed in every repeat.
+    """
     default, *others = trials
     advice = []
     for knob in "compression", *_VARIABLES:
@@ -125,23 +133,26 @@ def suggest(trials: list[Trial]) -> list[str]:
             trial
             for trial in others
             if trial.name.startswith(knob)
-            and trial.save_seconds * _CLEARLY < default.save_seconds
+            and trial.save_seconds * _CLEAR_SPEEDUP < default.save_seconds
             and max(trial.saves) < min(default.saves)
             and trial.save_seconds + trial.load_seconds
             < default.save_seconds + default.load_seconds
         ]
         if faster:
             best = min(faster, key=lambda trial: trial.save_seconds)
-            advice.append(f"{'Pass' if knob == 'compression' else 'Set'} {_effect(best, default)}")
+            advice.append(
+                f"{'Pass' if knob == 'compression' else 'Set'} {_describe_effect(best, default)}"
+            )
     for trial in others:
         smaller = trial.stored_bytes < 0.95 * default.stored_bytes
         affordable = trial.save_seconds < 1.5 * default.save_seconds
         if trial.compression == "fast" and smaller and affordable and "fast" not in "".join(advice):
-            advice.append(f"To save space, pass {_effect(trial, default)}")
+            advice.append(f"To save space, pass {_describe_effect(trial, default)}")
     return advice
 
 
-def _effect(trial: Trial, default: Trial) -> str:
+def _describe_effect(trial: Trial, default: Trial) -> str:
+    """Return a sentence that compares a trial's speeds and file size with the default's."""
     return (
         f"{trial.name}: saves run at {default.save_seconds / trial.save_seconds:.2f}x the default "
         f"speed and loads at {default.load_seconds / trial.load_seconds:.2f}x, with files "
@@ -150,6 +161,7 @@ def _effect(trial: Trial, default: Trial) -> str:
 
 
 def _device(name: str | None) -> torch.device:
+    """Return the named device, or by default the accelerator or CPU. Raise if it is unusable."""
     if name is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
@@ -160,8 +172,8 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
-def _tensors(nbytes: int, device: torch.device) -> list[torch.Tensor]:
-    """Half of the bytes in bfloat16, and half in float32."""
+def _random_tensors(nbytes: int, device: torch.device) -> list[torch.Tensor]:
+    """Return tensors like trained weights: half of ``nbytes`` in bfloat16, half in float32."""
     generator = torch.Generator().manual_seed(0)
     pairs = -(-nbytes // (2 * _TENSOR_BYTES))
     try:
@@ -180,6 +192,7 @@ def _tensors(nbytes: int, device: torch.device) -> list[torch.Tensor]:
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set ckptfast's tuning variables to exactly ``values`` for the length of the context."""
     before = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
     os.environ.update(values)
     try:
@@ -191,6 +204,8 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 class _Bench:
+    """Times writes and reads of one set of tensors through one temporary file."""
+
     def __init__(self, tensors: list[torch.Tensor], file: Location, timeout: float) -> None:
         self.tensors = tensors
         self._copies = [torch.zeros_like(tensor) for tensor in tensors]
@@ -198,6 +213,7 @@ class _Bench:
         self._file, self._timeout = file, timeout
 
     def _timed(self, call: Callable[[], object]) -> float:
+        """Return the seconds that a call takes, including the work that it queues on the device."""
         synchronize = torch.get_device_module(self._device).synchronize
         synchronize(self._device)
         began = time.perf_counter()
@@ -206,7 +222,7 @@ class _Bench:
         return time.perf_counter() - began
 
     def _evict(self) -> int:
-        """Drop the file from the page cache where that can be done, and give its size."""
+        """Drop the file from the page cache where that can be done, and return its size."""
         with closing(self._file.open()) as handle:
             if handle.fd is not None:
                 with suppress(OSError):
@@ -214,6 +230,8 @@ class _Bench:
             return handle.size
 
     def time_trial(self, trial: Trial) -> None:
+        """Time one save and one cold load, add both to ``trial``, and check the loaded values."""
+
         def fill(checkpoint: Checkpoint) -> None:
             requests = [Request(id_, copy) for id_, copy in enumerate(self._copies)]
             checkpoint.read(requests, Meter(self._timeout))
@@ -236,7 +254,7 @@ class _Bench:
             )
 
     def time_plain(self) -> dict[str, float]:
-        """Plain writes with a sync, plain reads, and copies from the device."""
+        """Return the seconds of a plain device copy, synced write and read of the same bytes."""
         sizes = [tensor.nbytes for tensor in self.tensors]
         on_cpu = self._device.type == "cpu"
         host = torch.zeros(max(sizes), dtype=torch.uint8, pin_memory=not on_cpu)

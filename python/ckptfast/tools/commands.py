@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
-from ckptfast.arguments import flag, whole_number
+from ckptfast.arguments import whole_number
 from ckptfast.errors import option, warn
 from ckptfast.pipeline.writer import Compression
 from ckptfast.reading.checkpoint import Checkpoint
@@ -19,11 +19,11 @@ from ckptfast.runs.listing import check_is_run
 from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.background import wait_for_saves
 from ckptfast.runtime.progress import Progress
-from ckptfast.runtime.waiting import TIMEOUT, check_timeout
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
-from ckptfast.tools.convert import Input, Settings, write_mean
-from ckptfast.tools.convert.target import settings_for
+from ckptfast.tools.convert import Input, write_mean
+from ckptfast.tools.convert.conversion import settings_for
 from ckptfast.tree.select import Patterns
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def convert(
     progress: Progress = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> ConvertResult:
-    """Write a checkpoint in another format or dtype, atomically and a slab at a time.
+    """Write a checkpoint in another format or dtype, atomically and in bounded memory.
 
     >>> ckptfast.convert("runs/a", "export/", select="model", dtype=torch.bfloat16)
 
@@ -67,11 +67,14 @@ def convert(
     settings = settings_for(
         destination,
         target,
-        _settings(strip_prefix, allow_pickle, timeout, progress),
         to=to,
         dtype=dtype,
         max_shard_size=max_shard_size,
         compression=compression,
+        strip_prefix=strip_prefix,
+        allow_pickle=allow_pickle,
+        timeout=timeout,
+        progress=progress,
     )
     return with_checkpoint(
         origin,
@@ -117,17 +120,20 @@ def average(
     settings = settings_for(
         destination,
         target,
-        _settings(strip_prefix, allow_pickle, timeout, progress),
         to=to,
         dtype=dtype,
         max_shard_size=max_shard_size,
         compression=compression,
+        strip_prefix=strip_prefix,
+        allow_pickle=allow_pickle,
+        timeout=timeout,
+        progress=progress,
     )
     if last is not None:
         origins = _latest(origins, last, timeout)
     elif len(origins) < 2:
         raise ValueError(f"An average needs two sources or more, or one run and {option('last')}.")
-    shares = _shares(weights, len(origins))
+    shares = _check_weights(weights, len(origins))
     with ExitStack() as stack:
         inputs = []
         for origin, share in zip(origins, shares, strict=True):
@@ -137,20 +143,17 @@ def average(
 
 
 def _input(found: Checkpoint, origin: Location, share: float = 1.0) -> Input:
-    """For a Trainer's output folder, the source is the ``checkpoint-N``, which has the config."""
+    """Pair an open checkpoint with its weight, and with the folder that may hold its config.
+
+    For a Trainer's output folder, that is the ``checkpoint-N`` inside it.
+    """
     inner = origin / found.name.rpartition("/")[2]
     is_step = found.format_version is None and str(inner) == found.name
     return Input(found, inner if is_step else origin, share)
 
 
-def _settings(prefix: str, allow_pickle: bool, timeout: float, progress: Progress) -> Settings:
-    timeout, allow_pickle = check_timeout(timeout), flag("allow_pickle", allow_pickle)
-    return Settings(
-        strip_prefix=prefix, allow_pickle=allow_pickle, timeout=timeout, progress=progress
-    )
-
-
 def _latest(origins: list[Location], count: int, timeout: float) -> list[Location]:
+    """Return the ``count`` latest checkpoints of one run, oldest first. Raise if it has fewer."""
     count = whole_number(option("last").rstrip("="), count, 1)
     if len(origins) != 1:
         raise ValueError(f"{option('last')} takes the folder of one run as the source.")
@@ -171,7 +174,8 @@ def _latest(origins: list[Location], count: int, timeout: float) -> list[Locatio
     return [entry.location for entry in reversed(entries)]
 
 
-def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
+def _check_weights(weights: Sequence[float] | None, count: int) -> list[float]:
+    """Return the weights of an average as ``count`` floats, all 1 by default, or raise."""
     if isinstance(weights, str):
         raise TypeError(f"weights takes a number for each source. Did you mean select={weights!r}?")
     shares = [1.0] * count if weights is None else list(map(float, weights))

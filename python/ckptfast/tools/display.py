@@ -1,4 +1,4 @@
-"""A tree of nodes as people read it: its leaves, and a line of text for each. Imports no torch."""
+"""Describes the nodes of a tree as short text for the command line. It imports no torch."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ def tensor_text(entry: TensorEntry) -> str:
 
 
 def value_text(node: Node, entries: Sequence[TensorEntry]) -> str:
+    """Return at most 80 characters that describe a node. ``entries`` is the tensor index."""
     text = _text(unwrap(node), entries)
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..."
 
 
 def _text(node: Node, entries: Sequence[TensorEntry]) -> str:
+    """Describe a node: a tensor by dtype and shape, a container by its first eight items."""
     if type(node) is list:
         return tensor_text(entries[node[0]])
     if type(node) is not dict:
@@ -42,6 +44,7 @@ def _text(node: Node, entries: Sequence[TensorEntry]) -> str:
 
 
 def _atom_text(node: Node) -> str | None:
+    """Describe an atom node, such as a dtype or an array, or return ``None`` for another kind."""
     match node["t"], node.get("p"), node.get("a"):
         case "float", [str(bits)], _:
             return repr(struct.unpack(">d", bytes.fromhex(bits))[0])

@@ -1,4 +1,4 @@
-"""Keeps what is intact of a damaged checkpoint. Not public: see the command."""
+"""Copies what is intact of a damaged checkpoint into a new file, for ``ckptfast salvage``."""
 
 from __future__ import annotations
 
@@ -25,14 +25,15 @@ from ckptfast.reading.per_rank import consolidate
 from ckptfast.records import ConvertResult, KeyPath, Problem, key_name
 from ckptfast.runtime.progress import metered
 from ckptfast.storage.base import Location
-from ckptfast.tools.convert import Conversion, Settings, check_target, write
-from ckptfast.tools.convert.record import single_record
+from ckptfast.tools.convert import Conversion, Settings, check_target, merge_extra, write
 
 _LISTED_IN_METADATA = 1000
 
 
 @dataclass(frozen=True)
 class Salvaged:
+    """The file that a salvage wrote, and the keys that it could not recover."""
+
     written: ConvertResult | None
     """``None`` if nothing was intact."""
     lost: list[Problem]
@@ -42,19 +43,21 @@ class Salvaged:
 def salvage(
     checkpoint: Checkpoint, source: Location, target: Location, settings: Settings
 ) -> Salvaged:
+    """Check every tensor of a checkpoint, and write all values that are intact to ``target``."""
     check_target(checkpoint, source, target, settings)
     conversion = Conversion(checkpoint, target, settings)
     problems: dict[int, Problem] = {}
 
-    def stand_in(path: KeyPath, error: CorruptCheckpointError) -> Node:
+    def placeholder(path: KeyPath, error: CorruptCheckpointError) -> Node:
+        """Record a value lost with its shard, and return a node with a negative tensor id."""
         problems[-1 - len(problems)] = problem_of(error)
         return [-len(problems)]
 
-    tree = consolidate(checkpoint, checkpoint.tree, conversion.notes, stand_in)
+    tree = consolidate(checkpoint, checkpoint.tree, conversion.notes, placeholder)
     extra = dict_node({})
     if settings.format == "ckptfast":
         with suppress(CorruptCheckpointError):  # A lost shard is reported with the tree's keys.
-            extra = single_record(checkpoint, lambda _: True, conversion.notes)
+            extra = merge_extra(checkpoint, lambda _: True, conversion.notes)
     ids = [id_ for id_ in tensor_ids(dict_node({"": tree, "extra": extra})) if id_ not in problems]
     total = conversion.raw_bytes(ids)
     with metered(settings.progress, "Checking", total, settings.timeout) as meter:
@@ -75,7 +78,7 @@ def salvage(
         if found := [problems[id_] for id_ in tensor_ids(node) if id_ in problems]:
             lost[path[1:2]] = dataclasses.replace(found[0], key=path[1:2])
     if length(extra):
-        conversion.extra = single_record(checkpoint, lambda name: (name,) not in lost, [])
+        conversion.extra = merge_extra(checkpoint, lambda name: (name,) not in lost, [])
     if not intact:
         return Salvaged(None, list(lost.values()))
     if lost:
@@ -89,6 +92,7 @@ def salvage(
 
 
 def _without(node: Node, path: KeyPath, lost: dict[KeyPath, Problem]) -> Node:
+    """Return a tree without the leaves whose key paths are in ``lost``."""
     if path in lost:
         return DROPPED
     if not is_branch(node) or is_table(node):

@@ -1,4 +1,8 @@
-"""The sections that roots and shards add to the container. docs/format-sharded.md has the bytes."""
+"""Reads the tables by which a root and its shards say where each tensor's chunks are stored.
+
+A slot is a tensor's row in the root. An extent is a run of consecutive chunks of one box in one
+shard. docs/format-sharded.md specifies the bytes.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ import numpy.typing as npt
 from ckptfast.format import boxes, limits, walk
 from ckptfast.format.boxes import Box
 from ckptfast.format.container import Container
-from ckptfast.format.contents import read_index
+from ckptfast.format.contents import read_index, read_list
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, MalformedError, TensorEntry
 from ckptfast.format.sharded import merge
@@ -27,7 +31,7 @@ SLOT = np.dtype(
 )
 EXTENT = np.dtype([("origin", "<u8"), ("tensor", "<u4"), ("first", "<u4"), ("chunks", "<u4")])
 SLOT_NUMBER = np.dtype("<i4")
-_REMEMBERED = 256
+_CACHE_SIZE = 256
 
 
 class ShardExtent(NamedTuple):
@@ -51,21 +55,15 @@ class _SingleChunk(NamedTuple):
 
 
 def _table(container: Container, name: str, row: np.dtype[Any], most: int) -> npt.NDArray[Any]:
+    """Return a section as an array of at most ``most`` rows, or raise ``MalformedError``."""
     count, rest = divmod(container.section_size(name), row.itemsize)
     if rest or count > most:
         raise MalformedError(f"its section {name!r} has an impossible size")
     return np.frombuffer(container.section(name), row)
 
 
-def _list(container: Container, name: str) -> list[Any]:
-    items = container.json(name)
-    if type(items) is not list:
-        raise MalformedError(f"its section {name!r} is not a list")
-    return items
-
-
 class RootIndex:
-    """A root's tables. Its methods raise ``MalformedError``, as its constructor does."""
+    """Says which rank stored each part of each tensor. Any call may raise ``MalformedError``."""
 
     def __init__(self, root: Container) -> None:
         self._root = root
@@ -75,8 +73,8 @@ class RootIndex:
         self.entries = read_index(root)
         self.check_size(sum(entry.nbytes for entry in self.entries))
         self._slots = _table(root, "slots", SLOT, limits.TENSORS)
-        self._layouts = _list(root, "layouts")
-        self._rank_sets = _list(root, "ranks")
+        self._layouts = read_list(root, "layouts")
+        self._rank_sets = read_list(root, "ranks")
         self._parsed_layouts: dict[int, Layout] = {}
         self._parsed_sets: dict[int, Progressions] = {}
         self._single_chunks: dict[Hashable, _SingleChunk | None] = {}
@@ -91,7 +89,10 @@ class RootIndex:
         self.slot_of_tensor: list[int] = visible.tolist()
 
     def check_size(self, nbytes: int) -> None:
-        """Check that there can be bytes for tensors, before anyone allocates them."""
+        """Raise if tensors of ``nbytes`` cannot fit in the shards.
+
+        Call it before allocating them.
+        """
         if nbytes > self._root.summary.raw_bytes:
             raise MalformedError("its tensors are larger than all that the shards hold")
 
@@ -100,20 +101,24 @@ class RootIndex:
         return len(self._slots)
 
     def shard(self, rank: int) -> tuple[int, bytes]:
-        """Its size and digest."""
+        """Return the size and digest that the root records for a rank's shard file."""
         if self._shards is None:
             self._shards = _table(self._root, "shards", SHARD, self.world_size)
         size, digest = self._shards[rank].item()
         return size, digest
 
     def tensor_of(self, slot: int) -> int | None:
+        """Return a slot's id in the root's tensor index, or ``None`` if it has no entry there."""
         tensor = int(self._slots["tensor"][slot])
         return None if tensor < 0 else tensor
 
     def writers(
         self, slot: int, copy: int, entry: TensorEntry, wanted: Box
     ) -> Iterator[tuple[int, Box, range]]:
-        """Which rank stored which chunks of which box. ``copy`` picks among copies kept apart."""
+        """Yield (rank, stored box, chunk numbers) for all that overlaps the box ``wanted``.
+
+        Where each rank stored its own copy of the tensor, ``copy`` picks the one to read.
+        """
         before, total, number, _, apart = self._slots.item(slot)
         layout, size = self._parsed_layouts.get(number) or self.layout(slot), entry.nbytes
         if before + size > total:
@@ -135,16 +140,17 @@ class RootIndex:
     def single_chunk(
         self, slot: int, entry: TensorEntry, wanted: Box | None
     ) -> tuple[int, int, Box] | None:
-        """The rank, origin and box, if it is known that ``writers`` would give just one chunk.
+        """Return (rank, flat origin, box) if one chunk is known to hold all of ``wanted``.
 
-        The slot is one of ``slot_of_tensor``, whose copies are never kept apart.
+        It is a cached shortcut for ``writers``, which the caller uses if this returns ``None``. The
+        slot is one of ``slot_of_tensor``, whose copies are never kept apart.
         """
         before, total, number, _, _ = self._slots.item(slot)
         key = number, entry.shape, entry.dtype, wanted
         try:
             single = self._single_chunks[key]
         except KeyError:
-            if len(self._single_chunks) >= _REMEMBERED or number not in self._parsed_layouts:
+            if len(self._single_chunks) >= _CACHE_SIZE or number not in self._parsed_layouts:
                 return None
             single = self._single_chunks[key] = _find_single_chunk(
                 self._parsed_layouts[number], entry, wanted
@@ -156,16 +162,18 @@ class RootIndex:
         return holder(copies * (2 * before + size) // (2 * total)), start, box
 
     def is_apart(self, slot: int) -> bool:
+        """Return whether each holder stored its own copy of this tensor, and not a share of one."""
         return bool(self._slots["apart"][slot])
 
     def layout(self, slot: int) -> Layout:
+        """Return how the tensor in a slot is sharded, parsing that layout on first use."""
         number = int(self._slots["layout"][slot])
         if number not in self._parsed_layouts:
             self._parsed_layouts[number] = Layout(self._layouts[number], self.world_size)
         return self._parsed_layouts[number]
 
     def ranked(self, node: Node) -> tuple[Progressions, merge.Address]:
-        """The ranks that have a value for a ``RANKED`` node, and where it is in their trees."""
+        """Return the ranks that have a value for a ``RANKED`` node, and its address there."""
         match node:
             case {"t": tag, "a": {"ranks": int(number), "at": list(at)}} if (
                 tag == RANKED and 0 <= number < len(self._rank_sets)
@@ -180,6 +188,7 @@ class RootIndex:
 def _find_single_chunk(
     layout: Layout, entry: TensorEntry, wanted: Box | None
 ) -> _SingleChunk | None:
+    """Return the stored box that holds all of ``wanted`` in one chunk, or else ``None``."""
     wanted = wanted or ((0,) * len(entry.shape), entry.shape)
     try:
         overlaps = [*itertools.islice(layout.overlaps(entry, wanted), 2)] if all(wanted[1]) else []
@@ -196,7 +205,7 @@ def _find_single_chunk(
 
 
 class ShardIndex:
-    """A shard's tables. Its methods raise ``MalformedError``, as its constructor does."""
+    """Says where each tensor's chunks are in one shard. Any call may raise ``MalformedError``."""
 
     def __init__(self, container: Container, slot_count: int) -> None:
         self.container = container
@@ -216,6 +225,7 @@ class ShardIndex:
 
     @property
     def entries(self) -> list[TensorEntry]:
+        """The shard's own tensor index, read on first use."""
         if self._entries is None:
             entries = read_index(self.container)
             if len(entries) != len(self.slots):
@@ -224,6 +234,7 @@ class ShardIndex:
         return self._entries
 
     def node_at(self, at: merge.Address, *, in_extra: bool = False) -> Node:
+        """Return the node at an address in this shard's tree, or in its section ``extra``."""
         if (section := "extra" if in_extra else "tree") not in self._finders:
             tree = self.container.json(section)
             walk.validate(tree, len(self.slots))
@@ -233,35 +244,45 @@ class ShardIndex:
         return self._finders[section].find(at)
 
     def extents(self) -> list[ShardExtent]:
+        """Return all extents of the shard, sorted by tensor, box and first chunk."""
         if (self._extents["tensor"] >= len(self.slots)).any():
             raise MalformedError("an extent names a tensor that it lacks")
         rows = zip(self._extents.tolist(), self._rows.tolist(), strict=True)
         return [ShardExtent._make((*extent, row)) for extent, row in rows]
 
     def tensors_outside(self, slots: Sequence[int]) -> list[int]:
+        """Return the ids of this shard's tensors that are in none of these slots."""
         tensors: list[int] = np.flatnonzero(~np.isin(self.slots, slots)).tolist()
         return tensors
 
     @cached_property
     def _tensor_by_slot(self) -> dict[int, int]:
-        """Of those that have chunks here."""
+        """The shard's own id for each slot of which it stores chunks."""
         tensors = np.flatnonzero(np.diff(self._starts))
         return dict(zip(self.slots[tensors].tolist(), tensors.tolist(), strict=True))
 
     def tensor_of(self, slot: int) -> int:
+        """Return this shard's own id for a slot. Raise if it stores no chunk of that tensor."""
         if (tensor := self._tensor_by_slot.get(slot)) is None:
             raise MalformedError("it lacks a tensor that the root says it has")
         return tensor
 
     def first_row(self, slot: int, origin: int) -> int | None:
-        """That of a box's first chunk, if no other chunk of the tensor lies before it here."""
+        """Return the chunk table row at which the box with the flat index ``origin`` begins.
+
+        It is a shortcut for ``rows``, and returns ``None`` unless that is the tensor's first chunk
+        here.
+        """
         if (tensor := self._tensor_by_slot.get(slot)) is None:
             return None
         found, _, first, _ = self._extents.item(number := self._starts.item(tensor))
         return None if first or found != origin else self._rows.item(number)
 
     def rows(self, tensor: int, origin: int, chunks: range) -> list[tuple[int, int, int]]:
-        """The (row of the chunk table, first chunk, count) of each extent with these chunks."""
+        """Return (chunk table row, first chunk, count) for each extent that has some of ``chunks``.
+
+        The chunks are those of the box of ``tensor`` that begins at the flat index ``origin``.
+        """
         start, stop = self._starts.item(tensor), self._starts.item(tensor + 1)
         if stop - start > 8:
             start += int(np.searchsorted(self._extents["origin"][start:stop], np.uint64(origin)))

@@ -1,4 +1,9 @@
-"""How a stored tensor is cut into cells, who holds each cell, and who writes each chunk of it."""
+"""How a tensor is sharded, which ranks hold each part, and which of them writes each chunk.
+
+A cell is the part of a tensor that one rank holds: one box, or several. Its holders are the ranks
+that have a copy of it. Lists of ranks and cuts are stored as arithmetic progressions, so that
+regular ones take a few bytes.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +31,7 @@ from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, MalformedError, Tenso
 
 
 def to_progressions(values: npt.ArrayLike) -> list[list[int]]:
-    """``[start, count, step]`` for each progression. No step is 0 if no value repeats."""
+    """Encode integers as ``[start, count, step]`` runs. No step is 0 if no value repeats."""
     array = np.asarray(values, np.int64)
     steps = np.diff(array)
     turns = [*(np.flatnonzero(np.diff(steps)) + 1).tolist(), len(steps)]
@@ -39,7 +44,7 @@ def to_progressions(values: npt.ArrayLike) -> list[list[int]]:
 
 
 class Progressions(Sequence[int]):
-    """A checked view of ``to_progressions``, never expanded. Its values are below ``limit``."""
+    """The sequence that ``to_progressions`` encoded, checked to lie below ``limit``, unexpanded."""
 
     def __init__(self, terms: Any, limit: int, *, increasing: bool = False) -> None:
         self._ranges: list[range] = []
@@ -82,6 +87,7 @@ class Progressions(Sequence[int]):
         return self._ranges[term][index - self._starts[term]]
 
     def find(self, value: int) -> int | None:
+        """Return the position of a value, or ``None`` if the sequence lacks it."""
         for start, values in zip(self._starts, self._ranges, strict=False):
             if value in values:
                 return start + values.index(value)
@@ -89,7 +95,7 @@ class Progressions(Sequence[int]):
 
 
 class Split(NamedTuple):
-    """Cuts each piece of dimension ``dim`` into ``parts``, of which the last may be short or empty.
+    """Cuts each piece of dimension ``dim`` into ``parts``, as ``torch.chunk`` does.
 
     The parts go to different ranks if it is ``dealt``; otherwise a rank keeps some of each.
     """
@@ -100,12 +106,15 @@ class Split(NamedTuple):
 
 
 def cell_count(splits: Sequence[Split]) -> int:
-    """A cell is what one rank holds. Its number has a digit for each dealt split, in order."""
+    """Return how many distinct shards (cells) these splits cut a tensor into.
+
+    A cell's number has one digit for each dealt split, in order.
+    """
     return math.prod(split.parts for split in splits if split.dealt)
 
 
 def boxes_of_cell(shape: Shape, splits: Sequence[Split], cell: int) -> list[tuple[Box, Shape]]:
-    """The non-empty boxes of a cell, each with its offsets in the rank's local tensor."""
+    """Return the non-empty boxes of a cell, each with its offsets in the rank's local tensor."""
     axes = []
     for spans in _spans_of_cell(shape, splits, cell):
         local = itertools.accumulate((size for _, size in spans), initial=0)
@@ -117,10 +126,12 @@ def boxes_of_cell(shape: Shape, splits: Sequence[Split], cell: int) -> list[tupl
 
 
 def local_shape(shape: Shape, splits: Sequence[Split], cell: int) -> Shape:
+    """Return the shape of the local tensor of a rank that holds this cell."""
     return tuple(sum(size for _, size in spans) for spans in _spans_of_cell(shape, splits, cell))
 
 
 def _spans_of_cell(shape: Shape, splits: Sequence[Split], cell: int) -> list[list[tuple[int, int]]]:
+    """Return, for each dimension, the (start, size) of each range that the cell covers."""
     axes = [[(0, size)] if size else [] for size in shape]
     below = cell_count(splits)
     for dim, parts, dealt in splits:
@@ -142,7 +153,7 @@ def _spans_of_cell(shape: Shape, splits: Sequence[Split], cell: int) -> list[lis
 def cells_overlapping(
     shape: Shape, splits: Sequence[Split], wanted: Box
 ) -> Iterator[tuple[int, Box]]:
-    """Each stored box that meets the non-empty box ``wanted``, with the number of its cell."""
+    """Yield (cell number, box) for each stored box that overlaps the non-empty ``wanted``."""
 
     def descend(level: int, cell: int, offsets: Shape, sizes: Shape) -> Iterator[tuple[int, Box]]:
         if level == len(splits):
@@ -165,20 +176,20 @@ def cells_overlapping(
 
 
 class Portion(NamedTuple):
-    """A tensor's place in a pool of tensors whose holders divide the bytes evenly between them."""
+    """A tensor's byte range in a pool of replicated tensors, whose holders share the writing."""
 
     before: int
     size: int
     total: int
 
     def holder_of(self, chunk: int, nbytes: int, copies: int) -> int:
-        """Which of ``copies`` holders writes a chunk of a box of ``nbytes``."""
+        """Return which of ``copies`` holders writes this chunk of a box of ``nbytes``."""
         twice_middle = chunk * CHUNK_SIZE + min((chunk + 1) * CHUNK_SIZE, nbytes)
         place = 2 * nbytes * self.before + twice_middle * self.size
         return copies * place // (2 * nbytes * self.total)
 
     def share(self, holder: int, nbytes: int, copies: int) -> range:
-        """The chunks of that box which one holder writes."""
+        """Return the chunks that one of ``copies`` holders writes of a box of ``nbytes``."""
         chunks = range(chunk_count(nbytes))
         key = functools.partial(self.holder_of, nbytes=nbytes, copies=copies)
         start = bisect.bisect_left(chunks, holder, key=key)
@@ -186,7 +197,7 @@ class Portion(NamedTuple):
 
 
 class Overlap(NamedTuple):
-    """A stored box that holds some of what is wanted."""
+    """A stored box that holds some of the wanted elements, with its chunks that hold them."""
 
     cell: int
     box: Box
@@ -195,21 +206,21 @@ class Overlap(NamedTuple):
     first_holder: int
 
 
-_FEW_BOXES, _REMEMBERED = 8, 4096
+_FEW_BOXES, _CACHE_SIZE = 8, 4096
 
 
 class Layout:
-    """One entry of a root's list of layouts, checked."""
+    """One way to shard tensors, from a root's list: its cells, and the ranks that hold each."""
 
     def __init__(self, fields: Any, world_size: int) -> None:
-        self._cells: _Regular | _Grid | _Stretches | _Boxes
+        self._cells: _Regular | _Grid | _FlatRanges | _Boxes
         match fields:
             case {"splits": list(splits)}:
                 self._cells = _Regular(splits)
             case {"cuts": list(cuts)}:
                 self._cells = _Grid(cuts)
             case {"stretches": list(cuts)}:
-                self._cells = _Stretches(cuts)
+                self._cells = _FlatRanges(cuts)
             case {"boxes": list(boxes)} if len(boxes) <= world_size:
                 self._cells = _Boxes(boxes)
             case _:
@@ -223,13 +234,16 @@ class Layout:
             raise MalformedError("a layout does not name the holders of each of its cells")
 
     def boxes(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
-        """Each stored box that meets the non-empty box ``wanted``, with the number of its cell."""
+        """Yield (cell number, box) for each stored box that overlaps the non-empty ``wanted``."""
         if not self._cells.fits(shape):
             raise MalformedError(f"a layout does not tile the shape {shape} of its tensor")
         return self._cells.overlapping(shape, wanted)
 
     def overlaps(self, entry: TensorEntry, wanted: Box) -> Iterable[Overlap]:
-        """As ``boxes``. A model has many tensors of few shapes, so short answers are kept."""
+        """Return the stored boxes that overlap ``wanted``, with their chunks and holders.
+
+        A model has many tensors of few shapes, so short answers are cached.
+        """
         key = entry.shape, entry.dtype, wanted
         if (known := self._overlaps.get(key)) is not None:
             return known
@@ -244,23 +258,31 @@ class Layout:
             for cell, box in self.boxes(entry.shape, wanted)
         )
         first = list(itertools.islice(found, _FEW_BOXES))
-        if len(first) < _FEW_BOXES and len(self._overlaps) < _REMEMBERED:
+        if len(first) < _FEW_BOXES and len(self._overlaps) < _CACHE_SIZE:
             self._overlaps[key] = first
         return itertools.chain(first, found)
 
     def copies(self, cell: int) -> int:
+        """Return how many ranks hold a cell."""
         return self._bounds[cell + 1] - self._bounds[cell]
 
     def holder(self, cell: int, position: int) -> int:
+        """Return the rank at ``position`` among the holders of a cell."""
         return self._holders[self._bounds[cell] + position]
 
     def position_of(self, rank: int) -> int:
-        """A rank's place among the holders of its cell; 0 if it holds none."""
+        """Return a rank's position among the holders of its cell, or 0 if it holds none."""
         index = self._holders.find(rank) or 0
         return index - self._bounds[bisect.bisect_right(self._bounds, index) - 1]
 
 
 class _Regular:
+    """Cells made by ``torch.chunk``-like splits, as a ``DTensor``'s are.
+
+    Each kind of cells has a ``count``, ``fits(shape)``, which says whether they tile that shape,
+    and ``overlapping``, which works as ``Layout.boxes``.
+    """
+
     def __init__(self, splits: list[Any]) -> None:
         for split in splits:
             match split:
@@ -280,6 +302,8 @@ class _Regular:
 
 
 class _Grid:
+    """Cells made by cutting each dimension at listed offsets."""
+
     def __init__(self, cuts: list[Any]) -> None:
         if len(cuts) > limits.DIMENSIONS:
             raise MalformedError("a layout has too many dimensions")
@@ -303,7 +327,9 @@ class _Grid:
             yield cell, (tuple(offsets), tuple(sizes))
 
 
-class _Stretches:
+class _FlatRanges:
+    """Cells that are consecutive ranges of the flattened tensor, as in ZeRO and FSDP1."""
+
     def __init__(self, cuts: list[Any]) -> None:
         self._cuts = Progressions(cuts, limits.TENSOR_BYTES + 1, increasing=True)
         self.count = len(self._cuts) - 1
@@ -320,6 +346,8 @@ class _Stretches:
 
 
 class _Boxes:
+    """Cells that are listed one by one, each as a box."""
+
     def __init__(self, boxes: list[Any]) -> None:
         if not boxes or not all(
             type(box) is list
@@ -346,7 +374,7 @@ class _Boxes:
 
 
 def chunks_overlapping(entry: TensorEntry, stored: Box, wanted: Box) -> range:
-    """The chunks of a stored box from the first that holds a wanted element to the last."""
+    """Return the chunks of a stored box from the first with a ``wanted`` element to the last."""
     item = ITEM_SIZES[entry.dtype]
     if stored == wanted:
         return range(chunk_count(math.prod(stored[1]) * item))

@@ -1,8 +1,9 @@
-"""One tree from the trees of many ranks.
+"""Merges the trees of all ranks into the one tree of a root.
 
-Mappings are united. Where ranks hold different values at one place, that place becomes a ``RANKED``
-node and each value stays in its rank's shard, so nothing is ever made up from two ranks' values.
-Trees are compared as JSON text, since ``==`` takes 1 for 1.0 and True, and 0.0 for -0.0.
+Each rank contributes an outline: its tree, with a marker in place of each value that stays in its
+shard. Mappings are united. Where ranks hold different values at one place, that place becomes a
+``RANKED`` node and each value stays in its rank's shard, so nothing is ever made up from two ranks'
+values. Trees are compared as JSON text, since ``==`` takes 1 for 1.0 and True, and 0.0 for -0.0.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ class Variant(NamedTuple):
 
 
 def marker(why: str) -> Node:
-    """Stands in an outline for a value that the rank keeps."""
+    """Return the placeholder node for a value that each rank keeps in its own shard."""
     return {"t": RANKED, "p": [], "a": {"why": why}}
 
 
@@ -39,6 +40,7 @@ def _is_marker(node: Node) -> bool:
 
 
 def _descendants(node: Node) -> Iterator[Node]:
+    """Yield a node and all nodes below it, except the rows of column tables."""
     pending = [node]
     while pending:
         item = pending.pop()
@@ -48,15 +50,20 @@ def _descendants(node: Node) -> Iterator[Node]:
 
 
 def has_ranked(node: Node) -> bool:
+    """Return whether a tree holds a ``RANKED`` node, which stands for a per-rank value."""
     return any(map(_is_marker, _descendants(node)))
 
 
 def _has_state(node: Node) -> bool:
+    """Return whether a tree holds a tensor or a per-rank value."""
     return any(type(item) is list or _is_marker(item) for item in _descendants(node))
 
 
 def outline(node: Node, tensor: Callable[[int], Node]) -> Node:
-    """A tree without its per-rank values. ``tensor`` gives a tensor's new node, or a marker."""
+    """Return a rank's tree with markers in place of its per-rank values, ready to be merged.
+
+    ``tensor`` maps a tensor's id to its new node, or to a marker.
+    """
     if type(node) is list:
         return tensor(node[0])
     if type(node) is not dict or is_table(node):
@@ -72,8 +79,12 @@ def outline(node: Node, tensor: Callable[[int], Node]) -> Node:
     return next(filter(_is_marker, parts), {**node, "p": parts})
 
 
-def _divisible(nodes: Sequence[Node], in_object: bool) -> bool:
-    """Whether these nodes of one place can be merged child by child."""
+def _can_merge_children(nodes: Sequence[Node], in_object: bool) -> bool:
+    """Return whether the ranks' nodes at one key are containers to merge child by child.
+
+    If not, and they differ, each rank keeps its whole node. ``in_object`` says that they lie within
+    an object's state.
+    """
     first = nodes[0]
     if not all(type(node) is dict and node["t"] == first["t"] for node in nodes) or "p" in first:
         return False
@@ -93,14 +104,14 @@ def _divisible(nodes: Sequence[Node], in_object: bool) -> bool:
 
 
 def mask(node: Node, other: Node, in_object: bool = False) -> Node:
-    """An outline with markers where it differs from another.
+    """Return an outline with a marker in place of each value that differs in ``other``.
 
     Merging gives the same result with it or without. But ranks that differ only in a few values,
     such as their loss, are left with equal outlines, of which rank 0 need read only one.
     """
     if _is_marker(node) or encode_json(node) == encode_json(other):
         return node
-    if not _divisible([node, other], in_object):
+    if not _can_merge_children([node, other], in_object):
         return node if type(node) is list else marker(Reason.DIVERGED)
     if "w" in node:
         inner = mask(node["w"], other["w"], in_object or node["t"] in _OBJECTS)
@@ -119,8 +130,9 @@ def merge(
     rank_set: Callable[[tuple[int, ...]], int],
     section: str = "tree",
 ) -> Node:
-    """The union of outlines. ``rank_set`` numbers the ranks that some of them came from.
+    """Return the root's tree: the union of the ranks' outlines.
 
+    ``rank_set`` takes the positions of some outlines, and returns an id for the set of their ranks.
     ``section`` is where the shards keep the values that ``RANKED`` nodes stand for.
     """
     variants = [Variant(node, (number,)) for number, node in enumerate(outlines)]
@@ -128,6 +140,8 @@ def merge(
 
 
 class _Merger:
+    """The recursion of ``merge``, with the arguments that stay the same throughout."""
+
     def __init__(
         self,
         is_buffer: Callable[[int], bool],
@@ -139,13 +153,14 @@ class _Merger:
         self._rank_set = rank_set
 
     def merge(self, variants: list[Variant], at: Address, in_object: bool) -> Node:
+        """Return one node for all the variants that the ranks have at the address ``at``."""
         if len(variants) > 1:
             variants = _distinct(variants)
         nodes = [variant.node for variant in variants]
         first = nodes[0]
         if len(nodes) == 1 and not has_ranked(first):
             return first
-        if not _divisible(nodes, in_object):
+        if not _can_merge_children(nodes, in_object):
             return self._ranked(variants, at)
         if first["t"] == OPTIMIZER or all(map(_has_optimizer_layout, nodes)):
             return self._optimizer(variants, at)
@@ -156,8 +171,12 @@ class _Merger:
         return self._container(variants, at, in_object, {})
 
     def _container(
-        self, variants: list[Variant], at: Address, in_object: bool, settled: dict[Any, Node]
+        self, variants: list[Variant], at: Address, in_object: bool, fixed: dict[Any, Node]
     ) -> Node:
+        """Merge mappings or sequences child by child.
+
+        ``fixed`` gives children that are merged already.
+        """
         children: dict[str | int, list[Variant]] = {}
         keys: dict[str | int, Node] = {}
         metadata: dict[str, Any] = {}
@@ -170,7 +189,7 @@ class _Merger:
                 metadata |= {k: v for k, v in node["a"]["metadata"].items() if k not in metadata}
         merged = dict(variants[0].node)
         merged["v"] = [
-            settled[label] if label in settled else self.merge(found, [*at, label], in_object)
+            fixed[label] if label in fixed else self.merge(found, [*at, label], in_object)
             for label, found in children.items()
         ]
         if "k" in merged:
@@ -191,6 +210,7 @@ class _Merger:
         return {**variants[0].node, "w": merged}
 
     def _ranked(self, variants: list[Variant], at: Address) -> Node:
+        """Return the ``RANKED`` node that says which ranks keep their own value, and why."""
         reasons = {self._reason(variant.node) for variant in variants}
         sources = tuple(sorted(source for variant in variants for source in variant.sources))
         why = reasons.pop() if len(reasons) == 1 else Reason.DIVERGED
@@ -198,12 +218,14 @@ class _Merger:
         return {"t": RANKED, "p": [], "a": attributes}
 
     def _reason(self, node: Node) -> str:
+        """Return the ``Reason`` for which a rank keeps this node in its own shard."""
         if _is_marker(node):
             return str(walk.reason_of(node))
         return Reason.BUFFER if type(node) is list and self._is_buffer(node[0]) else Reason.DIVERGED
 
 
 def _distinct(variants: Iterable[Variant]) -> list[Variant]:
+    """Combine the variants whose nodes are equal as JSON, joining their sources."""
     found: dict[bytes, tuple[Node, list[int]]] = {}
     for node, sources in variants:
         found.setdefault(encode_json(node), (node, []))[1].extend(sources)
@@ -211,6 +233,7 @@ def _distinct(variants: Iterable[Variant]) -> list[Variant]:
 
 
 def _has_optimizer_layout(node: dict[str, Any]) -> bool:
+    """Return whether a plain dict node looks like an optimizer's ``state_dict()``."""
     if "k" not in node or "state" not in node["k"] or "param_groups" not in node["k"]:
         return False
     groups = walk.find(node, ("param_groups",))
@@ -230,7 +253,7 @@ def _is_list(node: Node) -> bool:
 
 
 def _merge_groups(optimizers: list[dict[Any, Node]]) -> Node | None:
-    """The ``param_groups`` of all ranks in one list, or ``None`` if they are not one optimizer."""
+    """Return all ranks' ``param_groups`` as one list node, or ``None`` if they conflict."""
     lists = [optimizer.get("param_groups") for optimizer in optimizers]
     if any(map(has_ranked, lists)):
         return None
@@ -256,10 +279,12 @@ def _merge_groups(optimizers: list[dict[Any, Node]]) -> Node | None:
 
 
 def _names(group: Node) -> list[Any]:
+    """Return the names or numbers in the ``params`` of a parameter group's node."""
     return [name for _, name in walk.children(walk.find(group, ("params",)))]
 
 
 def _with_parameters(group: Node, positions: list[int]) -> Node:
+    """Return a parameter group's node with only the parameters at these positions."""
     count = len(_names(group))
     values = [
         {**value, "v": [value["v"][position] for position in positions]}
@@ -271,13 +296,14 @@ def _with_parameters(group: Node, positions: list[int]) -> Node:
 
 
 class NodeFinder:
-    """Follows addresses in one rank's tree."""
+    """Looks up nodes by ``Address`` in one rank's tree, caching the children of each container."""
 
     def __init__(self, tree: Node) -> None:
         self._tree = tree
         self._children: dict[int, dict[str | int, Node]] = {}
 
     def find(self, at: Address) -> Node:
+        """Return the node at an address, or raise ``MalformedError`` if there is none."""
         node = self._tree
         for step in at:
             if type(node) is dict and "w" in node and step is None:

@@ -1,4 +1,4 @@
-"""All that an ``Accelerator`` trains with, as the state of a ``Checkpointer``."""
+"""Collects all that an ``Accelerator`` trains with into the state for a ``Checkpointer``."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _HIDE_GRADIENTS = (DistributedType.DEEPSPEED, DistributedType.FSDP)
 
 
 def training_state(accelerator: Accelerator) -> dict[str, Any]:
-    """What ``accelerator`` has prepared or registered, with its scaler and the random generators.
+    """Return all that ``accelerator`` has prepared or registered, with its scaler and RNG state.
 
     >>> state = training_state(accelerator)
     >>> last = checkpointer.resume(state)
@@ -53,7 +53,7 @@ def training_state(accelerator: Accelerator) -> dict[str, Any]:
 
 
 def _unwrapped(prepared: list[Any], wrapper: type, attribute: str) -> list[Any]:
-    """The objects inside Accelerate's wrappers, less those that a DeepSpeed engine holds."""
+    """Return the objects inside Accelerate's wrappers, less those that a DeepSpeed engine holds."""
     found = []
     for value in prepared:
         if not isinstance(value, utils.DeepSpeedOptimizerWrapper | utils.DeepSpeedSchedulerWrapper):
@@ -64,17 +64,19 @@ def _unwrapped(prepared: list[Any], wrapper: type, attribute: str) -> list[Any]:
 
 
 class _Accumulation:
-    """The accelerator's count of batches. Saving it also checks that the state is all there."""
+    """Saves the accelerator's batch counter, and refuses a save that would miss some state."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._counts = self._count()
 
     def _count(self) -> list[int]:
+        """Return how many models, optimizers, schedulers and registered objects there are now."""
         found = compat.prepared(self._accelerator)
         return [len(found[key]) for key in found if key != "loaders"]
 
     def state_dict(self) -> dict[str, int]:
+        """Return the batch counter. Raise if objects were added, or gradients are out of reach."""
         if any(now > then for now, then in zip(self._count(), self._counts, strict=True)):
             raise UnsupportedTypeError(
                 "The accelerator has prepared or registered more since training_state was called, "

@@ -1,9 +1,9 @@
-"""Saves where a loader that Accelerate has prepared is, and takes it back there exactly.
+"""Saves the position of a loader that Accelerate has prepared, and resumes it exactly.
 
-A prepared loader fetches ahead of the training loop, and keeps no count of its batches. So a
-stand-in between it and its ``DataLoader`` notes the random generators at the start of each epoch
-and before each fetch. A resume starts the epoch with the same generators, and passes over the
-batches that were used. It skips most of them if the loader is a ``StatefulDataLoader``.
+A prepared loader fetches ahead of the training loop, and keeps no count of its batches. So a proxy
+between it and its ``DataLoader`` records the random generators at the start of each epoch and
+before each fetch. A resume starts the epoch with the same generators, and discards the batches that
+were used. It need not load most of them if the loader is a ``StatefulDataLoader``.
 """
 
 from __future__ import annotations
@@ -35,8 +35,8 @@ _STATES: weakref.WeakSet[LoaderState] = weakref.WeakSet()
 _CLOCK = itertools.count()
 
 
-class _StandIn:
-    """The ``base_dataloader`` of a prepared loader. It passes on everything but iteration."""
+class _LoaderProxy:
+    """Replaces a prepared loader's ``base_dataloader``, and forwards all but iteration to it."""
 
     def __init__(self, base: Any, state: LoaderState) -> None:
         self._ckptfast_base, self._ckptfast_state = base, state
@@ -50,7 +50,7 @@ class _StandIn:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """A prepared loader passes for an instance of its base's class."""
+        """The class of the real loader, which Accelerate reports as the prepared loader's own."""
         return type(self._ckptfast_base)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -64,14 +64,20 @@ class _StandIn:
 
 
 class LoaderState:
-    """Its ``order`` is equal on all ranks. It has a ``position`` only where each rank needs one."""
+    """Tracks one prepared loader, and saves and restores its place in the data.
+
+    The saved ``order`` is equal on all ranks. There is a ``position`` only if each rank needs one.
+    """
 
     @staticmethod
     def of(loader: Any, number: int) -> LoaderState:
+        """Return the tracker of a prepared loader, installing it on first use."""
         dispatches = isinstance(loader, data_loader.DataLoaderDispatcher)
         compat.check_loader(loader, dispatches)
-        if type(base := loader.base_dataloader) is not _StandIn:
-            base = loader.base_dataloader = _StandIn(base, LoaderState(loader, dispatches, number))
+        if type(base := loader.base_dataloader) is not _LoaderProxy:
+            base = loader.base_dataloader = _LoaderProxy(
+                base, LoaderState(loader, dispatches, number)
+            )
         return base._ckptfast_state
 
     def __init__(self, loader: Any, dispatches: bool, number: int) -> None:
@@ -83,7 +89,9 @@ class LoaderState:
         self._restored: dict[str, Any] | None = None  # Kept until training goes on.
         self._first_pass: tuple[int, list[Any]] | None = None  # Its time and the generators then.
         self._skips_first = False
-        self._sends = dispatches and loader.state.num_processes > 1  # Only rank 0 then fetches.
+        self._rank0_fetches = (
+            dispatches and loader.state.num_processes > 1
+        )  # Only rank 0 then fetches.
         # A dispatcher fetches a batch for each rank at once, on rank 0.
         together = dispatches and not (loader.split_batches or loader.submesh_tp)
         self._ahead = loader.state.num_processes if together else 1
@@ -105,7 +113,7 @@ class LoaderState:
         if isinstance(stream, data_loader.IterableDatasetShard):
             stream = stream.dataset
         self._hub_stream = stream if compat.is_hub_stream(stream) else None
-        self._outlasts_epochs = stateful and any(
+        self._has_state_across_epochs = stateful and any(
             hasattr(each, "state_dict") and each is not self._hub_stream for each in holders[1:]
         )
         # A snapshot omits the workers' generators. Only a check of the batches would show that.
@@ -128,15 +136,16 @@ class LoaderState:
     # Saving
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the epoch and shuffling state, and this rank's position if a resume needs it."""
         loader, passes, position = self._loader, self._passes, self._position
-        self._note_end()
+        self._record_end()
         may_train = passes.trains or not any(each._passes.trains for each in list(_STATES))
         epoch = passes.current(
             loader.iteration, may_train and not loader.gradient_state.sync_gradients
         )
         if epoch is not None:
             _forget_restored()
-        elif self._restored is not None and passes.trains and self._was_left():
+        elif self._restored is not None and passes.trains and self._only_partial_passes():
             position = self._restored["position"]
             return {"order": self._restored["order"]} | _per_rank(position)
         order = {"epoch": loader.iteration, "started": self._started} | passes.history()
@@ -150,18 +159,19 @@ class LoaderState:
             return {"order": order} | _per_rank(position)
         position = {"generators": [generator.get_state() for generator in self._generators]}
         if epoch is not None and not epoch.ended:
-            return {"order": order} | _per_rank(position | self._progress(epoch))
+            return {"order": order} | _per_rank(position | self._position_in_epoch(epoch))
         if epoch is not None:  # At its last batch, the loader has yet to count the epoch.
             order["epoch"] = loader.iteration + 1
         ended, workers = passes.latest.ended, self._workers
         if workers and (saved := workers.saved(workers.at_end(ended))):
             position["workers"] = saved
-        if self._outlasts_epochs:
+        if self._has_state_across_epochs:
             position["ended" if ended else "left"] = loader.state_dict()
         only_seeds = all(g is self._base.generator and not self._base.num_workers for g in others)
         return {"order": order} | _per_rank(None if len(position) == 1 and only_seeds else position)
 
-    def _progress(self, epoch: Pass) -> dict[str, Any]:
+    def _position_in_epoch(self, epoch: Pass) -> dict[str, Any]:
+        """Return what is needed to resume an open pass at the batch after the last one used."""
         used = max(0, epoch.fetched - 1) // self._ahead * self._ahead
         progress = {"opening": epoch.opening, "used": used, "steps": epoch.steps}
         if self._workers and epoch.opening["reuses_workers"]:
@@ -172,23 +182,26 @@ class LoaderState:
             progress["next"] = _fingerprint([fetch.batch for fetch in waiting])
         return progress
 
-    def _note_end(self) -> None:
+    def _record_end(self) -> None:
+        """Mark the latest pass as ended if Accelerate has handed out its last batch."""
         if (latest := self._passes.latest) is not None:
             latest.ended |= self._loader.end_of_dataloader
 
-    def _note_step(self) -> None:
+    def _record_step(self) -> None:
+        """Count an optimizer step, after which the restored state is no longer kept."""
         self._restored = None
-        self._note_end()
-        self._passes.note_step()
+        self._record_end()
+        self._passes.record_step()
 
-    def _was_left(self) -> bool:
-        """Whether there has been a pass since the restore, and none has reached its end."""
+    def _only_partial_passes(self) -> bool:
+        """Return whether there has been a pass since the restore, and none has reached its end."""
         epoch = self._restored and self._restored["order"]["epoch"]
         return self._passes.latest is not None and self._loader.iteration == epoch
 
     # Restoring
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the epoch and the generators, and keep the position for the next iteration."""
         order, position = state["order"], state.get("position")
         position = position.value if isinstance(position, PerRank) else position
         if None in ((position or {}).get("workers") or {}).get("states", ()):
@@ -214,16 +227,18 @@ class LoaderState:
         self._restored = {"order": order, "position": position}
 
     def forget_position(self) -> None:
+        """Discard a restored position, so that the next pass starts at its first batch."""
         self._position = self._restored = None
 
     def _drop_iterator(self) -> None:
+        """Discard the loader's cached iterator and workers, so the next pass makes new ones."""
         self._has_prepared = False
         if self._loader.use_stateful_dataloader:
             self._base.load_state_dict({})
         else:
             compat.set_iterator(self._base, None)
 
-    def _rewind(self) -> None:
+    def _undo_extra_passes(self) -> None:
         """Undo the passes that a resumed program has made on its way back to the training loop.
 
         The unbroken run made them before the save. Between two epochs, though, an evaluation may
@@ -231,7 +246,7 @@ class LoaderState:
         """
         if self._restored is None or not self._passes.trains:
             return
-        if self._passes.latest is not None and not self._was_left():
+        if self._passes.latest is not None and not self._only_partial_passes():
             _forget_restored()
             return
         in_epoch = "used" in (self._restored["position"] or ())
@@ -247,11 +262,12 @@ class LoaderState:
             each.load_state_dict(restored)
 
     def _is_sample(self, epoch: Pass) -> bool:
+        """Return whether a pass only peeked at the first batches, with no training on them."""
         was_left = self._loader.iteration == epoch.opening["epoch"]
-        return was_left and not epoch.trains and (self._sends or epoch.fetched <= 2)
+        return was_left and not epoch.trains and (self._rank0_fetches or epoch.fetched <= 2)
 
-    def _note_samples(self) -> None:
-        """As a later epoch starts, note which loaders gave a sample batch since the last step."""
+    def _record_samples(self) -> None:
+        """As a later epoch starts, record which loaders were peeked at since the last step."""
         if self._passes.trains and not self._passes.is_training:
             for each in list(_STATES):
                 last = each._passes.since_step
@@ -260,9 +276,9 @@ class LoaderState:
     # Iterating
 
     def iterate(self) -> Iterator[Any]:
-        """Start an epoch, or go on with the one that was restored."""
-        self._rewind()
-        self._note_samples()
+        """Return the batches of a new pass, or the remaining batches of a restored one."""
+        self._undo_extra_passes()
+        self._record_samples()
         loader, base, position = self._loader, self._base, self._position or {}
         if self._skips_first:
             loader.skip_batches, self._skips_first = 0, False
@@ -279,7 +295,7 @@ class LoaderState:
                 base.load_state_dict(position)
                 self._takes_snapshots = True
             elif self._started and not compat.has_iterator(base):
-                self._stand_for_earlier_pass(position)
+                self._replay_earlier_pass(position)
                 self._set_random_state(now)
             opening = {"epoch": loader.iteration, "before": now, "prepared": self._has_prepared}
             opening["reuses_workers"] = self._started and self._workers is not None
@@ -294,13 +310,17 @@ class LoaderState:
         return handed_out
 
     def _iterator(self) -> Iterator[Any]:
+        """Return a new iterator over the real loader, tracking any persistent workers."""
         latest = self._passes.latest
         return (
             self._workers.iterate(not latest or latest.ended) if self._workers else iter(self._base)
         )
 
-    def _stand_for_earlier_pass(self, position: Mapping[str, Any]) -> None:
-        """Start persistent workers, and give a data set or sampler the state that it keeps."""
+    def _replay_earlier_pass(self, position: Mapping[str, Any]) -> None:
+        """Bring the loader to the state in which the passes before the save had left it.
+
+        That starts persistent workers, and gives a data set or sampler the state that it keeps.
+        """
         snapshot = position.get("ended", position.get("left"))
         if snapshot is not None:
             self._base.load_state_dict(snapshot)
@@ -314,15 +334,16 @@ class LoaderState:
         self._loader.set_epoch(self._loader.iteration)
 
     def _read(self, iterator: Any, epoch: Pass) -> Iterator[Any]:
+        """Yield an iterator's batches, recording the random and loader state before each."""
         is_checked = self._has_own_order or self._workers or epoch.opening.get("prepared")
         while True:
-            self._passes.note_fetch(epoch)
+            self._passes.record_fetch(epoch)
             generators = self._random_state()
             snapshot = iterator.state_dict() if self._takes_snapshots else None
             try:
                 batch = next(iterator)
             except StopIteration:
-                epoch.ended |= not self._sends
+                epoch.ended |= not self._rank0_fetches
                 return
             batch = self._workers.batch_of(batch) if self._workers else batch
             epoch.recent.append(Fetch(generators, snapshot, batch if is_checked else None))
@@ -337,7 +358,7 @@ class LoaderState:
         elif self._workers:
             self._drop_iterator()
             if opening["reuses_workers"]:
-                self._stand_for_earlier_pass(position)
+                self._replay_earlier_pass(position)
         loader.set_epoch(opening["epoch"])  # A sampler may have gone on to the next.
         loader.iteration = number
         self._set_random_state(opening["before"])
@@ -346,6 +367,10 @@ class LoaderState:
         return iterator
 
     def _resume(self, position: Mapping[str, Any], epoch: Pass) -> Iterator[Any]:
+        """Return the remaining batches of a saved pass.
+
+        Raise if the loader now gives other data.
+        """
         used, is_prepared = position["used"], self._has_prepared
         if self._dispatches:
             # A dispatcher fills up its last batch from its first, so it gets that and skips it.
@@ -362,7 +387,9 @@ class LoaderState:
         passed = len(first)
         if snapshot is not None:
             # It is from one batch earlier. That fetch makes the sampler shuffle as it did then.
-            rest = self._go_on(self._reopen(position, epoch, snapshot), used - 1, position, epoch)
+            rest = self._skip_used_batches(
+                self._reopen(position, epoch, snapshot), used - 1, position, epoch
+            )
             if self._hub_stream is not None:  # It would start each pass of this epoch there.
                 self._hub_stream.load_state_dict({})
             if rest is not None:
@@ -371,7 +398,7 @@ class LoaderState:
                 compat.set_iterator(self._base, iterator)
             else:
                 iterator, passed = self._reopen(position, epoch), 0
-        if (rest := self._go_on(iterator, passed, position, epoch)) is not None:
+        if (rest := self._skip_used_batches(iterator, passed, position, epoch)) is not None:
             return itertools.chain(first, rest)
         raise StateMismatchError(
             f"The loader cannot go on after batch {used} of its epoch: it now gives other data "
@@ -380,10 +407,13 @@ class LoaderState:
             "ahead of prepare, or " + self._remedy
         )
 
-    def _go_on(
+    def _skip_used_batches(
         self, iterator: Any, passed: int, position: Mapping[str, Any], epoch: Pass
     ) -> Iterator[Any] | None:
-        """The batches after the used ones, or ``None`` if the first is not the saved one."""
+        """Discard the used batches, of which ``passed`` are gone already, and return the rest.
+
+        Return ``None`` if the next batch is not the one that the saved run had fetched.
+        """
         epoch.fetched, epoch.ended, batches = passed, False, self._read(iterator, epoch)
         collections.deque(itertools.islice(batches, position["used"] - passed), maxlen=0)
         self._set_random_state(position["before_next"])
@@ -394,10 +424,12 @@ class LoaderState:
         )
 
     def _random_state(self) -> list[Any]:
+        """Return the states of the Python, NumPy, torch and loader generators."""
         generators = torch.default_generator, *self._generators
         return [random.getstate(), np.random.get_state(), *(g.get_state() for g in generators)]
 
     def _set_random_state(self, state: list[Any]) -> None:
+        """Restore the generators' states that ``_random_state`` returned."""
         random.setstate(state[0])
         np.random.set_state(state[1])
         generators = torch.default_generator, *self._generators
@@ -406,33 +438,35 @@ class LoaderState:
 
 
 def _forget_restored() -> None:
-    """Training has gone on, so no pass is undone any more."""
+    """Drop every loader's restored state: training has gone on, so no pass is undone any more."""
     for state in list(_STATES):
         state._restored = None
 
 
 def _after_step(*_: Any) -> None:
+    """Tell every tracked loader of an optimizer step. It is a global optimizer hook."""
     if torch.compiler.is_compiling():  # This would break the graph of a compiled step.
         return
     for state in list(_STATES):
-        state._note_step()
+        state._record_step()
 
 
 register_optimizer_step_post_hook(_after_step)
 
 
 def _per_rank(position: Any) -> dict[str, Any]:
+    """Return a dict with ``position`` as a ``PerRank`` value, or an empty one for ``None``."""
     return {} if position is None else {"position": PerRank(position)}
 
 
 def _samplers(holder: Any) -> list[Any]:
-    """The samplers and batch samplers of a loader, and those that they wrap."""
+    """Return the samplers and batch samplers of a loader, and those that they wrap."""
     inner = [getattr(holder, name, None) for name in ("sampler", "batch_sampler")]
     return [each for one in inner if one is not None for each in (one, *_samplers(one))]
 
 
 def _fingerprint(value: Any) -> bytes:
-    """A digest of the tensors, arrays and plain values in a batch."""
+    """Return a digest of the tensors, arrays and plain values in a batch."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):

@@ -24,6 +24,8 @@ class Fetch(NamedTuple):
 
 @dataclass(eq=False)
 class Pass:
+    """One iteration over a loader, from ``iter(loader)`` until it ends or is abandoned."""
+
     opening: dict[str, Any]
     """What is needed to make the iterator again."""
     recent: collections.deque[Fetch]
@@ -38,6 +40,7 @@ class Pass:
 
     @property
     def is_open(self) -> bool:
+        """Whether the program still holds this pass's iterator."""
         return self.iterator() is not None
 
 
@@ -56,6 +59,7 @@ class Passes:
 
     @property
     def is_training(self) -> bool:
+        """Whether a pass with optimizer steps is open and has batches left."""
         return any(each.is_open and each.trains and not each.ended for each in self._passes)
 
     @property
@@ -64,19 +68,21 @@ class Passes:
         return self.latest if self.latest in self._passes else None
 
     def history(self) -> dict[str, Any]:
-        """The arguments that make an equal object without passes."""
+        """Return what earlier passes have shown, as keyword arguments for a new ``Passes``."""
         return {"trains": self.trains, "limit": self.limit, "samples": self.samples}
 
     def add(self, new: Pass) -> None:
+        """Record a new pass, and forget abandoned ones that nothing was trained on."""
         self._passes = [each for each in self._passes if each.is_open or each.trains] + [new]
         self.latest = new
 
-    def note_fetch(self, fetching: Pass) -> None:
+    def record_fetch(self, fetching: Pass) -> None:
+        """Count a pass as training if it fetches again after it was dismissed as a sample."""
         if fetching.is_open and fetching not in self._passes:  # It was taken for a sample.
             fetching.steps, fetching.trains = fetching.steps + 1, True
             self._passes.insert(0, fetching)
 
-    def note_step(self) -> None:
+    def record_step(self) -> None:
         """Count an optimizer step for the newest open pass, and forget those that were left."""
         if not (is_open := [each for each in self._passes if each.is_open]):
             self._passes = []
@@ -90,7 +96,7 @@ class Passes:
         self._passes = [each for each in older if each.steps and not each.ended] + [newest]
 
     def current(self, epoch: int, accumulates: bool) -> Pass | None:
-        """The pass that a save belongs to.
+        """Return the pass that a resume should continue, or ``None`` if it should start a new one.
 
         Args:
             epoch: The loader's number for its next pass.

@@ -25,7 +25,9 @@ _KINDS = random.Random, np.random.Generator, np.random.RandomState, torch.Genera
 _DEPTH, _WIDTH = 6, 64
 
 
-class _Reported(NamedTuple):
+class _ReportedBatch(NamedTuple):
+    """A batch, with its worker's number and random state before and after loading it."""
+
     batch: Any
     worker: int
     before: str
@@ -33,7 +35,7 @@ class _Reported(NamedTuple):
 
 
 class Workers:
-    """What the main process knows of the persistent workers of ``loader``."""
+    """Tracks, in the main process, the random state of each persistent worker of ``loader``."""
 
     def __init__(self, loader: Any) -> None:
         self._loader: DataLoader[Any] = loader
@@ -43,17 +45,20 @@ class Workers:
         self._reported: set[int] = set()
         self.at_start: list[str | None] = []
         """Each worker's state at the start of the latest pass."""
-        self.draw = False
+        self.uses_random = False
         """Whether they have been seen to use random numbers."""
 
     def start(self, saved: Mapping[str, Any] | None = None) -> Iterator[Any]:
-        """Start workers. With ``saved``, they have those states in the pass after this one."""
+        """Start the workers and return the iterator.
+
+        ``saved`` gives their states for the next pass.
+        """
         loader, count = self._loader, self._loader.num_workers
         source = loader.generator or torch.default_generator
         if saved:
             source.set_state(saved["seed"].cpu())
         states = list(saved["states"]) if saved else []
-        self._seed, self.draw = source.get_state(), bool(states)
+        self._seed, self.uses_random = source.get_state(), bool(states)
         self._latest = states or [_UNUSED] * count
         self.at_start, self._reported = list(self._latest), set()
         # A new iterator at once gives each worker this many batches to load.
@@ -61,7 +66,7 @@ class Workers:
         ahead = ahead if self._is_stream or not states else min(ahead, len(loader))
         discarded = [len(range(number, ahead, count)) for number in range(count)]
         own = loader.worker_init_fn, loader.collate_fn
-        reporter = _Reporter(*own, list(states), discarded)
+        reporter = _ReportingCollate(*own, list(states), discarded)
         loader.worker_init_fn, loader.collate_fn = reporter.start, reporter
         try:
             return iter(loader)
@@ -69,7 +74,7 @@ class Workers:
             loader.worker_init_fn, loader.collate_fn = own
 
     def iterate(self, ended: bool) -> Iterator[Any]:
-        """Begin a pass. ``ended`` says that the one before was read to its end."""
+        """Return the iterator of a new pass. ``ended`` says that the last was read to its end."""
         if not compat.has_iterator(self._loader):
             return self.start()
         self._latest = self.at_end(ended)
@@ -77,28 +82,38 @@ class Workers:
         return iter(self._loader)
 
     def at_end(self, ended: bool) -> list[str | None]:
-        """Workers load ahead of a pass that is left, and a stream runs on after its last batch."""
+        """Return each worker's random state after the latest pass, or ``None`` where it is unknown.
+
+        Workers load ahead of a pass that is abandoned, and a stream runs on after its last batch.
+        """
         is_known = not self._reported or (ended and not self._is_stream)
         return list(self._latest) if is_known else [None] * len(self._latest)
 
-    def batch_of(self, item: _Reported) -> Any:
+    def batch_of(self, item: _ReportedBatch) -> Any:
+        """Record the random state that a worker sent with a batch, and return the batch alone."""
         if item.worker not in self._reported:
             self._reported.add(item.worker)
             self.at_start[item.worker] = item.before
         self._latest[item.worker] = item.after
-        self.draw |= item.before != item.after
+        self.uses_random |= item.before != item.after
         return item.batch
 
     def saved(self, states: list[str | None]) -> dict[str, Any] | None:
-        """What ``start`` needs, if anything. A stream may take its order from the workers' seed."""
-        if self._seed is None or not (self.draw or self._is_stream):
+        """Return the seed and states to save for ``start``, or ``None`` if they cannot matter.
+
+        A stream may take its order from the workers' seed even if they draw no random numbers.
+        """
+        if self._seed is None or not (self.uses_random or self._is_stream):
             return None
-        return {"seed": self._seed, "states": list(states) if self.draw else []}
+        return {"seed": self._seed, "states": list(states) if self.uses_random else []}
 
 
 @dataclass
-class _Reporter:
-    """The ``collate_fn`` of a worker. It ignores what the discarded batches have drawn."""
+class _ReportingCollate:
+    """A worker's ``collate_fn``, which attaches the worker's random state to each batch.
+
+    After a resume it undoes the draws of the first batches, which the main process discards.
+    """
 
     initialise: Callable[[int], object] | None
     collate: Callable[[Any], Any]
@@ -106,6 +121,7 @@ class _Reporter:
     discarded: list[int]
 
     def start(self, worker: int) -> None:
+        """Run the user's ``worker_init_fn``, then find and restore the worker's generators."""
         if self.initialise is not None:
             self.initialise(worker)
         dataset = getattr(get_worker_info(), "dataset", None)
@@ -115,26 +131,28 @@ class _Reporter:
         if self.saved:
             self._write(self.saved[worker] or self._state)
 
-    def __call__(self, samples: Any) -> _Reported:
+    def __call__(self, samples: Any) -> _ReportedBatch:
         batch, before = self.collate(samples), self._state
         if self.saved and self.discarded[self._worker]:
             self.discarded[self._worker] -= 1
             self._write(before)
         self._state = self._read()
-        return _Reported(batch, self._worker, before, self._state)
+        return _ReportedBatch(batch, self._worker, before, self._state)
 
     def _read(self) -> str:
+        """Return the states of all of this worker's generators as JSON text."""
         states = [_state_of(generator) for generator in self._generators]
         return json.dumps(states, default=lambda array: array.tolist())
 
     def _write(self, text: str) -> None:
+        """Set all of this worker's generators from the JSON text that ``_read`` gave."""
         self._state = text
         for generator, state in zip(self._generators, json.loads(text), strict=False):
             _set_state(generator, state)
 
 
 def _generators_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    """The generators that a data set or its transforms keep in attributes and short lists."""
+    """Yield the generators that a data set or its transforms keep in attributes and short lists."""
     if isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom):
         yield value
     elif depth and id(value) not in seen and not isinstance(value, ModuleType | type):
@@ -146,6 +164,7 @@ def _generators_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
 
 
 def _state_of(generator: Any) -> Any:
+    """Return the state of a Python, NumPy or torch generator, in a form that suits JSON."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, torch.Generator):
@@ -154,6 +173,7 @@ def _state_of(generator: Any) -> Any:
 
 
 def _set_state(generator: Any, state: Any) -> None:
+    """Give a Python, NumPy or torch generator the state that ``_state_of`` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, torch.Generator):

@@ -1,1 +1,1 @@
-"""What serves both ``lightning`` and ``pytorch_lightning``, and so imports neither."""
+"""The code that serves both ``lightning`` and ``pytorch_lightning``, and so imports neither."""

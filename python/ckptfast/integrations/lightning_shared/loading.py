@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, get_args, get_type_hints
+from typing import Any, TypeVar, cast, get_args, get_type_hints
 
 import torch
 
@@ -24,6 +25,8 @@ from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.urls import without_credentials
 from ckptfast.tree.instances import StandIn, TupleStandIn, fields_of, kind_of, saved_name
 from ckptfast.tree.registry import UnresolvedName, is_trusted
+
+M = TypeVar("M")
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _REMEDY = (
@@ -43,7 +46,7 @@ def load_values(path: Any, map_location: Any, **options: Any) -> dict[str, Any]:
 
 
 def _load(path: Any, map_location: Any, **options: Any) -> dict[str, Any]:
-    """``load``, with a remedy in its errors that Lightning's users can apply."""
+    """Call ``ckptfast.load``, giving its errors a remedy that Lightning's users can apply."""
     try:
         checkpoint: dict[str, Any] = load(path, map_location, **options)
     except UnsupportedTypeError as error:
@@ -55,6 +58,7 @@ def _load(path: Any, map_location: Any, **options: Any) -> dict[str, Any]:
 
 
 def _refuse_stand_ins(values: dict[str, Any], path: Any) -> None:
+    """Raise if any value holds a placeholder for an instance of a class that is not trusted."""
     for key, value in values.items():
         for found in _values_in(value):
             if isinstance(found, StandIn | TupleStandIn):
@@ -86,7 +90,7 @@ def _values_in(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
 
 
 def _annotated_classes(holder: Callable[..., Any], seen: set[type]) -> Iterator[type]:
-    """The dataclasses and named tuples that annotations name, also through their own fields."""
+    """Yield the dataclasses and named tuples in the annotations of ``holder``, and of theirs."""
     hints: list[Any] = []
     with suppress(NameError, TypeError):  # A name may be imported only for type checkers.
         hints += get_type_hints(holder).values()
@@ -98,25 +102,42 @@ def _annotated_classes(holder: Callable[..., Any], seen: set[type]) -> Iterator[
             yield from _annotated_classes(hint, seen)
 
 
-def build_module(
-    package: Any,
-    cls: Any,
+def _package_of(cls: type) -> Any:
+    """Return ``lightning.pytorch`` or ``pytorch_lightning``, whichever ``cls`` derives from."""
+    for base in getattr(cls, "__mro__", ()):
+        for name in "lightning.pytorch", "pytorch_lightning":
+            if base.__module__.startswith(f"{name}."):
+                return sys.modules[name]
+    raise TypeError(f"cls must be a subclass of LightningModule or LightningDataModule: {cls!r}")
+
+
+def load_from_checkpoint(
+    cls: type[M],
     path: str | os.PathLike[str],
-    map_location: Any,
-    strict: bool | None,
-    weights_only: bool | None,
-    hyperparameters: dict[str, Any],
-    **options: Any,
-) -> Any:
-    """``package`` is the one that ``cls`` is from. ``options`` are those of ``load``."""
+    /,
+    map_location: Any = None,
+    *,
+    strict: bool | None = None,
+    weights_only: bool | None = None,
+    allow_pickle: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    **hyperparameters: Any,
+) -> M:
+    """Build a ``LightningModule`` or ``LightningDataModule`` of class ``cls`` from a checkpoint.
+
+    Use it in place of ``cls.load_from_checkpoint(path)``, which bypasses the plugin. Other keyword
+    arguments override the saved hyperparameters.
+    """
+    package = _package_of(cls)
     if "hparams_file" in hyperparameters:
         raise TypeError("hparams_file is not supported: pass its values as keyword arguments")
     strict = None if strict is None else flag("strict", strict)
-    allowed = flag("allow_pickle", options["allow_pickle"])
-    options["allow_pickle"] = not flag("weights_only", weights_only, default=not allowed)
-    key = cls.CHECKPOINT_HYPER_PARAMS_KEY
+    is_safe = flag("weights_only", weights_only, default=not flag("allow_pickle", allow_pickle))
+    options: dict[str, Any] = {"allow_pickle": not is_safe, "storage_options": storage_options}
+    key, type_key = compat.hyperparameter_keys(cls)
 
     def check(stored: Checkpoint) -> None:
+        """Raise if a hyperparameter is only a saved ``state_dict()``, and is not passed anew."""
         for name, node in walk.children(dict(walk.children(stored.tree)).get(key)):
             is_state = type(node) is dict and node["t"] in (MODULE, OPTIMIZER, STATEFUL)
             if is_state and name not in hyperparameters:
@@ -125,19 +146,19 @@ def build_module(
                     f"Build that object, and pass it as {name}=."
                 )._about(stored.name)
 
-    with_checkpoint(path, check, timeout=TIMEOUT, storage_options=options["storage_options"])
+    with_checkpoint(path, check, timeout=TIMEOUT, storage_options=storage_options)
     annotated = [each for each in _annotated_classes(cls.__init__, set()) if not is_trusted(each)]
     with torch.serialization.safe_globals([*annotated]):
         saved = _load(path, map_location, **options)
     checkpoint = package.utilities.migration.migrate_checkpoint(saved)[0]
     checkpoint.setdefault(key, {}).update(hyperparameters)
     _refuse_stand_ins({k: checkpoint.get(k) for k in (key, "state_dict")}, path)
-    if isinstance(checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE), UnresolvedName):
-        checkpoint[cls.CHECKPOINT_HYPER_PARAMS_TYPE] = type(checkpoint[key])  # OmegaConf's.
+    if isinstance(checkpoint.get(type_key), UnresolvedName):
+        checkpoint[type_key] = type(checkpoint[key])  # OmegaConf's.
     built = compat.load_state(package, cls, checkpoint, strict, **hyperparameters)
     if isinstance(built, package.LightningModule):
         for value in checkpoint["state_dict"].values():
             if isinstance(value, torch.Tensor):
                 built.to(value.device)
                 break
-    return built
+    return cast(M, built)

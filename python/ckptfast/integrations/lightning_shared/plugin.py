@@ -1,4 +1,4 @@
-"""The work of the checkpoint plugin for Lightning's ``Trainer`` and ``Fabric``."""
+"""The checkpoint plugin and the ``ModelParallelStrategy`` methods, for either Lightning package."""
 
 from __future__ import annotations
 
@@ -9,16 +9,20 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from ckptfast.arguments import flag
-from ckptfast.errors import UnsupportedTypeError, logger
+from ckptfast.errors import CheckpointError, UnsupportedTypeError, logger
+from ckptfast.format import walk
+from ckptfast.integrations.lightning_shared import compat
 from ckptfast.integrations.lightning_shared.loading import load_values
 from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.operation import Operation
+from ckptfast.reading.opening import with_checkpoint
+from ckptfast.restoring.restore import restore
 from ckptfast.runs.step_folder import remove_checkpoint
 from ckptfast.runtime.background import run_in_background, wait_for_saves
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
@@ -32,8 +36,7 @@ from ckptfast.saving.save import save_now
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
 
-_TRAINERS_KEY = "pytorch-lightning_version"
-"""Every checkpoint of a ``Trainer`` has this key, and one of ``Fabric`` does not."""
+_SHARDED = ("state_dict", "optimizer_states")
 
 
 class Plugin:
@@ -64,11 +67,12 @@ class Plugin:
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
+        """Wait for the last save, and write this one, in the background if asked and safe."""
         self.wait()
         target = self._locate(path, storage_options)
         committed = self._committed = threading.Event()
         operation = Operation(None, self._timeout)
-        if _is_gathered(checkpoint, path):
+        if compat.is_read_by_torch_load(checkpoint, path):
             self._plugins.TorchCheckpointIO().save_checkpoint(checkpoint, path, storage_options)
             committed.set()
         elif self._asynchronous and not _is_needed_at_once(checkpoint, os.fspath(path), target):
@@ -84,6 +88,7 @@ class Plugin:
         map_location: Any = None,
         weights_only: bool | None = None,
     ) -> dict[str, Any]:
+        """Load a checkpoint of any format, on the CPU unless ``map_location`` is given."""
         return load_values(
             path,
             "cpu" if map_location is None else map_location,
@@ -93,6 +98,7 @@ class Plugin:
         )
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Delete a checkpoint once the last save has committed. Keep it if that save failed."""
         target, committed = self._locate(path), self._committed
 
         def remove() -> None:
@@ -113,6 +119,10 @@ class Plugin:
         wait_for_saves()
 
     def teardown(self) -> None:
+        """Wait for the save in flight.
+
+        Its failure is only logged if another error is being raised.
+        """
         ending_with_error = sys.exc_info()[1] is not None
         try:
             self.wait()
@@ -129,6 +139,7 @@ class Plugin:
         )
 
     def _allows_pickle(self, weights_only: bool | None) -> bool:
+        """Return whether a load may unpickle, by ``weights_only`` or else ``allow_pickle``."""
         return not flag("weights_only", weights_only, default=not self._options.allow_pickle)
 
     def _save(
@@ -142,35 +153,17 @@ class Plugin:
             save(request(dataclasses.replace(self._options, allow_pickle=True)))
 
 
-def _world_size() -> int:
-    """The number of ranks, or 0 if there is no process group."""
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
-
-
-def _is_gathered(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> bool:
-    """Whether ``FSDPStrategy`` or Lightning's ``ModelParallelStrategy`` is saving a whole model.
-
-    They save through the plugin but load with torch, and Lightning does not tell a plugin which
-    strategy it serves. Unlike the others, they turn the path into a ``Path``, and their weights
-    lack the ``_metadata`` of a module's ``state_dict()`` or have FSDP's wrappers in it.
-    """
-    if not (_world_size() and isinstance(path, Path) and _TRAINERS_KEY in checkpoint):
-        return False
-    modules = getattr(checkpoint.get("state_dict"), "_metadata", None)
-    return modules is None or any("_fsdp_wrapped_module" in name for name in modules)
-
-
 def _is_needed_at_once(checkpoint: dict[str, Any], path: str, target: Location) -> bool:
-    """Whether Lightning may look for the file as soon as the save returns.
+    """Return whether Lightning may look for the file as soon as the save returns.
 
     Other ranks take it as written after Lightning's barrier, and an "hpc" save is followed by a
     request to SLURM to requeue the job. ``ModelCheckpoint`` takes a name for free if no file has
     it, so a new file is needed at once unless no later save and no other callback can want it.
     With ``save_last="link"``, it also makes a link to the file, in a folder that must exist.
     """
-    if _world_size() > 1 or target.name.startswith("hpc_ckpt_"):
+    if compat.world_size() > 1 or target.name.startswith("hpc_ckpt_"):
         return True
-    if _TRAINERS_KEY not in checkpoint or target.kind() is not None:
+    if compat.TRAINER_KEY not in checkpoint or target.kind() is not None:
         return False
     # A save of the weights alone does not show which callbacks there are.
     if "callbacks" not in checkpoint or target.parent.kind() is None:
@@ -187,3 +180,132 @@ def _is_needed_at_once(checkpoint: dict[str, Any], path: str, target: Location) 
     named = re.findall(r"(?<![a-z])(step|epoch)=\d", target.name)
     progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
     return not ("step" in named or ("epoch" in named and progress.get("is_last_batch")))
+
+
+class ShardedSaves:
+    """The methods of ``ModelParallelStrategy``, for either package.
+
+    Its options are those of the trainer's ``CheckpointIO`` plugin, which is ckptfast's by default.
+    """
+
+    _ckptfast_plugin: ClassVar[type[Plugin]]
+    _returned_state: dict[str, Any] | None = None
+
+    def _plugin(self: Any) -> Plugin:
+        """Return the strategy's ckptfast plugin, installing one in place of Lightning's default."""
+        if type(self.checkpoint_io) is self._ckptfast_plugin._plugins.TorchCheckpointIO:
+            self.checkpoint_io = self._ckptfast_plugin()  # In place of Lightning's default.
+        plugin = self.checkpoint_io
+        if not isinstance(plugin, Plugin):
+            raise UnsupportedTypeError(
+                f"ckptfast's ModelParallelStrategy cannot save through {type(plugin).__name__}. "
+                "Remove that plugin, or use ckptfast's CheckpointIO."
+            )
+        return plugin
+
+    def setup_environment(self: Any) -> None:
+        """Install the plugin and refuse unsupported settings, before Lightning's own setup."""
+        self._plugin()
+        if not compat.saves_shards(self):
+            raise UnsupportedTypeError(
+                "ckptfast's ModelParallelStrategy does not support save_distributed_checkpoint="
+                "False. Its checkpoints open on one process too, and `ckptfast convert` makes one "
+                "file of them."
+            )
+        super().setup_environment()  # type: ignore[misc]
+
+    def lightning_module_state_dict(self: Any) -> dict[str, Any]:
+        """Return the sharded weights themselves, where Lightning copies them to the CPU."""
+        state: dict[str, Any] = get_model_state_dict(self.model)
+        self._returned_state = dict(state)
+        return state
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """Return the sharded optimizer state itself, where Lightning copies it to the CPU."""
+        state: dict[str, Any] = optimizer.state_dict()
+        return state
+
+    def save_checkpoint(
+        self: Any,
+        checkpoint: dict[str, Any],
+        filepath: str | os.PathLike[str],
+        storage_options: Any = None,
+    ) -> None:
+        """Write one collective checkpoint. Every rank calls it, and writes its own shards."""
+        plugin = self._plugin()
+        target = plugin._locate(self.broadcast(filepath), storage_options)
+        # As in Lightning, all that is not sharded is rank 0's.
+        state = {k: v for k, v in checkpoint.items() if self.is_global_zero or k in _SHARDED}
+        returned, self._returned_state = self._returned_state, None
+        if _same_tensors(state.get("state_dict"), returned):  # No hook has changed it.
+            state["state_dict"] = self.model  # The module tells weights from buffers.
+        operation, backup = Operation(dist.group.WORLD, plugin._timeout), None
+        with operation.failing_together("save"):
+            if self.is_global_zero:
+                backup = _rename_to_backup(target)
+        try:
+            plugin._save(lambda request: save_now(state, request), target, operation)
+        except CheckpointError:
+            if backup is not None and target.kind() is None:
+                os.rename(backup, str(target))
+            raise
+        if backup is not None:
+            plugin.remove_checkpoint(backup)
+
+    def load_checkpoint(
+        self: Any, checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Restore the model and optimizers in place, and return the checkpoint's other values.
+
+        A checkpoint that ckptfast did not write is left to Lightning.
+        """
+        plugin = self._plugin()
+        place, timeout = plugin._locate(self.broadcast(checkpoint_path)), plugin._timeout
+        keys = None
+        if not _is_lightning_folder(place):
+            keys = with_checkpoint(
+                place,
+                lambda stored: stored.format == "ckptfast" and dict(walk.children(stored.tree)),
+                timeout=timeout,
+            )
+        if not keys:
+            stock: dict[str, Any] = super().load_checkpoint(checkpoint_path, weights_only)  # type: ignore[misc]
+            return stock
+        allow_pickle = plugin._allows_pickle(weights_only)
+        options: dict[str, Any] = {"allow_pickle": allow_pickle, "timeout": timeout}
+        targets = {"state_dict": self.model}
+        if self.optimizers and "optimizer_states" in keys:
+            targets["optimizer_states"] = list(self.optimizers)
+        strict = self.lightning_module.strict_loading
+        restore(targets, place, strict=strict, group=dist.group.WORLD, **options)
+        sharded = [(key,) for key in _SHARDED if key in keys]
+        return load_values(place, "cpu", exclude=sharded, **options)
+
+
+def _is_lightning_folder(place: Location) -> bool:
+    """Return whether a path holds a sharded checkpoint of one of Lightning's own strategies."""
+    return place.kind() == "folder" and (place / compat.SHARDED_METADATA_NAME).kind() == "file"
+
+
+def _same_tensors(now: Any, before: dict[str, Any] | None) -> bool:
+    """Return whether two state dicts have the same keys, with the very same objects."""
+    return (
+        before is not None
+        and isinstance(now, dict)
+        and now.keys() == before.keys()
+        and all(now[key] is value for key, value in before.items())
+    )
+
+
+def _rename_to_backup(target: Location) -> str | None:
+    """Rename what a collective save would refuse or write through, and return its new path.
+
+    That is one of Lightning's own, or a single file, as after a run has changed its strategy, or
+    the link that ``save_last="link"`` has left.
+    """
+    if not os.path.lexists(path := str(target)):
+        return None
+    if not (target.is_link() or target.kind() == "file" or _is_lightning_folder(target)):
+        return None
+    os.rename(path, backup := f"{path}.replaced")
+    return backup

@@ -1,4 +1,4 @@
-"""ckptfast under Hugging Face Transformers."""
+"""Checkpoints for the Transformers ``Trainer``, and model folders for sharded models."""
 
 from ckptfast.integrations.transformers.export import save_pretrained
 from ckptfast.integrations.transformers.loading import load_pretrained

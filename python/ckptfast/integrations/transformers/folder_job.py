@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptfast.integrations.transformers.output_folder import Stamps, TrainerFolder
+from ckptfast.integrations.transformers.output_folder import FileVersions, TrainerFolder
 from ckptfast.integrations.transformers.weights import DelayedWeights
 from ckptfast.pipeline.writer import Part
 from ckptfast.ranks.operation import Operation
@@ -29,7 +29,7 @@ class UnfinishedCheckpoint:
     run: TrainerFolder
     folder: Path
     """The ``checkpoint-N``, either in ``run.staging`` or in its final place."""
-    earlier: Stamps
+    earlier: FileVersions
     """The files that were in the folder before this save."""
     commits: bool
     """Whether this rank commits it."""
@@ -81,7 +81,7 @@ class FolderJob(Job):
                 size = work.run.commit(work.folder, work.earlier, work.has_state, meter)
                 if work.delays:
                     work.run.rotate(work.limit, name, work.best)
-                work.run.tidy()
+                work.run.clean_staging()
             size = self._comm.broadcast(size)
         return SaveResult(
             path=str(work.run.path / name),

@@ -1,49 +1,61 @@
-"""``load_pretrained``: a Hugging Face folder, into a plain, sharded or meta model."""
+"""``load_pretrained``: loads a Hugging Face folder into a plain, sharded or meta model."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
-from collections.abc import Mapping
-from types import SimpleNamespace
+import re
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ckptfast.errors import StateMismatchError, UnsupportedTypeError, warn
-from ckptfast.integrations.transformers import compat, ties
-from ckptfast.integrations.transformers.adapter_config import check_config
-from ckptfast.integrations.transformers.initial import initialise
+from ckptfast.errors import StateMismatchError, UnsupportedFormatError, UnsupportedTypeError, warn
+from ckptfast.integrations.transformers import compat
 from ckptfast.integrations.transformers.matching import (
     Matched,
     MatchedCheckpoint,
     match_adapter,
     match_model,
+    resolve_ties,
 )
 from ckptfast.integrations.transformers.models import (
     has_adapters,
     is_peft,
     plain_name,
     refuse_flattened,
-    twin_of,
+    shallow_copy,
     unwrap,
 )
 from ckptfast.integrations.transformers.tracing import Traced
+from ckptfast.pipeline.staging import copy_bits, cut
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.ranks.operation import Operation
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import RestoreReport, some
 from ckptfast.restoring.restore import restore_leniently
-from ckptfast.restoring.tensors import may_cast
+from ckptfast.restoring.tensors import adopt, allocate_like, may_cast
 from ckptfast.runtime.private_names import require
 from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
-from ckptfast.tools.weights.folder import ADAPTER_CONFIG_NAME
+from ckptfast.tools.weights.folder import ADAPTER_CONFIG_NAME, read_config
+from ckptfast.tree.dtensors import is_dtensor, local_boxes
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+# These settings describe the adapter, steer its training, or only decide which tensors it has.
+# Tensors are compared on their own. Any other setting may change what the same tensors compute.
+_HARMLESS = re.compile(
+    r"auto_mapping|base_model_name_or_path|inference_mode|peft_version|revision|task_type"
+    r"|.*dropout.*|.*init.*|(eva|corda|loftq|lora_ga|megatron|runtime)_.*|progressbar|save_.*"
+    r"|asa_.*|beta\d|deltaT|final_warmup|mask_interval|tfinal|total_step|.*_(loss|reg)_weight"
+    r"|target_.*|.*_modules|modules_to_save|layers_.*|rank_pattern|fan_in_fan_out"
+)
+_CHANGES_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
 
 
 def load_pretrained(
@@ -72,36 +84,36 @@ def load_pretrained(
         return with_checkpoint(folder, lambda checkpoint: _load_model(inner, checkpoint, comm))
 
 
-def _state(model: Any) -> dict[str, Any]:
+def _live_state(model: Any) -> dict[str, Any]:
+    """Return the model's own parameters and buffers, by their keys without wrapper prefixes."""
     return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
 
 def _load_model(model: Any, checkpoint: Checkpoint, comm: Communicator) -> RestoreReport:
-    state = _state(model)
+    """Load a whole model's weights, fixing its ties and initializing what the folder lacks."""
+    state = _live_state(model)
     with comm.metered(None, "Comparing", 0, TIMEOUT) as meter:
-        matched = match_model(twin_of(model), state, checkpoint)
-        changes = ties.settle(model, state, matched, checkpoint, meter)
-        _check(matched, state, checkpoint)
+        matched = match_model(shallow_copy(model), state, checkpoint)
+        changes = resolve_ties(model, state, matched, checkpoint, meter)
+        _check_matched(matched, state, checkpoint)
         missing = [key for key in state if key not in matched.tensors]
         # Every rank has passed its checks by now, and all give a new head the same values.
         seed = comm.broadcast(int(torch.randint(1 << 62, (), device="cpu")) if missing else 0)
         for change in changes:
             change()
-        initialise(model, state, missing, seed)
+        _initialize_missing(model, state, missing, seed)
     report = restore_leniently(model, MatchedCheckpoint(checkpoint, matched.tensors), comm)
-    model._weight_conversions = matched.conversions  # Saving then writes the folder's own names.
-
-    odd = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(matched.unexpected))
-    model._adjust_missing_and_unexpected_keys(odd)
-    usual = {*missing, *matched.unexpected} - odd.missing_keys - odd.unexpected_keys
-    skipped = dict.fromkeys(sorted(usual), f"{type(model).__name__} does not load it")
-    return _told(report, sorted(odd.missing_keys), sorted(odd.unexpected_keys), skipped)
+    compat.set_conversions(model, matched.conversions)
+    absent, unexpected = compat.keys_to_report(model, set(missing), matched.unexpected)
+    ignored = {*missing, *matched.unexpected} - absent - unexpected
+    skipped = dict.fromkeys(sorted(ignored), f"{type(model).__name__} does not load it")
+    return _finish_report(report, sorted(absent), sorted(unexpected), skipped)
 
 
 def under_live_names(
     model: torch.nn.Module, checkpoint: Checkpoint, folder: Location
 ) -> tuple[Checkpoint, bool]:
-    """The weights in ``folder`` under the model's own keys, and whether they are a PEFT adapter.
+    """Return a view of the weights under the model's own keys, and whether they are an adapter.
 
     It changes nothing in the model, and leaves it to a restore to report keys that do not match.
     """
@@ -111,17 +123,17 @@ def under_live_names(
         return checkpoint, False
     require(compat.PRETRAINED, "Follower", "from_pretrained")
     if is_peft(inner):
-        check_config(inner.active_peft_config, folder)
-        return _adapter_of(inner, inner.active_adapter, checkpoint), True
+        _check_adapter_config(inner.active_peft_config, folder)
+        return _matched_adapter(inner, inner.active_adapter, checkpoint), True
     if (folder / ADAPTER_CONFIG_NAME).kind() is not None:
         raise StateMismatchError(
             f"{folder} holds a PEFT adapter, and the model is not a PeftModel. Wrap the base model "
             "with peft.PeftModel.from_pretrained(model, that_folder), and follow with the result."
         )
-    state = _state(inner)
-    matched = match_model(twin_of(inner), state, checkpoint)
+    state = _live_state(inner)
+    matched = match_model(shallow_copy(inner), state, checkpoint)
     if matched.mismatched:
-        _check(matched, state, checkpoint)
+        _check_matched(matched, state, checkpoint)
     stored = {id(state[key]): tensor for key, tensor in matched.tensors.items()}
     tied = {key: stored[id(live)] for key, live in state.items() if id(live) in stored}
     spare = {key: Traced((0,), torch.float32, []) for key in sorted(matched.unexpected)}
@@ -129,6 +141,7 @@ def under_live_names(
 
 
 def _load_adapter(model: Any, folder: str | os.PathLike[str], comm: Communicator) -> RestoreReport:
+    """Load the model's one active PEFT adapter, after checking the folder's adapter config."""
     name, *others = model.active_adapters if is_peft(model) else model.active_adapters()
     if others:
         raise UnsupportedTypeError(
@@ -140,20 +153,21 @@ def _load_adapter(model: Any, folder: str | os.PathLike[str], comm: Communicator
         place = place.parent
     elif (place / name / ADAPTER_CONFIG_NAME).kind() == "file":  # As save_pretrained writes it.
         place, folder = place / name, os.path.join(folder, name)
-    check_config(model.peft_config[name], place)
+    _check_adapter_config(model.peft_config[name], place)
     report = with_checkpoint(
-        folder, lambda stored: restore_leniently(model, _adapter_of(model, name, stored), comm)
+        folder, lambda stored: restore_leniently(model, _matched_adapter(model, name, stored), comm)
     )
-    return _told(report, [], [], {})
+    return _finish_report(report, [], [], {})
 
 
-def _adapter_of(model: Any, name: str, checkpoint: Checkpoint) -> MatchedCheckpoint:
+def _matched_adapter(model: Any, name: str, checkpoint: Checkpoint) -> MatchedCheckpoint:
+    """Return a view of an adapter's file under the model's keys. Raise if it does not fit."""
     if any(getattr(module, "merged_adapters", None) for module in model.modules()):
         raise StateMismatchError(
             "The model's adapter is merged into its base weights, so new values would have no "
             "effect. Call model.unmerge_adapter() first."
         )
-    state = _state(model)
+    state = _live_state(model)
     matched = match_adapter(model, name, state, checkpoint)
     if not matched.tensors:
         raise StateMismatchError(
@@ -161,12 +175,12 @@ def _adapter_of(model: Any, name: str, checkpoint: Checkpoint) -> MatchedCheckpo
             "load it before get_peft_model() or add_adapter()."
         )
     matched.mismatched |= dict.fromkeys(sorted(matched.unexpected), "the model has no place for it")
-    _check(matched, state, checkpoint)
+    _check_matched(matched, state, checkpoint)
     return MatchedCheckpoint(checkpoint, matched.tensors)
 
 
-def _check(matched: Matched, state: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-    """Raise before the model has changed, unless all that matched also fits."""
+def _check_matched(matched: Matched, state: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+    """Raise, before the model has changed, if a matched tensor has the wrong shape or dtype."""
     for key, tensor in matched.tensors.items():
         live = state[key]
         if tensor.shape != live.shape:
@@ -178,7 +192,7 @@ def _check(matched: Matched, state: Mapping[str, Any], checkpoint: Checkpoint) -
             why = f"{tensor.dtype} in the folder, which may be quantized, {live.dtype} in the model"
             matched.mismatched[key] = why
         else:  # Masks and indices have changed their dtypes between versions of Transformers.
-            matched.tensors[key] = Traced(tensor.shape, live.dtype, tensor.inlays)
+            matched.tensors[key] = Traced(tensor.shape, live.dtype, tensor.mappings)
     if matched.mismatched or not matched.tensors:
         report = RestoreReport(
             path=checkpoint.name,
@@ -190,9 +204,10 @@ def _check(matched: Matched, state: Mapping[str, Any], checkpoint: Checkpoint) -
         raise error
 
 
-def _told(
+def _finish_report(
     report: RestoreReport, missing: list[str], unexpected: list[str], skipped: dict[str, str]
 ) -> RestoreReport:
+    """Warn of missing and unexpected keys, and return the report with those and ``skipped``."""
     if missing:
         keys = some([(key,) for key in missing])
         warn(f"{report.path} lacks {keys}. They were initialised afresh, and need training.")
@@ -201,3 +216,86 @@ def _told(
     return dataclasses.replace(
         report, missing=tuple(missing), unexpected=tuple(unexpected), skipped=skipped, unsaved={}
     )
+
+
+def _initialize_missing(
+    model: Any, state: Mapping[str, Any], missing: Collection[str], seed: int
+) -> None:
+    """Initialize the ``missing`` keys, and the unsaved buffers such as rotary tables, in place.
+
+    Transformers computes the values in a copy of the model, which has memory for nothing else.
+    """
+    buffers = {plain_name(key): value for key, value in model.named_buffers(remove_duplicate=False)}
+    wanted = {key: value for key, value in buffers.items() if key not in state}
+    wanted |= {key: state[key] for key in missing if torch.is_tensor(state[key])}
+    if not wanted:
+        return
+    # Whatever the class leaves alone differs between two twins that start from other values.
+    first, second = (_initial_values(model, wanted, seed, start) for start in (0, 1))
+    meshes = (value.device_mesh for value in state.values() if is_dtensor(value))
+    device = torch.device(next((mesh.device_type for mesh in meshes), "cpu"))
+    for key, value in first.items():
+        live = wanted[key]
+        if not torch.equal(value, second[key]) and not (live.is_meta and key in state):
+            continue
+        if live.is_meta:
+            adopt(live, allocate_like(live, tuple(live.shape), None, device))
+        for view, offsets in local_boxes(live):
+            copy_bits(view, cut(value, (offsets, tuple(view.shape))))
+
+
+def _initial_values(
+    model: Any, wanted: Mapping[str, torch.Tensor], seed: int, start: int
+) -> dict[str, torch.Tensor]:
+    """Return the ``wanted`` tensors, filled with ``start``, after ``initialize_weights()``."""
+    needed = set(map(id, wanted.values()))
+    places: dict[int, tuple[dict[str, Any], str]] = {}
+
+    def placeholder(owner: dict[str, Any], name: str, live: torch.Tensor) -> torch.Tensor:
+        """Return a tensor like ``live``, with memory only if it is to be initialized."""
+        device = "cpu" if id(live) in needed else "meta"
+        value: Any = torch.full(live.shape, start, dtype=live.dtype, device=device)
+        if isinstance(live, torch.nn.Parameter):
+            value = torch.nn.Parameter(value, requires_grad=False)
+        compat.set_initialized(value, id(live) not in needed)
+        places.setdefault(id(live), (owner, name))
+        return value  # type: ignore[no-any-return]
+
+    clone = shallow_copy(model)
+    for module in clone.modules():
+        compat.set_initialized(module, False)
+        for owner in module._parameters, module._buffers:
+            owner.update({k: placeholder(owner, k, v) for k, v in owner.items() if v is not None})
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        clone.initialize_weights()
+    found = {key: places[id(live)] for key, live in wanted.items() if id(live) in places}
+    return {key: owner[name].detach() for key, (owner, name) in found.items()}
+
+
+def _check_adapter_config(live: Any, folder: Location) -> None:
+    """Raise if the adapter in ``folder`` was trained with settings that ``live`` does not have."""
+    place = folder / ADAPTER_CONFIG_NAME
+    if (text := read_config(place)) is None:
+        return
+    try:
+        saved = dict(json.loads(text))
+    except (TypeError, ValueError) as error:
+        raise UnsupportedFormatError(f"{place} is not a config ({error}). Copy it again.") from None
+    current = json.loads(json.dumps(live.to_dict(), default=sorted))
+    differences = []
+    for field in dataclasses.fields(live):
+        default = None if field.default is dataclasses.MISSING else field.default
+        old, new = saved.get(field.name, default), current.get(field.name, default)
+        if field.name == "init_lora_weights":
+            matters = any(str(value).lower().startswith(_CHANGES_THE_BASE) for value in (old, new))
+        else:
+            matters = not _HARMLESS.fullmatch(field.name)
+        if matters and (old or None) != (new or None):
+            differences.append(f"{field.name} is {old!r} there, and {new!r} in the model")
+    if differences:
+        raise StateMismatchError(
+            f"The adapter would compute something else than {place} describes: "
+            f"{'; '.join(differences)}. Make the adapter from the config that "
+            "PeftConfig.from_pretrained() reads from that folder."
+        )

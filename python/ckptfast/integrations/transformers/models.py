@@ -10,20 +10,22 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import PreTrainedModel
 
 from ckptfast.errors import UnsupportedTypeError
+from ckptfast.integrations.transformers import compat
 
 
 def is_peft(model: Any) -> bool:
+    """Return whether a model is a ``PeftModel``, without importing PEFT."""
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(model, peft.PeftModel)
 
 
 def has_adapters(model: Any) -> bool:
-    """Whether it is a PEFT model, or has adapters from Transformers' ``add_adapter``."""
-    return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
+    """Return whether a model is a ``PeftModel``, or has adapters from ``add_adapter``."""
+    return is_peft(model) or compat.has_loaded_adapters(model)
 
 
 def unwrap(model: Any) -> Any:
-    """The model inside DDP, ``torch.compile`` or a DeepSpeed engine."""
+    """Return the Transformers or PEFT model inside DDP, ``torch.compile`` or a DeepSpeed engine."""
     inner = model
     while not (isinstance(inner, PreTrainedModel) or is_peft(inner)):
         children = getattr(inner, "_modules", {})
@@ -38,12 +40,12 @@ def unwrap(model: Any) -> Any:
 
 
 def plain_name(key: str) -> str:
-    """A key as it would be if no layer were compiled or wrapped."""
+    """Return a state dict key without the parts that compile and activation checkpointing add."""
     return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def refuse_flattened(model: torch.nn.Module, call: str) -> None:
-    """Raise if the model's parameters are not its weights."""
+    """Raise if FSDP1 or ZeRO-3 keeps the model's weights in flat partitions."""
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         holder = "FSDP1"
     elif any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
@@ -56,17 +58,17 @@ def refuse_flattened(model: torch.nn.Module, call: str) -> None:
     )
 
 
-def twin_of(module: Any) -> Any:
-    """A copy of a model's tree of modules that shares its tensors and its other attributes.
+def shallow_copy(module: Any) -> Any:
+    """Return a copy of a model's tree of modules that shares its tensors and other attributes.
 
     Each copy has the class that its module had before ``fully_shard``, because Transformers looks
     up its conversion tables by class. The wrappers of ``torch.compile`` are left out.
     """
-    children = {k: None if v is None else twin_of(v) for k, v in module._modules.items()}
+    children = {k: None if v is None else shallow_copy(v) for k, v in module._modules.items()}
     if "_orig_mod" in children:
         return children["_orig_mod"]
     cls = type(module)
-    twin: Any = object.__new__(cls.__bases__[1] if cls.__bases__[0] is FSDPModule else cls)
+    clone: Any = object.__new__(cls.__bases__[1] if cls.__bases__[0] is FSDPModule else cls)
     tensors = {kind: dict(getattr(module, kind)) for kind in ("_parameters", "_buffers")}
-    vars(twin).update(vars(module), _modules=children, **tensors)
-    return twin
+    vars(clone).update(vars(module), _modules=children, **tensors)
+    return clone

@@ -15,11 +15,14 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ckptfast.arguments import flag
 from ckptfast.errors import warn
-from ckptfast.integrations.transformers import overrides
+from ckptfast.integrations.transformers import compat
 from ckptfast.integrations.transformers import trainer_parts as parts
-from ckptfast.integrations.transformers.choosing import first_whole
 from ckptfast.integrations.transformers.folder_job import FolderJob, UnfinishedCheckpoint
-from ckptfast.integrations.transformers.output_folder import TrainerFolder, stamps
+from ckptfast.integrations.transformers.output_folder import (
+    TrainerFolder,
+    file_versions,
+    first_intact,
+)
 from ckptfast.integrations.transformers.weights import DelayedWeights, load_converted
 from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.operation import Operation
@@ -70,6 +73,7 @@ class TrainerOptions:
         self._for_save()
 
     def _for_save(self) -> SaveOptions:
+        """Return these options as ``SaveOptions``, which also checks their values."""
         return SaveOptions(
             compression=self.compression,
             replicas=self.replicas,
@@ -119,12 +123,13 @@ class TrainerMixin(_Base):
         super().__init__(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Choose an intact checkpoint to resume from, train, and wait for the last save."""
         parts.refuse_unsupported(self)
         if args:
             args = (self._ckptfast_choose(args[0]), *args[1:])
         elif chosen := self._ckptfast_choose(kwargs.get("resume_from_checkpoint")):
             kwargs["resume_from_checkpoint"] = chosen
-        if self.ckptfast_options.asynchronous and (reason := overrides.reason_to_wait(self)):
+        if self.ckptfast_options.asynchronous and (reason := compat.reason_to_wait(self)):
             warn(
                 f"Training will wait for each save, because {reason} may need the whole "
                 "checkpoint as soon as the save returns."
@@ -136,15 +141,21 @@ class TrainerMixin(_Base):
             self._ckptfast_pending = self._ckptfast_tell_loggers = self._ckptfast_run = None
 
     def _ckptfast_group(self, sharded_only: bool = False) -> Any:
-        """A model that is not sharded needs no storage that the ranks share."""
+        """Return the process group to act with, or ``None`` for this rank to act alone.
+
+        With ``sharded_only`` there is a group only if the model is sharded. One that is not needs
+        no storage that the ranks share.
+        """
         if parts.is_sharded(self):
             return dist.group.WORLD
         return dist.group.WORLD if self.args.world_size > 1 and not sharded_only else None
 
     def _ckptfast_operation(self, sharded_only: bool = False) -> Operation:
+        """Return a new ``Operation`` over the ranks that ``_ckptfast_group`` gives."""
         return Operation(self._ckptfast_group(sharded_only), self.ckptfast_options.timeout)
 
     def _ckptfast_folder(self, path: str) -> TrainerFolder:
+        """Return the output folder at ``path``, with this node's staging folder."""
         args = self.args
         node = args.process_index - args.local_process_index if args.save_on_each_node else 0
         return TrainerFolder(path, node, self.ckptfast_options.timeout)
@@ -162,11 +173,12 @@ class TrainerMixin(_Base):
         )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """Let Trainer write its files, then add the state and commit, now or in the background."""
         operation = self._ckptfast_operation()
         background = self._ckptfast_background = (
             self.ckptfast_options.asynchronous
             and self._ckptfast_in_loop
-            and not overrides.reason_to_wait(self)
+            and not compat.reason_to_wait(self)
         )
         with operation.failing_together("save"):
             self._ckptfast_wait()
@@ -177,7 +189,7 @@ class TrainerMixin(_Base):
         if background:
             target = locate(final, timeout=operation.timeout)
             self._ckptfast_pending = start_job(make, target, operation)
-            self._ckptfast_hold_loggers()
+            self._ckptfast_defer_loggers()
             return
         wait_for_turn(operation)
         job = make()
@@ -188,17 +200,17 @@ class TrainerMixin(_Base):
     def _ckptfast_let_trainer_write(self, model: Any, trial: Any) -> UnfinishedCheckpoint:
         """Run Trainer's own save, in the staging folder unless an override would notice that."""
         run = self._ckptfast_run = self._ckptfast_folder(self._get_output_dir(trial))
-        is_staged, name = not overrides.of_folder(self), f"checkpoint-{self.state.global_step}"
+        is_staged, name = not compat.folder_override(self), f"checkpoint-{self.state.global_step}"
         folder = (run.staging if is_staged else run.path) / name
         if is_staged:
             folder.mkdir(parents=True, exist_ok=True)
         work = self._ckptfast_work = UnfinishedCheckpoint(
             run=run,
             folder=folder,
-            earlier=stamps(folder) if self.args.should_save and not is_staged else {},
+            earlier=file_versions(folder) if self.args.should_save and not is_staged else {},
             commits=self.args.should_save,
             collective=parts.is_sharded(self),
-            delays=not overrides.of_checkpoint(self),
+            delays=not compat.checkpoint_override(self),
             limit=self.args.save_total_limit,
         )
         best = self.state.best_model_checkpoint
@@ -218,15 +230,17 @@ class TrainerMixin(_Base):
         return work
 
     def _ckptfast_staged(self) -> UnfinishedCheckpoint | None:
-        """The checkpoint that Trainer is writing in the staging folder, if there is one."""
+        """Return the checkpoint that Trainer is writing in the staging folder, if there is one."""
         work = self._ckptfast_work
         return work if work and work.folder.parent == work.run.staging else None
 
     def _get_output_dir(self, trial: Any) -> str:
+        """Return the staging folder while Trainer writes there, or else the usual folder."""
         work = self._ckptfast_staged()
         return str(work.run.staging) if work else super()._get_output_dir(trial)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Save the model as Trainer does, but without weights that ZeRO-3 cannot gather."""
         if (work := self._ckptfast_staged()) and parts.cannot_gather(self):
             # Trainer would write DeepSpeed's own checkpoint in place of the weights.
             super()._save(output_dir, state_dict={})
@@ -236,6 +250,7 @@ class TrainerMixin(_Base):
             super().save_model(output_dir, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Let Trainer write the model's files, but hold back the weights for a background save."""
         if (work := self._ckptfast_staged()) and work.commits and self._ckptfast_background:
             state = args[0] if args else kwargs.get("state_dict")
             work.weights = DelayedWeights.of(self.model, state, str(work.folder))
@@ -244,7 +259,8 @@ class TrainerMixin(_Base):
         super()._save(output_dir, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if overrides.of_optimizer(self):
+        """Save ``optimizer.ckpt`` or hand it to the commit, and write stubs for Trainer's files."""
+        if compat.optimizer_override(self):
             super()._save_optimizer_and_scheduler(output_dir)
             return
         work, sharded = self._ckptfast_work, parts.is_sharded(self)
@@ -263,10 +279,15 @@ class TrainerMixin(_Base):
                 Path(output_dir, name).write_bytes(PLACEHOLDER)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Upload to the Hub, unless the checkpoint is not committed yet.
+
+        It is then uploaded later.
+        """
         if not (self._ckptfast_work and self._ckptfast_work.delays):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Raise a finished save's failure, run Trainer's step, and accept callbacks' edits."""
         if self._ckptfast_pending is not None and self._ckptfast_pending.done():
             self._ckptfast_wait()
         self._ckptfast_in_loop = True
@@ -280,18 +301,19 @@ class TrainerMixin(_Base):
         if self._ckptfast_run is not None and not self._ckptfast_background:
             self._ckptfast_run.accept_edits()
 
-    def _ckptfast_hold_loggers(self) -> None:
+    def _ckptfast_defer_loggers(self) -> None:
         """Leave the loggers out of the ``on_save`` event that follows, until after the commit."""
         handler, later = self.callback_handler, copy.copy(self.callback_handler)
         everyone = self._ckptfast_callbacks or handler.callbacks
-        later.callbacks = list(filter(overrides.is_logger, everyone))
+        later.callbacks = list(filter(compat.is_logger, everyone))
         if later.callbacks:
             self._ckptfast_callbacks = everyone
-            handler.callbacks = [each for each in everyone if not overrides.is_logger(each)]
+            handler.callbacks = [each for each in everyone if not compat.is_logger(each)]
             now = self.args, copy.deepcopy(self.state), copy.copy(self.control)
             self._ckptfast_tell_loggers = functools.partial(later.on_save, *now)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        """Wait for the save in flight before Trainer loads the best model or cleans up."""
         self._ckptfast_wait()
         return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
@@ -307,12 +329,16 @@ class TrainerMixin(_Base):
     # Resuming
 
     def _ckptfast_choose(self, wanted: Any) -> Any:
-        """Clear away what a killed save left, and turn ``True`` into the last whole checkpoint."""
+        """Clean up after a killed save, and return the checked folder to resume from, if any.
+
+        ``wanted`` is ``resume_from_checkpoint``. ``True`` means the latest checkpoint that is
+        intact.
+        """
         run = self._ckptfast_folder(str(self.args.output_dir))
         timeout, checks = self.ckptfast_options.timeout, self.args.should_save
         with self._ckptfast_operation().meet("resume") as comm:
             if checks:
-                run.tidy()
+                run.clean_staging()
             folders = [run.path / n for n in comm.broadcast([p.name for p in run.checkpoints()])]
             if wanted is not True:
                 # get_last_checkpoint names the highest step, even if it was never committed.
@@ -322,12 +348,15 @@ class TrainerMixin(_Base):
             if not folders:
                 comm.barrier()
                 return wanted
-            return str(first_whole(folders, comm, checks, timeout))
+            return str(first_intact(folders, comm, checks, timeout))
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> Any:
-        """Under DeepSpeed, Trainer loads a checkpoint here, through no method of its own."""
+        """Check that the state can be saved, and resume a DeepSpeed engine from ``optimizer.ckpt``.
+
+        Under DeepSpeed, Trainer loads a checkpoint here, through no method of its own.
+        """
         checkpoint = resume_from_checkpoint
         if checkpoint is not None:
             parts.check_backend(self, checkpoint)
@@ -335,7 +364,7 @@ class TrainerMixin(_Base):
         prepared = super()._prepare_for_training(  # type: ignore[no-untyped-call]
             max_steps, train_dataloader, None if is_ours else checkpoint
         )
-        if self.args.save_strategy != "no" and not overrides.of_optimizer(self):
+        if self.args.save_strategy != "no" and not compat.optimizer_override(self):
             with self._ckptfast_operation(sharded_only=True).meet("train") as comm:
                 self._ckptfast_saved_by_peft = frozenset(comm.broadcast(parts.saved_by_peft(self)))
             if self.is_deepspeed_enabled:  # This refuses an engine that cannot be saved.
@@ -346,6 +375,7 @@ class TrainerMixin(_Base):
         return prepared
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        """Load the weights for a resume, unless they come later, with the optimizer."""
         inherited = super()._load_from_checkpoint
         model = args[0] if args else kwargs.get("model")  # A subclass may load a second model.
         is_done = model in (None, self.model, self.model_wrapped) and (
@@ -356,15 +386,17 @@ class TrainerMixin(_Base):
             inherited(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Restore from ``optimizer.ckpt``, or leave a plain Trainer's checkpoint to Trainer."""
         if checkpoint is not None and Path(checkpoint, STATE_NAME).exists():
             state = parts.state_of(self, with_model=parts.holds_the_model(checkpoint))
             if "optimizer" in state:
-                parts.take_saved_kernels(state["optimizer"], checkpoint)
+                parts.restore_kernel_flags(state["optimizer"], checkpoint)
             self._ckptfast_restore(state, checkpoint)
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Let Trainer restore the random generators, and warn if this rank's file is missing."""
         rank = f"_{self.args.process_index}" * (self.args.world_size > 1)
         if checkpoint is not None and not Path(checkpoint, f"rng_state{rank}.pth").exists():
             warn(
@@ -374,6 +406,7 @@ class TrainerMixin(_Base):
         super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
+        """Check the best checkpoint's weights, and load them into the model."""
         best, inherited = str(self.state.best_model_checkpoint), super()._load_best_model
         if parts.holds_the_model(best):
             self._ckptfast_restore(parts.model_of(self), best)
@@ -388,13 +421,17 @@ class TrainerMixin(_Base):
             inherited()
 
     def _ckptfast_load_weights(self, checkpoint: str, inherited: Any) -> bool:
-        """Load weights that may need converting, unless another class loads them its own way."""
+        """Load a folder's weights, converting their names if needed, and return whether it did.
+
+        It does nothing if ``inherited``, the next class's method, is not Trainer's own.
+        """
         is_stock = getattr(inherited, "__func__", None) is getattr(Trainer, inherited.__name__)
         with self._ckptfast_operation(sharded_only=True).meet("load_weights") as comm:
             return is_stock and load_converted(self, checkpoint, comm)
 
-    @parts.advising_a_trainer()
+    @parts.trainer_remedies()
     def _ckptfast_restore(self, state: dict[str, Any], checkpoint: str) -> None:
+        """Restore ``state`` in place from the ``optimizer.ckpt`` in a checkpoint folder."""
         restore(
             state,
             Path(checkpoint, STATE_NAME),

@@ -31,6 +31,7 @@ _REMEDY = (
 
 
 def refuse_unsupported(trainer: Any) -> None:
+    """Raise if the mixin does not support this Trainer's backend or Transformers version."""
     require(compat.TRAINER, "TrainerMixin", "a plain Trainer")
     fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin
     for name, used in {
@@ -47,11 +48,12 @@ def refuse_unsupported(trainer: Any) -> None:
 
 
 def is_sharded(trainer: Any) -> bool:
+    """Return whether the Trainer uses FSDP or DeepSpeed, so that each rank holds a shard."""
     return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
 
 
 def cannot_gather(trainer: Any) -> bool:
-    """Whether this is ZeRO-3, and its configuration keeps the weights from being gathered."""
+    """Return whether this is ZeRO-3 with a config that keeps the weights from being gathered."""
     engine = trainer.model_wrapped
     return bool(
         trainer.is_deepspeed_enabled
@@ -61,12 +63,14 @@ def cannot_gather(trainer: Any) -> bool:
 
 
 def model_of(trainer: Any) -> dict[str, Any]:
+    """Return the Trainer's model, or its DeepSpeed engine, under its key in ``optimizer.ckpt``."""
     if trainer.is_deepspeed_enabled:
         return {"engine": trainer.model_wrapped}
     return {"model": trainer.model}
 
 
 def state_of(trainer: Any, with_model: bool) -> dict[str, Any]:
+    """Return the live objects in ``optimizer.ckpt``: optimizer, scheduler and maybe model."""
     scheduler, optimizer = trainer.lr_scheduler, trainer.optimizer
     if trainer.is_deepspeed_enabled:  # The engine holds the optimizer, and may hold the scheduler.
         is_engines = isinstance(scheduler, deepspeed.DeepSpeedSchedulerWrapper)
@@ -78,7 +82,7 @@ def state_of(trainer: Any, with_model: bool) -> dict[str, Any]:
 
 
 def saved_by_peft(trainer: Any) -> list[str]:
-    """The keys of a sharded model that PEFT saves. Those include embeddings that were resized."""
+    """Return the keys of a sharded PEFT model that PEFT itself saves, with resized embeddings."""
     model = trainer.model
     if not (is_sharded(trainer) and is_peft(model)):
         return []
@@ -96,7 +100,7 @@ def saved_by_peft(trainer: Any) -> list[str]:
 
 
 def base_weights(trainer: Any, kept: Collection[str]) -> list[tuple[str, ...]]:
-    """The keys of a sharded PEFT model that are frozen, in no adapter and not in ``kept``."""
+    """Return the key paths of a sharded PEFT model's frozen base weights, other than ``kept``."""
     if not (is_sharded(trainer) and is_peft(trainer.model)):
         return []
     lead = ("engine", "module") if trainer.is_deepspeed_enabled else ("model",)
@@ -112,13 +116,14 @@ def base_weights(trainer: Any, kept: Collection[str]) -> list[tuple[str, ...]]:
 
 
 def _top_keys(path: Path) -> set[Any]:
+    """Return the top-level keys of the checkpoint at a path, or none if it does not exist."""
     if not path.exists():
         return set()
     return with_checkpoint(path, lambda stored: {key for key, _ in walk.children(stored.tree)})
 
 
-def take_saved_kernels(optimizer: Any, checkpoint: str) -> None:
-    """Set ``fused`` and the like as they were saved, which a plain Trainer's resume does too."""
+def restore_kernel_flags(optimizer: Any, checkpoint: str) -> None:
+    """Set ``fused``, ``foreach`` and ``capturable`` as saved, as a plain Trainer's resume does."""
 
     def saved_groups(stored: Any) -> list[dict[Any, Any]]:
         saved = dict(walk.children(dict(walk.children(stored.tree)).get("optimizer")))
@@ -132,7 +137,7 @@ def take_saved_kernels(optimizer: Any, checkpoint: str) -> None:
 
 
 @contextmanager
-def advising_a_trainer() -> Iterator[None]:
+def trainer_remedies() -> Iterator[None]:
     """Replace advice on arguments of ``restore``, which the user of a Trainer cannot pass."""
     try:
         yield
@@ -144,11 +149,12 @@ def advising_a_trainer() -> Iterator[None]:
 
 
 def holds_the_model(checkpoint: str) -> bool:
-    """Whether the weights are in ``optimizer.ckpt``, as they are after a sharded run."""
+    """Return whether the weights are in ``optimizer.ckpt``, as they are after a sharded run."""
     return not _top_keys(Path(checkpoint, STATE_NAME)).isdisjoint({"model", "engine"})
 
 
 def check_backend(trainer: Any, checkpoint: str) -> None:
+    """Raise if a checkpoint was saved with DeepSpeed and the Trainer lacks it, or the reverse."""
     keys = _top_keys(Path(checkpoint, STATE_NAME))
     if keys and ("engine" in keys) != trainer.is_deepspeed_enabled:
         how = "with" if "engine" in keys else "without"

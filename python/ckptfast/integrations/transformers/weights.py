@@ -17,7 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ckptfast.errors import StateMismatchError
 from ckptfast.integrations.transformers.matching import MatchedCheckpoint, match_model
-from ckptfast.integrations.transformers.models import plain_name, twin_of
+from ckptfast.integrations.transformers.models import plain_name, shallow_copy
 from ckptfast.pipeline.writer import Part
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ class DelayedWeights:
     def __init__(self, model: Any, state: Mapping[str, torch.Tensor], folder: str) -> None:
         self._state, self._folder = dict(state), folder
         self._views = {key: _view(tensor) for key, tensor in state.items()}
-        self._model = twin_of(model)
+        self._model = shallow_copy(model)
         for name in "config", "generation_config":
             if name in vars(model):
                 vars(self._model)[name] = copy.deepcopy(vars(model)[name])
@@ -96,7 +96,7 @@ def load_converted(trainer: Any, folder: str, comm: Communicator) -> bool:
     state = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
     def load(checkpoint: Checkpoint) -> bool:
-        matched = match_model(twin_of(model), state, checkpoint)
+        matched = match_model(shallow_copy(model), state, checkpoint)
         found = {id(state[key]): tensor for key, tensor in matched.tensors.items()}
         trained = [key for key, value in state.items() if getattr(value, "requires_grad", False)]
         lacking: list[KeyPath] = [(key,) for key in trained if id(state[key]) not in found]

@@ -24,13 +24,14 @@ from ckptfast.tools.convert.conversion import Conversion
 
 
 def _checked(node: Node, path: KeyPath) -> Node:
-    """A malformed table must not pass into a new file."""
+    """Return the node, after checking it if it is a column table, so that no damage is copied."""
     if is_table(node):
         node["v"].check()
     return node
 
 
 def write(conversion: Conversion, tree: Node) -> ConvertResult:
+    """Write the tree, its tensors and the conversion's ``extra`` as one ckptfast file."""
     checkpoint, settings = conversion.checkpoint, conversion.settings
     source = checkpoint.summary
     entries = entries_in(tree, checkpoint.tensors)
@@ -54,9 +55,9 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
     with conversion.metered(entries) as meter:
         reader = BatchReader(checkpoint, meter)
         handle = conversion.target.create(raw_bytes)
-        unseen = Meter(settings.timeout, raw_bytes)
+        silent = Meter(settings.timeout, raw_bytes)
         with ContainerWriter(
-            handle, Role.SINGLE, os.urandom(16), options.compression, False, unseen
+            handle, Role.SINGLE, os.urandom(16), options.compression, False, silent
         ) as writer:
             finite = True
             for batch in reader.batches(entries):

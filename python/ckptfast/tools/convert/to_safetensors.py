@@ -18,17 +18,18 @@ from ckptfast.tools.convert.conversion import Conversion, Output
 from ckptfast.tools.display import value_text
 from ckptfast.tools.weights.folder import (
     ADAPTER_CONFIG_NAME,
+    ConfigFiles,
     ModelFolder,
-    Papers,
-    edited,
-    read_small,
+    edit_config,
+    read_config,
 )
-from ckptfast.tools.weights.layout import WeightsFile, fits, lay_out
+from ckptfast.tools.weights.layout import WeightsFile, is_storable, lay_out
 
 
 def write(conversion: Conversion, tree: Node) -> ConvertResult:
+    """Write the dense tensors of a tree as one safetensors file, or as a Hugging Face folder."""
     checkpoint, limit = conversion.checkpoint, conversion.settings.shard_bytes
-    named = _name(conversion, _tensors(conversion, tree))
+    named = _flat_names(conversion, _dense_tensors(conversion, tree))
     ids = list(named.values())
     if repeats := len(ids) - len(set(ids)):
         conversion.notes.append(
@@ -38,7 +39,7 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
     files = lay_out(
         {name: checkpoint.tensors[id_] for name, id_ in named.items()},
         {**checkpoint.summary.metadata, **conversion.metadata},
-        None if conversion.papers.is_adapter else limit,
+        None if conversion.configs.is_adapter else limit,
     )
     with conversion.metered(ids) as meter:
         reader = BatchReader(checkpoint, meter)
@@ -53,7 +54,7 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
             with conversion.output(files[0].size) as output:
                 fill(output, files[0])
         else:
-            model_folder = ModelFolder(conversion.target, files, conversion.papers)
+            model_folder = ModelFolder(conversion.target, files, conversion.configs)
             with _removed_on_failure(conversion), model_folder as folder:
                 for number, file in enumerate(files):
                     fill(Output(folder.create(number)), file)
@@ -76,26 +77,30 @@ def _removed_on_failure(conversion: Conversion) -> Iterator[None]:
         raise
 
 
-def papers_of(source: Location, dtype: str | None) -> Papers:
-    """The configs of a Hugging Face folder, which go with its weights."""
+def read_configs(source: Location, dtype: str | None) -> ConfigFiles:
+    """Return the config files of a Hugging Face folder, with ``dtype`` set in them if given."""
     names = source.children() if source.kind() == "folder" else []
     wanted = {CONFIG_NAME, "generation_config.json"}
     stems = "model", "pytorch_model", "diffusion_pytorch_model"
     if not any(name.startswith(stems) for name in names):
         wanted = {ADAPTER_CONFIG_NAME}
-    files = {name: data for name in wanted & set(names) if (data := read_small(source / name))}
+    files = {name: data for name in wanted & set(names) if (data := read_config(source / name))}
     if dtype and CONFIG_NAME in files and b"_diffusers_version" not in files[CONFIG_NAME]:
-        files[CONFIG_NAME] = edited(files[CONFIG_NAME], {"dtype": dtype, "torch_dtype": None})
-    return Papers(files)
+        files[CONFIG_NAME] = edit_config(files[CONFIG_NAME], {"dtype": dtype, "torch_dtype": None})
+    return ConfigFiles(files)
 
 
-def _tensors(conversion: Conversion, tree: Node) -> dict[KeyPath, int]:
+def _dense_tensors(conversion: Conversion, tree: Node) -> dict[KeyPath, int]:
+    """Return the tree's tensor ids by key path, and add all other leaves to ``left_out``.
+
+    Raise if there is no tensor, or one that safetensors cannot hold.
+    """
     entries = conversion.checkpoint.tensors
     tensors, unfit = {}, []
     for path, node in leaves(tree):
         if type(node) is list:
             tensors[path] = node[0]
-            if not fits(entries[node[0]]):
+            if not is_storable(entries[node[0]]):
                 unfit.append(path)
         else:
             conversion.left_out.append(path)
@@ -115,8 +120,8 @@ def _tensors(conversion: Conversion, tree: Node) -> dict[KeyPath, int]:
     return tensors
 
 
-def _name(conversion: Conversion, tensors: dict[KeyPath, int]) -> dict[str, int]:
-    """Keys joined with dots, less the containers that hold all tensors."""
+def _flat_names(conversion: Conversion, tensors: dict[KeyPath, int]) -> dict[str, int]:
+    """Return the tensor ids by dotted name, without the leading keys that all of them share."""
     levels = zip(*(path[:-1] for path in tensors), strict=False)
     shared = tuple(keys[0] for keys in itertools.takewhile(lambda k: len(set(k)) == 1, levels))
     if shared:

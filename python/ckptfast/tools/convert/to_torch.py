@@ -1,6 +1,6 @@
 """Streams a tree into the zip archive that ``torch.load`` reads.
 
-The object is built around meta tensors and pickled; their data then follows a stretch at a time.
+The object is built around meta tensors and pickled. Their data then follows in bounded pieces.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ _WEIGHTS_ONLY = {
 
 
 def write(conversion: Conversion, tree: Node) -> ConvertResult:
+    """Write a tree and its tensors as a ``torch.save`` file."""
     checkpoint = conversion.checkpoint
     tree = _without_our_classes(conversion, tree)
     ids = tensor_ids(tree)
@@ -62,8 +63,8 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
             zipfile.ZipFile(cast(IO[bytes], output), "w") as archive,
         ):
             for name, content in ("data.pkl", data), ("byteorder", b"little"), ("version", b"3\n"):
-                _add(archive, output, name, len(content), [content])
-            for key, storage in pickler.held.values():
+                _add_member(archive, output, name, len(content), [content])
+            for key, storage in pickler.in_memory.values():
                 _add_storage(archive, output, key, storage)
             row_major = [id_ for id_ in streamed if checkpoint.tensors[id_].strides is None]
             for id_ in sorted(set(streamed) - set(row_major)):  # Each is rearranged in memory.
@@ -73,12 +74,15 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
             stretches = BatchReader(checkpoint, meter).stream(row_major)
             for id_, own in itertools.groupby(stretches, lambda item: item[0].tensor):
                 size = checkpoint.tensors[id_].nbytes
-                _add(archive, output, f"data/{id_}", size, (memory for _, memory in own))
+                _add_member(archive, output, f"data/{id_}", size, (memory for _, memory in own))
     return conversion.result(ids, output.size)
 
 
 def _without_our_classes(conversion: Conversion, tree: Node) -> Node:
-    """The file must load where neither ckptfast nor the classes registered with it are known."""
+    """Return the tree with objects, enums and ``PerRank`` wrappers replaced by plain values.
+
+    The file must load where neither ckptfast nor the classes registered with it are known.
+    """
     plain: list[KeyPath] = []
 
     def change(node: Node, path: KeyPath) -> Node:
@@ -103,6 +107,8 @@ def _without_our_classes(conversion: Conversion, tree: Node) -> Node:
         return without_wrapper(node, PER_RANK)
 
     def hashable(key: Node, path: KeyPath) -> Node:
+        """Return a key or set member as a plain value that can still be hashed."""
+
         def as_key(node: Node, _: KeyPath) -> Node:
             if node["t"] == tags.INSTANCE:
                 plain.append(path)
@@ -124,15 +130,18 @@ class _Streamed(NamedTuple):
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles as ``torch.save`` does, with meta tensors standing for data that is written later."""
+
     def __init__(self, streamed: dict[int, torch.Tensor], entries: list[TensorEntry]) -> None:
         self._buffer = io.BytesIO()
         super().__init__(self._buffer, protocol=2)
         self._ids = {tensor.untyped_storage()._cdata: id_ for id_, tensor in streamed.items()}
         self._entries = entries
-        self.held: dict[int, tuple[str, torch.UntypedStorage]] = {}
+        self.in_memory: dict[int, tuple[str, torch.UntypedStorage]] = {}
         """The storages that are in memory, with their keys."""
 
     def dumps(self, value: Any) -> bytes:
+        """Return the pickle of a value. Raise ``UnsupportedTypeError`` if it cannot be pickled."""
         try:
             self.dump(value)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -143,6 +152,7 @@ class _Pickler(pickle.Pickler):
         return self._buffer.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
+        """Pickle a meta tensor as a CPU tensor whose storage is named after its id."""
         if type(value) is not torch.Tensor or not value.is_meta:
             return NotImplemented
         if (id_ := self._ids.get(value.untyped_storage()._cdata)) is None:
@@ -158,6 +168,7 @@ class _Pickler(pickle.Pickler):
         return torch._utils._rebuild_tensor_v3, (storage, *layout, value.dtype)
 
     def persistent_id(self, value: Any) -> Any:
+        """Return the id by which ``torch.load`` finds a storage, or ``None`` for other values."""
         if type(value) is _Streamed:
             return value.saved
         if type(value) is torch.TypedStorage:
@@ -167,18 +178,18 @@ class _Pickler(pickle.Pickler):
             cls, count = torch.UntypedStorage, value.nbytes()
         else:
             return None
-        key = str(len(self._entries) + len(self.held))
+        key = str(len(self._entries) + len(self.in_memory))
         return (
             "storage",
             cls,
-            self.held.setdefault(value._cdata, (key, value.cpu()))[0],
+            self.in_memory.setdefault(value._cdata, (key, value.cpu()))[0],
             "cpu",
             count,
         )
 
 
 def _beyond_weights_only(data: bytes) -> str | None:
-    """The first global that ``torch.load`` does not accept by default, if any."""
+    """Return the first global in a pickle that ``torch.load`` refuses by default, if any."""
     for opcode, argument, _ in pickletools.genops(data):
         if opcode.name == "GLOBAL" and argument not in _WEIGHTS_ONLY:
             module, _, name = str(argument).partition(" ")
@@ -190,11 +201,12 @@ def _beyond_weights_only(data: bytes) -> str | None:
 def _add_storage(
     archive: zipfile.ZipFile, output: Output, key: str, storage: torch.UntypedStorage
 ) -> None:
+    """Add the bytes of a CPU storage to the archive as ``data/<key>``."""
     memory = torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data
-    _add(archive, output, f"data/{key}", len(memory), [memory])
+    _add_member(archive, output, f"data/{key}", len(memory), [memory])
 
 
-def _add(
+def _add_member(
     archive: zipfile.ZipFile,
     output: Output,
     name: str,

@@ -27,32 +27,37 @@ _DIFFUSERS_STEM = "diffusion_pytorch_model"
 
 
 @dataclass(frozen=True)
-class Papers:
-    """What a folder holds beside its weights."""
+class ConfigFiles:
+    """The small files that a model folder holds beside its weights, and its parameter count."""
 
     files: Mapping[str, bytes] = field(default_factory=dict)
     parameters: int | None = None
 
     @property
     def is_adapter(self) -> bool:
-        """An adapter is always one file, since PEFT reads no index."""
+        """Whether these describe a PEFT adapter, which is one file: PEFT reads no index."""
         return ADAPTER_CONFIG_NAME in self.files
 
 
 class ModelFolder:
-    """Within its context, ``create``, fill and ``finish`` each file, and then ``commit``."""
+    """Replaces the weights and configs in a Hugging Face folder, so that it always opens.
 
-    def __init__(self, folder: Location, files: Sequence[WeightsFile], papers: Papers) -> None:
+    Within its context, ``create``, fill and ``finish`` each file, and then call ``commit``.
+    """
+
+    def __init__(
+        self, folder: Location, files: Sequence[WeightsFile], configs: ConfigFiles
+    ) -> None:
         if folder.kind() == "file":
             raise ValueError(f"{folder} is a file. Give the path of a folder.")
         if (folder / ROOT_NAME).kind() == "file":
             raise ValueError(f"{folder} is a ckptfast checkpoint. Choose another folder.")
-        self._folder, self._files, self._papers = folder, files, papers
+        self._folder, self._files, self._papers = folder, files, configs
         self._before = set(folder.children())
-        self._config_name = ADAPTER_CONFIG_NAME if papers.is_adapter else CONFIG_NAME
-        old = read_small(folder / self._config_name)
-        self._config = papers.files.get(self._config_name, old)
-        stem = "adapter_model" if papers.is_adapter else self._model_stem()
+        self._config_name = ADAPTER_CONFIG_NAME if configs.is_adapter else CONFIG_NAME
+        old = read_config(folder / self._config_name)
+        self._config = configs.files.get(self._config_name, old)
+        stem = "adapter_model" if configs.is_adapter else self._model_stem()
         self._ours = re.compile(
             rf"{stem}(-\d+)?-(\d{{5}}-of-\d{{5}}|spare)\.safetensors(\.index\.json)?"
         )
@@ -63,21 +68,24 @@ class ModelFolder:
         self._switching = False
 
         if self._config is not None and CONFIG_KEY.encode() in self._config:
-            self._config = edited(self._config, {CONFIG_KEY: None})
+            self._config = edit_config(self._config, {CONFIG_KEY: None})
         self._config_changes = old is not None and old != self._config
         self._has_config = old is not None
         self._spare = None
         if self._config_changes and stem == "model":
-            [self._spare] = self._free(stem, ["-spare" + self._entry.removeprefix(stem)])
+            [self._spare] = self._unused_names(stem, ["-spare" + self._entry.removeprefix(stem)])
         count = len(files)
         self.names = [self._spare or self._single]
         if count > 1:
-            self.names = self._free(
+            self.names = self._unused_names(
                 stem, [f"-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
             )
 
     def _model_stem(self) -> str:
-        """How the model's library names its weights. Raises if other files would win over them."""
+        """Return how the model's library begins the names of weight files.
+
+        Raise if the folder holds other files that the library would load in place of the new ones.
+        """
         if self._config is None:
             is_diffusers = any(name.startswith(_DIFFUSERS_STEM) for name in self._before)
         else:
@@ -91,7 +99,8 @@ class ModelFolder:
             )
         return _DIFFUSERS_STEM if is_diffusers else "model"
 
-    def _free(self, stem: str, endings: list[str]) -> list[str]:
+    def _unused_names(self, stem: str, endings: list[str]) -> list[str]:
+        """Return a file name for each ending, with a number after ``stem`` if a name is taken."""
         stems = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(1)))
         choices = ([start + ending for ending in endings] for start in stems)
         return next(names for names in choices if self._before.isdisjoint(names))
@@ -107,6 +116,7 @@ class ModelFolder:
                     (self._folder / self.names[number]).remove()
 
     def create(self, number: int) -> WriteHandle:
+        """Open the weight file with this number for writing. It is not visible until committed."""
         handle = (self._folder / self.names[number]).create(
             self._files[number].size, replace_link=True
         )
@@ -114,15 +124,19 @@ class ModelFolder:
         return handle
 
     def finish(self, number: int) -> None:
-        """A shard is put in place at once, since no index lists it yet."""
+        """Commit a written shard, which is safe as no index lists it yet.
+
+        A single file must wait.
+        """
         if len(self.names) > 1:
             self._handles[number].commit()
 
     def commit(self) -> None:
+        """Switch the folder to the new weights and configs, and then delete the old weights."""
         folder, config, handles = self._folder, self._config, self._handles
         self._switching = True
         if not self._has_config:
-            self._publish_papers()
+            self._publish_configs()
         elif self._config_changes and self._spare is None:
             (folder / self._config_name).remove()
             folder.sync()
@@ -131,19 +145,20 @@ class ModelFolder:
         else:
             (folder / (self._spare or self._index)).publish(self._index_text())
         if self._spare is not None and config is not None:
-            (folder / CONFIG_NAME).publish(edited(config, {CONFIG_KEY: self._spare}))
+            (folder / CONFIG_NAME).publish(edit_config(config, {CONFIG_KEY: self._spare}))
             _copy(folder / self._spare, folder / self._entry)
         # The other kind of entry goes before its shards. One file would hide an index.
         (folder / (self._index if len(handles) == 1 else self._single)).remove()
         folder.sync()
         if self._has_config:
-            self._publish_papers()
+            self._publish_configs()
         kept = {self._entry, *self.names} - {self._spare}
         for name in sorted({*self._before, self._spare or self._entry} - kept):
             if self._ours.fullmatch(name):
                 (folder / name).remove()
 
-    def _publish_papers(self) -> None:
+    def _publish_configs(self) -> None:
+        """Write the small files, each atomically, and the main config last."""
         for name, data in self._papers.files.items():
             if name != self._config_name:
                 (self._folder / name).publish(data)
@@ -151,6 +166,7 @@ class ModelFolder:
             (self._folder / self._config_name).publish(self._config)
 
     def _index_text(self) -> bytes:
+        """Return the JSON index that says which shard holds each tensor."""
         sizes = {"total_size": sum(file.size - len(file.header) for file in self._files)}
         if self._papers.parameters is not None:
             sizes["total_parameters"] = self._papers.parameters
@@ -162,8 +178,8 @@ class ModelFolder:
         return _text({"metadata": sizes, "weight_map": places})
 
 
-def read_small(place: Location) -> bytes | None:
-    """The bytes of a config, if there is one."""
+def read_config(place: Location) -> bytes | None:
+    """Return the bytes of a config file, or ``None`` if there is no such file."""
     if place.kind() != "file":
         return None
     with closing(place.open()) as handle:
@@ -171,17 +187,19 @@ def read_small(place: Location) -> bytes | None:
     return data
 
 
-def edited(config: bytes, changes: Mapping[str, Any]) -> bytes:
-    """A config with other values. ``None`` removes one."""
+def edit_config(config: bytes, changes: Mapping[str, Any]) -> bytes:
+    """Return a JSON config with ``changes`` applied. A value of ``None`` removes its key."""
     fields = {**json.loads(config), **changes}
     return _text({k: v for k, v in fields.items() if v is not None or k not in changes})
 
 
 def _text(fields: dict[str, Any]) -> bytes:
+    """Encode JSON as Transformers does in its folders: indented, with sorted keys."""
     return (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
 
 
 def _copy(source: Location, target: Location) -> None:
+    """Copy a file a block at a time, replacing the target atomically."""
     with closing(source.open()) as old, target.create(old.size, replace_link=True) as new:
         for start in range(0, old.size, BLOCK):
             new.write(old.read(start, min(BLOCK, old.size - start)))

@@ -1,4 +1,4 @@
-"""The ranks write a model's folder together, each the boxes that it holds."""
+"""Writes a model's folder from all ranks at once, each rank writing the boxes that it holds."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from ckptfast.records import KeyPath
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
 from ckptfast.storage.local_writer import SharedFile, share_file
-from ckptfast.tools.weights.folder import ModelFolder, Papers
+from ckptfast.tools.weights.folder import ConfigFiles, ModelFolder
 from ckptfast.tools.weights.layout import WeightsFile
 
-_SLAB = 2 << 20  # In elements.
+_BLOCK_ELEMENTS = 2 << 20  # In elements.
 
 
 class Patch(NamedTuple):
@@ -33,16 +33,20 @@ class Patch(NamedTuple):
     offsets: Shape
 
 
-def write_together(
+def write_collectively(
     folder: Location,
     entries: Mapping[str, TensorEntry],
     files: Sequence[WeightsFile],
-    papers: Papers,
+    configs: ConfigFiles,
     patches: Callable[[], Iterable[Patch]],
     comm: Communicator,
     timeout: float,
 ) -> None:
-    """The patches of all ranks must cover each entry once. Only rank 0 needs the papers."""
+    """Write a safetensors folder on a shared file system. Every rank must call it.
+
+    Rank 0 creates the files, each rank writes its ``patches`` into them, and rank 0 commits. The
+    patches of all ranks must cover each entry once. Only rank 0 needs ``configs``.
+    """
     if not isinstance(folder, LocalLocation):
         raise ValueError(
             f"{folder} is a URL, and the ranks can only share files on a file system. Save to a "
@@ -50,19 +54,19 @@ def write_together(
         )
     comm.agree(folder.name, "the name of the folder")
     with ExitStack() as stack:
-        begun = []
+        started = []
         if comm.rank == 0:
-            target = stack.enter_context(ModelFolder(folder, files, papers))
+            target = stack.enter_context(ModelFolder(folder, files, configs))
             handles = [target.create(n) for n in range(len(files))]
             for name, handle, file in zip(target.names, handles, files, strict=True):
                 handle.write(file.header)
-                begun.append([name, *share_file(handle, file.size, timeout)])
-        begun = comm.broadcast(begun)
+                started.append([name, *share_file(handle, file.size, timeout)])
+        started = comm.broadcast(started)
         # Over a network, writers of one file can undo each other. So each reads its part back.
-        doubtful = comm.size > 1 and not all(local for _, _, local in begun)
-        for checking in [False, True][: 1 + doubtful]:
+        needs_readback = comm.size > 1 and not all(local for _, _, local in started)
+        for checking in [False, True][: 1 + needs_readback]:
             with ExitStack() as opened:
-                joints = [
+                shared_files = [
                     opened.enter_context(
                         closing(
                             SharedFile(
@@ -73,9 +77,11 @@ def write_together(
                             )
                         )
                     )
-                    for name, temporary, _ in begun
+                    for name, temporary, _ in started
                 ]
-                _put(entries, dict(zip(joints, files, strict=True)), patches(), comm)
+                _write_patches(
+                    entries, dict(zip(shared_files, files, strict=True)), patches(), comm
+                )
             comm.barrier()
 
         def commit(_: object) -> None:
@@ -87,30 +93,31 @@ def write_together(
         comm.exchange(None, commit)
 
 
-def _put(
+def _write_patches(
     entries: Mapping[str, TensorEntry],
     files: Mapping[SharedFile, WeightsFile],
     patches: Iterable[Patch],
     comm: Communicator,
 ) -> None:
-    places = {name: (joint, at) for joint, f in files.items() for name, at in f.starts.items()}
+    """Cast this rank's patches, write each at its place in the open files, and sync those."""
+    places = {name: (shared, at) for shared, f in files.items() for name, at in f.starts.items()}
     for name, values, offsets in patches:
-        entry, (joint, start) = entries[name], places[name]
+        entry, (shared, start) = entries[name], places[name]
         dtype = getattr(torch, entry.dtype)
-        for box in _slabs(tuple(values.shape)):
+        for box in _blocks(tuple(values.shape)):
             where = tuple(a + b for a, b in zip(offsets, box[0], strict=True))
-            data = _dense(cut(values, box), dtype, entry.path).view(torch.uint8)
-            runs = _runs(entry.shape, (where, box[1])) * dtype.itemsize + start
-            joint.put(data.numpy().data, runs.tolist())
+            data = _flat_on_cpu(cut(values, box), dtype, entry.path).view(torch.uint8)
+            runs = _run_starts(entry.shape, (where, box[1])) * dtype.itemsize + start
+            shared.put(data.numpy().data, runs.tolist())
             comm.heartbeat()
         del values  # It may have been gathered, and the next one may be too.
-    for joint in files:
-        joint.finish()
+    for shared in files:
+        shared.finish()
         comm.heartbeat()
 
 
-def _dense(values: torch.Tensor, dtype: torch.dtype, key: KeyPath) -> torch.Tensor:
-    """The values in ``dtype``, flat and on the CPU. It copies only if it has to."""
+def _flat_on_cpu(values: torch.Tensor, dtype: torch.dtype, key: KeyPath) -> torch.Tensor:
+    """Return the values in ``dtype`` as a flat CPU tensor, copying only if necessary."""
     if values.is_cpu and values.dtype == dtype and values.is_contiguous():
         return values.resolve_conj().resolve_neg().as_strided((values.numel(),), (1,))
     check_cast(values, dtype, key, "Choose a dtype with more range, such as bfloat16.")
@@ -119,14 +126,15 @@ def _dense(values: torch.Tensor, dtype: torch.dtype, key: KeyPath) -> torch.Tens
     return result.view(-1)
 
 
-def _slabs(shape: Shape) -> Iterator[Box]:
+def _blocks(shape: Shape) -> Iterator[Box]:
+    """Yield boxes that cover a shape in order, each of at most ``_BLOCK_ELEMENTS`` elements."""
     count = int(np.prod(shape))
-    for start in range(0, count, _SLAB):
-        yield from stretch_boxes(shape, start, min(count, start + _SLAB))
+    for start in range(0, count, _BLOCK_ELEMENTS):
+        yield from stretch_boxes(shape, start, min(count, start + _BLOCK_ELEMENTS))
 
 
-def _runs(shape: Shape, box: Box) -> np.ndarray:
-    """Where the unbroken runs of a box begin in a row-major array, in elements."""
+def _run_starts(shape: Shape, box: Box) -> np.ndarray:
+    """Return the flat index at which each contiguous run of a box begins in a row-major array."""
     partial = [dim for dim, size in enumerate(box[1]) if size != shape[dim]]
     starts = np.array([origin(box[0], shape)], dtype=np.int64)
     for size, stride in zip(box[1][: max(partial, default=0)], row_major(shape), strict=False):
