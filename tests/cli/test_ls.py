@@ -6,8 +6,8 @@ import pytest
 
 import ckptfast
 from ckptfast.format.names import shard_name
-from ckptfast.runs.intents import save_ids_in, write_intent
 from ckptfast.runs.local_records import NodeRecord
+from ckptfast.runs.step_folder import save_ids_in, write_intent
 from ckptfast.storage import locate
 from tests.support.command import make_run, run
 from tests.support.increments import links, shards_in, weights, without_links

@@ -66,7 +66,7 @@ def test_ctrl_c_in_a_wait_does_not_free_the_previous_values_of_a_save(tmp_path, 
     monkeypatch.setattr(ContainerWriter, "__enter__", held)
     with ckptfast.Checkpointer(None, local=tmp_path, incremental="delta") as ckpt:
         ckpt.save(0, state, blocking=True)
-        (previous,) = [weakref.ref(c.array) for c in ckpt._lineage.previous._copies.values()]
+        (previous,) = [weakref.ref(c.array) for c in ckpt._incremental.previous._copies.values()]
         nudge(state["w"], 1)
         ckpt.save(1, state)
         assert reached.wait(PATIENCE)

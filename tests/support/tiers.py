@@ -43,13 +43,15 @@ def kill(ckpt):
     copies nothing more, and leaves the local folder as it is.
     """
     settle(ckpt)
-    route = ckpt._route
-    copier = route._tier and route._tier.copier
-    if copier:
-        copier.wait_until_idle()
-    with mock.patch.object(type(copier), "flush") if copier else contextlib.nullcontext():
-        if route._tier:
-            route._tier.is_taken_over = False
+    tier = ckpt._tier
+    if tier and tier.is_open:
+        tier.replicator.wait_until_idle()
+        tier.is_taken_over = False
+    with (
+        mock.patch.object(tier.replicator, "flush")
+        if tier and tier.is_open
+        else contextlib.nullcontext()
+    ):
         ckpt.close()
 
 

@@ -38,7 +38,7 @@ def linked(request):
 
 def previous_values(ckpt):
     """Return the chunks that ``ckpt`` keeps in memory to compute the next deltas from."""
-    return list(ckpt._lineage.previous._copies.values())
+    return list(ckpt._incremental.previous._copies.values())
 
 
 def adapter_state():

@@ -19,7 +19,7 @@ from ckptfast.runs.retention import Mode
 
 if TYPE_CHECKING:
     from ckptfast.runs.entries import RunEntry
-    from ckptfast.runs.local_steps import LocalSteps
+    from ckptfast.runs.local_records import LocalSteps
     from ckptfast.storage.base import Location
 
 _LOWER_IS_BETTER = re.compile(
@@ -46,7 +46,7 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
     from ckptfast.format.schema import Ranking
     from ckptfast.reading.plugin_runs import OutputFolder, read_any_run
     from ckptfast.runs import usage
-    from ckptfast.runs.local_steps import local_steps
+    from ckptfast.runs.local_records import local_steps
     from ckptfast.runs.order import describe_steps
 
     folder = invocation.locate(run)

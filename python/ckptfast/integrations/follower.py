@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -35,16 +35,12 @@ from ckptfast.restoring.matching import check_targets
 from ckptfast.restoring.renaming import Rename
 from ckptfast.restoring.restore import Restoration
 from ckptfast.restoring.saved import RestoreOptions
-from ckptfast.runs.changes import Glance, glance
-from ckptfast.runs.listing import check_is_run
+from ckptfast.runs.changes import RunVersion, read_run_version
+from ckptfast.runs.listing import check_is_run, why_steps_may_be_lost
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import locate
-from ckptfast.storage.base import ReplacedError
-from ckptfast.training.resume import sign_of_lost_steps
+from ckptfast.storage.base import retry_if_replaced
 from ckptfast.tree.select import Patterns
-
-_ATTEMPTS = 8
-"""How often to choose again because the run's writer pruned the choice meanwhile."""
 
 
 class Follower:
@@ -88,9 +84,9 @@ class Follower:
         )
         self._run = locate(run, timeout=self._timeout, storage_options=storage_options)
         self._updater = Updater()
-        self._held: Summary | None = None
-        self._step: int | None = None  # The number in the name of the checkpoint that is held.
-        self._seen: Glance | None = None  # From that step on.
+        self._current: Summary | None = None
+        self._step: int | None = None  # The number in the name of the checkpoint that is current.
+        self._seen: RunVersion | None = None  # From that step on.
         self._unreported: dict[str, None] = {}  # Keys that an update changed before it failed.
 
     def update(self, timeout: float | None = 0.0) -> RestoreReport | None:
@@ -114,13 +110,11 @@ class Follower:
         return report
 
     def _poll(self) -> RestoreReport | None:
-        for _ in range(_ATTEMPTS - 1):
-            with suppress(ReplacedError, CheckpointNotFoundError):
-                return self._catch_up()
-        return self._catch_up()
+        return retry_if_replaced(self._catch_up, also=(CheckpointNotFoundError,))
 
     def _catch_up(self) -> RestoreReport | None:
-        now, report = glance(self._run, self._step), None
+        """Look at the run once, and restore its latest checkpoint if that is a new one."""
+        now, report = read_run_version(self._run, self._step), None
         if not now.steps:  # It may be the output folder of a trainer, which has other names.
             now = now._replace(rewound=now.rewound + output_version(self._run))
         if now == self._seen:
@@ -130,7 +124,7 @@ class Follower:
                 step, checkpoint, summary = choice
                 with closing(checkpoint), naming(checkpoint.name):
                     report = self._apply(checkpoint, step)
-                self._held = summary
+                self._current = summary
                 later = {number: found for number, found in now.steps.items() if number >= step}
                 self._step, now = step, now._replace(steps=later)
             elif self._step is not None and self._step not in now.steps:
@@ -142,10 +136,10 @@ class Follower:
         self._seen = now
         return report
 
-    def _successor(self, now: Glance) -> tuple[int, Checkpoint, Summary] | None:
-        """The latest checkpoint, if it is plain from the glance that the run has just gone on."""
-        held, seen = self._held, self._seen
-        if held is None or seen is None or now.rewound != seen.rewound or not now.steps:
+    def _successor(self, now: RunVersion) -> tuple[int, Checkpoint, Summary] | None:
+        """Open the highest step, if the run has plainly just gone on, so no listing is needed."""
+        current, seen = self._current, self._seen
+        if current is None or seen is None or now.rewound != seen.rewound or not now.steps:
             return None
         if (step := max(now.steps)) <= max(seen.steps, default=step):
             return None
@@ -156,34 +150,35 @@ class Follower:
             else:
                 checkpoint = open_checkpoint(found.location, timeout=self._timeout)
         except CheckpointError:
-            return None  # The catalog says what it is.
+            return None  # A listing says what it is.
         summary = checkpoint.summary
-        goes_on = summary.run_id == held.run_id and (summary.sequence or 0) > (held.sequence or 0)
+        goes_on = summary.run_id == current.run_id and (summary.sequence or 0) > (
+            current.sequence or 0
+        )
         if isinstance(checkpoint, NativeCheckpoint) and goes_on and summary.step == step:
             return step, checkpoint, summary
         checkpoint.close()
         return None
 
     def _latest(self) -> tuple[int, Checkpoint, Summary] | None:
-        """What ``resume`` would take, unless the targets have it."""
+        """List the run and open what ``resume`` would take, unless the targets have that."""
         run = read_any_run(self._run, self._timeout)
         check_is_run(self._run, run.names)
-        run.check_usable()
-        if (entry := next(iter(run.latest_first()), None)) is None or entry.summary is None:
-            if (hint := sign_of_lost_steps(run)) is not None:
+        if (entry := next(iter(run.candidates()), None)) is None or entry.summary is None:
+            if (hint := why_steps_may_be_lost(run)) is not None:
                 log_and_warn(f"Found no checkpoint to follow in {self._run}, but {hint}")
             return None
-        for flaw in run.describe_problems() if entry is not run.entries[-1] else ():
-            log_and_warn(f"Following step {entry.step}, passing over {flaw}")
-        held, summary = self._held, entry.summary
-        if held is not None and (held.created, held.run_id) == (summary.created, summary.run_id):
+        for problem in run.describe_problems() if entry is not run.entries[-1] else ():
+            log_and_warn(f"Following step {entry.step}, passing over {problem}")
+        current, summary = self._current, entry.summary
+        if current and current.created == summary.created and current.run_id == summary.run_id:
             return None
-        for doubt in run.order_warnings(entry) + entry.name_warnings():
-            log_and_warn(doubt)
+        for warning in run.order_warnings(entry) + entry.name_warnings():
+            log_and_warn(warning)
         return entry.step, open_entry(entry, [], self._timeout), summary
 
     def _under_live_names(self, checkpoint: Checkpoint, step: int) -> tuple[Checkpoint, bool]:
-        """The checkpoint under the targets' own keys, and whether it is only their PEFT adapter.
+        """Return the checkpoint under the targets' keys, and whether it is only a PEFT adapter.
 
         Transformers and PEFT store many weights under other names or in other shapes.
         """
@@ -200,6 +195,7 @@ class Follower:
         return checkpoint, False
 
     def _apply(self, checkpoint: Checkpoint, step: int) -> RestoreReport:
+        """Restore an open checkpoint, and report the keys that changed since the last report."""
         checkpoint, is_adapter = self._under_live_names(checkpoint, step)
         options = dataclasses.replace(self._options, strict=False) if is_adapter else self._options
         # Only ckptfast's own format has the hashes that show which tensors have changed.
@@ -212,7 +208,7 @@ class Follower:
             report = call.report(complete=False)
             self._unreported |= dict.fromkeys((*report.restored, *report.damaged))
             if self._unreported:
-                self._held = None
+                self._current = None
             if isinstance(error, CheckpointError):
                 error.report = report
             raise

@@ -1,1 +1,1 @@
-"""Which checkpoints exist in a folder, and how one is added or removed."""
+"""The folders of a run: what they hold, in which order, and how steps enter and leave them."""

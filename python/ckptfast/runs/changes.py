@@ -31,12 +31,13 @@ _TOKEN_BYTES = 16
 
 
 def note_rewind(run: Location) -> None:
+    """Tell the run's followers that a step was committed below the highest one."""
     (run / REWOUND_NAME).publish(secrets.token_bytes(_TOKEN_BYTES))
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """A committed step."""
+class StepVersion:
+    """Identifies one save of a step."""
 
     location: Location
     """A path that opens it."""
@@ -48,50 +49,55 @@ class Sighting:
     """Those of the shards that the listing showed in its folder."""
 
 
-class Glance(NamedTuple):
-    """If two from one step are equal, nothing was committed between them."""
+class RunVersion(NamedTuple):
+    """The steps of a run from some step on. If two are equal, nothing was committed between."""
 
-    steps: dict[int, Sighting]
+    steps: dict[int, StepVersion]
     rewound: bytes
 
 
-def glance(run: Location, since: int | None) -> Glance:
+def read_run_version(run: Location, since: int | None) -> RunVersion:
+    """List the committed steps from ``since`` on, or all of them if that is ``None``."""
     first = "" if since is None else step_name(since)
-    look = _from_tags if run.has_version_tags else _opened
-    looks: list[Callable[[], Any]] = [lambda: look(run, first), lambda: _rewound(run)]
-    return Glance(*in_parallel(lambda call: call(), looks, width=run.parallel_reads))
+    look = _from_tags if run.has_version_tags else _from_summaries
+    looks: list[Callable[[], Any]] = [lambda: look(run, first), lambda: _read_rewind_token(run)]
+    return RunVersion(*in_parallel(lambda call: call(), looks, width=run.parallel_reads))
 
 
-def _from_tags(run: Location, first: str) -> dict[int, Sighting]:
-    found: dict[int, Sighting] = {}
+def _from_tags(run: Location, first: str) -> dict[int, StepVersion]:
+    """Find the steps from the name ``first`` on in a store's listing, without opening them."""
+    found: dict[int, StepVersion] = {}
     save_ids: dict[int, list[bytes]] = defaultdict(list)
     for path, tag in run.version_tags(STEP_PREFIX, first[:-1]).items():
         name, slash, inside = path.partition("/")
         if (step := parse_step_name(name)) is None:
             continue
         if slash and not inside:  # A store that cannot list roots gives just the folder.
-            found |= _look_into(run, step)
+            found |= _read_step_version(run, step)
         elif inside in ("", ROOT_NAME):
             file = run / name / inside if inside else run / name
-            found[step] = Sighting(file, tag, True, save_ids[step])
+            found[step] = StepVersion(file, tag, True, save_ids[step])
         elif (save_id := save_id_before_rank(inside)) is not None:
             save_ids[step].append(save_id)
     return found
 
 
-def _opened(run: Location, first: str) -> dict[int, Sighting]:
+def _from_summaries(run: Location, first: str) -> dict[int, StepVersion]:
+    """Find the steps from the name ``first`` on by reading the summary of each."""
     steps = {step_of(name) for name in run.children_like(STEP_PREFIX) if name >= first}
-    return {k: v for step in steps if step is not None for k, v in _look_into(run, step).items()}
+    return {
+        k: v for step in steps if step is not None for k, v in _read_step_version(run, step).items()
+    }
 
 
-def _look_into(run: Location, step: int) -> dict[int, Sighting]:
+def _read_step_version(run: Location, step: int) -> dict[int, StepVersion]:
     entry = find_entry(run, step)
     if entry is None or (entry.summary is None and entry.error is None):
         return {}
-    return {step: Sighting(entry.location, entry.summary and entry.summary.created)}
+    return {step: StepVersion(entry.location, entry.summary and entry.summary.created)}
 
 
-def _rewound(run: Location) -> bytes:
+def _read_rewind_token(run: Location) -> bytes:
     try:
         with closing((run / REWOUND_NAME).open()) as handle:
             return (

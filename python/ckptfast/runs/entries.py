@@ -1,4 +1,4 @@
-"""What one thing that is named as a step of a run really is.
+"""Finds out what a file or folder that is named as a step of a run really is.
 
 People copy, link, rename, archive and delete in run folders, so a name proves nothing.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 import errno
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -24,33 +24,36 @@ from ckptfast.format.names import ROOT_NAME, backup_link_name, shard_name, step_
 from ckptfast.format.schema import Summary
 from ckptfast.format.sniff import identify
 from ckptfast.records import Problem
-from ckptfast.runs.intents import intent_covers
 from ckptfast.runs.order import Commit
 from ckptfast.runs.references import first_missing_base
-from ckptfast.runs.step_folder import first_foreign_name, is_claimed
-from ckptfast.storage.base import Location, ReadHandle, ReplacedError
+from ckptfast.runs.step_folder import first_foreign_name, intent_covers, is_claimed
+from ckptfast.storage.base import Location, ReadHandle, ReplacedError, retry_if_replaced
 
-_LOOKS = 20
+_LASTING_ERRORS = (errno.EACCES, errno.EPERM, errno.ENOMEDIUM, errno.ENOENT)
+"""Those of a step that is another user's, archived, or a link to nothing."""
 
 Shape = Literal["file", "folder", "rootless"]
 """What a listing has shown at the place of a step. Knowing it spares requests."""
 
 
 class State(enum.Enum):
+    """The states of a step. The values are the words that the commands print."""
+
     WHOLE = "whole"
     """As far as its summary shows. Only reading all of it finds damage in a tensor."""
     DAMAGED = "damaged"
     UNREADABLE = "unreadable"
     """It may be whole: another user's, archived, too new, or behind a link that leads nowhere."""
     UNFINISHED = "leftover"
-    """What its writer marked as its own, and has no root: a save or a deletion that is under way,
-    or the shards of a pruned step that later ones still need."""
+    """It has no root, and its writer has marked it as its own: a save or a deletion that is under
+    way, or the shards of a pruned step that later ones still need."""
     FOREIGN = "stranger"
+    """Something other than a checkpoint of ckptfast's, such as a ``torch.save`` file."""
 
 
 @dataclass(frozen=True)
 class RunEntry:
-    """Unless it is whole or a leftover, ``error`` says why not."""
+    """One step of a run. Unless it is whole or unfinished, ``error`` says what is wrong."""
 
     location: Location
     step: int
@@ -63,16 +66,16 @@ class RunEntry:
     version_tag: str | None = None
     """That of the file from which ``summary`` was read."""
     is_partial_copy: bool = False
-    """Shards with no root and no mark. They may be all that is left of a checkpoint."""
+    """Whether it has shards, but no root and no intent file, as during a copy by hand."""
 
     @property
     def saved_step(self) -> int:
-        """It differs from ``step`` if someone has renamed the checkpoint."""
+        """The step at which it was saved. That is not ``step`` if someone has renamed it."""
         saved = self.summary.step if self.summary else None
         return self.step if saved is None else saved
 
     def name_warnings(self) -> list[str]:
-        """A warning, if its name and its content disagree."""
+        """Return a warning if its name and its content disagree on the step, and else none."""
         message = (
             f"{self.location} is named as step {self.step}, but was saved at step "
             f"{self.saved_step}, and holds the state of that step."
@@ -81,18 +84,37 @@ class RunEntry:
 
     @property
     def commit(self) -> Commit:
-        summary = self.summary
-        assert summary is not None
-        sequence = summary.sequence if self.saved_step == self.step else None
-        return Commit(
-            self.step, sequence, summary.finite, summary.run_id, summary.metrics, summary.partial
-        )
+        """Its place in the run. A renamed one has no sequence number, so it is never pruned."""
+        assert self.summary is not None
+        commit = Commit.of(self.summary)
+        if self.summary.step == self.step:
+            return commit
+        sequence = commit.sequence if self.summary.step is None else None
+        return replace(commit, step=self.step, sequence=sequence)
+
+    def is_folder(self) -> bool:
+        """Return whether it is a folder of shards, and not a single file."""
+        if self.summary is not None:
+            return bool(self.summary.shard_bytes)
+        return self.state is State.UNFINISHED or self.location.kind() == "folder"
+
+    @property
+    def may_refer(self) -> bool:
+        """Whether it needs shards in the folders of other steps, or cannot be read to tell."""
+        if self.summary is None:
+            return self.state in (State.DAMAGED, State.UNREADABLE)
+        return any(base.step is not None for base in self.summary.bases)
+
+    @property
+    def may_become_readable(self) -> bool:
+        """Whether the storage failed to read it, for a reason that may well pass."""
+        return isinstance(self.error, StorageError) and self.error.errno not in _LASTING_ERRORS
 
 
 def find_entry(
     run: Location, step: int, thorough: bool = False, shape: Shape = "file"
 ) -> RunEntry | None:
-    """The entry of a step, or the link that stands for it until its replacement is committed."""
+    """Read a step of a run, or the backup link that stands for it while it is being replaced."""
     entry = read_entry(run / step_name(step), step, thorough, shape)
     if (entry is None or entry.state is State.UNFINISHED) and (
         run / backup_link_name(step)
@@ -104,13 +126,13 @@ def find_entry(
 def read_entry(
     place: Location, step: int, thorough: bool = False, shape: Shape = "file"
 ) -> RunEntry | None:
-    """``None`` if nothing is there. ``thorough`` also looks whether every shard is."""
+    """Read the summary at ``place``, or return ``None`` if nothing is there.
+
+    With ``thorough``, a checkpoint that lacks a shard or a base counts as damaged.
+    """
+    shapes = iter([shape])  # Once a writer is at work on it, the listing is out of date.
     try:
-        for _ in range(_LOOKS - 1):
-            with suppress(ReplacedError):  # A writer is at work on it.
-                return _look(place, step, thorough, shape)
-            shape = "file"
-        return _look(place, step, thorough)
+        return retry_if_replaced(lambda: _read_once(place, step, thorough, next(shapes, "file")))
     except CheckpointError as error:
         if isinstance(error, StorageError) and error.errno == errno.ETIMEDOUT:
             raise  # That is about the storage, and not about this entry.
@@ -119,6 +141,7 @@ def read_entry(
 
 
 def _open(place: Location) -> ReadHandle | None:
+    """Open a file, or return ``None`` if there is a folder or nothing. A dead link is raised."""
     try:
         return place.open()
     except CheckpointNotFoundError:
@@ -134,7 +157,9 @@ def _open(place: Location) -> ReadHandle | None:
     return None
 
 
-def _look(place: Location, step: int, thorough: bool, shape: Shape = "file") -> RunEntry | None:
+def _read_once(
+    place: Location, step: int, thorough: bool, shape: Shape = "file"
+) -> RunEntry | None:
     handle, role = _open(place) if shape == "file" else None, Role.SINGLE
     if handle is None and shape != "rootless":
         handle, role = _open(place / ROOT_NAME), Role.ROOT
@@ -146,16 +171,18 @@ def _look(place: Location, step: int, thorough: bool, shape: Shape = "file") -> 
         except CorruptCheckpointError:
             if (what := _other_format(handle)) is None:
                 raise
-            return stranger(place, step, what)
+            return foreign_entry(place, step, what)
     if file.role != role:
-        return stranger(place, step, f"{handle.name} is not the file that belongs at that place.")
+        return foreign_entry(
+            place, step, f"{handle.name} is not the file that belongs at that place."
+        )
     size = handle.size + file.summary.shard_bytes
     entry = RunEntry(place, step, State.WHOLE, file.summary, size, version_tag=handle.version_tag)
     return _with_shards_checked(entry, file) if thorough and role == Role.ROOT else entry
 
 
 def _other_format(handle: ReadHandle) -> str | None:
-    """What a file is, if it is not a damaged one of ours."""
+    """Return a sentence that says what a file is, or ``None`` if it is a damaged one of ours."""
     try:
         kind = identify(handle)
     except CorruptCheckpointError:
@@ -165,7 +192,8 @@ def _other_format(handle: ReadHandle) -> str | None:
     return None if kind == "ckptfast" else f"{handle.name} is a {kind} file."
 
 
-def stranger(place: Location, step: int, what: str) -> RunEntry:
+def foreign_entry(place: Location, step: int, what: str) -> RunEntry:
+    """Make the entry of something that is no checkpoint. The sentence ``what`` says what it is."""
     error = UnsupportedFormatError(
         f"{what} It is named like a checkpoint of a ckptfast run, so move it elsewhere. If it is "
         "another tool's checkpoint, `ckptfast convert` can then write it back under this name."
@@ -174,6 +202,7 @@ def stranger(place: Location, step: int, what: str) -> RunEntry:
 
 
 def _with_shards_checked(entry: RunEntry, root: Container) -> RunEntry:
+    """Return ``entry``, as a damaged one if any of its shards or bases is missing."""
     names = set(entry.location.children())
     shards = (shard_name(root.save_id, rank) for rank in range(root.summary.world_size))
     if (rank := next((n for n, name in enumerate(shards) if name not in names), None)) is not None:
@@ -183,18 +212,21 @@ def _with_shards_checked(entry: RunEntry, root: Container) -> RunEntry:
         error = missing
     else:
         return entry
-    again = _look(entry.location, entry.step, thorough=False)
+    again = _read_once(entry.location, entry.step, thorough=False)
     if again is None or again.summary != entry.summary:
         raise ReplacedError(f"{entry.location} keeps changing while it is looked at.")
     return replace(entry, state=State.DAMAGED, error=error)
 
 
 def _without_root(place: Location, step: int) -> RunEntry | None:
+    """Classify a folder that has no root, as unfinished, foreign or an incomplete copy."""
     names = place.children()
     if not names and place.kind() is None:
         return None
     if (name := first_foreign_name(names)) is not None:
-        return stranger(place, step, f"{place} is a folder with other files, such as {name!r}.")
+        return foreign_entry(
+            place, step, f"{place} is a folder with other files, such as {name!r}."
+        )
     is_ours = ROOT_NAME not in names and not place.is_link()
     if is_ours and (is_claimed(names) or intent_covers(place.parent, step, names)):
         return RunEntry(place, step, State.UNFINISHED)

@@ -1,4 +1,4 @@
-"""What a run folder holds now. Reading it takes no lock and creates nothing.
+"""Lists what a run folder holds now. That takes no lock and creates nothing.
 
 ``resume``, pruning, ``load``, ``ls`` and ``verify`` all go by this one account.
 """
@@ -6,13 +6,16 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Container, Mapping
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Collection, Container, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ckptfast.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
+    StorageError,
     UnsupportedFormatError,
     corrupt,
     problem_of,
@@ -27,7 +30,7 @@ from ckptfast.format.names import (
 )
 from ckptfast.format.schema import Ranking
 from ckptfast.ranks.operation import heartbeat
-from ckptfast.runs.entries import RunEntry, Shape, State, find_entry, stranger
+from ckptfast.runs.entries import RunEntry, Shape, State, find_entry, foreign_entry
 from ckptfast.runs.index import SHORT_RUN, read_index
 from ckptfast.runs.order import (
     Commit,
@@ -38,28 +41,31 @@ from ckptfast.runs.order import (
     may_be_later,
     newest_first,
 )
-from ckptfast.runs.references import Loans
 from ckptfast.runtime.waiting import in_parallel
-from ckptfast.storage.base import Location
+from ckptfast.storage.base import READ_ATTEMPTS, Location
 
-_LISTINGS = 20
-_NOTES = 8
+_PROBLEMS_NAMED = 8
+_SUBFOLDERS = 16
+"""How many names in a folder with no steps are searched for a run that was copied into it."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """One listing of a run folder."""
+
     folder: Location
     entries: list[RunEntry]
     """Oldest first. One with no sequence number is as late as its step allows, so that damage to
     the newest checkpoint is not mistaken for damage to an old one."""
-    unfinished: list[RunEntry]
-    names: list[str]
+    unfinished: list[RunEntry] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
     """All that is in the folder. In a store that has steps, only what is named like one."""
-    from_index: frozenset[int]
+    from_index: frozenset[int] = frozenset()
     """The steps that did not have to be read."""
 
     @cached_property
     def whole(self) -> dict[Commit, RunEntry]:
+        """The entries that are whole, oldest first."""
         return {entry.commit: entry for entry in self.entries if entry.state is State.WHOLE}
 
     @property
@@ -68,21 +74,14 @@ class Run:
         stated = (entry.summary.ranking for entry in reversed(self.entries) if entry.summary)
         return next(filter(None, stated), None)
 
-    def loans(self) -> Loans:
-        loans = Loans()
-        for entry in self.entries:
-            if entry.state is not State.FOREIGN:
-                loans.note(entry.step, entry.summary, entry.error)
-        return loans
-
     @property
     def next_sequence(self) -> int:
-        """It skips the numbers that unreadable checkpoints may hold, in case they are repaired."""
+        """The next sequence number. It skips those that unreadable checkpoints may hold."""
         known = [entry.summary.sequence or 0 for entry in self.entries if entry.summary]
         return max(known, default=0) + len(self.entries) - len(known) + 1
 
     def with_damage(self, found: Mapping[Commit, CorruptCheckpointError]) -> Run:
-        """The run, given that reading the tensors of some commits has shown damage."""
+        """Return this listing with the commits in ``found`` as damaged, for the causes given."""
         entries = [
             replace(e, state=State.DAMAGED, error=found[e.commit])
             if e.summary and e.commit in found
@@ -92,11 +91,11 @@ class Run:
         return replace(self, entries=entries)
 
     def including(self, others: list[RunEntry]) -> Run:
-        """With checkpoints that are kept elsewhere. Of two copies of one, that one is taken."""
+        """Return this listing with checkpoints from elsewhere, which win over copies of them."""
         entries = sorted([*self.entries, *others], key=lambda entry: entry.step)
         return replace(self, entries=_in_order(entries))
 
-    def check_end(self) -> None:
+    def check_latest_is_readable(self) -> None:
         """Raise if what may be the latest is not ours to read: going on would throw work away."""
         for entry in reversed(self.entries):
             if entry.state is State.WHOLE:
@@ -106,7 +105,7 @@ class Run:
 
     def check_usable(self) -> None:
         """Raise unless the run is empty, or has a whole checkpoint to go on from."""
-        self.check_end()
+        self.check_latest_is_readable()
         errors = [e.error for e in self.entries if isinstance(e.error, CorruptCheckpointError)]
         if errors and not self.whole:
             raise corrupt(
@@ -116,35 +115,63 @@ class Run:
                 problem_of(errors[-1]),
             )
 
+    def candidates(
+        self, wanted: StepChoice = None, ranking: Ranking | None = None
+    ) -> list[RunEntry]:
+        """Return the whole checkpoints that may serve as ``wanted``, in the order in which to try.
+
+        It raises if there is none, unless the latest is wanted and the run is empty.
+        """
+        if isinstance(wanted, int):
+            found = [entry for entry in reversed(self.entries) if entry.step == wanted]
+            if not (whole := [entry for entry in found if entry.state is State.WHOLE]):
+                raise next((e.error for e in found if e.error), self.not_found(f"step {wanted}"))
+            return whole
+        self.check_usable()
+        if wanted != "best":
+            return self.latest_first()
+        ranking = ranking or self.ranking
+        if (best := self.best(ranking)) is None:
+            metric = f"the metric {ranking.metric!r}" if ranking else "a metric= to rank by"
+            raise self.not_found(metric)
+        return [best]
+
     def latest_first(self) -> list[RunEntry]:
-        """The whole ones, in the order in which to try resuming."""
+        """Return the whole checkpoints, in the order in which to try resuming."""
         # A damaged checkpoint still shows which others a rollback undid.
         order = newest_first([entry.commit for entry in self.entries if entry.summary])
         return [self.whole[commit] for commit in order if commit in self.whole]
 
     def best(self, ranking: Ranking | None) -> RunEntry | None:
+        """Return the best whole checkpoint, or ``None`` if none has the metric."""
         return next(map(self.whole.get, best_first(self.whole, ranking)), None)
 
     def not_found(self, what: str) -> CheckpointNotFoundError:
+        """Return the error for a run that has no checkpoint with ``what``, such as "step 7"."""
         steps = describe_steps(sorted(commit.step for commit in self.whole))
         return CheckpointNotFoundError(
             errno.ENOENT, f"{self.folder} has no checkpoint with {what}. It has {steps}."
         )
 
     def describe_problems(self) -> list[str]:
-        """A phrase, such as "the damaged step 7: ...", for each of the last few that have one."""
+        """Return phrases such as "the damaged step 7: ..." for the steps that are not whole."""
         flawed = [entry for entry in self.entries if entry.state is not State.WHOLE]
         adjectives = {State.DAMAGED: "damaged", State.UNREADABLE: "unreadable"}
         phrases = [
             f"the {adjectives.get(e.state, 'foreign')} step {e.step}: {e.error}"
-            for e in flawed[-_NOTES:]
+            for e in flawed[-_PROBLEMS_NAMED:]
         ]
-        if earlier := [entry.step for entry in flawed[:-_NOTES]]:
+        if earlier := [entry.step for entry in flawed[:-_PROBLEMS_NAMED]]:
             phrases.append(f"{describe_steps(earlier)} as well. `ckptfast ls` says why.")
         return phrases
 
+    def best_warnings(self, best: RunEntry) -> list[str]:
+        """Return a warning for each step that could not be ranked against ``best``."""
+        problems = self.describe_problems()
+        return [f"Took step {best.step} for the best, passing over {each}" for each in problems]
+
     def order_warnings(self, latest: RunEntry) -> list[str]:
-        """A warning, if another checkpoint has a claim to be later than the one taken for it."""
+        """Return a warning if another checkpoint has a claim to be later than ``latest``."""
         summary = latest.summary
         for entry in reversed(self.whole.values()) if summary and summary.sequence else ():
             other = entry.summary
@@ -158,7 +185,7 @@ class Run:
 
 
 def read_run(folder: Location, thorough: bool = False) -> Run:
-    """``thorough`` looks at each entry afresh, shards included.
+    """List a run folder. With ``thorough``, each step is read afresh, and its shards looked for.
 
     Where there is no index, each entry is opened anyway, and the look is always thorough.
     """
@@ -167,7 +194,7 @@ def read_run(folder: Location, thorough: bool = False) -> Run:
     indexed: frozenset[int] | None = None
     absent: set[int] = set()
     # A checkpoint that vanishes was pruned for a later one, which the listing may have missed.
-    for _ in range(_LISTINGS):
+    for _ in range(READ_ATTEMPTS):
         version_tags = folder.version_tags(STEP_PREFIX)
         names = sorted({path.partition("/")[0] for path in version_tags})
         if not any(step_of(name) is not None for name in names):
@@ -196,13 +223,16 @@ def read_run(folder: Location, thorough: bool = False) -> Run:
     found = [known[step] for step in sorted(shapes) if step in known]
     for name in names:
         if (number := parse_step_name(name)) is not None and step_of(name) is None:
-            found.append(stranger(folder / name, number, f"{folder / name} has too many zeros."))
-    leftovers = [entry for entry in found if entry.state is State.UNFINISHED]
+            found.append(
+                foreign_entry(folder / name, number, f"{folder / name} has too many zeros.")
+            )
+    unfinished = [entry for entry in found if entry.state is State.UNFINISHED]
     entries = _in_order([entry for entry in found if entry.state is not State.UNFINISHED])
-    return Run(folder, entries, leftovers, names, indexed or frozenset())
+    return Run(folder, entries, unfinished, names, indexed or frozenset())
 
 
 def _shape(step: int, version_tags: Mapping[str, str]) -> Shape:
+    """Return what a store's listing shows at the place of a step."""
     name = step_name(step)
     if not version_tags or name in version_tags:
         return "file"
@@ -218,7 +248,7 @@ def _is_gone(entry: RunEntry | None) -> bool:
 
 
 def _in_order(found: list[RunEntry]) -> list[RunEntry]:
-    """``found`` is in the order of the steps."""
+    """Sort entries from the order of their steps into the order of their commits."""
     # A copy under another name comes before the checkpoint that it was made from.
     found = sorted(found, key=lambda entry: entry.saved_step == entry.step)
     counted = [(e, e.summary) for e in found if e.summary and e.summary.sequence is not None]
@@ -230,14 +260,39 @@ def _in_order(found: list[RunEntry]) -> list[RunEntry]:
     return entries
 
 
+class _Everything(Container[str]):
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def referenced_shards(step: int, entries: Collection[RunEntry]) -> set[str]:
+    """Return the names of the shards in a step's folder that ``entries`` have as their bases."""
+    bases = (base for entry in entries if entry.summary for base in entry.summary.bases)
+    distinct = {(base.save_id, str(base.ranks)): base for base in bases if base.step == step}
+    return {name for base in distinct.values() for name in base.names()}
+
+
+def needed_shards(step: int, entries: Collection[RunEntry], may_be_shared: bool) -> Container[str]:
+    """Return the shards in a step's folder that must stay for the sake of ``entries``.
+
+    A later step that cannot be read may need any of them. If it will stay unreadable, that is
+    believed only where shards ``may_be_shared``, or else one archived step would stop all pruning.
+    """
+    unread = (e for e in entries if e.summary is None and e.may_refer and e.step > step)
+    if any(may_be_shared or entry.may_become_readable for entry in unread):
+        return _Everything()
+    return referenced_shards(step, entries)
+
+
 def needed_by_others(place: Location) -> Container[str]:
-    """The shards in a checkpoint's folder that other steps of its run need."""
-    step = parse_step_name(place.name)
-    if step is None:
+    """List the run around a checkpoint's folder, and return the shards in it that others need."""
+    if (step := parse_step_name(place.name)) is None:
         return ()
-    loans = read_run(place.parent).loans()
-    loans.forget(step)
-    return loans.lent(step, is_pruned=(place / ROOT_NAME).kind() is None)
+    entries = read_run(place.parent).entries
+    is_pruned = (place / ROOT_NAME).kind() is None
+    return needed_shards(
+        step, entries, is_pruned or any(e.may_refer and e.summary for e in entries)
+    )
 
 
 def check_is_run(folder: Location, names: list[str]) -> None:
@@ -257,11 +312,12 @@ def check_is_run(folder: Location, names: list[str]) -> None:
 
 
 def choose_entry(
-    folder: Location,
-    wanted: StepChoice,
-    ranking: Ranking | None = None,
+    folder: Location, wanted: StepChoice, ranking: Ranking | None = None
 ) -> tuple[RunEntry, list[str]]:
-    """The whole entry of a step, or the best, with warnings about the choice."""
+    """Return the whole entry of a given step or of the best one, with warnings about the choice.
+
+    A step that is given by its number is found without listing the run.
+    """
     entry = find_entry(folder, wanted) if isinstance(wanted, int) else None
     if entry is not None and entry.error is not None:
         raise entry.error
@@ -269,12 +325,29 @@ def choose_entry(
         return entry, []
     run = read_run(folder)
     check_is_run(folder, run.names)
-    if wanted != "best":
-        raise run.not_found(f"step {wanted}")
-    run.check_usable()
-    ranking = ranking or run.ranking
-    if (entry := run.best(ranking)) is None:
-        raise run.not_found(f"the metric {ranking.metric!r}" if ranking else "a metric= to rank by")
-    return entry, [
-        f"Took step {entry.step} for the best, passing over {f}" for f in run.describe_problems()
-    ]
+    entry = run.candidates(wanted, ranking)[0]
+    return entry, run.best_warnings(entry) if wanted == "best" else []
+
+
+def why_steps_may_be_lost(run: Run) -> str | None:
+    """Return a sentence if a folder with no steps may not be the new run that it seems to be."""
+    place = run.folder
+    while not run.names and place.parent != place:
+        if place.is_link() and place.kind() is None:
+            return (
+                f"{place} is a symbolic link to something that is not there. If the run is not "
+                "new, stop it, and mount or put back what the link leads to."
+            )
+        place = place.parent
+    others = [name for name in run.names if step_of(name) is None and not name.startswith(".")]
+    for name in others:
+        if re.match(rf"{STEP_PREFIX}[0-9]+\.ckpt", name):
+            return f"it holds {name!r}. Only a name such as {step_name(100)} counts as a step."
+    for name in others[:_SUBFOLDERS]:
+        heartbeat()
+        inner = run.folder / name
+        with suppress(StorageError):
+            steps = inner.children_like(STEP_PREFIX) if inner.kind() == "folder" else []
+            if any(step_of(child) is not None for child in steps):
+                return f"{inner} holds steps. If that is the run, pass that folder."
+    return None

@@ -1,29 +1,35 @@
-"""The two small files that tie local folders to a run. docs/format-local.md has the rules."""
+"""The two small files that tie local folders to a run.
+
+docs/format-local.md has the rules.
+"""
 
 from __future__ import annotations
 
+import errno
 import json
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from ckptfast.errors import CheckpointNotFoundError
+from ckptfast.errors import CheckpointNotFoundError, StorageError
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.names import NODE_RECORD_NAME, RUN_RECORD_NAME
 from ckptfast.format.schema import Summary
-from ckptfast.runs.listing import Run
+from ckptfast.runs.entries import RunEntry
+from ckptfast.runs.listing import Run, read_run
 from ckptfast.storage.base import Location
+from ckptfast.storage.local import LocalLocation
 
 _LARGEST = 1 << 20
 
 
 class NodeRecord(NamedTuple):
-    """In a local folder: whose steps these are."""
+    """The file in a local folder that says which run its steps belong to."""
 
     run: str
     directory: str | None
     nodes: int
-    committed: bool
+    committed: bool = False
     """Whether a save has ever been whole here, with its copies."""
 
     def write(self, folder: Location) -> None:
@@ -31,7 +37,7 @@ class NodeRecord(NamedTuple):
 
     @staticmethod
     def read(folder: Location) -> NodeRecord | None:
-        match _read(folder / NODE_RECORD_NAME):
+        match _read_json(folder / NODE_RECORD_NAME):
             case None:
                 return None
             case {
@@ -45,7 +51,7 @@ class NodeRecord(NamedTuple):
 
 
 class RunRecord(NamedTuple):
-    """In the run's folder: which local checkpoints continue it."""
+    """The file in a durable folder that says which local checkpoints continue it."""
 
     run: str
     local: str
@@ -55,7 +61,7 @@ class RunRecord(NamedTuple):
     inherited: Sequence[int]
     """The sequence numbers of the local checkpoints that it found, and went on from."""
     inherited_from: Sequence[str]
-    """The stint of each."""
+    """The writer id of each."""
     after: Sequence[float]
     """The sequence number and the time of the folder's latest commit then, if it had one."""
 
@@ -66,42 +72,71 @@ class RunRecord(NamedTuple):
 
     @staticmethod
     def read(folder: Location) -> RunRecord | None:
-        match _read(folder / RUN_RECORD_NAME):
+        match _read_json(folder / RUN_RECORD_NAME):
             case {
                 "run": str(run),
                 "local": str(local),
-                "stint": str(stint),
+                "stint": str(writer_id),
                 "inherited": list(inherited),
-                "inherited_from": list(stints),
+                "inherited_from": list(writers),
                 "after": [] | [int(), int() | float()] as after,
             }:
-                return RunRecord(run, local, stint, inherited, stints, after)
+                return RunRecord(run, local, writer_id, inherited, writers, after)
         return None
 
-    def names(self, summary: Summary) -> bool:
+    def covers(self, summary: Summary) -> bool:
+        """Return whether the last writer saved a checkpoint, or went on from it."""
         inherited = list(zip(self.inherited, self.inherited_from, strict=False))
         return (
             summary.writer_id == self.writer_id
             or (summary.sequence, summary.writer_id) in inherited
         )
 
-    def holds(self, run: Run) -> bool:
-        """False if the run has since been emptied, or continued without this local tier."""
+    def is_current(self, run: Run) -> bool:
+        """Return ``False`` if the run has since been emptied, or gone on without this tier."""
         if (latest := latest_commit(run)) is None:
             return bool(run.entries) or not self.after
-        if self.names(latest) or not self.after:
-            return self.names(latest)
+        if self.covers(latest) or not self.after:
+            return self.covers(latest)
         return (latest.sequence or 0) <= self.after[0] and latest.created <= self.after[1]
 
 
 def latest_commit(run: Run) -> Summary | None:
-    """Of those that a ``Checkpointer`` wrote, damaged or not."""
+    """Return the summary of the last step that a ``Checkpointer`` wrote, damaged or not."""
     counted = (e.summary for e in reversed(run.entries) if e.summary and e.commit.sequence)
     return next(counted, None)
 
 
-def _read(place: Location) -> Any:
-    """``None`` if there is no such file, and ``{}`` if it is damaged."""
+class LocalSteps(NamedTuple):
+    """What this node's local folder holds of a run, as seen from outside the job."""
+
+    folder: Location
+    entries: list[RunEntry]
+    nodes: int
+    """With more than one, a step that lacks files here may yet be whole."""
+
+
+def local_steps(run: Run, timeout: float) -> LocalSteps | None:
+    """List the local steps that continue a run, or all of them if ``run`` is a local folder."""
+    if (own := NodeRecord.read(run.folder)) is not None:
+        return LocalSteps(run.folder, run.entries, own.nodes)
+    if (record := RunRecord.read(run.folder)) is None or not record.is_current(run):
+        return None
+    folder = LocalLocation(record.local, timeout)
+    try:
+        node = NodeRecord.read(folder)
+    except StorageError as error:
+        if error.errno != errno.EACCES:
+            raise
+        return None  # Only the user who runs the job can enter its local folder.
+    if node is None or node.run != record.run:
+        return None
+    entries = [e for e in read_run(folder).entries if not e.summary or record.covers(e.summary)]
+    return LocalSteps(folder, entries, node.nodes) if entries else None
+
+
+def _read_json(place: Location) -> Any:
+    """Parse a JSON file. It gives ``None`` for a missing one, and ``{}`` for a damaged one."""
     with suppress(CheckpointNotFoundError), closing(place.open()) as handle:
         with suppress(ValueError, RecursionError):
             return json.loads(handle.read(0, min(handle.size, _LARGEST))) or {}

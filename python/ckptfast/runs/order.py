@@ -15,6 +15,7 @@ StepChoice = int | Literal["best", "latest"] | None
 
 
 def check_step_choice(step: Any) -> int | Literal["best"] | None:
+    """Check a ``step=`` argument, and return it with ``None`` in place of ``"latest"``."""
     if not isinstance(step, str):
         return None if step is None else whole_number("step", step, 0)
     if (name := step.strip().lower()) not in ("best", "latest"):
@@ -24,7 +25,7 @@ def check_step_choice(step: Any) -> int | Literal["best"] | None:
 
 @dataclass(frozen=True)
 class Commit:
-    """A checkpoint of a run. Functions here take them in commit order, oldest first."""
+    """The facts that order and rank a checkpoint. Functions here take them oldest first."""
 
     step: int
     sequence: int | None
@@ -35,9 +36,14 @@ class Commit:
     partial: str = field(default="", compare=False)
     """A name for the ``select`` and ``exclude`` patterns of the save, or "" if it is complete."""
 
+    @staticmethod
+    def of(summary: Summary) -> Commit:
+        s = summary
+        return Commit(s.step or 0, s.sequence, s.finite, s.run_id, s.metrics, s.partial)
 
-def votes(first: Summary, second: Summary) -> tuple[bool, bool, bool]:
-    """Whether ``first`` is the later one by sequence number, by the clock and by step."""
+
+def _is_later_by(first: Summary, second: Summary) -> tuple[bool, bool, bool]:
+    """Return whether ``first`` is the later one by sequence number, by the clock and by step."""
     return (
         (first.sequence or 0) > (second.sequence or 0),
         first.created > second.created,
@@ -45,39 +51,42 @@ def votes(first: Summary, second: Summary) -> tuple[bool, bool, bool]:
     )
 
 
-def _place(summary: Summary) -> tuple[int, float]:
+def _sort_key(summary: Summary) -> tuple[int, float]:
     return summary.sequence or 0, summary.created  # A number is reused if its step is moved away.
 
 
 def commit_order(summaries: Sequence[Summary]) -> list[int]:
-    """The positions of the summaries, oldest first. Of equal ones, the last given is the latest.
+    """Return the indices of the summaries, oldest first. Of equal ones, the last given is latest.
 
-    Sequence numbers order the commits to one folder. Between those and ones that were copied in
-    from another, they mean little, so there the clock and the step have a vote as well.
+    Sequence numbers order the commits that have one run id. Of two with different ids, as when one
+    was copied in, the later is that which wins two of three: sequence number, time and step.
     """
     lines: dict[str | None, list[int]] = {}
-    for at in sorted(range(len(summaries)), key=lambda at: _place(summaries[at])):
+    for at in sorted(range(len(summaries)), key=lambda at: _sort_key(summaries[at])):
         lines.setdefault(summaries[at].run_id, []).append(at)
     order = []
     while left := [line for line in lines.values() if line]:
         latest = left[0]
         for line in left[1:]:
-            if sum(votes(summaries[line[-1]], summaries[latest[-1]])) >= 2:
+            if sum(_is_later_by(summaries[line[-1]], summaries[latest[-1]])) >= 2:
                 latest = line
         order.append(latest.pop())
     return order[::-1]
 
 
 def may_be_later(other: Summary, latest: Summary) -> bool:
-    """Whether there is reason to doubt that the writer of ``latest`` knew of ``other``."""
-    by_sequence, by_clock, by_step = votes(other, latest)
+    """Return whether there is reason to doubt that the writer of ``latest`` knew of ``other``."""
+    by_sequence, by_clock, by_step = _is_later_by(other, latest)
     if other.run_id == latest.run_id:
         return by_clock  # The step says nothing: after a rollback, the higher one is the older.
     return by_sequence or by_clock or (by_step and other.run_id is not None)
 
 
 def split_abandoned(commits: Sequence[Commit]) -> tuple[list[Commit], list[Commit]]:
-    """The commits that lead to the latest one, and those that a rollback undid. Newest first."""
+    """Return the commits that lead to the latest one, and those that a rollback undid.
+
+    Both lists have the newest first.
+    """
     history: list[Commit] = []
     abandoned: list[Commit] = []
     for commit in reversed(commits):
@@ -86,13 +95,13 @@ def split_abandoned(commits: Sequence[Commit]) -> tuple[list[Commit], list[Commi
 
 
 def newest_first(commits: Sequence[Commit]) -> list[Commit]:
-    """The order in which to try resuming. What a rollback undid is the last resort."""
+    """Sort commits in the order in which to try resuming. What a rollback undid comes last."""
     history, abandoned = split_abandoned(commits)
     return history + abandoned
 
 
 def best_first(commits: Iterable[Commit], ranking: Ranking | None) -> list[Commit]:
-    """Those that have the metric. NaN ranks last, and the earlier wins a tie."""
+    """Sort the commits that have the metric. NaN ranks last, and the earlier wins a tie."""
     if ranking is None:
         return []
 
@@ -106,6 +115,7 @@ def best_first(commits: Iterable[Commit], ranking: Ranking | None) -> list[Commi
 
 
 def describe_steps(steps: Sequence[int]) -> str:
+    """Name some sorted steps in a phrase for a message, such as "steps 10, 20"."""
     if len(steps) > 8:
         return f"{len(steps)} steps from {steps[0]} to {steps[-1]}"
     if len(steps) > 1:

@@ -1,10 +1,10 @@
-"""Which checkpoints of a run may go. No I/O."""
+"""Decides which checkpoints of a run may be deleted. It does no I/O."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ckptfast.arguments import whole_number
 from ckptfast.format.schema import Ranking
@@ -15,6 +15,8 @@ Mode = Literal["min", "max"]
 
 @dataclass(frozen=True, kw_only=True)
 class Retention:
+    """The ``keep_`` options of a ``Checkpointer``, and the metric that ranks its checkpoints."""
+
     keep_last: int | None = None
     keep_best: int | None = None
     keep_every: int | None = None
@@ -32,39 +34,57 @@ class Retention:
 
     @property
     def deletes(self) -> bool:
+        """Whether any ``keep_`` option is set. Without one, every checkpoint stays."""
         return bool(self.keep_last or self.keep_best or self.keep_every)
-
-    def keeps_for_ever(self, commit: Commit) -> bool:
-        milestone = self.keep_every is not None and commit.step % self.keep_every == 0
-        return milestone or commit.sequence is None or not self.deletes
 
     @property
     def ranking(self) -> Ranking | None:
         return None if self.metric is None else Ranking(self.metric, self.mode)
 
-    def vital(self, commits: Sequence[Commit]) -> list[Commit]:
-        """Return the best, the last finite complete save, and each selection's last one since."""
-        behind = _behind(commits)
-        last: dict[str, Commit] = {}
-        for commit in (commit for commit in newest_first(behind) if commit.finite):
+    def is_milestone(self, commit: Commit) -> bool:
+        """Return whether ``keep_every`` keeps a commit."""
+        return self.keep_every is not None and commit.step % self.keep_every == 0
+
+    def best_of(self, commits: Collection[Commit]) -> list[Commit]:
+        """Return the commits that ``keep_best`` keeps, the best first."""
+        return best_first(commits, self.ranking)[: self.keep_best or 0]
+
+
+class Decision(NamedTuple):
+    """What retention makes of some commits. One that is in neither set is kept for ever.
+
+    A caller may leave such a one out of all later decisions, so that their cost does not grow.
+    """
+
+    kept: set[Commit]
+    """These stay for now, and a later commit may displace them."""
+    surplus: set[Commit]
+    essential: set[Commit]
+    """The kept ones that a run cannot do without, such as its best and its last finite one."""
+
+
+def apply_retention(
+    commits: Sequence[Commit], policy: Retention, pinned: Collection[Commit] = ()
+) -> Decision:
+    """Decide which of ``commits``, given oldest first, stay. The ``pinned`` ones all do."""
+    # A step that a rollback left ahead of the run stays, but counts towards no option.
+    reached = [commit for commit in commits if commit.step <= commits[-1].step]
+    best = policy.best_of(reached)
+    essential = {*_last_finite(reached), *best[:1]}
+    recent = split_abandoned(commits)[0][: policy.keep_last or 1]
+    kept = {*set(commits).difference(reached), *recent, *best, *essential, *pinned}
+    if policy.keep_best and not any(policy.metric in commit.metrics for commit in commits):
+        kept = set(commits)  # The metric may be misspelt, so any of them may be the best.
+    surplus = {c for c in commits if c not in kept and c.sequence and not policy.is_milestone(c)}
+    return Decision(kept, surplus if policy.deletes else set(), essential)
+
+
+def _last_finite(commits: Sequence[Commit]) -> list[Commit]:
+    """Return the last finite complete save, and since then the last one of each selection."""
+    last: dict[str, Commit] = {}
+    for commit in newest_first(commits):
+        if commit.finite:
             last.setdefault(commit.partial, commit)
             if not commit.partial:
                 break
-        return [*last.values(), *best_first(behind, self.ranking)[: bool(self.keep_best)]]
-
-    def keeps_for_now(self, commits: Sequence[Commit]) -> set[Commit]:
-        """Those that hold a place which a later commit may take."""
-        behind = _behind(commits)
-        if self.keep_best and not any(self.metric in commit.metrics for commit in commits):
-            return set(commits)  # The metric may be misspelt, so any of them may be the best.
-        return {
-            *set(commits).difference(behind),
-            *split_abandoned(commits)[0][: self.keep_last or 1],
-            *best_first(behind, self.ranking)[: self.keep_best or 0],
-            *self.vital(commits),
-        }
-
-
-def _behind(commits: Sequence[Commit]) -> list[Commit]:
-    """One that is ahead of the run is kept, but the run may yet replace it: it takes no place."""
-    return [commit for commit in commits if commit.step <= commits[-1].step]
+    return list(last.values())

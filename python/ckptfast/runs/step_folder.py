@@ -1,11 +1,11 @@
-"""The folder of a collective checkpoint: claiming it, committing to it, and clearing it."""
+"""The folder of one collective checkpoint: claiming it for a save, and deleting from it."""
 
 from __future__ import annotations
 
 import errno
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from collections.abc import Container as Names
 from contextlib import ExitStack, closing, contextmanager, suppress
 
@@ -19,10 +19,9 @@ from ckptfast.errors import (
     logger,
 )
 from ckptfast.format.container import MAGIC, Container, Role
-from ckptfast.format.names import ROOT_NAME, parse_shard_name, shard_name
+from ckptfast.format.names import ROOT_NAME, intent_name, parse_shard_name, shard_name
 from ckptfast.format.schema import Summary
 from ckptfast.ranks.operation import heartbeat
-from ckptfast.runs.references import own_bases
 from ckptfast.runtime.waiting import in_parallel
 from ckptfast.storage.base import Location
 
@@ -32,28 +31,60 @@ _INCIDENTAL = re.compile(
     rf"{re.escape(_LOCK_NAME)}.*|\..*\.ckptfast-\w+|\.nfs\w+|\.fuse_hidden\w+|\.DS_Store|\.metadata",
     re.DOTALL,
 )
+_LARGEST_INTENT = 1 << 20
 _VISIBLE_WITHIN = 75.0  # NFS may cache for 60 s that a name does not exist.
 
-Lent = Callable[[], Names[str]]
-"""Finds the shards in a folder that other checkpoints need."""
+FindNeeded = Callable[[], Names[str]]
+"""Returns the names of the shards in a folder that other checkpoints need."""
 
 
-def _is_part(name: str) -> bool:
+def _belongs_to_a_save(name: str) -> bool:
     return bool(parse_shard_name(name) or _NONCE.fullmatch(name))
 
 
 def first_foreign_name(names: Sequence[str]) -> str | None:
-    """The first of these names that does not belong in the folder of a collective checkpoint."""
+    """Return the first of these names that has no place in a collective checkpoint."""
     return next(
-        (n for n in names if not (n == ROOT_NAME or _is_part(n) or _INCIDENTAL.fullmatch(n))), None
+        (
+            n
+            for n in names
+            if not (n == ROOT_NAME or _belongs_to_a_save(n) or _INCIDENTAL.fullmatch(n))
+        ),
+        None,
     )
 
 
 def is_claimed(names: Sequence[str]) -> bool:
-    """Whether a writer has claimed the folder of these names, and every shard in it is its own."""
-    marks = {name for name in names if _NONCE.fullmatch(name) or name.startswith(_LOCK_NAME)}
+    """Return whether a folder with these names is a save under way, or one that was killed.
+
+    That is so if a writer has claimed it, and has marked every shard in it as its own.
+    """
+    claims = {name for name in names if _NONCE.fullmatch(name) or name.startswith(_LOCK_NAME)}
     shards = filter(None, map(parse_shard_name, names))
-    return bool(marks) and all(f".{save_id.hex()}.nonce" in marks for save_id, _ in shards)
+    return bool(claims) and all(f".{save_id.hex()}.nonce" in claims for save_id, _ in shards)
+
+
+def save_ids_in(names: Iterable[str]) -> set[str]:
+    """Return the ids, in hex, of the saves that have a shard among these names."""
+    return {save_id.hex() for save_id, _ in filter(None, map(parse_shard_name, names))}
+
+
+def write_intent(run: Location, step: int, save_ids: Iterable[str]) -> None:
+    """Write the file beside a step's folder that lists the saves being created or deleted in it."""
+    (run / intent_name(step)).publish("\n".join(sorted(save_ids)).encode())
+
+
+def intent_covers(run: Location, step: int, names: Iterable[str]) -> bool:
+    """Return whether a step has an intent file that lists the saves of all the shards in ``names``.
+
+    So one that a killed writer left does not cover what someone copies to that step afterwards.
+    """
+    try:
+        with closing((run / intent_name(step)).open()) as handle:
+            listed = handle.read(0, min(handle.size, _LARGEST_INTENT)).decode(errors="replace")
+    except CheckpointNotFoundError:
+        return False
+    return save_ids_in(names) <= set(listed.split())
 
 
 def _nonce(folder: Location, save_id: bytes) -> Location:
@@ -61,7 +92,7 @@ def _nonce(folder: Location, save_id: bytes) -> Location:
 
 
 def read_root(folder: Location) -> Container | None:
-    """The header and summary of the folder's root, if it has one. Its file is closed again."""
+    """Read the header and summary of the folder's root, if it has one, and close the file."""
     try:
         with closing((folder / ROOT_NAME).open()) as handle:
             return Container(handle)
@@ -70,6 +101,7 @@ def read_root(folder: Location) -> Container | None:
 
 
 def committed_id(folder: Location) -> bytes | None:
+    """Return the id of the save whose root is in the folder, if there is one."""
     root = read_root(folder)
     return None if root is None else root.save_id
 
@@ -83,6 +115,7 @@ def _refusal(folder: Location, code: int, cause: str) -> StorageError:
 
 
 def _check_replaceable(folder: Location) -> None:
+    """Raise unless the folder holds nothing but files of ckptfast's collective saves."""
     names = folder.children()
     foreign = first_foreign_name(names)
     if ROOT_NAME in names and not foreign:
@@ -91,21 +124,21 @@ def _check_replaceable(folder: Location) -> None:
                 ours = Container(handle).role == Role.ROOT
             except (CorruptCheckpointError, UnsupportedFormatError):
                 start = handle.read(0, min(handle.size, len(MAGIC)))
-                ours = MAGIC.startswith(start) or any(map(_is_part, names))
+                ours = MAGIC.startswith(start) or any(map(_belongs_to_a_save, names))
             foreign = None if ours else ROOT_NAME
     if foreign:
         raise _refusal(folder, errno.ENOTEMPTY, f"it holds other files, such as {foreign!r}")
 
 
 @contextmanager
-def claimed(folder: Location, timeout: float, lent: Lent) -> Iterator[None]:
-    """Rank 0's hold on a folder for one save. Holding it proves that earlier writers are gone."""
+def claimed(folder: Location, timeout: float, find_needed: FindNeeded) -> Iterator[None]:
+    """On rank 0: lock a folder for one save, and delete what earlier writers have left in it."""
     kind = folder.kind()
     if kind == "file":
         raise _refusal(folder, errno.ENOTDIR, "it is a file")
     with ExitStack() as stack:
         if kind is None:
-            stack.callback(_quietly, lambda: None if folder.children() else folder.remove())
+            stack.callback(_log_failure_of, lambda: None if folder.children() else folder.remove())
         else:
             _check_replaceable(folder)
         give_up = time.monotonic() + timeout
@@ -121,22 +154,25 @@ def claimed(folder: Location, timeout: float, lent: Lent) -> Iterator[None]:
             heartbeat()
             time.sleep(0.05)
         if kind is not None:
-            sweep_unneeded(folder, lent)
+            sweep_unneeded(folder, find_needed)
         yield
 
 
 @contextmanager
-def announced(folder: Location, save_id: bytes) -> Iterator[None]:
-    """Put a file in a claimed folder that marks the save's shards. Other ranks look for it."""
+def marked_with_nonce(folder: Location, save_id: bytes) -> Iterator[None]:
+    """Keep an empty file named after the save in a claimed folder while the context lasts.
+
+    It marks the shards as unfinished work, and proves to other ranks that they see the folder.
+    """
     try:
         _nonce(folder, save_id).publish(b"")
         yield
     finally:
-        _quietly(_nonce(folder, save_id).remove)
+        _log_failure_of(_nonce(folder, save_id).remove)
 
 
-def sweep_unneeded(folder: Location, lent: Lent) -> None:
-    """Delete what neither the folder's root nor another needs. No save may be writing to it."""
+def sweep_unneeded(folder: Location, find_needed: FindNeeded) -> None:
+    """Delete the shards that no checkpoint needs. No save may be writing to the folder."""
 
     def sweep() -> None:
         try:
@@ -144,35 +180,38 @@ def sweep_unneeded(folder: Location, lent: Lent) -> None:
         except (CorruptCheckpointError, UnsupportedFormatError):
             return  # Its shards may be worth salvaging, until something replaces them.
         save_id, summary = (None, None) if root is None else (root.save_id, root.summary)
-        if stale := _unneeded(folder, save_id, summary, lent):
+        if stale := _unneeded_names(folder, save_id, summary, find_needed):
             folder.sync()  # The commit that made them stale may not have been durable.
             _remove_all(folder, stale)
 
-    _quietly(sweep)
+    _log_failure_of(sweep)
 
 
-def _unneeded(
-    folder: Location, save_id: bytes | None, summary: Summary | None, lent: Lent
+def _unneeded_names(
+    folder: Location, save_id: bytes | None, summary: Summary | None, find_needed: FindNeeded
 ) -> list[str]:
     own = f"{save_id.hex()}-" if save_id else "/"
-    bases = own_bases(summary) if summary else set()
-    names = [n for n in folder.children() if _is_part(n) and not n.startswith(own)]
+    # A base that lies in another step may also have been copied here.
+    bases = {name for base in summary.bases for name in base.names()} if summary else set()
+    names = [n for n in folder.children() if _belongs_to_a_save(n) and not n.startswith(own)]
     names = [name for name in names if name not in bases]
-    needed = lent() if any(map(parse_shard_name, names)) else ()
+    needed = find_needed() if any(map(parse_shard_name, names)) else ()
     return [name for name in names if not (parse_shard_name(name) and name in needed)]
 
 
-def sweep_replaced(folder: Location, save_id: bytes, summary: Summary, lent: Lent) -> None:
-    """After a durable commit, and still under the claim, delete every other generation."""
+def sweep_replaced(
+    folder: Location, save_id: bytes, summary: Summary, find_needed: FindNeeded
+) -> None:
+    """After a durable commit, and still under the claim, delete the shards of earlier saves."""
 
     def sweep() -> None:
-        stale = _unneeded(folder, save_id, summary, lent)
+        stale = _unneeded_names(folder, save_id, summary, find_needed)
         _remove_all(folder, stale)
 
-    _quietly(sweep)
+    _log_failure_of(sweep)
 
 
-def discard(folder: Location, save_id: bytes, rank: int) -> None:
+def discard_shards(folder: Location, save_id: bytes, rank: int) -> None:
     """Delete shards whose root will never be published: all on rank 0, and else the rank's own."""
 
     def sweep() -> None:
@@ -180,7 +219,7 @@ def discard(folder: Location, save_id: bytes, rank: int) -> None:
         ours = [name for name in names if name.startswith(f"{save_id.hex()}-")]
         _remove_all(folder, ours)
 
-    _quietly(sweep)
+    _log_failure_of(sweep)
 
 
 def _remove_all(folder: Location, names: Sequence[str]) -> None:
@@ -191,7 +230,7 @@ def _remove_all(folder: Location, names: Sequence[str]) -> None:
     in_parallel(lambda name: (folder / name).remove(), names, report)
 
 
-def _quietly(clean: Callable[[], None]) -> None:
+def _log_failure_of(clean: Callable[[], None]) -> None:
     try:
         clean()
     except CheckpointError as error:
@@ -199,10 +238,10 @@ def _quietly(clean: Callable[[], None]) -> None:
 
 
 def check_shared(folder: Location, save_id: bytes, rank: int, timeout: float) -> None:
-    """Prove that this rank sees the folder that rank 0 has claimed."""
+    """Raise unless this rank sees the folder that rank 0 has claimed."""
     give_up = time.monotonic() + min(timeout, _VISIBLE_WITHIN)
     while _nonce(folder, save_id).kind() is None:
-        _revalidate(folder)
+        _refresh_nfs_cache(folder)
         heartbeat()
         if time.monotonic() > give_up:
             raise CoordinationError(
@@ -212,15 +251,15 @@ def check_shared(folder: Location, save_id: bytes, rank: int, timeout: float) ->
         time.sleep(0.1)
 
 
-def _revalidate(place: Location) -> None:
-    """Listing a folder makes an NFS client notice that it has changed, and forget its misses."""
+def _refresh_nfs_cache(place: Location) -> None:
+    """List the nearest folder that exists, which makes an NFS client forget its cached misses."""
     with suppress(StorageError):
         while not place.children() and place.parent != place:
             place = place.parent
 
 
 def check_shards(folder: Location, save_id: bytes, sizes: Sequence[int]) -> None:
-    """Prove that every shard is there, with the size that its rank reported."""
+    """Raise unless every shard is there, with the size that its rank reported."""
 
     def check(rank: int) -> None:
         place = folder / shard_name(save_id, rank)
@@ -239,10 +278,10 @@ def check_shards(folder: Location, save_id: bytes, sizes: Sequence[int]) -> None
     in_parallel(check, range(len(sizes)), heartbeat)
 
 
-def remove_checkpoint(location: Location, lent: Names[str] = ()) -> bool:
+def remove_checkpoint(location: Location, needed: Names[str] = ()) -> bool:
     """Delete a file or a collective checkpoint: its root first, durably, and no foreign file.
 
-    Of a symbolic link, only the link is deleted. Shards in ``lent`` stay. Returns whether any did.
+    Of a symbolic link, only the link is deleted. It returns whether any ``needed`` shards stay.
     """
     if location.is_link() or location.kind() != "folder":
         location.remove()
@@ -253,8 +292,8 @@ def remove_checkpoint(location: Location, lent: Names[str] = ()) -> bool:
             (location / ".metadata").remove()
         (location / ROOT_NAME).remove()
         location.sync()
-    ours = [name for name in names if _is_part(name) or name.startswith(_LOCK_NAME)]
-    kept = {name for name in ours if parse_shard_name(name) and name in lent}
+    ours = [name for name in names if _belongs_to_a_save(name) or name.startswith(_LOCK_NAME)]
+    kept = {name for name in ours if parse_shard_name(name) and name in needed}
     _remove_all(location, [n for n in ours if n not in kept])
     location.sweep()
     if not kept:

@@ -1,4 +1,4 @@
-"""The room that a run takes, where its checkpoints share files."""
+"""Measures the room that a run takes, where its checkpoints share files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from ckptfast.errors import CheckpointError
 from ckptfast.format.names import parse_shard_name
 from ckptfast.runs.entries import RunEntry
-from ckptfast.runs.listing import Run
+from ckptfast.runs.listing import Run, needed_shards
 from ckptfast.runs.references import open_base
 from ckptfast.runs.step_folder import is_claimed, read_root
 from ckptfast.runtime.waiting import in_parallel
@@ -17,19 +17,18 @@ from ckptfast.storage.base import ReadHandle
 
 
 def kept_for_later_steps(run: Run) -> list[int]:
-    """The steps that have no root, and hold nothing but shards that others need."""
-    loans = run.loans()
+    """Return the pruned steps whose folders hold nothing but shards that other steps need."""
 
-    def only_lends(entry: RunEntry) -> bool:
-        names, lent = entry.location.children(), loans.lent(entry.step, is_pruned=True)
-        shards = filter(parse_shard_name, names)
-        return not is_claimed(names) and all(name in lent for name in shards)
+    def is_only_kept(entry: RunEntry) -> bool:
+        names, needed = entry.location.children(), needed_shards(entry.step, run.entries, True)
+        return not is_claimed(names) and all(n in needed for n in filter(parse_shard_name, names))
 
-    return [entry.step for entry in run.unfinished if loans.lends(entry.step) and only_lends(entry)]
+    owners = {base.step for e in run.entries if e.summary for base in e.summary.bases}
+    return [entry.step for entry in run.unfinished if entry.step in owners and is_only_kept(entry)]
 
 
 def total_bytes(run: Run) -> int:
-    """The size of the checkpoints and their bases. A file with several names counts once."""
+    """Return the size of the checkpoints and their bases. A file with several names counts once."""
     total = sum(entry.stored_bytes for entry in run.entries)
     if not any(entry.summary and entry.summary.bases for entry in run.entries):
         return total
@@ -37,7 +36,7 @@ def total_bytes(run: Run) -> int:
     width = run.folder.parallel_reads
     ids = in_parallel(_save_id, folders, lambda: None, width)
     owners = dict(zip(ids, folders, strict=True))
-    borrowers = {
+    referrers = {
         (entry.step if base.step is None else base.step, base.save_id, name): entry
         for entry in folders
         if entry.summary
@@ -46,8 +45,9 @@ def total_bytes(run: Run) -> int:
     }
 
     def uncounted(key: tuple[int, str, str]) -> dict[Hashable, int]:
+        """Return a base's size by its identity, unless a listed checkpoint has counted it."""
         step, save_id, name = key
-        entry, owner, shard = borrowers[key], owners.get(save_id), parse_shard_name(name)
+        entry, owner, shard = referrers[key], owners.get(save_id), parse_shard_name(name)
         assert entry.summary is not None
         assert shard is not None
         if owner is not None and owner.step == step:
@@ -63,7 +63,7 @@ def total_bytes(run: Run) -> int:
                     return {}
         return {identity: size}
 
-    found = in_parallel(uncounted, list(borrowers), lambda: None, width)
+    found = in_parallel(uncounted, list(referrers), lambda: None, width)
     return total + sum({key: size for file in found for key, size in file.items()}.values())
 
 
@@ -75,6 +75,7 @@ def _save_id(entry: RunEntry) -> str | None:
 
 
 def _identity(handle: ReadHandle) -> Hashable:
+    """Return a value that is equal for all the hard links of one file."""
     if handle.fd is None:
         return handle.name
     status = os.fstat(handle.fd)

@@ -29,7 +29,7 @@ MakeRoot = Callable[[list[Report]], tuple[Summary, bytes]]
 
 
 class Totals(NamedTuple):
-    """Of the whole checkpoint."""
+    """The sizes of a whole checkpoint, and whether its values are finite."""
 
     raw_bytes: int
     stored_bytes: int
@@ -43,6 +43,8 @@ class Totals(NamedTuple):
 
 
 class CollectiveCommit:
+    """One rank's part in the commit of a folder of shards, for a save or for a copy of one."""
+
     def __init__(self, target: Location, comm: Communicator, timeout: float) -> None:
         self.save_id = b""
         self._target, self._comm, self._timeout = target, comm, timeout
@@ -58,38 +60,47 @@ class CollectiveCommit:
         is_marked = save_id is not None  # By a Checkpointer, which is why it chose the id.
         save_id = save_id or os.urandom(16)
         if comm.size > 1 or not is_marked:
-            self._claim.enter_context(step_folder.announced(target, save_id))
+            self._claim.enter_context(step_folder.marked_with_nonce(target, save_id))
         return save_id
 
     def join(self, save_id: bytes) -> None:
-        """On every rank, with the id that ``claim`` gave."""
+        """On every rank: take the id that ``claim`` gave, and check that the folder is shared."""
         self.save_id, comm = save_id, self._comm
         if comm.rank:
             step_folder.check_shared(self._target, save_id, comm.rank, self._timeout)
 
     def commit(self, report: Report, make_root: MakeRoot) -> Totals:
-        """On every rank, once its shard is durable. ``make_root`` is called on rank 0."""
+        """On every rank, once its shard is durable: commit. Rank 0 calls ``make_root``."""
+
+        def decide(values: list[Any]) -> Totals:
+            reports = [Report(*value) for value in values]
+            return self.publish(*make_root(reports), [report.size for report in reports])
+
         self._root_may_be_in_place = self._comm.rank != 0
         try:
-            return Totals(*self._comm.exchange(report, lambda all: self._publish(all, make_root)))
+            return Totals(*self._comm.exchange(report, decide))
         except CheckpointError as error:
             if not self._is_in_doubt(error):
                 self._root_may_be_in_place &= isinstance(error, CommitUnknownError)
                 raise
             return self._ask_storage(error)
 
+    def close(self) -> None:
+        """Release the folder, and leave in it whatever has been written."""
+        self._claim.close()
+
     def abandon(self, error: BaseException) -> None:
+        """Tell the other ranks of a failure, and delete the shards unless they may count."""
         with self._claim:
             self._comm.close(error)  # First, so that the other ranks have stopped writing.
             if self.save_id and not self._root_may_be_in_place:
                 # A rank that was late may have finished its shard after rank 0 cleared the folder.
-                step_folder.discard(self._target, self.save_id, self._comm.rank)
+                step_folder.discard_shards(self._target, self.save_id, self._comm.rank)
 
-    def _publish(self, values: list[Any], make_root: MakeRoot) -> Totals:
+    def publish(self, summary: Summary, root: bytes, shard_sizes: list[int]) -> Totals:
+        """On rank 0, while deciding an exchange: check the shards, and put the root in place."""
         comm, target = self._comm, self._target
-        reports = [Report(*value) for value in values]
-        summary, root = make_root(reports)
-        self._check([report.size for report in reports])
+        self._check(shard_sizes)
         with (target / ROOT_NAME).create(len(root), replace_link=True) as handle:
             handle.write(root)
             comm.seal()
@@ -111,12 +122,14 @@ class CollectiveCommit:
         step_folder.sweep_replaced(target, self.save_id, summary, lambda: needed_by_others(target))
 
     def _is_in_doubt(self, error: CheckpointError) -> bool:
+        """Return whether the save may have been committed in spite of this error."""
         if self._comm.rank != 0:
             return not self._comm.is_known_to_have_failed
         # If the storage itself could not say, there is nobody left to ask.
         return self._root_may_be_in_place and not isinstance(error, CommitUnknownError)
 
     def _ask_storage(self, error: CheckpointError) -> Totals:
+        """Return the totals if this save's root is in place, or raise ``CommitUnknownError``."""
         with suppress(CheckpointError):
             root = step_folder.read_root(self._target)
             if root is not None and root.save_id == self.save_id:
@@ -142,17 +155,17 @@ class NodeCommit(CollectiveCommit):
         self.save_id = save_id
 
     def commit(self, report: Report, make_root: MakeRoot) -> Totals:
-        """It counts only if every rank has heard of it, since each keeps its own ledger."""
+        """Commit, and fail unless every rank has heard of it, since all must join in its copy."""
         totals = super().commit(report, make_root)
         self._comm.barrier()
         return totals
 
     def _ask_storage(self, error: CheckpointError) -> Totals:
-        """Only the ranks of one node could."""
+        """Raise the error, since only the ranks of one node could look at the root."""
         raise error
 
     def _check(self, sizes: list[int]) -> None:
-        """Rank 0 cannot see the shards of other nodes."""
+        """Check nothing, since rank 0 cannot see the shards of other nodes."""
 
     def _sweep(self, summary: Summary) -> None:
-        """What this save replaces must stay until its shards have their copies."""
+        """Delete nothing: what this save replaces must stay until its shards have replicas."""

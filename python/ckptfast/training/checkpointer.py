@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import math
 import os
 import signal
 import weakref
@@ -14,32 +14,34 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 
 from ckptfast.arguments import choice, flag, plain_metrics, whole_number
 from ckptfast.errors import StateMismatchError, log_and_warn, logger, warn
-from ckptfast.format.schema import Ranking
 from ckptfast.pipeline.writer import Compression, Part
 from ckptfast.ranks.group_state import default_group
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
 from ckptfast.restoring.restore import Restoration
 from ckptfast.restoring.saved import RestoreOptions
+from ckptfast.runs.catalog import Catalog
 from ckptfast.runs.entries import RunEntry
 from ckptfast.runs.listing import Run
-from ckptfast.runs.order import StepChoice, check_step_choice, describe_steps
+from ckptfast.runs.order import Commit, StepChoice, check_step_choice, describe_steps
 from ckptfast.runs.retention import Mode, Retention
-from ckptfast.runtime.background import run_in_background, wait_for_saves, wait_until_idle
+from ckptfast.runtime.background import (
+    in_background,
+    run_in_background,
+    wait_for_saves,
+    wait_until_idle,
+)
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.saving.background import PendingSave, start_save
 from ckptfast.saving.incremental.state import Incremental, IncrementalState
-from ckptfast.saving.request import (
-    Replicas,
-    SaveRequest,
-)
+from ckptfast.saving.request import CommitIdentity, Replicas, SaveOptions, SaveRequest
 from ckptfast.saving.save import save_now
 from ckptfast.storage import locate
+from ckptfast.training.local_tier import LocalTier, TierOptions
 from ckptfast.training.overlap import deferrable, hold_steps
-from ckptfast.training.route import Booking, DirectRoute, Policy, Route, StepOptions
+from ckptfast.training.resume import Resume
 from ckptfast.training.schedule import Schedule
-from ckptfast.training.tier.options import TierOptions
-from ckptfast.training.tier.route import TieredRoute
+from ckptfast.training.step_save import StepSave
 from ckptfast.tree.initial import record_initial_values
 from ckptfast.tree.select import Patterns
 
@@ -118,14 +120,11 @@ class Checkpointer:
             raise TypeError(f"on_commit must be a function of a SaveResult, not {on_commit!r}")
         if full_every is not None:
             full_every = whole_number("full_every", full_every, 1)
-        self._lineage = IncrementalState.of(incremental, full_every)
-        self._options = StepOptions(
-            compression=cast(Compression, compression),
-            replicas=replicas,
-            allow_pickle=allow_pickle,
-            timeout=check_timeout(timeout),
-            ranking=None if metric is None else Ranking(metric, mode),
+        self._incremental = IncrementalState.of(incremental, full_every)
+        self._options = SaveOptions(
+            compression=cast(Compression, compression), replicas=replicas, allow_pickle=allow_pickle
         )
+        self._timeout = timeout = check_timeout(timeout)
         self._retention = Retention(
             keep_last=keep_last,
             keep_best=keep_best,
@@ -133,17 +132,19 @@ class Checkpointer:
             metric=metric,
             mode=mode,
         )
-        timeout = self._options.timeout
-        policy = Policy(self._retention, self._lineage, on_commit, timeout)
+        self._group, self._distributed, self._on_commit = group, distributed, on_commit
         tier = TierOptions.of(local, durable_every, local_copies, directory is not None)
-        direct = None
+        self._durable: Catalog | None = None
+        self._tier: LocalTier | None = None
+        self._name = "no directory"  # The run, in words that are the same on all ranks.
         if directory is not None or tier is None:
             folder = locate(cast(str, directory), timeout=timeout, storage_options=storage_options)
-            direct = DirectRoute(folder, policy)
-        self._route: Route = TieredRoute(direct, tier, policy) if tier else cast(Route, direct)
-        self._folder = self._route.folder
-        self._group = group
-        self._distributed = distributed
+            self._durable, self._name = Catalog(folder, self._retention, on_commit), str(folder)
+        if tier is not None:
+            is_incremental = self._incremental is not None
+            self._tier = LocalTier(tier, self._durable, self._retention, is_incremental, timeout)
+            self._name += ", with a local tier"
+        self._folder = str(self._durable.location) if self._durable else tier and tier.path
 
         hooks = ExitStack()
         self._unhook = weakref.finalize(self, hooks.close)
@@ -153,11 +154,13 @@ class Checkpointer:
         if overlap:
             hooks.callback(hold_steps().remove)
 
-        self._route.close_with(self)
+        if self._tier is not None:
+            self._tier.close_with(self)
         self._has_met = False
         self._late_failure: Exception | None = None  # Of on_commit, for all ranks to raise.
         self._position: int | None = None  # The step last resumed, or whose save last began.
-        self._inherited: list[int] = []  # The steps for whose sake a save was refused.
+        self._highest: float = math.inf  # No step above it needs a warning before it is passed.
+        self._warnings: list[str] = []  # From other threads, for this one to issue.
         self._answer: tuple[int, bool] | None = None  # From should_save, for the save that follows.
         self._pending: PendingSave | None = None
         self._result: SaveResult | None = None
@@ -188,77 +191,92 @@ class Checkpointer:
         due = self._is_due(step, operation) or force
         if not self._has_met:
             self._has_met = True  # Whatever comes of it, since the ranks may not all learn that.
-            with operation.meet("Locking the run folder", self._route.name) as comm:
-                comm.agree(self._route.name, "the run folder")
-                self._route.lock(operation, comm)
-                comm.barrier()
+            self._lock(operation)
         if not due:
             self._answer = None
             # Ranks finish at different moments, so they wait for a step at which all can raise.
-            if operation.group is None and self._pending is not None and self._pending.done():
-                self._collect()
             if operation.group is None:
-                self._route.check()
+                if self._pending is not None and self._pending.done():
+                    self._collect()
+                self._check_copies()
             return False
 
         # What fails here fails on all ranks, and the step stays due for another try.
-        with operation.meet("Checkpointer.save", f"{self._route.name} {step}") as comm:
+        with operation.meet("Checkpointer.save", f"{self._name} {step}") as comm:
             self._collect()
             wait_for_saves()
+            blocking = blocking or self._schedule.stopping
             options = dataclasses.replace(
-                self._options,
-                select=select,
-                exclude=exclude,
-                metadata=metadata,
+                self._options, select=select, exclude=exclude, metadata=metadata
+            )
+            identity = CommitIdentity(
                 step=step,
                 metrics=plain_metrics(metrics),
-                lineage=self._lineage,
+                ranking=self._retention.ranking,
+                forced=force or blocking,
             )
-            blocking = blocking or self._schedule.stopping
-            booking = self._route.book(step, options, force or blocking, operation, comm)
-            if comm.rank == 0:
-                self._check(step, options)
-            comm.agree(step, "the step to save")
-        options = booking.options
-        request = SaveRequest(
-            operation, booking.destinations, options, options, self._lineage, True
-        )
+            request = SaveRequest(operation, [], options, identity, self._incremental, for_run=True)
+            save = StepSave(request, self._durable, self._tier, self._on_commit)
+            save.agree(comm, lambda: self._check_save(step, options, identity.metrics))
         self._position = step  # Even a save that is interrupted may commit.
-        try:
+        self._highest = max(self._highest, step)
+        with operation.running():
+            try:
+                if blocking:
+                    save.replicate(result := save_now(state, save.request))
+                else:
+                    overlap = self._overlapped_parts(state)
+                    self._pending = start_save(
+                        state, save.request, overlap=overlap, after=save.after_commit
+                    )
+            except BaseException:
+                self._note_failed_save()
+                raise
             if blocking:
-                booking.secure(result := save_now(state, request))
+                self._finish_blocking(save, result)
             else:
-                self._pending = start_save(
-                    state,
-                    request,
-                    overlap=self._defer(state),
-                    after=booking.finish,
-                )
-        except BaseException:
-            self._route.failed()
-            raise
-        if blocking:
-            self._finish_blocking(booking, result, operation)
-        else:
-            self._saved()
+                self._note_saved()
         return True
 
-    def _saved(self) -> None:
+    def _lock(self, operation: Operation) -> None:
+        """Check that all ranks mean the same run, and have rank 0 lock its durable folder."""
+        with operation.meet("Locking the run folder", self._name) as comm:
+            comm.agree(self._name, "the run folder")
+            if self._tier is not None:
+                self._tier.check_apart()
+            if self._durable is not None and comm.rank == 0:
+                self._durable.lock()
+            comm.barrier()
+
+    def _note_saved(self) -> None:
         self._answer = None
         self._preempted = self._schedule.stopping
         self._schedule.saved()
 
-    def _finish_blocking(self, booking: Booking, result: SaveResult, operation: Operation) -> None:
-        failure = _failure_of(lambda: booking.notify(result))
-        self._route.make_durable()
-        failure = failure or _failure_of(self._route.check)
-        self._saved()
+    def _note_failed_save(self) -> None:
+        """Distrust what is remembered of the folders, since the save may have committed anyway."""
+        if self._durable is not None:
+            self._durable.stale = True
+        if self._tier is not None and self._incremental is not None:
+            self._incremental.reset()
+
+    def _finish_blocking(self, save: StepSave, result: SaveResult) -> None:
+        """Do what follows the commit of a blocking save, and wait until that is durable."""
+        failure = _failure_of(lambda: save.finish(result))
+        if self._tier is not None:
+            self._tier.make_durable()
+        failure = failure or _failure_of(self._check_copies)
+        self._note_saved()
         if failure is not None:
-            if operation.group is None:
+            if save.request.operation.group is None:
                 raise failure
             logger.error("on_commit failed, and the next call will raise that: %r", failure)
             self._late_failure = failure
         self._report(result)
+
+    def _check_copies(self) -> None:
+        if self._tier is not None:
+            self._tier.check()
 
     def should_save(self, step: int) -> bool:
         """Whether ``save(step, ...)`` would save, so that costly metrics can wait until then."""
@@ -268,7 +286,7 @@ class Checkpointer:
         if not self._unhook.alive:
             raise ValueError(f"the Checkpointer of {self._folder} is closed")
         if self._answer is None or self._answer[0] != step:
-            self._answer = step, self._schedule.due(step, operation, self._options.timeout)
+            self._answer = step, self._schedule.due(step, operation)
         return self._answer[1]
 
     def resume(
@@ -289,7 +307,7 @@ class Checkpointer:
         if (step := check_step_choice(step)) == "best":
             self._require_metric()
         operation = self._operation()
-        with operation.meet("Checkpointer.resume", self._route.name) as comm:
+        with operation.meet("Checkpointer.resume", self._name) as comm:
             self._collect()  # A save in flight may still be reading the tensors.
             options = RestoreOptions(
                 strict=strict,
@@ -298,12 +316,16 @@ class Checkpointer:
                 rename=rename,
                 allow_pickle=self._options.allow_pickle,
             )
-            comm.agree([self._route.name, step], "the run folder and the step to resume")
-        outcome = self._route.resume(
+            comm.agree([self._name, step], "the run folder and the step to resume")
+        outcome = Resume(
             step,
             lambda place: Restoration(state, place, options, operation, resumes=True).run(),
             operation,
-        )
+            self._durable,
+            self._tier,
+            self._retention.ranking,
+            self._incremental,
+        ).run()
         if outcome is None:
             record_initial_values(state)
         self._position, self._last_restore = outcome or (None, None)
@@ -314,9 +336,9 @@ class Checkpointer:
     def wait(self) -> SaveResult | None:
         """Wait for the save in flight, and raise if it failed. Returns the last one committed."""
         self._collect()
-        result = self._route.make_durable()
-        self._route.check()
-        self._complain()
+        result = self._tier and self._tier.make_durable()
+        self._check_copies()
+        self._issue_warnings()
         return result or self._result
 
     def close(self) -> None:
@@ -327,11 +349,19 @@ class Checkpointer:
         self._close(is_failing=False)
 
     def _close(self, is_failing: bool) -> None:
+        durable, tier = self._durable, self._tier
+
+        def close_folders() -> None:
+            if tier is not None:
+                tier.close(is_failing)
+            elif durable is not None:
+                durable.close()
+
         def release() -> None:
             if self._pending is None:
-                self._route.close(is_failing)
+                close_folders()
             else:  # The wait was interrupted, and the save goes on.
-                run_in_background(functools.partial(self._route.close, is_failing))
+                run_in_background(close_folders)
 
         if self._pending is not None and self._pending._is_inherited():
             self._pending = None
@@ -339,10 +369,11 @@ class Checkpointer:
             for call in self._pass_on_sigterm, self._unhook, release:
                 afterwards.callback(call)
             self._collect()
-        self._complain()
+        self._issue_warnings()
 
     def _pass_on_sigterm(self) -> None:
-        if self._schedule.take_unserved():
+        """Raise again a SIGTERM that was caught, and that no save has answered."""
+        if self._schedule.take_unanswered_signal():
             logger.warning("Passing on a SIGTERM that no durable save has answered.")
             wait_until_idle()  # By default the signal ends the process, and its other saves.
             signal.raise_signal(signal.SIGTERM)
@@ -400,13 +431,11 @@ class Checkpointer:
         return self._preempted
 
     def _operation(self) -> Operation:
-        return Operation(
-            default_group() if self._group is None and self._distributed else self._group,
-            self._options.timeout,
-            warnings=self._route.complaints,
-        )
+        group = default_group() if self._group is None and self._distributed else self._group
+        return Operation(group, self._timeout, warnings=self._warnings)
 
-    def _defer(self, state: Any) -> Callable[[Part], bool] | None:
+    def _overlapped_parts(self, state: Any) -> Callable[[Part], bool] | None:
+        """Return a test for the tensors that may be copied after ``save`` has returned."""
         if not self._overlap:
             return None
         if (defer := deferrable(state)) is None:
@@ -418,6 +447,7 @@ class Checkpointer:
         return defer
 
     def _collect(self) -> None:
+        """Wait for the save in flight, and raise its failure or take its result."""
         if (failure := self._late_failure) is not None:
             self._late_failure = None
             raise failure
@@ -426,7 +456,7 @@ class Checkpointer:
         try:
             result = pending.result()
         except BaseException:
-            self._route.failed()
+            self._note_failed_save()
             raise
         finally:
             if pending.done():
@@ -434,6 +464,7 @@ class Checkpointer:
         self._report(result)
 
     def _report(self, result: SaveResult) -> None:
+        """Keep the result of a commit, and issue the warnings that go with it."""
         was_finite = self._result is None or self._result.finite
         self._result = result
         if was_finite and not result.finite:
@@ -441,16 +472,15 @@ class Checkpointer:
                 f"{result.path} holds NaN or infinity. It was saved and flagged, and the last "
                 "finite checkpoint will not be deleted."
             )
-        self._complain()
+        self._issue_warnings()
 
-    def _complain(self) -> None:
-        while self._route.complaints:
-            warn(self._route.complaints.pop(0))
+    def _issue_warnings(self) -> None:
+        while self._warnings:
+            warn(self._warnings.pop(0))
 
-    def _check(self, step: int, options: StepOptions) -> None:
-        """Refuse a save that would lose state, and warn of one that may surprise its caller."""
-        metrics = options.metrics
-        if options.partial and self._route.is_complete(step):
+    def _check_save(self, step: int, options: SaveOptions, metrics: Mapping[str, float]) -> None:
+        """On rank 0: refuse a save that would lose state, and warn of one that may surprise."""
+        if options.partial and any(not commit.partial for commit in self._commits(step)):
             raise StateMismatchError(
                 f"Cannot save step {step} with select= or exclude=: it would replace the complete "
                 f"checkpoint of that step in {self._folder}. Save the part to a path of its own, "
@@ -458,28 +488,39 @@ class Checkpointer:
             )
         first = step if self._position is None else min(step, self._position + 1)
         first += step == self._position  # Saving a step again merely replaces it.
-        overtaken = sorted(self._route.overtaken(first))
-        if self._position is None:  # These are another job's, and this one has not resumed.
-            self._inherited = overtaken = overtaken or [s for s in self._inherited if s >= step]
-        if overtaken and self._position is None:
-            raise StateMismatchError(
-                f"Cannot save step {step}: {self._folder} already has {describe_steps(overtaken)}, "
-                "and this job has not resumed from it. Call resume() first, with step= to go back "
-                "to an earlier one, or use another folder for a new run."
+        if first <= self._highest:
+            self._check_later_steps(
+                step, sorted({c.step for c in self._commits() if c.step >= first})
             )
-        if overtaken:
-            log_and_warn(
-                f"Saving step {step}, although {self._folder} already has "
-                f"{describe_steps(overtaken)}. This save becomes the latest. Each of those stays "
-                "until the run reaches its step, and may then be replaced or pruned: copy out any "
-                "that you want."
-            )
+            self._highest = -1
         metric = self._retention.metric
-        if metric and metrics and metric not in metrics and not self._route.has_metric():
+        is_missing = metric and metrics and metric not in metrics
+        if is_missing and not any(metric in commit.metrics for commit in self._commits()):
             self._warn_once(
                 f"metrics has {sorted(metrics)} but not {metric!r}. A checkpoint without it is "
                 "never the best, and nothing is pruned until one has it."
             )
+
+    def _check_later_steps(self, step: int, later: list[int]) -> None:
+        """Refuse to save before ``later`` steps of another job. After a rollback, warn of them."""
+        if later and self._position is None:
+            raise StateMismatchError(
+                f"Cannot save step {step}: {self._folder} already has {describe_steps(later)}, "
+                "and this job has not resumed from it. Call resume() first, with step= to go back "
+                "to an earlier one, or use another folder for a new run."
+            )
+        if later:
+            log_and_warn(
+                f"Saving step {step}, although {self._folder} already has "
+                f"{describe_steps(later)}. This save becomes the latest. Each of those stays "
+                "until the run reaches its step, and may then be replaced or pruned: copy out any "
+                "that you want."
+            )
+
+    def _commits(self, step: int | None = None) -> list[Commit]:
+        """On rank 0: return the commits of both tiers that will stay, or all those of one step."""
+        catalogs = self._durable, self._tier and self._tier.catalog
+        return [commit for catalog in catalogs if catalog for commit in catalog.sound_commits(step)]
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -491,9 +532,13 @@ class Checkpointer:
             raise ValueError("to find the best checkpoint, give the Checkpointer metric= and mode=")
 
     def _listing(self) -> Run:
+        """List the run, after the save in flight and the copies that are due."""
         if self._pending is not None:
             wait_until_idle()  # It collects no failure: one rank alone may be asking.
-        run = self._route.read()
+        tier = self._tier
+        if tier is not None and tier.is_open and not in_background():
+            tier.replicator.wait_until_idle()
+        run = self._durable.read() if self._durable else cast(LocalTier, tier).read()
         run.check_usable()
         for flaw in run.describe_problems():
             self._warn_once(f"Leaving out {flaw}")
@@ -501,6 +546,7 @@ class Checkpointer:
 
 
 def _failure_of(call: Callable[[], None]) -> Exception | None:
+    """Make a call, and return the exception that it raises, if any."""
     try:
         call()
     except Exception as error:

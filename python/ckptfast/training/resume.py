@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import errno
 import itertools
-import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ckptfast.errors import (
@@ -22,188 +19,314 @@ from ckptfast.errors import (
     logger,
 )
 from ckptfast.format.container import damaged
-from ckptfast.format.names import STEP_PREFIX, step_name, step_of
+from ckptfast.format.schema import Ranking
 from ckptfast.ranks.communicator import Communicator
-from ckptfast.ranks.operation import Operation, heartbeat
+from ckptfast.ranks.operation import Operation
 from ckptfast.records import Problem, RestoreReport
 from ckptfast.restoring.assumed import is_incomplete_save
 from ckptfast.restoring.plan import LEFT_OUT
-from ckptfast.runs.entries import RunEntry
-from ckptfast.runs.listing import Run, check_is_run, choose_entry, read_run
+from ckptfast.runs.catalog import Catalog
+from ckptfast.runs.entries import RunEntry, State
+from ckptfast.runs.inventory import LocalCommit
+from ckptfast.runs.listing import Run, choose_entry, why_steps_may_be_lost
 from ckptfast.runs.order import Commit, StepChoice
-from ckptfast.runs.retention import Retention
-from ckptfast.storage.base import Location
-
-Restore = Callable[[Location], RestoreReport]
-
-_ATTEMPTS = 8
-"""How often to choose again because the run's writer pruned the choice meanwhile."""
-_SUBFOLDERS = 16
-"""How many names in a folder with no steps are searched for a run that was copied into it."""
+from ckptfast.saving.incremental.state import IncrementalState
+from ckptfast.storage.base import Location, retry_if_replaced
+from ckptfast.training.local_tier import LocalTier
+from ckptfast.training.node_files import NodeFiles, NodesLocation
 
 
-class Choice(NamedTuple):
-    """What rank 0 tells the others."""
+class _Choice(NamedTuple):
+    """The checkpoint that rank 0 tells all ranks to try."""
 
     name: str
     saved_step: int
-    commit: list[Any]
-    notes: list[str]
-    local: str | None = None
-    """Its save id, if it is to be read from the local tier."""
+    identity: list[Any]
+    """The fields by which its ``Commit`` is told from others."""
+    warnings: list[str]
+    """To be issued if it is restored."""
+    local_save_id: str | None
+    """``None`` unless it is to be read from the local tier."""
+
+    @property
+    def commit(self) -> Commit:
+        return Commit(*self.identity)
 
 
-@dataclass(frozen=True)
-class Resumer:
-    folder: Location
-    retention: Retention
-    operation: Operation
-    timeout: float
-    damaged: dict[Commit, CorruptCheckpointError]
-    """Checkpoints that a restore found damage in, with the cause. Those found here are added."""
-    incomplete: dict[Commit, CheckpointError] = field(default_factory=dict, kw_only=True)
-    """Partial saves that are not enough for these targets, with the cause."""
+class _ChoicePruned(CheckpointNotFoundError):
+    """The run's writer has deleted the chosen checkpoint, so the choice must be made again."""
 
-    def resume(self, wanted: StepChoice, restore: Restore) -> tuple[int, RestoreReport] | None:
-        """The step restored and its report, or ``None`` if the run has no checkpoint."""
-        attempts = _ATTEMPTS
-        touched: set[str] = set()  # Keys that hold values of a checkpoint that was given up.
-        while (choice := self._agree_on(wanted)) is not None:
-            # `restore` raises any other error on every rank. None of those, a mismatch or an
+
+class Resume:
+    """One call of ``Checkpointer.resume``, from the durable folder, the local tier or both.
+
+    Args:
+        restore: Restores the user's state from a path, on all ranks together.
+    """
+
+    def __init__(
+        self,
+        wanted: StepChoice,
+        restore: Callable[[Location], RestoreReport],
+        operation: Operation,
+        durable: Catalog | None,
+        tier: LocalTier | None,
+        ranking: Ranking | None,
+        incremental: IncrementalState | None,
+    ) -> None:
+        self._wanted, self._restore, self._operation = wanted, restore, operation
+        self._durable, self._tier = durable, tier
+        self._ranking, self._incremental = ranking, incremental
+        self._not_enough: dict[Commit, CheckpointError] = {}  # Partial saves, with what they lack.
+        self._touched: set[str] = set()  # Keys that hold values of a checkpoint that was given up.
+        self._has_tried = False
+        self._replicas: dict[str, tuple[int, int]] = {}  # Those that the last restore opened.
+
+    def run(self) -> tuple[int, RestoreReport] | None:
+        """Return the step that was restored and its report, or ``None`` if the run has none."""
+        tier = self._tier
+        try:
+            if tier is not None:
+                with self._operation.meet("Checkpointer.resume") as comm:
+                    tier.survey(comm)
+            outcome = retry_if_replaced(self._restore_first_sound, also=(_ChoicePruned,))
+            if tier is not None and not tier.is_closed:
+                with self._operation.meet("Checkpointer.resume") as comm:
+                    tier.take_over(comm)
+                tier.resumed = outcome and outcome[0]
+            return outcome
+        finally:
+            if self._durable is not None:
+                self._durable.stale = True
+            if tier is not None and tier.is_closed:  # It had the folders for just this call.
+                tier.disconnect()
+
+    def _restore_first_sound(self) -> tuple[int, RestoreReport] | None:
+        """Try the candidates in order, until one is restored or the error is no fault of it."""
+        while (choice := self._agree_on_choice()) is not None:
+            # A restore raises any other error on every rank. None of those, a mismatch or an
             # outage least of all, says that an older checkpoint is the better one.
             failure = None
             try:
-                report: RestoreReport | None = self._restore(choice, restore)
+                report: RestoreReport | None = self._read(choice)
             except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                 failure, report = error, error.report
             except StateMismatchError as error:
-                if wanted is not None or not is_incomplete_save(error):
+                if self._wanted is not None or not is_incomplete_save(error):
                     raise
-                self.incomplete[Commit(*choice.commit)] = error
+                self._not_enough[choice.commit] = error
                 continue
-            with self.operation.meet("Checkpointer.resume") as comm:
-                corrupt = self._note_damage(choice, failure, comm)
-                failed = comm.any(failure is not None)
-                attempts -= not corrupt
-                is_final = choice.local is None and (wanted is not None or not attempts)
-                if failure is not None and is_final:
+            with self._operation.meet("Checkpointer.resume") as comm:
+                is_damaged = self._note_damage(choice, failure, comm)
+                has_failed = comm.any(failure is not None)
+                if failure and self._wanted is not None and choice.local_save_id is None:
                     raise failure
-                if report is not None and not failed:
-                    _check_all_replaced(touched, report)
+                if report is not None and not has_failed:
+                    _check_all_replaced(self._touched, report)
                 comm.barrier()  # Every rank learns of an error above.
-            if report is not None and not failed:
-                for note in choice.notes:
-                    log_and_warn(note)
+            if report is not None and not has_failed:
+                for warning in choice.warnings:
+                    log_and_warn(warning)
                 logger.info("Resumed from %s", report.path)
                 return choice.saved_step, report
-            if report is not None:
-                touched.update(report.restored, report.damaged)
-        if attempts < _ATTEMPTS or touched:
-            raise CheckpointNotFoundError(
-                f"The checkpoints of {self.folder} were deleted while they were being restored."
-            )
+            self._touched.update((*report.restored, *report.damaged) if report else ())
+            if not is_damaged:
+                self._has_tried = True
+                raise _ChoicePruned(errno.ENOENT, self._deleted_meanwhile()) from failure
+        if self._has_tried or self._touched:
+            raise CheckpointNotFoundError(errno.ENOENT, self._deleted_meanwhile())
         return None
 
-    def _restore(self, choice: Choice, restore: Restore) -> RestoreReport:
-        return restore(self.folder / choice.name)
+    def _deleted_meanwhile(self) -> str:
+        return f"The checkpoints of {self._folder} were deleted while they were being restored."
 
-    def _note_damage(
-        self, choice: Choice, failure: CheckpointError | None, comm: Communicator
-    ) -> bool:
-        """Whether any rank has met damage. Pruning must not count on that checkpoint."""
-        if found := comm.any(isinstance(failure, CorruptCheckpointError)):
-            self.damaged[Commit(*choice.commit)] = (
-                failure
-                if isinstance(failure, CorruptCheckpointError)
-                else damaged(str(self.folder / choice.name), "another rank could not read its part")
-            )
-        return found
+    @property
+    def _folder(self) -> Location:
+        """The run's folder, which is the local one if it has no other."""
+        if self._durable is not None:
+            return self._durable.location
+        assert self._tier is not None
+        return self._tier.local.location
 
-    def _agree_on(self, wanted: StepChoice) -> Choice | None:
-        with self.operation.meet("Checkpointer.resume") as comm:
-            choice = comm.broadcast(self._choose(wanted, comm) if comm.rank == 0 else None)
+    def _agree_on_choice(self) -> _Choice | None:
+        with self._operation.meet("Checkpointer.resume") as comm:
+            choice = comm.broadcast(self._choose() if comm.rank == 0 else None)
             if choice is not None:
-                return Choice(*choice)
-            if comm.rank != 0 and self._read_run(comm).entries:
+                return _Choice(*choice)
+            if comm.rank != 0 and self._durable is not None and self._durable.read().entries:
                 raise CoordinationError(
-                    f"Rank {comm.rank} sees checkpoints in {self.folder}, but rank 0 sees none. "
+                    f"Rank {comm.rank} sees checkpoints in {self._folder}, but rank 0 sees none. "
                     "Put the run on storage that all ranks share."
                 )
             comm.barrier()  # Nobody starts afresh until every rank has looked.
             return None
 
-    def _read_run(self, comm: Communicator) -> Run:
-        run = read_run(self.folder).with_damage(self.damaged)
-        check_is_run(self.folder, run.names)
-        return run
+    def _choose(self) -> _Choice | None:
+        """On rank 0: return the first candidate of both tiers that may be enough to go on."""
+        wanted, tier = self._wanted, self._tier
+        if tier is None and wanted is not None:
+            return _choice_of(*choose_entry(self._folder, wanted, self._ranking))
+        run = self._durable.read() if self._durable else Run(self._folder, [])
+        local = self._local_entries(tier, run) if tier else {}
+        run = run.including([entry for entry, _ in local.values()])
+        if tier is not None:
+            self._check_local_losses(tier, run)
+        if not (order := run.candidates(wanted, self._ranking)):
+            self._check_run_is_new(run)
+            return None
+        # Saves with the same patterns lack the same keys.
+        causes = {commit.partial: error for commit, error in self._partial_among(order).items()}
+        if not (enough := [entry for entry in order if entry.commit.partial not in causes]):
+            raise causes[order[0].commit.partial]
+        entry, warnings = enough[0], []
+        resumed = f"Resumed from step {entry.saved_step}"
+        if wanted is None:
+            warnings += [f"{resumed}, passing over {each}" for each in run.describe_problems()]
+            if entry is not order[0]:
+                warnings.append(f"{resumed}, since {causes[order[0].commit.partial]}")
+            warnings += run.order_warnings(order[0])
+        elif wanted == "best":
+            warnings += run.best_warnings(entry)
+        for step, cause in tier.inventory.problems.items() if tier else ():
+            if step == entry.saved_step or (wanted is None and step > entry.saved_step):
+                warnings.append(f"{resumed}, passing over the local copy of step {step}: {cause}")
+        last_finite = next((each.step for each in enough if each.commit.finite), None)
+        choice = _choice_of(entry, warnings, last_finite)
+        return choice._replace(local_save_id=local.get(entry.location, (None, None))[1])
 
-    def _choose(self, wanted: StepChoice, comm: Communicator) -> Choice | None:
-        if wanted is not None:
-            return choice_of(*choose_entry(self.folder, wanted, self.retention.ranking))
-        run = self._read_run(comm)
-        choice = latest_of(run, self.incomplete)
-        if choice is None and (hint := sign_of_lost_steps(run)):
+    def _partial_among(self, order: list[RunEntry]) -> dict[Commit, CheckpointError]:
+        return {e.commit: self._not_enough[e.commit] for e in order if e.commit in self._not_enough}
+
+    def _local_entries(self, tier: LocalTier, run: Run) -> dict[Location, tuple[RunEntry, str]]:
+        """Return the whole local checkpoints and their save ids, but for any that was replaced."""
+        durable = {commit.step: commit.sequence or 0 for commit in run.whole}
+        found = {}
+        for local in tier.inventory.whole:
+            step, sequence, save_id = local.files
+            if durable.get(step, 0) <= sequence:
+                place = tier.local.folder.place_of(step)
+                found[place] = RunEntry(place, step, State.WHOLE, local.summary), save_id
+        return found
+
+    def _check_local_losses(self, tier: LocalTier, run: Run) -> None:
+        """Raise if what is asked for was in the local tier alone, and is no longer whole there."""
+        inventory, folder, wanted = tier.inventory, tier.local.location, self._wanted
+        cause = inventory.problems.get(wanted) if isinstance(wanted, int) else None
+        if cause is not None and all(entry.step != wanted for entry in run.entries):
+            message = f"Step {wanted} is not whole in {folder}: {cause}"
+            raise corrupt(message, Problem(file=str(folder), cause=cause))
+        is_lost = inventory.has_committed and (self._durable is None or inventory.is_damaged)
+        if is_lost and not run.entries:
+            raise inventory.nothing_whole_error(folder)
+
+    def _check_run_is_new(self, run: Run) -> None:
+        """Raise unless a run without checkpoints may be started afresh."""
+        if self._durable is not None and (hint := why_steps_may_be_lost(run)):
             raise CheckpointNotFoundError(
                 errno.ENOENT,
-                f"Found no checkpoint to resume in {self.folder}, but {hint} To start a new run, "
+                f"Found no checkpoint to resume in {self._folder}, but {hint} To start a new run, "
                 "use an empty folder.",
             )
-        return choice
+        if self._tier is not None and self._tier.inventory.has_committed:
+            log_and_warn(
+                f"Starting afresh: no save had reached {self._folder}, and none is whole in the "
+                "local folders of these nodes."
+            )
+
+    def _read(self, choice: _Choice) -> RestoreReport:
+        """Restore the chosen checkpoint, and have the next incremental save build on it."""
+        tier, incremental = self._tier, self._incremental
+        if tier is not None and incremental is not None:
+            incremental.reset()  # Local saves cannot build on one in the durable folder.
+        if tier is None or choice.local_save_id is None:
+            report = self._restore(place := self._folder / choice.name)
+            if tier is None:
+                self._build_on(place, place, choice)
+            return report
+        place = tier.local.location / choice.name
+        if tier.nodes.peers is None:
+            report = self._restore_local(place)
+            self._build_on(place, place, choice)
+            return report
+        with self._operation.meet("Checkpointer.resume") as comm:
+            files = NodeFiles(tier.local.location, tier.nodes, comm)
+            self._replicas = files.replicas
+            with files.serving(self._local_commit(choice)):
+                source = NodesLocation(files, choice.name, is_single_file=not choice.local_save_id)
+                report = self._restore_local(source)
+                if any(name.endswith(f"-{comm.rank:05}.shard") for name in place.children()):
+                    self._build_on(source, place, choice)
+        return report
+
+    def _restore_local(self, source: Location) -> RestoreReport:
+        """Restore from the local tier. An unreadable disk there is damage, not an outage."""
+        try:
+            return self._restore(source)
+        except StorageError as error:
+            if error.errno != errno.EIO:
+                raise
+            damage = corrupt(str(error), Problem(file=error.file or str(source), cause=str(error)))
+            damage.report = error.report
+            raise damage from error
+
+    def _build_on(self, source: Location, place: Location, choice: _Choice) -> None:
+        """Read this rank's hashes from ``source``, for the next save to build on ``place``."""
+        is_renamed = choice.commit.step != choice.saved_step  # It may be renamed back.
+        if (incremental := self._incremental) is not None and not is_renamed:
+            operation = self._operation
+            incremental.adopt(source, choice.commit.step, operation.rank, operation.timeout)
+            incremental.last = incremental.last and incremental.last._replace(folder=place)
+
+    def _local_commit(self, choice: _Choice) -> LocalCommit | None:
+        """Return the chosen local checkpoint on rank 0, and ``None`` on the others."""
+        whole = self._tier.inventory.whole if self._tier else []
+        return next((local for local in whole if local.commit == choice.commit), None)
+
+    def _note_damage(
+        self, choice: _Choice, failure: CheckpointError | None, comm: Communicator
+    ) -> bool:
+        """Return whether any rank has met damage, and if so keep it from being chosen again."""
+        if choice.local_save_id is not None:
+            return self._discard_replicas(choice, failure, comm)
+        assert self._durable is not None
+        own = failure if isinstance(failure, CorruptCheckpointError) else None
+        if found := comm.any(own is not None):
+            place = str(self._folder / choice.name)
+            cause = own or damaged(place, "another rank could not read its part")
+            self._durable.damaged[choice.commit] = cause
+        return found
+
+    def _discard_replicas(
+        self, choice: _Choice, failure: CheckpointError | None, comm: Communicator
+    ) -> bool:
+        """Have rank 0 forget the local replicas that failed, and return whether any did."""
+
+        def decide(reports: list[Any]) -> list[str] | None:
+            failures, local = [each for each in reports if each], self._local_commit(choice)
+            if not failures or local is None or self._tier is None:
+                return None
+            replicas = {(replica[0], replica[1]) for replica, _ in failures if replica}
+            self._tier.inventory.discard(local, replicas, cause := failures[0][1])
+            return [cause] if local in self._tier.inventory.whole else []
+
+        report = failure and (self._replicas.get(getattr(failure, "file", "")), str(failure))
+        causes: list[str] | None = comm.exchange(report, decide)
+        for cause in causes or ():
+            log_and_warn(f"Taking another node's copy of step {choice.saved_step}: {cause}")
+        return causes is not None
 
 
-def latest_of(run: Run, incomplete: Mapping[Commit, CheckpointError] = {}) -> Choice | None:
-    """Choose the latest step that is not known to be ``incomplete``, and raise if all are."""
-    run.check_usable()
-    if not (order := run.latest_first()):
-        return None
-    latest = order[0]
-    # Saves with the same patterns lack the same keys.
-    causes = {e.commit.partial: incomplete[e.commit] for e in order if e.commit in incomplete}
-    if not (order := [entry for entry in order if entry.commit.partial not in causes]):
-        raise causes[latest.commit.partial]
-    entry = order[0]
-    notes = [
-        f"Resumed from step {entry.step}, passing over {flaw}" for flaw in run.describe_problems()
-    ]
-    if entry is not latest:
-        notes.append(f"Resumed from step {entry.step}, since {causes[latest.commit.partial]}")
-    finite = next((other.step for other in order if other.commit.finite), None)
-    return choice_of(entry, notes + run.order_warnings(latest), finite)
-
-
-def choice_of(entry: RunEntry, notes: list[str], last_finite: int | None = None) -> Choice:
+def _choice_of(entry: RunEntry, warnings: list[str], last_finite: int | None = None) -> _Choice:
+    """Describe an entry for the other ranks, with a warning if its weights are not finite."""
     commit = entry.commit
     if not commit.finite:
-        notes.append(
+        warnings.append(
             f"Step {entry.step} of {entry.location.parent} holds NaN or infinity."
             + ("" if last_finite is None else f" resume(state, step={last_finite}) has none.")
         )
     identity = [commit.step, commit.sequence, commit.finite, commit.run_id]
-    return Choice(entry.location.name, entry.saved_step, identity, notes + entry.name_warnings())
-
-
-def sign_of_lost_steps(run: Run) -> str | None:
-    """Why a folder with no steps may not be the new run that it seems to be."""
-    place = run.folder
-    while not run.names and place.parent != place:
-        if place.is_link() and place.kind() is None:
-            return (
-                f"{place} is a symbolic link to something that is not there. If the run is not "
-                "new, stop it, and mount or put back what the link leads to."
-            )
-        place = place.parent
-    others = [name for name in run.names if step_of(name) is None and not name.startswith(".")]
-    for name in others:
-        if re.match(rf"{STEP_PREFIX}[0-9]+\.ckpt", name):
-            return f"it holds {name!r}. Only a name such as {step_name(100)} counts as a step."
-    for name in others[:_SUBFOLDERS]:
-        heartbeat()
-        inner = run.folder / name
-        with suppress(StorageError):
-            steps = inner.children_like(STEP_PREFIX) if inner.kind() == "folder" else []
-            if any(step_of(child) is not None for child in steps):
-                return f"{inner} holds steps. If that is the run, pass that folder."
-    return None
+    warnings += entry.name_warnings()
+    return _Choice(entry.location.name, entry.saved_step, identity, warnings, None)
 
 
 def _check_all_replaced(touched: set[str], report: RestoreReport) -> None:

@@ -12,6 +12,7 @@ from types import FrameType
 
 from ckptfast import arguments
 from ckptfast.ranks.operation import Operation
+from ckptfast.runtime.threads import after_fork
 
 _SIGNAL_DELAY = 1.0
 """Seconds that ranks aim to leave between two looks at one another's signal flags."""
@@ -20,8 +21,10 @@ _LONGEST_STRIDE = 64
 
 
 class Schedule:
-    """Steps are the same on all ranks, but clocks and signals are not, so those need an exchange.
-    Each exchange also settles how many steps pass before the next; those steps cost nothing.
+    """Tells whether a step is due by ``every_steps``, ``every_seconds`` or SIGTERM.
+
+    Steps are the same on all ranks, but clocks and signals are not, so those need an exchange.
+    Each exchange also settles how many steps pass before the next, and those steps cost nothing.
     """
 
     def __init__(
@@ -41,17 +44,19 @@ class Schedule:
     def restart(self, step: int | None) -> None:
         """Begin the intervals anew, with the run at ``step``."""
         self._step: int | None = step
-        self._saved_at = self._looked_at = monotonic()
+        self._saved_at = self._checked_at = monotonic()
         self._stride = self._countdown = 1
 
     def saved(self) -> None:
+        """Note that a save has been made, which begins a new interval of time."""
         self._saved_at = monotonic()
         if self.stopping and self._signal is not None:
-            self._signal.serve()
+            self._signal.mark_answered()
 
-    def due(self, step: int, operation: Operation, timeout: float) -> bool:
+    def due(self, step: int, operation: Operation) -> bool:
+        """Return whether to save at ``step``. All ranks call it once for each step."""
         previous, self._step = self._step, step
-        time_is_up = self._look(step, operation, timeout)
+        time_is_up = self._check_clock_and_signal(step, operation)
         if every := self._every_steps:
             skipped_over = previous is not None and step // every > previous // every
             by_step = step % every == 0 or skipped_over
@@ -59,8 +64,8 @@ class Schedule:
             by_step = self._every_seconds is None
         return by_step or time_is_up or self.stopping
 
-    def _look(self, step: int, operation: Operation, timeout: float) -> bool:
-        """Read the clock and the signal flag, if it is time to. Whether the interval is over."""
+    def _check_clock_and_signal(self, step: int, operation: Operation) -> bool:
+        """Exchange the signal flags if it is time to, and return whether the interval is over."""
         if self._every_seconds is None and self._signal is None:
             return False
         self._countdown -= 1
@@ -69,14 +74,15 @@ class Schedule:
         with operation.meet("Checkpointer.should_save", str(step)) as comm:
             if self._signal is not None and comm.any(self._signal.raised):
                 self.stopping = True
-            time_is_up, self._stride = comm.broadcast(self._plan())
+            time_is_up, self._stride = comm.broadcast(self._decide())
         self._countdown = self._stride
         return bool(time_is_up)
 
-    def _plan(self) -> list[bool | int]:
+    def _decide(self) -> list[bool | int]:
+        """Return whether the interval is over, and after how many steps to check again."""
         now = monotonic()
-        step_time = max(now - self._looked_at, 1e-9) / self._stride
-        self._looked_at = now
+        step_time = max(now - self._checked_at, 1e-9) / self._stride
+        self._checked_at = now
         interval = self._every_seconds or math.inf
         left = self._saved_at + interval - now
         pause = (left if left > 0 else interval) / 2
@@ -89,18 +95,18 @@ class Schedule:
         if self._signal is not None:
             self._signal.remove()
 
-    def take_unserved(self) -> bool:
-        """After ``close``, and only once: whether a SIGTERM came that nobody else will act on."""
+    def take_unanswered_signal(self) -> bool:
+        """After ``close``, return once whether a SIGTERM came that nobody else will act on."""
         flag, self._signal = self._signal, None
-        return flag is not None and flag.is_last_to_know()
+        return flag is not None and flag.must_pass_on()
 
 
 _flags: list[SigtermFlag] = []
-os.register_at_fork(after_in_child=_flags.clear)
+after_fork(_flags.clear)
 
 
 class SigtermFlag:
-    """One SIGTERM raises all the flags of the process, whichever of their handlers gets it."""
+    """A handler that only notes SIGTERM. One signal sets all the flags of the process."""
 
     def __init__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -108,31 +114,34 @@ class SigtermFlag:
                 "save_on_sigterm=True needs the Checkpointer to be created on the main thread, "
                 "the only one on which Python can install a signal handler"
             )
-        self.raised = self._unserved = False
+        self.raised = self._unanswered = False
         self._owner = os.getpid()
         _flags.append(self)
         self._previous = signal.signal(signal.SIGTERM, self) or signal.SIG_DFL
-        if any(flag._unserved for flag in _flags):
-            self.raised = self._unserved = True
+        if any(flag._unanswered for flag in _flags):
+            self.raised = self._unanswered = True
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if flags := [flag for flag in _flags if flag._owner == os.getpid()]:
             for flag in flags:
                 if not flag.raised:
-                    flag.raised = flag._unserved = True
+                    flag.raised = flag._unanswered = True
         else:  # In a forked child, or after remove(), the signal means what it used to.
             signal.signal(number, self._previous)
             signal.raise_signal(number)
 
-    def serve(self) -> None:
+    def mark_answered(self) -> None:
+        """Note that a durable save has followed the signal, so nobody need pass it on."""
         self.raised = True  # The signal may have come to another rank, and reach this one later.
         for flag in _flags:
-            flag._unserved = False
+            flag._unanswered = False
 
-    def is_last_to_know(self) -> bool:
-        return self._unserved and not _flags and self._owner == os.getpid()
+    def must_pass_on(self) -> bool:
+        """Return whether a signal is unanswered, and no other flag is left to answer it."""
+        return self._unanswered and not _flags and self._owner == os.getpid()
 
     def remove(self) -> None:
+        """Stop noting signals, and put back the handler that was there before."""
         with suppress(ValueError):
             _flags.remove(self)
         if threading.current_thread() is threading.main_thread():

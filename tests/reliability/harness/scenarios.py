@@ -132,8 +132,9 @@ class Scenario:
     def found(self, folder: Path) -> int:
         """The version that a restart gets, or 0. It raises if any checkpoint is not whole."""
         path = self.path(folder)
-        flaws = read_run(locate(path)).flaws() if self.call == "Checkpointer" else []
-        require(not flaws, f"a restart finds {flaws}")
+        is_run = self.call == "Checkpointer"
+        problems = read_run(locate(path)).describe_problems() if is_run else []
+        require(not problems, f"a restart finds {problems}")
         try:
             version = self.load(folder)
         except ckptfast.CheckpointNotFoundError:
@@ -157,7 +158,7 @@ class Scenario:
     def check_recovered(self, folder: Path, version: int) -> None:
         """The save that followed a fault must be there, and nothing else."""
         require(self.found(folder) == version, "the next save was lost")
-        leftovers = self.unfinished(folder)
+        leftovers = self.leftovers(folder)
         require(not leftovers, f"the next save left {leftovers}")
 
 

@@ -213,6 +213,7 @@ def save_while_rank_0_stalls_in_the_commit(run, base):
         ):
             ckpt.save(2, big(2), blocking=True)
         store.set(str(run), "has given up")
+        dist.barrier()  # Rank 0 takes another timeout to find that rank 1 has left.
         ckpt.save(3, big(3))
     return ckpt.steps()
 

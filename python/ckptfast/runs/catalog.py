@@ -1,0 +1,388 @@
+"""What the writer of a run knows of its durable folder, and the pruning after each commit."""
+
+from __future__ import annotations
+
+import errno
+import secrets
+import threading
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from contextlib import contextmanager
+
+from ckptfast.errors import (
+    CheckpointError,
+    CoordinationError,
+    CorruptCheckpointError,
+    StorageError,
+    logger,
+)
+from ckptfast.format.container import digest
+from ckptfast.format.names import (
+    STEP_PREFIX,
+    backup_link_name,
+    parse_shard_name,
+    step_name,
+    step_of,
+)
+from ckptfast.ranks.operation import current_operation, heartbeat, warn_later
+from ckptfast.records import SaveResult
+from ckptfast.runs.changes import note_rewind
+from ckptfast.runs.entries import RunEntry, State, find_entry, read_entry
+from ckptfast.runs.index import IndexWriter
+from ckptfast.runs.listing import Run, needed_shards, referenced_shards
+from ckptfast.runs.order import Commit
+from ckptfast.runs.retention import Retention, apply_retention
+from ckptfast.runs.run_folder import RunFolder
+from ckptfast.runs.step_folder import save_ids_in, sweep_unneeded
+from ckptfast.runtime import waiting
+from ckptfast.storage.base import Location
+
+_CHECKED_SINGLY = 4
+"""To see that more kept checkpoints than this are still there, one listing is quicker."""
+
+
+class Catalog:
+    """Lists the durable folder once, and then follows its own commits and deletions.
+
+    A save therefore costs the same however many checkpoints are kept. Only rank 0 locks it. After
+    that, one thread at a time calls ``begin`` and ``finish`` for each save.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        retention: Retention,
+        on_commit: Callable[[SaveResult], object] | None = None,
+    ) -> None:
+        self.folder, self.location = RunFolder(location), location
+        self._retention, self._on_commit = retention, on_commit
+        self.commits: dict[int, Commit] = {}
+        """By step, the checkpoints that are whole as far as their summaries show."""
+        self.damaged: dict[Commit, CorruptCheckpointError] = {}
+        """The commits in whose tensors a resume has found damage, with the cause."""
+        self.is_folder: dict[int, bool] = {}
+        """For each step that is there in any state, whether it is a folder and not a file."""
+        self.run_id: str | None = None
+        """Names this run in its checkpoints, to tell them from any that are copied in."""
+        self.stale = False
+        """Set when the folder may differ from this account, as after a failed save."""
+        self.times_relocked = 0
+        self._undecided: list[Commit] = []  # Those that retention may yet delete, oldest first.
+        self._referrers: dict[int, RunEntry] = {}  # Steps that may need others' shards.
+        self._former_referrers: list[RunEntry] = []  # Deleted or replaced since the last pruning.
+        self._shares_shards = False
+        self._index = IndexWriter(location)
+        self._last_name = ""  # Of the steps, in the order in which a store lists them.
+        self._sequence = 1
+        self._is_saving = self._is_closed = False
+        self._locking = threading.Lock()
+
+    def read(self) -> Run:
+        """List the folder afresh, counting as damaged what a resume has found to be so."""
+        return self.folder.read().with_damage(self.damaged)
+
+    def sound_commits(self, step: int | None = None) -> list[Commit]:
+        """Return the commits that are not known to be damaged, or only that of ``step``."""
+        known = [*self.commits.values()] if step is None else [self.commits.get(step)]
+        return [commit for commit in known if commit and commit not in self.damaged]
+
+    def lock(self) -> None:
+        """Lock and list the folder, unless that has been done.
+
+        A worker does it, where Ctrl-C cannot fall between taking the lock and remembering it.
+        """
+        operation = current_operation()
+
+        def lock_once() -> None:
+            with self._locking, operation.running():
+                if self.run_id is None and not self._is_closed:
+                    self.folder.lock(self._open)
+
+        if self.run_id is None:
+            future = waiting.start(lock_once)
+            while not future.ended.wait(waiting.SIGNAL_SECONDS):
+                heartbeat()  # Each of the worker's calls to the storage has a deadline of its own.
+            future.result(None)
+
+    def _open(self) -> None:
+        run = self.folder.read()
+        run.with_damage(self.damaged).check_latest_is_readable()
+        self._refresh(run)
+        # A run that was copied elsewhere, or begun anew here, gets a new id.
+        prefix = digest(self.location.identity.encode(errors="replace")).hex()[:16]
+        known = (commit.run_id or "" for commit in reversed(run.whole))
+        own = (run_id for run_id in known if run_id.startswith(prefix))
+        self.run_id = next(own, prefix + secrets.token_hex(4))
+
+    def began_here(self, run_id: str) -> bool:
+        """Return whether a run id was made for this folder, and not for one at another path."""
+        return self.run_id is not None and run_id[:16] == self.run_id[:16]
+
+    def close(self) -> None:
+        """Bring the folder's index up to date, and release the lock for good."""
+        with self._locking:
+            self._is_closed = True
+            if self.folder.is_locked:
+                self._index.write(len(self.commits), at_once=True)
+            self.folder.unlock()
+
+    def next_sequence(self, least: int = 0) -> int:
+        """Return a sequence number for a new save, above all in the folder and all given before."""
+        self._sequence = max(self._sequence, least) + 1
+        return self._sequence - 1
+
+    def _refresh(self, run: Run) -> None:
+        """Replace this account by a listing, and delete what killed writers have left."""
+        # A copy or link under another name is not counted: it may be nothing without its original.
+        self._undecided = [c for c in run.with_damage(self.damaged).whole if c.sequence is not None]
+        self.commits = {commit.step: commit for commit in run.whole}
+        self.is_folder = {e.step: e.is_folder() for e in (*run.entries, *run.unfinished)}
+        self._last_name = max(map(step_name, self.commits), default="")
+        self._sequence = max(self._sequence, run.next_sequence)
+        self._index.reset(run.entries, run.from_index)
+        self._referrers = {entry.step: entry for entry in run.entries if entry.may_refer}
+        self._shares_shards = any(entry.summary for entry in self._referrers.values())
+        self.stale = False
+        with self._tolerating(f"Could not delete the unfinished saves in {self.location}"):
+            self._sweep(run)
+
+    def begin(self, step: int, save_ids: Collection[str]) -> None:
+        """Make the place of a step ready for a save, or refuse to replace what is there.
+
+        A save that writes a folder gives the ids of all the shards that it may put in.
+        """
+        if cause := self.folder.relock_if_lost(self._check_no_other_writer):
+            self.times_relocked += 1
+            warn_later(f"Took the lock on {self.location} again, after losing it: {cause}")
+        self.stale |= self._is_saving  # Ctrl-C may have fallen between a commit and its record.
+        self._is_saving = True
+        place = self.folder.place_of(step)
+        is_link = place.is_link()
+        kind = None if is_link else place.kind()
+        entry = read_entry(place, step) if is_link or kind else None
+        if entry and (entry.is_partial_copy or entry.state in (State.UNREADABLE, State.FOREIGN)):
+            raise StorageError(
+                errno.EEXIST, f"Cannot save step {step}, which would replace this: {entry.error}"
+            )
+        if kind == ("file" if save_ids else "folder"):
+            raise StorageError(
+                errno.EEXIST,
+                f"Cannot save step {step}: {place} is a {kind}, and this save writes a "
+                f"{'folder' if save_ids else 'file'}. Neither can replace the other atomically. "
+                f"Move that {kind} out of the run, with any later steps that are {kind}s.",
+            )
+        if is_link and referenced_shards(step, self._referrers.values()):
+            raise StorageError(
+                errno.EEXIST,
+                f"Cannot save step {step}: {place} is a symbolic link, and later steps need files "
+                "behind it. Put the folder itself in its place, or delete those steps and restart.",
+            )
+        self.is_folder[step] = bool(save_ids)
+        if is_link:  # The save must not write through it, and may yet fail.
+            place.rename_link(backup_link_name(step))
+        if save_ids and (is_link or entry is None or entry.summary is None):
+            left = place.children() if entry and entry.state is State.UNFINISHED else ()
+            self.folder.write_intent(step, {*save_ids, *save_ids_in(left)})
+
+    def _check_no_other_writer(self) -> None:
+        run = self.folder.read()
+        if any(c.sequence and c != self.commits.get(c.step) for c in run.whole):
+            raise CoordinationError(
+                f"This Checkpointer lost its lock on {self.location}, and another has saved "
+                "there since. It will save nothing more. Restart the job."
+            )
+        self._refresh(run)
+
+    def finish(self, commit: Commit, result: SaveResult, has_bases: bool) -> None:
+        """Record a durable commit, call ``on_commit``, and prune. Only ``on_commit`` may raise."""
+        step = commit.step
+        self.commits[step] = commit
+        self._undecided = [*(old for old in self._undecided if old.step != step), commit]
+        self._index.forget(step, is_replaced=True)
+        with self._tolerating(f"Could not tidy {self.location}"):
+            self._read_references(step) if has_bases else self._forget_references(step)
+            if step in self.folder.intents:
+                self.folder.clear_intent(step)
+            self._remove_backup_link(step)
+            if step_name(step) < self._last_name:
+                note_rewind(self.location)
+        self._last_name = max(self._last_name, step_name(step))
+        self._is_saving = False
+        if self._on_commit is not None:
+            self._on_commit(result)
+        with self._tolerating(f"Could not look into {self.location}, so nothing was pruned"):
+            self._prune(commit)
+        self._index.write(len(self.commits))
+
+    def _prune(self, last: Commit) -> None:
+        if self.stale:
+            if not self.folder.is_lock_intact():
+                raise CoordinationError("This process has lost its lock on the folder.")
+            self._refresh(self.folder.read())
+            self._undecided = [*(old for old in self._undecided if old.step != last.step), last]
+        kept, surplus = self._find_surplus(last)
+        self._look_for_referrers(is_deleting=bool(surplus))
+        self._undecided = [
+            commit
+            for commit in self._undecided
+            if commit in kept or (commit in surplus and not self._try_to_delete(surplus[commit]))
+        ]
+        while self._former_referrers:
+            for step in self._owners_released_by(self._former_referrers.pop()):
+                self._trim(step)
+
+    def _find_surplus(self, last: Commit) -> tuple[set[Commit], dict[Commit, RunEntry]]:
+        """Apply retention, again and again until the folder is seen to hold what it counted on."""
+        seen: dict[Commit, RunEntry] = {}
+        while True:
+            kept, surplus, essential = apply_retention(self._undecided, self._retention)
+            if not surplus:
+                return kept, {}
+            others = [c for c in kept - essential if c.step < last.step and c not in seen]
+            gone: set[Commit] = set()
+            if len(others) > _CHECKED_SINGLY:
+                there = set(map(step_of, self.location.children_like(STEP_PREFIX)))
+                gone, others = {commit for commit in others if commit.step not in there}, []
+            # Even the last may be gone: on_commit may have moved it away.
+            unseen = list({last, *essential, *others, *surplus}.difference(seen))
+            seen |= self._find_whole(unseen)
+            gone |= {commit for commit in unseen if commit not in seen}
+            if not gone:
+                return kept, {commit: seen[commit] for commit in surplus}
+            self._undecided = [commit for commit in self._undecided if commit not in gone]
+            for commit in gone:
+                self.commits.pop(commit.step, None)
+            if last in gone:
+                return set(self._undecided), {}
+
+    def _find_whole(self, commits: Sequence[Commit]) -> dict[Commit, RunEntry]:
+        """Return the entries of those of ``commits`` that are still there with all their files."""
+        found = waiting.in_parallel(
+            lambda commit: find_entry(self.location, commit.step, thorough=True),
+            commits,
+            width=self.location.parallel_reads,
+        )
+        self.stale |= any(entry and entry.state is State.UNREADABLE for entry in found)
+        return {
+            commit: entry
+            for commit, entry in zip(commits, found, strict=True)
+            if entry and entry.state is State.WHOLE and entry.commit == commit
+        }
+
+    def _try_to_delete(self, entry: RunEntry) -> bool:
+        if self._needed(entry.step) and entry.location.is_link():
+            return False  # Other steps reach their bases through it.
+        with self._tolerating(f"Could not delete {entry.location}; the next save will try again"):
+            self._delete(entry)
+            self.commits.pop(entry.step, None)
+            self._index.forget(entry.step)
+            return True
+        return False
+
+    def _delete(self, entry: RunEntry) -> bool:
+        """Delete a step but for the shards that others need, and return whether all is gone."""
+        step, has_root = entry.step, entry.summary is not None
+        if not entry.is_folder() or entry.location.is_link():
+            entry.location.remove()
+            is_gone = True
+        else:
+            is_gone = self.folder.delete(step, self._needed(step, not has_root), has_root)
+        self._forget_references(step)
+        if is_gone:
+            self.is_folder.pop(step, None)
+        return is_gone
+
+    def _sweep(self, run: Run) -> None:
+        """Delete unfinished saves and spent intent files. The lock proves their writers gone."""
+        folder = self.location
+        folder.sweep()
+        unfinished = list(run.unfinished)
+        for entry in run.entries:
+            step, backup = entry.step, backup_link_name(entry.step)
+            if entry.location.name == backup:  # The save that was to replace it was cut short.
+                found = read_entry(self.folder.place_of(step), step)
+                unfinished += [found] if found and found.state is State.UNFINISHED else []
+            elif entry.state is State.WHOLE and backup in run.names:
+                self._remove_backup_link(step)
+        if spare := [entry for entry in unfinished if self._has_unneeded_shards(entry)]:
+            # A killed writer may not have made durable what left these shards without a root.
+            for entry in *spare, *run.entries[-1:]:
+                entry.location.sync()
+        in_use = {entry.step for entry in run.entries if entry.state is State.UNREADABLE}
+        for entry in unfinished:
+            if not referenced_shards(entry.step, self._referrers.values()):
+                logger.info("Deleting %s, which was left unfinished", entry.location)
+            if not self._delete(entry):
+                in_use.add(entry.step)
+        for intended in map(step_of, folder.children_like(".")):
+            if intended is not None and intended not in in_use:
+                self.folder.place_of(intended).sync()  # What the intent covered must be durable.
+                folder.sync()
+                self.folder.clear_intent(intended)
+
+    def _has_unneeded_shards(self, entry: RunEntry) -> bool:
+        needed = self._needed(entry.step, is_pruned=True)
+        return any(parse_shard_name(n) and n not in needed for n in entry.location.children())
+
+    def _remove_backup_link(self, step: int) -> None:
+        if (backup := self.location / backup_link_name(step)).is_link():
+            backup.remove()
+
+    def _needed(self, step: int, is_pruned: bool = False) -> Container[str]:
+        return needed_shards(step, self._referrers.values(), is_pruned or self._shares_shards)
+
+    def _read_references(self, step: int) -> None:
+        """Read the summary of a step, to learn which shards of other steps it needs."""
+        entry = find_entry(self.location, step, shape="folder")
+        self._forget_references(step)
+        if entry is not None and entry.may_refer:
+            self._referrers[step] = entry
+            self._shares_shards |= entry.summary is not None
+
+    def _forget_references(self, step: int) -> None:
+        if step in self._referrers:
+            self._former_referrers.append(self._referrers.pop(step))
+
+    def _look_for_referrers(self, is_deleting: bool) -> None:
+        """Read the steps that failed to be read before, and any that someone has copied in."""
+        unread = [entry.step for entry in self._referrers.values() if entry.may_become_readable]
+        for step in unread:
+            self._read_references(step)
+        if self._shares_shards and (is_deleting or self._former_referrers):
+            for listed in set(map(step_of, self.location.children_like(STEP_PREFIX))):
+                if listed is not None and listed not in self.is_folder:
+                    self._read_references(listed)
+                    self.is_folder[listed] = self.folder.place_of(listed).kind() == "folder"
+
+    def _owners_released_by(self, former: RunEntry) -> set[int]:
+        """Return the steps that may hold shards which only a deleted or replaced step needed."""
+        if former.summary is None:
+            return {step for step in self.folder.intents if step < former.step}
+        newest = next(reversed(self._referrers.values()), None)
+        in_use = newest.summary.bases if newest and newest.summary else ()
+        return {
+            base.step
+            for base in former.summary.bases
+            if base.step is not None
+            and base not in in_use
+            and not referenced_shards(base.step, self._referrers.values()).issuperset(base.names())
+        }
+
+    def _trim(self, step: int) -> None:
+        """Delete the shards that a step's folder kept for others, and that none needs any more."""
+        entry = read_entry(self.folder.place_of(step), step, shape="folder")
+        if entry is not None and entry.state is State.UNFINISHED:
+            self._delete(entry)
+        elif entry is not None and entry.state is State.WHOLE and not entry.location.is_link():
+            sweep_unneeded(entry.location, lambda: self._needed(step))
+
+    @contextmanager
+    def _tolerating(self, what: str) -> Iterator[None]:
+        """Turn a failure of the storage into a warning, after which the folder is listed again."""
+        try:
+            yield
+        except (CheckpointError, OSError) as error:
+            self.stale = True
+            warn_later(f"{what}: {error}")
+        except BaseException:
+            self.stale = True  # Ctrl-C may have left this account half changed.
+            raise

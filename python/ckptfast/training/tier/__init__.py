@@ -1,1 +1,0 @@
-"""The local tier: saves commit on each node first, and are copied on from there."""
