@@ -22,7 +22,7 @@ def locate(
     timeout: float | None = TIMEOUT,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Location:
-    """The place that ``path`` names now, whatever the working directory becomes."""
+    """Return the ``Location`` of a path or URL. A relative path is made absolute now."""
     if isinstance(path, Location):
         return path
     if not isinstance(path, str | bytes | os.PathLike):
@@ -45,6 +45,7 @@ def locate(
 
 
 def locate_url(url: str, timeout: float | None, options: Mapping[str, Any]) -> Location:
+    """Return the ``Location`` of a remote URL, using our S3 client or else fsspec."""
     if url.partition("://")[0] not in ("s3", "s3a"):
         from ckptfast.storage.fsspec_fs import locate_generic
 

@@ -29,7 +29,7 @@ _SFTP_READ = 255 << 10  # the most that OpenSSH gives at once; a server may alwa
 
 
 def connect(url: str, timeout: float | None, options: Mapping[str, Any]) -> tuple[Backend, str]:
-    """The backend for ``url``, and the path that ``url`` has in it."""
+    """Return the backend for ``url``, and the path that ``url`` has in it."""
     protocols = [link.partition("://")[0] for link in url.split("::")]
     kind = Backend
     if protocols == ["hf"]:
@@ -37,13 +37,13 @@ def connect(url: str, timeout: float | None, options: Mapping[str, Any]) -> tupl
     elif protocols[0] in _SFTP:
         kind = _Sftp
     elif _ONE_CONNECTION.intersection(protocols):
-        kind = _Serial
+        kind = _SingleThreaded
     backend = kind(url, timeout, options)
     return backend, backend.connect()
 
 
-def _secured(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options, with the host key checked for any SFTP server in a chain of URLs."""
+def _with_host_key_checks(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options, with a host key check added for each SFTP server in a chain of URLs."""
     options = dict(given)
     for position, link in enumerate(url.split("::")):
         if (protocol := link.partition("://")[0]) in _SFTP:
@@ -58,38 +58,49 @@ def _secured(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Backend:
-    """Every use of ``fs``, and of the other methods, goes inside ``call``."""
+    """An fsspec file system.
+
+    Make every use of ``fs``, and of the other methods, inside ``call``.
+    """
 
     fs: Any
-    _private = False  # whether to bypass fsspec's cache of instances
+    _uncached = False  # whether to bypass fsspec's cache of instances
 
     def __init__(self, url: str, timeout: float | None, options: Mapping[str, Any]) -> None:
-        self.timeout, self._url, self._shown = timeout, url, without_credentials(url)
-        self._options = {**options, "skip_instance_cache": True} if self._private else {**options}
+        self.timeout, self._url, self._display_url = timeout, url, without_credentials(url)
+        self._options = {**options, "skip_instance_cache": True} if self._uncached else {**options}
         hidden = [*secrets_in(options), *secrets_in_url(url)]
-        self._hidden = [*hidden, *map(unquote, hidden)]
+        self._secrets = [*hidden, *map(unquote, hidden)]
 
     def connect(self) -> str:
+        """Open the file system, and return the URL's path within it."""
+
         def make() -> Any:
             try:
                 import fsspec
 
-                return fsspec.core.url_to_fs(self._url, **_secured(self._url, self._options))
+                return fsspec.core.url_to_fs(
+                    self._url, **_with_host_key_checks(self._url, self._options)
+                )
             except (ImportError, ValueError) as error:
                 raise OSError(
                     errno.EPROTONOSUPPORT, f"fsspec has no usable file system for it ({error})"
                 ) from None
 
         remedy = "Check the URL, or install the package it needs."
-        self.fs, path = self._guarded(make, "use", self._shown, remedy)
+        self.fs, path = self._guarded(make, "use", self._display_url, remedy)
         return str(path)
 
     def call(self, call: Callable[[], T], action: str, name: str) -> T:
+        """Run ``call`` under the timeout. A failure says "Cannot <action> <name>"."""
         return self._guarded(call, action, name)
 
     def _guarded(
         self, call: Callable[[], T], action: str, name: str, remedy: str | None = None
     ) -> T:
+        """Run ``call`` on a worker, and raise any failure as a ``StorageError`` without
+        credentials.
+        """
         try:
             return waiting.start(call).result(self.timeout)
         except waiting.DeadlineExceeded:
@@ -100,15 +111,16 @@ class Backend:
             number = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
             number = errno.ENOTSUP if isinstance(error, NotImplementedError) else number
             text = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-            cause = OSError(getattr(error, "errno", None) or number, scrub(text, self._hidden))
+            cause = OSError(getattr(error, "errno", None) or number, scrub(text, self._secrets))
         # Out here, so that the original, which may quote credentials, is not chained to it.
         raise storage_error(cause, action, name, remedy)
 
-    def forget(self) -> None:
+    def invalidate_cache(self) -> None:
         self.fs.invalidate_cache()
 
     def info(self, path: str) -> dict[str, Any] | None:
-        self.forget()
+        """Return fsspec's uncached details of ``path``, or ``None`` if it does not exist."""
+        self.invalidate_cache()
         try:
             return dict(self.fs.info(path))
         except FileNotFoundError as error:
@@ -121,35 +133,39 @@ class Backend:
             return None
 
     def names(self, path: str) -> list[str]:
-        self.forget()
+        """Return the uncached names of a folder's entries."""
+        self.invalidate_cache()
         others = (other.rstrip("/") for other in self.fs.ls(path, detail=False))
         return [other.rpartition("/")[2] for other in others if other != path]
 
     def fetch(self, path: str, offset: int, size: int) -> bytes:
+        """Read ``size`` bytes at ``offset`` of a file, in one request."""
         data: bytes = self.fs.cat_file(path, start=offset, end=offset + size)
         return data
 
     def reader(self, path: str, name: str, info: Mapping[str, Any]) -> ReadHandle:
+        """Open the version of a file that ``info`` describes. ``name`` is shown in errors."""
         return _PathReader(self, path, name, info)
 
 
 class _Hub(Backend):
     """``hf://``. A branch is resolved to a commit once, so all files are from that commit."""
 
-    _private = True
+    _uncached = True
     _pinned = False
 
     def connect(self) -> str:
         path = super().connect()
-        return self.call(lambda: self._pin(path), "use", self._shown)
+        return self.call(lambda: self._pin(path), "use", self._display_url)
 
     def _pin(self, path: str) -> str:
+        """Return ``path`` with its branch or tag replaced by the commit that it now points to."""
         from huggingface_hub import HfApi, constants
 
         try:
             place = self.fs.resolve_path(path)
         except FileNotFoundError as error:
-            message = f"There is no {self._shown} on the Hub: {error}"
+            message = f"There is no {self._display_url} on the Hub: {error}"
             raise CheckpointNotFoundError(errno.ENOENT, message) from None
         if not hasattr(place, "revision"):  # a bucket, which has no commits
             return path
@@ -159,9 +175,9 @@ class _Hub(Backend):
         prefix = constants.REPO_TYPES_URL_PREFIXES.get(place.repo_type, "")
         return f"{prefix}{place.repo_id}@{commit.sha}/{place.path_in_repo}"
 
-    def forget(self) -> None:
+    def invalidate_cache(self) -> None:
         if not self._pinned:  # What a commit holds never changes.
-            super().forget()
+            super().invalidate_cache()
 
     def fetch(self, path: str, offset: int, size: int) -> bytes:
         # By default every read would fetch a block of 5 MiB more, and throw it away.
@@ -171,24 +187,24 @@ class _Hub(Backend):
         return data
 
 
-class _Serial(Backend):
+class _SingleThreaded(Backend):
     """A file system that only one thread may use at a time."""
 
-    _private = True
+    _uncached = True
 
     def __init__(self, url: str, timeout: float | None, options: Mapping[str, Any]) -> None:
         super().__init__(url, timeout, options)
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
 
     def call(self, call: Callable[[], T], action: str, name: str) -> T:
         def alone() -> T:
-            with self._turn:  # on the worker, so that a call which is left behind keeps it
+            with self._lock:  # on the worker, so that a call which is left behind keeps it
                 return call()
 
         return self._guarded(alone, action, name)
 
 
-class _Sftp(_Serial):
+class _Sftp(_SingleThreaded):
     """``sftp://``. The connection is closed with the backend, and made again if it was lost."""
 
     def connect(self) -> str:
@@ -203,14 +219,15 @@ class _Sftp(_Serial):
         return path
 
     def call(self, call: Callable[[], T], action: str, name: str) -> T:
-        with self._turn:
+        with self._lock:
             if self.fs.ftp.get_channel().closed or self._pid != os.getpid():
                 self._disconnect()
                 self.connect()
             return self.call_as_connected(call, action, name)
 
     def call_as_connected(self, call: Callable[[], T], action: str, name: str) -> T:
-        with self._turn:
+        """Run ``call`` without reconnecting, as an open file needs. A timeout disconnects."""
+        with self._lock:
             try:
                 return self._guarded(call, action, name)
             except BaseException as error:
@@ -227,6 +244,7 @@ def _is_timeout(error: Exception) -> bool:
 
 
 def _version(info: Mapping[str, Any] | None) -> tuple[Any, ...]:
+    """Return those of fsspec's details of a file that change when it is replaced."""
     if info is None:
         return ()
     # The mirrors of an HTTP server may agree on the ETag and differ in the time.
@@ -234,6 +252,8 @@ def _version(info: Mapping[str, Any] | None) -> tuple[Any, ...]:
 
 
 class _Reader(ReadHandle):
+    """Reads a remote file in steps, and checks after each that it was not replaced."""
+
     remote = True
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -250,10 +270,12 @@ class _Reader(ReadHandle):
 
     @abstractmethod
     def _fetch(self, offset: int, size: int) -> tuple[bytes, bool]:
-        """The bytes, and whether the file is still the version that was opened."""
+        """Return a range's bytes, and whether the file is still the version that was opened."""
 
 
 class _PathReader(_Reader):
+    """Reads by path, with one request for each range."""
+
     def __init__(self, backend: Backend, path: str, name: str, info: Mapping[str, Any]) -> None:
         self.name, self.size = name, int(info["size"])
         self._backend, self._path, self._version = backend, path, _version(info)

@@ -21,7 +21,10 @@ READ_ATTEMPTS = 20
 
 
 def byte_view(buffer: bytes | memoryview) -> memoryview:
-    """A flat view. Use it in a ``with``, or a traceback could keep the caller's memory exported."""
+    """Return a flat view of a buffer's bytes.
+
+    Use it in a ``with``, or a traceback could keep the caller's memory exported.
+    """
     with memoryview(buffer) as view:
         return view.cast("B") if view.nbytes else memoryview(bytearray())
 
@@ -62,6 +65,7 @@ class ReadHandle(ABC):
         """Fill ``buffer`` exactly, or raise. Keeps no reference to it."""
 
     def read(self, offset: int, size: int) -> bytes:
+        """Return exactly ``size`` bytes from ``offset``, or raise."""
         buffer = bytearray(size)
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
@@ -101,7 +105,7 @@ class WriteHandle(ABC):
         """Append all of ``data``, keeping no reference to it. One thread calls at a time."""
 
     def reserve(self, size: int) -> memoryview | None:
-        """In place of ``write``: the memory of the whole file, or ``None`` if it has none.
+        """Return the whole file's memory to fill in place of ``write``, or ``None`` if it has none.
 
         It may hold old bytes, so fill all of it before ``commit``. Then drop every view of it:
         until then its pages are neither freed nor reused.
@@ -109,7 +113,10 @@ class WriteHandle(ABC):
         return None
 
     def map_memory(self, likely_size: int) -> Mapped | None:
-        """Memory for the native engine to fill. It writes any more to ``fd``, and sets the size."""
+        """Return memory for the native engine to write the file into, or ``None`` if it has none.
+
+        The engine writes whatever does not fit to ``fd``, and sets the file's size.
+        """
         return None
 
     @abstractmethod
@@ -164,18 +171,18 @@ class Location(ABC):
 
     @abstractmethod
     def kind(self) -> Literal["file", "folder"] | None:
-        """What is here now. Never cached."""
+        """Return whether a file, a folder or nothing is here now. It is never cached."""
 
     @abstractmethod
     def children(self) -> list[str]:
-        """The names in this folder, never cached; empty if there is no such folder."""
+        """Return the names in this folder, never cached, or none if there is no such folder."""
 
     def children_like(self, prefix: str) -> list[str]:
-        """Those of ``children`` that start with ``prefix``. A store lists only these."""
+        """Return the names in this folder that start with ``prefix``. A store lists only these."""
         return [name for name in self.children() if name.startswith(prefix)]
 
     def version_tags(self, prefix: str, after: str = "") -> dict[str, str]:
-        """For files in and below this folder, by relative path: a text that changes with content.
+        """Map the relative paths of files below this folder to tags that change with the content.
 
         Only storage that can list them in a few requests has any. It gives the paths that start
         with ``prefix``, and reads them in order of name. One may be cut short after a further
@@ -185,11 +192,14 @@ class Location(ABC):
         return {}
 
     def is_link(self) -> bool:
-        """Whether this is a symbolic link. All else here follows links, except ``remove``."""
+        """Return whether this is a symbolic link.
+
+        All other methods follow links, but ``remove``.
+        """
         return False
 
     def followed(self) -> Location:
-        """What this leads to if it is a symbolic link, and otherwise itself."""
+        """Return what this leads to if it is a symbolic link, and otherwise itself."""
         return self
 
     def rename_link(self, name: str) -> None:
@@ -204,21 +214,25 @@ class Location(ABC):
         return False
 
     @abstractmethod
-    def open(self) -> ReadHandle: ...
+    def open(self) -> ReadHandle:
+        """Open the current version of this file for reading."""
 
     def open_ahead(self, most: int) -> ReadHandle:
-        """``open``. A store also fetches the file's two ends, or all of it if within ``most``."""
+        """Open the file.
+
+        An object store prefetches both ends, or all if it is within ``most`` bytes.
+        """
         return self.open()
 
     @abstractmethod
     def create(self, expected_size: int = 0, *, replace_link: bool = False) -> WriteHandle:
-        """Start a file, making its folders and sweeping what dead writers of this path left.
+        """Start a file, making its folders and deleting dead writers' unfinished copies of it.
 
         It replaces the file that a symbolic link leads to, or with ``replace_link`` the link.
         """
 
     def publish(self, data: bytes) -> None:
-        """Write a small file under a name that only ckptfast uses."""
+        """Write and commit a small file, under a name that only ckptfast uses."""
         with self.create(len(data), replace_link=True) as handle:
             handle.write(data)
             handle.commit()

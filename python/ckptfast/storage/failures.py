@@ -42,7 +42,7 @@ _REMEDIES = {
 def storage_error(
     error: OSError, action: str, name: object, remedy: str | None = None
 ) -> StorageError:
-    """``error``, met while trying to ``action`` (a verb) the file called ``name``."""
+    """Turn an ``OSError`` into a ``StorageError``: "Cannot <action> <name>", cause and remedy."""
     code = error.errno or errno.EIO
     cause = error.strerror or str(error) or os.strerror(code)
     remedy = remedy or _REMEDIES.get(code, "Check the storage, then try again.")
@@ -52,6 +52,7 @@ def storage_error(
 
 
 def timed_out(action: str, name: object, timeout: float | None) -> StorageError:
+    """Return the error for storage that made no progress for ``timeout`` seconds."""
     return StorageError(
         errno.ETIMEDOUT,
         f"Cannot {action} {name}: the storage made no progress for {timeout:g} s. "
@@ -60,10 +61,12 @@ def timed_out(action: str, name: object, timeout: float | None) -> StorageError:
 
 
 def not_found(name: object) -> CheckpointNotFoundError:
+    """Return the error for a file that does not exist."""
     return CheckpointNotFoundError(errno.ENOENT, f"{name} does not exist. Check the path.")
 
 
 def is_a_folder(name: object) -> StorageError:
+    """Return the error for saving a file where a folder is."""
     return StorageError(
         errno.EISDIR,
         f"{name} is a folder, and a file cannot take its place. "
@@ -72,10 +75,12 @@ def is_a_folder(name: object) -> StorageError:
 
 
 def already_ended(name: object) -> StorageError:
+    """Return the error for using a write handle after its commit or abort."""
     return StorageError(errno.EBADF, f"The save of {name} has already ended.")
 
 
 def commit_unknown(name: object, cause: Exception) -> CommitUnknownError:
+    """Return the error for a commit that may or may not have taken effect."""
     return CommitUnknownError(
         f"{name} holds the old checkpoint or the new one, whole, but the storage failed before "
         f"confirming which. Save again. The cause: {getattr(cause, 'strerror', None) or cause}"
@@ -89,7 +94,10 @@ def guarded(
     timeout: float | None,
     discard: Callable[[T], object] | None = None,
 ) -> T:
-    """Make a blocking call under a deadline. ``discard`` releases a result that comes too late."""
+    """Run a blocking call on a worker, and raise a timeout or ``OSError`` as a ``StorageError``.
+
+    The error says "Cannot <action> <name>". ``discard`` releases a result that comes too late.
+    """
     try:
         return waiting.start(call, discard).result(timeout)
     except waiting.DeadlineExceeded:
@@ -101,6 +109,6 @@ def guarded(
 
 
 def clean_up(call: Callable[[], object], timeout: float | None) -> None:
-    """Make a call whose failure changes nothing, waiting only briefly for it."""
+    """Run a blocking call on a worker, wait only briefly for it, and ignore its failure."""
     with suppress(Exception):
         waiting.start(call).result(min(waiting.bounded(timeout), CLEANUP_SECONDS))

@@ -31,20 +31,24 @@ _SLOW_SEEKERS = frozenset({"bz2", "compression", "gzip", "lzma", "zipfile"})
 
 
 def is_file_object(value: object) -> bool:
+    """Return whether ``value`` is something to read or write, as opposed to a path."""
     if isinstance(value, str | bytes | os.PathLike) and not isinstance(value, io.IOBase):
         return False
     return any(hasattr(value, method) for method in ("read", "write"))
 
 
 def writer(file: Any, timeout: float | None = TIMEOUT) -> WriteHandle:
-    """Writes from the current position. It is neither atomic nor synced."""
+    """Return a handle that writes from the file's position. It is neither atomic nor synced."""
     return _Writer(_Stream(file, timeout, "write"))
 
 
 def reader(file: Any, timeout: float | None = TIMEOUT) -> ReadHandle:
-    """Everything from the current position to the end, where the position is left on close."""
+    """Return a handle on the bytes from the file's position to its end.
+
+    Closing the handle leaves the position at the end.
+    """
     stream = _Stream(file, timeout, "read")
-    span = stream.call(lambda: _span(file))
+    span = stream.call(lambda: _seekable_span(file))
     if span is None:
         return _spool(stream)
     start, end = span
@@ -55,7 +59,7 @@ def reader(file: Any, timeout: float | None = TIMEOUT) -> ReadHandle:
 
 
 class _Stream:
-    """A file object, checked, whose calls are made under a deadline."""
+    """A file object, checked to be open and binary, whose calls are made under a timeout."""
 
     def __init__(self, file: Any, timeout: float | None, action: str) -> None:
         name = getattr(file, "name", None)
@@ -83,6 +87,7 @@ class _Stream:
             )
 
     def call(self, call: Callable[[], T]) -> T:
+        """Run a call that uses the file, under the timeout unless the file is a ``BytesIO``."""
         if type(self.file) is io.BytesIO:
             return call()
         return guarded(call, self._action, self.name, self.timeout)
@@ -97,6 +102,7 @@ class _Stream:
         return result
 
     def read(self, size: int) -> bytes:
+        """Return up to ``size`` bytes, or none at the end of the file."""
         data: bytes = self.when_ready(lambda: self.file.read(size))
         if isinstance(data, str):
             raise TypeError(f"Cannot read {self.name}: it gives text. Open it with mode 'rb'.")
@@ -104,6 +110,8 @@ class _Stream:
 
 
 class _Writer(WriteHandle):
+    """Writes to a caller's file object, which may take only part of each write."""
+
     def __init__(self, stream: _Stream) -> None:
         self.name = stream.name
         self._stream = stream
@@ -120,6 +128,7 @@ class _Writer(WriteHandle):
             step = min(_STEP, 2 * written)  # so that short writes do not copy the rest each time
 
     def _write_some(self, data: bytes) -> int:
+        """Write as much of ``data`` as the file takes at once, and return that count."""
         file = self._stream.file
 
         def write() -> int | None:
@@ -150,6 +159,8 @@ class _Writer(WriteHandle):
 
 
 class _Reader(ReadHandle):
+    """Reads a range of a seekable file object. With ``owned``, closing it closes the file."""
+
     def __init__(self, stream: _Stream, start: int, end: int, *, owned: bool = False) -> None:
         self.name = stream.name
         self.size = max(0, end - start)
@@ -192,8 +203,8 @@ def _is_nonblocking(file: io.RawIOBase) -> bool:
         return True  # no descriptor to ask, so the documented meaning holds
 
 
-def _span(file: Any) -> tuple[int, int] | None:
-    """The current position and the end, or ``None`` if the file cannot seek cheaply."""
+def _seekable_span(file: Any) -> tuple[int, int] | None:
+    """Return the file's position and its end, or ``None`` if it cannot seek cheaply."""
     if type(file).__module__.partition(".")[0] in _SLOW_SEEKERS:
         return None
     try:
@@ -207,7 +218,7 @@ def _span(file: Any) -> tuple[int, int] | None:
 
 
 def _reopen(stream: _Stream) -> ReadHandle:
-    """A descriptor of our own for a real file, which the native engine can read in parallel."""
+    """Open a real file again with our own descriptor, for the native engine to read in parallel."""
     fd = stream.file.fileno()
     if not stat.S_ISREG(os.fstat(fd).st_mode):
         raise OSError(errno.EINVAL, "not a regular file")

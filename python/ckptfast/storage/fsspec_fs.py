@@ -33,17 +33,21 @@ _TEMPORARY = re.compile(rf"\.({OWNER_PATTERN})\.[0-9a-f]{{8}}\.ckptfast-tmp")
 
 
 def locate_generic(url: str, timeout: float | None, options: Mapping[str, Any]) -> Location:
+    """Connect to the fsspec file system of ``url``, and return the URL's location in it."""
     backend, path = connect(url, timeout, options)
     shown = re.sub(r"(?<=[^:/])/+$", "", without_credentials(url))
     return GenericLocation(backend, path.rstrip("/"), shown)
 
 
-def _publisher(fs: Any) -> str | None:
+def _replace_method(fs: Any) -> str | None:
+    """Return the name of the file system's method that replaces a file atomically, if known."""
     names = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
     return next((PUBLISHERS[name] for name in names if name in PUBLISHERS), None)
 
 
 class GenericLocation(Location):
+    """A path in an fsspec file system. ``shown`` is its URL without credentials."""
+
     def __init__(self, backend: Backend, path: str, shown: str) -> None:
         self._backend, self._path, self._shown = backend, path, shown
 
@@ -94,8 +98,8 @@ class GenericLocation(Location):
         return self._backend.reader(self._path, self._shown, info)
 
     def create(self, expected_size: int = 0, *, replace_link: bool = False) -> WriteHandle:
-        publisher = _publisher(self._backend.fs)
-        if publisher is None:
+        replace_method = _replace_method(self._backend.fs)
+        if replace_method is None:
             raise StorageError(
                 errno.ENOTSUP,
                 f"Cannot save {self}: this kind of storage is not known to replace a file "
@@ -106,7 +110,7 @@ class GenericLocation(Location):
             raise is_a_folder(self)
         with suppress(StorageError):
             self.parent.sweep()
-        return _Writer(self._backend, self._path, self._shown, publisher)
+        return _Writer(self._backend, self._path, self._shown, replace_method)
 
     def remove(self) -> None:
         locks.confirm(self._shown)
@@ -126,10 +130,10 @@ class GenericLocation(Location):
                 (self / match[0]).remove()
 
     def sync(self) -> None:
-        """fsspec has no way to ask for it."""
+        """Do nothing, since fsspec has no way to ask for it."""
 
     def lock(self) -> AbstractContextManager[None]:
-        return locks.hold(self)
+        return locks.hold_lease(self)
 
     def _call(self, action: str, call: Callable[[], T]) -> T:
         return self._backend.call(call, action, self._shown)
@@ -138,15 +142,15 @@ class GenericLocation(Location):
 class _Writer(WriteHandle):
     """Writes under a temporary name, since closing a failed upload can publish it."""
 
-    def __init__(self, backend: Backend, path: str, name: str, publisher: str) -> None:
+    def __init__(self, backend: Backend, path: str, name: str, replace_method: str) -> None:
         self.name = name
-        self._backend, self._path, self._publisher = backend, path, publisher
+        self._backend, self._path, self._replace_method = backend, path, replace_method
         self._pid = os.getpid()
         folder = path.rpartition("/")[0]
         self._temporary = f"{folder}/.{this_process()}.{secrets.token_hex(4)}.ckptfast-tmp"
 
         def begin() -> Any:
-            if publisher == "mv":  # it has real folders
+            if replace_method == "mv":  # it has real folders
                 backend.fs.makedirs(folder or "/", exist_ok=True)
             return backend.fs.open(self._temporary, "wb")
 
@@ -158,7 +162,7 @@ class _Writer(WriteHandle):
 
     def commit(self) -> None:
         def publish() -> None:
-            getattr(self._backend.fs, self._publisher)(self._temporary, self._path)
+            getattr(self._backend.fs, self._replace_method)(self._temporary, self._path)
 
         file = self._open_file()
         try:
@@ -185,6 +189,7 @@ class _Writer(WriteHandle):
             clean_up(lambda: self._backend.call(discard, "save", self.name), self._backend.timeout)
 
     def _open_file(self) -> Any:
+        """Return the temporary file, or raise if the save has been committed or aborted."""
         if self._file is None:
             raise already_ended(self.name)
         return self._file

@@ -13,6 +13,8 @@ OWNER_PATTERN = r"[0-9a-f]{12}-[0-9a-f]{8}-\d{1,9}-\d{1,20}"
 
 @dataclass(frozen=True)
 class Owner:
+    """Identifies a process so that another can tell, for certain or not at all, whether it runs."""
+
     boot: str
     """One run of one kernel."""
     namespace: str
@@ -26,11 +28,12 @@ class Owner:
 
     @classmethod
     def parse(cls, text: str) -> Owner:
+        """Return the owner that ``str()`` wrote as ``text``, as in the name of a temporary file."""
         boot, namespace, pid, started = text.split("-")
         return cls(boot, namespace, int(pid), int(started))
 
     def alive(self) -> bool | None:
-        """``None`` where this process cannot tell, as for another host or container."""
+        """Return whether the process still runs, or ``None`` if unknown, as on another host."""
         me = this_process()
         if (self.boot, self.namespace) != (me.boot, me.namespace):
             return None
@@ -41,32 +44,37 @@ class Owner:
         except PermissionError:
             pass
         try:
-            started, ended = _status(self.pid)
+            started, ended = _process_status(self.pid)
         except OSError:  # hidden from this user, or it has only just gone
             return None
         return started == self.started and not ended
 
 
 def this_process() -> Owner:
-    return _describe(os.getpid())
+    """Return the identity of the calling process."""
+    return _identify(os.getpid())
 
 
 @functools.lru_cache(maxsize=1)
-def _describe(pid: int) -> Owner:
+def _identify(pid: int) -> Owner:
+    """Read this process's identity from /proc.
+
+    What cannot be read is random, so it matches none.
+    """
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             boot = _digest(file.read(), 6)
         if os.readlink("/proc/self") == str(pid):  # else /proc shows another namespace's pids
             links = [f"/proc/self/ns/{kind}" for kind in ("pid", "time")]
             spaces = "".join(os.readlink(link) for link in links if os.path.lexists(link))
-            return Owner(boot, _digest(spaces, 4), pid, _status(pid)[0])
+            return Owner(boot, _digest(spaces, 4), pid, _process_status(pid)[0])
     except OSError:
         boot = secrets.token_hex(6)
     return Owner(boot, secrets.token_hex(4), pid, 0)
 
 
-def _status(pid: int) -> tuple[int, bool]:
-    """When the process started, and whether it is a zombie with no thread left."""
+def _process_status(pid: int) -> tuple[int, bool]:
+    """Return when a process started, and whether it is a zombie with no thread left."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].split()
     return int(fields[19]), fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
@@ -88,6 +96,8 @@ _HOST_ONLY_LOCKS = frozenset(
 
 @dataclass(frozen=True)
 class Mount:
+    """What a mounted file system can be trusted with."""
+
     local: bool = False
     """Only this kernel writes to it, and it has ordinary POSIX behaviour."""
     global_locks: bool = False
@@ -97,7 +107,7 @@ class Mount:
 
 @functools.lru_cache(maxsize=16)
 def mount_of(folder: str, device: int) -> Mount:
-    """The mount of a resolved ``folder``. ``device`` is its ``st_dev``: a remount changes it."""
+    """Return the mount of a resolved folder. ``device``, its ``st_dev``, keys the cache."""
     try:
         with open("/proc/self/mountinfo", "rb") as file:
             return find_mount(os.fsdecode(file.read()), folder)
@@ -106,6 +116,7 @@ def mount_of(folder: str, device: int) -> Mount:
 
 
 def find_mount(table: str, folder: str) -> Mount:
+    """Return the innermost mount of ``folder`` in ``table``, the text of /proc/self/mountinfo."""
     found, depth = Mount(), -1
     for line in table.split("\n"):
         head, separator, tail = line.partition(" - ")

@@ -24,7 +24,7 @@ _FILES = ("~/.ssh/known_hosts", "/etc/ssh/ssh_known_hosts")
 
 
 def with_host_key_check(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options for fsspec's SFTP file system at ``url``, with the check added to them."""
+    """Return the options for fsspec's SFTP file system at ``url``, with the key check added."""
     options = dict(given)
     server = {**infer_storage_options(url), **options}
     host, port = server.get("host", "").lower(), int(server.get("port", 22))
@@ -60,6 +60,8 @@ def with_host_key_check(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _CheckedTransport(paramiko.Transport):  # type: ignore[misc]
+    """An SSH transport that passes the server's key to ``check`` before it logs in."""
+
     def __init__(self, sock: Any, *, check: Any, kinds: set[str], **options: Any) -> None:
         super().__init__(sock, **options)
         self._check_host_key = check
@@ -80,7 +82,7 @@ class _CheckedTransport(paramiko.Transport):  # type: ignore[misc]
 
 
 def _keys_of(name: str, files: Sequence[str]) -> tuple[dict[str, str], set[str]]:
-    """The known keys of a server with their types, and its revoked keys, all in base64."""
+    """Return a server's known keys with their types, and its revoked keys, all in base64."""
     known, revoked = {}, set()
     for file in files:
         lines = []
@@ -96,6 +98,7 @@ def _keys_of(name: str, files: Sequence[str]) -> tuple[dict[str, str], set[str]]
 
 
 def _matches(hosts: str, name: str) -> bool:
+    """Return whether the host patterns of a known_hosts line, perhaps hashed, cover ``name``."""
     if hosts.startswith("|1|"):
         with suppress(ValueError, AssertionError):  # paramiko asserts the length of the salt.
             return bool(paramiko.HostKeys.hash_host(name, hosts) == hosts)

@@ -26,6 +26,8 @@ _READ_STEP = 8 << 20
 
 
 class LocalLocation(Location):
+    """An absolute path on a mounted file system. Each call on it runs under the timeout."""
+
     has_links = True
 
     def __init__(self, path: str, timeout: float | None) -> None:
@@ -41,6 +43,7 @@ class LocalLocation(Location):
     __hash__ = Location.__hash__
 
     def _at(self, path: str) -> LocalLocation:
+        """Return the location of another path, with this one's settings."""
         return LocalLocation(path, self._timeout)
 
     def __truediv__(self, name: str) -> LocalLocation:
@@ -145,7 +148,9 @@ class LocalLocation(Location):
         locks.confirm(str(self.parent))  # which is made if it is missing
         held = self._guarded("lock", lambda: FileLock(self._path, self._timeout), FileLock.release)
         try:
-            with locks.watch(held) if held.seen_everywhere else locks.hold(self, movable=True):
+            with (
+                locks.watch(held) if held.seen_everywhere else locks.hold_lease(self, movable=True)
+            ):
                 yield
         finally:
             clean_up(held.release, self._timeout)
@@ -157,7 +162,7 @@ class LocalLocation(Location):
 
 
 def _require_there(path: str, name: str) -> None:
-    """A file that was removed in the middle of ``open`` may be written over: see ``pages.py``."""
+    """Raise if ``path`` has been removed, since ``pages.py`` may then reuse the opened file."""
     try:
         os.stat(path)
     except _ABSENT:
@@ -165,7 +170,7 @@ def _require_there(path: str, name: str) -> None:
 
 
 class LocalReader(ReadHandle):
-    """Its constructor blocks, so it runs on a worker under a deadline."""
+    """An open regular file. Its constructor blocks, so run it on a worker under a deadline."""
 
     def __init__(self, path: str, name: str, timeout: float | None) -> None:
         self.name = name
@@ -207,6 +212,7 @@ class LocalReader(ReadHandle):
                 done += len(data)
 
     def _read_some(self, offset: int, size: int) -> bytes:
+        """Return between one and ``size`` bytes from ``offset``, or raise."""
         fd = -1 if self.fd is None else self.fd
 
         def read() -> bytes:

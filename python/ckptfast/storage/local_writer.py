@@ -28,25 +28,32 @@ from ckptfast.storage.posix import (
 # to be worth doing after the caller has its answer.
 _SLOW_TO_FREE = 16 << 20
 
-_turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
-_turns_guard = threading.Lock()
+_rename_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+_rename_locks_guard = threading.Lock()
 _freeing: list[waiting.Future[None]] = []
 
 
 @after_fork
 def _reset_in_child() -> None:
-    global _turns, _turns_guard
-    _turns, _turns_guard = weakref.WeakValueDictionary(), threading.Lock()
+    global _rename_locks, _rename_locks_guard
+    _rename_locks, _rename_locks_guard = weakref.WeakValueDictionary(), threading.Lock()
     _freeing.clear()
 
 
 def create(
     path: str, expected_size: int, timeout: float | None, replace_link: bool = False
 ) -> LocalWriter:
-    return begin(path, timeout, lambda: LocalWriter(path, expected_size, timeout, replace_link))
+    """Start a new file that will replace ``path`` when it is committed."""
+    return open_writer(
+        path, timeout, lambda: LocalWriter(path, expected_size, timeout, replace_link)
+    )
 
 
-def begin(path: str, timeout: float | None, make: Callable[[], LocalWriter]) -> LocalWriter:
+def open_writer(path: str, timeout: float | None, make: Callable[[], LocalWriter]) -> LocalWriter:
+    """Return the writer that ``make`` builds on a worker.
+
+    Warn if another process saves ``path``.
+    """
     locks.confirm(path)  # or a folder that was moved away would be made again
     writer = guarded(make, "save", path, timeout, LocalWriter.abort)
     if writer.contended:
@@ -62,7 +69,10 @@ def begin(path: str, timeout: float | None, make: Callable[[], LocalWriter]) -> 
 
 
 class LocalWriter(WriteHandle):
-    """Its constructor and private methods block, so they run on a worker under a deadline."""
+    """A new local file under a temporary name.
+
+    Its constructor and private methods block, so they run on a worker under a deadline.
+    """
 
     def __init__(
         self, path: str, expected_size: int, timeout: float | None, replace_link: bool
@@ -79,7 +89,7 @@ class LocalWriter(WriteHandle):
             parent, name = os.path.split(path)
             old, self._target = None, os.path.join(os.path.realpath(parent), name)
         else:
-            old, self._target = _replaceable(path), os.path.realpath(path)
+            old, self._target = _status_if_replaceable(path), os.path.realpath(path)
         folder = os.path.dirname(self._target)
         device = ensure_folder(folder).st_dev
         temporaries.clear_dropped()
@@ -101,6 +111,8 @@ class LocalWriter(WriteHandle):
             rest = rest[self._write_some(rest) :]
 
     def _write_some(self, data: memoryview) -> int:
+        """Make one ``write`` system call, and return how many bytes it took."""
+
         def write() -> int:
             return os.write(self.temporary.file.fd, data)
 
@@ -133,14 +145,17 @@ class LocalWriter(WriteHandle):
             clean_up(self._discard, self._timeout)
 
     def _check_open(self) -> None:
+        """Raise after a commit or an abort, and in a forked child."""
         if self._committing or self._abandoned or os.getpid() != self._pid:
             raise already_ended(self.name)
 
     def _discard(self) -> None:
+        """Delete and close the temporary file."""
         self.temporary.unlink()
         self.temporary.release()
 
     def _commit(self) -> None:
+        """Flush the file, rename it over the target and sync the folder, unless it was aborted."""
         with self._state:
             if self._abandoned:
                 return
@@ -150,11 +165,11 @@ class LocalWriter(WriteHandle):
         try:
             written = self._flush()
             locks.confirm(self.name)  # only now, because the flush can take minutes
-            replaced = self._hold_replaced()
+            replaced = self._open_replaced()
             # An earlier rename of this path, stuck and given up on, must not land after ours.
-            with _turns_guard:
-                turn = _turns.setdefault(self._target, threading.Lock())
-            with turn:
+            with _rename_locks_guard:
+                rename_lock = _rename_locks.setdefault(self._target, threading.Lock())
+            with rename_lock:
                 with self._state:
                     if self._abandoned:
                         raise InterruptedError
@@ -170,6 +185,7 @@ class LocalWriter(WriteHandle):
                 _freeing[:] = [waiting.start(replaced.discard)]
 
     def _flush(self) -> os.stat_result:
+        """Make the file's data durable, close it, and return its status."""
         file = self.temporary.file
         try:
             os.fsync(file.fd)  # never twice: a second call succeeds though the data is lost
@@ -181,7 +197,8 @@ class LocalWriter(WriteHandle):
         file.close()
         return status
 
-    def _hold_replaced(self) -> Descriptor | None:
+    def _open_replaced(self) -> Descriptor | None:
+        """Open a large file that is about to be replaced, so that freeing it can be put off."""
         if self.temporary.mount.local:
             with suppress(OSError):
                 if os.stat(self._target).st_size >= _SLOW_TO_FREE:
@@ -189,6 +206,7 @@ class LocalWriter(WriteHandle):
         return None
 
     def _rename(self, written: os.stat_result) -> None:
+        """Rename the file over the target. After an error, work out whether it happened anyway."""
         try:
             os.replace(self.temporary.path, self._target)
         except OSError:
@@ -201,8 +219,8 @@ class LocalWriter(WriteHandle):
             raise
 
 
-def _replaceable(path: str) -> os.stat_result | None:
-    """The status of the file at ``path``, if any. Refuses what a save must not replace."""
+def _status_if_replaceable(path: str) -> os.stat_result | None:
+    """Return the status of the file at ``path``, if any. Raise if a save must not replace it."""
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -221,6 +239,7 @@ def _replaceable(path: str) -> os.stat_result | None:
 
 
 def _wait_for_space(folder: str, expected_size: int) -> None:
+    """If the disk is nearly full, wait until the last replaced file has been freed."""
     for call in list(_freeing):
         if not call.ended.wait(0):
             space = os.statvfs(folder)
@@ -229,7 +248,10 @@ def _wait_for_space(folder: str, expected_size: int) -> None:
 
 
 def share_file(handle: WriteHandle, size: int, timeout: float) -> tuple[str, bool]:
-    """Give a new file its size. Returns its name for now, and whether its disk is this host's."""
+    """Give a new file its size, so that other processes can fill it through ``SharedFile``.
+
+    Return its temporary name, and whether its disk is this host's own.
+    """
     assert isinstance(handle, LocalWriter)
     temporary = handle.temporary
     guarded(lambda: os.ftruncate(temporary.file.fd, size), "write", handle.name, timeout)
@@ -237,10 +259,13 @@ def share_file(handle: WriteHandle, size: int, timeout: float) -> tuple[str, boo
 
 
 class SharedFile:
-    """One process's way into the file at ``path``. Its maker commits it, once all have closed."""
+    """An unfinished file that several processes fill, each at its own offsets.
+
+    The process that created it commits it, once all have closed it.
+    """
 
     def __init__(self, path: str, name: str, timeout: float, *, checking: bool = False) -> None:
-        """With ``checking``, ``put`` writes nothing, and raises unless the data is there."""
+        """Open the file. With ``checking``, ``put`` compares with the file and writes nothing."""
         self._name, self._timeout, self._checking = name, timeout, checking
         flags = os.O_RDONLY if checking else os.O_WRONLY
         try:
@@ -257,7 +282,7 @@ class SharedFile:
             ) from error
 
     def put(self, data: memoryview, offsets: Sequence[int]) -> None:
-        """Cut ``data`` into equal runs, one for each offset."""
+        """Cut ``data`` into one equal piece for each offset, and write each piece there."""
         size = len(data) // len(offsets)
         move = self._compare if self._checking else self._write
 
@@ -274,6 +299,7 @@ class SharedFile:
             data, offset = data[done:], offset + done
 
     def _compare(self, data: memoryview, offset: int) -> None:
+        """Raise ``StorageError`` unless the file holds ``data`` at ``offset``."""
         if os.pread(self._file.fd, len(data), offset) != bytes(data):
             raise StorageError(
                 errno.EIO,

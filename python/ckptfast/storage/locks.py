@@ -1,8 +1,9 @@
-"""A lock for storage that has none, made of files that their holders keep rewriting.
+"""Locks on a folder: the kernel's ``FileLock``, and a lease for storage that has no locks.
 
-A contender publishes a claim beside the lock's path and then looks for others, so of two that
-race at least one sees the other. A claim is void once its process is known to have ended or,
-where that cannot be known, once it has stayed unchanged for a whole lease. No clocks are compared.
+A lease is a claim file that its holder keeps rewriting. A contender publishes a claim beside the
+lock's path and then looks for others, so of two that race at least one sees the other. A claim is
+void once its process is known to have ended or, where that cannot be known, once it has stayed
+unchanged for a whole lease. No clocks are compared.
 
 A holder that was frozen or cut off may therefore have been replaced. Every commit and removal
 calls ``confirm`` first, so that it stops changing the folder. Kernel locks can be lost too, and
@@ -40,24 +41,27 @@ _TRUSTED_SHARE = 2 / 3  # of a lease; the rest is for requests already on their 
 
 _CLAIM = re.compile(rf"(.*)\.({OWNER_PATTERN})\.[0-9a-f]{{8}}", re.DOTALL)
 
-_held: set[Lock] = set()
-after_fork(_held.clear)
+_watched: set[Lock] = set()
+after_fork(_watched.clear)
 
 
 class Lock(Protocol):
-    def covers(self, path: str) -> bool: ...
+    def covers(self, path: str) -> bool:
+        """Return whether this lock protects ``path``."""
 
     def confirm(self) -> None:
         """Raise ``CoordinationError`` if it is lost."""
 
 
-def taken(lock: object, holder: str) -> CoordinationError:
+def _held_error(lock: object, holder: str) -> CoordinationError:
+    """Return the error for a lock that a live ``holder`` has."""
     return CoordinationError(
         f"{lock} is held by {holder}, which is still running. Stop it, or use another folder."
     )
 
 
-def gone(lock: object) -> CoordinationError:
+def _lost_error(lock: object) -> CoordinationError:
+    """Return the error for a lock whose file or folder is gone."""
     return CoordinationError(
         f"This process has lost the lock {lock}: it or its folder was moved or removed, or the "
         "file server dropped it. Another writer may be there now, so nothing more is changed in "
@@ -66,8 +70,11 @@ def gone(lock: object) -> CoordinationError:
 
 
 @contextmanager
-def hold(lock: Location, *, movable: bool = False) -> Iterator[None]:
-    """Hold a lease. Where the folder is ``movable``, every ``confirm`` looks for the claim."""
+def hold_lease(lock: Location, *, movable: bool = False) -> Iterator[None]:
+    """Hold a lease for a block.
+
+    If the folder is ``movable``, each ``confirm`` looks for the claim.
+    """
     lease, pid = _Lease(lock, movable), os.getpid()
     with watch(lease):
         try:
@@ -80,27 +87,31 @@ def hold(lock: Location, *, movable: bool = False) -> Iterator[None]:
 
 @contextmanager
 def watch(lock: Lock) -> Iterator[None]:
-    """Have ``confirm`` ask ``lock`` while the context lasts."""
+    """Have the module's ``confirm`` check ``lock`` until the block ends."""
     try:
-        _held.add(lock)
+        _watched.add(lock)
         yield
     finally:
-        _held.discard(lock)
+        _watched.discard(lock)
 
 
 def confirm(path: str) -> None:
     """Raise ``CoordinationError`` if ``path`` is in a folder whose lock this process has lost."""
-    for lock in list(_held):
+    for lock in list(_watched):
         if lock.covers(path):
             lock.confirm()
 
 
 def is_inside(path: str, folder: str) -> bool:
+    """Return whether ``path`` is below ``folder``, judging by their spelling alone."""
     return path.startswith(f"{folder.rstrip('/')}/")
 
 
 def _is_ours(claim: Location) -> bool:
-    return any(isinstance(lock, _Lease) and lock.claim.name == claim.name for lock in list(_held))
+    """Return whether a claim file belongs to a lease that this process holds now."""
+    return any(
+        isinstance(lock, _Lease) and lock.claim.name == claim.name for lock in list(_watched)
+    )
 
 
 def _now() -> float:
@@ -108,6 +119,8 @@ def _now() -> float:
 
 
 class _Lease:
+    """One process's claim on a lock, which a thread rewrites every few seconds."""
+
     def __init__(self, lock: Location, movable: bool) -> None:
         self.claim = lock.parent / f"{lock.name}.{this_process()}.{secrets.token_hex(4)}"
         self._lock = lock
@@ -119,10 +132,11 @@ class _Lease:
         self._renewer: threading.Thread | None = None
 
     def acquire(self) -> None:
-        self._publish()
+        """Write the claim, and raise ``CoordinationError`` if another live process has one."""
+        self._write_claim()
         # There are no new threads at exit. confirm() then renews as needed.
-        self._renewer = start_thread("ckptfast-lease", self._keep)
-        self._outlast_rivals()
+        self._renewer = start_thread("ckptfast-lease", self._keep_renewing)
+        self._wait_out_other_claims()
         self._acquired = True
 
     def release(self) -> None:
@@ -137,27 +151,35 @@ class _Lease:
         return self._acquired and inside and not _CLAIM.fullmatch(path)
 
     def confirm(self) -> None:
-        if self._lapsed():
+        if self._is_overdue():
             self._renew()
         elif self._movable:
             with self._renewing:
-                self._notice_move()
+                self._check_folder_moved()
         if self._gone:
-            raise gone(self._lock)
+            raise _lost_error(self._lock)
         if self._lost:
             raise CoordinationError(
                 "This process was paused or cut off for so long that another took over "
                 f"{self._lock}. It will change nothing more in that folder. Restart it."
             )
 
-    def _notice_move(self) -> None:
-        if self._movable and not self._lost and not self._lapsed() and self.claim.kind() is None:
+    def _check_folder_moved(self) -> None:
+        """Count the lease as lost if its claim has vanished, though it is too fresh to be taken."""
+        if (
+            self._movable
+            and not self._lost
+            and not self._is_overdue()
+            and self.claim.kind() is None
+        ):
             self._lost = self._gone = True
 
-    def _lapsed(self) -> bool:
+    def _is_overdue(self) -> bool:
+        """Return whether the last renewal is so old that another process may soon take over."""
         return _now() - self._renewed > _TRUSTED_SHARE * LEASE_SECONDS
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
+        """Renew the claim every few seconds, until the lease is released or lost."""
         while not self._released.wait(RENEW_SECONDS) and not self._lost:
             try:
                 self._renew()
@@ -167,29 +189,33 @@ class _Lease:
                 logger.warning("Cannot renew the lock %s: %s", self._lock, error)
 
     def _renew(self) -> None:
+        """Rewrite the claim, or count the lease as lost if another process has taken over."""
         with self._renewing:
-            self._notice_move()
+            self._check_folder_moved()
             if self._lost:
                 return
             began = _now()
             # A successor removes our claim first, and has one of its own for as long as it runs.
-            self._lost = self._lapsed() and self.claim.kind() is None
+            self._lost = self._is_overdue() and self.claim.kind() is None
             if not self._lost:
-                self._publish()
-                self._lost = self._acquired and self._lapsed() and self._has_rival()
+                self._write_claim()
+                self._lost = self._acquired and self._is_overdue() and self._has_other_holder()
             if self._lost:
                 logger.error("Another process has taken over the lock %s.", self._lock)
                 self.claim.remove()
             else:
                 self._renewed = began
 
-    def _publish(self) -> None:
+    def _write_claim(self) -> None:
+        """Write the claim with new random content, which shows others that its holder is alive."""
         self.claim.publish(secrets.token_hex(8).encode())
 
-    def _has_rival(self) -> bool:
-        return any(owner.alive() is not False for _, owner in self._rivals())
+    def _has_other_holder(self) -> bool:
+        """Return whether a process that is not known to be dead has a claim on the lock."""
+        return any(owner.alive() is not False for _, owner in self._other_claims())
 
-    def _rivals(self) -> list[tuple[Location, Owner]]:
+    def _other_claims(self) -> list[tuple[Location, Owner]]:
+        """Return the other claim files on this lock, each with the process that wrote it."""
         folder = self._lock.parent
         matches = filter(None, map(_CLAIM.fullmatch, folder.children_like(self._lock.name)))
         return [
@@ -198,16 +224,20 @@ class _Lease:
             if match[1] == self._lock.name and match[0] != self.claim.name
         ]
 
-    def _outlast_rivals(self) -> None:
+    def _wait_out_other_claims(self) -> None:
+        """Remove the claims of dead processes, and raise if any other's holder is alive.
+
+        A claim from another host is watched for a whole lease, to see whether it is rewritten.
+        """
         watched: dict[Location, bytes] = {}
-        for claim, owner in self._rivals():
+        for claim, owner in self._other_claims():
             alive = _is_ours(claim) if owner == this_process() else owner.alive()
             if alive is False:
                 with suppress(StorageError):  # void all the same, if it is not ours to delete
                     claim.remove()
-            elif (content := _read(claim)) is not None:
+            elif (content := _read_claim(claim)) is not None:
                 if alive:
-                    raise taken(self._lock, f"process {owner.pid}")
+                    raise _held_error(self._lock, f"process {owner.pid}")
                 watched[claim] = content
         if watched:
             message = "Waiting up to %g s to see whether the holder of %s is still running."
@@ -217,22 +247,23 @@ class _Lease:
             time.sleep(RENEW_SECONDS / 5)
             expired = _now() >= expiry
             for claim, content in list(watched.items()):
-                latest = _read(claim)
+                latest = _read_claim(claim)
                 if latest not in (None, content):
-                    raise taken(self._lock, "a process on another host")
+                    raise _held_error(self._lock, "a process on another host")
                 if latest is None or expired:
                     claim.remove()
                     del watched[claim]
 
 
-def _read(claim: Location) -> bytes | None:
+def _read_claim(claim: Location) -> bytes | None:
+    """Return a claim file's content, or ``None`` if it is gone."""
     try:
         with closing(claim.open()) as reader:
             return reader.read(0, min(reader.size, 64))
     except CheckpointNotFoundError:
         return None
     except ReplacedError:
-        return _read(claim)
+        return _read_claim(claim)
 
 
 # What I/O through a descriptor reports once the server has dropped its lock or its file.
@@ -242,7 +273,11 @@ _HARMLESS = UNSUPPORTED | {errno.ENOSPC, errno.EDQUOT}
 
 
 class FileLock:
-    """Its constructor and ``release`` block, so they run on a worker under a deadline."""
+    """The kernel's lock on a file, which exists while it is held or after its holder is killed.
+
+    The constructor takes the lock, or raises ``CoordinationError``. It and ``release`` block, so
+    run them on a worker under a deadline.
+    """
 
     def __init__(self, path: str, timeout: float | None) -> None:
         self._path = path
@@ -255,9 +290,9 @@ class FileLock:
             try:
                 locked = self._file.lock(shared=not self._writable)
                 if locked is False or (locked and not self._writable and self._file.is_shared()):
-                    raise taken(path, "another writer")
+                    raise _held_error(path, "another writer")
                 # Its last holder may have removed it between our open and our lock.
-                if locked is None or (self._file.is_at(path) and not self._make_way()):
+                if locked is None or (self._file.is_at(path) and not self._remove_foreign_file()):
                     break
             except BaseException:
                 self._file.discard()
@@ -270,9 +305,10 @@ class FileLock:
 
     def confirm(self) -> None:
         if not guarded(self._is_held, "confirm the lock", self._path, self._timeout):
-            raise gone(self._path)
+            raise _lost_error(self._path)
 
     def release(self) -> None:
+        """Remove the lock file if it is still ours, and unlock it."""
         if self._file.fd >= 0:  # closed already in a forked child
             with suppress(OSError):
                 if self._is_held():  # or the file is a successor's
@@ -280,6 +316,7 @@ class FileLock:
             self._file.discard()
 
     def _open(self) -> None:
+        """Open or create the lock file. It is opened read-only if it is another user's."""
         try:
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW  # it is written to
             self._file, self._writable = Descriptor(self._path, flags), True
@@ -299,8 +336,8 @@ class FileLock:
             with suppress(OSError):  # whatever the umask, so that the next user can test the lock
                 os.fchmod(self._file.fd, os.fstat(self._file.fd).st_mode & 0o777 | 0o444)
 
-    def _make_way(self) -> bool:
-        """Remove another user's file for one of our own, unless the sticky bit forbids it."""
+    def _remove_foreign_file(self) -> bool:
+        """Remove the lock file if it is another user's, and return whether it was removed."""
         if self._writable:
             return False
         try:
@@ -312,6 +349,9 @@ class FileLock:
         return True
 
     def _is_held(self) -> bool:
+        """Return whether the locked file is still at its path, and its server still honours the
+        lock.
+        """
         try:
             if self._lost or not self._file.is_at(self._path):
                 self._lost = True

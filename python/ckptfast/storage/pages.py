@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 SPARE_FOLDER = ".spare"
 _LARGE = 1 << 20
-_MOST_WASTE = 2
+_MAX_SPARE_RATIO = 2
 """A spare may be this many times as large as the file that takes it."""
 
 _all: weakref.WeakSet[Pages] = weakref.WeakSet()
@@ -45,7 +45,10 @@ def _forget_in_child() -> None:
 
 
 class Pages:
-    """Safe to use from several threads, and from several processes that each make their own."""
+    """A local folder whose ``folder`` location reuses the memory of removed files on tmpfs.
+
+    It is safe to use from several threads, and from several processes that each make their own.
+    """
 
     def __init__(self, path: str, timeout: float) -> None:
         self._path, self._timeout = path, timeout
@@ -56,25 +59,28 @@ class Pages:
         _all.add(self)
 
     def in_memory(self) -> bool:
-        """Whether the folder, which must exist, is on tmpfs or ramfs."""
+        """Return whether the folder, which must exist, is on tmpfs or ramfs."""
         return self._guarded("look at", self._in_memory)
 
     def spare_bytes(self) -> int:
+        """Return the total size of the removed files that are kept for reuse."""
         return self._guarded("list", lambda: sum(s.st_size for s in self._spares().values()))
 
     def drop_spares(self) -> None:
+        """Delete the removed files that are kept for reuse, which frees their memory."""
+
         def drop() -> None:
             for path in self._spares():
                 with suppress(FileNotFoundError):
                     os.unlink(path)
             with suppress(OSError):
                 os.rmdir(self._spare_folder)
-            self._let_go_of_deleted()
+            self._close_deleted()
 
         self._guarded("clear", drop)
 
     def close(self) -> None:
-        """Let go of this process's mappings and descriptors."""
+        """Release this process's mappings and descriptors."""
         clean_up(self._kept.clear, self._timeout)
 
     def _guarded(self, action: str, call: Callable[[], T]) -> T:
@@ -93,6 +99,7 @@ class Pages:
         return space.f_bavail * space.f_frsize
 
     def _spares(self) -> dict[str, os.stat_result]:
+        """Return the status of each spare file, by path."""
         found = {}
         with suppress(FileNotFoundError, NotADirectoryError):
             for name in os.listdir(self._spare_folder):
@@ -102,12 +109,14 @@ class Pages:
                         found[path] = status
         return found
 
-    def _let_go_of_deleted(self) -> None:
+    def _close_deleted(self) -> None:
+        """Close the kept files that have been deleted, so that their memory is freed."""
         for inode, file in self._kept.copy().items():
             if file.status().st_nlink == 0:
                 self._kept.pop(inode, None)
 
     def _keep_as_spare(self, path: str) -> bool:
+        """Move a large file on tmpfs among the spares, and return whether it was moved."""
         try:
             status = os.lstat(path)
             is_worth_it = stat.S_ISREG(status.st_mode) and status.st_size >= _LARGE
@@ -121,16 +130,21 @@ class Pages:
         return True
 
     def _take_spare(self, size: int, adopt: Callable[[str], None]) -> MappedFile | None:
-        """Have ``adopt`` move away the best spare for ``size`` bytes, if any is provably unused."""
+        """Have ``adopt`` move away the best unused spare for ``size`` bytes, and return it, if any.
 
-        def merit(path: str) -> tuple[bool, int]:
+        Other spares are deleted if the new file would otherwise have no room.
+        """
+
+        def preference(path: str) -> tuple[bool, int]:
             return spares[path].st_ino not in self._kept, abs(spares[path].st_size - size)
 
-        with suppress(OSError), self._turn():
+        with suppress(OSError), self._lock_spares():
             spares, taken, lacking = self._spares(), None, size
-            for path in sorted(spares, key=merit):
+            for path in sorted(spares, key=preference):
                 status = spares[path]
-                if status.st_size <= _MOST_WASTE * size and (file := self._if_unused(path, status)):
+                if status.st_size <= _MAX_SPARE_RATIO * size and (
+                    file := self._open_if_unused(path, status)
+                ):
                     with suppress(FileNotFoundError):  # It was dropped this moment.
                         adopt(path)
                         self._kept.pop(status.st_ino, None)
@@ -138,13 +152,14 @@ class Pages:
                         break
             with suppress(OSError):
                 for path, status in spares.items():  # Spares must never be why a file has no room.
-                    if lacking > self._free_bytes() and self._if_unused(path, status):
+                    if lacking > self._free_bytes() and self._open_if_unused(path, status):
                         os.unlink(path)
                         self._kept.pop(status.st_ino, None)
             return taken
         return None
 
-    def _if_unused(self, path: str, status: os.stat_result) -> MappedFile | None:
+    def _open_if_unused(self, path: str, status: os.stat_result) -> MappedFile | None:
+        """Return a spare, open, if no process has it open or mapped. Otherwise return ``None``."""
         try:
             file = self._kept.get(status.st_ino) or MappedFile(path)
             return file if file.is_unused() else None
@@ -157,8 +172,8 @@ class Pages:
             return None
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """One at a time: a rank that only looks at a spare would make it seem to be in use."""
+    def _lock_spares(self) -> Iterator[None]:
+        """Lock the spares' folder, since a rank that looks at one makes it seem in use."""
         folder = Descriptor(self._spare_folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(folder.fd, fcntl.LOCK_EX)
@@ -168,6 +183,11 @@ class Pages:
 
 
 class _PagedLocation(LocalLocation):
+    """A path in a ``Pages`` folder.
+
+    Its new files take spares, and its removed ones become spares.
+    """
+
     def __init__(self, path: str, pages: Pages) -> None:
         super().__init__(path, pages._timeout)
         self._pages = pages
@@ -177,7 +197,7 @@ class _PagedLocation(LocalLocation):
         return _PagedLocation(path, self._pages) if is_inside else super()._at(path)
 
     def create(self, expected_size: int = 0, *, replace_link: bool = False) -> WriteHandle:
-        return local_writer.begin(
+        return local_writer.open_writer(
             self._path,
             self._timeout,
             lambda: _PagedWriter(self._path, expected_size, replace_link, self._pages),
@@ -190,10 +210,13 @@ class _PagedLocation(LocalLocation):
 
 
 class _PagedWriter(LocalWriter):
-    """It picks a spare only when it is first used, since ``map_memory`` knows the size better."""
+    """Writes a large file through a mapping.
+
+    It picks a spare on first use, when the size is known.
+    """
 
     def __init__(self, path: str, expected_size: int, replace_link: bool, pages: Pages) -> None:
-        pages._let_go_of_deleted()
+        pages._close_deleted()
         if not os.path.isdir(pages._path):  # It was deleted, and must not come back open to all.
             make_private(pages._path)
         super().__init__(path, expected_size, pages._timeout, replace_link)
@@ -207,17 +230,17 @@ class _PagedWriter(LocalWriter):
 
     def map_memory(self, likely_size: int) -> Mapped | None:
         most = max(likely_size, self._expected_size)
-        view = self._begin(likely_size, most + most // 64 + _LARGE)  # With room for a manifest.
+        view = self._map(likely_size, most + most // 64 + _LARGE)  # With room for a manifest.
         return None if view is None or self._file is None else Mapped(view, self._file.ready)
 
     def reserve(self, size: int) -> memoryview | None:
-        view = self._begin(size, size)
+        view = self._map(size, size)
         if view is not None:
             self._allocate(size)
         return view
 
     def write(self, data: bytes | memoryview) -> None:
-        if not self._begun and self._begin(self._expected_size, self._expected_size) is not None:
+        if not self._begun and self._map(self._expected_size, self._expected_size) is not None:
             self._written = 0
         if self._written is None or self._view is None:
             return super().write(data)
@@ -233,19 +256,23 @@ class _PagedWriter(LocalWriter):
         self._written = stop
 
     def _allocate(self, size: int) -> None:
+        """Allocate the first ``size`` bytes, so that a full tmpfs raises and sends no SIGBUS."""
         file = self._file
         if file is not None and size > file.ready:
             guarded(lambda: file.allocate(size), "write", self.name, self._timeout)
 
-    def _begin(self, likely_size: int, size: int) -> memoryview | None:
-        """Map ``size`` bytes. If that gives ``None``, the file is empty, as any new one is."""
+    def _map(self, likely_size: int, size: int) -> memoryview | None:
+        """Map ``size`` bytes of a spare or the new file.
+
+        After ``None``, the file is plain and empty.
+        """
         self._check_open()
         if self._begun:
             raise RuntimeError(f"{self.name} is being written already.")
         self._begun = True
 
         def begin() -> None:
-            file = self._pages._take_spare(likely_size, self._adopt) if is_large else None
+            file = self._pages._take_spare(likely_size, self._switch_to_spare) if is_large else None
             self._file = file or MappedFile(self.temporary.path)
             self._view = self._file.view(size)
             if self._view is None:
@@ -257,7 +284,8 @@ class _PagedWriter(LocalWriter):
             guarded(begin, "write", self.name, self._timeout)
         return self._view
 
-    def _adopt(self, spare: str) -> None:
+    def _switch_to_spare(self, spare: str) -> None:
+        """Make the file at ``spare`` this writer's temporary, in place of the empty one."""
         status = os.fstat(self.temporary.file.fd)
         adopted = Temporary(self._target, 0, status.st_dev, self, source=spare)
         with suppress(OSError):

@@ -49,11 +49,12 @@ class Descriptor:
         return True
 
     def is_shared(self) -> bool:
-        """Whether another descriptor holds a lock on the file too."""
+        """Return whether another descriptor holds a lock on the file too."""
         answer = fcntl.fcntl(self.fd, fcntl.F_OFD_GETLK, _lock_request(fcntl.F_WRLCK))
         return bool(struct.unpack_from("h", answer)[0] != fcntl.F_UNLCK)
 
     def is_at(self, path: str) -> bool:
+        """Return whether ``path`` still names this open file."""
         try:
             return os.path.samestat(os.fstat(self.fd), os.stat(path))
         except FileNotFoundError:
@@ -72,6 +73,7 @@ class Descriptor:
         os.close(fd)
 
     def discard(self) -> None:
+        """Close the file, ignoring any error."""
         with suppress(OSError):
             self.close()
 
@@ -80,11 +82,13 @@ class Descriptor:
 
 
 def _lock_request(kind: int) -> bytes:
+    """Return the ``struct flock`` of this kind for the one byte that all our locks cover."""
     return struct.pack("hhqqi4x", kind, os.SEEK_SET, _LOCKED_BYTE, 1, 0)
 
 
 @after_fork
 def _close_in_child() -> None:
+    """Close every ``Descriptor`` in a forked child, leaving the parent's locks in place."""
     for descriptor in list(_open):
         descriptor._locked = False  # unlocking would release the parent's lock
         descriptor.discard()
@@ -143,7 +147,7 @@ def make_private(path: str) -> None:
     It raises ``ValueError`` if another user owns, shares or may have planted the folder. It may
     block, and raises ``OSError`` if the storage fails.
     """
-    folder = _follow(Path(path), 0o700)
+    folder = _resolve_safely(Path(path), 0o700)
     status = folder.stat()
     if status.st_uid != os.geteuid():
         raise ValueError(f"{folder} belongs to another user (uid {status.st_uid})")
@@ -158,11 +162,14 @@ def make_private(path: str) -> None:
     ensure_folder(str(folder))
 
 
-def _follow(path: Path, mode: int) -> Path:
-    """Resolve ``path`` one name at a time. If it is missing, it is made with ``mode``."""
+def _resolve_safely(path: Path, mode: int) -> Path:
+    """Resolve ``path`` name by name, creating what is missing, the last folder with ``mode``.
+
+    Raise ``ValueError`` at an entry that another user put in a world-writable folder.
+    """
     if path == path.parent:
         return path
-    parent = _follow(path.parent, 0o755)
+    parent = _resolve_safely(path.parent, 0o755)
     if path.name == "..":
         return parent.parent
     path = parent / path.name
@@ -174,13 +181,14 @@ def _follow(path: Path, mode: int) -> Path:
     if path.is_symlink():
         with suppress(FileNotFoundError):
             path.stat()  # It raises if the links form a loop.
-        return _follow(parent / path.readlink(), mode)
+        return _resolve_safely(parent / path.readlink(), mode)
     if not path.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
     return path
 
 
 def _is_foreign(path: Path) -> bool:
+    """Return whether ``path`` belongs to neither this user nor root."""
     try:
         return path.lstat().st_uid not in (0, os.geteuid())
     except FileNotFoundError:  # Another rank has just removed a file of its own.

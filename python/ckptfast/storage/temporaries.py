@@ -1,10 +1,10 @@
 """Unfinished local files: their names, who holds them, and when they may be swept.
 
-A temporary is called ``.<target>.<target hash>-<owner>-<reach><random>.ckptfast-tmp``. Its writer
+A temporary is called ``.<target>.<target hash>-<owner>-<scope><random>.ckptfast-tmp``. Its writer
 is provably gone if it ran in this container and its process has ended, or if it promised a lock
-(``reach``) that this process would see, and that lock is free. Age proves nothing. A process
+that this process would see (``scope`` says), and that lock is free. Age proves nothing. A process
 also sweeps those of its own that it has given up, but could not delete at the time, and those
-whose writer Ctrl-C made it drop without a word.
+whose writer Ctrl-C made it drop without an abort.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from ckptfast.storage.posix import UNSUPPORTED, Descriptor
 _SUFFIX = ".ckptfast-tmp"
 _SWEPT_SUFFIX = ".ckptfast-del"
 _NAME = re.compile(
-    rf"\..*\.(?P<target>[0-9a-f]{{8}})-(?P<owner>{OWNER_PATTERN})-(?P<reach>[nhg])[0-9a-f]{{8}}"
+    rf"\..*\.(?P<target>[0-9a-f]{{8}})-(?P<owner>{OWNER_PATTERN})-(?P<scope>[nhg])[0-9a-f]{{8}}"
     rf"(?P<suffix>{re.escape(_SUFFIX)}|{re.escape(_SWEPT_SUFFIX)})",
     re.DOTALL,
 )
@@ -55,7 +55,7 @@ class Temporary:
     ) -> None:
         self.mount = mount_of(os.path.dirname(target), device)
         self._names: list[str] = []
-        self.path = self._claim(target, _NO_LOCK)
+        self.path = self._reserve_name(target, _NO_LOCK)
         try:
             if source is not None:
                 os.rename(source, self.path)
@@ -68,11 +68,13 @@ class Temporary:
         try:
             # The name promises a lock only once it is held, and this rename is also the test of
             # whether the mount can commit.
-            path = self._claim(target, self._lock())
+            path = self._reserve_name(target, self._lock())
             _rename(self.path, path, target)
             self.path = path
             if not self.mount.local and device not in _replace_works:
-                _try_replacing(target, [self._claim(target, _NO_LOCK) for _ in range(2)])
+                _check_replace_works(
+                    target, [self._reserve_name(target, _NO_LOCK) for _ in range(2)]
+                )
                 _replace_works.add(device)
         except BaseException:
             self.unlink()
@@ -80,13 +82,15 @@ class Temporary:
             raise
         _writers[self] = weakref.ref(writer)
 
-    def _claim(self, target: str, reach: str) -> str:
-        path = _new_path(target, reach)
+    def _reserve_name(self, target: str, lock_scope: str) -> str:
+        """Return a new temporary path for ``target``, which our own sweeps will leave alone."""
+        path = _new_path(target, lock_scope)
         self._names.append(os.path.basename(path))
         _in_use.add(self._names[-1])
         return path
 
     def _lock(self) -> str:
+        """Try to lock the file, and return the letter that says who can see the lock."""
         # A descriptor of its own: the data's is closed before the rename, and is duplicated
         # by the native engine where a forked child would keep it.
         try:
@@ -103,6 +107,7 @@ class Temporary:
             os.unlink(self.path)
 
     def release(self) -> None:
+        """Close and unlock the file. If it is still there, a later sweep may delete it."""
         _writers.pop(self, None)
         _in_use.difference_update(self._names)
         self.file.discard()
@@ -111,17 +116,21 @@ class Temporary:
 
 
 def clear_dropped() -> None:
-    """Ctrl-C can fall between the making of a writer and the ``with`` that would abort it."""
+    """Delete the temporaries whose writers were garbage collected without an abort.
+
+    Ctrl-C can fall between the making of a writer and the ``with`` that would abort it.
+    """
     for temporary, writer in _writers.copy().items():
         if writer() is None:
             temporary.unlink()
             temporary.release()
 
 
-def _new_path(target: str, reach: str) -> str:
+def _new_path(target: str, lock_scope: str) -> str:
+    """Return a unique temporary path beside ``target``, named as the module's docstring says."""
     folder, name = os.path.split(target)
     readable = os.fsencode(name)[:_READABLE_BYTES].decode(errors="ignore")
-    unique = f"{_target_hash(name)}-{this_process()}-{reach}{secrets.token_hex(4)}"
+    unique = f"{_target_hash(name)}-{this_process()}-{lock_scope}{secrets.token_hex(4)}"
     return os.path.join(folder, f".{readable}.{unique}{_SUFFIX}")
 
 
@@ -130,6 +139,7 @@ def _target_hash(name: str) -> str:
 
 
 def _rename(source: str, destination: str, target: str) -> None:
+    """Rename a file. If the mount cannot, raise an error that says ``target`` cannot be saved."""
     try:
         os.rename(source, destination)
     except OSError as error:
@@ -143,7 +153,8 @@ def _rename(source: str, destination: str, target: str) -> None:
         raise
 
 
-def _try_replacing(target: str, paths: list[str]) -> None:
+def _check_replace_works(target: str, paths: list[str]) -> None:
+    """Raise unless the mount can rename one file over another, tried on two scratch ``paths``."""
     try:
         for path in paths:
             Descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL).close()
@@ -155,7 +166,10 @@ def _try_replacing(target: str, paths: list[str]) -> None:
 
 
 def sweep_for(target: str, mount: Mount) -> bool:
-    """Sweep the folder of ``target`` if that is cheap or due. Is another process saving it?"""
+    """Sweep the folder of ``target`` if that is cheap or due.
+
+    Return whether another live process is saving ``target``.
+    """
     folder, name = os.path.split(target)
     if time.monotonic() < _next_listing.get(folder, 0.0):
         return False
@@ -167,7 +181,7 @@ def sweep_for(target: str, mount: Mount) -> bool:
 
 
 def sweep(folder: str, mount: Mount) -> set[str]:
-    """Delete what dead writers left. Returns the target hashes of other live processes."""
+    """Delete dead writers' temporaries in a folder. Return the target hashes of other live ones."""
     began = time.monotonic()
     names = os.listdir(folder)
     found = [_NAME.fullmatch(name) for name in names if name.endswith((_SUFFIX, _SWEPT_SUFFIX))]
@@ -184,7 +198,7 @@ def sweep(folder: str, mount: Mount) -> set[str]:
             if given_up or match["suffix"] == _SWEPT_SUFFIX:
                 os.unlink(path)
             elif owner != this_process():
-                alive = _writer_alive(path, owner, match["reach"], mount)
+                alive = _writer_alive(path, owner, match["scope"], mount)
                 if alive:
                     busy.add(match["target"])
                 elif alive is False:
@@ -197,9 +211,10 @@ def sweep(folder: str, mount: Mount) -> set[str]:
     return busy
 
 
-def _writer_alive(path: str, owner: Owner, reach: str, mount: Mount) -> bool | None:
+def _writer_alive(path: str, owner: Owner, lock_scope: str, mount: Mount) -> bool | None:
+    """Return whether a temporary's writer runs, by its process or its lock. ``None`` if unknown."""
     alive = owner.alive()
-    if alive is not None or reach == _NO_LOCK:
+    if alive is not None or lock_scope == _NO_LOCK:
         return alive
     file = Descriptor(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
@@ -208,5 +223,7 @@ def _writer_alive(path: str, owner: Owner, reach: str, mount: Mount) -> bool | N
         file.discard()
     if free is False:
         return True
-    visible = owner.boot == this_process().boot or (reach == _GLOBAL_LOCK and mount.global_locks)
+    visible = owner.boot == this_process().boot or (
+        lock_scope == _GLOBAL_LOCK and mount.global_locks
+    )
     return False if free and visible else None

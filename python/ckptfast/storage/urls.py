@@ -36,7 +36,7 @@ def as_url(text: str) -> str | None:
 
 
 def path_in_url(url: str) -> str:
-    """The local path that a ``file:`` URL, or fsspec's ``local://``, stands for."""
+    """Return the local path that a ``file:`` URL, or fsspec's ``local://``, stands for."""
     scheme, _, path = url.partition(":")
     if scheme == "local":
         return path.removeprefix("//")
@@ -58,7 +58,7 @@ def path_in_url(url: str) -> str:
 
 
 def refuse_mistyped_url(path: str) -> None:
-    """Raise unless ``path`` is an honest local path. The message never shows a password."""
+    """Raise ``ValueError`` if a local path looks like a mistyped URL. It never shows a password."""
     for found in _MISTYPED.finditer(path):
         # An absolute path may lead through a folder of such a name, if that exists.
         if not (os.path.isabs(path) and os.path.isdir(path[: found.end()])):
@@ -70,7 +70,7 @@ def refuse_mistyped_url(path: str) -> None:
 
 
 def ends_with_slash(path: str | bytes | os.PathLike[str]) -> bool:
-    """Whether the spelling of ``path`` says that it is a folder, as ``out/`` and ``out/.`` do."""
+    """Return whether ``path`` is spelled as a folder, as ``out/`` and ``out/.`` are."""
     return os.fsdecode(path).endswith(("/", "/.", "/.."))
 
 
@@ -82,11 +82,12 @@ _SHORTEST_SECRET = 4
 
 
 def without_credentials(text: str) -> str:
-    """``text`` without the user, password and query of any URL in it."""
+    """Return ``text`` without the user, password and query of any URL in it."""
     return _QUERY.sub(r"\1", _USER_AND_PASSWORD.sub("", text))
 
 
 def scrub(text: str, secrets: list[str]) -> str:
+    """Return ``text`` with these ``secrets`` masked, and without the credentials of any URL."""
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
@@ -94,7 +95,7 @@ def scrub(text: str, secrets: list[str]) -> str:
 
 
 def secrets_in(options: object, *, secret: bool = False) -> Iterator[str]:
-    """The values in nested ``options`` whose names suggest a credential."""
+    """Yield the strings in nested ``options`` whose names suggest a credential."""
     if isinstance(options, Mapping):
         for name, value in options.items():
             yield from secrets_in(value, secret=secret or bool(_SECRET_OPTION.search(str(name))))
@@ -106,7 +107,7 @@ def secrets_in(options: object, *, secret: bool = False) -> Iterator[str]:
 
 
 def secrets_in_url(url: str) -> Iterator[str]:
-    """The password and the query values of ``url``, which an error may quote on their own."""
+    """Yield the password and the query values of ``url``, which an error may quote on their own."""
     for match in _USER_AND_PASSWORD.finditer(url):
         yield match[0].rstrip("@").rpartition(":")[2]
     for pair in url.partition("?")[2].split("&"):

@@ -30,7 +30,10 @@ _MADV_POPULATE_READ = 22  # On tmpfs it maps pages for writing too. Linux 5.14 a
 
 
 class _Mapping:
-    """It lasts as long as any view of it. A forked child does not inherit it."""
+    """A shared mapping of a file.
+
+    It lasts as long as any view of it, and a child does not get it.
+    """
 
     def __init__(self, fd: int, size: int, offset: int = 0, writable: bool = True) -> None:
         self.size = size
@@ -40,15 +43,16 @@ class _Mapping:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         _libc.madvise(self.address, size, mmap.MADV_DONTFORK)
         weakref.finalize(self, _unmap, self.address, size, os.getpid()).atexit = False
-        self.loans: weakref.WeakSet[_Loan] = weakref.WeakSet()
+        self.views: weakref.WeakSet[_ViewOwner] = weakref.WeakSet()
 
     def view(self, address: int, size: int) -> memoryview:
-        self.loans.add(loan := _Loan(self, address, size))
-        return np.asarray(loan).data
+        """Return a view of ``size`` bytes at an address in the mapping, which keeps it alive."""
+        self.views.add(owner := _ViewOwner(self, address, size))
+        return np.asarray(owner).data
 
 
-class _Loan:
-    """What the views of some part of a mapping keep alive."""
+class _ViewOwner:
+    """The object behind a view of a mapping. While it lives, the mapping counts as in use."""
 
     def __init__(self, mapping: _Mapping, address: int, size: int) -> None:
         self.mapping = mapping
@@ -56,21 +60,24 @@ class _Loan:
 
 
 # The mappings of ``MappedFile``s by device and inode. Mapping costs a third as much as sending.
-_whole: weakref.WeakValueDictionary[tuple[int, int], _Mapping] = weakref.WeakValueDictionary()
-after_fork(_whole.clear)
+_file_mappings: weakref.WeakValueDictionary[tuple[int, int], _Mapping] = (
+    weakref.WeakValueDictionary()
+)
+after_fork(_file_mappings.clear)
 
 
 def _unmap(address: int, size: int, owner: int) -> None:
+    """Unmap a range, unless this is a forked child of the process ``owner``."""
     if os.getpid() == owner:  # In a child, these addresses may belong to something else by now.
         _libc.munmap(address, size)
 
 
 def map_range(fd: int, offset: int, size: int) -> memoryview:
-    """The pages of part of any file, all read in. The view must not be written to."""
+    """Map part of a file, read all its pages in, and return a view that must not be written to."""
     status, skip = os.fstat(fd), offset % mmap.PAGESIZE
     if offset + size > status.st_size:
         raise OSError(errno.EIO, "the file is too short")
-    mapping = _whole.get((status.st_dev, status.st_ino))
+    mapping = _file_mappings.get((status.st_dev, status.st_ino))
     if mapping is not None and offset + size <= mapping.size:
         start = mapping.address + offset - skip
     else:
@@ -82,6 +89,11 @@ def map_range(fd: int, offset: int, size: int) -> memoryview:
 
 
 class MappedFile:
+    """A file on tmpfs that stays open and mapped from one save to the next.
+
+    It raises ``OSError``.
+    """
+
     def __init__(self, path: str) -> None:
         self._file = Descriptor(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         weakref.finalize(self, self._file.discard).atexit = False
@@ -93,11 +105,13 @@ class MappedFile:
         return os.fstat(self._file.fd)
 
     def is_unused(self) -> bool:
-        """Whether it has one name, and nobody else has it open or mapped. Raises if unknown.
+        """Return whether it has one name, and nobody else has it open or mapped.
+
+        Raise if unknown.
 
         Linux grants a write lease only then. An ``open`` that comes meanwhile breaks the lease.
         """
-        if self._mapping is not None and self._mapping.loans:
+        if self._mapping is not None and self._mapping.views:
             return False
         fd = self._file.fd
         # A broken lease sends SIGIO, which kills. SIGURG is ignored, and F_SETOWN stops even that.
@@ -129,7 +143,7 @@ class MappedFile:
                 if error.errno != errno.ENOMEM:
                     raise
                 return None
-        _whole[status.st_dev, status.st_ino] = self._mapping
+        _file_mappings[status.st_dev, status.st_ino] = self._mapping
         os.ftruncate(self._file.fd, size)
         return self._mapping.view(self._mapping.address, size)
 
@@ -153,7 +167,7 @@ _SYNC_STEP = 256 << 20
 
 
 def read_in_place(file: ReadHandle, offset: int, view: memoryview, timeout: float) -> None:
-    """Like ``read_into``, except that after a timeout ``view`` may still be written to."""
+    """Fill ``view`` from a file without a copy. After a timeout it may still be written to."""
     done = 0
     if (fd := file.fd) is not None:
         done = guarded(lambda: os.preadv(fd, [view], offset), "read", file.name, timeout)
@@ -162,7 +176,9 @@ def read_in_place(file: ReadHandle, offset: int, view: memoryview, timeout: floa
 
 
 def view_range(file: ReadHandle, offset: int, size: int, timeout: float) -> memoryview:
-    """Those bytes, for a system call to read. They may be the file's own pages: never write them.
+    """Return a range of a file for sending.
+
+    It may be the file's own pages, so never write to it.
 
     It may block for as long as the disk does.
     """
@@ -175,7 +191,10 @@ def view_range(file: ReadHandle, offset: int, size: int, timeout: float) -> memo
 
 
 class Appender:
-    """In place of ``file.write``. After a timeout, the data may still be read."""
+    """Appends to a new file without a copy, and keeps the data out of the page cache.
+
+    Unlike with ``WriteHandle.write``, the caller's buffer may still be read after a timeout.
+    """
 
     def __init__(self, file: WriteHandle, timeout: float) -> None:
         self._file, self._timeout = file, timeout
@@ -190,6 +209,7 @@ class Appender:
             guarded(lambda: self._write(fd, view), "write", self._file.name, self._timeout)
 
     def _write(self, fd: int, view: memoryview) -> None:
+        """Write all of ``view`` at the end of the file, and have the kernel flush and evict it."""
         while view and self._file.fd == fd:  # Once it is aborted, the number may be another file's.
             if not (written := os.pwrite(fd, view, self._size)):
                 raise OSError(errno.EIO, "the storage takes no data")

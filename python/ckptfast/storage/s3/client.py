@@ -27,7 +27,7 @@ from ckptfast.errors import CheckpointError, StorageError, logger
 from ckptfast.runtime import waiting
 from ckptfast.runtime.threads import after_fork
 from ckptfast.storage.s3 import loop
-from ckptfast.storage.s3.faults import Blame, Fault, diagnose
+from ckptfast.storage.s3.faults import CredentialFault, Fault, diagnose
 from ckptfast.storage.urls import scrub, secrets_in
 
 T = TypeVar("T")
@@ -48,10 +48,12 @@ _clients_guard = threading.Lock()
 
 
 class RequestError(StorageError):
+    """An S3 request that failed for good. ``fault`` has the store's answer."""
+
     fault: Fault
 
 
-class Pulse:
+class RequestProgress:
     """When a request last moved a byte, and when it last got further than ever before."""
 
     def __init__(self) -> None:
@@ -59,13 +61,14 @@ class Pulse:
         self._furthest = 0
 
     def reach(self, position: int) -> None:
+        """Record that the current attempt has transferred ``position`` bytes."""
         self.moved = time.monotonic()
         if position > self._furthest:
             self._furthest, self.advanced = position, self.moved
 
 
 def client_for(options: Mapping[str, Any]) -> Client:
-    """The client for these options and this environment. Making one takes a tenth of a second."""
+    """Return the cached client for these options and this environment. A new one takes 0.1 s."""
     settings = apply_config(s3fs.S3FileSystem, dict(options))
     environment = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
     key = repr((sorted(settings.items()), sorted(environment.items())))
@@ -85,7 +88,7 @@ def _reset_in_child() -> None:
 
 
 class Client:
-    """Its coroutines run on the loop."""
+    """The connections and credentials for one set of options. Its coroutines run on the S3 loop."""
 
     def __init__(self, settings: dict[str, Any], environment: Mapping[str, str]) -> None:
         self._settings = settings
@@ -100,46 +103,52 @@ class Client:
 
     @property
     def conditional_reads(self) -> bool:
+        """Whether reads may send ``If-Match``, which s3fs's ``local_expiry_check`` turns off."""
         return not self._settings.get("local_expiry_check")
 
     @property
     def least_part_size(self) -> object:
+        """The user's ``default_block_size``, not yet validated, or 0."""
         return self._settings.get("default_block_size") or 0
 
     def scrub(self, text: str) -> str:
+        """Return ``text`` with every credential that this client has seen masked."""
         return scrub(text, self._secrets)
 
     async def connect(self, bucket: str) -> Any:
-        """The aiobotocore client for ``bucket``."""
+        """Return the aiobotocore client for ``bucket``, setting up anew in a forked child."""
         if self._pid != os.getpid():
             if self._pid:
                 loop.keep_from_parent(self._filesystem)
             loop.mute_request_logs()
-            self._filesystem, self._connected, self._pid = self._configure(), [], os.getpid()
+            self._filesystem, self._connected, self._pid = self._new_filesystem(), [], os.getpid()
             self._renewing, self._retired = asyncio.Lock(), 0
             weakref.finalize(self, _disconnect, self._connected, self._pid)
         return await self._connect(self._filesystem, bucket)
 
     async def _connect(self, filesystem: Any, bucket: str) -> Any:
+        """Return the file system's client for ``bucket``, and remember to close it."""
         await filesystem.set_session()
         s3 = await filesystem.get_s3(bucket)
         if s3 not in self._connected:
             self._connected.append(s3)
-            watch_signing(s3)
+            _track_signing(s3)
             loop.mute_request_logs()
         return s3
 
-    async def renew(self, bucket: str, blame: Blame, renewals: int) -> None:
-        """Take up other credentials, if there are any and ``renewals`` is still the count."""
-        if are_given(self._filesystem) or self._settings.get("session"):
+    async def renew(self, bucket: str, credential_fault: CredentialFault, renewals: int) -> None:
+        """Switch to other credentials if there are any, unless that was done since ``renewals``."""
+        if _has_explicit_credentials(self._filesystem) or self._settings.get("session"):
             return
         async with self._renewing:
             if renewals != self.renewals:
                 return
-            session = await find_others(self._filesystem, blame, self._secrets)
+            session = await _find_other_credentials(
+                self._filesystem, credential_fault, self._secrets
+            )
             if session is None:
                 return
-            filesystem, earlier = self._configure(session=session), len(self._connected)
+            filesystem, earlier = self._new_filesystem(session=session), len(self._connected)
             await self._connect(filesystem, bucket)
             self._filesystem, self.renewals = filesystem, renewals + 1
             # Requests may still be using the clients just replaced, so close the ones before them.
@@ -148,14 +157,18 @@ class Client:
             for s3 in unused:
                 await s3.close()
 
-    def may_recover(self, blame: Blame) -> bool:
-        """Whether credentials that used to work may yet be replaced from outside the process."""
-        if not self.accepted or blame is Blame.POSSIBLE or are_given(self._filesystem):
+    def may_recover(self, credential_fault: CredentialFault) -> bool:
+        """Return whether credentials that used to work may yet be replaced from outside."""
+        if (
+            not self.accepted
+            or credential_fault is CredentialFault.POSSIBLE
+            or _has_explicit_credentials(self._filesystem)
+        ):
             return False
         return "AWS_ACCESS_KEY_ID" not in os.environ or bool(self._settings.get("profile"))
 
     async def call(self, operation: str, **parameters: Any) -> dict[str, Any]:
-        """One attempt, with whichever of the user's ``s3_additional_kwargs`` apply to it."""
+        """Send one request, with whichever of the user's ``s3_additional_kwargs`` apply to it."""
         s3 = await self.connect(parameters["Bucket"])
         model = s3.meta.service_model.operation_model(s3.meta.method_to_api_mapping[operation])
         extras = {**self._filesystem.s3_additional_kwargs, **self._filesystem.req_kw}
@@ -166,12 +179,13 @@ class Client:
         }
         if "Metadata" in parameters:
             parameters["Metadata"] = {**extras.get("Metadata", {}), **parameters["Metadata"]}
-        with naming_failed_refreshes():
+        with _naming_failed_refreshes():
             answer: dict[str, Any] = await getattr(s3, operation)(**{**extras, **parameters})
         self.accepted = True
         return answer
 
-    def _configure(self, **settings: Any) -> Any:
+    def _new_filesystem(self, **settings: Any) -> Any:
+        """Make an s3fs file system with the user's options, and without botocore's retries."""
         config = {
             "max_pool_connections": _CONNECTIONS,
             "connect_timeout": 10,
@@ -188,6 +202,8 @@ class Client:
 
 
 def _disconnect(connected: list[Any], pid: int) -> None:
+    """Close the aiobotocore clients, unless this is a forked child of the process ``pid``."""
+
     async def close() -> None:
         for s3 in connected:
             await s3.close()
@@ -208,23 +224,27 @@ class Requests:
         self.name = f"s3://{bucket}/{key}".rstrip("/")
 
     def limited_to(self, seconds: float) -> Requests:
+        """Return a copy whose timeout is at most ``seconds``."""
         timeout = min(waiting.bounded(self.timeout), seconds)
         return Requests(self.client, self.bucket, self.key, self.action, timeout)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the S3 loop from another thread, and return its result."""
         return loop.run(work, self.action, self.name, self.timeout)
 
     async def once(self, operation: str, **parameters: Any) -> dict[str, Any]:
+        """Send one request about this key, without retrying."""
         if not operation.startswith("list_objects"):
             parameters.setdefault("Key", self.key)
         return await self.client.call(operation, Bucket=self.bucket, **parameters)
 
     async def call(self, operation: str, **parameters: Any) -> dict[str, Any]:
+        """Send a request about this key, retrying while its faults are transient."""
         return await self.retry(lambda _: self.once(operation, **parameters))
 
     async def retry(
         self,
-        attempt: Callable[[Pulse], Coroutine[Any, Any, T]],
+        attempt: Callable[[RequestProgress], Coroutine[Any, Any, T]],
         recover: Callable[[Fault], Awaitable[T | None]] | None = None,
     ) -> T:
         """Repeat ``attempt`` while its faults are transient and the timeout has not passed.
@@ -235,17 +255,19 @@ class Requests:
             patience = waiting.bounded(self.timeout) + _STALLED_SECONDS
             if not self.client.answered:
                 await asyncio.wait_for(self.client.connect(self.bucket), patience)
-        pulse, limit = Pulse(), waiting.bounded(self.timeout)
+        progress, limit = RequestProgress(), waiting.bounded(self.timeout)
         tries, pause, silence, reported = 0, FIRST_PAUSE, _STALLED_SECONDS, None
         refusals: list[float] = []
         while True:
-            advanced, renewals = pulse.advanced, self.client.renewals
-            outcome = await _watch(attempt, pulse, silence, limit)
+            advanced, renewals = progress.advanced, self.client.renewals
+            outcome = await _attempt_until_stalled(attempt, progress, silence, limit)
             if not isinstance(outcome, Fault):
                 self.client.answered = True
                 return outcome
             self.client.answered |= outcome.status != 0
-            if outcome.blame and await self._reconsider(outcome.blame, renewals, refusals):
+            if outcome.credential_fault and await self._retry_with_credentials(
+                outcome.credential_fault, renewals, refusals
+            ):
                 outcome = replace(outcome, transient=True)
             if recover is not None and (recovered := await recover(outcome)) is not None:
                 return recovered
@@ -260,10 +282,10 @@ class Requests:
                 raise self._error(outcome, outcome.errno, "")
             if outcome.errno == errno.ETIMEDOUT:
                 silence *= 2  # it may only be slow, as when joining thousands of parts
-            if pulse.advanced > advanced:
+            if progress.advanced > advanced:
                 pause = FIRST_PAUSE
             rest = _jitter.uniform(pause / 2, pause)
-            if time.monotonic() + rest - pulse.advanced >= limit:
+            if time.monotonic() + rest - progress.advanced >= limit:
                 after = f", and there was no progress for {limit:g} s"
                 raise self._error(reported, errno.ETIMEDOUT, after)
             level = logging.WARNING if tries > _QUIET_RETRIES else logging.DEBUG
@@ -272,20 +294,28 @@ class Requests:
             await asyncio.sleep(rest)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    async def _reconsider(self, blame: Blame, renewals: int, refusals: list[float]) -> bool:
-        """Look for other credentials, and say whether another attempt is worth making.
+    async def _retry_with_credentials(
+        self, credential_fault: CredentialFault, renewals: int, refusals: list[float]
+    ) -> bool:
+        """Look for other credentials, and return whether another attempt is worth making.
 
         ``refusals`` collects the times at which this request's credentials failed.
         """
         refusals.append(time.monotonic())
         with suppress(Exception):  # the fault that led here is the one to report
             patience = min(waiting.bounded(self.timeout), _STALLED_SECONDS)
-            await asyncio.wait_for(self.client.renew(self.bucket, blame, renewals), patience)
+            await asyncio.wait_for(
+                self.client.renew(self.bucket, credential_fault, renewals), patience
+            )
         if self.client.renewals != renewals and len(refusals) == 1:
             return True
-        return self.client.may_recover(blame) and refusals[-1] - refusals[0] < _ROTATION_SECONDS
+        return (
+            self.client.may_recover(credential_fault)
+            and refusals[-1] - refusals[0] < _ROTATION_SECONDS
+        )
 
     def _error(self, fault: Fault, number: int, after: str) -> RequestError:
+        """Return a fault as an error with errno ``number``, adding ``after`` to its cause."""
         cause = self.client.scrub(fault.cause)
         error = RequestError(
             number, f"Cannot {self.action} {self.name}: {cause}{after}. {fault.remedy}"
@@ -294,15 +324,22 @@ class Requests:
         return error
 
 
-async def _watch(
-    attempt: Callable[[Pulse], Coroutine[Any, Any, T]], pulse: Pulse, silence: float, limit: float
+async def _attempt_until_stalled(
+    attempt: Callable[[RequestProgress], Coroutine[Any, Any, T]],
+    progress: RequestProgress,
+    silence: float,
+    limit: float,
 ) -> T | Fault:
-    """One attempt, given up when it stalls."""
-    pulse.reach(0)
-    task = asyncio.ensure_future(attempt(pulse))
+    """Make one attempt, and return its result or its ``Fault``.
+
+    It is cancelled after ``silence`` seconds without a byte, or ``limit`` without getting further
+    than any earlier attempt.
+    """
+    progress.reach(0)
+    task = asyncio.ensure_future(attempt(progress))
     try:
         while not task.done():
-            left = min(pulse.moved + silence, pulse.advanced + limit) - time.monotonic()
+            left = min(progress.moved + silence, progress.advanced + limit) - time.monotonic()
             if left <= 0:
                 remedy = "Check that it is reachable, or raise timeout=."
                 return Fault(
@@ -322,8 +359,8 @@ async def _watch(
 _signing = ContextVar("signing", default=False)
 
 
-def watch_signing(s3: Any) -> None:
-    """Prepare the client ``s3`` for ``naming_failed_refreshes``."""
+def _track_signing(s3: Any) -> None:
+    """Have the client ``s3`` record when it is signing, for ``_naming_failed_refreshes``."""
 
     def begin(**_: object) -> None:
         _signing.set(True)
@@ -336,10 +373,10 @@ def watch_signing(s3: Any) -> None:
 
 
 @contextmanager
-def naming_failed_refreshes() -> Iterator[None]:
-    """Signing refreshes credentials, and lets through whatever their provider raises.
+def _naming_failed_refreshes() -> Iterator[None]:
+    """Raise any error during the signing of a request as a failure to get credentials.
 
-    That may be another service's answer, which must not pass for the store's.
+    Signing refreshes them, and another service's answer must not pass for the store's.
     """
     _signing.set(False)
     try:
@@ -351,14 +388,20 @@ def naming_failed_refreshes() -> Iterator[None]:
         raise CredentialRetrievalError(provider="their source", error_msg=cause) from None
 
 
-def are_given(filesystem: Any) -> bool:
-    """Whether the options settle the credentials, so that there is nowhere else to look."""
+def _has_explicit_credentials(filesystem: Any) -> bool:
+    """Return whether the options fix the credentials, so that there is nowhere else to look."""
     key = filesystem.key or filesystem.client_kwargs.get("aws_access_key_id")
     return bool(key or filesystem.anon)
 
 
-async def find_others(filesystem: Any, blame: Blame, secrets: list[str]) -> Any | None:
-    """A session whose credentials differ from those that failed. Adds both to ``secrets``."""
+async def _find_other_credentials(
+    filesystem: Any, credential_fault: CredentialFault, secrets: list[str]
+) -> Any | None:
+    """Return a new session if its credentials differ from those that failed, or else ``None``.
+
+    botocore reads a file only once, and remembers having found none. Both sets of credentials are
+    added to ``secrets``.
+    """
 
     async def values(credentials: Any) -> list[str]:
         frozen = await credentials.get_frozen_credentials()
@@ -367,9 +410,11 @@ async def find_others(filesystem: Any, blame: Blame, secrets: list[str]) -> Any 
         return found
 
     failed = None
-    if blame is not Blame.MISSING:
+    if credential_fault is not CredentialFault.MISSING:
         current = await filesystem.session.get_credentials()
-        if blame is Blame.POSSIBLE and isinstance(current, RefreshableCredentials):
+        if credential_fault is CredentialFault.POSSIBLE and isinstance(
+            current, RefreshableCredentials
+        ):
             return None  # They are up to date, and asking for more would cost a request.
         with suppress(Exception):
             failed = await values(current)

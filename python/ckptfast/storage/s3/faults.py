@@ -66,7 +66,7 @@ _CHECK_ENDPOINT = "Check the network, and endpoint_url in storage_options."
 _GIVE_CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass storage_options."
 
 
-class Blame(enum.Enum):
+class CredentialFault(enum.Enum):
     """What a fault says about the credentials."""
 
     MISSING = enum.auto()
@@ -76,7 +76,7 @@ class Blame(enum.Enum):
 
 @dataclass(frozen=True)
 class Fault:
-    """Only plain values: the exception it came from may hold credentials, and is dropped."""
+    """Why a request failed, in plain values: its exception may hold credentials, and is dropped."""
 
     errno: int
     cause: str
@@ -87,15 +87,18 @@ class Fault:
     transient: bool = False
     maybe_done: bool = False
     """The store may have carried out the request all the same."""
-    blame: Blame | None = None
+    credential_fault: CredentialFault | None = None
 
 
 def diagnose(error: Exception) -> Fault:
+    """Return the cause, remedy and errno of a failed request, and whether to retry it."""
     if isinstance(error, boto.ClientError):
         return _from_answer(error)
     if isinstance(error, _NO_CREDENTIALS):
         cause = f"there are no usable credentials ({' '.join(str(error).split())})"
-        return Fault(errno.EACCES, cause, _GIVE_CREDENTIALS, blame=Blame.MISSING)
+        return Fault(
+            errno.EACCES, cause, _GIVE_CREDENTIALS, credential_fault=CredentialFault.MISSING
+        )
     if isinstance(error, boto.SSLError) and "CERTIFICATE" in str(error):
         return Fault(errno.EPROTO, str(error), "Check endpoint_url, or set AWS_CA_BUNDLE.")
     if isinstance(error, _BROKEN_CONNECTION):
@@ -117,6 +120,7 @@ def diagnose(error: Exception) -> Fault:
 
 
 def _from_answer(error: Exception) -> Fault:
+    """Return the fault for an error that the store itself answered with."""
     response = getattr(error, "response", {})
     code = str(response.get("Error", {}).get("Code") or "")
     status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
@@ -126,8 +130,8 @@ def _from_answer(error: Exception) -> Fault:
     cause = f"the store answered {status} {code if code != str(status) else ''}".rstrip()
     cause += f" ({message})" if message else ""
 
-    def fault(number: int, remedy: str, blame: Blame | None = None) -> Fault:
-        return Fault(number, cause, remedy, code, status, blame=blame)
+    def fault(number: int, remedy: str, credential_fault: CredentialFault | None = None) -> Fault:
+        return Fault(number, cause, remedy, code, status, credential_fault=credential_fault)
 
     if status == 507 or "Quota" in code or "StorageFull" in code:
         return fault(errno.ENOSPC, "Free some space in the bucket, or raise its quota.")
@@ -139,7 +143,9 @@ def _from_answer(error: Exception) -> Fault:
         return fault(errno.ENOENT, "Create the bucket, or check its name and endpoint_url.")
     if code in _BAD_CREDENTIALS:
         return fault(
-            errno.EACCES, f"The credentials were refused. {_GIVE_CREDENTIALS}", Blame.REFUSED
+            errno.EACCES,
+            f"The credentials were refused. {_GIVE_CREDENTIALS}",
+            CredentialFault.REFUSED,
         )
     if code == "RequestTimeTooSkewed":
         return fault(errno.ETIME, "This machine's clock is too far from the store's. Set it right.")
@@ -151,9 +157,9 @@ def _from_answer(error: Exception) -> Fault:
         return fault(errno.EACCES, remedy)
     if status in (401, 403):
         remedy = "Check the credentials, and their access to this bucket."
-        return fault(errno.EACCES, remedy, Blame.POSSIBLE)
+        return fault(errno.EACCES, remedy, CredentialFault.POSSIBLE)
     if status == 404:
         return fault(errno.ENOENT, "Check the URL, and that nothing else removes its files.")
     # An expired token gets a 400, and the answer to a HEAD has no body to say so.
-    blame = Blame.POSSIBLE if code == "400" else None
-    return fault(errno.EIO, "Check the URL and storage_options.", blame)
+    credential_fault = CredentialFault.POSSIBLE if code == "400" else None
+    return fault(errno.EIO, "Check the URL and storage_options.", credential_fault)

@@ -20,6 +20,8 @@ from ckptfast.storage.posix import Descriptor
 
 @dataclass(frozen=True)
 class Upload:
+    """Identifies one multipart upload."""
+
     store: str
     """A digest of the endpoint and the bucket."""
     key: str
@@ -27,19 +29,24 @@ class Upload:
 
 
 class Entry:
+    """The locked journal file of one upload."""
+
     def __init__(self, upload: Upload, path: str, file: Descriptor) -> None:
         self.upload, self._path, self._file = upload, path, file
 
-    def release(self, *, settled: bool) -> None:
-        """Let go. An upload that is not ``settled`` is left for a later sweep."""
-        if settled:
+    def release(self, *, finished: bool) -> None:
+        """Unlock the entry, and delete it if the upload is ``finished``.
+
+        Else a later sweep finds it.
+        """
+        if finished:
             with suppress(OSError):
                 os.unlink(self._path)
         self._file.discard()
 
 
 def record(upload: Upload) -> Entry | None:
-    """Note ``upload`` as ours, if this machine has somewhere to."""
+    """Write a locked entry for ``upload``, or return ``None`` if this machine has nowhere to."""
     try:
         path = os.path.join(_folder(), secrets.token_hex(8))
         file = Descriptor(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -50,12 +57,12 @@ def record(upload: Upload) -> Entry | None:
         if file.lock():  # first: an entry that can be read is one whose lock was taken
             os.write(file.fd, json.dumps(asdict(upload)).encode())
             return entry
-    entry.release(settled=True)
+    entry.release(finished=True)
     return None
 
 
 def orphans(store: str) -> list[Entry]:
-    """The uploads to ``store`` whose writers are gone, each now locked by the caller."""
+    """Return the entries of uploads to ``store`` whose writers are gone, locked for the caller."""
     found = []
     with suppress(OSError):
         folder = _folder()
@@ -74,6 +81,7 @@ def orphans(store: str) -> list[Entry]:
 
 
 def _folder() -> str:
+    """Return this user's journal folder, made if need be. Raise ``OSError`` if it is not safe."""
     temporary = os.path.realpath(tempfile.gettempdir())
     folder = os.path.join(temporary, f"ckptfast-uploads-{os.geteuid()}")
     with suppress(FileExistsError):

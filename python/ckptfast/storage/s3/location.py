@@ -23,6 +23,7 @@ _QUERY = re.compile(r"\?\w[\w-]*=")
 
 
 def locate_s3(url: str, timeout: float | None, options: Mapping[str, Any]) -> S3Location:
+    """Return the location of an ``s3://bucket/key`` URL. It sends no request."""
     match = _BUCKET_AND_KEY.fullmatch(url.partition("://")[2])
     assert match is not None
     bucket, key = match.groups()
@@ -36,6 +37,8 @@ def locate_s3(url: str, timeout: float | None, options: Mapping[str, Any]) -> S3
 
 
 class S3Location(Location):
+    """A key in a bucket. It is a folder if other keys start with it and a slash."""
+
     parallel_reads = 16
     has_version_tags = True
 
@@ -111,7 +114,7 @@ class S3Location(Location):
     def _list(
         self, prefix: str, delimiter: str, after: str = ""
     ) -> tuple[list[dict[str, Any]], list[str]]:
-        """The objects, and the common prefixes."""
+        """Return the objects and the common prefixes of all pages of a listing of this folder."""
         requests = self._requests("list")
         query: dict[str, Any] = {"Prefix": self._prefix + prefix, "Delimiter": delimiter}
         query |= {"StartAfter": self._prefix + after} if after else {}
@@ -172,12 +175,13 @@ class S3Location(Location):
         requests.run(sweep())
 
     def sync(self) -> None:
-        """A deletion is durable once the store has answered."""
+        """Do nothing, since a deletion is durable once the store has answered."""
 
     def lock(self) -> AbstractContextManager[None]:
-        return locks.hold(self)
+        return locks.hold_lease(self)
 
     def _requests(self, action: str) -> Requests:
+        """Return a sender of requests about this key, whose errors say "Cannot <action>"."""
         return Requests(self._client, self._bucket, self._key, action, self._timeout)
 
     async def _has_children(self, requests: Requests) -> bool:
@@ -189,7 +193,7 @@ class S3Location(Location):
 
 
 async def _pages(requests: Requests, **query: Any) -> AsyncGenerator[dict[str, Any], None]:
-    """The pages of a listing. Any may be empty, as when the store has met only deleted keys."""
+    """Yield the pages of a listing. Any may be empty, as when the store met only deleted keys."""
     while True:
         page = await requests.call("list_objects_v2", **query)
         yield page

@@ -50,7 +50,7 @@ class _Workers(ThreadPoolExecutor):
 
 
 def running() -> asyncio.AbstractEventLoop:
-    """This process's loop, started on first use."""
+    """Return this process's S3 event loop, starting its thread on first use."""
     global _loop
     if _loop is not None:
         return _loop
@@ -71,17 +71,19 @@ def running() -> asyncio.AbstractEventLoop:
 
 
 def is_this_thread() -> bool:
+    """Return whether the caller is on the S3 loop's thread."""
     return threading.current_thread().name == _THREAD_NAME
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start a coroutine on the S3 loop, without waiting for it."""
     return asyncio.run_coroutine_threadsafe(work, running())
 
 
 def first_done(
     futures: list[Future[T]], action: str, name: object, timeout: float | None
 ) -> Future[T]:
-    """Wait for any of ``futures``, whose work keeps its own deadline."""
+    """Return the first of ``futures`` to end. It times out only if the loop itself is stuck."""
     patience, probe = max(waiting.bounded(timeout), _SHORTEST_PATIENCE), None
     expiry = time.monotonic() + patience
     while not (done := wait(futures, waiting.SIGNAL_SECONDS, FIRST_COMPLETED).done):
@@ -93,7 +95,7 @@ def first_done(
 
 
 def run(work: Coroutine[Any, Any, T], action: str, name: object, timeout: float | None) -> T:
-    """Do ``work`` on the loop. Ctrl-C cancels it."""
+    """Run a coroutine on the S3 loop and return its result. Ctrl-C cancels it."""
     future = submit(work)
     try:
         return first_done([future], action, name, timeout).result()
@@ -101,15 +103,16 @@ def run(work: Coroutine[Any, Any, T], action: str, name: object, timeout: float 
         future.cancel()
 
 
-def _not_our_debugging(record: logging.LogRecord) -> bool:
+def _keep_log_record(record: logging.LogRecord) -> bool:
+    """Return ``False`` for the debug records that are logged on the S3 loop's thread."""
     return record.levelno > logging.DEBUG or not is_this_thread()
 
 
 def mute_request_logs() -> None:
-    """botocore logs whole requests at DEBUG, session token included. Drop those that are ours."""
+    """Drop botocore's debug logs of our requests, which would show the session token."""
     for name, logger in list(logging.Logger.manager.loggerDict.items()):
         if name.startswith(("botocore", "aiobotocore")) and isinstance(logger, logging.Logger):
-            logger.addFilter(_not_our_debugging)
+            logger.addFilter(_keep_log_record)
 
 
 def keep_from_parent(value: object) -> None:

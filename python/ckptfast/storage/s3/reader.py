@@ -10,7 +10,7 @@ from typing import Any
 from ckptfast.errors import StorageError
 from ckptfast.storage.base import ReadHandle, ReplacedError, byte_view
 from ckptfast.storage.failures import not_found
-from ckptfast.storage.s3.client import Pulse, RequestError, Requests
+from ckptfast.storage.s3.client import RequestError, RequestProgress, Requests
 
 # Opening fetches the end of the object, which is where a checkpoint's index is.
 _TAIL = 64 << 10
@@ -21,6 +21,7 @@ _RANGES_AT_ONCE = 8
 
 
 def version_tag_of(etag: str | None, size: int) -> str | None:
+    """Return the version tag of an object with this ETag and size, or ``None`` without an ETag."""
     return etag and f"{etag.strip(chr(34))}-{size}"
 
 
@@ -33,21 +34,25 @@ class _Destination:
         self._guard = threading.Lock()
 
     def put(self, position: int, data: bytes) -> None:
+        """Copy in the bytes found at ``position`` in the object, unless the buffer was detached."""
         with self._guard:
             if self._view is not None:
                 start = position - self._offset
                 self._view[start : start + len(data)] = data
 
-    def withdraw(self) -> None:
+    def detach(self) -> None:
+        """Stop all further writes to the buffer."""
         with self._guard:
             self._view = None
 
 
 class S3Reader(ReadHandle):
+    """One version of an object. Opening it fetches its end, where a checkpoint's index is."""
+
     remote = True
 
     def __init__(self, requests: Requests, ahead: int | None = None) -> None:
-        """``ahead`` is the ``most`` of ``Location.open_ahead``."""
+        """Open the object. ``ahead`` is the ``most`` of ``Location.open_ahead``."""
         self.name = requests.name
         self._requests = requests
         self._head = b""
@@ -80,21 +85,24 @@ class S3Reader(ReadHandle):
             self._fill(view, offset)
 
     def _fill(self, view: memoryview, offset: int) -> None:
+        """Download the object's bytes from ``offset`` into ``view``."""
         destination = _Destination(view, offset)
         try:
             self._requests.run(self._fetch_all(offset, offset + view.nbytes, destination))
         finally:
-            destination.withdraw()
+            destination.detach()
 
     def close(self) -> None:
         """Connections belong to the client, so there is nothing to release."""
 
     async def _open(self, most: int) -> tuple[int, str | None, bytes]:
-        async def attempt(pulse: Pulse) -> tuple[int, str | None, bytes]:
+        """Fetch the object's last ``most`` bytes, and return its size, its ETag and those bytes."""
+
+        async def attempt(progress: RequestProgress) -> tuple[int, str | None, bytes]:
             answer = await self._requests.once("get_object", Range=f"bytes=-{most}")
             try:
                 if answer["ContentLength"] > most:
-                    raise self._ignores_ranges()
+                    raise self._no_ranges_error()
                 tail = await answer["Body"].read()
             finally:
                 answer["Body"].close()
@@ -115,6 +123,7 @@ class S3Reader(ReadHandle):
             raise not_found(self.name) from None
 
     async def _fetch_all(self, offset: int, end: int, destination: _Destination) -> None:
+        """Download the bytes from ``offset`` to ``end``, several ranges at a time."""
         starts = iter(range(offset, end, _LARGEST_RANGE))
 
         async def drain() -> None:
@@ -130,24 +139,25 @@ class S3Reader(ReadHandle):
                 task.cancel()
 
     async def _fetch(self, start: int, end: int, destination: _Destination) -> None:
+        """Download one range, resuming it after a dropped connection."""
         position = start
         pinned = self._etag is not None and self._requests.client.conditional_reads
         condition = {"IfMatch": self._etag} if pinned else {}
 
-        async def attempt(pulse: Pulse) -> bool:
+        async def attempt(progress: RequestProgress) -> bool:
             nonlocal position  # a dropped connection resumes where it stopped
             wanted = f"{position}-{end - 1}"
             answer = await self._requests.once("get_object", Range=f"bytes={wanted}", **condition)
             body = answer["Body"]
             try:
-                self._check(answer, wanted)
+                self._check_answer(answer, wanted)
                 while position < end:
                     data = await body.read(end - position)
                     if not data:
                         raise ConnectionResetError
                     destination.put(position, data)
                     position += len(data)
-                    pulse.reach(position - start)
+                    progress.reach(position - start)
             finally:
                 body.close()
             return True
@@ -157,21 +167,22 @@ class S3Reader(ReadHandle):
         except RequestError as error:
             if error.fault.status not in (404, 412, 416):
                 raise
-            raise self._replaced() from None
+            raise self._replaced_error() from None
 
-    def _check(self, answer: dict[str, Any], wanted: str) -> None:
+    def _check_answer(self, answer: dict[str, Any], wanted: str) -> None:
+        """Raise unless an answer holds the ``wanted`` range of the version that was opened."""
         if answer.get("ETag", self._etag) != self._etag:  # not every store honours If-Match
-            raise self._replaced()
+            raise self._replaced_error()
         if "ContentRange" not in answer:
             if wanted != f"0-{self.size - 1}":
-                raise self._ignores_ranges()
+                raise self._no_ranges_error()
         elif answer["ContentRange"] != f"bytes {wanted}/{self.size}":
-            raise self._replaced()
+            raise self._replaced_error()
 
-    def _replaced(self) -> ReplacedError:
+    def _replaced_error(self) -> ReplacedError:
         return ReplacedError(f"{self.name} was replaced or removed while being read.")
 
-    def _ignores_ranges(self) -> StorageError:
+    def _no_ranges_error(self) -> StorageError:
         return StorageError(
             errno.ENOTSUP,
             f"Cannot read {self.name}: the store ignores range requests. Download it first.",

@@ -22,15 +22,17 @@ from ckptfast.storage import locks
 from ckptfast.storage.base import WriteHandle, byte_view
 from ckptfast.storage.failures import CLEANUP_SECONDS, already_ended, commit_unknown
 from ckptfast.storage.s3 import journal, loop
-from ckptfast.storage.s3.client import Pulse, RequestError, Requests
+from ckptfast.storage.s3.client import RequestError, RequestProgress, Requests
 from ckptfast.storage.s3.faults import Fault
 
 # Object metadata that tells this upload from any other, should the final answer be lost.
-_MARK = "ckptfast-upload"
-_SETTLE_SECONDS = 30.0
+_TOKEN_KEY = "ckptfast-upload"
+_LOOK_SECONDS = 30.0
 
 
 class S3Writer(WriteHandle):
+    """Uploads a file in parts as it is written, or with one PUT if it fits in one part."""
+
     def __init__(self, requests: Requests, expected_size: int) -> None:
         self.name = requests.name
         self._requests = requests
@@ -43,7 +45,7 @@ class S3Writer(WriteHandle):
             )
         self._expected, self._least = expected_size, least
         self._pid = os.getpid()
-        self._mark = secrets.token_hex(16)
+        self._token = secrets.token_hex(16)
         self._ended = False
         self._ending = threading.Lock()  # abort() may come while another thread is in write()
         self._written = self._count = 0
@@ -74,7 +76,7 @@ class S3Writer(WriteHandle):
             if self._count:
                 self._send(part)
                 while self._sending:
-                    self._collect()
+                    self._wait_for_part()
             locks.confirm(self.name)
             self._requests.run(self._complete() if self._count else self._put(part))
         except StorageError as error:
@@ -99,21 +101,24 @@ class S3Writer(WriteHandle):
                 loop.submit(self._abort()).result(2 * CLEANUP_SECONDS)
 
     def _check_open(self) -> None:
+        """Raise after a commit or an abort, and in a forked child."""
         if self._ended or self._pid != os.getpid():
             raise already_ended(self.name)
 
     def _next_part(self) -> UploadPart:
+        """Return an empty buffer for the next part, waiting if too many are being uploaded."""
         size = part_size(self._expected, self._written, self._least)
         spare = None
         while len(self._sending) >= buffer_count(size) or (
             spare is None and any(future.done() for future in self._sending)
         ):
-            spare = self._collect()
+            spare = self._wait_for_part()
         self._part = spare if spare is not None and spare.capacity == size else UploadPart(size)
         self._part.clear()
         return self._part
 
     def _send(self, part: UploadPart) -> None:
+        """Start to upload a part, without waiting for it."""
         if self._count == MAX_PARTS:
             self.abort()
             raise StorageError(
@@ -128,8 +133,8 @@ class S3Writer(WriteHandle):
             self._part = None
             self._sending.append(loop.submit(self._upload_part(self._count, part)))
 
-    def _collect(self) -> UploadPart:
-        """Wait for any part to be stored. If one failed, the upload is over."""
+    def _wait_for_part(self) -> UploadPart:
+        """Wait for any part to be stored, and return its buffer. If one failed, abort and raise."""
         try:
             sending = self._sending
             self._check_open()
@@ -142,39 +147,43 @@ class S3Writer(WriteHandle):
             raise
 
     async def _checksums(self, **parameters: str) -> dict[str, str]:
-        """``parameters``, unless the user has turned checksums off for a store that lacks them."""
+        """Return ``parameters``, or none if the user has turned checksums off for this store."""
         s3 = await self._requests.client.connect(self._requests.bucket)
         return {} if s3.meta.config.request_checksum_calculation == "when_required" else parameters
 
-    async def _begin(self) -> str:
-        async def attempt(pulse: Pulse) -> dict[str, Any]:
+    async def _create_upload(self) -> str:
+        """Begin the multipart upload, record it in the journal, and return its id."""
+
+        async def attempt(progress: RequestProgress) -> dict[str, Any]:
             checksums = await self._checksums(ChecksumAlgorithm="CRC32")
             return await self._requests.once(
-                "create_multipart_upload", Metadata={_MARK: self._mark}, **checksums
+                "create_multipart_upload", Metadata={_TOKEN_KEY: self._token}, **checksums
             )
 
         upload_id: str = (await self._requests.retry(attempt))["UploadId"]
-        upload = journal.Upload(await _store(self._requests), self._requests.key, upload_id)
+        upload = journal.Upload(await _store_id(self._requests), self._requests.key, upload_id)
         with suppress(asyncio.TimeoutError):
             recording = asyncio.to_thread(journal.record, upload)
             self._entry = await asyncio.wait_for(recording, CLEANUP_SECONDS)
         return upload_id
 
     async def _upload_id(self) -> str:
+        """Return the multipart upload's id. The first caller begins the upload."""
         if self._upload is None:
-            self._upload = asyncio.ensure_future(self._begin())
+            self._upload = asyncio.ensure_future(self._create_upload())
         return await asyncio.shield(self._upload)
 
     async def _upload_part(self, number: int, part: UploadPart) -> UploadPart:
+        """Upload one part with retries, note its ETag, and return its buffer for reuse."""
         upload_id = await self._upload_id()
         checksums = await self._checksums(ChecksumCRC32=part.checksum)
         try:
             answer = await self._requests.retry(
-                lambda pulse: self._requests.once(
+                lambda progress: self._requests.once(
                     "upload_part",
                     UploadId=upload_id,
                     PartNumber=number,
-                    Body=part.body(pulse.reach),
+                    Body=part.body(progress.reach),
                     **checksums,
                 )
             )
@@ -192,19 +201,25 @@ class S3Writer(WriteHandle):
         return part
 
     async def _put(self, part: UploadPart) -> None:
-        async def attempt(pulse: Pulse) -> dict[str, Any]:
+        """Commit a file of one part with a single PUT."""
+
+        async def attempt(progress: RequestProgress) -> dict[str, Any]:
             checksums = await self._checksums(ChecksumCRC32=part.checksum)
             return await self._requests.once(
-                "put_object", Body=part.body(pulse.reach), Metadata={_MARK: self._mark}, **checksums
+                "put_object",
+                Body=part.body(progress.reach),
+                Metadata={_TOKEN_KEY: self._token},
+                **checksums,
             )
 
         await self._publish(attempt)
 
     async def _complete(self) -> None:
+        """Commit the multipart upload, whose parts have all been stored."""
         upload_id = await self._upload_id()
         stored = {"Parts": [self._stored[number + 1] for number in range(self._count)]}
 
-        async def attempt(pulse: Pulse) -> dict[str, Any]:
+        async def attempt(progress: RequestProgress) -> dict[str, Any]:
             answer = await self._requests.once(
                 "complete_multipart_upload", UploadId=upload_id, MultipartUpload=stored
             )
@@ -214,63 +229,72 @@ class S3Writer(WriteHandle):
 
         await self._publish(attempt)
         if self._entry is not None:
-            self._entry.release(settled=True)
+            self._entry.release(finished=True)
 
     async def _publish(
-        self, attempt: Callable[[Pulse], Coroutine[Any, Any, dict[str, Any]]]
+        self, attempt: Callable[[RequestProgress], Coroutine[Any, Any, dict[str, Any]]]
     ) -> None:
+        """Retry the request that commits the object.
+
+        If an answer is lost, look for this upload's token in the object's metadata to see whether
+        the request took effect.
+        """
         unanswered = False
 
-        async def settle(fault: Fault) -> dict[str, Any] | None:
+        async def look_for_token(fault: Fault) -> dict[str, Any] | None:
             nonlocal unanswered
-            # Not finding our mark settles nothing: the request may still be on its way.
+            # Not finding our token proves nothing: the request may still be on its way.
             self._in_doubt = unanswered = unanswered or fault.maybe_done
             if unanswered or fault.status:  # aiohttp may have repeated a PUT without telling
                 with suppress(CheckpointError):
-                    head = await self._requests.limited_to(_SETTLE_SECONDS).call("head_object")
-                    marks = {name.lower(): mark for name, mark in head.get("Metadata", {}).items()}
-                    if marks.get(_MARK) == self._mark:
+                    head = await self._requests.limited_to(_LOOK_SECONDS).call("head_object")
+                    tokens = {
+                        name.lower(): token for name, token in head.get("Metadata", {}).items()
+                    }
+                    if tokens.get(_TOKEN_KEY) == self._token:
                         return head
             return None
 
-        def marked(pulse: Pulse) -> Coroutine[Any, Any, dict[str, Any]]:
+        def attempt_in_doubt(progress: RequestProgress) -> Coroutine[Any, Any, dict[str, Any]]:
             self._in_doubt = True
-            return attempt(pulse)
+            return attempt(progress)
 
-        await self._requests.retry(marked, settle)
+        await self._requests.retry(attempt_in_doubt, look_for_token)
 
     async def _abort(self) -> None:
+        """Abort the multipart upload, if one was begun, and release its journal entry."""
         if self._upload is None:
             return
         requests = self._requests
-        settled = await _abort_upload(requests, requests.key, await self._upload_id())
+        finished = await _abort_upload(requests, requests.key, await self._upload_id())
         if self._entry is not None:
-            self._entry.release(settled=settled)
+            self._entry.release(finished=finished)
 
 
 async def sweep(requests: Requests) -> None:
     """Abort the uploads to this bucket that dead processes on this machine left open."""
     with suppress(asyncio.TimeoutError):
-        finding = asyncio.to_thread(journal.orphans, await _store(requests))
+        finding = asyncio.to_thread(journal.orphans, await _store_id(requests))
         entries = await asyncio.wait_for(finding, CLEANUP_SECONDS)
 
         async def abort(entry: journal.Entry) -> None:
-            settled = False
+            finished = False
             try:
-                settled = await _abort_upload(requests, entry.upload.key, entry.upload.upload_id)
+                finished = await _abort_upload(requests, entry.upload.key, entry.upload.upload_id)
             finally:
-                entry.release(settled=settled)
+                entry.release(finished=finished)
 
         await asyncio.gather(*map(abort, entries))
 
 
-async def _store(requests: Requests) -> str:
+async def _store_id(requests: Requests) -> str:
+    """Return the digest of the endpoint and bucket that the journal files uploads under."""
     s3 = await requests.client.connect(requests.bucket)
     return hashlib.sha256(f"{s3.meta.endpoint_url}/{requests.bucket}".encode()).hexdigest()
 
 
 async def _abort_upload(requests: Requests, key: str, upload_id: str) -> bool:
-    """Whether there is no point in trying again."""
+    """Abort a multipart upload. Return ``False`` if that failed and is worth trying again later."""
     try:
         brief = requests.limited_to(CLEANUP_SECONDS)
         await brief.call("abort_multipart_upload", Key=key, UploadId=upload_id)
@@ -298,7 +322,7 @@ _SEND_STEP = 1 << 20
 
 
 def part_size(expected: int, written: int, least: int = 0) -> int:
-    """The size of the part that starts at byte ``written`` of about ``expected``.
+    """Return the size of the part that starts at byte ``written`` of about ``expected``.
 
     Parts are equal, as some stores require, unless the stream outgrows its estimate. Then they
     grow with it, so that even no estimate at all fits 1 TB.
@@ -311,12 +335,12 @@ def part_size(expected: int, written: int, least: int = 0) -> int:
 
 
 def buffer_count(size: int) -> int:
-    """How many parts may be in memory: one being filled, and the rest on their way."""
+    """Return how many parts of this size may be in memory, being filled or being sent."""
     return max(2, min(_MOST_BUFFERS, MEMORY_BUDGET // size))
 
 
 class UploadPart:
-    """A buffer, reused once its contents are stored. Untouched pages cost no memory."""
+    """The buffer of one part, reused once it is stored. Untouched pages cost no memory."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -337,9 +361,11 @@ class UploadPart:
 
     @property
     def checksum(self) -> str:
+        """The CRC32 of the contents, in base64 as S3 takes it."""
         return base64.b64encode(self._crc.to_bytes(4, "big")).decode()
 
     def body(self, sent: Callable[[int], None]) -> Body:
+        """Return the contents as a request body that tells ``sent`` how many bytes have gone."""
         return Body(self._memory[: self.size], sent)
 
 
