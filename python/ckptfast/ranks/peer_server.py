@@ -43,7 +43,7 @@ _REQUESTS_AHEAD = 4
 _OPEN_FILES = 4
 
 
-class Request(NamedTuple):
+class PeerRequest(NamedTuple):
     """A client's message. ``idle`` releases the open files, and like ``close`` gets no reply."""
 
     verb: Literal["ping", "open", "read", "idle", "close"]
@@ -60,7 +60,7 @@ class Request(NamedTuple):
         return 2 + 2 * self.slot, 3 + 2 * self.slot
 
 
-class Reply(NamedTuple):
+class PeerReply(NamedTuple):
     """The server's answer: the file's size and version, or why it cannot be read."""
 
     keep_alive: bool
@@ -71,7 +71,7 @@ class Reply(NamedTuple):
     read_error: str | None = None
 
 
-def encode_message(message: Request | Reply) -> bytearray:
+def encode_message(message: PeerRequest | PeerReply) -> bytearray:
     return bytearray(encode_json(message))
 
 
@@ -197,7 +197,7 @@ class _Handler:
                     inbox.append((buffer, connection.receive(buffer, REQUEST_TAG)))
                 may_idle = self._keep_alive and not self._sending
                 connection.wait(inbox[0][1], _KEEP_ALIVE_SECONDS if may_idle else self._timeout + 2)
-                request = Request(*decode_message(inbox.popleft()[0]))
+                request = PeerRequest(*decode_message(inbox.popleft()[0]))
                 if request.verb == "close":
                     return
                 if request.verb == "idle":
@@ -209,11 +209,11 @@ class _Handler:
             inbox.clear()
             self._release_files()
 
-    def _answer(self, connection: Connection, request: Request) -> None:
+    def _answer(self, connection: Connection, request: PeerRequest) -> None:
         """Start to send the reply to a request, after the bytes if it is a ``read``."""
         data: memoryview | bytearray = bytearray(1)  # The client awaits bytes even if it fails.
         self._keep_alive = self._server.grant_keep_alive(self)
-        reply = Reply(self._keep_alive)
+        reply = PeerReply(self._keep_alive)
         try:
             if request.verb != "ping":
                 file, version = self._open_file(request)
@@ -232,7 +232,7 @@ class _Handler:
         sending.append(connection.send(encode_message(reply), reply_tag))
         del previous  # Unmapping takes time, so it comes after the sends have begun.
 
-    def _open_file(self, request: Request) -> tuple[ReadHandle, str]:
+    def _open_file(self, request: PeerRequest) -> tuple[ReadHandle, str]:
         """Return the requested file and its version, opening it unless that version is open."""
         folder, path = self._server.wait_for_folder(), request.path
         if not is_served(path):

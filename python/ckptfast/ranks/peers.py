@@ -18,9 +18,9 @@ from ckptfast.ranks.peer_server import (
     MAX_KEPT_ALIVE,
     MESSAGE_SIZE,
     REQUEST_TAG,
+    PeerReply,
+    PeerRequest,
     PeerServer,
-    Reply,
-    Request,
     decode_message,
     encode_message,
     is_served,
@@ -101,7 +101,7 @@ class _Client:
         self._keep_alive = self._has_idle_timer = self._needs_ping = False
         self._state, self._connecting = threading.Lock(), threading.Lock()
 
-    def request(self, request: Request, into: memoryview | None = None) -> Reply:
+    def request(self, request: PeerRequest, into: memoryview | None = None) -> PeerReply:
         """Send a request, connecting first if need be. A ``read`` puts its bytes ``into``."""
         with self.pool.using_gloo():
             with self._state:
@@ -149,7 +149,7 @@ class _Client:
             self.connection = None
             with suppress(PeerError), self.pool.using_gloo():
                 try:
-                    message = encode_message(Request(verb))
+                    message = encode_message(PeerRequest(verb))
                     connection.wait(connection.send(message, REQUEST_TAG), _TRUSTED_SECONDS)
                     self.connection = connection if verb == "idle" else None
                 finally:
@@ -167,7 +167,7 @@ class _Client:
             if needs_ping and self.connection:
                 with suppress(PeerError):
                     seconds = min(_PING_SECONDS, pool.timeout / 4)
-                    self._round_trip(self.connection, Request("ping", slot=slot), None, seconds)
+                    self._round_trip(self.connection, PeerRequest("ping", slot=slot), None, seconds)
             while not (connection := self.connection):
                 try:
                     number = pool.count_requests(self.rank, 1)
@@ -181,8 +181,8 @@ class _Client:
             self._connecting.release()
 
     def _round_trip(
-        self, connection: Connection, request: Request, into: memoryview | None, seconds: float
-    ) -> Reply:
+        self, connection: Connection, request: PeerRequest, into: memoryview | None, seconds: float
+    ) -> PeerReply:
         """Send one request and wait ``seconds`` for its reply. Any error closes the connection."""
         data_tag, reply_tag = request.tags
         buffer, works = bytearray(MESSAGE_SIZE), []
@@ -201,7 +201,7 @@ class _Client:
             raise
         finally:
             works.clear()
-        reply = Reply(*decode_message(buffer))
+        reply = PeerReply(*decode_message(buffer))
         self.used_at, self._keep_alive = time.monotonic(), reply.keep_alive
         return reply
 
@@ -216,7 +216,7 @@ class _PeerFile(ReadHandle):
         self._unclosed, self._contents = [client], b""
         client.count_open_files(1)
         try:
-            reply = _interruptibly(lambda: self._request(Request("open", path)))
+            reply = _interruptibly(lambda: self._request(PeerRequest("open", path)))
             self.size, self._version = reply.size, reply.version
             if not reply.keep_alive and self.size <= _SMALL_FILE:  # Others wait for the server.
                 self._contents = self.read(0, self.size)
@@ -241,14 +241,14 @@ class _PeerFile(ReadHandle):
 
     def _read_range(self, offset: int, into: memoryview) -> None:
         """Fill ``into`` with one request, or raise ``ReplacedError`` if the file has changed."""
-        request = Request("read", self._path, self._version, offset, len(into))
+        request = PeerRequest("read", self._path, self._version, offset, len(into))
         if self._request(request, into).version != self._version:
             raise ReplacedError(f"{self.name} was replaced while being read.")
 
-    def _request(self, request: Request, into: memoryview | None = None) -> Reply:
+    def _request(self, request: PeerRequest, into: memoryview | None = None) -> PeerReply:
         """Send a request about this file, and raise any failure as one of ckptfast's errors."""
         _refuse_in_child(self._client.pool, self.name)
-        reply: Reply | str
+        reply: PeerReply | str
         try:
             reply = self._client.request(request, into)
         except PeerError as error:
