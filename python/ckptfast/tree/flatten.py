@@ -34,7 +34,6 @@ from ckptfast.tree.extra import Recorder, Visited
 from ckptfast.tree.frameworks import deepspeed, loaders
 from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.index import flags_of
-from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.placements import note_placements
 from ckptfast.tree.recall import RecallingWalker
 from ckptfast.tree.refusal import Refusal, calling, report
@@ -320,8 +319,8 @@ class _Flattener(RecallingWalker):
     def _module(self, module: nn.Module, path: KeyPath) -> Node:
         self._need_index(module)
         with calling("state_dict()"):
-            state, _, places, parameters = self.recorder.surveys[id(module)] = inspect_module(
-                module
+            state, _, places, parameters = self.recorder.surveys[id(module)] = (
+                self._adapters.inspect(module)
             )
         deepspeed.check_module(module, places, restoring=False)
         self._names.add(path, parameters)

@@ -167,8 +167,22 @@ def _note_idle(owner: Any, attributes: dict[str, Any]) -> None:
             elif isinstance(leaf, torch.Tensor | nn.Module) or is_helper(value):
                 return
         others.append((name, _fingerprint(value)))
-    if not is_metric(owner.__class__):
-        _idle[id(owner)] = _Idle(len(vars(owner)), (*constants,), (*others,), (*functions,))
+    if is_metric(owner.__class__):
+        return
+    count, ids = len(vars(owner)), tuple(id(value) for _, value in constants)
+    if others:
+        _idle[id(owner)] = _Idle(count, tuple(constants), tuple(others), tuple(functions))
+    else:
+        _idle[id(owner)] = _shared_idle(count, tuple(constants), ids)
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_idle(count: int, constants: tuple[tuple[str, Any], ...], ids: object) -> _Idle:
+    """Return one record for all modules that are alike, so that it stays in the CPU's cache.
+
+    ``ids`` are those of the values. They keep equal values such as 1 and ``True`` apart.
+    """
+    return _Idle(count, constants, (), ())
 
 
 def _has_members(module: nn.Module) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -85,11 +86,17 @@ def own_metadata(module: nn.Module, metadata: Mapping[str, Any]) -> OrderedDict[
     )
 
 
-def inspect_module(module: nn.Module) -> ModuleInfo:
+def has_fsdp1(submodules: list[Submodule]) -> bool:
+    """Return whether any of the submodules is a ``FullyShardedDataParallel``."""
+    wrappers = filter(operator.attrgetter("is_wrapper"), submodules)
+    return any(isinstance(each.module, fsdp1_class()) for each in wrappers)
+
+
+def inspect_module(module: nn.Module, submodules: list[Submodule] | None = None) -> ModuleInfo:
     if isinstance(module, InspectedModule):
         return module.found
-    places = list_submodules(module)  # First, since the state_dict() of FSDP1 is a collective.
-    if any(place.is_wrapper and isinstance(place.module, fsdp1_class()) for place in places):
+    places = submodules or list_submodules(module)
+    if has_fsdp1(places):  # Checked first, since its state_dict() is a collective.
         raise Refusal("FullyShardedDataParallel (FSDP1) is not supported here. Use fully_shard.")
     state = _live_state(module)
     if not isinstance(state, Mapping):

@@ -9,7 +9,14 @@ from torch.optim import Optimizer
 
 from ckptfast.tree.frameworks import deepspeed, fsdp1
 from ckptfast.tree.frameworks.partitions import ModuleStandIn, OptimizerStandIn, Partition
-from ckptfast.tree.modules import loaded_class
+from ckptfast.tree.modules import (
+    ModuleInfo,
+    Submodule,
+    has_fsdp1,
+    inspect_module,
+    list_submodules,
+    loaded_class,
+)
 from ckptfast.tree.refusal import Refusal
 
 
@@ -18,6 +25,7 @@ class Adapters:
 
     def __init__(self) -> None:
         self._partitions: dict[int, Partition] = {}
+        self._last_listed: list[Submodule] = []
 
     def adapt(self, value: Any) -> Any:
         """An engine becomes a dict of its parts."""
@@ -27,9 +35,14 @@ class Adapters:
             return deepspeed.parts_of(value)
         if not isinstance(value, nn.Module):
             deepspeed.check_optimizer(value)
-        elif fsdp1.is_within(value):
-            return fsdp1.stand_in(value, self._partitions)
-        return value
+            return value
+        self._last_listed = submodules = list_submodules(value)
+        return fsdp1.stand_in(submodules, self._partitions) if has_fsdp1(submodules) else value
+
+    def inspect(self, module: nn.Module) -> ModuleInfo:
+        """Describe a module that ``adapt`` has just returned, and reuse its list of submodules."""
+        listed, self._last_listed = self._last_listed, []
+        return inspect_module(module, listed if listed and listed[0].module is module else None)
 
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
         """Call it after all modules have been adapted, since they say what its parameters are."""

@@ -14,23 +14,15 @@ from ckptfast.tree.frameworks.partitions import ModuleStandIn, Partition, flat_s
 from ckptfast.tree.modules import (
     ModuleInfo,
     Submodule,
-    find_submodules,
     fsdp1_class,
-    list_submodules,
 )
 from ckptfast.tree.refusal import Refusal
 
 _TORCH = "torch.distributed."
 
 
-def is_within(module: nn.Module) -> bool:
-    cls = fsdp1_class()
-    return bool(cls and find_submodules(module, cls))
-
-
-def stand_in(module: nn.Module, partitions: dict[int, Partition]) -> ModuleStandIn:
+def stand_in(places: list[Submodule], partitions: dict[int, Partition]) -> ModuleStandIn:
     """It adds to ``partitions``, by the id of each tensor that an optimizer may be given."""
-    places = list_submodules(module)
     wrappers: list[Any] = [each.module for each in places if isinstance(each.module, fsdp1_class())]
     if any(wrapper.training_state.name != "IDLE" for wrapper in wrappers):
         raise Refusal(
