@@ -49,9 +49,9 @@ class Sharded:
 
 
 class FlatShard(Sharded):
-    """Consecutive elements of a row-major tensor, from the one numbered ``start``. Not public.
+    """A shard of consecutive elements of a row-major tensor, from element ``start``.
 
-    ``local`` is flat, and is empty on a rank that holds none of the tensor.
+    It is internal. ``local`` is flat, and is empty on a rank that holds none of the tensor.
     """
 
     def __init__(self, local: torch.Tensor, global_shape: Sequence[int], start: int) -> None:

@@ -17,7 +17,7 @@ _ATTRIBUTE = "_ckptfast_step"
 
 
 class StepMark(NamedTuple):
-    """What a step leaves on a gradient."""
+    """The attribute that an optimizer step leaves on one of the gradients that it has used."""
 
     version: int
     """The gradient's version counter after the step."""
@@ -26,6 +26,7 @@ class StepMark(NamedTuple):
 
 
 def mark_of(gradient: torch.Tensor) -> StepMark | None:
+    """Return what an optimizer step has left on this gradient, or ``None``."""
     mark = getattr(gradient, _ATTRIBUTE, None)
     return None if mark is None else StepMark(*mark)
 
@@ -37,11 +38,13 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def mark_used(gradient: torch.Tensor) -> None:
+    """Note on a gradient that an optimizer step has used its present values."""
     # A plain tuple, so that a gradient can be pickled and read without ckptfast.
     setattr(gradient, _ATTRIBUTE, (version_of(gradient), hasattr(gradient, _ATTRIBUTE)))
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Mark the first gradient of an optimizer as used. torch calls this after every step."""
     import torch
 
     if torch.compiler.is_compiling():  # The mark would break the graph of a compiled step.
@@ -70,7 +73,7 @@ class _HookInstaller:
 
 
 def watch_steps() -> None:
-    """Add the hook now, or when torch is imported."""
+    """Add the global post-step hook to torch's optimizers now, or when torch is imported."""
     installer = _HookInstaller()
     installer.find_spec()
     if not installer.installed:

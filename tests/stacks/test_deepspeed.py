@@ -314,6 +314,17 @@ def test_a_partitioned_part_without_its_engine_is_refused(two, tmp_path, case):
     two.run(use_parts_alone, case, tmp_path)
 
 
+def save_without_a_private_name(path):
+    engine = build("1", 0)
+    del engine.optimizer.round_robin_bit16_offsets
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"bit16_offsets.*Upgrade"):
+        save(engine, path)
+
+
+def test_a_private_name_that_deepspeed_has_dropped_is_named(two, tmp_path):
+    two.run(save_without_a_private_name, tmp_path / "ckpt")
+
+
 def restore_under_masters(path):
     for config in BF16, FP16:
         model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).half()

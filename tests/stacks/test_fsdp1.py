@@ -247,6 +247,10 @@ def save_unsupported(path):
     parameters = nn.Linear(2, 2).parameters()
     overlapped = ZeroRedundancyOptimizer(parameters, optim.Adam, overlap_with_ddp=True)
     refused({"x": overlapped}, "overlap_with_ddp")
+    renamed = FSDP(nn.Linear(4, 4), device_id=CPU)
+    del renamed._handle.flat_param._fqns  # As in a version of torch that has renamed it.
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"_fqns.*fully_shard"):
+        save({"x": renamed}, path)
 
 
 def test_what_is_not_supported_is_refused_by_name(tmp_path):

@@ -1,1 +1,1 @@
-"""Object trees, to and from manifest nodes and a flat list of tensors."""
+"""Converts Python objects to and from a tree of nodes and a flat list of tensors."""

@@ -26,7 +26,7 @@ _FIELD_NESTING = 8
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
-    """A dtype as JSON. One that would not come back equal is refused."""
+    """Return a NumPy dtype as JSON data. Raise if it would not come back equal."""
     description = _describe(dtype)
     try:
         exact = not dtype.hasobject and not dtype.metadata and parse_dtype(description) == dtype
@@ -52,18 +52,21 @@ def _describe(dtype: np.dtype[Any]) -> Any:
     }
 
 
-def parse_dtype(description: Any, room: int = _FIELD_NESTING) -> np.dtype[Any]:
-    """The inverse of ``describe_dtype``. It never gives a dtype that holds pointers."""
+def parse_dtype(description: Any, depth: int = _FIELD_NESTING) -> np.dtype[Any]:
+    """Return the dtype that ``describe_dtype`` has described, and never one that holds pointers.
+
+    ``depth`` is the number of levels of nested fields that are still allowed.
+    """
     spec: Any
     match description:
         case str() if _TYPE_STRING.fullmatch(description):
             spec = description
-        case [base, list(shape)] if room:
-            spec = (parse_dtype(base, room - 1), tuple(shape))
-        case {"fields": list(fields), "itemsize": int(itemsize)} if room:
+        case [base, list(shape)] if depth:
+            spec = (parse_dtype(base, depth - 1), tuple(shape))
+        case {"fields": list(fields), "itemsize": int(itemsize)} if depth:
             spec = {
                 "names": [name for name, _, _ in fields],
-                "formats": [parse_dtype(field, room - 1) for _, field, _ in fields],
+                "formats": [parse_dtype(field, depth - 1) for _, field, _ in fields],
                 "offsets": [offset for _, _, offset in fields],
                 "itemsize": itemsize,
             }
@@ -74,7 +77,10 @@ def parse_dtype(description: Any, room: int = _FIELD_NESTING) -> np.dtype[Any]:
 
 
 def array_to_tensor(array: npt.NDArray[Any]) -> torch.Tensor:
-    """A view where torch can make one. A dtype that torch lacks becomes bytes, in one dimension."""
+    """Return an array as a tensor, over the same memory where torch allows that.
+
+    An array whose dtype torch lacks becomes a flat tensor of bytes.
+    """
     if array.dtype.str not in _SHARED_DTYPES:
         return bytes_to_tensor(array.tobytes())
     if not (array.flags.writeable and array.flags.aligned) or any(
@@ -85,6 +91,7 @@ def array_to_tensor(array: npt.NDArray[Any]) -> torch.Tensor:
 
 
 def array_from_tensor(tensor: torch.Tensor, description: Any, shape: Any) -> npt.NDArray[Any]:
+    """Return the array of a stored dtype and shape that a tensor holds. Raise if they differ."""
     dtype = parse_dtype(description)
     if dtype.subdtype is not None or tensor.dtype != _SHARED_DTYPES.get(dtype.str, torch.uint8):
         raise ValueError("its dtype is not that of its tensor")
@@ -99,6 +106,7 @@ def array_from_tensor(tensor: torch.Tensor, description: Any, shape: Any) -> npt
 
 
 def checked_shape(shape: Any) -> list[int]:
+    """Return a shape that was read from a file, or raise ``ValueError`` if it is not valid."""
     if (
         type(shape) is not list
         or len(shape) > limits.DIMENSIONS
@@ -109,6 +117,7 @@ def checked_shape(shape: Any) -> list[int]:
 
 
 def scalar_from_bytes(description: Any, data: bytes) -> Any:
+    """Return the NumPy scalar that has these bytes and the described dtype."""
     dtype = parse_dtype(description)
     if dtype.itemsize != len(data) or dtype.subdtype is not None or dtype.kind in "SU":
         raise ValueError("its bytes do not fit its dtype")
@@ -116,7 +125,10 @@ def scalar_from_bytes(description: Any, data: bytes) -> Any:
 
 
 def bytes_to_tensor(data: bytes | bytearray) -> torch.Tensor:
-    """A copy: torch has no read-only tensors, and a view would keep a bytearray from growing."""
+    """Return a copy of bytes as a tensor.
+
+    It is no view, since torch has no read-only tensors, and a ``bytearray`` could no longer grow.
+    """
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
@@ -142,7 +154,7 @@ _QUANTIZED = {
 """The dtype of the stored integers, and the number of elements in each."""
 
 Decomposition = tuple[dict[str, Any], dict[str, Any]]
-"""Parts by name, and attributes."""
+"""The dense parts of a tensor by name, and the attributes of its node."""
 
 
 def is_sparse(tensor: torch.Tensor) -> bool:
@@ -150,6 +162,7 @@ def is_sparse(tensor: torch.Tensor) -> bool:
 
 
 def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return the dense tensors of a sparse tensor's indices and values, by name."""
     tensor = tensor.detach()
     if tensor.is_sparse:
         return {"indices": tensor._indices(), "values": tensor._values()}
@@ -158,6 +171,7 @@ def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 def split_sparse(tensor: torch.Tensor) -> Decomposition:
+    """Return a sparse tensor's dense parts and attributes. Raise if they would not load again."""
     parts = sparse_parts(tensor)
     attributes: dict[str, Any] = {"layout": torch_name(tensor.layout), "shape": list(tensor.shape)}
     if tensor.is_sparse:
@@ -173,7 +187,7 @@ def split_sparse(tensor: torch.Tensor) -> Decomposition:
 
 
 def join_sparse(parts: list[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
-    """Checks every index, since torch's kernels trust them."""
+    """Rebuild a sparse tensor from its parts. Each index is checked, since kernels trust them."""
     *indices, values = (part.detach() for part in parts)
     if any(index.dtype not in (torch.int32, torch.int64) for index in indices):
         raise ValueError("its indices are not integers")
@@ -181,14 +195,15 @@ def join_sparse(parts: list[torch.Tensor], attributes: dict[str, Any]) -> torch.
         # On a GPU a failed check is a device assertion, which is the end of the process.
         if not values.is_meta and not any(index.is_meta for index in indices):
             blank = torch.empty((), dtype=values.dtype, device="cpu").expand(values.shape)
-            _sparse([index.cpu() for index in indices], blank, attributes, check=True)
-        return _sparse([i.to(values.device) for i in indices], values, attributes, check=False)
-    return _sparse([index.cpu() for index in indices], values, attributes, check=True)
+            _make_sparse([index.cpu() for index in indices], blank, attributes, check=True)
+        return _make_sparse([i.to(values.device) for i in indices], values, attributes, check=False)
+    return _make_sparse([index.cpu() for index in indices], values, attributes, check=True)
 
 
-def _sparse(
+def _make_sparse(
     indices: list[torch.Tensor], values: torch.Tensor, attributes: dict[str, Any], *, check: bool
 ) -> torch.Tensor:
+    """Call torch's constructor for the layout in ``attributes``, with or without its checks."""
     shape = checked_shape(attributes["shape"])
     options: dict[str, Any] = {"device": values.device, "check_invariants": check}
     match attributes, indices:
@@ -207,6 +222,7 @@ def _sparse(
 
 
 def split_quantized(tensor: torch.Tensor) -> Decomposition:
+    """Return a quantized tensor's integers, scales and zero points, and its attributes."""
     attributes: dict[str, Any] = {"dtype": torch_name(tensor.dtype), "shape": list(tensor.shape)}
     parts: dict[str, Any] = {"values": tensor.int_repr()}
     if tensor.qscheme() == torch.per_tensor_affine:
@@ -221,6 +237,7 @@ def split_quantized(tensor: torch.Tensor) -> Decomposition:
 
 
 def join_quantized(parts: list[Any], attributes: dict[str, Any]) -> torch.Tensor:
+    """Rebuild a quantized tensor from the parts and attributes that ``split_quantized`` gave."""
     values, scale, zero_point = parts
     shape = checked_shape(attributes["shape"])
     stored, packing = _QUANTIZED[attributes["dtype"]]

@@ -1,4 +1,4 @@
-"""Immutable values that are stored as a short list of plainer ones."""
+"""Defines the *atoms*: immutable values, such as dates, that are stored as a few plainer ones."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from ckptfast.tree.refusal import NeedsPickle
 
 
 class Atom(NamedTuple):
-    """``join(*split(value))`` is the value. ``join`` may raise anything for bad parts."""
+    """How one type is stored: ``join(*split(value))`` gives the value back.
+
+    ``join`` may raise anything for bad parts.
+    """
 
     tag: str
     cls: type
@@ -30,16 +33,21 @@ class Atom(NamedTuple):
 
 
 def torch_name(constant: object) -> str:
+    """Return the name of a dtype, layout or similar constant, without ``torch.``."""
     return str(constant).removeprefix("torch.")
 
 
 @functools.cache
 def _constants(cls: type) -> dict[str, Any]:
+    """Return all of torch's constants of one class, such as its dtypes, by name."""
     return {torch_name(value): value for value in list(vars(torch).values()) if type(value) is cls}
 
 
 def torch_constant(cls: type, name: str) -> Any:
-    """A dtype, layout or the like, by name. ``getattr(torch, name)`` could import a module."""
+    """Return a dtype, layout or similar constant by name, or raise if this torch lacks it.
+
+    It avoids ``getattr(torch, name)``, which could import a module.
+    """
     if name not in _constants(cls):
         raise UnsupportedTypeError(
             f"torch {torch.__version__} has no {cls.__name__} {name[:80]!r}. Load the checkpoint "
@@ -48,12 +56,14 @@ def torch_constant(cls: type, name: str) -> Any:
     return _constants(cls)[name]
 
 
-def _constant(tag: str, cls: type) -> Atom:
+def _constant_atom(tag: str, cls: type) -> Atom:
+    """Return the atom of a class of torch's constants, which are stored by name."""
     join = functools.partial(torch_constant, cls)
     return Atom(tag, cls, lambda value: [torch_name(value)], join, (str,))
 
 
-def _text(tag: str, cls: type) -> Atom:
+def _text_atom(tag: str, cls: type) -> Atom:
+    """Return the atom of a class whose values are stored as their ``str``."""
     return Atom(tag, cls, lambda value: [str(value)], cls, (str,))
 
 
@@ -74,7 +84,8 @@ def _join_zone(key: str) -> zoneinfo.ZoneInfo:
     return zoneinfo.ZoneInfo(key)
 
 
-def _clock(value: time | datetime) -> list[Any]:
+def _time_fields(value: time | datetime) -> list[Any]:
+    """Return the fields of a time of day: hour, minute, second, microsecond, zone and fold."""
     return [value.hour, value.minute, value.second, value.microsecond, value.tzinfo, value.fold]
 
 
@@ -105,15 +116,15 @@ _TABLE = (
     Atom("slice", slice, lambda value: [value.start, value.stop, value.step], slice),
     Atom("numpy_str", np.str_, lambda value: [str.__str__(value)], np.str_, (str,)),
     Atom("numpy_bytes", np.bytes_, lambda value: [bytes(value)], np.bytes_, (bytes,)),
-    _text("path", type(pathlib.Path())),
-    _text("pure_posix_path", pathlib.PurePosixPath),
-    _text("pure_windows_path", pathlib.PureWindowsPath),
+    _text_atom("path", type(pathlib.Path())),
+    _text_atom("pure_posix_path", pathlib.PurePosixPath),
+    _text_atom("pure_windows_path", pathlib.PureWindowsPath),
     Atom("date", date, lambda value: [value.year, value.month, value.day], date, (int,) * 3),
-    Atom("time", time, _clock, lambda *parts: time(*parts[:-1], fold=parts[-1])),
+    Atom("time", time, _time_fields, lambda *parts: time(*parts[:-1], fold=parts[-1])),
     Atom(
         "datetime",
         datetime,
-        lambda value: [value.year, value.month, value.day, *_clock(value)],
+        lambda value: [value.year, value.month, value.day, *_time_fields(value)],
         lambda *parts: datetime(*parts[:-1], fold=parts[-1]),
     ),
     Atom(
@@ -125,13 +136,13 @@ _TABLE = (
     ),
     Atom("timezone", timezone, lambda value: value.__getinitargs__(), timezone),
     Atom("zoneinfo", zoneinfo.ZoneInfo, _split_zone, _join_zone, (str,)),
-    _constant("dtype", torch.dtype),
-    _constant("layout", torch.layout),
-    _constant("memory_format", torch.memory_format),
-    _constant("qscheme", torch.qscheme),
-    _text("device", torch.device),
+    _constant_atom("dtype", torch.dtype),
+    _constant_atom("layout", torch.layout),
+    _constant_atom("memory_format", torch.memory_format),
+    _constant_atom("qscheme", torch.qscheme),
+    _text_atom("device", torch.device),
     Atom("size", torch.Size, list, _join_size),
-    _text("torch_version", TorchVersion),
+    _text_atom("torch_version", TorchVersion),
 )
 BY_TYPE = {atom.cls: atom for atom in _TABLE}
 BY_TAG = {atom.tag: atom for atom in _TABLE}

@@ -35,7 +35,10 @@ from ckptfast.tree.links import SEEN_THROUGH, PathLinks
 
 
 class PlaceholderError(UnsupportedTypeError, AttributeError):
-    """It is an ``AttributeError`` too, so that ``hasattr`` and ``copy`` work on a placeholder."""
+    """The error for the use of a placeholder, which stands for a value that was not rebuilt.
+
+    It is an ``AttributeError`` too, so that ``hasattr`` and ``copy`` work on a placeholder.
+    """
 
 
 class InnerState(dict[Any, Any]):
@@ -57,12 +60,12 @@ class InnerState(dict[Any, Any]):
         vars(self)[name] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is pickled as a class that ``torch.load`` accepts."""
+        """Pickle it as an ``OrderedDict``, which ``torch.load`` accepts."""
         return OrderedDict, (), vars(self) or None, None, iter(self.items())
 
 
 class UnsavedAttribute:
-    """An attribute of a tensor whose value a checkpoint could not hold."""
+    """The placeholder for a tensor's attribute that could not be saved. Any use of it raises."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -94,12 +97,15 @@ def build(
     untrusted: set[str] | None = None,
     links: PathLinks | None = None,
 ) -> Any:
-    """The value of a node. ``tensor(id)`` gives the same finished tensor each time.
+    """Return the Python value of a node. ``tensor(id)`` must give the same filled tensor each time.
+
+    ``ranked`` gives the value of a node that differs by rank. ``links`` say which values are one
+    object, and which have attributes.
 
     ``classes`` are those of live values, by the names that nodes give; they come before the trusted
     ones. With ``allow_pickle``, any other is imported. Failing that, a dataclass, named tuple or
     enum gets a stand-in. Its class's name is added to ``untrusted`` if that is given, and is
-    otherwise warned of. ``links`` say which values are one object, and which have attributes.
+    otherwise warned of.
 
     A bad node raises ``MalformedError`` or ``NewerFormatError``. A good one that this process
     cannot rebuild (a pickle, an unregistered class) raises ``UnsupportedTypeError``.
@@ -109,7 +115,7 @@ def build(
     known = Classes(classes or {}, may_import=allow_pickle and unpickler is pickle.Unpickler)
     builder = _Builder(tensor, unpickler if allow_pickle else None, ranked, known)
     try:
-        value = builder.values([node if links is None else builder.marked(node, links)])[0]
+        value = builder.values([node if links is None else builder.with_links(node, links)])[0]
     except _Failure as failure:
         where = key_name(tuple(reversed(failure.keys)))
         if failure.unsupported:
@@ -125,7 +131,10 @@ def build(
 
 
 class _Failure(Exception):
-    """Gathers its key path, backwards, on the way out, so that success costs nothing."""
+    """The error for a node that cannot be built.
+
+    It gathers its key path, innermost key first, as it propagates, so that success costs nothing.
+    """
 
     def __init__(self, message: str, *, unsupported: bool = False) -> None:
         super().__init__(message)
@@ -134,6 +143,8 @@ class _Failure(Exception):
 
 
 class _Builder:
+    """Turns nodes into values for one call of ``build``, and keeps tied values tied."""
+
     def __init__(
         self,
         tensor: Callable[[int], torch.Tensor],
@@ -152,16 +163,19 @@ class _Builder:
         self._same: dict[KeyPath, Any] = {}
         self._in_object = False
 
-    def marked(self, node: Node, links: PathLinks) -> Node:
-        """Return a copy of a node in which each marked value has been built."""
+    def with_links(self, node: Node, links: PathLinks) -> Node:
+        """Return a copy of a node in which each value that has links is already built.
+
+        Repeated values become one object, and tensors get their saved attributes.
+        """
         if type(node) is Given:
             return node
         if walk.tag_of(node) in SEEN_THROUGH:
-            return {**node, "w": self.marked(node["w"], links)}
+            return {**node, "w": self.with_links(node["w"], links)}
         if links.same in self._same:
             return Given(self._same[links.same])
         if links.below:
-            node = self._marked_below(node, links)
+            node = self._children_with_links(node, links)
         if links.same is None and links.attributes is None:
             return node
         value = self.values([node])[0]
@@ -176,21 +190,25 @@ class _Builder:
                     vars(value)[name] = items[0] if items else UnsavedAttribute(name)
         return Given(value)
 
-    def _marked_below(self, node: Node, links: PathLinks) -> Node:
+    def _children_with_links(self, node: Node, links: PathLinks) -> Node:
+        """Return a copy of a node in which ``with_links`` has been applied to the children."""
         if type(node) is dict and "w" in node:
-            return {**node, "w": self._marked_below(node["w"], links)}
+            return {**node, "w": self._children_with_links(node["w"], links)}
         if not walk.is_container(node):
             return node
         items = []
         for key, child in walk.children(node):
             try:
-                items.append(self.marked(child, links.below[key]) if key in links.below else child)
+                items.append(
+                    self.with_links(child, links.below[key]) if key in links.below else child
+                )
             except _Failure as failure:
                 failure.keys.append(key)
                 raise
         return {**node, "v": items}
 
     def values(self, items: list[Node], parent: Node = None) -> list[Any]:
+        """Return the value of each node. ``parent``, their container, gives the keys for errors."""
         if len(items) > 16 and walk.SCALARS.issuperset(map(type, items)):
             return list(items)
         result: list[Any] = []
@@ -203,7 +221,7 @@ class _Builder:
                     except LookupError:
                         raise _Failure(f"there is no tensor {item[0]}") from None
                 elif type(item) is dict:
-                    item = self._tagged(item)
+                    item = self._tagged_value(item)
                 elif type(item) is Given:
                     item = item.value
                 result.append(item)
@@ -214,13 +232,15 @@ class _Builder:
         return result
 
     def _rows(self, table: Table, parent: Node) -> list[Any]:
+        """Return the dicts of a list that was stored as a table of columns."""
         try:
             with gc_paused():
                 return table.dicts(self.values)
         except _Failure:
             return self.values(list(table), parent)  # It fails too, and knows the key.
 
-    def _tagged(self, node: dict[str, Any]) -> Any:
+    def _tagged_value(self, node: dict[str, Any]) -> Any:
+        """Return the value of a node that is neither a scalar nor a reference to a tensor."""
         tag = node["t"]
         # The keys of a scheduler's state_dict() show what it is, even where the user called that.
         if not self._in_object and (tag == tags.STATEFUL or "base_lrs" in node.get("k", ())):
@@ -234,10 +254,10 @@ class _Builder:
             if tag == tags.LIST:
                 return values
             if "k" in node:
-                return _attempt(self._mapping, node, self.values(node["k"]), values)
-            return tuple(values) if tag == tags.TUPLE else _attempt(_deque, node, values)
+                return _make_or_fail(self._mapping, node, self.values(node["k"]), values)
+            return tuple(values) if tag == tags.TUPLE else _make_or_fail(_deque, node, values)
         if "w" in node:
-            value = _attempt(self._wrapper, node, self.values([node["w"]])[0])
+            value = _make_or_fail(self._wrapper_value, node, self.values([node["w"]])[0])
             if self._in_object and tag in _OBJECTS and type(value) in (dict, OrderedDict):
                 state = InnerState(value)
                 vars(state).update(getattr(value, "__dict__", ()))
@@ -247,7 +267,7 @@ class _Builder:
         if tag == tags.SUBCLASS:
             if (key := repr(node)) not in self._subclasses:  # Equal nodes are tied.
                 with self.classes.required():
-                    self._subclasses[key] = _attempt(self._subclass, node, self.values(parts))
+                    self._subclasses[key] = _make_or_fail(self._subclass, node, self.values(parts))
             return self._subclasses[key]
         owned = parts[:1] if tag == tags.PICKLE else parts
         ids = [part[0] for part in owned if type(part) is list]
@@ -258,22 +278,27 @@ class _Builder:
                 if (owner["t"], owner["p"]) != (tag, parts):
                     raise _Failure(f"tensor {number} is part of two values")
                 return value
-        value = _attempt(self._atom, node, self.values(parts))
+        value = _make_or_fail(self._atom_value, node, self.values(parts))
         self._owners.update(dict.fromkeys(ids, (node, value)))
         return value
 
     def _object_state(self, node: dict[str, Any]) -> Any:
+        """Return the value of an object's saved state, in which other objects become
+        ``InnerState``.
+        """
         self._in_object = True
         try:
-            return self.values([node["w"]])[0] if "w" in node else self._tagged(node)
+            return self.values([node["w"]])[0] if "w" in node else self._tagged_value(node)
         finally:
             self._in_object = False
 
     def _subclass(self, node: dict[str, Any], parts: list[Any]) -> Any:
+        """Return the instance of a tensor subclass for a node and its built parts."""
         name = subclasses.saved_parts(node).name
         return self.classes.make(name, lambda cls: subclasses.join(cls, node, parts))
 
     def _mapping(self, node: dict[str, Any], keys: list[Any], values: list[Any]) -> Any:
+        """Return the dict, ``OrderedDict``, counter or namespace that a node describes."""
         if dict in map(type, node["k"]):
             _check_hashes(keys)
         items = dict(zip(keys, values, strict=True))
@@ -299,6 +324,7 @@ class _Builder:
         raise ValueError("it has impossible attributes")
 
     def _metadata(self, stored: dict[str, Any]) -> OrderedDict[str, Any]:
+        """Return the ``_metadata`` of a module's ``state_dict()`` from its stored form."""
         if self._in_attributes:
             raise ValueError("its _metadata has _metadata")
         self._in_attributes = True
@@ -314,7 +340,8 @@ class _Builder:
         self._in_attributes = False
         return metadata
 
-    def _wrapper(self, node: dict[str, Any], value: Any) -> Any:
+    def _wrapper_value(self, node: dict[str, Any], value: Any) -> Any:
+        """Return the value of a node that wraps one other node, whose built value is ``value``."""
         match node["t"], node.get("a"):
             case tags.MODULE | tags.STATEFUL | tags.RNG | tags.KEY | tags.LOCAL, _:
                 return value
@@ -329,10 +356,11 @@ class _Builder:
             case tags.OMEGACONF, dict(flags):
                 return configs.join_config(value, flags)
             case tags.VARIABLE, int(flags) if 0 <= flags <= IS_PARAMETER | REQUIRES_GRAD:
-                return self._variable(value, flags)
+                return self._flagged_tensor(value, flags)
         raise ValueError("it has impossible attributes")
 
-    def _variable(self, base: Any, flags: int) -> Any:
+    def _flagged_tensor(self, base: Any, flags: int) -> Any:
+        """Return a tensor as a ``Parameter`` or with ``requires_grad``, as ``flags`` say."""
         if not isinstance(base, torch.Tensor):
             if self._ranked is None and not isinstance(base, Sharded):
                 raise ValueError("it does not wrap a tensor")
@@ -341,7 +369,8 @@ class _Builder:
             self._variables[id(base), flags] = base, with_flags(base.detach(), flags)
         return self._variables[id(base), flags][1]
 
-    def _atom(self, node: dict[str, Any], parts: list[Any]) -> Any:
+    def _atom_value(self, node: dict[str, Any], parts: list[Any]) -> Any:
+        """Return the value of a node that has parts but no keys, such as a date, set or array."""
         tag, attributes = node["t"], node.get("a")
         if tag in atoms.BY_TAG:
             atom = atoms.BY_TAG[tag]
@@ -359,15 +388,15 @@ class _Builder:
             case tags.RANDOM, _, str(kind):
                 return rng.join(kind, parts)
             case tags.BYTES, [data], _:
-                return _blob(data)
+                return _stored_bytes(data)
             case tags.BYTEARRAY, [data], _:
-                return bytearray(_blob(data))
+                return bytearray(_stored_bytes(data))
             case tags.PICKLE, [data, *_], str(name):
-                return pickles.loads(_blob(data), parts, name, self._unpickler)
+                return pickles.loads(_stored_bytes(data), parts, name, self._unpickler)
             case tags.NDARRAY, [torch.Tensor() as data], {"dtype": dtype, "shape": shape}:
                 return arrays.array_from_tensor(data, dtype, shape)
             case tags.NUMPY_SCALAR, [str(data)], _:
-                return arrays.scalar_from_bytes(attributes, _blob(data))
+                return arrays.scalar_from_bytes(attributes, _stored_bytes(data))
             case tags.NUMPY_DTYPE, [], _:
                 return arrays.parse_dtype(attributes)
             case tags.GENERATOR, [torch.Tensor() as state], str(device):
@@ -379,8 +408,11 @@ class _Builder:
         raise ValueError("it has the wrong parts or attributes")
 
 
-def _attempt(make: Callable[..., Any], node: dict[str, Any], *parts: Any) -> Any:
-    """Constructors raise all sorts of things for bad arguments; here that means a bad node."""
+def _make_or_fail(make: Callable[..., Any], node: dict[str, Any], *parts: Any) -> Any:
+    """Return ``make(node, *parts)``, and turn what it raises into the failure of that node.
+
+    Constructors raise all sorts of errors for bad arguments, and here those mean a bad node.
+    """
     try:
         return make(node, *parts)
     except (_Failure, NewerFormatError, MemoryError, torch.OutOfMemoryError, Warning):
@@ -392,6 +424,7 @@ def _attempt(make: Callable[..., Any], node: dict[str, Any], *parts: Any) -> Any
 
 
 def _check_hashes(keys: list[Any]) -> None:
+    """Raise if so many keys share a hash that a dict or set of them would be very slow."""
     if walk.hashes_collide(keys):
         raise ValueError("too many of its keys have the same hash")
 
@@ -403,13 +436,15 @@ def _deque(node: dict[str, Any], values: list[Any]) -> deque[Any]:
     return result
 
 
-def _blob(part: Any) -> bytes:
+def _stored_bytes(part: Any) -> bytes:
+    """Return the bytes that were stored as a tensor or as base64 text."""
     if isinstance(part, torch.Tensor):
         return arrays.bytes_from_tensor(part)
     return base64.b64decode(part, validate=True)
 
 
 def _generator(state: torch.Tensor, device: torch.device) -> Any:
+    """Return a ``torch.Generator`` with a state. If its device is absent, return the state."""
     if device.type != "cpu":
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is None or accelerator.type != device.type:

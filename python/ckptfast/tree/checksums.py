@@ -48,6 +48,7 @@ class Checksum(NamedTuple):
 
     @staticmethod
     def parse(text: Any) -> Checksum:
+        """Return the checksum whose ``str`` is this text, or raise ``MalformedError``."""
         try:
             form, start, elements, value = text.split(":")
             return Checksum(form, int(start), int(elements), int(value, 16))
@@ -56,7 +57,10 @@ class Checksum(NamedTuple):
 
 
 def combined(parts: Iterable[Checksum]) -> tuple[int, int]:
-    """Return the number of elements and the checksum of all parts. The first replica counts."""
+    """Return the number of elements and the checksum of a whole tensor, from those of its shards.
+
+    Of several replicas of a shard, only the first counts.
+    """
     distinct: dict[tuple[int, int], int] = {}
     for part in parts:
         distinct.setdefault((part.start, part.elements), part.value)
@@ -76,7 +80,7 @@ def checksum(tensor: torch.Tensor | Sharded) -> Checksum:
 
 
 def cached_checksum(tensor: torch.Tensor | Sharded) -> Checksum:
-    """Return ``checksum``, computed again only if the version counter or a sample has changed."""
+    """Return a tensor's checksum, computed again only if its version or a sample has changed."""
     local = local_tensor(tensor)
     is_dense = type(local) in PLAIN_TENSORS and _is_plain(local)
     first = local if is_dense else next(_plain_parts(local), None)
@@ -95,7 +99,7 @@ def cached_checksum(tensor: torch.Tensor | Sharded) -> Checksum:
 
 
 def has_values(tensor: Any) -> bool:
-    """Return false for a lazy, meta or nested tensor, and for one whose memory was freed."""
+    """Return whether a tensor's elements can be read: it is not lazy, meta, nested or freed."""
     local = local_tensor(tensor)
     if torch.nn.parameter.is_lazy(local) or local.is_meta or local.is_nested:
         return False
@@ -105,6 +109,7 @@ def has_values(tensor: Any) -> bool:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is dense, and neither quantized nor a wrapper of other tensors."""
     is_wrapper = hasattr(tensor, "__tensor_flatten__")
     return tensor.layout == torch.strided and not (is_wrapper or tensor.is_quantized)
 
@@ -124,12 +129,14 @@ def _plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
 
 
 def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view of a tensor's bits as signed integers. A complex number becomes a pair."""
     tensor = tensor.resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def _sum_of_box(box: torch.Tensor, offsets: Shape) -> int:
+    """Return the weighted sum of a block that lies at ``offsets`` in the whole tensor."""
     bits = _as_integers(box)
     offsets = (*offsets, 0)[: bits.dim()]  # A complex number has become a pair.
     shape, count = tuple(bits.shape), math.prod(bits.shape)

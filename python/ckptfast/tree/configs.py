@@ -1,4 +1,4 @@
-"""OmegaConf containers, to and from plain ones. OmegaConf is optional."""
+"""Converts OmegaConf containers to and from plain ones. OmegaConf is optional."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def is_config(value: object) -> bool:
 
 
 def split_config(config: Any) -> tuple[Any, dict[str, Any]]:
-    """Interpolations stay as they are, unless they could point to a parent that is left behind."""
+    """Return a config as plain containers, and its ``struct`` and ``readonly`` flags.
+
+    Interpolations are resolved only if the config has a parent, to which they could point.
+    """
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
@@ -33,6 +36,7 @@ def split_config(config: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def join_config(plain: Any, flags: dict[str, Any]) -> Any:
+    """Rebuild a config from containers and flags. Without OmegaConf, return the containers."""
     if type(plain) not in (dict, list, tuple):  # A string would be parsed as YAML.
         raise ValueError("it does not wrap a container")
     if not all(isinstance(flags[flag], bool | None) for flag in _FLAGS):
@@ -55,12 +59,14 @@ def join_config(plain: Any, flags: dict[str, Any]) -> Any:
 
 
 def _needs_omegaconf(value: Any) -> bool:
+    """Return whether plain containers have an interpolation or the missing value ``???``."""
     if type(value) in (dict, list, tuple):
         return any(map(_needs_omegaconf, value.values() if type(value) is dict else value))
     return type(value) is str and ("${" in value or value == "???")
 
 
 def _is_primitive(value: Any) -> bool:
+    """Return whether OmegaConf accepts all values in plain containers without ``allow_objects``."""
     from omegaconf._utils import is_primitive_type_annotation
 
     if type(value) in (dict, list, tuple):

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from ckptfast.optimizer_steps import mark_of, version_of
+from ckptfast.runtime.private_names import require_attributes
 from ckptfast.tree.dtensors import is_dtensor
 from ckptfast.tree.modules import ModuleInfo, loaded_class
 from ckptfast.tree.refusal import Refusal
 
 ZEROS = 0
 """Stands for a gradient of zeros. An optimizer steps its parameter, unlike one with ``None``."""
+_FSDP2 = "check for FSDP2's unreduced gradients", 'exclude="*gradients"'
 _SAVE_AFTER_STEP = "Save just after a step that updates the weights."
 
 
@@ -60,9 +62,12 @@ def refuse_unreduced(modules: Iterable[ModuleInfo]) -> None:
 
 def _unreduced(module: Any) -> Iterator[torch.Tensor | None]:
     """Yield each place where one FSDP2 module may keep a gradient that it has not reduced."""
+    require_attributes(module, ["_get_fsdp_state"], *_FSDP2)
     state = module._get_fsdp_state()
     for group in filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]):
+        require_attributes(group, ["_partial_reduce_output", "fsdp_params"], *_FSDP2)
         yield group._partial_reduce_output
         for parameter in group.fsdp_params:
+            require_attributes(parameter, ["unsharded_accumulated_grad"], *_FSDP2)
             yield parameter.unsharded_accumulated_grad
             yield getattr(getattr(parameter, "_unsharded_param", None), "grad", None)

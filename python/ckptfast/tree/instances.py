@@ -64,7 +64,7 @@ class TupleStandIn(tuple[Any, ...]):
         return stand_in(self._saved_class, NAMED_TUPLE, self._asdict() | changes)
 
     def __repr__(self) -> str:
-        """As that of the class itself, since it names a key in paths."""
+        """Return the text that the real class would give, since it names a key in paths."""
         fields = ", ".join(f"{name}={value!r}" for name, value in self._asdict().items())
         return f"{self._saved_class.rpartition('.')[2]}({fields})"
 
@@ -94,7 +94,7 @@ STAND_INS = (StandIn, TupleStandIn, MemberStandIn)
 
 
 def class_name(node: Node) -> str | None:
-    """The class that an ``INSTANCE``, ``ENUM`` or ``SUBCLASS`` node names."""
+    """Return the class name in an ``INSTANCE``, ``ENUM`` or ``SUBCLASS`` node, or else ``None``."""
     if tag_of(node) in (tags.INSTANCE, tags.ENUM, tags.SUBCLASS):
         match node.get("a"):
             case {"class": str(name)}:
@@ -103,11 +103,12 @@ def class_name(node: Node) -> str | None:
 
 
 def saved_name(value: Any) -> str:
+    """Return the name under which the class of a value, or of a stand-in's original, is stored."""
     return value._saved_class if isinstance(value, STAND_INS) else name_for(type(value))
 
 
 def kind_of(cls: type) -> str | None:
-    """``DATACLASS`` or ``NAMED_TUPLE``, if the fields of an instance are all there is to it."""
+    """Return ``DATACLASS`` or ``NAMED_TUPLE`` if a class is saved by its fields, or ``None``."""
     if cls is TupleStandIn or is_named_tuple(cls):
         return NAMED_TUPLE
     if cls is StandIn or (not issubclass(cls, enum.Enum) and default_coding(cls) is not None):
@@ -116,6 +117,7 @@ def kind_of(cls: type) -> str | None:
 
 
 def fields_of(value: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass, a named tuple or a stand-in for one, by name."""
     if isinstance(value, StandIn):
         return vars(value)
     if isinstance(value, TupleStandIn):
@@ -127,7 +129,11 @@ def fields_of(value: Any) -> dict[str, Any]:
 
 
 def member_parts(member: Any) -> list[Any]:
-    """Its name, its value if that is plain, and whether it is that value too, as in an IntEnum."""
+    """Return what is stored of an enum member, as a list of three.
+
+    Those are its name, its value if that is plain, and whether it equals that value, as in an
+    ``IntEnum``.
+    """
     value = member.value if _is_plain(member.value) else None
     if isinstance(member, MemberStandIn):
         return [member.name, value, member._is_value]
@@ -135,17 +141,22 @@ def member_parts(member: Any) -> list[Any]:
 
 
 def _is_plain(value: Any) -> bool:
+    """Return whether a value is a scalar, or a tuple of plain values."""
     return type(value) in SCALARS or (type(value) is tuple and all(map(_is_plain, value)))
 
 
 def member_of(cls: Any, name: Any, value: Any) -> Any:
+    """Return an enum's member by its saved name, or a ``Flag`` by its saved value."""
     if not issubclass(cls, enum.Enum):
         raise TypeError("it is not an enum")
     return cls(value) if issubclass(cls, enum.Flag) else cls[name]
 
 
 def reduce(value: Any) -> dict[str, Any] | None:
-    """What an object's ``__reduce_ex__`` gives, if that needs nothing but its own class."""
+    """Return the parts of an object's ``__reduce_ex__`` by name, to save it without a pickle.
+
+    Return ``None`` if it would need any callable other than its own class to be rebuilt.
+    """
     try:
         recipe = value.__reduce_ex__(2)
         padded: list[Any] = [*recipe, None, None, None, None]
@@ -165,7 +176,11 @@ def reduce(value: Any) -> dict[str, Any] | None:
 
 
 def _from_reduced(cls: Any, parts: dict[str, Any]) -> Any:
-    """Does nothing with a class that a save of one of its instances could not have asked for."""
+    """Rebuild an instance from the parts that ``reduce`` gave, as pickle would.
+
+    The parts come from a file, so it refuses whatever a real save of this class could not have
+    asked for.
+    """
     registration = registration_of(cls)
     if (registration is not None and registration.custom) or hasattr(cls, "state_dict"):
         raise TypeError("its instances are saved in another way")
@@ -193,6 +208,7 @@ def _from_reduced(cls: Any, parts: dict[str, Any]) -> Any:
 
 
 def instance_of(cls: Any, kind: str, fields: dict[str, Any]) -> Any:
+    """Rebuild a dataclass, a named tuple or another object of a trusted class from its fields."""
     if kind == OBJECT:
         return _from_reduced(cls, fields)
     coding = default_coding(cls)
@@ -202,6 +218,7 @@ def instance_of(cls: Any, kind: str, fields: dict[str, Any]) -> Any:
 
 
 def stand_in(name: str, kind: str, fields: dict[str, Any]) -> Any:
+    """Return a stand-in with the fields of a dataclass or named tuple of an untrusted class."""
     if any(type(key) is not str or key.startswith("__") for key in fields):
         raise ValueError("a field has an impossible name")
     result: Any = TupleStandIn(fields.values()) if kind == NAMED_TUPLE else StandIn()
@@ -222,16 +239,20 @@ _HOW_TO_TRUST = (
 
 
 class Classes:
-    """The classes of one ``build``."""
+    """Finds the classes that one call of ``build`` may use, and makes their instances.
+
+    They are the ``given`` ones, the trusted ones, and with ``may_import`` any that can be imported.
+    """
 
     def __init__(self, given: Mapping[str, type], may_import: bool = False) -> None:
         self.untrusted: set[str] = set()
-        """Those that got stand-ins."""
+        """The names of the classes whose instances became stand-ins."""
         self._found: dict[str, Any] = dict(given)
         self._may_import = may_import
         self._required = False
 
     def _find(self, name: str) -> Any:
+        """Return the class or function of a saved name if it may be used, or else ``None``."""
         if name not in self._found:
             self._found[name] = registry.trusted(name)
             if self._found[name] is None and self._may_import:
@@ -240,13 +261,13 @@ class Classes:
         return self._found[name]
 
     def named(self, name: str) -> Any:
-        """The class or function that was saved under a name, or else an inert placeholder."""
+        """Return the class or function of a saved name, or else an inert placeholder."""
         found = self._find(name)
         return found if callable(found) else registry.resolve(name)
 
     @contextmanager
     def required(self) -> Iterator[None]:
-        """Allow no stand-ins, since what is built here goes to code that needs the real thing."""
+        """Forbid stand-ins within the block, since what is built there needs the real classes."""
         before, self._required = self._required, True
         try:
             yield
@@ -256,6 +277,9 @@ class Classes:
     def make(
         self, name: str, real: Callable[[Any], Any], fallback: Callable[[], Any] | None = None
     ) -> Any:
+        """Return ``real(cls)`` for the class of a saved name, or ``fallback()`` if it is not
+        trusted.
+        """
         if isinstance(cls := self._find(name), type):
             try:
                 return real(cls)
@@ -275,6 +299,7 @@ class Classes:
         return fallback()
 
     def instance(self, name: str, kind: str, fields: dict[str, Any]) -> Any:
+        """Return an instance of the named class with these fields, or a stand-in for it."""
         if kind not in (DATACLASS, NAMED_TUPLE, OBJECT):
             raise NewerFormatError(f"the tree holds an instance of the kind {kind[:80]!r}")
         return self.make(
@@ -284,6 +309,7 @@ class Classes:
         )
 
     def member(self, name: str, parts: list[Any]) -> Any:
+        """Return the member of the named enum that ``parts`` describe, or a stand-in for it."""
         # Programs compare members with ``is``, which a stand-in would fail without an error.
         if name not in self._found and (member := _imported_member(name, parts[0])) is not None:
             return member
@@ -294,6 +320,9 @@ class Classes:
         )
 
     def decode(self, name: str, value: Any) -> Any:
+        """Return what the ``decode`` function that is registered under a name makes of a saved
+        value.
+        """
         registration = registry.registration_named(name)
         if registration is None or registration.decode is None:
             raise UnsupportedTypeError(
@@ -323,6 +352,7 @@ def imported_class(name: str) -> type | None:
 
 
 def _imported_member(name: str, member: str | None) -> enum.Enum | None:
+    """Return a member of an untrusted enum that is already imported, or else ``None``."""
     found = imported_class(name) if registry.trusted(name) is None else None
     if isinstance(found, enum.EnumMeta) and member is not None:
         return cast(enum.Enum | None, found.__members__.get(member))
@@ -330,6 +360,7 @@ def _imported_member(name: str, member: str | None) -> enum.Enum | None:
 
 
 def warn_of_stand_ins(names: Collection[str]) -> None:
+    """Warn that the instances of these classes were loaded as stand-ins, if there are any."""
     if names:
         shown = ", ".join(name[:200] for name in sorted(names)[:20])
         warn(

@@ -1,4 +1,4 @@
-"""The nodes of values that hold no other values of the tree, and the reasons to refuse the rest."""
+"""Makes the nodes of values that hold no others of the tree, and says why the rest are refused."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _CELLS = SCALARS | {cls for cls in np.sctypeDict.values() if issubclass(cls, np.
 
 
 def are_own_nodes(items: Collection[Any]) -> bool:
-    """Whether the items are scalars that need no encoding, found without a Python loop."""
+    """Return whether the items are scalars that JSON holds as they are. It has no Python loop."""
     classes = set(map(type, items))
     if classes == {str}:
         return "".join(items).isascii()
@@ -47,7 +47,7 @@ def are_own_nodes(items: Collection[Any]) -> bool:
 
 
 def are_flat_dicts(rows: Sequence[Any]) -> bool:
-    """Whether each is a dict of only scalars and NumPy numbers, found without a Python loop."""
+    """Return whether each row is a dict of scalars and NumPy numbers. It has no Python loop."""
     # The referents of a dict are its values, and also its keys unless those are all strings.
     return {dict}.issuperset(map(type, rows)) and _CELLS.issuperset(
         map(type, gc.get_referents(*rows))
@@ -55,18 +55,20 @@ def are_flat_dicts(rows: Sequence[Any]) -> bool:
 
 
 def shared_items(items: Sequence[Any]) -> list[tuple[int, Any]]:
-    """The items that something besides this sequence refers to, by position."""
+    """Return the position and value of each item that something else refers to as well."""
     if sum(map(sys.getrefcount, items)) == _ALONE * len(items):
         return []
     return list(compress(enumerate(items), list(map(_ALONE.__lt__, map(sys.getrefcount, items)))))
 
 
 def check_hashes(keys: Collection[Any]) -> None:
+    """Raise if so many keys share a hash that a load would refuse them."""
     if hashes_collide(keys):
         raise Refusal(f"more than {COLLISIONS} of its keys have the same hash. Save it as a list.")
 
 
 def is_stateful(value: Any) -> bool:
+    """Return whether a value is an object with a ``state_dict()`` method."""
     if isinstance(value, type | types.ModuleType):
         return False
     try:
@@ -76,24 +78,29 @@ def is_stateful(value: Any) -> bool:
 
 
 def blob(data: bytes | bytearray, path: KeyPath, index: TensorIndex | None) -> Node:
+    """Return the node of some bytes: base64 text, or a tensor if they are many and ``index`` is
+    set.
+    """
     if index is None or len(data) <= INLINE_BYTES:
         return base64.b64encode(data).decode()
     return index.add_part(arrays.bytes_to_tensor(data), path, "other")
 
 
 def array(value: npt.NDArray[Any], path: KeyPath, kind: Kind, index: TensorIndex) -> Node:
+    """Return the node of a NumPy array, and add its data to ``index`` as a tensor."""
     attributes = {"dtype": arrays.describe_dtype(value.dtype), "shape": list(value.shape)}
     part = index.add_part(arrays.array_to_tensor(value), path, kind)
     return {"t": tags.NDARRAY, "p": [part], "a": attributes}
 
 
 def generator(value: torch.Generator, path: KeyPath, index: TensorIndex) -> Node:
+    """Return the node of a ``torch.Generator``, and add its state to ``index``."""
     part = index.add_part(value.get_state(), path, "other")
     return {"t": tags.GENERATOR, "p": [part], "a": str(value.device)}
 
 
 def composite_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied sparse or quantized tensors. Any other tensor is refused."""
+    """Return a key that is equal for tied sparse or quantized tensors. Raise for other tensors."""
     if tensor.is_meta:
         check_dense(tensor)
     if tensor.is_quantized:
@@ -108,6 +115,7 @@ def composite_key(tensor: torch.Tensor) -> Hashable:
 
 
 def composite(tensor: torch.Tensor, path: KeyPath, kind: Kind, index: TensorIndex) -> Node:
+    """Return the node of a sparse or quantized tensor, and add its dense parts to ``index``."""
     split = arrays.split_quantized if tensor.is_quantized else arrays.split_sparse
     parts, attributes = split(tensor)
     return {
@@ -127,7 +135,7 @@ def _is_class_or_function(value: Any) -> bool:
 
 
 def name_of(target: Any, what: str = "it") -> str:
-    """The name under which a class or function is stored."""
+    """Return the name under which a class or function is stored. ``what`` names it in errors."""
     if isinstance(target, UnresolvedName):
         return target.name
     if isinstance(target, Hashable) and (registration := registration_of(target)) is not None:
@@ -144,7 +152,7 @@ def name_of(target: Any, what: str = "it") -> str:
 
 
 def last_resort(value: Any) -> Node:
-    """The node of a value whose exact type has no encoding of its own."""
+    """Return the node of a NumPy scalar or dtype, a class or a function. Raise for all else."""
     cls = type(value)
     if isinstance(value, np.generic) and cls.__module__ == "numpy":
         description = arrays.describe_dtype(value.dtype)
@@ -159,6 +167,7 @@ def last_resort(value: Any) -> Node:
 
 
 def _refusal(value: Any) -> Refusal:
+    """Return the error that says why a value cannot be saved, and what to do about it."""
     cls = type(value)
     name = qualified_name(cls)
     if nn.parameter.is_lazy(value):
@@ -189,6 +198,7 @@ def _refusal(value: Any) -> Refusal:
 
 
 def _lines_to_register(value: Any) -> list[str]:
+    """Return the lines of Python that would register a value's class, for an error message."""
     cls = type(value)
     spelled, lines = cls.__qualname__.rpartition("<locals>.")[2], []
     if cls.__module__ == "builtins":

@@ -47,6 +47,8 @@ class Unvisited(NamedTuple):
 
 
 class LinkRecorder:
+    """Finds the links between the values of one save, and makes their record."""
+
     def __init__(self) -> None:
         self.unvisited: list[Unvisited] = []
         self._seen: dict[int, tuple[Any, KeyPath]] = {}
@@ -70,6 +72,9 @@ class LinkRecorder:
         return dict_node({name: node for name, node in parts.items() if node["k"]})
 
     def _same(self) -> Node:
+        """Return the record of repeated containers, which maps each key path to the least equal
+        one.
+        """
         ids = set(map(id, chain.from_iterable(each.values for each in self.unvisited)))
         count = sum(len(each.values) for each in self.unvisited)
         if len(ids) < count or not ids.isdisjoint(self._seen):
@@ -84,6 +89,7 @@ class LinkRecorder:
         return dict_node({other: least for least, *others in ordered for other in others})
 
     def _attributes_node(self, encode: Encode) -> Node:
+        """Return the record of the attributes of tensors and ``OrderedDict``s, by key path."""
         found = self._attributes
 
         def make() -> Node:
@@ -99,6 +105,7 @@ class LinkRecorder:
 
 
 def _cached(name: str, sources: Any, make: Callable[[], Node]) -> Node:
+    """Return the last save's part of the record if ``sources`` are equal, or else ``make()``."""
     last = _last.get(name)
     if last is None or last[0] != sources:
         last = _last[name] = sources, make()
@@ -110,11 +117,12 @@ def _text(value: Any) -> str:
 
 
 def _name(path: KeyPath) -> str:
-    """It has no brackets, since a manifest may hold only so many."""
+    """Return a key path as JSON without its brackets, since a manifest may hold only so many."""
     return _text(path)[1:-1]
 
 
 def _views(index: TensorIndex) -> Node:
+    """Return the record of tensors that overlap in memory: their paths, offsets and strides."""
     views = index.views
     if not views:
         return dict_node({})
@@ -141,7 +149,7 @@ def _first(rows: list[Any]) -> str:
 
 
 def _groups(index: TensorIndex, views: Iterable[View]) -> Iterator[list[Any]]:
-    """The rows of each group of overlapping views of one storage."""
+    """Yield the path, offset and strides of the members of each group of overlapping views."""
     spans = []
     for view in views:
         tensor = index.tensors[view[0]]
@@ -174,34 +182,38 @@ _Member = tuple[torch.Tensor, int, list[int]]
 
 @dataclass
 class PathLinks:
-    """What ``build`` must do at one key path, and below it."""
+    """The links that ``build`` must restore at one key path, and those below it by key."""
 
     below: dict[str | int, PathLinks] = field(default_factory=dict)
     same: KeyPath | None = None
-    """All the values with this mark are one object."""
+    """All the values with the same path here are one object."""
     attributes: Node = None
 
     def at(self, path: KeyPath) -> PathLinks | None:
+        """Return the links at a key path below this one, or ``None`` if there are none."""
         found: PathLinks | None = self
         for key in path:
             found = found and found.below.get(key)
         return found
 
     def add(self, path: KeyPath) -> PathLinks:
+        """Return the links at a key path below this one, and create them if they are new."""
         found = self
         for key in path:
             found = found.below.setdefault(key, PathLinks())
         return found
 
     def map_attributes(self, change: Callable[[Node], Node]) -> PathLinks:
-        below = {key: marks.map_attributes(change) for key, marks in self.below.items()}
+        """Return a copy in which ``change`` has been applied to each node of attributes."""
+        below = {key: links.map_attributes(change) for key, links in self.below.items()}
         return PathLinks(below, self.same, self.attributes and change(self.attributes))
 
 
 class Links:
-    """The links between the values of ``tree``, which may have been pruned.
+    """Reads and checks the record of the links between the values of ``tree``.
 
-    A link to a key that the tree lacks is dropped. So is one that differed between ranks.
+    A link to a key that has been pruned from the tree is dropped. So is one that differed between
+    ranks.
     """
 
     def __init__(self, extra: Node, tree: Node) -> None:
@@ -217,33 +229,41 @@ class Links:
         self._views = [text for _, text in parts.get("views", ()) if type(text) is str]
         for key, first in parts.get("same", ()):
             if type(first) is str:
-                self._mark_same(_path(_parsed(f"[{key}]")), _path(_parsed(f"[{first}]")))
+                self._link_same(
+                    _checked_path(_parse_json(f"[{key}]")), _checked_path(_parse_json(f"[{first}]"))
+                )
             else:
                 self._is_complete = False
         for key, node in parts.get("attributes", ()):
-            path = _path(_parsed(f"[{key}]"))
+            path = _checked_path(_parse_json(f"[{key}]"))
             if walk.tag_of(node) == tags.DICT and self._find(path) is not _ABSENT:
                 items = [_NOT_SAVED if has_ranked(item) else item for item in node["v"]]
                 self.by_path.add(path).attributes = node = {**node, "v": items}
                 self.attribute_nodes.append(node)
 
     def origin(self, path: KeyPath) -> KeyPath | None:
-        """One path that stands for all those of a container. ``None`` if that is not recorded."""
+        """Return the one path that stands for all occurrences of the container at ``path``.
+
+        Return ``None`` if the checkpoint does not record which containers were one object.
+        """
         return self._firsts.get(path, path) if self._is_complete else None
 
     def _find(self, path: KeyPath) -> Node:
+        """Return the tree's node at a key path, or ``_ABSENT``."""
         if not path:
             return self._tree
         if (parent := path[:-1]) not in self._children:
             self._children[parent] = dict(walk.children(self._find(parent)))
         return self._children[parent].get(path[-1], _ABSENT)
 
-    def _mark_same(self, path: KeyPath, first: KeyPath) -> None:
+    def _link_same(self, path: KeyPath, first: KeyPath) -> None:
+        """Link two paths as one object, if the tree still has equal nodes at both."""
         self._firsts[path] = first
         if (found := self._digest(path)) is not None and found == self._digest(first):
             self.by_path.add(path).same = self.by_path.add(first).same = first
 
     def _digest(self, path: KeyPath) -> bytes | None:
+        """Return the hash of the node at a path, or ``None`` for a scalar, a tensor or no node."""
         if path not in self._digests:
             node = self._find(path)
             while walk.tag_of(node) in SEEN_THROUGH:
@@ -256,7 +276,7 @@ class Links:
         unused = dict(tensors) if self._views else {}
         for text in self._views:
             spans: dict[torch.device, list[tuple[int, int, _Member]]] = {}
-            for path, offset, steps in _rows(text):
+            for path, offset, steps in _parse_views(text):
                 node = walk.unwrap(self._find(path))
                 tensor = unused.pop(node[0], None) if type(node) is list else None
                 if tensor is None or tensor.is_meta or not tensor.numel():
@@ -267,10 +287,14 @@ class Links:
                     spans.setdefault(tensor.device, []).append((offset, stop, member))
             for on_device in spans.values():
                 for start, stop, members in overlapping(on_device):
-                    _share(members, start, stop)
+                    _share_storage(members, start, stop)
 
 
-def _share(members: list[_Member], start: int, stop: int) -> None:
+def _share_storage(members: list[_Member], start: int, stop: int) -> None:
+    """Make tensors into views of one storage for the bytes from ``start`` to ``stop``.
+
+    A tensor whose values that would change keeps its own memory.
+    """
     if stop - start > limits.TENSOR_BYTES:
         raise MalformedError("its record of views asks for too much memory")
     first = members[0][0]
@@ -302,31 +326,33 @@ def _share(members: list[_Member], start: int, stop: int) -> None:
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """The dtypes of fewer than eight bits cannot be copied as they are."""
+    """Return a view that can be copied, which a dtype of fewer than eight bits cannot be."""
     return tensor.detach().view(torch.uint8 if tensor.itemsize == 1 else tensor.dtype)
 
 
-def _parsed(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
         raise MalformedError("its record of links is not JSON") from None
 
 
-def _path(keys: Any) -> KeyPath:
+def _checked_path(keys: Any) -> KeyPath:
+    """Return stored keys as a key path, or raise ``MalformedError``."""
     if type(keys) is list and len(keys) <= limits.NESTING and {str, int} >= set(map(type, keys)):
         return tuple(keys)
     raise MalformedError("its record of links has a malformed key path")
 
 
-def _rows(text: str) -> list[tuple[KeyPath, int, list[int]]]:
-    rows, found = _parsed(text), []
+def _parse_views(text: str) -> list[tuple[KeyPath, int, list[int]]]:
+    """Return the path, offset and strides of each view in one stored group, after checking them."""
+    rows, found = _parse_json(text), []
     for row in rows if type(rows) is list else [None]:
         match row:
             case [path, offset, list(steps)] if all(
                 type(number) is int and 0 <= number < 1 << 62 for number in (offset, *steps)
             ):
-                found.append((_path(path), offset, steps))
+                found.append((_checked_path(path), offset, steps))
             case _:
                 raise MalformedError("its record of views is malformed")
     return found

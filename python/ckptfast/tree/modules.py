@@ -1,4 +1,7 @@
-"""A module's state, as if DDP, ``torch.compile`` and activation checkpointing were not there."""
+"""Reads a module's state with *canonical* keys: those that it would have without wrappers.
+
+The wrappers are DDP, ``DataParallel``, FSDP1, ``torch.compile`` and activation checkpointing.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,10 @@ _UNSEEN_CHILD = "_checkpoint_wrapped_module"
 
 
 def loaded_class(module: str, name: str) -> Any:
-    """A class for ``isinstance``, without the import: until then nothing can be an instance."""
+    """Return a class for ``isinstance``, or ``()`` if its module has not been imported.
+
+    Until then nothing can be an instance, so an optional library is never imported for a check.
+    """
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -40,7 +46,12 @@ def fsdp1_class() -> Any:
 
 
 class Submodule(NamedTuple):
-    """One position of a submodule. The prefixes end in a dot, unless they are empty."""
+    """A submodule at one position in a model, with the prefixes of its keys.
+
+    ``canonical`` is the prefix without wrappers. ``in_keys`` is the one in the model's own
+    ``state_dict()``, and ``in_metadata`` the one in its ``_metadata``. Each ends in a dot, or is
+    empty.
+    """
 
     module: nn.Module
     canonical: str
@@ -50,39 +61,41 @@ class Submodule(NamedTuple):
 
 
 class ModuleInfo(NamedTuple):
+    """A module's state under canonical keys, with its submodules and parameters."""
+
     state: Any
     """The canonical ``state_dict()``."""
     own_keys: dict[str, str] | None
-    """By canonical key; ``None`` if they are the same."""
+    """The module's own key for each canonical one, or ``None`` if they are the same."""
     submodules: list[Submodule]
     parameters: dict[str, torch.Tensor]
     """The live parameters that ``state`` stands for, by canonical key."""
 
 
 class InspectedModule(nn.Module):
-    """Stands in for a module whose own ``state_dict()`` would not show its state."""
+    """Stands for a module whose own ``state_dict()`` would not show its state. ``found`` does."""
 
     def __init__(self, found: ModuleInfo) -> None:
         super().__init__()
         self.found = found
 
 
-def owner_of(places: Mapping[str, Submodule], key: str) -> Submodule:
-    """The innermost submodule above a key. ``places`` is by canonical prefix."""
-    return next(places[lead] for lead in reversed(prefixes_of(key)) if lead in places)
+def owner_of(submodules: Mapping[str, Submodule], key: str) -> Submodule:
+    """Return the innermost submodule above a key. ``submodules`` is by canonical prefix."""
+    return next(submodules[prefix] for prefix in reversed(prefixes_of(key)) if prefix in submodules)
 
 
 def prefixes_of(key: str) -> list[str]:
-    """The prefixes of the modules that may stand above a key, outermost first."""
+    """Return the prefixes of a key that could name a module, in order: ``"", "a.", "a.b."``."""
     return ["", *(key[: at + 1] for at, letter in enumerate(str(key)) if letter == ".")]
 
 
 def own_metadata(module: nn.Module, metadata: Mapping[str, Any]) -> OrderedDict[str, Any]:
-    """Canonical ``_metadata``, keyed as this module's ``load_state_dict`` looks it up."""
+    """Return canonical ``_metadata`` under the keys that this module's ``load_state_dict`` uses."""
     return OrderedDict(
-        (place.in_metadata[:-1], metadata[place.canonical[:-1]])
-        for place in list_submodules(module)
-        if not place.is_wrapper and place.canonical[:-1] in metadata
+        (each.in_metadata[:-1], metadata[each.canonical[:-1]])
+        for each in list_submodules(module)
+        if not each.is_wrapper and each.canonical[:-1] in metadata
     )
 
 
@@ -93,17 +106,21 @@ def has_fsdp1(submodules: list[Submodule]) -> bool:
 
 
 def inspect_module(module: nn.Module, submodules: list[Submodule] | None = None) -> ModuleInfo:
+    """Return a module's ``state_dict()`` with canonical keys and live parameters, and its parts.
+
+    ``submodules`` is the result of ``list_submodules``, if the caller has it.
+    """
     if isinstance(module, InspectedModule):
         return module.found
-    places = submodules or list_submodules(module)
-    if has_fsdp1(places):  # Checked first, since its state_dict() is a collective.
+    submodules = submodules or list_submodules(module)
+    if has_fsdp1(submodules):  # Checked first, since its state_dict() is a collective.
         raise Refusal("FullyShardedDataParallel (FSDP1) is not supported here. Use fully_shard.")
     state = _live_state(module)
     if not isinstance(state, Mapping):
-        return ModuleInfo(state, None, places, {})
+        return ModuleInfo(state, None, submodules, {})
     own_keys = None
-    if any(place.is_wrapper for place in places):
-        state, own_keys = _canonical(state, places)
+    if any(each.is_wrapper for each in submodules):
+        state, own_keys = _without_wrapper_keys(state, submodules)
     parameters: dict[str, torch.Tensor] = {
         key: value
         for key, value in state.items()
@@ -111,17 +128,18 @@ def inspect_module(module: nn.Module, submodules: list[Submodule] | None = None)
     }
     # A hook or an override may have put a copy or an alias in a parameter's place. They are read
     # only now because state_dict() makes FSDP2 put its sharded parameters back.
-    for place in places if len(parameters) < len(state) else ():
-        for name, parameter in place.module._parameters.items():
-            key = place.canonical + name
+    for each in submodules if len(parameters) < len(state) else ():
+        for name, parameter in each.module._parameters.items():
+            key = each.canonical + name
             if parameter is not None and key not in parameters and key in state:
                 parameters[key] = parameter
                 if _is_alias(state[key], parameter) and isinstance(state, dict):
                     state[key] = parameter
-    return ModuleInfo(state, own_keys, places, parameters)
+    return ModuleInfo(state, own_keys, submodules, parameters)
 
 
 def _is_alias(value: Any, parameter: torch.Tensor) -> bool:
+    """Return whether a value is a plain tensor over just the same memory as a parameter."""
     return (
         type(value) is torch.Tensor
         and type(parameter) is nn.Parameter
@@ -133,6 +151,7 @@ def _is_alias(value: Any, parameter: torch.Tensor) -> bool:
 
 
 def _live_state(module: nn.Module) -> Any:
+    """Return a module's ``state_dict()``, with ``keep_vars=True`` if its method takes that."""
     method = module.state_dict
     if getattr(method, "__func__", None) is not nn.Module.state_dict:
         # An override that takes **kwargs may not pass them on, which inspect_module() makes up for.
@@ -144,7 +163,7 @@ def _live_state(module: nn.Module) -> Any:
 
 
 def find_submodules(root: nn.Module, kinds: Any) -> list[Any]:
-    """Those of ``root.modules()`` that are instances of ``kinds``, several times as fast."""
+    """Return the modules in ``root.modules()`` that are instances of ``kinds``, more quickly."""
     found: list[nn.Module] = [root]
     seen = {id(root), id(None)}
     for module in found:
@@ -157,10 +176,10 @@ def find_submodules(root: nn.Module, kinds: Any) -> list[Any]:
 
 
 def list_submodules(root: nn.Module) -> list[Submodule]:
-    """Every submodule, parents first, and as often as ``state_dict()`` visits it."""
+    """Return every submodule, parents first, and as often as ``state_dict()`` visits it."""
     wrappers = [(loaded_class(module, name), child) for module, name, child in _WRAPPERS]
     wrapped_child: dict[type, str | None] = {}
-    places: list[Submodule] = []
+    submodules: list[Submodule] = []
 
     def classify(module: nn.Module) -> str | None:
         return next((child for cls, child in wrappers if isinstance(module, cls)), None)
@@ -171,7 +190,7 @@ def list_submodules(root: nn.Module) -> list[Submodule]:
         except KeyError:
             wrapped = wrapped_child[type(module)] = classify(module)
         fields = module, canonical, in_keys, in_metadata, wrapped is not None
-        places.append(tuple.__new__(Submodule, fields))  # Faster than its constructor.
+        submodules.append(tuple.__new__(Submodule, fields))  # Faster than its constructor.
         if not (children := module._modules):
             return
         is_plain = wrapped is None and canonical is in_metadata  # No wrapper is above its children.
@@ -191,11 +210,14 @@ def list_submodules(root: nn.Module) -> list[Submodule]:
         visit(root, "", "", "")
     except RecursionError:
         raise Refusal("the module is its own submodule. Remove the reference to it.") from None
-    return places
+    return submodules
 
 
-def _canonical(state: Mapping[str, Any], places: list[Submodule]) -> tuple[Any, dict[str, str]]:
-    prefixes = {place.in_keys: place.canonical for place in places}
+def _without_wrapper_keys(
+    state: Mapping[str, Any], submodules: list[Submodule]
+) -> tuple[Any, dict[str, str]]:
+    """Return a ``state_dict()`` with canonical keys, and the original key for each of those."""
+    prefixes = {each.in_keys: each.canonical for each in submodules}
     result: Any = OrderedDict()
     own_keys = {}
     for key, value in state.items():
@@ -211,8 +233,8 @@ def _canonical(state: Mapping[str, Any], places: list[Submodule]) -> tuple[Any, 
     metadata = getattr(state, "_metadata", None)
     if metadata is not None:
         result._metadata = OrderedDict(
-            (place.canonical[:-1], metadata[place.in_metadata[:-1]])
-            for place in places
-            if not place.is_wrapper and place.in_metadata[:-1] in metadata
+            (each.canonical[:-1], metadata[each.in_metadata[:-1]])
+            for each in submodules
+            if not each.is_wrapper and each.in_metadata[:-1] in metadata
         )
     return result, own_keys

@@ -1,4 +1,4 @@
-"""An optimizer's state by parameter name, and back to torch's numbers."""
+"""Converts an optimizer's state between torch's parameter numbers and parameter names."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from ckptfast.tree.modules import loaded_class
 
 
 class ParameterNames:
-    """Names by ``id(parameter)``. A tied parameter goes by its first key."""
+    """Collects the names of a state's parameters, by ``id``. A tied one has its first key."""
 
     def __init__(self) -> None:
         self.by_id: dict[int, str] = {}
         self._taken: dict[str, torch.Tensor] = {}
 
     def add(self, path: KeyPath, parameters: Mapping[str, torch.Tensor]) -> None:
+        """Name the parameters of the module at ``path``, unless they have names already."""
         lead = f"{key_name(path)}/" if path else ""
         for key, parameter in parameters.items():
             name = f"{lead}{key}"  # Keys that hold "/" can spell one name in two ways.
@@ -34,7 +35,7 @@ _outers: WeakKeyDictionary[Any, dict[str, ref[Any] | None]] = WeakKeyDictionary(
 
 
 def instances_of(cls: Any) -> list[Any]:
-    """The instances of a class and its subclasses. This searches the whole heap."""
+    """Return all live instances of a class and its subclasses. This searches the whole heap."""
     family = [cls]
     for member in family:
         family += member.__subclasses__()
@@ -44,9 +45,10 @@ def instances_of(cls: Any) -> list[Any]:
 def wrapper_around(
     inner: torch.optim.Optimizer, cls: Any, attribute: str, known: Iterable[Any] = ()
 ) -> Any:
-    """The instance of ``cls`` whose ``attribute`` this is, if any. It may be among ``known``.
+    """Return the instance of ``cls`` whose ``attribute`` is the optimizer ``inner``, or ``None``.
 
-    The inner one has no reference to it, so the collector is asked, once for each optimizer.
+    ``inner`` has no reference to its wrapper. So unless that is among ``known``, the garbage
+    collector is asked, once for each optimizer.
     """
     if not cls:
         return None
@@ -65,24 +67,29 @@ def wrapper_around(
 
 
 def find_zero_wrapper(inner: torch.optim.Optimizer, known: Iterable[Any] = ()) -> Any:
-    """The ``ZeroRedundancyOptimizer`` whose ``optim`` this is, if any."""
+    """Return the ``ZeroRedundancyOptimizer`` that wraps this optimizer, or ``None``."""
     zero = loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
     return wrapper_around(inner, zero, "optim", known)
 
 
 def copy_settings(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
-    """Between a ``ZeroRedundancyOptimizer`` and its inner one, whose groups correspond."""
+    """Copy each group's hyperparameters to the corresponding group of another optimizer."""
     for theirs, ours in zip(source.param_groups, target.param_groups, strict=True):
-        ours.update({k: v for k, v in theirs.items() if k not in ("params", "param_names")})
+        ours.update(settings_of(theirs))
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the hyperparameters of a parameter group, without its lists of parameters."""
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
 def chooses_class_by_shard(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether one rank's part of a moment may be quantized and another's not, as in torchao."""
+    """Return whether a moment may be quantized on one rank and not on another, as in torchao."""
     return hasattr(optimizer, "_subclass_zeros")
 
 
 def _parameter_lists(state: Any) -> list[list[Any]] | None:
-    """The ``params`` of each group, if the state has torch's layout."""
+    """Return ``params`` of each group in a ``state_dict()``, or ``None`` for another layout."""
     groups = state.get("param_groups") if type(state) is dict else None
     if type(groups) is not list or not all(type(group) is dict for group in groups):
         return None
@@ -97,7 +104,10 @@ def _is_parameter_list(value: Any) -> bool:
 def by_name(
     optimizer: torch.optim.Optimizer, state: Any, names: Mapping[int, str]
 ) -> dict[str, Any] | None:
-    """``state`` with names for numbers, or ``None`` if it does not have torch's layout."""
+    """Return an optimizer's ``state_dict()`` with the parameters' names in place of their numbers.
+
+    ``names`` is by parameter ``id``. Return ``None`` if the state does not have torch's layout.
+    """
     lists = _parameter_lists(state)
     live = [group["params"] for group in optimizer.param_groups]
     if (
@@ -116,7 +126,10 @@ def by_name(
 
 
 def by_number(state: Any, lists: Any = None) -> Any:
-    """The inverse of ``by_name``. ``lists`` stands in for groups that were pruned away."""
+    """Return a saved optimizer state with torch's numbers in place of the parameters' names.
+
+    ``lists`` are the parameters of each group, for a state whose groups were not selected.
+    """
     if lists is None:
         lists = _parameter_lists(state) or []
     elif type(lists) is not list or not all(map(_is_parameter_list, lists)):
@@ -127,6 +140,8 @@ def by_number(state: Any, lists: Any = None) -> Any:
 
 
 def _rekeyed(state: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return an optimizer's ``state_dict()`` with its parameter keys mapped by ``new``."""
+
     def group(old: Any) -> Any:
         if type(old) is dict and _is_parameter_list(old.get("params")):
             return {**old, "params": [new.get(name, name) for name in old["params"]]}

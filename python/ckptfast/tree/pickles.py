@@ -1,4 +1,4 @@
-"""The opt-in way to save any value. Its tensors stay outside the pickle, like all others."""
+"""Saves any value as a pickle, if the caller allows that. Its tensors stay outside the pickle."""
 
 from __future__ import annotations
 
@@ -16,15 +16,18 @@ from ckptfast.tree.refusal import Refusal
 from ckptfast.tree.registry import safe_globals
 
 
-def dumps(value: Any, *, set_tensors_aside: bool) -> tuple[bytes, list[torch.Tensor]]:
-    """A pickle, and the tensors that its persistent ids 1, 2, ... stand for."""
+def dumps(value: Any, *, external_tensors: bool) -> tuple[bytes, list[torch.Tensor]]:
+    """Return a value's pickle, and the tensors that its persistent ids 1, 2, ... stand for.
+
+    Without ``external_tensors``, the tensors are in the pickle and the list is empty.
+    """
     tensors: list[torch.Tensor] = []
     numbers: dict[int, int] = {}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> int | None:
             is_plain = type(item) in PLAIN_TENSORS and not item.is_nested
-            if not set_tensors_aside or not (is_plain or is_dtensor(item)):
+            if not external_tensors or not (is_plain or is_dtensor(item)):
                 return None
             if id(item) not in numbers:
                 tensors.append(item)
@@ -44,9 +47,10 @@ def dumps(value: Any, *, set_tensors_aside: bool) -> tuple[bytes, list[torch.Ten
 def loads(
     data: bytes, parts: Sequence[Any], name: str, unpickler: type[pickle.Unpickler] | None
 ) -> Any:
-    """A persistent id is a position in ``parts``. ``name`` is that of the pickled class.
+    """Return the value of a pickle of the class ``name``.
 
-    Without an ``unpickler``, only torch's restricted one is used, and only for safe globals.
+    A persistent id is a position in ``parts``. Without an ``unpickler``, only torch's restricted
+    one is used, and only for safe globals.
     """
     base: Any = unpickler
     if base is None:
@@ -72,7 +76,7 @@ def loads(
 
 
 def _needs_only_safe_globals(data: bytes) -> bool:
-    """Whether it names one that the program gave torch, and none that torch does not allow."""
+    """Return whether a pickle uses any of ``add_safe_globals``, and none that torch forbids."""
     try:
         names = restricted.get_globals_in_pkl(io.BytesIO(data))
     except Exception:  # It is not a pickle that torch would read with weights_only.

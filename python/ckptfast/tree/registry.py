@@ -1,4 +1,4 @@
-"""The classes and functions that a checkpoint may name. Nothing else is ever looked up."""
+"""Keeps the classes and functions that a checkpoint may name. Nothing else is ever looked up."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ C = TypeVar("C", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Registration:
-    """``encode`` and ``decode`` are ``None`` if only the class or function itself can be saved."""
+    """What ``register`` was told about a class or function.
+
+    ``encode`` and ``decode`` are ``None`` if instances are not saved through them.
+    """
 
     target: Any
     name: str
@@ -145,7 +148,10 @@ def registration_of(target: Any) -> Registration | None:
 
 
 def registration_named(name: str) -> Registration | None:
-    """One is made up for a class that is trusted under this name in another way."""
+    """Return the registration for a saved name, or ``None``.
+
+    An enum, named tuple or dataclass that is trusted in another way gets a default one.
+    """
     if name in _by_name:
         return _by_name[name]
     cls = trusted(name)
@@ -154,12 +160,12 @@ def registration_named(name: str) -> Registration | None:
 
 
 def name_for(cls: type) -> str:
-    """The name under which the instances of a class are stored."""
+    """Return the name under which the instances of a class are stored."""
     return _by_target[cls].name if cls in _by_target else qualified_name(cls)
 
 
 def safe_globals() -> dict[str, Any]:
-    """What was given to ``torch.serialization.add_safe_globals``, by name."""
+    """Return all that was given to ``torch.serialization.add_safe_globals``, by name."""
     found = {}
     for item in torch.serialization.get_safe_globals():
         target, *aliases = item if isinstance(item, tuple) else (item,)
@@ -169,6 +175,7 @@ def safe_globals() -> dict[str, Any]:
 
 
 def is_trusted(cls: type) -> bool:
+    """Return whether a class was given to ``register`` or to torch's ``add_safe_globals``."""
     return cls in _by_target or any(
         (item[0] if isinstance(item, tuple) else item) is cls
         for item in torch.serialization.get_safe_globals()
@@ -176,14 +183,14 @@ def is_trusted(cls: type) -> bool:
 
 
 def trusted(name: str) -> Any:
-    """The trusted class or function of this name, or ``None``."""
+    """Return the trusted class or function of this name, or ``None``."""
     if name in _by_name:
         return _by_name[name].target
     return _by_qualified_name[name] if name in _by_qualified_name else safe_globals().get(name)
 
 
 def resolve(name: str) -> Any:
-    """The class or function that was saved under a name, or else an inert stand-in."""
+    """Return the built-in or trusted class or function of a name, or else an ``UnresolvedName``."""
     found = _BUILT_IN[name] if name in _BUILT_IN else trusted(name)
     return UnresolvedName(name) if found is None else found
 
@@ -193,7 +200,7 @@ def is_named_tuple(cls: type) -> bool:
 
 
 def default_coding(cls: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]] | None:
-    """``encode`` and ``decode`` for an enum, a named tuple or a dataclass."""
+    """Return ``encode`` and ``decode`` for an enum, named tuple or dataclass, or else ``None``."""
     if issubclass(cls, enum.Flag):
         return (lambda member: member.value), cls
     if issubclass(cls, enum.Enum):
@@ -209,6 +216,7 @@ def default_coding(cls: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]
 
 
 def _dataclass_state(instance: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass, and any other attributes that it has been given."""
     names = [field.name for field in dataclasses.fields(instance)]
     state = {name: getattr(instance, name) for name in names if hasattr(instance, name)}
     others = getattr(instance, "__dict__", {})
@@ -216,7 +224,10 @@ def _dataclass_state(instance: Any) -> dict[str, Any]:
 
 
 def _dataclass_from(cls: Any, state: dict[str, Any]) -> Any:
-    """Skips ``__init__``, since ``__post_init__`` has already had its effect on the state."""
+    """Rebuild a dataclass from its saved fields, with defaults for those that it has gained.
+
+    It skips ``__init__``, since ``__post_init__`` has already had its effect on the state.
+    """
     instance = object.__new__(cls)
     for field in dataclasses.fields(cls):
         if field.name in state:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,50 +19,68 @@ CLASSES = (random.Random, np.random.Generator, np.random.RandomState, *_BITS.val
 _LARGEST_POOL = 1024
 
 
-def _bits_of(generator: Any) -> Any:
+def _bit_generator_of(generator: Any) -> Any:
+    """Return the NumPy bit generator behind a ``Generator`` or ``RandomState``, or the value
+    itself.
+    """
     if type(generator) is np.random.RandomState:
         return generator._bit_generator
     return getattr(generator, "bit_generator", generator)
 
 
 def kind_of(generator: Any) -> str | None:
-    """Such as ``"Random"``, ``"Generator/PCG64"`` or ``"Philox"``; ``None`` for other values."""
+    """Return the stored name of a generator's class, such as ``"Random"`` or ``"Generator/PCG64"``.
+
+    Return ``None`` for a value that is no generator of Python or NumPy.
+    """
     cls = type(generator)
     if cls in (np.random.Generator, np.random.RandomState):
-        return f"{cls.__name__}/{type(_bits_of(generator)).__name__}"
+        return f"{cls.__name__}/{type(_bit_generator_of(generator)).__name__}"
     return cls.__name__ if cls in CLASSES else None
 
 
 def check_supported(generator: Any) -> None:
-    if type(generator) is not random.Random and type(_bits_of(generator)) not in _BITS.values():
+    """Raise if a NumPy generator has a bit generator that is not one of NumPy's own."""
+    if (
+        type(generator) is not random.Random
+        and type(_bit_generator_of(generator)) not in _BITS.values()
+    ):
         raise NeedsPickle("its bit generator is not one of NumPy's own", "Save its state")
 
 
 def split(generator: Any) -> list[Any]:
+    """Return the state of a generator of Python or NumPy as plain data, for ``join``."""
     if type(generator) is random.Random:
         return list(generator.getstate())
-    bits = _bits_of(generator)
+    bits = _bit_generator_of(generator)
     is_legacy = type(generator) is np.random.RandomState
     state = generator.get_state(legacy=False) if is_legacy else bits.state
     seeds = bits._seed_seq  # spawn() draws on it.
-    return [_plain(state), _plain(seeds.state) if type(seeds) is np.random.SeedSequence else None]
+    return [
+        _as_plain_data(state),
+        _as_plain_data(seeds.state) if type(seeds) is np.random.SeedSequence else None,
+    ]
 
 
-def _plain(value: Any) -> Any:
+def _as_plain_data(value: Any) -> Any:
+    """Return nested containers with lists and numbers in place of arrays, tuples and ranges."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _as_plain_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
+        return [_as_plain_data(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def check_position(state: Any) -> None:
-    """NumPy would read past its state."""
+    """Raise if a saved position is out of range, since NumPy would read past its state."""
     if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
         raise ValueError("NumPy's position is out of range")
 
 
 def join(kind: str, parts: list[Any]) -> Any:
+    """Return a new generator of the class that ``kind_of`` named, with the state that ``split``
+    gave.
+    """
     if kind == "Random":
         generator = random.Random(0)
         generator.setstate(tuple(parts))
@@ -82,12 +100,13 @@ def join(kind: str, parts: list[Any]) -> Any:
 
 
 def copy_state(live: Any, built: Any) -> None:
+    """Give the generator ``live`` the state of ``built``, which is of the same kind."""
     if type(live) is random.Random:
         live.setstate(built.getstate())
     elif type(live) is np.random.RandomState:
         live.set_state(built.get_state(legacy=False))
     else:
-        _bits_of(live).__setstate__(_bits_of(built).__getstate__())
+        _bit_generator_of(live).__setstate__(_bit_generator_of(built).__getstate__())
 
 
 class RNGState:
@@ -105,7 +124,7 @@ class RNGState:
                 "words": torch.from_numpy(np.array(words, np.int64)),
                 "gauss": gauss,
             },
-            "numpy": _arrays_to_tensors(np.random.get_state(legacy=False)),
+            "numpy": _convert(np.random.get_state(legacy=False), np.ndarray, torch.from_numpy),
             "torch": torch.get_rng_state(),
             "cuda": [],
         }
@@ -117,7 +136,7 @@ class RNGState:
         """Set every generator, or none. The tensors of ``state`` may be on any device."""
         before = self.state_dict()
         try:
-            _set(state)
+            _set_global_state(state)
         except (
             AttributeError,
             LookupError,
@@ -126,13 +145,13 @@ class RNGState:
             TypeError,
             ValueError,
         ) as error:
-            _set(before)
+            _set_global_state(before)
             raise StateMismatchError(
                 f"The saved state does not fit the random number generators ({error!r}). It must "
                 "be all that an RNGState saved; leave it out to keep the generators as they are."
             ) from error
         saved = len(state["cuda"])
-        if saved and saved > (present := _gpus()):
+        if saved and saved > (present := _count_gpus()):
             warn(
                 f"The checkpoint holds the generators of {saved} CUDA devices, but this process "
                 f"has {present}. Those of the absent devices were skipped."
@@ -142,32 +161,34 @@ class RNGState:
         return "RNGState()"
 
 
-def _gpus() -> int:
+def _count_gpus() -> int:
+    """Return the number of CUDA devices, without initialising CUDA."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def _set(state: Mapping[str, Any]) -> None:
-    python, numpy = state["python"], _tensors_to_arrays(state["numpy"])
+def _set_global_state(state: Mapping[str, Any]) -> None:
+    """Set the global generators of Python, NumPy and torch from a state of ``RNGState``."""
+    python, numpy = (
+        state["python"],
+        _convert(state["numpy"], torch.Tensor, lambda t: t.cpu().numpy()),
+    )
     check_position(numpy)
     random.setstate((python["version"], tuple(python["words"].tolist()), python["gauss"]))
     np.random.set_state(numpy)
     torch.set_rng_state(state["torch"].cpu())
-    if len(state["cuda"]) and _gpus():
+    if len(state["cuda"]) and _count_gpus():
         # Left to itself, torch would apply an earlier manual_seed after these, when CUDA starts.
         torch.cuda.init()
-        for device, saved in enumerate(state["cuda"][: _gpus()]):
+        for device, saved in enumerate(state["cuda"][: _count_gpus()]):
             torch.cuda.set_rng_state(saved.cpu(), device)
-        if (used := state.get("device", 0)) >= _gpus():  # The run has moved to another device.
+        if (
+            used := state.get("device", 0)
+        ) >= _count_gpus():  # The run has moved to another device.
             torch.cuda.set_rng_state(state["cuda"][used].cpu(), torch.cuda.current_device())
 
 
-def _arrays_to_tensors(value: Any) -> Any:
+def _convert(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
+    """Return nested dicts with ``function`` applied to each instance of ``cls`` in them."""
     if isinstance(value, dict):
-        return {key: _arrays_to_tensors(item) for key, item in value.items()}
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-
-
-def _tensors_to_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _tensors_to_arrays(item) for key, item in value.items()}
-    return value.cpu().numpy() if isinstance(value, torch.Tensor) else value
+        return {key: _convert(item, cls, function) for key, item in value.items()}
+    return function(value) if isinstance(value, cls) else value

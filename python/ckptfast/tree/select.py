@@ -28,6 +28,7 @@ _WILDCARD_END = re.compile(r"[*?\]]")
 
 
 def parse(patterns: Patterns, argument: str) -> list[Pattern]:
+    """Return the patterns as a list, or raise a ``TypeError`` that names ``argument``."""
     items: Any = patterns
     if items is None:
         return []
@@ -45,22 +46,25 @@ def parse(patterns: Patterns, argument: str) -> list[Pattern]:
     return parsed
 
 
-def _leads(pattern: Pattern) -> list[Pattern]:
-    """The patterns for the keys above those that this one matches, less the root."""
+def _parent_patterns(pattern: Pattern) -> list[Pattern]:
+    """Return the patterns for the keys above those that this one matches, other than the root."""
     if isinstance(pattern, tuple):
         return [pattern[:count] for count in range(1, len(pattern))]
     steps = pattern.split("/")
     return ["/".join(steps[:count]) for count in range(1, len(steps))]
 
 
-def _head(pattern: Pattern) -> str | None:
-    """What comes before its first wildcard, if it has one."""
+def _literal_prefix(pattern: Pattern) -> str | None:
+    """Return the text before a glob's first wildcard, or ``None`` if the pattern has none."""
     found = _WILDCARD.search(pattern) if isinstance(pattern, str) else None
     return found and found.string[: found.start()]
 
 
-class _Table:
-    """Lists that are filed under patterns. A glob is found by the plain text at its two ends."""
+class _PatternIndex:
+    """Maps patterns to lists of patterns, and finds the lists whose key matches a path.
+
+    Globs are indexed by the plain text at their two ends, so a path is tried against only a few.
+    """
 
     def __init__(self) -> None:
         self._lists: dict[Pattern, list[Pattern]] = {}
@@ -68,14 +72,18 @@ class _Table:
         self._lengths: set[tuple[int, int]] = set()
 
     def add(self, under: Pattern, item: Pattern) -> None:
-        if under not in self._lists and (head := _head(under)) is not None:
+        """Append ``item`` to the list of the pattern ``under``."""
+        if under not in self._lists and (head := _literal_prefix(under)) is not None:
             tail = _WILDCARD_END.split(str(under))[-1]
             self._globs.setdefault((head, tail), {})[str(under)] = None
             self._lengths.add((len(head), len(tail)))
         self._lists.setdefault(under, []).append(item)
 
     def find(self, path: KeyPath, name: str) -> Iterator[list[Pattern]]:
-        """A name always matches itself, brackets and all. No glob matches the root."""
+        """Yield the list of each pattern that matches a path, whose ``key_name`` is ``name``.
+
+        A name always matches itself, even if it has brackets. No glob matches the root.
+        """
         if path in self._lists:
             yield self._lists[path]
         if not path:
@@ -92,26 +100,33 @@ class _Table:
 
 
 class PatternSet:
-    """Its methods take a key path together with its ``key_name``."""
+    """The patterns of one argument. It remembers which ones have matched something.
+
+    Most of its methods take a key path together with its ``key_name``.
+    """
 
     def __init__(self, patterns: Patterns, argument: str) -> None:
         self.given = parse(patterns, argument)
         self._matched: set[Pattern] = set()
-        self._whole, self._leads, self._above = _Table(), _Table(), _Table()
+        self._whole, self._parent_patterns, self._above = (
+            _PatternIndex(),
+            _PatternIndex(),
+            _PatternIndex(),
+        )
         for pattern in self.given:
             self._whole.add(pattern, pattern)
             if pattern == ():
                 continue
-            for lead in (), *_leads(pattern):
-                self._leads.add(lead, pattern)
-            head = _head(pattern)
-            for lead in (), *_leads(pattern if head is None else head):
-                self._above.add(lead, pattern)
+            for prefix in (), *_parent_patterns(pattern):
+                self._parent_patterns.add(prefix, pattern)
+            head = _literal_prefix(pattern)
+            for prefix in (), *_parent_patterns(pattern if head is None else head):
+                self._above.add(prefix, pattern)
             if head is not None:  # A wildcard can match a "/" too.
                 self._above.add(f"{head}*", pattern)
 
     def covers(self, path: KeyPath) -> bool:
-        """Whether a pattern matches this path, or one above it."""
+        """Return whether a pattern matches this path, or one above it."""
         if not self.given:
             return False
         name = ""
@@ -122,27 +137,28 @@ class PatternSet:
         return any(self._whole.find((), ""))
 
     def may_match_below(self, path: KeyPath, name: str) -> bool:
+        """Return whether a pattern could match some key below this path."""
         return next(self._above.find(path, name), None) is not None
 
     def goes_inside(self, path: KeyPath, name: str) -> bool:
-        """Whether a pattern spells out this path, and then more keys."""
-        return any(self._leads.find(path, name))
+        """Return whether a pattern spells out this path, and then more keys."""
+        return any(self._parent_patterns.find(path, name))
 
     def note_matches(self, path: KeyPath, name: str) -> bool:
-        """Whether any pattern matches the path. Those that do are no longer ``idle``."""
+        """Return whether any pattern matches the path, and remember that those have matched."""
         return bool(self.given) and self._note(self._whole.find(path, name))
 
     def note_inside(self, path: KeyPath, name: str) -> bool:
-        """The same for ``goes_inside``."""
-        return self._note(self._leads.find(path, name))
+        """Return whether any pattern goes on below the path, and count those as having matched."""
+        return self._note(self._parent_patterns.find(path, name))
 
     def _note(self, lists: Iterable[list[Pattern]]) -> bool:
         found = [pattern for patterns in lists for pattern in patterns]
         self._matched.update(found)
         return bool(found)
 
-    def has_idle_below(self, path: KeyPath, name: str) -> bool:
-        """``may_match_below``, for only the patterns that have matched nothing yet."""
+    def has_unmatched_below(self, path: KeyPath, name: str) -> bool:
+        """Return whether a pattern that has matched nothing yet could match below this path."""
         for patterns in self._above.find(path, name):
             while patterns and patterns[-1] in self._matched:
                 patterns.pop()
@@ -150,7 +166,8 @@ class PatternSet:
                 return True
         return False
 
-    def idle(self) -> list[Pattern]:
+    def unmatched(self) -> list[Pattern]:
+        """Return the patterns that have matched nothing so far."""
         return [pattern for pattern in self.given if pattern not in self._matched]
 
 
@@ -158,7 +175,7 @@ _SEARCHED_NAMES = 200_000
 
 
 class Selection:
-    """The paths that are at or under a match of ``select``, and not of ``exclude``."""
+    """Keeps the paths that are at or under a match of ``select``, and not of ``exclude``."""
 
     def __init__(self, select: Patterns = None, exclude: Patterns = None) -> None:
         self._everything = select is None
@@ -176,7 +193,7 @@ class Selection:
         return self._exclude.covers(path)
 
     def may_keep(self, path: KeyPath) -> bool:
-        """Whether it keeps this path, or might keep one below it."""
+        """Return whether it keeps this path, or might keep one below it."""
         return not self._exclude.covers(path) and (
             self._everything
             or self._select.covers(path)
@@ -184,7 +201,7 @@ class Selection:
         )
 
     def ignores(self, path: KeyPath) -> bool:
-        """Whether what lies below a path makes no difference to ``prune``."""
+        """Return whether a walk can skip all below a path, since ``prune`` will not look at it."""
         return not self.may_keep(path) and not any(
             patterns.goes_inside(path, key_name(path)) for patterns in (self._select, self._exclude)
         )
@@ -193,9 +210,10 @@ class Selection:
 def prune(
     tree: Node, select: Patterns = None, exclude: Patterns = None, idle: list[str] | None = None
 ) -> Node:
-    """The part of a tree that is selected and not excluded. A ``RANKED`` node stays whole.
+    """Return the part of a tree that is selected and not excluded. A ``RANKED`` node stays whole.
 
-    The tree may be one rank's only. Then ``idle`` gathers the patterns that match nothing in it.
+    A pattern that matches nothing is an error. If the tree is only one rank's, pass a list as
+    ``idle``, and such patterns are added to it instead.
     """
     wanted, unwanted = PatternSet(select, "select"), PatternSet(exclude, "exclude")
     if select is not None and not wanted.given:
@@ -204,9 +222,9 @@ def prune(
         )
     pruned = _Pruner(wanted, unwanted).visit(tree, (), "", select is None, False)
     for argument, patterns in (("select", wanted), ("exclude", unwanted)):
-        for pattern in patterns.idle():
+        for pattern in patterns.unmatched():
             if idle is None:
-                raise _no_match(tree, argument, pattern)
+                raise _no_match_error(tree, argument, pattern)
             idle.append(f"{argument}={pattern!r}")
     if pruned is DROPPED:
         if idle is None or not is_container(tree):
@@ -216,16 +234,19 @@ def prune(
 
 
 def unmatched(tree: Node, patterns: Patterns) -> list[Pattern]:
-    """The patterns that match nothing in a tree."""
+    """Return the patterns that match nothing in a tree."""
     wanted = PatternSet(patterns, "select")
     _Pruner(wanted, PatternSet(None, "exclude")).visit(tree, (), "", True, False)
-    return wanted.idle()
+    return wanted.unmatched()
 
 
 def without_matches(
     patterns: Patterns, tree: Node, others: Collection[KeyPath]
 ) -> list[Pattern] | None:
-    """Drop the patterns that match nothing in a tree, but do match at or inside ``others``."""
+    """Return the patterns, less those that match only extra state and nothing in the tree.
+
+    ``others`` are the paths of the extra state.
+    """
     if patterns is None:
         return None
     given = parse(patterns, "exclude")
@@ -237,7 +258,7 @@ def without_matches(
 
 
 def dropped(tree: Node, pruned: Node, path: KeyPath = ()) -> Iterator[KeyPath]:
-    """The outermost keys that ``prune`` removed."""
+    """Yield the outermost key paths that are in ``tree`` and that ``prune`` has removed."""
     if pruned is not tree:
         kept = dict(children(pruned))
         for key, child in children(tree):
@@ -248,7 +269,10 @@ def dropped(tree: Node, pruned: Node, path: KeyPath = ()) -> Iterator[KeyPath]:
 
 
 def parse_patterns(patterns: Patterns, argument: str) -> Patterns:
-    """The patterns, checked, and in a form that can be read more than once."""
+    """Check the patterns of ``select`` or ``exclude``, and return them as a list, or ``None``.
+
+    An iterator could be read only once. ``argument`` names them in an error.
+    """
     return None if patterns is None else parse(patterns, argument)
 
 
@@ -257,7 +281,10 @@ class _Pruner:
         self._wanted, self._unwanted = wanted, unwanted
 
     def visit(self, node: Node, path: KeyPath, name: str, selected: bool, excluded: bool) -> Node:
-        """The node itself if all of it is kept, a copy if some is, or else ``DROPPED``."""
+        """Return the node itself if all of it is kept, a copy if some is, or else ``DROPPED``.
+
+        ``selected`` and ``excluded`` say whether a pattern has matched above it.
+        """
         wanted, unwanted = self._wanted, self._unwanted
         selected |= wanted.note_matches(path, name)
         excluded |= unwanted.note_matches(path, name)
@@ -268,14 +295,14 @@ class _Pruner:
         whole = node if selected and not excluded else DROPPED
         if type(inner) is not dict or not inner.get("v"):
             return whole
-        # Where the outcome is settled, a pattern is followed only to learn whether it matches.
-        more_wanted = wanted.has_idle_below if selected or excluded else wanted.may_match_below
-        more_unwanted = unwanted.has_idle_below if excluded else unwanted.may_match_below
+        # Where the outcome is known, a pattern is followed only to learn whether it matches.
+        more_wanted = wanted.has_unmatched_below if selected or excluded else wanted.may_match_below
+        more_unwanted = unwanted.has_unmatched_below if excluded else unwanted.may_match_below
         if not more_wanted(path, name) and not more_unwanted(path, name):
             return whole
-        lead = f"{name}/" if path else ""
+        prefix = f"{name}/" if path else ""
         values = [
-            self.visit(child, (*path, key), f"{lead}{key}", selected, excluded)
+            self.visit(child, (*path, key), f"{prefix}{key}", selected, excluded)
             for key, child in children(inner)
         ]
         if excluded or (not selected and all(value is DROPPED for value in values)):
@@ -283,19 +310,20 @@ class _Pruner:
         return with_values(node, values)
 
 
-def _names(tree: Node) -> Iterator[str]:
-    """Shallow ones first. The scalars of a sequence are too many and too dull to suggest."""
+def _key_names(tree: Node) -> Iterator[str]:
+    """Yield the key names in a tree, shallowest first, without the scalars in sequences."""
     pending = deque([("", unwrap(tree))])
     while pending:
-        lead, node = pending.popleft()
+        prefix, node = pending.popleft()
         for key, child in children(node):
             if "k" in node or type(child) in (list, dict):
-                yield f"{lead}{key}"
-                pending.append((f"{lead}{key}/", unwrap(child)))
+                yield f"{prefix}{key}"
+                pending.append((f"{prefix}{key}/", unwrap(child)))
 
 
-def _no_match(tree: Node, argument: str, pattern: Pattern) -> StateMismatchError:
-    names = list(itertools.islice(_names(tree), _SEARCHED_NAMES))
+def _no_match_error(tree: Node, argument: str, pattern: Pattern) -> StateMismatchError:
+    """Return the error for a pattern that matches nothing, with the most similar keys."""
+    names = list(itertools.islice(_key_names(tree), _SEARCHED_NAMES))
     text = pattern if isinstance(pattern, str) else key_name(pattern)
     core = text.strip("*")
 

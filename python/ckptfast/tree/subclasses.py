@@ -1,9 +1,8 @@
-"""Subclasses of ``Tensor``, to and from their inner tensors and context.
+"""Converts subclasses of ``Tensor`` to and from their inner tensors and their context.
 
-A reader that has a live tensor compares ``saved_parts(node)`` with ``live_parts(tensor)``. If the
-class, the shape and the names agree, and ``flatten.inline_node(live.context)`` equals the saved
-context, it can fill the live inner tensors, of which some may be subclasses again. Otherwise
-``build`` makes a new tensor, if the class is trusted or is among its ``classes``.
+A restore compares ``saved_parts(node)`` with ``live_parts(tensor)``. If the class, the shape, the
+names and the context agree, it fills the live inner tensors, of which some may be subclasses again.
+Otherwise ``build`` makes a new tensor, if the class is trusted or is among its ``classes``.
 """
 
 from __future__ import annotations
@@ -21,8 +20,11 @@ from ckptfast.tree.dtensors import is_dtensor
 from ckptfast.tree.registry import is_trusted, name_for, registration_of
 
 
-class Anatomy(NamedTuple):
-    """``inner`` and ``context`` hold live values, or their nodes."""
+class SubclassParts(NamedTuple):
+    """The class name, shape, inner tensors and context of a tensor of a subclass.
+
+    ``inner`` and ``context`` hold live values, or their nodes.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -31,7 +33,7 @@ class Anatomy(NamedTuple):
 
 
 def is_flattenable(value: Any) -> bool:
-    """Whether it is a tensor that is saved as a ``SUBCLASS`` node."""
+    """Return whether a value is a tensor of a subclass that is saved as its inner tensors."""
     cls = type(value)
     if cls in (torch.Tensor, nn.Parameter) or not isinstance(value, torch.Tensor):
         return False
@@ -46,24 +48,26 @@ def _is_wrapper(cls: type) -> bool:
 
 
 def is_ordinary(cls: Any) -> bool:
-    """Whether its memory is its value, and its attributes are all that it adds."""
+    """Return whether a subclass adds only attributes, so that its memory is its value."""
     return not issubclass(cls, nn.Parameter) and all(
         getattr(cls, name, None) is getattr(torch.Tensor, name, None)
         for name in ("__torch_dispatch__", "__reduce_ex__", "__getstate__", "__setstate__")
     )
 
 
-def live_parts(tensor: Any) -> Anatomy:
+def live_parts(tensor: Any) -> SubclassParts:
+    """Take a tensor of a subclass apart into its inner tensors and its context."""
     if _is_wrapper(type(tensor)):
         names, context = tensor.__tensor_flatten__()
         inner = {name: getattr(tensor, name) for name in names}
     else:
         inner = {"data": tensor.as_subclass(torch.Tensor).detach()}
         context = {name: value for name, value in vars(tensor).items() if name != "_is_param"}
-    return Anatomy(name_for(type(tensor)), tuple(tensor.shape), inner, context)
+    return SubclassParts(name_for(type(tensor)), tuple(tensor.shape), inner, context)
 
 
-def attributes_of(tensor: torch.Tensor, parts: Anatomy) -> dict[str, Any]:
+def attributes_of(tensor: torch.Tensor, parts: SubclassParts) -> dict[str, Any]:
+    """Return the attributes of the ``SUBCLASS`` node of a tensor."""
     return {
         "class": parts.name,
         "inner": list(parts.inner),
@@ -73,8 +77,8 @@ def attributes_of(tensor: torch.Tensor, parts: Anatomy) -> dict[str, Any]:
     }
 
 
-def saved_parts(node: Node) -> Anatomy:
-    """Raises ``MalformedError``."""
+def saved_parts(node: Node) -> SubclassParts:
+    """Return the parts that a ``SUBCLASS`` node describes, or raise ``MalformedError``."""
     match node.get("p"), node.get("a"):
         case [context, *inner], {
             "class": str(name),
@@ -85,12 +89,12 @@ def saved_parts(node: Node) -> Anatomy:
             and len(set(names)) == len(names) == len(inner)
             and all(type(size) is int for size in shape)
         ):
-            return Anatomy(name, tuple(shape), dict(zip(names, inner, strict=True)), context)
+            return SubclassParts(name, tuple(shape), dict(zip(names, inner, strict=True)), context)
     raise MalformedError("a 'subclass' node does not name its class and its inner tensors")
 
 
 def join(cls: Any, node: Node, values: list[Any]) -> Any:
-    """``values`` are the built parts of the node."""
+    """Rebuild a tensor of the subclass ``cls`` from its node and that node's built parts."""
     context, *tensors = values
     inner = dict(zip(saved_parts(node).inner, tensors, strict=True))
     shape, strides = checked_shape(node["a"]["shape"]), checked_shape(node["a"]["strides"])

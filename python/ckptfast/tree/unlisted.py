@@ -22,6 +22,7 @@ from ckptfast.format import limits
 from ckptfast.format.nodes import SCALARS
 from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath
+from ckptfast.tree.frameworks import deepspeed
 from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.modules import (
@@ -263,8 +264,8 @@ def wrapped_objects(wrapper: Any, path: KeyPath, depth: int = 3) -> Iterator[tup
         if type(value) in SCALARS or name in ("state", "param_groups", "defaults"):
             continue
         for here, item in _find_instances(value, (*path, name), object, 1):
-            if isinstance(item, loaded_class("deepspeed.runtime.engine", "DeepSpeedEngine")):
-                continue  # It is saved by its parts, and its other attributes are its own affair.
+            if deepspeed.is_engine(item):
+                continue  # It is saved by its parts, which are all that a resume needs of it.
             if isinstance(item, nn.Module | Optimizer):
                 yield here, item
             if not isinstance(item, nn.Module | torch.Tensor) and is_stateful(item):

@@ -1,4 +1,4 @@
-"""The walk that ``flatten`` makes over containers and plain data, and what it refuses."""
+"""Walks over containers and plain data to make their nodes. ``flatten.py`` adds the tensors."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from ckptfast.tree.registry import is_trusted, qualified_name
 from ckptfast.tree.select import Selection
 
 Handlers = dict[type, Callable[[Any, Any, KeyPath, Kind], Node]]
-"""Methods by the exact type of the value. That of ``object`` takes all the rest."""
+"""The methods that make nodes, by a value's exact type. That of ``object`` takes the rest."""
 
 _NODE_BYTES, _ITEM_BYTES, _CHARACTER_BYTES = 256, 32, 12
 _TEXTS = frozenset((str, bytes, bytearray))
@@ -42,6 +42,12 @@ _MOST_REFUSALS = 10_000
 
 
 class Walker:
+    """Turns values into nodes, and collects the refusals so that one error can name them all.
+
+    ``handlers`` has the method for each type. Each takes a value, its key path, and the ``Kind``
+    that its tensors get, and returns its node.
+    """
+
     def __init__(self, handlers: Handlers, allow_pickle: bool, selection: Selection | None) -> None:
         self.index = TensorIndex()
         self.links = LinkRecorder()
@@ -57,7 +63,9 @@ class Walker:
         """A generous estimate of the bytes of the tree as JSON, which is slow to find out."""
 
     def _check(self, tree: Node) -> None:
-        """Raise all that was refused."""
+        """Raise one error for all the values that were refused, or if the tree is nested too
+        deeply.
+        """
         if self._deepest is not None and not self._refusals:
             try:  # One value can take a few levels of nodes.
                 walk.validate(tree, len(self.index.entries))
@@ -68,7 +76,7 @@ class Walker:
             raise report(self._refusals)
 
     def _refuse(self, refusal: Refusal, value: Any, path: KeyPath) -> Node:
-        """Note a refusal, unless its value will be pruned, and give a node to carry on with."""
+        """Remember a refusal, unless its value is not selected, and return a node to go on with."""
         if self._inline:
             raise refusal
         refusal.path, selection = path, self._selection
@@ -80,6 +88,10 @@ class Walker:
         return None
 
     def node(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of any value.
+
+        A value that is refused gets ``None``, and ``_check`` raises.
+        """
         cls = type(value)
         self.bulk += _NODE_BYTES + (_CHARACTER_BYTES * len(value) if cls in _TEXTS else 0)
         if cls is not dict and (
@@ -106,7 +118,7 @@ class Walker:
                 return self._refuse(_too_deep(), value, path)
             self._deepest = max(self._deepest or (), path, key=len)
         ancestors[identity] = value
-        if (cls in _MUTABLE or (cls not in self._handlers and _may_change(value))) and (
+        if (cls in _MUTABLE or (cls not in self._handlers and _may_be_mutable(value))) and (
             not self._inline
         ):
             self.links.visit(value, path)
@@ -125,6 +137,7 @@ class Walker:
     def _values(
         self, keys: Sequence[str | int], values: Iterable[Any], path: KeyPath, kind: Kind
     ) -> list[Node]:
+        """Return the nodes of a container's values, with a quick path for plain tensors."""
         result: list[Node] = []
         add_dense, general = self.index.add_dense, self.node
         shortcut = None if self._inline else torch.Tensor
@@ -142,6 +155,10 @@ class Walker:
         return result
 
     def inline_nodes(self, values: Iterable[Any], path: KeyPath) -> list[Node]:
+        """Return the nodes of values that may hold no tensor, such as keys.
+
+        A refusal raises at once.
+        """
         before, self._inline = self._inline, True
         try:
             return [self.node(value, path, "other") for value in values]
@@ -149,6 +166,9 @@ class Walker:
             self._inline = before
 
     def _need_index(self, value: Any) -> None:
+        """Raise if a value that needs tensors stands where none can be stored, as in a key or a
+        set.
+        """
         if self._inline:
             raise Refusal(
                 f"a {type(value).__name__} cannot be in a key, a set, a slice or _metadata. "
@@ -156,12 +176,12 @@ class Walker:
             )
 
     def _keys(self, mapping: Any, path: KeyPath) -> tuple[list[Node], list[str | int]]:
-        """The key nodes, and the keys as they stand in paths."""
+        """Return the nodes of a mapping's keys, and the labels that stand for them in paths."""
         keys = list(mapping)
         if _ONLY_STR.issuperset(map(type, keys)) and (text := "".join(keys)).isascii():
             self.bulk += _CHARACTER_BYTES * len(text)
             return keys, keys
-        self._weigh(keys)
+        self._count_bulk(keys)
         if all(map(walk.is_plain_key, keys)):
             return keys, keys
         leaves.check_hashes(keys)
@@ -173,7 +193,8 @@ class Walker:
             for key, label in zip(keys, labels, strict=True)
         ], labels
 
-    def _weigh(self, items: list[Any]) -> None:
+    def _count_bulk(self, items: list[Any]) -> None:
+        """Add the size of a list of scalars to the estimate ``bulk``."""
         self.bulk += _ITEM_BYTES * len(items)
         if str in map(type, items):
             self.bulk += _CHARACTER_BYTES * sum(len(item) for item in items if type(item) is str)
@@ -182,7 +203,7 @@ class Walker:
         keys, labels = self._keys(value, path)
         values = value.values()
         if len(keys) > 8 and type(next(iter(values))) in SCALARS and leaves.are_own_nodes(values):
-            self._weigh(nodes := list(values))
+            self._count_bulk(nodes := list(values))
         else:
             nodes = self._values(labels, values, path, kind)
         return {"t": tags.DICT, "k": keys, "v": nodes}
@@ -206,13 +227,15 @@ class Walker:
         return self._as_ordered(self._dict(value, path, kind), value, path)
 
     def _inner_state(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a loaded ``InnerState``, as that of the object which it came from."""
         node = (self._ordered_dict if vars(value) else self._dict)(value, path, kind)
         return {"t": tags.STATEFUL, "w": node}
 
     def attributes_node(self, attributes: dict[str, Any], path: KeyPath, tensors: bool) -> Node:
-        """Each attribute as a list of its value, or as an empty list if that cannot be saved.
+        """Return the node of a value's Python attributes. ``tensors`` allows tensors among them.
 
-        Frameworks hang hooks and process groups on parameters, so nothing here is refused.
+        Each attribute becomes a list of its value, or an empty list if that cannot be saved.
+        Frameworks put hooks and process groups on parameters, so nothing here is refused.
         """
         before, self._allow_pickle, nodes = self._allow_pickle, False, {}
         for name, value in list(attributes.items()):
@@ -234,6 +257,7 @@ class Walker:
         return dict_node(nodes)
 
     def _as_ordered(self, node: dict[str, Any], value: Any, path: KeyPath) -> Node:
+        """Turn a dict's node into that of an ``OrderedDict``, with the value's ``_metadata``."""
         node["t"] = tags.ORDERED_DICT
         metadata = getattr(value, "_metadata", None)
         if metadata is None:
@@ -253,9 +277,10 @@ class Walker:
         return node
 
     def _sequence(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a list, tuple or deque. Many similar dicts become a table."""
         items: Sequence[Node] | None
         if len(value) > 8 and leaves.are_own_nodes(value):
-            self._weigh(items := list(value))
+            self._count_bulk(items := list(value))
         elif len(value) >= tables.FEWEST_ROWS and (items := self._table(value, path)):
             self.bulk += 2 * items.characters()  # Each may be escaped once more.
             for position, row in leaves.shared_items(value):
@@ -267,7 +292,9 @@ class Walker:
         return {"t": tags.LIST if type(value) is list else tags.TUPLE, "v": items}
 
     def _table(self, rows: Any, path: KeyPath) -> tables.Table | None:
-        """If the rows are dicts of numbers and strings. It adds no tensor and refuses nothing."""
+        """Return rows as a table of columns if they are dicts of numbers and strings, or else
+        ``None``.
+        """
         if self._inline or len(self._ancestors) > DEEP - tables.LEVELS:
             return None
         keys = chain.from_iterable(rows)
@@ -275,7 +302,7 @@ class Walker:
             return None
 
         def columns(keys: tuple[str, ...], group: list[Any]) -> Iterator[tables.Column]:
-            self._weigh(list(keys))
+            self._count_bulk(list(keys))
             for key in keys:
                 cells = list(map(operator.itemgetter(key), group))
                 is_ready = leaves.are_own_nodes(cells) or {float}.issuperset(map(type, cells))
@@ -302,19 +329,21 @@ class Walker:
         return {"t": tag, "p": [leaves.blob(value, path, None if self._inline else self.index)]}
 
     def _pickle(self, value: Any, path: KeyPath, kind: Kind) -> Node:
-        data, tensors = pickles.dumps(value, set_tensors_aside=not self._inline)
+        data, tensors = pickles.dumps(value, external_tensors=not self._inline)
         self.bulk += _CHARACTER_BYTES * len(data)
         parts = [leaves.blob(data, path, None if self._inline else self.index)]
         parts += self._values(range(1, len(tensors) + 1), tensors, path, kind)
         return {"t": tags.PICKLE, "p": parts, "a": qualified_name(type(value))}
 
     def _prefers_pickle(self, value: Any) -> bool:
-        """Whether only a pickle, which the caller allows, would bring back the class by itself."""
+        """Return whether pickles are allowed, and only one would bring back the value's class."""
         cls = type(value)
         return self._allow_pickle and not is_trusted(cls) and "<" not in cls.__qualname__
 
     def _instance(self, value: Any, path: KeyPath, kind: Kind) -> Node:
-        """The node of an instance that can be rebuilt from its class alone, or else ``None``."""
+        """Return the node of an enum member, dataclass, named tuple or trusted object, or else
+        ``None``.
+        """
         cls = type(value)
         if cls not in instances.STAND_INS and self._prefers_pickle(value):
             return None
@@ -334,8 +363,8 @@ class Walker:
         return {"t": tags.INSTANCE, "w": inner, "a": {**attributes, "kind": form}}
 
 
-def _may_change(value: Any) -> bool:
-    """Whether it matters that two references to a value of any other class stay one object."""
+def _may_be_mutable(value: Any) -> bool:
+    """Return whether a value may be mutable, so that two references to it must stay one object."""
     return not (callable(value) or isinstance(value, _UNCHANGING))
 
 

@@ -1,4 +1,4 @@
-"""The one place that knows which objects are saved and restored through a stand-in."""
+"""Decides which objects are saved and restored through a stand-in, and makes those."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ckptfast.runtime.private_names import require_attributes
 from ckptfast.tree.frameworks import deepspeed, fsdp1
 from ckptfast.tree.frameworks.partitions import ModuleStandIn, OptimizerStandIn, Partition
 from ckptfast.tree.modules import (
@@ -21,14 +22,14 @@ from ckptfast.tree.refusal import Refusal
 
 
 class Adapters:
-    """For one save or restore. Each method returns the object itself if it needs no stand-in."""
+    """Makes the stand-ins of one save or restore. Other objects are returned as they are."""
 
     def __init__(self) -> None:
         self._partitions: dict[int, Partition] = {}
         self._last_listed: list[Submodule] = []
 
     def adapt(self, value: Any) -> Any:
-        """An engine becomes a dict of its parts."""
+        """Return the parts of a DeepSpeed engine, a stand-in for FSDP1, or else the value."""
         if isinstance(value, ModuleStandIn | OptimizerStandIn):
             return value  # To check a new optimizer would search the whole heap, at each save.
         if deepspeed.is_engine(value):
@@ -45,12 +46,15 @@ class Adapters:
         return inspect_module(module, listed if listed and listed[0].module is module else None)
 
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
-        """Call it after all modules have been adapted, since they say what its parameters are."""
+        """Return a stand-in for an optimizer under FSDP1 or ZeRO, or else the optimizer itself.
+
+        Call it after all modules have been adapted, since they say what its parameters are.
+        """
         inner: Any = optimizer
         while getattr(getattr(inner, "optimizer", None), "param_groups", 0) is inner.param_groups:
             inner = inner.optimizer  # A wrapper, such as Accelerate's.
         if isinstance(inner, loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")):
-            return self._zero(inner)
+            return self._zero_stand_in(inner)
         if not self._partitions:
             return optimizer
         groups: list[list[Any]] = []
@@ -65,8 +69,9 @@ class Adapters:
                     partitions.append(partition)
         return OptimizerStandIn(inner, inner, groups, partitions) if partitions else optimizer
 
-    def _zero(self, zero: Any) -> Optimizer:
-        """Each rank steps some whole parameters."""
+    def _zero_stand_in(self, zero: Any) -> Optimizer:
+        """Return a stand-in for ``ZeroRedundancyOptimizer``, whose ranks step whole parameters."""
+        require_attributes(zero, ["_overlap_with_ddp"], "support for ZeRO", "fully_shard")
         groups = [group["params"] for group in zero.param_groups]
         everyone = {id(parameter) for group in groups for parameter in group}
         if zero._overlap_with_ddp or not everyone.isdisjoint(self._partitions):

@@ -1,4 +1,4 @@
-"""torch's ``FullyShardedDataParallel`` as the module that it wraps. Nothing is gathered."""
+"""Presents torch's ``FullyShardedDataParallel`` as the module that it wraps, without gathering."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ckptfast.markers import FlatShard
+from ckptfast.runtime.private_names import require_attributes
 from ckptfast.tree.frameworks.partitions import ModuleStandIn, Partition, flat_shard_of
 from ckptfast.tree.modules import (
     ModuleInfo,
@@ -19,31 +20,53 @@ from ckptfast.tree.modules import (
 from ckptfast.tree.refusal import Refusal
 
 _TORCH = "torch.distributed."
+_WRAPPER_NAMES = "training_state", "_handle"
+_HANDLE_NAMES = "flat_param", "uses_sharded_strategy", "reshard", "_prefetched"
+_FLAT_PARAMETER_NAMES = (
+    *("_param_infos", "_shared_param_infos", "_shard_param_infos", "_param_extensions"),
+    *("_params", "_fqns", "_shapes", "_strides"),
+)
+"""These tables have the undocumented attributes that this file needs, for ``_require``."""
 
 
-def stand_in(places: list[Submodule], partitions: dict[int, Partition]) -> ModuleStandIn:
-    """It adds to ``partitions``, by the id of each tensor that an optimizer may be given."""
-    wrappers: list[Any] = [each.module for each in places if isinstance(each.module, fsdp1_class())]
+def _require(owners: Iterable[Any], names: Iterable[str]) -> None:
+    """Raise an error that names the first attribute which this version of torch lacks."""
+    for owner in owners:
+        require_attributes(owner, names, "support for FullyShardedDataParallel", "fully_shard")
+
+
+def stand_in(submodules: list[Submodule], partitions: dict[int, Partition]) -> ModuleStandIn:
+    """Return a module whose parameters are this rank's shards of an FSDP1 model's parameters.
+
+    It also adds to ``partitions``, by the id of each tensor that an optimizer may have been given.
+    """
+    wrappers: list[Any] = [
+        each.module for each in submodules if isinstance(each.module, fsdp1_class())
+    ]
+    _require(wrappers, _WRAPPER_NAMES)
     if any(wrapper.training_state.name != "IDLE" for wrapper in wrappers):
         raise Refusal(
             "FullyShardedDataParallel is within summon_full_params(), or a forward or backward "
             "pass. Wait until that has ended."
         )
     handles = [wrapper._handle for wrapper in wrappers if wrapper._handle is not None]
+    _require(handles, _HANDLE_NAMES)
+    _require((handle.flat_param for handle in handles), _FLAT_PARAMETER_NAMES)
     owned: dict[nn.Module, dict[str, FlatShard]] = {}
     for handle in handles:
         flat = handle.flat_param
         if id(flat) not in partitions:
-            _partition(handle, partitions)
+            _add_partitions(handle, partitions)
         for info, member in zip(flat._param_infos, partitions[id(flat)].members, strict=True):
             owned.setdefault(info.module, {})[info.param_name] = member
         for tie in flat._shared_param_infos:
             first = owned[tie.prim_module][tie.prim_param_name]
             owned.setdefault(tie.module, {})[tie.param_name] = first
-    return ModuleStandIn(_survey(places, owned), lambda: _drop_gathered(handles))
+    return ModuleStandIn(_inspect(submodules, owned), lambda: _drop_gathered(handles))
 
 
-def _partition(handle: Any, partitions: dict[int, Partition]) -> None:
+def _add_partitions(handle: Any, partitions: dict[int, Partition]) -> None:
+    """Add a ``Partition`` for a handle's flat parameter, and for each original one in it."""
     flat = handle.flat_param
     if any(extension is not None for extension in flat._param_extensions):
         raise Refusal(
@@ -68,28 +91,34 @@ def _partition(handle: Any, partitions: dict[int, Partition]) -> None:
         partitions[id(parameter)] = Partition(parameter, memory, [member])
 
 
-def _survey(places: list[Submodule], owned: dict[nn.Module, dict[str, FlatShard]]) -> ModuleInfo:
-    """What ``state_dict()`` would give without FSDP, whose own hooks gather the parameters."""
+def _inspect(
+    submodules: list[Submodule], owned: dict[nn.Module, dict[str, FlatShard]]
+) -> ModuleInfo:
+    """Describe the model as it would be without FSDP, with the shards in ``owned`` as parameters.
+
+    It does not call ``state_dict()``, in which FSDP's hooks would gather the parameters.
+    """
     state: Any = OrderedDict()
     state._metadata = OrderedDict()
     parameters: dict[str, Any] = {}
-    for place in places:
-        if place.is_wrapper:
+    for submodule in submodules:
+        if submodule.is_wrapper:
             continue
-        module, lead = place.module, place.canonical
-        _check_hooks(place)
+        module, prefix = submodule.module, submodule.canonical
+        _check_hooks(submodule)
         own: dict[str, Any] = {}
-        module._save_to_state_dict(own, lead, True)
-        own.pop(f"{lead}_flat_param", None)
-        stretches = {lead + name: each for name, each in owned.get(module, {}).items()}
-        state.update({**stretches, **own, **stretches})
-        state._metadata[lead[:-1]] = {"version": module._version}
-        parameters |= {key: p for key, p in own.items() if isinstance(p, nn.Parameter)} | stretches
-    return ModuleInfo(state, None, places, parameters)
+        module._save_to_state_dict(own, prefix, True)
+        own.pop(f"{prefix}_flat_param", None)
+        shards = {prefix + name: each for name, each in owned.get(module, {}).items()}
+        state.update({**shards, **own, **shards})
+        state._metadata[prefix[:-1]] = {"version": module._version}
+        parameters |= {key: p for key, p in own.items() if isinstance(p, nn.Parameter)} | shards
+    return ModuleInfo(state, None, submodules, parameters)
 
 
-def _check_hooks(place: Submodule) -> None:
-    module = place.module
+def _check_hooks(submodule: Submodule) -> None:
+    """Raise if a submodule overrides ``state_dict()``, or has hooks for it that are not torch's."""
+    module = submodule.module
     hooks = (*module._state_dict_hooks.values(), *module._state_dict_pre_hooks.values())
     if type(module).state_dict is not nn.Module.state_dict or any(
         not (getattr(hook, "__module__", None) or "").startswith(_TORCH) for hook in hooks
@@ -101,7 +130,10 @@ def _check_hooks(place: Submodule) -> None:
 
 
 def _drop_gathered(handles: Iterable[Any]) -> None:
-    """A forward pass with no backward one leaves whole weights, which the next would reuse."""
+    """Free the gathered weights, so that the next forward pass gathers the restored ones.
+
+    A forward pass with no backward pass leaves them in place.
+    """
     for handle in handles:
         if handle.uses_sharded_strategy and hasattr(handle.flat_param, "_local_shard"):
             handle.reshard(True)

@@ -16,7 +16,10 @@ from ckptfast.tree.refusal import Refusal
 
 
 def is_loader(value: Any) -> bool:
-    """Return whether a value is torchdata's ``StatefulDataLoader``, or Accelerate's wrapper."""
+    """Return whether a value is torchdata's ``StatefulDataLoader``, or Accelerate's wrapper.
+
+    Raise for a wrapper whose ``state_dict()`` is not enough to resume it.
+    """
     stateful = loaded_class("torchdata.stateful_dataloader", "StatefulDataLoader")
     if not isinstance(value, loaded_class("accelerate.data_loader", "DataLoaderAdapter")):
         return isinstance(value, stateful)
@@ -33,7 +36,10 @@ def is_loader(value: Any) -> bool:
 
 
 def check_exact(value: Any, *, with_rng: bool) -> None:
-    """Refuse a loader that would resume otherwise. ``with_rng`` says that an RNGState is saved."""
+    """Raise if a resumed loader would not give the same batches and random numbers.
+
+    ``with_rng`` says that the save also has an ``RNGState``.
+    """
     loader = getattr(value, "base_dataloader", value)
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if type(sampler) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler):

@@ -17,15 +17,19 @@ from torch.optim import Optimizer
 
 from ckptfast.markers import FlatShard
 from ckptfast.tree.modules import InspectedModule, ModuleInfo, Submodule, owner_of
+from ckptfast.tree.optimizers import settings_of
 from ckptfast.tree.refusal import Refusal
 
-_LISTS = ("params", "param_names")
-_SCALARS = frozenset(("step", "mu_product", "eta", "mu"))
+_SCALAR_STATE = frozenset(("step", "mu_product", "eta", "mu"))
 """What torch's optimizers keep once for a tensor, and not for each of its elements."""
 
 
 def flat_shard_of(flat: torch.Tensor, shape: Sequence[int], begins: int) -> FlatShard:
-    """The part of a parameter that lies in ``flat``. ``begins`` may be outside it, on any side."""
+    """Return the part of a parameter of this shape that lies in the flat tensor ``flat``.
+
+    ``begins`` is the position in ``flat`` of the parameter's first element. It may be negative, or
+    past the end.
+    """
     first, last = max(begins, 0), min(begins + math.prod(shape), flat.numel())
     if first >= last:
         return FlatShard(flat.detach()[:0], shape, 0)
@@ -33,34 +37,41 @@ def flat_shard_of(flat: torch.Tensor, shape: Sequence[int], begins: int) -> Flat
 
 
 class Partition:
-    """A tensor that an optimizer steps, and the parameters that have a part in it."""
+    """A flat tensor that an optimizer steps, and the parameters that have elements in it.
+
+    ``key`` is that tensor, as the optimizer's state knows it. ``memory`` is where it keeps this
+    rank's shard, and each of ``members`` is a view of ``memory``.
+    """
 
     def __init__(
         self, key: torch.Tensor, memory: torch.Tensor, members: Iterable[FlatShard]
     ) -> None:
-        """``memory`` is where ``key`` keeps its shard, and each member is a view of it."""
         self.key, self.shape, self.device = key, memory.shape, memory.device
         self.members = list(members)
         self._base = memory.storage_offset()
-        self._new: dict[tuple[Any, torch.dtype], torch.Tensor] = {}
+        self._allocated: dict[tuple[Any, torch.dtype], torch.Tensor] = {}
 
     def like(self, member: FlatShard, state: torch.Tensor) -> FlatShard:
-        """A member's part of a tensor that has a value for each element of the partition."""
+        """Return one parameter's part of a state tensor that has a value for each flat element."""
         count = len(member.local)
         at = member.local.storage_offset() - self._base if count else 0
         return FlatShard(state.detach().view(-1)[at : at + count], member.shape, member.start)
 
     def new(self, name: Any, dtype: torch.dtype) -> torch.Tensor:
-        """State that the optimizer lacks so far. All members share it, and its padding is zero."""
-        if (name, dtype) not in self._new:
-            self._new[name, dtype] = torch.zeros(self.shape, dtype=dtype, device=self.device)
-        return self._new[name, dtype]
+        """Return a zeroed flat tensor for optimizer state that does not exist yet.
+
+        Each call with the same name and dtype returns the same tensor, so all members share it.
+        """
+        if (name, dtype) not in self._allocated:
+            self._allocated[name, dtype] = torch.zeros(self.shape, dtype=dtype, device=self.device)
+        return self._allocated[name, dtype]
 
     def split(self, state: Mapping[Any, Any]) -> dict[FlatShard, dict[Any, Any]]:
+        """Divide the optimizer's state for the flat tensor into a state for each parameter."""
         entries: dict[FlatShard, dict[Any, Any]] = {member: {} for member in self.members}
         for name, value in state.items():
             is_tensor = isinstance(value, torch.Tensor)
-            by_element = is_tensor and value.shape == self.shape and name not in _SCALARS
+            by_element = is_tensor and value.shape == self.shape and name not in _SCALAR_STATE
             if not (
                 type(value) is torch.Tensor and (by_element or not value.dim())
                 if is_tensor
@@ -79,7 +90,10 @@ class Partition:
         return entries
 
     def join(self, entries: Sequence[Mapping[Any, Any]], old: Mapping[Any, Any]) -> dict[Any, Any]:
-        """The inverse of ``split``. It copies only what was not read into its place."""
+        """Combine the parameters' optimizer states into the state of the flat tensor.
+
+        It reuses the tensors of ``old``, and copies only what was not read straight into its place.
+        """
         if any(entry.keys() != entries[0].keys() for entry in entries):
             raise ValueError("only some parameters of one flat partition have optimizer state")
         state = {}
@@ -88,7 +102,9 @@ class Partition:
             first = values[0]
             if isinstance(first, FlatShard):
                 dtype, kept = first.local.dtype, old.get(name)
-                stays = (name, dtype) not in self._new and getattr(kept, "dtype", None) == dtype
+                stays = (name, dtype) not in self._allocated and getattr(
+                    kept, "dtype", None
+                ) == dtype
                 state[name] = old[name] if stays else self.new(name, dtype)
                 for member, value in zip(self.members, values, strict=True):
                     into = self.like(member, state[name]).local
@@ -103,11 +119,15 @@ class Partition:
         return state
 
     def is_by_element(self, member: FlatShard, name: Any, shape: tuple[int, ...]) -> bool:
-        return shape == member.shape and name not in _SCALARS
+        """Return whether an optimizer state of this name and shape has a value for each weight."""
+        return shape == member.shape and name not in _SCALAR_STATE
 
 
 class ModuleStandIn(InspectedModule):
-    """Its tensors are filled in place, and ``finish`` then lets their owner catch up."""
+    """Stands for a module whose parameters are shards of flat tensors.
+
+    A restore fills its tensors in place. ``finish`` then lets the framework update its own copies.
+    """
 
     def __init__(self, found: ModuleInfo, finish: Callable[[], object]) -> None:
         super().__init__(found)
@@ -122,38 +142,39 @@ class ModuleStandIn(InspectedModule):
             buffer = place.module._buffers.get(key[len(place.canonical) :])
             if key not in self.found.parameters and (buffer is None or value is not buffer):
                 rest.setdefault(place.canonical, OrderedDict())[key] = value
-        for lead, state in rest.items():
-            module, errors = places[lead].module, list[str]()
+        for prefix, state in rest.items():
+            module, errors = places[prefix].module, list[str]()
             version = {"version": module._version}
-            module._load_from_state_dict(state, lead, version, False, [], [], errors)
+            module._load_from_state_dict(state, prefix, version, False, [], [], errors)
             if errors:
                 raise RuntimeError(" ".join(errors))
         self._finish()
 
 
 def as_child(module: nn.Module, name: str) -> nn.Module:
-    """The module as the child of another, which is how the ``state_dict()`` of an engine has it."""
+    """Return a parent that has the module under ``name``, as an engine's ``state_dict()`` does."""
     if not isinstance(module, ModuleStandIn):
         return nn.ModuleDict({name: module})
     state, _, places, parameters = module.found
-    lead = f"{name}."
+    prefix = f"{name}."
     found = ModuleInfo(
-        {lead + key: value for key, value in state.items()},
+        {prefix + key: value for key, value in state.items()},
         None,
         [
             Submodule(nn.Module(), "", "", "", False),
-            *(place._replace(canonical=lead + place.canonical) for place in places),
+            *(place._replace(canonical=prefix + place.canonical) for place in places),
         ],
-        {lead + key: value for key, value in parameters.items()},
+        {prefix + key: value for key, value in parameters.items()},
     )
     return ModuleStandIn(found, module._finish)
 
 
 class OptimizerStandIn(Optimizer):
-    """The groups of ``outer`` and the state of ``inner``, for the parameters in ``groups``.
+    """Stands for a sharded optimizer, and shows its state by parameter as a plain one would.
 
-    Those are tensors, or members of ``partitions``. ``absent`` are the ids of those whose state is
-    on other ranks alone.
+    It has the settings of ``outer``, the state of ``inner``, and the parameters in ``groups``,
+    which are tensors or members of ``partitions``. ``absent`` are the ids of the parameters whose
+    state is only on other ranks.
     """
 
     def __init__(
@@ -174,7 +195,7 @@ class OptimizerStandIn(Optimizer):
         self._finish = finish
         self.absent = set(absent)
         self.param_groups = [
-            {**_settings(group), "params": list(members)}
+            {**settings_of(group), "params": list(members)}
             for group, members in zip(outer.param_groups, groups, strict=True)
         ]
         self.partition_of: dict[FlatShard, Partition] = {}
@@ -204,6 +225,7 @@ class OptimizerStandIn(Optimizer):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Put the state, joined into flat tensors, and the settings into the real optimizers."""
         parameters, live = self._parameters(), self.inner.state
         state = {
             parameters[key] if type(key) is int else key: entry
@@ -217,18 +239,14 @@ class OptimizerStandIn(Optimizer):
         live.update(state)
         for optimizer in self.outer, self.inner:
             for group, new in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
-                for name in _settings(group).keys() - new.keys():
+                for name in settings_of(group).keys() - new.keys():
                     del group[name]
-                group.update(_settings(new))
+                group.update(settings_of(new))
         self._finish()
 
 
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in _LISTS}
-
-
 class Attributes:
-    """Some attributes of an object, as its state."""
+    """Gives some attributes of an object a ``state_dict()`` and a ``load_state_dict()``."""
 
     def __init__(self, owner: Any, names: Iterable[str]) -> None:
         self._owner = owner
