@@ -10,6 +10,7 @@ from ckptfast import Checkpointer, StateMismatchError
 from ckptfast.markers import Sharded
 from ckptfast.tree import checksums
 from tests.support import parallel
+from tests.support.counting import lines_run
 from tests.support.ranks import shared_ranks
 from tests.support.run_folders import hearing
 from tests.support.training import path_of
@@ -209,3 +210,18 @@ def test_unreduced_gradients_go_back_to_their_rank_or_are_refused(tmp_path, stra
         with pytest.raises(StateMismatchError, match="optim/gradients: saved per rank"):
             Checkpointer(tmp_path).resume(sharded_state("plain"))
         assert Checkpointer(tmp_path).resume(sharded_state("plain"), exclude="optim/gradients") == 1
+
+
+def test_the_work_to_compare_constant_buffers_is_linear_in_the_layers(tmp_path):
+    def work(layers):
+        model = nn.ModuleList(nn.Linear(2, 2) for _ in range(layers))
+        for layer in model:
+            layer.register_buffer("table", torch.arange(17_000.0), persistent=False)
+        state = {"model": model, "optim": torch.optim.AdamW(model.parameters())}
+        with Checkpointer(tmp_path / str(layers)) as ckpt:
+            ckpt.resume(state)
+            ckpt.save(1, state, blocking=True)
+            return lines_run(lambda: ckpt.resume(state))
+
+    work(1)  # For the imports.
+    assert work(160) < 4.2 * work(40)

@@ -118,7 +118,7 @@ def _changed_values(plan: Plan, comm: Communicator, *, late: bool) -> Iterator[A
     for each in (each for each in plan.assumed if each.is_late == late):
         comm.heartbeat()
         live = getattr(each.item.owner, each.item.name, each.live) if each.item else each.live
-        text = next(_all_saved(plan, plan.saved.for_rank(each.node)), None)
+        text = next(_all_saved(plan, plan.saved.for_rank(each.node)), "")
         if not isinstance(live, torch.Tensor | Sharded) or ":" not in str(text):
             outcomes[each.path] = each, repr(live) == text
             continue

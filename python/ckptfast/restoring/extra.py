@@ -22,15 +22,7 @@ from ckptfast.optimizer_steps import mark_used
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import leaves, tensors
 from ckptfast.restoring.buffers import BufferMatch
-from ckptfast.restoring.plan import (
-    NOTHING,
-    Action,
-    AssumedValue,
-    Fill,
-    LiveModule,
-    Plan,
-    Stage,
-)
+from ckptfast.restoring.plan import NOTHING, Action, AssumedValue, Fill, LiveModule, Plan, Stage
 from ckptfast.restoring.values import ValuePlanner, match_value
 from ckptfast.tree.checksums import has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor

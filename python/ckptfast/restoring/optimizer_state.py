@@ -32,6 +32,19 @@ _COUNTERS = frozenset(("step", "mu_product"))
 """The state that torch keeps on the CPU, unless the optimizer is fused or capturable."""
 
 
+class ParameterState(NamedTuple):
+    """One live parameter of an optimizer, with its saved state and its live one."""
+
+    parameter: Any
+    named: NamedParameter | None
+    """``None`` if the parameter is in no module among the targets."""
+    group: dict[str, Any]
+    pair: Pair
+    entry: Node
+    live: Any
+    path: KeyPath
+
+
 class Decision(NamedTuple):
     """How one tensor of a parameter's state is restored, in a form that like tensors can reuse."""
 
@@ -75,17 +88,10 @@ class SettingPlanner(ValuePlanner):
 class StatePlanner(SettingPlanner):
     """Plans one parameter's state: on its device, and sharded and laid out as it was when saved."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        parameter: torch.Tensor,
-        named: NamedParameter | None,
-        group: dict[str, Any],
-        *,
-        in_place: bool,
-    ) -> None:
+    def __init__(self, plan: Plan, state: ParameterState, *, in_place: bool) -> None:
         super().__init__(plan, in_place=in_place)
-        self._parameter = parameter
+        self._parameter: torch.Tensor = state.parameter
+        named, group = state.named, state.group
         self._fused = bool(group.get("fused"))
         self._on_device = self._fused or bool(group.get("capturable"))
         self._saved_parameter = None
@@ -201,16 +207,9 @@ class StatePlanner(SettingPlanner):
 class FlatStatePlanner(StatePlanner):
     """Plans to read a flattened parameter's state into its FSDP1 or DeepSpeed partition."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        parameter: Any,
-        named: NamedParameter | None,
-        group: dict[str, Any],
-        partition: Partition,
-    ) -> None:
-        super().__init__(plan, parameter, named, group, in_place=True)
-        self._member: FlatShard = parameter
+    def __init__(self, plan: Plan, state: ParameterState, partition: Partition) -> None:
+        super().__init__(plan, state, in_place=True)
+        self._member: FlatShard = state.parameter
         self._partition = partition
 
     def _plan_tensor(self, number: int, live: Any, path: KeyPath) -> Node:
@@ -298,20 +297,12 @@ class DecisionCache:
         self._decisions: dict[Hashable, list[Decision | None]] = {}
         """One for each item of the state; ``None`` for a scalar."""
 
-    def case_of(
-        self,
-        parameter: torch.Tensor,
-        named: NamedParameter | None,
-        group: dict[str, Any],
-        entry: Node,
-        live: Any,
-        path: KeyPath,
-        pair: Pair,
-    ) -> Hashable | None:
+    def case_of(self, state: ParameterState) -> Hashable | None:
         """Return the cache key for a parameter's state, or ``None`` if it cannot be cached.
 
         The key must hold all that the checks and a ``StatePlanner`` look at.
         """
+        parameter, named, group, pair, entry, live, path = state
         saved, mismatched = self._plan.saved, self._plan.result.mismatched
         if (
             type(entry) is not dict

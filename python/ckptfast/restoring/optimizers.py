@@ -15,27 +15,19 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.tags import STATEFUL
 from ckptfast.format.walk import SCALARS, children, tag_of, tags_of, unwrap
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring import schedulers, subclasses, tensors
+from ckptfast.restoring import pairing, schedulers, subclasses, tensors
 from ckptfast.restoring.module_loading import has_custom_load
 from ckptfast.restoring.optimizer_state import (
     DecisionCache,
     FlatStatePlanner,
+    ParameterState,
     SettingPlanner,
     StatePlanner,
     grouped_parameters,
     loading_without_copies,
 )
-from ckptfast.restoring.pairing import (
-    Label,
-    Pair,
-    SavedGroup,
-    has_derived_shape,
-    has_known_shape,
-    pair_parameters,
-    state_fits,
-)
+from ckptfast.restoring.pairing import Label, Pair, SavedGroup
 from ckptfast.restoring.plan import NOTHING, Deferred, NamedParameter, Plan, Stage
-from ckptfast.restoring.schedulers import GROUP_RATES, keep_live_rates
 from ckptfast.restoring.stateful import match_stateful
 from ckptfast.restoring.values import ValuePlanner, match_value, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
@@ -86,7 +78,7 @@ class OptimizerMatch:
         state = plan.resolve_rank(parts.pop("state"), (*path, "state"), optimizer)
         if saved is None or state is NOTHING:
             return
-        pairs = pair_parameters(plan, optimizer.param_groups, saved, path)
+        pairs = pairing.pair_parameters(plan, optimizer.param_groups, saved, path)
         if pairs is None:
             return
         plan.pairs[path] = pairs
@@ -100,7 +92,7 @@ class OptimizerMatch:
             plan.checks.append(lambda: schedulers.check_regrouped(plan, outer_optimizer, path))
         plan.add_action(Stage.OPTIMIZERS, path, self._load)
         if self._replaced_rates:
-            keep_live_rates(plan, outer_optimizer, path, self._replaced_rates)
+            schedulers.keep_live_rates(plan, outer_optimizer, path, self._replaced_rates)
         if self._per_rank and self._stand_in is None and any(self._settings):
             schedulers.sync_zero_settings(
                 plan, optimizer, path, [each.get("lr") for each in self._settings]
@@ -173,7 +165,7 @@ class OptimizerMatch:
                 if plan.expects(here):
                     self._states[id(parameter)] = functools.partial(_identity, NOTHING)
             elif (entry := plan.resolve(entries[pair.label], here, live)) is not NOTHING:
-                self._match_entry(parameter, named, group, entry, live, here, pair)
+                self._match_entry(ParameterState(parameter, named, group, pair, entry, live, here))
         paired = {pair.label for pair in pairs.values()}
         for label in dict.fromkeys(label for group in saved for label in group.labels):
             entry = entries.pop(label, None)
@@ -205,40 +197,23 @@ class OptimizerMatch:
                         return True
         return False
 
-    def _match_entry(
-        self,
-        parameter: torch.Tensor,
-        named: NamedParameter | None,
-        group: dict[str, Any],
-        entry: Node,
-        live: Any,
-        path: KeyPath,
-        pair: Pair,
-    ) -> None:
+    def _match_entry(self, state: ParameterState) -> None:
         """Check and plan one parameter's saved state, from the cache if a like one came before."""
-        plan, case = self._plan, None
-        if self._stand_in is None:
-            case = self._cache.case_of(parameter, named, group, entry, live, path, pair)
+        parameter, _, _, _, entry, live, path = state
+        case = self._cache.case_of(state) if self._stand_in is None else None
         if case is None or (value := self._cache.replay(case, entry, live, path)) is None:
-            if not self._has_all_parts(entry, path):
+            if not (self._has_all_parts(entry, path) and self._check_shapes(state)):
                 return
-            if not self._check_shapes(parameter, named, entry, path, pair):
-                return
-            planner = self._planner(parameter, named, group)
+            planner = StatePlanner(self._plan, state, in_place=self._in_place)
+            if self._stand_in is not None and parameter in self._stand_in.partition_of:
+                planner = FlatStatePlanner(
+                    self._plan, state, self._stand_in.partition_of[parameter]
+                )
             value = planner.value(entry, live, path)
             if case is not None:
                 self._cache.record(case, entry, path, planner.decisions)
         self._states[id(parameter)] = value
-        plan.result.matched.append(path)
-
-    def _planner(
-        self, parameter: Any, named: NamedParameter | None, group: dict[str, Any]
-    ) -> StatePlanner:
-        """Return the planner for a parameter's state, which differs for a flattened parameter."""
-        if self._stand_in is not None and parameter in self._stand_in.partition_of:
-            partition = self._stand_in.partition_of[parameter]
-            return FlatStatePlanner(self._plan, parameter, named, group, partition)
-        return StatePlanner(self._plan, parameter, named, group, in_place=self._in_place)
+        self._plan.result.matched.append(path)
 
     def _names_a_parameter(self, label: Label) -> bool:
         """Return whether a key of the saved ``state`` is a parameter's, and not a plain word.
@@ -262,16 +237,9 @@ class OptimizerMatch:
         parts = [self._plan.resolve_rank(node, (*path, key), None) for key, node in children(entry)]
         return not any(part is NOTHING for part in parts)
 
-    def _check_shapes(
-        self,
-        parameter: torch.Tensor,
-        named: NamedParameter | None,
-        entry: Node,
-        path: KeyPath,
-        pair: Pair,
-    ) -> bool:
+    def _check_shapes(self, state: ParameterState) -> bool:
         """Return whether the saved state's shapes suit the parameter, and refuse it if not."""
-        plan = self._plan
+        plan, (parameter, named, _, pair, entry, _, path) = self._plan, state
         if named is not None and key_name(named.path) in plan.result.mismatched:
             return False
         if named is not None and named.fill is not None:
@@ -289,12 +257,14 @@ class OptimizerMatch:
         own = (
             plan.saved.for_rank(child)
             for key, child in children(entry)
-            if has_known_shape(stepper, key)
+            if pairing.has_known_shape(stepper, key)
         )
         nodes = [unwrap(node) for node in own if not subclasses.is_unsplittable(node)]
         shapes = [plan.saved.entry(node[0]).shape for node in nodes if type(node) is list]
-        if state_fits(stepper, shape, shapes, pair.by_name):
-            if not (pair.by_name or (named and named.fill) or has_derived_shape(shapes, shape)):
+        if pairing.state_fits(stepper, shape, shapes, pair.by_name):
+            if not (
+                pair.by_name or (named and named.fill) or pairing.has_derived_shape(shapes, shape)
+            ):
                 plan.result.warnings[
                     f"{key_name(self._path)!r} was matched by position, and the shapes of its "
                     "state do not confirm that. Restore its module in the same call."
@@ -325,7 +295,10 @@ class OptimizerMatch:
         options = [self._settings_of(saved[at], at) for at in sources]
         if not plan.saved.keeps((*there, "lr")):
             self._replaced_rates[number] = self._saved_rates(saved[sources[0]], there)
-            options = [{k: v for k, v in each.items() if k not in GROUP_RATES} for each in options]
+            options = [
+                {k: v for k, v in each.items() if k not in schedulers.GROUP_RATES}
+                for each in options
+            ]
         if not options[0]:
             plan.expects(there)  # It reports a group that was left out of the save.
             return {}
@@ -356,7 +329,10 @@ class OptimizerMatch:
 
     def _saved_rates(self, group: SavedGroup, path: KeyPath) -> dict[Label, Deferred]:
         """Plan the saved learning rates of a group, from which its live rate is later scaled."""
-        nodes = {key: self._plan.saved.for_rank(group.settings.get(key)) for key in GROUP_RATES}
+        nodes = {
+            key: self._plan.saved.for_rank(group.settings.get(key))
+            for key in schedulers.GROUP_RATES
+        }
         return {
             key: ValuePlanner(self._plan).value(node, NOTHING, (*path, key))
             for key, node in nodes.items()
