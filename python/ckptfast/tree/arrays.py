@@ -41,6 +41,7 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def _describe(dtype: np.dtype[Any]) -> Any:
+    """Return a NumPy dtype as JSON data, with its fields and subarrays, and check nothing."""
     if dtype.subdtype is not None:
         return [_describe(dtype.subdtype[0]), list(dtype.subdtype[1])]
     if dtype.names is None or dtype.fields is None:
@@ -133,6 +134,7 @@ def bytes_to_tensor(data: bytes | bytearray) -> torch.Tensor:
 
 
 def bytes_from_tensor(tensor: torch.Tensor) -> bytes:
+    """Return the bytes that ``bytes_to_tensor`` has put in a tensor."""
     if tensor.dtype != torch.uint8 or tensor.dim() != 1:
         raise ValueError("its tensor does not hold bytes")
     return tensor.detach().cpu().numpy().tobytes()

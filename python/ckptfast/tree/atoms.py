@@ -71,12 +71,14 @@ _zone_keys = functools.cache(zoneinfo.available_timezones)
 
 
 def _split_zone(zone: zoneinfo.ZoneInfo) -> list[str]:
+    """Return the parts of a time zone, which is stored by its standard name."""
     if zone.key not in _zone_keys():
         raise NeedsPickle("its time zone has no standard name", "Convert it to UTC")
     return [zone.key]
 
 
 def _join_zone(key: str) -> zoneinfo.ZoneInfo:
+    """Return the time zone of a stored name, or raise if this machine does not know it."""
     if key not in _zone_keys():  # ZoneInfo would make a file path and an import of any key.
         raise UnsupportedTypeError(
             f"this machine does not know the time zone {key[:80]!r}. Install the tzdata package."
@@ -90,6 +92,7 @@ def _time_fields(value: time | datetime) -> list[Any]:
 
 
 def _join_size(*sizes: int) -> torch.Size:
+    """Return a ``torch.Size`` of stored numbers, after checking that they fit."""
     if not all(type(size) is int and -(1 << 63) <= size < 1 << 63 for size in sizes):
         raise ValueError("a size is not a 64-bit integer")
     return torch.Size(sizes)

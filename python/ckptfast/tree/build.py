@@ -430,6 +430,7 @@ def _check_hashes(keys: list[Any]) -> None:
 
 
 def _deque(node: dict[str, Any], values: list[Any]) -> deque[Any]:
+    """Return the deque of a node and its built items, which must fit its ``maxlen``."""
     result = deque(values, node.get("a"))
     if len(result) != len(values):
         raise ValueError("it is longer than its maxlen")

@@ -12,6 +12,7 @@ _FLAGS = ("struct", "readonly")
 
 
 def is_config(value: object) -> bool:
+    """Return whether a value is an OmegaConf container, without importing OmegaConf."""
     omegaconf = sys.modules.get("omegaconf")
     return omegaconf is not None and isinstance(value, omegaconf.Container)
 

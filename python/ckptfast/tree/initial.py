@@ -124,6 +124,7 @@ class Baseline:
         return name in self.changed or _fingerprint(value) != first
 
     def _has_changed_tensors(self, owner: Any) -> bool:
+        """Return whether any unlisted tensor of the owner differs from its first value."""
         return any(
             first.has_changed or checksum_text(getattr(owner, name, None)) != first.checksum
             for name, first in self.tensors.items()
@@ -318,6 +319,7 @@ def _leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return the plain tensors in nested containers, or the value itself if it is one."""
     return [leaf for leaf in _leaves(value) if type(leaf) is torch.Tensor]
 
 
@@ -370,6 +372,7 @@ def detached(value: Any) -> Any:
 
 
 def _count_hooks(owner: Any) -> int:
+    """Return the number of a module's own forward hooks and forward pre-hooks."""
     return len(vars(owner).get("_forward_hooks", ())) + len(
         vars(owner).get("_forward_pre_hooks", ())
     )

@@ -112,13 +112,13 @@ def _cached(name: str, sources: Any, make: Callable[[], Node]) -> Node:
     return last[1]
 
 
-def _text(value: Any) -> str:
+def _compact_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
 def _name(path: KeyPath) -> str:
     """Return a key path as JSON without its brackets, since a manifest may hold only so many."""
-    return _text(path)[1:-1]
+    return _compact_json(path)[1:-1]
 
 
 def _views(index: TensorIndex) -> Node:
@@ -139,12 +139,17 @@ def _views(index: TensorIndex) -> Node:
         for storage, view in zip(storages, views, strict=True):
             members[storage][view[0]] = view
         groups = chain.from_iterable(_groups(index, each.values()) for each in members.values())
-        return dict_node({_name(rows[0][0]): _text(rows) for rows in sorted(groups, key=_first)})
+        return dict_node(
+            {
+                _name(rows[0][0]): _compact_json(rows)
+                for rows in sorted(groups, key=_first_path_name)
+            }
+        )
 
     return _cached("views", (views, storages, owners, index.entries[:]), make)
 
 
-def _first(rows: list[Any]) -> str:
+def _first_path_name(rows: list[Any]) -> str:
     return _name(rows[0][0])
 
 

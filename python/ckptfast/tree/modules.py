@@ -42,6 +42,7 @@ def loaded_class(module: str, name: str) -> Any:
 
 
 def fsdp1_class() -> Any:
+    """Return ``FullyShardedDataParallel``, or ``()`` if it has not been imported."""
     return loaded_class(*_FSDP1)
 
 

@@ -52,6 +52,7 @@ class UnresolvedName:
 
 
 def qualified_name(target: Any) -> str:
+    """Return ``module.qualname`` of a class or function."""
     return f"{getattr(target, '__module__', None) or 'builtins'}.{target.__qualname__}"
 
 
@@ -144,6 +145,7 @@ def register(
 
 
 def registration_of(target: Any) -> Registration | None:
+    """Return what ``register`` was told about a class or function, or ``None``."""
     return _by_target.get(target)
 
 

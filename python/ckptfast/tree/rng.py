@@ -117,6 +117,7 @@ class RNGState:
     """
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the present state of the global generators, as tensors and plain data."""
         version, words, gauss = random.getstate()
         state = {
             "python": {

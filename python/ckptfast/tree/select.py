@@ -153,6 +153,7 @@ class PatternSet:
         return self._note(self._parent_patterns.find(path, name))
 
     def _note(self, lists: Iterable[list[Pattern]]) -> bool:
+        """Remember that the patterns in ``lists`` have matched. Return whether there are any."""
         found = [pattern for patterns in lists for pattern in patterns]
         self._matched.update(found)
         return bool(found)
@@ -183,6 +184,7 @@ class Selection:
         self._exclude = PatternSet(exclude, "exclude")
 
     def keeps(self, path: KeyPath) -> bool:
+        """Return whether the value at this path is selected and not excluded."""
         return (self._everything or self._select.covers(path)) and not self._exclude.covers(path)
 
     def keeps_all(self, path: KeyPath) -> bool:
@@ -190,6 +192,7 @@ class Selection:
         return self.keeps(path) and not self._exclude.may_match_below(path, key_name(path))
 
     def excludes(self, path: KeyPath) -> bool:
+        """Return whether ``exclude`` matches this path, or one above it."""
         return self._exclude.covers(path)
 
     def may_keep(self, path: KeyPath) -> bool:
@@ -277,6 +280,8 @@ def parse_patterns(patterns: Patterns, argument: str) -> Patterns:
 
 
 class _Pruner:
+    """Copies the selected part of a tree, and notes which patterns match on the way."""
+
     def __init__(self, wanted: PatternSet, unwanted: PatternSet) -> None:
         self._wanted, self._unwanted = wanted, unwanted
 

@@ -44,6 +44,7 @@ def is_flattenable(value: Any) -> bool:
 
 
 def _is_wrapper(cls: type) -> bool:
+    """Return whether a subclass has torch's methods to take it apart into inner tensors."""
     return hasattr(cls, "__tensor_flatten__") and hasattr(cls, "__tensor_unflatten__")
 
 

@@ -251,6 +251,7 @@ def _find_instances(
 
 
 def _items(container: Any) -> Iterator[tuple[Any, Any]]:
+    """Return an iterator over a mapping's keys and values, or a sequence's positions and items."""
     return iter(container.items()) if isinstance(container, Mapping) else enumerate(container)
 
 

@@ -70,7 +70,7 @@ class Walker:
             try:  # One value can take a few levels of nodes.
                 walk.validate(tree, len(self.index.entries))
             except MalformedError:
-                self._refusals.append(_too_deep())
+                self._refusals.append(_too_deep_error())
                 self._refusals[0].path = self._deepest
         if self._refusals:
             raise report(self._refusals)
@@ -115,7 +115,7 @@ class Walker:
             return self._refuse(cycle, value, path)
         if len(ancestors) >= DEEP:
             if len(ancestors) > limits.NESTING:
-                return self._refuse(_too_deep(), value, path)
+                return self._refuse(_too_deep_error(), value, path)
             self._deepest = max(self._deepest or (), path, key=len)
         ancestors[identity] = value
         if (cls in _MUTABLE or (cls not in self._handlers and _may_be_mutable(value))) and (
@@ -200,6 +200,7 @@ class Walker:
             self.bulk += _CHARACTER_BYTES * sum(len(item) for item in items if type(item) is str)
 
     def _dict(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a mapping, with a quick path for one that holds only scalars."""
         keys, labels = self._keys(value, path)
         values = value.values()
         if len(keys) > 8 and type(next(iter(values))) in SCALARS and leaves.are_own_nodes(values):
@@ -209,18 +210,22 @@ class Walker:
         return {"t": tags.DICT, "k": keys, "v": nodes}
 
     def _counter(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a ``collections.Counter``."""
         return {**self._dict(value, path, kind), "t": tags.COUNTER}
 
     def _defaultdict(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a ``defaultdict``, which stores its factory by name."""
         factory = value.default_factory
         name = None if factory is None else leaves.name_of(factory, "its default_factory")
         return {**self._dict(value, path, kind), "t": tags.DEFAULTDICT, "a": name}
 
     def _namespace(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of an ``argparse.Namespace`` or a ``SimpleNamespace``."""
         tag = tags.NAMESPACE if type(value) is argparse.Namespace else tags.SIMPLE_NAMESPACE
         return {**self._dict(vars(value), path, kind), "t": tag}
 
     def _ordered_dict(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of an ``OrderedDict``, and note its attributes for ``links.py``."""
         if vars(value).keys() - {"_metadata"} and not self._inline:
             others = {name: item for name, item in vars(value).items() if name != "_metadata"}
             self.index.with_attributes.append((path, others))
@@ -263,11 +268,11 @@ class Walker:
         if metadata is None:
             return node
         if not isinstance(metadata, dict) or self._inline:
-            raise _bad_metadata()
+            raise _bad_metadata_error()
         stored = {}
         for prefix, entry in metadata.items():
             if type(prefix) is not str or not isinstance(entry, dict):
-                raise _bad_metadata()
+                raise _bad_metadata_error()
             version = entry.get("version")
             if type(version) is int and len(entry) == 1 and 0 <= version < INT_LIMIT:
                 stored[prefix] = version
@@ -314,6 +319,7 @@ class Walker:
             return None
 
     def _set(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a set or frozen set, with its items in a fixed order."""
         leaves.check_hashes(value)
         parts = self.inline_nodes(value, path)
         # Equal sets must give equal nodes, whatever the hash seed of the process.
@@ -321,14 +327,17 @@ class Walker:
         return {"t": tags.SET if type(value) is set else tags.FROZENSET, "p": parts}
 
     def _atom(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of an immutable value that ``atoms.py`` knows, such as a date."""
         atom = atoms.BY_TYPE[type(value)]
         return {"t": atom.tag, "p": self.inline_nodes(atom.split(value), path)}
 
     def _bytes(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of ``bytes`` or a ``bytearray``."""
         tag = tags.BYTES if type(value) is bytes else tags.BYTEARRAY
         return {"t": tag, "p": [leaves.blob(value, path, None if self._inline else self.index)]}
 
     def _pickle(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a pickled value, whose tensors are stored as ordinary ones."""
         data, tensors = pickles.dumps(value, external_tensors=not self._inline)
         self.bulk += _CHARACTER_BYTES * len(data)
         parts = [leaves.blob(data, path, None if self._inline else self.index)]
@@ -368,11 +377,11 @@ def _may_be_mutable(value: Any) -> bool:
     return not (callable(value) or isinstance(value, _UNCHANGING))
 
 
-def _bad_metadata() -> Refusal:
+def _bad_metadata_error() -> Refusal:
     return Refusal("its _metadata is not a dict of plain dicts by module name. Delete it.")
 
 
-def _too_deep() -> Refusal:
+def _too_deep_error() -> Refusal:
     return Refusal(f"it is nested more than {limits.NESTING} levels deep. Make the state flatter.")
 
 

@@ -69,6 +69,7 @@ def _require(owner: Any, names: Iterable[str]) -> None:
 
 
 def is_engine(value: Any) -> bool:
+    """Return whether a value is a ``DeepSpeedEngine``."""
     return isinstance(value, loaded_class("deepspeed.runtime.engine", "DeepSpeedEngine"))
 
 
@@ -259,6 +260,7 @@ def check_between_steps(engine: Any) -> None:
 
 
 def _has_gradients(engine: Any) -> bool:
+    """Return whether an engine has run a backward pass since its last optimizer step."""
     zero = engine.optimizer
     if type(zero).__name__ == _BF16:
         return any(map(any, zero.fp32_groups_has_gradients))

@@ -215,6 +215,7 @@ class OptimizerStandIn(Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state in torch's layout, with an entry for each original parameter."""
         numbers = {id(parameter): number for number, parameter in enumerate(self._parameters())}
         return {
             "state": {numbers.get(id(key), key): entry for key, entry in self.state.items()},
