@@ -2,9 +2,19 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import ckptfast
+from tests.support import golden_killed_runs as killed
 from tests.support.golden_runs import LOSSES, adapters, state_at
+from tests.support.increments import (
+    assert_all_load,
+    links,
+    needed_shards,
+    reused_and_deltas,
+    shards_in,
+)
+from tests.support.ranks import shared_ranks
 from tests.support.training import assert_same
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "v1"
@@ -69,3 +79,36 @@ def test_a_released_local_folder_resumes_and_is_copied(tmp_path, node):
         assert_at(state, 3)
     assert ckpt.steps() == [2, 3]
     assert ckptfast.verify(ckpt.latest).ok
+
+
+def go_on_after_the_kill(name, folder):
+    """Resume each step that is left, and then save step 3."""
+    run = killed.RUNS[name]
+    rank = dist.get_rank() if run.ranks > 1 else 0
+    state = killed.state_at(7)
+    state["frozen"].zero_()
+    with links(run.has_links), run.checkpointer(folder, rank, keep_last=2) as ckpt:
+        for step in (0, 1, 2) if run.has_local and run.has_directory else (1, 2):
+            assert ckpt.resume(state, None if step == 2 else step) == step
+            assert_same(state, killed.state_at(step))
+        ckpt.save(3, killed.state_at(3))
+
+
+@pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")
+@pytest.mark.parametrize("name", killed.RUNS)
+def test_a_run_that_release_0_2_0_left_resumes_and_goes_on(tmp_path, name):
+    run = killed.RUNS[name]
+    folder = shutil.copytree(GOLDEN.with_name("0.2.0") / "killed" / name, tmp_path / name)
+    for shard in folder.rglob("*.shard"):  # Git has made copies of the hard links.
+        if (first := min(shard.parents[1].rglob(shard.name))) != shard:
+            shard.unlink()
+            shard.hardlink_to(first)
+    if run.ranks > 1:
+        shared_ranks(run.ranks).run(go_on_after_the_kill, name, folder)
+    else:
+        go_on_after_the_kill(name, folder)
+    kept = folder / ("run" if run.has_directory else "node-0")
+    assert assert_all_load(kept, {step: killed.state_at(step) for step in (2, 3)}) == [2, 3]
+    assert not run.incremental or reused_and_deltas(kept, 3)[0] > 0
+    assert set(shards_in(folder)) == needed_shards(kept)
+    assert not (run.has_directory and list(folder.glob("node-*/*")))
