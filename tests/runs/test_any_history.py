@@ -17,8 +17,6 @@ from hypothesis.stateful import (
 
 import ckptfast
 from ckptfast.format.names import ROOT_NAME, intent_name
-from ckptfast.runs.listing import read_run
-from ckptfast.storage import locate
 from tests.support import command
 from tests.support.histories import ANY, RunHistory, try_histories
 from tests.support.run_folders import Ledger, Saved, erase, hearing, moments, paint, picture
@@ -266,9 +264,13 @@ class History(RunHistory):
                 paint(target, {"": None, ".DS_Store": b"", **shards})
 
     @invariant()
-    def the_catalog_knows_each_entry(self):
-        run = read_run(locate(self.run))
-        found = {entry.step: entry.state.value for entry in run.entries + run.unfinished}
+    def ls_knows_each_entry(self):
+        if not (entries := self.entries()):
+            return
+        is_flawed = any(entry.state != "whole" for entry in entries.values())
+        listed = command.run("ls", "--json", self.run, code=is_flawed).json
+        found = {row["step"]: row["state"] for row in listed["checkpoints"]}
+        found |= dict.fromkeys(listed["unfinished"], "leftover")
         assert found == {step: entry.state for step, entry in self.ledger.survey(self.run).items()}
 
     @rule()

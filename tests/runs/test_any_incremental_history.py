@@ -3,7 +3,9 @@
 What a step needs is read from its root by the reference reader, and not by the catalog.
 """
 
+import functools
 import itertools
+import threading
 from contextlib import nullcontext
 
 import pytest
@@ -16,6 +18,7 @@ from ckptfast.format.names import ROOT_NAME, intent_name, step_of
 from tests.support.histories import ANY, RunHistory, try_histories
 from tests.support.increments import copy_of, links, needed_shards, nudge, shards_in, weights
 from tests.support.run_folders import hearing, moments, paint
+from tests.support.storage_calls import fills_up, interrupt_at
 from tests.support.threaded_ranks import ThreadedCheckpointer
 from tests.support.training import path_of
 
@@ -34,10 +37,16 @@ SAVES = {
     "changes": st.lists(CHANGE, max_size=3),
 }
 SAVE = st.fixed_dictionaries(SAVES)
+UNKNOWN = KeyboardInterrupt, ckptfast.CommitUnknownError
 
 
 def is_same(actual, expected):
     return actual.keys() == expected.keys() and all(actual[k].equal(expected[k]) for k in actual)
+
+
+def is_a_rank():
+    """Return whether this thread calls ``save``, as those of a ``ThreadedCheckpointer`` do."""
+    return threading.current_thread().name.startswith("ThreadPoolExecutor")
 
 
 class History(RunHistory):
@@ -46,7 +55,7 @@ class History(RunHistory):
         self.has_links = has_links
         self.state = {name: weights(4096, ord(name)) for name in "abcd"}
         self.saved = {}  # By step, in the order of the commits.
-        self.stranded = set()  # A kill left these beside a root, so they go when that step does.
+        self.stranded = set()  # A fault left these beside a root, so they go with that step.
 
     @initialize(options=WRITERS, saves=st.lists(SAVE, min_size=2, max_size=3))
     def begin(self, options, saves):
@@ -55,7 +64,7 @@ class History(RunHistory):
         self.train(saves)
 
     def open(self):
-        self.linked = next(self.has_links)
+        self.linked, self.is_new_job = next(self.has_links), True
         self.writer = ThreadedCheckpointer(self.run, timeout=60, **self.options)
 
     @rule(saves=st.lists(SAVE, min_size=1, max_size=3))
@@ -68,6 +77,16 @@ class History(RunHistory):
         self.save(advance, changes, kill_at)
         if resume:
             self.resume(None)
+
+    @rule(**SAVES, nth=st.integers(0, 50), then=st.lists(SAVE, max_size=1))
+    def interrupt_a_save(self, advance, changes, nth, then):
+        self.save(advance, changes, fault=interrupt_at(nth, is_a_rank))
+        self.train(then)
+
+    @rule(**SAVES, room=st.integers(0, 9), then=st.lists(SAVE, max_size=1))
+    def fill_the_disk(self, advance, changes, room, then):
+        self.save(advance, changes, fault=fills_up(self.run, room))
+        self.train(then)
 
     @rule(options=st.none() | WRITERS)
     def restart(self, options):
@@ -85,6 +104,7 @@ class History(RunHistory):
         step = list(self.saved)[-1] if wanted is None else wanted
         self.state = {key: torch.zeros_like(value) for key, value in self.saved[step].items()}
         self.step = self.writer.resume(self.state, wanted)
+        self.is_new_job = False
         assert self.step == step
         assert is_same(self.state, self.saved[step])
 
@@ -97,8 +117,10 @@ class History(RunHistory):
         else:
             self.state[name] = weights(4096 + 2 * (number % 2), number)
 
-    def save(self, advance, changes, kill_at=None):
-        step = self.step = max(0, self.step + advance)
+    def save(self, advance, changes, kill_at=None, fault=None):
+        # A job that has not resumed is refused the steps that the run has reached.
+        least = max(self.saved, default=-1) + 1 if self.is_new_job else 0
+        step = self.step = max(least, self.step + advance)
         size = self.options["size"]
         if size > 1 and path_of(self.run, step).is_file():
             return  # A folder cannot replace a file.
@@ -106,10 +128,17 @@ class History(RunHistory):
             self.change(*change)
         self.state["number"] = torch.tensor(next(self.numbers))
         watching = nullcontext() if kill_at is None else moments(self.run)
-        with hearing() as said, links(self.linked), watching as seen:
-            self.writer.save(step, self.state, blocking=size > 1 or step % 2 == 0)
-            self.writer.first.wait()
-        assert all("already has" in text for text in said)
+        with hearing() as said, links(self.linked), watching as seen, fault or nullcontext():
+            errors = self.writer.on_all(functools.partial(self.try_to_save, step))
+        assert all("already has" in text or (fault and "No space" in text) for text in said)
+        if fault is not None:
+            # What Ctrl-C cut short may have been committed. Any other outcome is the truth.
+            known = {error is None for error in errors if not isinstance(error, UNKNOWN)}
+            assert known <= {self.check_steps(step, has_returned=False)}, errors
+            self.stranded |= {p for p in shards_in(self.run) if self.is_stranded(p)}
+            return
+        assert not any(errors), errors
+        self.is_new_job = False
         if kill_at is None:
             self.check_steps(step, has_returned=True)
             self.check_nothing_else_stays()
@@ -120,15 +149,25 @@ class History(RunHistory):
             self.stranded |= {p for p in shards_in(self.run) if self.is_stranded(p)}
             self.open()
 
+    def try_to_save(self, step, ckpt):
+        """Return the error of one rank's save, if any."""
+        try:
+            ckpt.save(step, self.state, blocking=self.options["size"] > 1 or step % 2 == 0)
+            ckpt.wait()
+        except (ckptfast.CheckpointError, KeyboardInterrupt) as error:
+            return error
+        return None
+
     def is_stranded(self, shard):
         return shard.with_name(ROOT_NAME).exists() and shard not in needed_shards(self.run)
 
     def check_steps(self, step, has_returned):
+        """Check all that is listed, and return whether the save of ``step`` was committed."""
         with hearing() as said:
             steps = ckptfast.Checkpointer(self.run).steps()
         assert not said
         loaded = {number: ckptfast.load(self.run, step=number) for number in steps}
-        if step in loaded and is_same(loaded[step], self.state):
+        if is_committed := step in loaded and is_same(loaded[step], self.state):
             self.saved.pop(step, None)
             self.saved[step], every = copy_of(self.state), self.options["keep_every"]
             for number in self.saved.keys() - steps:
@@ -139,6 +178,7 @@ class History(RunHistory):
             assert not has_returned
         assert steps == list(self.saved)
         assert all(is_same(loaded[number], self.saved[number]) for number in steps)
+        return is_committed
 
     def check_nothing_else_stays(self):
         shards = set(shards_in(self.run))
@@ -159,4 +199,4 @@ def test_every_listed_step_loads_and_every_other_shard_goes(monkeypatch, caplog,
     def make():
         return History(itertools.cycle(has_links))
 
-    try_histories(make, monkeypatch, caplog, count=8, steps=8, share=share)
+    try_histories(make, monkeypatch, caplog, count=12, steps=10, share=share)

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
@@ -36,6 +36,7 @@ def try_histories(make, monkeypatch, caplog, *, count, steps, share=1):
     options = settings(
         max_examples=int(os.environ.get("CKPTFAST_TEST_HISTORIES", count)) // share,
         stateful_step_count=steps,
+        phases=[Phase.generate],  # Threads make a history too unsteady to shrink.
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(make, settings=options)

@@ -1,16 +1,18 @@
 """Lets a test watch, delay or fail the calls that ckptfast makes to a file system."""
 
 import contextlib
+import errno
 import functools
+import itertools
+import threading
 from unittest import mock
 
 import ckptfast
 from ckptfast.storage.local import LocalLocation
 from ckptfast.storage.local_writer import LocalWriter
 
-READS = "kind", "children", "open"
 WRITES = "create", "hard_link", "commit"
-_METHODS = *READS, "create", "hard_link", "remove", "sweep", "sync"
+_METHODS = "kind", "children", "open", "create", "hard_link", "remove", "sweep", "sync"
 
 ckptfast.Checkpointer  # noqa: B018  # This imports the local tier's subclass of LocalLocation.
 
@@ -63,3 +65,20 @@ def after_commit_of(file, call):
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+def interrupt_at(nth, is_caller=lambda: threading.current_thread() is threading.main_thread()):
+    """Return a context that raises ``KeyboardInterrupt`` at the caller's ``nth`` storage call."""
+    calls = itertools.count()
+    return intercepted(lambda action, path: is_caller() and next(calls) == nth and interrupt())
+
+
+def fills_up(folder, room):
+    """Return a context in which every write to a step of ``folder`` fails after ``room`` writes."""
+    writes = itertools.count()
+
+    def hook(action, path):
+        if action in WRITES and is_step_in(folder, path) and next(writes) >= room:
+            raise ckptfast.StorageError(errno.ENOSPC, f"Cannot write {path}: No space left")
+
+    return intercepted(hook)

@@ -84,15 +84,6 @@ def dead_store(run):
         yield reached
 
 
-def no_room_for_steps(folder):
-    """Return a context in which no file of a step can be created in ``folder``."""
-
-    def fail():
-        raise StorageError(errno.ENOSPC, "No space left on device")
-
-    return before_writing_steps(folder, fail)
-
-
 @contextlib.contextmanager
 def full(folder):
     """No file in the folder can be given any bytes."""

@@ -15,7 +15,7 @@ from ckptfast import Checkpointer
 from ckptfast.pipeline.snapshot import Snapshot
 from tests.support.increments import CHUNK, assert_all_load, copy_of, shards_in, weights
 from tests.support.ranks import shared_ranks
-from tests.support.tiers import no_room_for_steps
+from tests.support.storage_calls import fills_up
 from tests.support.training import PATIENCE, path_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptfast.CheckpointWarning")
@@ -108,7 +108,7 @@ def test_a_save_that_leaves_the_local_tier_finds_the_bytes_that_it_left_out(tmp_
     run, local, state = tmp_path / "run", tmp_path / "local", frozen_state()
     with Checkpointer(run, local=local, incremental="reuse", compression="fast") as ckpt:
         warm_up(ckpt, state)
-        with no_room_for_steps(local):
+        with fills_up(local, room=0):
             if base_is_lost:  # The live tensors are then the only source.
                 with held_back() as (gate, _):
                     ckpt.save(3, state)
@@ -126,7 +126,7 @@ def leave_the_tier_from_two_threads(run, memory, disk, direct_rank):
     with Checkpointer(run, local=local, incremental="reuse", timeout=PATIENCE) as ckpt:
         ckpt.save(0, state)
         ckpt.wait()
-        with no_room_for_steps(local):
+        with fills_up(local, room=0):
             ckpt.save(1, state)
             ckpt.wait()
 

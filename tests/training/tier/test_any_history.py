@@ -1,4 +1,8 @@
-"""Whole histories of one process with a local tier, against a list of the saves that count."""
+"""Whole histories of one process with a local tier, against a list of the saves that count.
+
+A history mixes incremental saves, rollbacks, kills, Ctrl-C, full disks and a directory that is
+down. A save that Ctrl-C cut short may or may not count, until a resume shows which.
+"""
 
 import contextlib
 import functools
@@ -6,9 +10,10 @@ import math
 import shutil
 import tempfile
 import threading
-from errno import EHOSTUNREACH
+from errno import EHOSTUNREACH, ENOSPC
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -17,15 +22,18 @@ from hypothesis.stateful import initialize, precondition, rule
 
 import ckptfast
 from ckptfast import Checkpointer
+from ckptfast.storage.local import LocalLocation
 from tests.support import increments
 from tests.support.histories import ANY, RunHistory, try_histories
-from tests.support.storage_calls import before_writing_steps
+from tests.support.storage_calls import WRITES, fills_up, intercepted, interrupt_at, is_step_in
 from tests.support.tiers import full, kill, settle, steps_in
 from tests.support.training import PATIENCE
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckptfast.CheckpointWarning")
 
 RARELY = st.sampled_from([False] * 5 + [True])
+STRIDE = st.sampled_from([1] * 8 + [2, 0, -2])
+MAYBE_INTERRUPTED = st.none() | st.integers(0, 25)
 INCREMENTAL = st.sampled_from([None, "reuse", "delta"])
 KEEP = st.fixed_dictionaries(
     {},
@@ -45,38 +53,55 @@ class Save(NamedTuple):
     @property
     def state(self):
         health = torch.tensor([0.0 if self.finite else math.nan])
-        return {"number": torch.tensor(self.number), "health": health, "frozen": FROZEN.clone()}
+        nudged = increments.weights(8192, 1)
+        increments.nudge(nudged, self.number // 2)
+        return {
+            "number": torch.tensor(self.number),
+            "health": health,
+            "frozen": FROZEN.clone(),
+            "nudged": nudged,
+            "redrawn": increments.weights(4096, self.number // 3),
+        }
 
     def check(self, state):
         torch.testing.assert_close(state, self.state, rtol=0, atol=0, equal_nan=True)
 
 
 class Store:
-    """Whether the run's folder takes new steps: it is up, frozen or dead."""
+    """Whether the run's folder takes new steps: it is up, frozen, dead or full."""
 
-    def __init__(self):
-        self.mode, self._changed, self.has_failed = "up", threading.Condition(), False
+    def __init__(self, run):
+        self.mode, self.has_failed = "up", False
+        self._run, self._changed, self._grace = run, threading.Condition(), 0
 
-    def write(self):
+    def before_call(self, action, path):
+        if action not in WRITES or not is_step_in(self._run, path):
+            return
         with self._changed:
+            self._grace -= 1
+            if self._grace >= 0:
+                return
             assert self._changed.wait_for(lambda: self.mode != "frozen", PATIENCE)
-            if self.mode == "dead":
+            if self.mode != "up":
                 self.has_failed = True
-                raise ckptfast.StorageError(EHOSTUNREACH, "The store is down.")
+                code = EHOSTUNREACH if self.mode == "dead" else ENOSPC
+                raise ckptfast.StorageError(code, f"The store is {self.mode}.")
 
-    def set(self, mode):
+    def set(self, mode, grace=0):
+        """The mode takes effect after ``grace`` more writes, so it may cut a copy in two."""
         with self._changed:
-            self.mode = mode
+            self.mode, self._grace = mode, grace
             self._changed.notify_all()
 
 
 class TierHistory(RunHistory):
     def __init__(self, memory, has_directory):
         super().__init__()
-        self.store, self.memory, self.hooks = Store(), memory, contextlib.ExitStack()
-        self.hooks.enter_context(before_writing_steps(self.run, self.store.write))
+        self.store, self.memory, self.hooks = Store(self.run), memory, contextlib.ExitStack()
+        self.hooks.enter_context(intercepted(self.store.before_call))
         self.directory = self.run if has_directory else None
         self.line = []  # The saves that count, in order.
+        self.unsure = []  # The saves that Ctrl-C cut short.
         self.promised = 0  # The number of the last save that was said to be durable.
         self.highest = -1
         self.is_straight = True  # No step was ever repeated or gone back to.
@@ -88,13 +113,21 @@ class TierHistory(RunHistory):
         with self.hooks:
             super().teardown()
 
-    @initialize(keep=KEEP, in_memory=st.booleans(), incremental=INCREMENTAL, every=ANY)
-    def begin(self, keep, in_memory, incremental, every):
+    @initialize(
+        keep=KEEP, in_memory=st.booleans(), links=st.booleans(), incremental=INCREMENTAL, every=ANY
+    )
+    def begin(self, keep, in_memory, links, incremental, every):
+        link = LocalLocation.hard_link
+
+        def hard_link(place, source):
+            return (links or not is_step_in(self.run, str(place))) and link(place, source)
+
+        self.hooks.enter_context(mock.patch.object(LocalLocation, "hard_link", hard_link))
         self.keep = keep
         self.local = Path(tempfile.mkdtemp(dir=self.memory if in_memory else self.scratch.name))
         self.start(incremental, every)
 
-    def start(self, incremental, every):
+    def start(self, incremental, every, interrupted=None):
         self.writer = Checkpointer(
             self.directory,
             local=self.local,
@@ -104,13 +137,38 @@ class TierHistory(RunHistory):
             timeout=PATIENCE,
             **self.keep,
         )
-        self.resume(None, self.line[-1] if self.line else None)
+        self.resume(None, interrupted)
 
-    def resume(self, step, expected):
-        state = Save(0).state
-        assert self.writer.resume(state, step) == (expected and expected.step)
-        (expected or Save(0)).check(state)
-        self.step = expected.step if expected else 0
+    def candidates(self, step=None):
+        """Return the saves that ``step``, or else the latest step, may hold, by their numbers."""
+        last = [save for save in self.line if step in (None, save.step)][-1:] or [Save(0)]
+        later = [s for s in self.unsure if step in (None, s.step) and s.number > last[0].number]
+        return {save.number: save for save in last + later}
+
+    def identify(self, state, step=None):
+        """Return the save that ``state`` is from, after checking that it may be and is whole."""
+        assert int(state["number"]) in self.candidates(step)
+        save = self.candidates(step)[int(state["number"])]
+        save.check(state)
+        return save
+
+    def resume(self, step, interrupted=None):
+        """Ctrl-C may first cut short an attempt, at storage call number ``interrupted``."""
+        if interrupted is not None:
+            with interrupt_at(interrupted), contextlib.suppress(KeyboardInterrupt):
+                self.writer.resume(Save(0).state, step)
+        resumed = self.writer.resume(state := Save(0).state, step)
+        save = self.identify(state, step)
+        assert resumed == (save.step if save.number else None)
+        self.step = save.step
+        if step is None:
+            self.end_line_at(save.number)
+
+    def end_line_at(self, number):
+        """Note that the save of this number is the latest that counts."""
+        found = [save for save in self.unsure if save.number == number]
+        self.line = [save for save in self.line if save.number <= number] + found
+        self.unsure = [save for save in self.unsure if save.number < number]
 
     def next_save(self, stride, nan=False, loss=50, force=False):
         self.step = max(self.step + stride, 0)
@@ -121,7 +179,7 @@ class TierHistory(RunHistory):
 
     @rule(
         saves=st.lists(
-            st.tuples(st.sampled_from([1] * 8 + [2, 0, -2]), RARELY, ANY, RARELY),
+            st.tuples(STRIDE, RARELY, ANY, RARELY),
             min_size=1,
             max_size=5,
         )
@@ -138,7 +196,7 @@ class TierHistory(RunHistory):
             settle(self.writer)
             self.line.append(save)
             if self.directory and self.store.mode != "up":
-                finite = not all(each.finite for each in self.line)
+                finite = not all(each.finite for each in self.line + self.unsure)
                 assert len(steps_in(self.local)) <= (3 + self.waiting) * (1 + finite)
 
     @rule(stride=st.integers(0, 1), nan=RARELY, loss=ANY)
@@ -152,15 +210,50 @@ class TierHistory(RunHistory):
             self.line.append(save)
             self.promised, self.has_detoured = save.number, self.has_detoured or nan
 
+    @rule(stride=STRIDE, loss=ANY, local=st.integers(0, 6), run=st.integers(0, 9))
+    def save_while_both_folders_fill_up(self, stride, loss, local, run):
+        """``local`` and ``run`` are the writes that each has room for."""
+        self.catch_up()
+        save = self.next_save(stride, loss=loss)
+        self.store.set("full", run)
+        try:
+            with fills_up(self.local, local):
+                self.writer.save(save.step, save.state, metrics={"loss": loss})
+                settle(self.writer)
+        except ckptfast.StorageError as error:
+            assert error.errno == ENOSPC  # noqa: PT017
+        else:
+            self.line.append(save)
+        self.store.set("up")
+
+    @rule(stride=STRIDE, loss=ANY, blocking=st.booleans(), nth=st.integers(0, 25), is_full=RARELY)
+    def interrupt_a_save(self, stride, loss, blocking, nth, is_full):
+        self.store.set("up")
+        save = self.next_save(stride, loss=loss)
+        room = 0 if is_full and self.directory else math.inf
+        try:
+            with fills_up(self.local, room), interrupt_at(nth):
+                self.writer.save(save.step, save.state, metrics={"loss": loss}, blocking=blocking)
+                settle(self.writer)
+        except KeyboardInterrupt:
+            self.unsure.append(save)
+            self.is_straight = False
+        else:
+            self.line.append(save)
+            self.promised = save.number if blocking else self.promised
+
     @precondition(lambda self: self.directory)
-    @rule(mode=st.sampled_from(["frozen", "dead"]))
-    def lose_the_store(self, mode):
+    @rule(mode=st.sampled_from(["frozen", "dead", "full"]), grace=st.integers(0, 5))
+    def lose_the_store(self, mode, grace):
+        self.catch_up()
+        self.store.set(mode, grace)
+        self.waiting = 0
+
+    def catch_up(self):
         self.store.set("up")
         # ``steps`` waits for the copies that are due, unless the last attempt has failed.
         self.writer.wait() if self.store.has_failed else self.writer.steps()
         self.store.has_failed = False
-        self.store.set(mode)
-        self.waiting = 0
 
     @rule(then_wipe=RARELY)
     def wait(self, then_wipe):
@@ -170,20 +263,20 @@ class TierHistory(RunHistory):
         if then_wipe and self.directory:
             shutil.rmtree(self.local, ignore_errors=True)
 
-    @rule(which=ANY)
-    def roll_back(self, which):
+    @rule(which=ANY, interrupted=MAYBE_INTERRUPTED)
+    def roll_back(self, which, interrupted):
         self.store.set("up")
         self.writer.wait()
         if steps := self.writer.steps():
-            step = steps[which % len(steps)]
-            self.resume(step, {save.step: save for save in self.line}[step])
+            self.resume(steps[which % len(steps)], interrupted)
 
     @rule(
         end=st.sampled_from(["close", "kill", "kill", "kill and wipe", "kill and go on elsewhere"]),
         incremental=INCREMENTAL,
         every=ANY,
+        interrupted=MAYBE_INTERRUPTED,
     )
-    def restart(self, end, incremental, every):
+    def restart(self, end, incremental, every, interrupted):
         if end == "close":
             self.store.set("up")
             self.writer.close()
@@ -199,24 +292,24 @@ class TierHistory(RunHistory):
         if end == "kill and go on elsewhere" and self.directory:
             self.fall_back_to_the_directory()
             with Checkpointer(self.run, metric="loss", **self.keep) as self.writer:
-                self.resume(None, self.line[-1] if self.line else None)
+                self.resume(None)
                 self.line.append(save := self.next_save(1))
                 self.writer.save(save.step, save.state, metrics={"loss": save.loss})
             self.promised = save.number
-        self.start(incremental, every)
+        self.start(incremental, every, interrupted)
 
     def fall_back_to_the_directory(self):
         number = int(ckptfast.load(self.run)["number"]) if Checkpointer(self.run).steps() else 0
         assert number >= (self.promised if self.directory else 0)
         self.is_straight &= not self.line or number == self.line[-1].number
-        self.line = [save for save in self.line if save.number <= number]
+        self.end_line_at(number)
 
     def check_all_is_kept(self):
         """Once the last save is as safe as it gets."""
         steps, by_step = self.writer.steps(), {save.step: save for save in self.line}
-        assert steps[-1:] == [save.step for save in self.line[-1:]]
-        for step in steps:
-            by_step[step].check(ckptfast.load(self.directory or self.local, step=step))
+        folder = self.directory or self.local
+        found = [self.identify(ckptfast.load(folder, step=step), step) for step in steps]
+        assert (found[-1].number if found else 0) in self.candidates()
         wanted = [s for s in by_step.values() if s.step % 4 == 0 and "keep_every" in self.keep]
         if self.directory and not self.keep:
             wanted += [save for save in by_step.values() if save.forced]
