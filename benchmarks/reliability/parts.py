@@ -25,7 +25,7 @@ from tests.reliability.harness.interposer import Action
 from tests.reliability.harness.processes import Server
 from tests.reliability.harness.scenarios import Scenario, scratch
 from tests.reliability.harness.tally import Tally
-from tests.reliability.simulation import schedules
+from tests.reliability.simulation import restarts, schedules
 
 Rows = Iterator[Sequence[str]]
 
@@ -242,6 +242,8 @@ def _simulation(session: Session) -> Rows:
     count = session.count(10_000)
     first = session.seed * count
     yield session.row("schedules", schedules.run(range(first, first + count)))
+    seeds = range(first, first + session.count(300))
+    yield session.row("runs on real ranks", session.server.run(restarts.run, seeds, session.folder))
 
 
 def _nodes(session: Session) -> Rows:
