@@ -7,13 +7,17 @@ hook misses a step, the gradients count as unused and are saved, which only cost
 
 from __future__ import annotations
 
+import itertools
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import torch
 
 _ATTRIBUTE = "_ckptfast_step"
+_marked: weakref.WeakKeyDictionary[Any, tuple[torch.Tensor]] = weakref.WeakKeyDictionary()
+"""By optimizer, the parameter whose gradient its last step marked."""
 
 
 class StepMark(NamedTuple):
@@ -21,8 +25,8 @@ class StepMark(NamedTuple):
 
     version: int
     """The gradient's version counter after the step."""
-    reused: bool
-    """Whether the program zeroes its gradients in place, so that they outlive a step."""
+    reused: bool | None
+    """Whether the program zeroes its gradients in place. Its first step cannot show that."""
 
 
 def mark_of(gradient: torch.Tensor) -> StepMark | None:
@@ -37,23 +41,33 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version + shard._version)
 
 
-def mark_used(gradient: torch.Tensor) -> None:
+def mark_reused(gradient: torch.Tensor) -> None:
+    """Note on a restored gradient that the program zeroes it in place, and that it is unused."""
+    setattr(gradient, _ATTRIBUTE, (-1, True))
+
+
+def _mark_used(gradient: torch.Tensor, is_first_step: bool) -> None:
     """Note on a gradient that an optimizer step has used its present values."""
-    # A plain tuple, so that a gradient can be pickled and read without ckptfast.
-    setattr(gradient, _ATTRIBUTE, (version_of(gradient), hasattr(gradient, _ATTRIBUTE)))
+    earlier, version = mark_of(gradient), version_of(gradient)
+    if earlier is None or earlier.version != version:  # Or a wrapper's inner step has marked it.
+        reused = None if earlier is None and is_first_step else earlier is not None
+        # A plain tuple, so that a gradient can be pickled and read without ckptfast.
+        setattr(gradient, _ATTRIBUTE, (version, reused))
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Mark the first gradient of an optimizer as used. torch calls this after every step."""
+    """Mark one gradient of an optimizer as used. torch calls this after every step."""
     import torch
 
     if torch.compiler.is_compiling():  # The mark would break the graph of a compiled step.
         return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.requires_grad and parameter.grad is not None:
-                mark_used(parameter.grad)
-                return
+    # The same one as last time, if possible, since only its mark shows whether it was kept.
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    for parameter in itertools.chain(_marked.get(optimizer, ()), parameters):
+        if parameter.requires_grad and parameter.grad is not None:
+            _mark_used(parameter.grad, is_first_step=optimizer not in _marked)
+            _marked[optimizer] = (parameter,)
+            return
 
 
 class _HookInstaller:

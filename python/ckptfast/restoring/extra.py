@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PER_RANK, RANKED
 from ckptfast.format.walk import children, tag_of, without_wrapper
-from ckptfast.optimizer_steps import mark_used
+from ckptfast.optimizer_steps import mark_reused
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import leaves, tensors
 from ckptfast.restoring.buffers import BufferMatch
@@ -243,6 +243,8 @@ class _OptimizerExtras:
             self._plan.add_action(Stage.VALUES, self._path, self._clear_gradients)
             for path, parameter, node in entries:
                 _match_gradient(self._plan, path, parameter, node)
+            if self._plan.saved.record.get("values", (*self._path, "zeroed_in_place"), None):
+                self._plan.add_action(Stage.VALUES, self._path, self._mark_gradients)
 
     @cached_property
     def _filled(self) -> set[int]:
@@ -294,6 +296,11 @@ class _OptimizerExtras:
             Stage.VALUES, path, lambda: self._optimizer.state.__setitem__(parameter, value())
         )
 
+    def _mark_gradients(self) -> None:
+        for parameter in self._parameters:
+            if getattr(parameter, "grad", None) is not None:
+                mark_reused(parameter.grad)
+
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:
             if isinstance(parameter, torch.Tensor):
@@ -327,5 +334,4 @@ def _set_gradient(parameter: Any, gradient: torch.Tensor) -> None:
 
 def _set_zero_gradient(parameter: Any) -> None:
     parameter.grad = torch.zeros_like(parameter)
-    mark_used(parameter.grad)  # Twice, to say that this program zeroes them in place.
-    mark_used(parameter.grad)
+    mark_reused(parameter.grad)

@@ -50,7 +50,7 @@ class Retention:
         return best_first(commits, self.ranking)[: self.keep_best or 0]
 
 
-class Decision(NamedTuple):
+class RetentionDecision(NamedTuple):
     """What retention makes of some commits. One that is in neither set is kept for ever.
 
     A caller may leave such a one out of all later decisions, so that their cost does not grow.
@@ -65,7 +65,7 @@ class Decision(NamedTuple):
 
 def apply_retention(
     commits: Sequence[Commit], policy: Retention, pinned: Collection[Commit] = ()
-) -> Decision:
+) -> RetentionDecision:
     """Decide which of ``commits``, given oldest first, stay. The ``pinned`` ones all do."""
     # A step that a rollback left ahead of the run stays, but counts towards no option.
     reached = [commit for commit in commits if commit.step <= commits[-1].step]
@@ -76,7 +76,7 @@ def apply_retention(
     if policy.keep_best and not any(policy.metric in commit.metrics for commit in commits):
         kept = set(commits)  # The metric may be misspelt, so any of them may be the best.
     surplus = {c for c in commits if c not in kept and c.sequence and not policy.is_milestone(c)}
-    return Decision(kept, surplus if policy.deletes else set(), essential)
+    return RetentionDecision(kept, surplus if policy.deletes else set(), essential)
 
 
 def _last_finite(commits: Sequence[Commit]) -> list[Commit]:

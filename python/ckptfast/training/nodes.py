@@ -22,7 +22,7 @@ from ckptfast.runs.local_folder import LocalFolder
 from ckptfast.storage.failures import WRITE_FAILURES
 
 
-class Fetch(NamedTuple):
+class ShardFetch(NamedTuple):
     """A shard that one rank copies from the node of another."""
 
     shard: int
@@ -48,7 +48,7 @@ class NodeLayout(NamedTuple):
     leader: int
     ranks_here: int
     nodes: int
-    fetches: list[Fetch]
+    fetches: list[ShardFetch]
     """The replicas that this rank makes after each save."""
     fault: str | None
     """Why some node's folder cannot be used, if one cannot."""
@@ -142,7 +142,7 @@ def lay_out_nodes(values: list[Any], copies: int) -> Scatter:
     )
 
 
-def _place_replicas(leaders: Sequence[int], copies: int) -> list[list[Fetch]]:
+def _place_replicas(leaders: Sequence[int], copies: int) -> list[list[ShardFetch]]:
     """Return what each rank fetches after a save. ``leaders`` gives the node of each rank.
 
     The nodes form a ring, and each keeps what the ``copies - 1`` before it wrote.
@@ -151,28 +151,28 @@ def _place_replicas(leaders: Sequence[int], copies: int) -> list[list[Fetch]]:
     for rank, leader in enumerate(leaders):
         members[leader].append(rank)
     ring = list(members.values())
-    fetches: list[list[Fetch]] = [[] for _ in leaders]
+    fetches: list[list[ShardFetch]] = [[] for _ in leaders]
     for at, writers in enumerate(ring):
         for distance in range(1, min(copies, len(ring))):
             readers = ring[(at + distance) % len(ring)]
             for position, rank in enumerate(writers):
                 shards = [rank, ROOT] if rank == 0 else [rank]
-                fetches[readers[position % len(readers)]] += [Fetch(n, rank) for n in shards]
+                fetches[readers[position % len(readers)]] += [ShardFetch(n, rank) for n in shards]
     return fetches
 
 
 def place_repairs(
     holders: Mapping[int, Sequence[int]], nodes: Sequence[int], copies: int
-) -> dict[int, list[Fetch]]:
+) -> dict[int, list[ShardFetch]]:
     """Return what each node fetches, so that every shard is on ``copies`` nodes again.
 
     ``holders`` gives the nodes that have each shard now.
     """
     position = {node: at for at, node in enumerate(nodes)}
-    fetches: dict[int, list[Fetch]] = defaultdict(list)
+    fetches: dict[int, list[ShardFetch]] = defaultdict(list)
     for shard, have in holders.items():
         ahead = range(position[have[0]] + 1, position[have[0]] + min(2 * copies, len(nodes)))
         lacking = [node for at in ahead if (node := nodes[at % len(nodes)]) not in have]
         for node in lacking[: max(copies - len(have), 0)]:
-            fetches[node].append(Fetch(shard, have[0]))
+            fetches[node].append(ShardFetch(shard, have[0]))
     return fetches

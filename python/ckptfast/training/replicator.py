@@ -46,9 +46,9 @@ from ckptfast.runtime.threads import start_thread
 from ckptfast.saving.job import log_save
 from ckptfast.storage.base import Location
 from ckptfast.storage.failures import CLEANUP_SECONDS, WRITE_FAILURES
-from ckptfast.training.nodes import Fetch, Nodes
+from ckptfast.training.nodes import Nodes, ShardFetch
 from ckptfast.training.shard_copy import EarlierCopy, ShardCopier
-from ckptfast.training.upload import CopyTask, Upload
+from ckptfast.training.upload import CheckpointUpload, CopyTask
 
 MOST_WAITING = 3
 """With so many required checkpoints still to be copied, the next save waits for a copy."""
@@ -120,7 +120,7 @@ class Replicator:
 
     def fetch_replicas(
         self,
-        wanted: Sequence[tuple[SaveFiles, Sequence[Fetch]]],
+        wanted: Sequence[tuple[SaveFiles, Sequence[ShardFetch]]],
         earlier: EarlierCopy | None,
         commits: Sequence[LocalCommit],
         comm: Communicator,
@@ -314,7 +314,7 @@ class Replicator:
                 task, upload = comm.exchange(None, lambda _: self._choose()), None
                 self._waiting_since = None
                 if task is not None:
-                    upload = Upload(
+                    upload = CheckpointUpload(
                         CopyTask.from_json(task),
                         self._catalog.copying,
                         self._source,
@@ -340,7 +340,7 @@ class Replicator:
         local = self._catalog.start_copy(self._due)
         return CopyTask.of(local, self.earlier) if local else None
 
-    def _conclude(self, upload: Upload | None) -> _Status:
+    def _conclude(self, upload: CheckpointUpload | None) -> _Status:
         """On rank 0: enter the outcome of a copy in both catalogs, and call ``on_commit``."""
         assert self._folder is not None
         catalog, local = self._catalog, self._catalog.copying

@@ -51,7 +51,7 @@ class CopyTask(NamedTuple):
         return CopyTask(SaveFiles(*files), root_holders, earlier)
 
 
-class Upload:
+class CheckpointUpload:
     """One attempt at a copy. Only rank 0 has the ``local`` commit, and learns the outcome.
 
     If no node has a sound replica of some file, it sets ``local.damage``.

@@ -19,23 +19,29 @@ _FSDP2 = "check for FSDP2's unreduced gradients", 'exclude="*gradients"'
 _SAVE_AFTER_STEP = "Save just after a step that updates the weights."
 
 
-def pending(parameters: Iterable[torch.Tensor]) -> dict[int, Any]:
+def pending(parameters: Iterable[torch.Tensor], for_run: bool = False) -> dict[int, Any]:
     """Return the gradients that no optimizer step has used yet, by the ``id`` of each parameter.
 
-    A gradient that is zero, or that the program will zero in place, is given as ``ZEROS``.
+    A gradient that is zero, or that the program will zero in place, is given as ``ZEROS``. So
+    is one that it may zero in place, ``for_run``: a ``zero_grad()`` that drops it still can.
     """
     gradients = {}
     for parameter in (parameters := list(parameters)):
         if (gradient := parameter.grad) is not None:
             mark = mark_of(gradient)
             if mark is not None and mark.version == version_of(gradient):
-                kept = parameters if mark.reused else ()
+                kept = parameters if mark.reused or (for_run and mark.reused is None) else ()
                 return {id(each): ZEROS for each in kept if each.grad is not None}
             gradients[id(parameter)] = gradient
     # All ranks must save a DTensor or none, so its values cannot decide.
     if any(is_dtensor(each) or each.is_sparse or each.any() for each in gradients.values()):
         return {key: gradient.detach() for key, gradient in gradients.items()}
     return dict.fromkeys(gradients, ZEROS)
+
+
+def are_zeroed_in_place(parameters: Iterable[torch.Tensor]) -> bool:
+    """Return whether any of the unused gradients has outlived an optimizer step."""
+    return any(each.grad is not None and mark_of(each.grad) for each in parameters)
 
 
 def refuse_flattened(parameters: Iterable[torch.Tensor]) -> None:
