@@ -40,7 +40,7 @@ _WAYS = (
 )
 _INCREMENTAL = (
     Scenario("Checkpointer", bases="linked"),
-    Scenario("Checkpointer", bases="borrowed"),
+    Scenario("Checkpointer", bases="referenced"),
 )
 _FIRST = (Scenario("save_async", first=True), Scenario(ranks=2, first=True))
 

@@ -13,7 +13,7 @@ DIRECT = Scenario(io="direct", first=True)
 COLLECTIVE = Scenario(ranks=2)
 PRUNING = Scenario("Checkpointer", ranks=2, io="direct")
 LINKED = Scenario("Checkpointer", bases="linked")
-BORROWED = Scenario("Checkpointer", bases="borrowed")
+REFERENCED = Scenario("Checkpointer", bases="referenced")
 
 
 def has_o_direct(folder):
@@ -35,7 +35,7 @@ def test_the_interposer_sees_the_calls_of_python_and_of_the_extension(server, tm
         return {fault.call for fault in server.run(faults.plan, scenario, tmp_path, **options)}
 
     assert calls(PRUNING) >= {"open", "write", "fsync", "close", "rename", "unlink", "mkdir"}
-    assert "link" in calls(LINKED) - calls(BORROWED)
+    assert "link" in calls(LINKED) - calls(REFERENCED)
     assert "read" in calls(LARGE, reading=True)
 
 
@@ -59,7 +59,7 @@ def test_a_crash_at_any_call_leaves_the_old_or_the_new(outcomes, tmp_path, scena
     assert seen["new"]
 
 
-@pytest.mark.parametrize("scenario", [LINKED, BORROWED], ids=str)
+@pytest.mark.parametrize("scenario", [LINKED, REFERENCED], ids=str)
 def test_an_incremental_save_survives_a_fault_in_each_kind_of_call(outcomes, tmp_path, scenario):
     seen = outcomes(faults.run, scenario, tmp_path, [*faults.ERRORS, "crash"], sample=14)
     assert seen["old"]
@@ -87,7 +87,7 @@ def test_a_call_that_hangs_times_out_and_does_no_harm_when_it_ends(outcomes, tmp
 
 
 @pytest.mark.parametrize(
-    "scenario", [Scenario(), DIRECT, COLLECTIVE, PRUNING, LINKED, BORROWED], ids=str
+    "scenario", [Scenario(), DIRECT, COLLECTIVE, PRUNING, LINKED, REFERENCED], ids=str
 )
 def test_a_power_cut_leaves_the_old_or_the_new_and_keeps_what_returned(
     outcomes, tmp_path, scenario
@@ -103,8 +103,8 @@ def test_leaving_out_any_fsync_is_caught(outcomes, tmp_path, scenario, needed):
 
 
 def test_a_restart_relies_on_a_commit_only_once_it_is_durable(server, outcomes, tmp_path):
-    crash = server.run(power.crash_at_commit, BORROWED, tmp_path)
-    assert outcomes(power.run, BORROWED, tmp_path, before=crash)["new"]
+    crash = server.run(power.crash_at_commit, REFERENCED, tmp_path)
+    assert outcomes(power.run, REFERENCED, tmp_path, before=crash)["new"]
 
 
 def test_shards_are_swept_only_once_the_root_that_replaced_them_is_durable(

@@ -2,7 +2,7 @@
 
 For a long run: ``CKPTFAST_TEST_HISTORIES=2000 pytest tests/runs/test_any_history.py -o
 timeout=0``. A new way of saving joins through ``WRITERS``. A further folder that the run owns needs
-its moments recorded in ``save``, and its entries in ``Ledger.survey``.
+its moments recorded in ``save``, and its entries in ``KnownEntries.survey``.
 """
 
 from contextlib import closing, nullcontext
@@ -19,7 +19,7 @@ import ckptfast
 from ckptfast.format.names import ROOT_NAME, intent_name
 from tests.support import command
 from tests.support.histories import ANY, RunHistory, try_histories
-from tests.support.run_folders import Ledger, Saved, erase, hearing, moments, paint, picture
+from tests.support.run_folders import KnownEntries, Saved, erase, hearing, moments, paint, picture
 from tests.support.threaded_ranks import ThreadedCheckpointer
 from tests.support.training import cut_off, damage_tensor, path_of
 
@@ -45,7 +45,7 @@ EDIT = st.tuples(st.sampled_from(EDITS), ANY, NEARBY, st.booleans())
 class History(RunHistory):
     def __init__(self):
         super().__init__()
-        self.outside, self.ledger, self.log = self.run.with_name("outside"), Ledger(), []
+        self.outside, self.known, self.log = self.run.with_name("outside"), KnownEntries(), []
         self.tangled = False  # Whether someone has put in a checkpoint, so that order is a vote.
 
     @initialize(options=WRITERS, saves=st.lists(SAVE, min_size=2, max_size=3))
@@ -60,7 +60,7 @@ class History(RunHistory):
     def open(self, folder, options):
         def record(result):
             assert result.finite == self.log[-1].finite
-            self.ledger.record(result.path, "whole", self.log[-1])
+            self.known.record(result.path, "whole", self.log[-1])
 
         self.is_new_job = True
         return ThreadedCheckpointer(folder, metric="loss", on_commit=record, timeout=60, **options)
@@ -73,7 +73,7 @@ class History(RunHistory):
         writer.first.wait()
 
     def entries(self):
-        found = self.ledger.survey(self.run)
+        found = self.known.survey(self.run)
         return {step: entry for step, entry in found.items() if entry.state != "leftover"}
 
     @rule(saves=st.lists(SAVE, min_size=1, max_size=3))
@@ -114,7 +114,7 @@ class History(RunHistory):
         for path in self.run.glob("step-*"):
             ours = path.is_dir() and not path.is_symlink() and not (path / ROOT_NAME).exists()
             if ours and not (path / "theirs.txt").exists() and not self.is_half_copy(path):
-                self.ledger.unfinished.append((path, picture(path)))
+                self.known.unfinished.append((path, picture(path)))
         self.writer = self.open(self.run, self.options)
 
     def is_half_copy(self, path):
@@ -226,7 +226,7 @@ class History(RunHistory):
             self.put_in(what, source, step)
 
     def take_away(self, what, path, which):
-        entry = self.ledger.entry(path)
+        entry = self.known.entry(path)
         if what == "delete":
             erase(path)
         elif what == "move away" and not path.is_symlink():
@@ -236,7 +236,7 @@ class History(RunHistory):
             shards = sorted(path.glob("*.shard"))
             if what == "rot" and not shards:
                 damage_tensor(path)
-                self.ledger.record(path, "whole", entry.saved, rotten=True)
+                self.known.record(path, "whole", entry.saved, rotten=True)
             elif len(shards) == 2 and which % 2:
                 shards[1].unlink()
             else:
@@ -256,11 +256,11 @@ class History(RunHistory):
                 torch.save({"theirs": 1}, target)
             else:
                 paint(target, {"": None, "theirs.txt": b"Another tool's."})
-            self.ledger.record(target, "stranger")
+            self.known.record(target, "stranger")
         elif shards := {n: data for n, data in picture(source).items() if n.endswith(".shard")}:
-            mark = self.run / intent_name(step)
+            intent = self.run / intent_name(step)
             # The shards that a killed writer was itself about to delete are nobody's copy.
-            if not (mark.exists() and any(name[:32] in mark.read_text() for name in shards)):
+            if not (intent.exists() and any(name[:32] in intent.read_text() for name in shards)):
                 paint(target, {"": None, ".DS_Store": b"", **shards})
 
     @invariant()
@@ -271,7 +271,7 @@ class History(RunHistory):
         listed = command.run("ls", "--json", self.run, code=is_flawed).json
         found = {row["step"]: row["state"] for row in listed["checkpoints"]}
         found |= dict.fromkeys(listed["unfinished"], "leftover")
-        assert found == {step: entry.state for step, entry in self.ledger.survey(self.run).items()}
+        assert found == {step: entry.state for step, entry in self.known.survey(self.run).items()}
 
     @rule()
     def read_by_every_route(self):

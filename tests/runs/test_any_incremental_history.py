@@ -1,6 +1,6 @@
 """As test_any_history.py, for runs whose steps need each other's shards. It takes the same setting.
 
-What a step needs is read from its root by the reference reader, and not by the catalog.
+What a step needs is read from its root by the reference reader, and not by ckptfast.
 """
 
 import functools
@@ -184,10 +184,10 @@ class History(RunHistory):
         shards = set(shards_in(self.run))
         self.stranded = {shard for shard in self.stranded & shards if self.is_stranded(shard)}
         assert shards - self.stranded == needed_shards(self.run)
-        lenders = {step_of(shard.parent.name) for shard in shards} - self.saved.keys()
+        owners = {step_of(shard.parent.name) for shard in shards} - self.saved.keys()
         names = {path.name for path in self.run.iterdir() if "step-" in path.name}
-        steps = {path_of(self.run, step).name for step in (*self.saved, *lenders)}
-        assert names == steps | set(map(intent_name, lenders))
+        steps = {path_of(self.run, step).name for step in (*self.saved, *owners)}
+        assert names == steps | set(map(intent_name, owners))
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def test_a_kill_at_any_moment_of_a_collective_save_leaves_what_the_next_writer_c
     assert picture(other) == outside
 
 
-def test_a_killed_writers_mark_does_not_condemn_a_copy_that_is_made_later(run):
+def test_a_killed_writers_intent_file_does_not_condemn_a_copy_that_is_made_later(run):
     with moments(run) as seen:
         write_run(run, [7], ranks=2)
     paint(run, next(moment for moment in seen if intent_name(7) in moment))

@@ -1,4 +1,4 @@
-"""Without hard links, no mishap may delete a shard that a listed step borrows."""
+"""Without hard links, no mishap may delete a shard that a listed step refers to."""
 
 import contextlib
 import copy
@@ -23,7 +23,7 @@ from tests.support.run_folders import hearing
 from tests.support.storage_calls import intercepted
 from tests.support.training import cut_off, path_of
 
-STATES = {step: {"w": weights(512, step // 2)} for step in range(8)}  # Each odd step borrows.
+STATES = {step: {"w": weights(512, step // 2)} for step in range(8)}  # Odd steps reuse.
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def test_ctrl_c_at_any_storage_call_after_a_commit_loses_nothing(tmp_path):
     assert next(n for n in itertools.count(1) if not is_interrupted(tmp_path / str(n), n)) > 2
 
 
-def test_a_mark_that_cannot_be_read_is_not_deleted(tmp_path):
+def test_an_intent_file_that_cannot_be_read_is_not_deleted(tmp_path):
     write(tmp_path, 0, 1, keep_last=1)
     with failing_to_open(tmp_path / intent_name(0), times=1):
         write(tmp_path, 2)
@@ -110,7 +110,7 @@ def test_a_mark_that_cannot_be_read_is_not_deleted(tmp_path):
     assert [path.name for path in tmp_path.glob("*step*")] == [path_of(tmp_path, 4).name]
 
 
-def test_a_link_to_a_lender_stays_while_it_is_needed(tmp_path):
+def test_a_link_to_an_owning_step_stays_while_it_is_needed(tmp_path):
     run = tmp_path / "run"
     write(run, 0, 1)
     path_of(run, 0).symlink_to(shutil.move(path_of(run, 0), tmp_path / "other disk"))

@@ -1,6 +1,6 @@
 """The golden incremental runs. `python -m tests.support.golden_increments FOLDER` writes them.
 
-"reuse" has linked bases, which a checkout turns into copies. "delta" has two ranks and borrowed
+"reuse" has linked bases, which a checkout turns into copies. "delta" has two ranks and referenced
 bases, some in a pruned step.
 """
 

@@ -1,6 +1,6 @@
 """Pictures of run folders, kills at any change to one, and an account of what each entry is.
 
-The account compares bytes with those that were committed. It shares no logic with the catalog.
+The account compares bytes with those that were committed. It shares no logic with ckptfast.
 """
 
 import contextlib
@@ -131,7 +131,7 @@ class Entry:
         return self.state == "whole" and not self.rotten
 
 
-class Ledger:
+class KnownEntries:
     """Knows the bytes of all that was committed or planted."""
 
     def __init__(self):
@@ -148,7 +148,7 @@ class Ledger:
         entries = {}
         for path in sorted(folder.glob("step-*")):
             step = int(re.match(r"step-(\d+)", path.name)[1])
-            # A link that was set aside stands for its step until something has replaced it.
+            # A backup link stands for its step until something has replaced it.
             if step not in entries or entries[step].state == "leftover":
                 entries[step] = self.entry(path)
         return entries

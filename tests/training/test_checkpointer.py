@@ -185,7 +185,7 @@ def save_and_stall(pipe, folder):
         pipe.recv()
 
 
-def test_a_killed_writer_locks_nobody_out_and_its_leftovers_are_swept(tmp_path):
+def test_a_killed_writer_locks_nobody_out_and_its_unfinished_files_are_swept(tmp_path):
     with child_process(save_and_stall, tmp_path) as (_, pipe):
         assert pipe.recv() == "stalled"
         with pytest.raises(ckptfast.CoordinationError):

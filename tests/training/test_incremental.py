@@ -245,7 +245,7 @@ def test_with_hard_links_each_checkpoint_stands_alone(tmp_path):
     torch.testing.assert_close(ckptfast.load(tmp_path / "copy"), saved[3], rtol=0, atol=0)
 
 
-def test_a_copy_under_another_step_keeps_what_it_borrows(tmp_path):
+def test_a_copy_under_another_step_keeps_the_shards_it_refers_to(tmp_path):
     state = {"w": weights(CHUNK, 0)}
     with (
         links(False),

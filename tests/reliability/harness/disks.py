@@ -85,9 +85,9 @@ def fill(scenario: Scenario, parent: Path, kind: str, steps: int) -> Tally:
                 full = isinstance(error, ckptfast.StorageError) and error.errno == errno.ENOSPC
                 require(full, f"it raised {error!r}")
             require(scenario.found(folder) == (1 if all(errors) else 2), "the wrong version stayed")
-            # The mark outlasts a failed save, since a late rank may yet put its shard there.
-            mark = scenario.path(Path()) / intent_name(2) if all(errors) else None
-            left = [path for path in scenario.leftovers(folder) if path != mark]
+            # The intent file outlasts a failed save, since a late rank may yet add its shard.
+            intent = scenario.path(Path()) / intent_name(2) if all(errors) else None
+            left = [path for path in scenario.stray_files(folder) if path != intent]
             require(not left, f"it left {left}")
             (filler / "zeros").unlink()
             scenario.save(folder, 3)

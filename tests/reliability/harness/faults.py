@@ -176,7 +176,7 @@ def _check_errors(fault: Fault, events: list[Event], errors: Errors, reading: bo
 def is_harmless(fault: Fault) -> bool:
     return (
         fault.action in ("short", "no-direct")
-        or fault.error == errno.EMLINK  # The base is borrowed instead.
+        or fault.error == errno.EMLINK  # The base is referenced instead.
         or (fault.error == errno.EINTR and fault.call in _RESTARTABLE)
     )
 
@@ -186,7 +186,7 @@ def _lost_data(events: list[Event]) -> bool:
     unsynced = set()
     for call, outcome, path, detail in events:
         if call == "rename" and outcome == "done" and detail.endswith(ROOT_NAME):
-            return False  # Any file after the root is a mark of pruning, which can only warn.
+            return False  # Any file after the root is an intent file, which can only warn.
         if outcome == "fault":
             is_file = os.path.basename(path).startswith(".")
             return is_file and (call in _LOSES_DATA or (call == "close" and path in unsynced))

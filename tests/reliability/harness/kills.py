@@ -55,15 +55,15 @@ def run(scenario: Scenario, parent: Path, count: int, seed: int = 0) -> Tally:
         returned = kill_while_saving(partial(scenario.save, folder), version, rng)
         version = scenario.found(folder)
         require(version in (returned, returned + 1), f"saved {returned}, but found {version}")
-        leftovers = scenario.leftovers(folder)
-        require(len(leftovers) <= most, f"leftovers pile up: {leftovers}")
+        strays = scenario.stray_files(folder)
+        require(len(strays) <= most, f"stray files pile up: {strays}")
         return "new" if version > returned else "old"
 
     with scratch(parent) as folder:
         for number in range(count):
             tally.add(f"kill {number}", partial(kill, folder))
         scenario.save(folder, version + 1)
-        tally.violations += [f"never swept: {path}" for path in scenario.leftovers(folder)]
+        tally.violations += [f"never swept: {path}" for path in scenario.stray_files(folder)]
     return tally
 
 
@@ -105,5 +105,5 @@ def race(scenario: Scenario, parent: Path, saves: int, writers: int = 2, readers
             tally.merge(child.result())
         if (last := scenario.found(folder)) < 2 + writers * (saves - 1):
             tally.violations.append(f"version {last} is no writer's last")
-        tally.violations += [f"never swept: {path}" for path in scenario.leftovers(folder)]
+        tally.violations += [f"never swept: {path}" for path in scenario.stray_files(folder)]
     return tally

@@ -192,5 +192,5 @@ def crash_at_commit(scenario: Scenario, parent: Path) -> Fault:
     """A crash between the rename that commits a save and the sync that makes that durable."""
     events = _run(scenario, parent, None, None)[1]
     renames = [n for n, event in enumerate(events) if event.call == "rename"]
-    commit = max(n for n in renames if events[n].detail.endswith(".ckpt"))  # And not of a mark.
+    commit = max(n for n in renames if events[n].detail.endswith(".ckpt"))  # And not an intent.
     return Fault("fsync", sum(event.call == "fsync" for event in events[:commit]), "crash")

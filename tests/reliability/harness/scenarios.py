@@ -76,7 +76,7 @@ class Scenario:
     first: bool = False
     """Whether the save under test is the first, and has to make its folders."""
     io: Literal["buffered", "direct"] = "buffered"
-    bases: Literal["linked", "borrowed"] | None = None
+    bases: Literal["linked", "referenced"] | None = None
     """Makes a Checkpointer incremental, on storage with hard links or without."""
     keep_last: int | None = 1
 
@@ -118,7 +118,7 @@ class Scenario:
             else:
                 ckptfast.save(state, path, **options)
 
-        with links(self.bases != "borrowed"):
+        with links(self.bases != "referenced"):
             return on_ranks(self.ranks, save)
 
     def save(self, folder: Path, version: int) -> None:
@@ -145,21 +145,21 @@ class Scenario:
             require(not problems, f"{place.name} is not whole: {problems}")
         return version
 
-    def leftovers(self, folder: Path) -> list[Path]:
+    def stray_files(self, folder: Path) -> list[Path]:
         """The files, and the folders of a run, that are no part of the latest checkpoint."""
         latest = Path(ckptfast.inspect(self.path(folder)).path)
         ours = {latest, *latest.parents}
         if self.ranks or self.bases:
             ours |= {latest / ROOT_NAME, *shard_paths(latest)}
-            for lender in {shard.parent for shard in shard_paths(latest)} - {latest}:
-                ours |= {lender, lender.with_name(intent_name(step_of(lender.name) or 0))}
+            for owner in {shard.parent for shard in shard_paths(latest)} - {latest}:
+                ours |= {owner, owner.with_name(intent_name(step_of(owner.name) or 0))}
         return sorted(path.relative_to(folder) for path in set(folder.rglob("*")) - ours)
 
     def check_recovered(self, folder: Path, version: int) -> None:
         """The save that followed a fault must be there, and nothing else."""
         require(self.found(folder) == version, "the next save was lost")
-        leftovers = self.leftovers(folder)
-        require(not leftovers, f"the next save left {leftovers}")
+        strays = self.stray_files(folder)
+        require(not strays, f"the next save left {strays}")
 
 
 @contextmanager

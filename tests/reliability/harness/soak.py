@@ -1,4 +1,4 @@
-"""Many saves beside a DataLoader that forks, with a census of what the process holds."""
+"""Many saves beside a DataLoader that forks, with counts of what the process holds."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tests.reliability.harness.scenarios import Scenario, scratch, version_of
 from tests.reliability.harness.tally import require
 from tests.support.threaded_ranks import ThreadGroup
 
-Census = dict[str, int]
+Counts = dict[str, int]
 
 _SCENARIO = Scenario()
 
@@ -36,8 +36,8 @@ def _batches(per_epoch: int) -> Iterator[Any]:
         yield from loader
 
 
-def run(parent: Path, saves: int, ranks: int = 0) -> tuple[Census, Census]:
-    """A census after the first fifth of the saves, and one at the end.
+def run(parent: Path, saves: int, ranks: int = 0) -> tuple[Counts, Counts]:
+    """Return the counts after the first fifth of the saves, and at the end.
 
     Without ranks, ``save``, ``save_async`` and a ``Checkpointer`` take turns. Ranks are threads,
     each with its own connection to a TCPStore.
@@ -61,7 +61,7 @@ def run(parent: Path, saves: int, ranks: int = 0) -> tuple[Census, Census]:
             else:
                 ckptfast.save(state, folder / "last.ckpt", group=group)
 
-        def advance(steps: range) -> Census:
+        def advance(steps: range) -> Counts:
             batches = _batches(per_epoch=min(100, saves // 5))
             for step, _ in zip(steps, batches, strict=False):
                 list(pool.map(save, itertools.repeat(step), range(len(groups))))
@@ -71,12 +71,12 @@ def run(parent: Path, saves: int, ranks: int = 0) -> tuple[Census, Census]:
             last = max(step for step in steps if step % 3)
             found = version_of(ckptfast.load(folder / "last.ckpt"), _SCENARIO.size)
             require(found == last, f"saved {last}, but found {found}")
-            return _census(folder, store.num_keys)
+            return _count_resources(folder, store.num_keys)
 
         return advance(range(saves // 5)), advance(range(saves // 5, saves))
 
 
-def _census(folder: Path, keys: Callable[[], int]) -> Census:
+def _count_resources(folder: Path, keys: Callable[[], int]) -> Counts:
     """The least of a few looks, since threads and connections take a moment to end."""
     gc.collect()
     sys._clear_type_cache()  # It keeps up to 4,096 names alive, and is slow to fill.
@@ -96,7 +96,7 @@ def _census(folder: Path, keys: Callable[[], int]) -> Census:
     return {name: min(look[name] for look in looks) for name in looks[0]}
 
 
-def growth(before: Census, after: Census) -> list[str]:
+def growth(before: Counts, after: Counts) -> list[str]:
     """What has grown by more than allocators and caches account for."""
     slack = {"Python objects": 2000, "KiB resident": 16 << 10}
     return [name for name in before if after[name] > before[name] + slack.get(name, 0)]

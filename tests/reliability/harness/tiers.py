@@ -55,7 +55,7 @@ def _leave_a_killed_job(scenario: Scenario, folder: Path) -> None:
         settle(ckpt)
         signal.raise_signal(signal.SIGKILL)
 
-    with suppress(Died), links(scenario.bases != "borrowed"):
+    with suppress(Died), links(scenario.bases != "referenced"):
         if not scenario.first:
             Child(job).result()
 
@@ -80,7 +80,7 @@ def _job(scenario: Scenario, folder: Path, trace: Trace, fault: Fault | None) ->
                     trace.mark("returned", version)
         trace.mark("returned", _LAST)
 
-    with warnings.catch_warnings(record=True) as said, links(scenario.bases != "borrowed"):
+    with warnings.catch_warnings(record=True) as said, links(scenario.bases != "referenced"):
         warnings.simplefilter("always")
         with trace.watching(fault):
             return on_ranks(scenario.ranks, train)
@@ -109,7 +109,7 @@ def _restart(scenario: Scenario, folder: Path, promise: _Promise) -> str:
     durable = scenario.found(folder)
     require(durable >= promise.durable, f"{promise}, but the directory holds {durable}")
     state = scenario.state(0, None)
-    with links(scenario.bases != "borrowed"), _open(scenario, folder) as ckpt:
+    with links(scenario.bases != "referenced"), _open(scenario, folder) as ckpt:
         last = ckpt.resume(state) or 0
         require(version_of(state, scenario.size, bool(scenario.bases)) == last, "another version")
         newest = max(promise.committed, _INHERITED) + 1
@@ -120,7 +120,7 @@ def _restart(scenario: Scenario, folder: Path, promise: _Promise) -> str:
     require(scenario.found(folder) == _LAST + 1, "the next save was lost")
     ours = {_local(folder), scenario.path(folder) / RUN_RECORD_NAME}
     left = [
-        path for path in replace(scenario, ranks=0).leftovers(folder) if folder / path not in ours
+        path for path in replace(scenario, ranks=0).stray_files(folder) if folder / path not in ours
     ]
     require(not left, f"the next job left {left}")
     return "resumed a local step" if last > durable else "resumed a durable step"
@@ -165,8 +165,8 @@ def _case(scenario: Scenario, folder: Path, fault: Fault) -> str:
         events = trace.events()
     struck = [Path(event.path) for event in events if event.outcome == "fault"]
     is_local = all(path.is_relative_to(_local(folder)) for path in struck)
-    has_detour = is_local and fault.call not in _OF_READING and fault.action != "down"
-    may_fail = not (has_detour or faults.is_harmless(fault))
+    can_fall_back = is_local and fault.call not in _OF_READING and fault.action != "down"
+    may_fail = not (can_fall_back or faults.is_harmless(fault))
     for error in filter(None, errors):
         require(may_fail and isinstance(error, ckptfast.CheckpointError), f"it raised {error!r}")
     with scratch(folder.parent) as notes, Trace(folder, notes).watching():  # That spares the syncs.

@@ -82,7 +82,7 @@ class Store:
         return self.values.pop(key, None) is not None
 
 
-class StoreErrand:
+class StoreRequest:
     """A call of a ``StoreClient``. If the store is slow, the request or else the reply is held up.
 
     A request that its sender has given up on still takes effect.
@@ -295,14 +295,14 @@ def installed(world):
     def wait(latch, timeout=None):
         return world.wait(lambda: latch.is_set, timeout)
 
-    for_links = SimpleNamespace(
-        start=lambda call: StoreErrand(world, call), DeadlineExceeded=waiting.DeadlineExceeded
+    for_clients = SimpleNamespace(
+        start=lambda call: StoreRequest(world, call), DeadlineExceeded=waiting.DeadlineExceeded
     )
     with ExitStack() as stack:
         for owner, name, double in (
             (store_communicator, "time", world),
             (folder, "time", world),
-            (store_client, "waiting", for_links),
+            (store_client, "waiting", for_clients),
             (waiting, "start", _at_once),
             (waiting.Latch, "wait", wait),
             (save_queue, "start_thread", start_thread),

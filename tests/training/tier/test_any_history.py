@@ -105,7 +105,7 @@ class TierHistory(RunHistory):
         self.promised = 0  # The number of the last save that was said to be durable.
         self.highest = -1
         self.is_straight = True  # No step was ever repeated or gone back to.
-        self.has_detoured = False
+        self.has_fallen_back = False
         self.waiting = 0  # Saves that the copy may not skip, since the store went down.
 
     def teardown(self):
@@ -208,7 +208,7 @@ class TierHistory(RunHistory):
             self.writer.save(save.step, save.state, metrics={"loss": loss})
             settle(self.writer)
             self.line.append(save)
-            self.promised, self.has_detoured = save.number, self.has_detoured or nan
+            self.promised, self.has_fallen_back = save.number, self.has_fallen_back or nan
 
     @rule(stride=STRIDE, loss=ANY, local=st.integers(0, 6), run=st.integers(0, 9))
     def save_while_both_folders_fill_up(self, stride, loss, local, run):
@@ -314,7 +314,7 @@ class TierHistory(RunHistory):
         if self.directory and not self.keep:
             wanted += [save for save in by_step.values() if save.forced]
         if self.is_straight and (finite := [save for save in self.line if save.finite]):
-            wanted += finite[-1:] * (not self.has_detoured)
+            wanted += finite[-1:] * (not self.has_fallen_back)
             wanted += [min(finite, key=lambda save: save.loss)] * ("keep_best" in self.keep)
         assert {save.step for save in wanted} <= set(steps)
         self.promised = self.line[-1].number if self.line else 0

@@ -154,7 +154,7 @@ def save_with_a_full_node(run, base, compression):
 
 
 @pytest.mark.parametrize("compression", ["auto", "fast"])
-def test_all_ranks_take_the_detour_if_one_node_is_full(tmp_path, memory_folder, compression):
+def test_all_ranks_save_to_the_directory_if_one_node_is_full(tmp_path, memory_folder, compression):
     for (said,) in shared_ranks(2).run(save_with_a_full_node, tmp_path, memory_folder, compression):
         assert "Saving step 2 straight to" in said
     assert increments.assert_all_load(tmp_path, {n: state_at(n) for n in range(4)}) == [2, 3]
@@ -185,7 +185,7 @@ def test_a_hook_that_fails_for_the_copy_is_raised_by_the_same_call_on_all(run, l
     shared_ranks(2).run(save_with_a_failing_hook, run, local)
 
 
-def save_while_one_copier_is_stuck(run, base):
+def save_while_one_replicator_is_stuck(run, base):
     rank = dist.get_rank()
     with (
         ckptfast.Checkpointer(run, local=base / "ab"[rank]) as ckpt,
@@ -198,7 +198,7 @@ def save_while_one_copier_is_stuck(run, base):
 
 
 def test_a_copy_that_is_stuck_on_one_rank_fills_no_node(run, local):
-    assert max(map(len, shared_ranks(2).run(save_while_one_copier_is_stuck, run, local))) <= 3
+    assert max(map(len, shared_ranks(2).run(save_while_one_replicator_is_stuck, run, local))) <= 3
     assert value_of(ckptfast.load(run)) == 7
 
 

@@ -137,11 +137,11 @@ class IsolatedNode(Node):
         super().__init__(site, number)
         self.address, self.local = f"{_SUBNET}.{number}", site.folder / "local"
         ready, theirs = Pipe(duplex=False)
-        self._keeper = _fork(lambda: self._keep(theirs))
+        self._owner = _fork(lambda: self._keep(theirs))
         theirs.close()
         ready.recv()
-        self.files = Path(f"/proc/{self._keeper}/root{self.local}")
-        _run(f"ip link add name {self.name} type veth peer name eth0 netns {self._keeper}")
+        self.files = Path(f"/proc/{self._owner}/root{self.local}")
+        _run(f"ip link add name {self.name} type veth peer name eth0 netns {self._owner}")
         _run(f"ip link set {self.name} master switch up")
         inside = f"ip addr add {self.address}/24 dev eth0", "ip link set eth0 up"
         os.waitpid(_fork(lambda: (self._enter(), _run("ip link set lo up", *inside))), 0)
@@ -158,7 +158,7 @@ class IsolatedNode(Node):
     def _enter(self) -> None:
         folder = os.getcwd()
         for kind in _FLAGS:
-            with open(f"/proc/{self._keeper}/ns/{kind}") as namespace:
+            with open(f"/proc/{self._owner}/ns/{kind}") as namespace:
                 _check(_libc.setns(namespace.fileno(), 0))
         os.chdir(folder)
 
@@ -184,5 +184,5 @@ class IsolatedNode(Node):
     def remove(self) -> None:
         self.kill()
         _run(f"ip link delete {self.name}")
-        os.kill(self._keeper, signal.SIGKILL)
-        os.waitpid(self._keeper, 0)
+        os.kill(self._owner, signal.SIGKILL)
+        os.waitpid(self._owner, 0)
