@@ -67,13 +67,13 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
     latest = next(iter(found.latest_first()), None)
     best = found.best(None if metric is None else Ranking(metric, mode or "min"))
     marks = {"latest": latest, "best": best}
-    for doubt in found.order_warnings(latest) if latest else ():
-        warn(doubt)
-    for doubt in (doubt for entry in found.entries for doubt in entry.name_warnings()):
-        warn(doubt)
+    for warning in found.order_warnings(latest) if latest else ():
+        warn(warning)
+    for warning in (warning for entry in found.entries for warning in entry.name_warnings()):
+        warn(warning)
     rows = [_describe(entry, marks) for entry in found.entries]
-    lenders, total = usage.kept_for_later_steps(found), usage.total_bytes(found)
-    unfinished = [entry.step for entry in found.unfinished if entry.step not in lenders]
+    referenced, total = usage.kept_for_later_steps(found), usage.total_bytes(found)
+    unfinished = [entry.step for entry in found.unfinished if entry.step not in referenced]
     if invocation.json:
         output.say_json(
             {
@@ -83,7 +83,7 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
                 "mode": mode,
                 "checkpoints": rows,
                 "total_bytes": total,
-                "kept_for_later_steps": lenders,
+                "kept_for_later_steps": referenced,
                 "unfinished": unfinished,
                 "local": local and {"path": str(local.folder), "checkpoints": _local_rows(local)},
             }
@@ -93,8 +93,8 @@ def ls(invocation: Invocation, run: str, metric: str | None, mode: Mode | None) 
             _show(folder, rows, total, names, metric, mode)
         elif local.folder != folder:
             say(f"No checkpoint has reached {folder} yet.")
-        if lenders:
-            say(f"Later steps still need shards of the pruned {describe_steps(lenders)}.")
+        if referenced:
+            say(f"Later steps still need shards of the pruned {describe_steps(referenced)}.")
         for step in unfinished:
             say(f"Step {step} is being saved or deleted, or a writer was killed while it did so.")
         if local is not None:

@@ -36,6 +36,13 @@ def stretch_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
             start += end - within
 
 
+def block_boxes(shape: Shape, limit: int) -> Iterator[Box]:
+    """Yield boxes of at most ``limit`` elements each that cover an array in row-major order."""
+    count = math.prod(shape)
+    for start in range(0, count, limit):
+        yield from stretch_boxes(shape, start, min(start + limit, count))
+
+
 def intersect(first: Box, second: Box) -> Box | None:
     """Return the box that two boxes have in common, or ``None`` if they do not overlap."""
     offsets = tuple(map(max, first[0], second[0]))

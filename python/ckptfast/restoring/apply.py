@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ckptfast.errors import CheckpointError, StateMismatchError
-from ckptfast.format.boxes import Shape, stretch_boxes
+from ckptfast.format.boxes import Shape, block_boxes
 from ckptfast.format.schema import ITEM_SIZES
 from ckptfast.pipeline.staging import advise_huge_pages, cut
 from ckptfast.reading.checkpoint import Request, damage_error
@@ -217,7 +217,5 @@ def _comparison_slices(fill: Fill) -> Iterator[tuple[torch.Tensor, Shape]]:
     """Yield views of bounded size that cover a fill's memory, with their saved offsets."""
     for view, offsets in local_boxes(fill.memory()):
         limit = _COMPARED_BYTES // view.element_size()
-        count, whole = view.numel(), tuple(view.shape)
-        for at in range(0, count, limit):
-            for box in stretch_boxes(whole, at, min(at + limit, count)):
-                yield cut(view, box), tuple(map(operator.add, offsets, box[0]))
+        for box in block_boxes(tuple(view.shape), limit):
+            yield cut(view, box), tuple(map(operator.add, offsets, box[0]))

@@ -169,8 +169,8 @@ def _latest(origins: list[Location], count: int, timeout: float) -> list[Locatio
             f"{origins[0]} holds {len(entries)} whole checkpoints of a run, not {count}. Lower "
             f"{option('last')}, or keep more of them."
         )
-    for flaw in run.describe_problems():
-        warn(f"The average passes over {flaw}")
+    for problem in run.describe_problems():
+        warn(f"The average passes over {problem}")
     return [entry.location for entry in reversed(entries)]
 
 

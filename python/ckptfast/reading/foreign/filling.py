@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from ckptfast.errors import CorruptCheckpointError, problem_of
-from ckptfast.format.boxes import intersect, relative
+from ckptfast.format.boxes import intersect, relative, span
 from ckptfast.format.schema import ITEM_SIZES
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline.reader import ReadQueue
@@ -24,7 +24,7 @@ from ckptfast.pipeline.resources import cores
 from ckptfast.pipeline.staging import copy_bits, cut, prefault
 from ckptfast.reading.checkpoint import Checkpoint, RawExtent, Request
 from ckptfast.reading.fill import KEEP_DTYPE, read_requests
-from ckptfast.reading.foreign.views import BLOCK, Tile, Tiles, View, is_dense, span
+from ckptfast.reading.foreign.views import BLOCK, Tile, Tiles, View, is_dense
 from ckptfast.records import KeyPath, Problem
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import Latch, in_parallel

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptfast.errors import CorruptCheckpointError
-from ckptfast.format.boxes import row_major
+from ckptfast.format.boxes import row_major, span
 from ckptfast.format.container import damaged
 from ckptfast.format.schema import ITEM_SIZES, MalformedError, shape_fits
 from ckptfast.storage.base import ReadHandle
@@ -149,11 +149,6 @@ def whole(view: View) -> list[Tile]:
 def in_memory(data: bytes | bytearray, dtype: str, shape: tuple[int, ...]) -> View:
     """Return a dense view of bytes that lay inside a pickle."""
     return View(Blob(_Memory(data), 0, len(data)), dtype, shape, row_major(shape))
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Return the number of elements from a strided view's first to its last, gaps included."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ckptfast.format.boxes import Box, Shape, origin, row_major, stretch_boxes
+from ckptfast.format.boxes import Box, Shape, block_boxes, origin, row_major
 from ckptfast.format.schema import TensorEntry
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline.staging import copy_bits, cut
@@ -104,7 +104,7 @@ def _write_patches(
     for name, values, offsets in patches:
         entry, (shared, start) = entries[name], places[name]
         dtype = getattr(torch, entry.dtype)
-        for box in _blocks(tuple(values.shape)):
+        for box in block_boxes(tuple(values.shape), _BLOCK_ELEMENTS):
             where = tuple(a + b for a, b in zip(offsets, box[0], strict=True))
             data = _flat_on_cpu(cut(values, box), dtype, entry.path).view(torch.uint8)
             runs = _run_starts(entry.shape, (where, box[1])) * dtype.itemsize + start
@@ -124,13 +124,6 @@ def _flat_on_cpu(values: torch.Tensor, dtype: torch.dtype, key: KeyPath) -> torc
     result = torch.empty(values.shape, dtype=dtype, device="cpu")
     copy_bits(result, values)
     return result.view(-1)
-
-
-def _blocks(shape: Shape) -> Iterator[Box]:
-    """Yield boxes that cover a shape in order, each of at most ``_BLOCK_ELEMENTS`` elements."""
-    count = int(np.prod(shape))
-    for start in range(0, count, _BLOCK_ELEMENTS):
-        yield from stretch_boxes(shape, start, min(count, start + _BLOCK_ELEMENTS))
 
 
 def _run_starts(shape: Shape, box: Box) -> np.ndarray:
