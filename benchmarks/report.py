@@ -27,6 +27,7 @@ _COLUMNS = {
     "steps": "steps meanwhile",
     "s": "time, s",
     "cpu_s": "CPU time, s",
+    "us": "CPU time for each tensor, µs",
     "written_mb": "written, MB",
     "save": "call to commit, s",
     "resume": "resume, s",

@@ -23,6 +23,7 @@ from benchmarks.suites import (
     loop,
     roundtrip,
     stall,
+    tensor_count,
     threads,
 )
 
@@ -35,6 +36,7 @@ SUITES: Mapping[str, Callable[[Settings, str], Outcome]] = {
     "small": roundtrip.run_small,
     "threads": threads.run,
     "experts": experts.run_stall,
+    "tensors": tensor_count.run,
     "resume": experts.run_resume,
     "dicts": lists.run_dicts,
     "names": lists.run_names,
@@ -43,7 +45,7 @@ SUITES: Mapping[str, Callable[[Settings, str], Outcome]] = {
     "large": large.run,
 }
 DEFAULT = (
-    *("roundtrip", "memory", "stall", "experts", "resume", "dicts", "names"),
+    *("roundtrip", "memory", "stall", "experts", "tensors", "resume", "dicts", "names"),
     *("lora", "incremental", "deltas", "local", "local-stall", "node-copy", "large"),
 )
 ALL = tuple(dict.fromkeys([*DEFAULT, *SUITES, *commands.COMMANDS]))
@@ -56,7 +58,7 @@ def workloads_of(suite: str, chosen: Sequence[str]) -> list[str]:
         return [""]
     prefix = "builtin-" * all(name.startswith("builtin-") for name in chosen)
     match suite:
-        case "limits" | "experts" | "resume" | "dicts" | "names":
+        case "limits" | "experts" | "tensors" | "resume" | "dicts" | "names":
             return [""]
         case "small":
             return ["small"]

@@ -25,16 +25,16 @@ from ckptfast.format.sharded import merge
 from ckptfast.format.sharded.index import RootIndex
 from ckptfast.format.sharded.layout import Split, boxes_of_cell
 from ckptfast.ranks.store_client import pack, unpack
-from ckptfast.saving.holdings import Holdings
 from ckptfast.saving.manifest import Report, root_sections
 from ckptfast.saving.planner import make_plan
+from ckptfast.saving.shards import Description, Sharding
 
 ROWS, WIDTHS = 120_000, range(64, 64 * 21, 64)
 STAGES, SHARDS, PARALLEL = 4, 16, 2
 
 
 @dataclass(frozen=True)
-class Seat:
+class Place:
     """A rank's pipeline stage, and its place in the sharding of that stage's tensors."""
 
     stage: int
@@ -48,17 +48,17 @@ class Seat:
         return [box for box, _ in boxes_of_cell(entry.shape, splits, cell)]
 
 
-def _pipeline(rank: int, size: int) -> Seat:
+def _pipeline(rank: int, size: int) -> Place:
     stage, cell = divmod(rank, size // STAGES)
-    return Seat(stage, (Split(0, size // STAGES // PARALLEL), Split(1, PARALLEL)), cell)
+    return Place(stage, (Split(0, size // STAGES // PARALLEL), Split(1, PARALLEL)), cell)
 
 
-LAYOUTS: dict[str, Callable[[int, int], Seat]] = {
-    "FSDP": lambda rank, size: Seat(0, (Split(0, size),), rank),
-    "Sharded boxes": lambda rank, size: Seat(0, (Split(0, size),), rank, by_hand=True),
+LAYOUTS: dict[str, Callable[[int, int], Place]] = {
+    "FSDP": lambda rank, size: Place(0, (Split(0, size),), rank),
+    "Sharded boxes": lambda rank, size: Place(0, (Split(0, size),), rank, by_hand=True),
     "pipeline x FSDP x TP": _pipeline,
-    "HSDP": lambda rank, _: Seat(0, (Split(0, SHARDS),), rank % SHARDS, rank // SHARDS),
-    "DDP": lambda rank, _: Seat(0, (), 0),
+    "HSDP": lambda rank, _: Place(0, (Split(0, SHARDS),), rank % SHARDS, rank // SHARDS),
+    "DDP": lambda rank, _: Place(0, (), 0),
 }
 
 
@@ -96,49 +96,49 @@ def _entries(stage: int, count: int) -> list[TensorEntry]:
     return weights + [TensorEntry(k, "float32", (), "cuda:0", "optimizer") for k in keys[count:]]
 
 
-def _holdings(seat: Seat, entries: list[TensorEntry]) -> Holdings:
-    holdings = Holdings()
+def _description(place: Place, entries: list[TensorEntry]) -> Description:
+    shardings = {}
     for number, entry in enumerate(entries):
-        pattern: Any = (False, seat.splits if entry.shape else ())
-        holding: tuple[int, ...] = (seat.cell, seat.replica) if entry.shape else (0, 0)
-        if seat.by_hand and entry.shape:
-            offsets, sizes = next(iter(seat.boxes(entry)), ((0, 0), (0, 0)))
-            pattern, holding = (True, entry.shape), (*offsets, *sizes)
-        holdings.add(number, entry, pattern, holding, False)
-    return holdings
+        pattern: Any = (False, place.splits if entry.shape else ())
+        position: tuple[int, ...] = (place.cell, place.replica) if entry.shape else (0, 0)
+        if place.by_hand and entry.shape:
+            offsets, sizes = next(iter(place.boxes(entry)), ((0, 0), (0, 0)))
+            pattern, position = (True, entry.shape), (*offsets, *sizes)
+        shardings[number] = Sharding(pattern, position)
+    return Description(entries, shardings)
 
 
 def simulate(layout: str, size: int, tensors: int) -> Outcome:
-    seats = [LAYOUTS[layout](rank, size) for rank in range(size)]
-    stages = {seat.stage: seat for seat in seats}
+    places = [LAYOUTS[layout](rank, size) for rank in range(size)]
+    stages = {place.stage: place for place in places}
     entries = {stage: _entries(stage, tensors) for stage in stages}
-    # The ranks of a stage describe themselves alike, and their holdings depend only on the shapes.
-    described = {stage: _holdings(seat, entries[stage]) for stage, seat in stages.items()}
-    digests = {stage: holdings.digests()[0] for stage, holdings in described.items()}
-    descriptions = {digests[stage]: pack(h.description) for stage, h in described.items()}
+    # The ranks of a stage describe themselves alike, and their positions depend only on the shapes.
+    described = {stage: _description(place, entries[stage]) for stage, place in stages.items()}
+    digests = {stage: each.shared_digest for stage, each in described.items()}
+    descriptions = {digests[stage]: pack(h.shared) for stage, h in described.items()}
     shapes = list({entry.shape: entry for entry in entries[0]}.values())
-    sent = [pack([digests[seat.stage], _holdings(seat, shapes).holdings]) for seat in seats]
+    sent = [pack([digests[place.stage], _description(place, shapes).positions]) for place in places]
 
     start = time.perf_counter()
     names, held = zip(*map(unpack, sent), strict=True)
-    plan, orders = make_plan(
+    plan, messages = make_plan(
         names,
         held,
         {digest: unpack(data) for digest, data in descriptions.items()},
     )
-    by_rank = [len(pack([os.urandom(8).hex(), row])) for row in orders.by_rank]
-    by_class = {digest: len(pack(value)) for digest, value in orders.by_class.items()}
+    by_rank = [len(pack([os.urandom(8).hex(), row])) for row in messages.by_rank]
+    by_class = {digest: len(pack(value)) for digest, value in messages.by_class.items()}
     plan_seconds = time.perf_counter() - start
 
     outlines = {}
     for stage, digest in digests.items():
-        slots = [[row[0]] for row in orders.by_class[digest][2]]
+        slots = [[row[0]] for row in messages.by_class[digest][2]]
         keys = [entry.path[0] for entry in entries[stage]]
         outline = {"t": "dict", "k": [*keys, "rng"], "v": [*slots, merge.marker("rng")]}
         outlines[digest] = pack(dict_node({"tree": outline, "extra": dict_node({})}))
     reports = [
-        pack(Report(2**30 + rank, os.urandom(16).hex(), 2**31, True, digests[seat.stage]))
-        for rank, seat in enumerate(seats)
+        pack(Report(2**30 + rank, os.urandom(16).hex(), 2**31, True, digests[place.stage]))
+        for rank, place in enumerate(places)
     ]
     start = time.perf_counter()
     header = encode_header(Role.ROOT, os.urandom(16))
@@ -160,12 +160,12 @@ def simulate(layout: str, size: int, tensors: int) -> Outcome:
     def files_opened(readers: int) -> int:
         most = 0
         for rank in 0, readers // 2 + 1, readers - 1:
-            seat = LAYOUTS[layout](rank, readers)
-            own = set(entries[seat.stage])
+            place = LAYOUTS[layout](rank, readers)
+            own = set(entries[place.stage])
             ranks = {
                 writer
                 for entry, slot in zip(index.entries, index.slot_of_tensor, strict=True)
-                for box in (seat.boxes(entry) if entry in own else [])
+                for box in (place.boxes(entry) if entry in own else [])
                 for writer, _, _ in index.writers(slot, 0, entry, box)
             }
             most = max(most, 1 + len(ranks | ({rank} if readers == size else set())))
@@ -184,7 +184,7 @@ def simulate(layout: str, size: int, tensors: int) -> Outcome:
         + int(leaders * hashes)
     )
     planning = 2 * (sum(map(len, [*sent, *descriptions.values()])) + sum(by_rank))
-    planning += sum(by_class[digests[seat.stage]] for seat in seats)
+    planning += sum(by_class[digests[place.stage]] for place in places)
     return Outcome(
         plan_seconds,
         commit_seconds,

@@ -78,9 +78,9 @@ def big_model():
 def save_big(path, replicas):
     snapshots, take = [], background.take_snapshot
 
-    def spy(parts, *rest):
-        snapshots.append(sum(part.stop - part.start for part in parts))
-        return take(parts, *rest)
+    def spy(table, wanted, *rest):
+        snapshots.append(table.nbytes(wanted))
+        return take(table, wanted, *rest)
 
     background.take_snapshot = spy
     try:

@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import ckptfast
-from ckptfast.pipeline import devices, transfer, writer
+from ckptfast.pipeline import devices, table, transfer, writer
 from ckptfast.reading import fill
 from tests.support.files import GatedFile
 from tests.support.values import assert_same
@@ -48,15 +48,16 @@ def test_random_bytes_do_not_grow(path):
 
 
 def test_strided_tensors_larger_than_the_staging_buffer_round_trip(path, monkeypatch):
-    monkeypatch.setattr(writer, "STAGING_BYTES", 1 << 20)
+    monkeypatch.setattr(table, "STAGING_BYTES", 1 << 20)
     state = [torch.randn(70, 90, 110).permute(2, 0, 1), torch.ones(9), torch.randn(900, 701).t()]
     ckptfast.save(state, path)
     assert_same(ckptfast.load(path), state)
 
 
 def test_a_device_that_the_engine_cannot_drive_goes_through_torch(path, monkeypatch):
-    for module in writer, fill, devices:
+    for module in fill, devices:
         monkeypatch.setattr(module, "dense_device", lambda tensor: None)
+    monkeypatch.setattr(table, "dense_devices", lambda tensors, _: [None] * len(tensors))
     monkeypatch.setattr(writer, "native_device", lambda tensor: None)
     state = {"w": weights(), "scalar": torch.tensor(2.0)}
     for save in ckptfast.save, lambda *args: ckptfast.save_async(*args).result():

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import ckptfast
-from ckptfast.pipeline.writer import Part
+from ckptfast.pipeline.table import Part
 from ckptfast.training.overlap import deferrable
 from ckptfast.tree.flatten import flatten
 from tests.support.engines import library

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import ckptfast
 from ckptfast.integrations import lightning as ours
 from ckptfast.integrations.lightning import CheckpointIO, load_from_checkpoint
-from ckptfast.saving.single import SingleFileJob
+from ckptfast.saving.job import SaveJob
 from tests.support.ranks import shared_ranks
 from tests.support.training import (
     assert_same,
@@ -301,13 +301,13 @@ def test_the_link_to_the_last_checkpoint_never_waits_for_a_background_save(tmp_p
     def look(trainer, _):
         seen.append((tmp_path / "last.ckpt").exists())
 
-    def slowly(*arguments, run=SingleFileJob.run, **options):
+    def slowly(*arguments, run=SaveJob.run, **options):
         time.sleep(0.1)
         return run(*arguments, **options)
 
     seen = []
     options = {"keeping": {"save_last": "link", "monitor": None}, "plugin": {"asynchronous": True}}
-    with mock.patch.object(SingleFileJob, "run", slowly):
+    with mock.patch.object(SaveJob, "run", slowly):
         fit(tmp_path, 4, callbacks=[LambdaCallback(on_train_epoch_start=look)], **options)
     assert seen[2:] == [True, True]
 

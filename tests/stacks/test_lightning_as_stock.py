@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import ckptfast
 from ckptfast.integrations.lightning import CheckpointIO
-from ckptfast.saving.single import SingleFileJob
+from ckptfast.saving.job import SaveJob
 from tests.support.command import run
 from tests.support.training import cut_off
 from tests.support.values import assert_same
@@ -120,12 +120,12 @@ def test_the_plugin_changes_nothing_but_the_format(tmp_path, script, monkeypatch
 
 @pytest.mark.parametrize("script", ["top k", "one name", "epoch names", "two callbacks", "link"])
 def test_slow_background_saves_overwrite_no_checkpoint(tmp_path, script, monkeypatch):
-    def slowly(*arguments, run=SingleFileJob.run, **options):
+    def slowly(*arguments, run=SaveJob.run, **options):
         time.sleep(0.05)
         return run(*arguments, **options)
 
     stock = run_script(tmp_path / "stock", script, None, monkeypatch)
-    with mock.patch.object(SingleFileJob, "run", slowly):
+    with mock.patch.object(SaveJob, "run", slowly):
         ours = run_script(tmp_path / "ours", script, {"asynchronous": True}, monkeypatch)
     assert_same(ours, stock)
 

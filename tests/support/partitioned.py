@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ckptfast
-from ckptfast.saving.shard import ShardWriter
+from ckptfast.saving.collective import ShardWriter
 from tests.support.increments import reused_and_deltas
 from tests.support.ranks import die
 from tests.support.values import assert_same

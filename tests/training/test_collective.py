@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import ckptfast
 from ckptfast import Checkpointer
 from ckptfast.format.names import shard_name
-from ckptfast.pipeline.writer import Part
+from ckptfast.pipeline.table import Part
 from ckptfast.ranks import operation
 from ckptfast.training import schedule
 from ckptfast.training.overlap import deferrable

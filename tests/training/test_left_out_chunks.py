@@ -13,6 +13,7 @@ import torch.distributed as dist
 import ckptfast
 from ckptfast import Checkpointer
 from ckptfast.pipeline.snapshot import Snapshot
+from ckptfast.pipeline.table import ABSENT
 from tests.support.increments import CHUNK, assert_all_load, copy_of, shards_in, weights
 from tests.support.ranks import shared_ranks
 from tests.support.storage_calls import fills_up
@@ -28,9 +29,9 @@ def held_back():
 
     def wait_and_finish(snapshot):
         assert gate.wait(PATIENCE)
-        parts = finish(snapshot)
-        copied.append(sum(part.stop - part.start for part in parts if not part.settled))
-        return parts
+        table = finish(snapshot)
+        copied.append(table.nbytes(table.rows["state"] != ABSENT))
+        return table
 
     with mock.patch.object(Snapshot, "finish", wait_and_finish):
         yield gate, copied

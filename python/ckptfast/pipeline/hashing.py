@@ -9,9 +9,10 @@ import numpy as np
 from ckptfast import _native
 from ckptfast.format.bases import Hashes, Records
 from ckptfast.format.container import Role
-from ckptfast.format.schema import ChunkTable, chunk_count
+from ckptfast.format.schema import ChunkTable
+from ckptfast.pipeline.table import Part, TensorTable
 from ckptfast.pipeline.transfer import PRIOR, REGION
-from ckptfast.pipeline.writer import ContainerWriter, Part
+from ckptfast.pipeline.writer import ContainerWriter
 from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import WriteHandle
 
@@ -34,13 +35,18 @@ def _writer(name: str, meter: Meter) -> ContainerWriter:
     return ContainerWriter(_Nowhere(name), Role.SINGLE, bytes(16), "none", False, meter.uncounted())
 
 
-def hash_parts(parts: Sequence[Part], name: str, meter: Meter) -> Hashes:
-    """One for each chunk. ``name`` is what an error says was being worked on."""
-    priors = np.zeros(sum(chunk_count(part.stop - part.start) for part in parts), PRIOR)
+def hash_table(table: TensorTable, name: str, meter: Meter) -> Hashes:
+    """Return the hash of each row's chunk. ``name`` is what an error says was being worked on."""
+    table = table[np.arange(len(table))]
+    table.rows["store"] = False
     with _writer(name, meter) as writer:
-        rows = writer.write([Part(*part[:4], store=False) for part in parts], priors)
-    hashes: Hashes = rows["raw_hash"]
+        hashes: Hashes = writer.write(table, np.zeros(len(table), PRIOR))["raw_hash"]
     return hashes
+
+
+def hash_parts(parts: Sequence[Part], name: str, meter: Meter) -> Hashes:
+    """Return the hash of each chunk of these parts, in order."""
+    return hash_table(TensorTable.of(parts), name, meter)
 
 
 def hash_targets(pieces: Records, name: str, meter: Meter, owners: object) -> Hashes:

@@ -2,41 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import compress
-from operator import attrgetter
-from typing import Any
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ckptfast import _native
 from ckptfast.errors import CheckpointError
+from ckptfast.format.bases import Indices
 from ckptfast.pipeline import resources
-from ckptfast.pipeline.devices import current_streams, dense_devices
-from ckptfast.pipeline.guard import Guard
-from ckptfast.pipeline.parts import column
+from ckptfast.pipeline.devices import current_streams
 from ckptfast.pipeline.staging import STAGING_BYTES, gather
-from ckptfast.pipeline.transfer import HOST, REGION, Transfer, log_pin_refused, translated
-from ckptfast.pipeline.writer import Part
-from ckptfast.runtime.garbage import gc_paused
+from ckptfast.pipeline.table import ABSENT, DENSE, Guard, Mask, TensorTable
+from ckptfast.pipeline.transfer import HOST, Transfer, log_pin_refused, translated
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.threads import after_fork
 from ckptfast.runtime.waiting import Latch
 
-_ALIGNMENT = 64
 _SLACK = 32 << 20
-_AT_ONCE = 512
-"""So few tensors stay in the CPU's cache from one question about them to the next."""
 
 # The arena of the last snapshot, while no snapshot uses it. A forked child does not have its pages.
 _spare: list[_native.Arena] = []
 after_fork(_spare.clear)
 
 
-def _borrow_arena(size: int, snug: bool) -> _native.Arena | None:
-    """With ``snug``, an arena that is much too large is given up."""
+def _take_arena(size: int, snug: bool) -> _native.Arena | None:
+    """Return the spare arena or a new one of at least ``size`` bytes, or ``None`` if none fits.
+
+    With ``snug``, a spare arena that is much too large is given up.
+    """
     arena = _spare.pop() if _spare else None
     held = 0 if arena is None else len(memoryview(arena))
     if size > held and size > resources.snapshot_limit(held):
@@ -52,116 +44,75 @@ def _borrow_arena(size: int, snug: bool) -> _native.Arena | None:
 
 
 def take_snapshot(
-    parts: Sequence[Part], defer: Callable[[Part], bool] | None, name: str, timeout: float
+    table: TensorTable, wanted: Mask, deferred: Mask, name: str, timeout: float
 ) -> Snapshot | None:
-    """Copy the parts, or start to. ``None`` if they would take too much memory.
+    """Copy the ``wanted`` rows of a table, or return ``None`` if that would take too much memory.
 
-    Those that are settled are left where they are.
+    Those that are also ``deferred`` may still be being copied when this returns.
     """
-    regions = np.zeros(len(parts), REGION)
-    regions["address"] = _column(parts, "start", np.uint64)  # ``begin`` adds that of the tensor.
-    regions["size"] = _column(parts, "stop", np.uint64) - regions["address"]
-    regions["store"] = is_copied = ~_column(parts, "settled", np.bool_)
-    padded = (regions["size"] + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT * is_copied
-    arena = _borrow_arena(int(padded.sum()), snug=not is_copied.all())
-    if arena is None:
+    offsets, size = table.pack(wanted)
+    if (arena := _take_arena(size, snug=not wanted.all())) is None:
         return None
-    snapshot = Snapshot(arena, parts, regions, np.cumsum(padded) - padded, name, timeout)
+    snapshot = Snapshot(arena, table, wanted, offsets, name, timeout)
     try:
-        with gc_paused():
-            snapshot.begin(defer)
+        snapshot.begin(deferred)
     except BaseException:
         snapshot.release()
         raise
     return snapshot
 
 
-def _column(parts: Sequence[Part], field: str, dtype: type[np.generic]) -> NDArray[Any]:
-    return np.fromiter(column(parts, field), dtype, len(parts))
-
-
-def _devices_of(regions: NDArray[np.void]) -> set[int]:
-    return set(regions["device"].tolist())
-
-
 class Snapshot:
-    """``begin`` and ``fence`` are for the training thread; the rest is for the one that saves."""
+    """A copy in ``arena`` of the ``wanted`` rows of a table, each at its item of ``offsets``.
+
+    ``begin`` and ``fence`` are for the training thread; the rest is for the one that saves.
+    """
 
     def __init__(
         self,
         arena: _native.Arena,
-        parts: Sequence[Part],
-        regions: NDArray[np.void],
-        offsets: NDArray[np.uint64],
+        table: TensorTable,
+        wanted: Mask,
+        offsets: Indices,
         name: str,
         timeout: float,
     ) -> None:
-        self._arena = arena
-        self._bytes = torch.frombuffer(arena, dtype=torch.uint8)
-        self._typed: dict[torch.dtype, torch.Tensor] = {}
-        self._parts = parts
-        self._tensors: Sequence[torch.Tensor] = column(parts, "tensor")
-        self._dtypes: list[torch.dtype] = []
-        """As they were at ``begin``. The caller may assign other ``.data`` after that."""
-        self._regions, self._is_copied = regions, regions["store"]
-        self._offsets = offsets
+        self._arena, self._table, self._wanted, self._offsets = arena, table, wanted, offsets
+        self._addresses = offsets + torch.frombuffer(arena, dtype=torch.uint8).data_ptr()
         self._name = name
         self._meter = Meter(timeout)
         self._transfers: list[Transfer[_native.Snapshot]] = []
         self._deferred: Transfer[_native.Snapshot] | None = None
         self._deferred_devices: set[int] = set()
-        self._guard: Guard | None = None  # Of the deferred parts.
+        self._guard: Guard | None = None  # Of the deferred rows.
         self._fenced: list[CheckpointError | None] = []  # What the guard said at the first fence.
         self._queued = Latch()
         self._fences: set[object] = set()  # One for each call of ``fence`` under way.
         self._reusable = False
 
-    def begin(self, defer: Callable[[Part], bool] | None) -> None:
-        """After it, changes to any part that is not deferred no longer reach the snapshot."""
-        regions = self._regions
-        storages: list[torch.UntypedStorage] = []
-        is_dense = np.ones(len(regions), bool)
-        for start in range(0, len(regions), _AT_ONCE):
-            at = slice(start, start + _AT_ONCE)
-            tensors = self._tensors[at]
-            # The storages, since assigning to a tensor's .data would free the memory under it.
-            storages += map(torch.Tensor.untyped_storage, tensors)
-            regions["address"][at] += np.fromiter(map(torch.Tensor.data_ptr, tensors), np.uint64)
-            self._dtypes += map(attrgetter("dtype"), tensors)
-            devices = dense_devices(tensors, set(self._dtypes[at]))
-            if None in devices:
-                is_dense[at] = [device is not None for device in devices]
-                devices = [device or 0 for device in devices]
-            regions["device"][at] = devices
-        for index in np.flatnonzero(self._is_copied & ~is_dense).tolist():
-            self._rearrange(index)
-        now = self._is_copied & is_dense
-        later = np.zeros_like(now)
-        if defer is not None:
-            later[now] = list(map(defer, compress(self._parts, now.tolist())))
-        if gpus := _devices_of(regions[now]) - {HOST}:
+    def begin(self, deferred: Mask) -> None:
+        """Start the copies. Afterwards, only a change to a ``deferred`` row can reach them."""
+        table, is_dense = self._table, self._table.rows["state"] == DENSE
+        self._gather(self._wanted & ~is_dense)
+        now = self._wanted & is_dense
+        if gpus := self._devices_of(now) - {HOST}:
             self._pin(min(gpus))
+        later = now & deferred
         now &= ~later
-        guard = self._guard_of(~later, is_dense, storages, overlapped=False)
+        guard = Guard(table, self._name, ~later, now)
         if now.any():
-            transfer = self._start(now, storages, resources.cores())
+            transfer = self._start(now, resources.cores())
             transfer.wait(self._meter)
-            streams = current_streams(_devices_of(regions[now]))
+            streams = current_streams(self._devices_of(now))
             transfer.start(lambda: transfer.native.fence(streams))
         guard.check()
         if later.any():
-            self._guard = self._guard_of(later, is_dense, storages, overlapped=True)
-            self._copies = self._offsets[later] + np.uint64(self._bytes.data_ptr())
-            self._deferred_devices = _devices_of(regions[later])
-            self._deferred = self._start(later, storages, resources.cores(background=True))
+            self._guard = Guard(table, self._name, later, later, overlapped=True)
+            self._deferred_devices = self._devices_of(later)
+            self._deferred = self._start(later, resources.cores(background=True))
 
-    def _guard_of(
-        self, chosen: NDArray[np.bool_], dense: NDArray[np.bool_], owners: object, overlapped: bool
-    ) -> Guard:
-        regions = self._regions[chosen]
-        regions["size"] *= (dense & self._is_copied)[chosen]
-        parts = self._parts if chosen.all() else list(compress(self._parts, chosen.tolist()))
-        return Guard(parts, self._name, regions, owners, overlapped)
+    def _devices_of(self, rows: Mask) -> set[int]:
+        return set(self._table.rows["device"][rows].tolist())
 
     def _pin(self, device: int) -> None:
         with translated("save", self._name):
@@ -169,46 +120,42 @@ class Snapshot:
         if self._arena.pin_refused():
             log_pin_refused()
 
-    def _view(self, index: int, part: Part) -> torch.Tensor:
-        dtype = self._dtypes[index]
-        if dtype not in self._typed:
-            whole = len(self._bytes) // _ALIGNMENT * _ALIGNMENT
-            self._typed[dtype] = self._bytes[:whole].view(dtype)
-        count, first = (part.stop - part.start) // dtype.itemsize, self._offsets.item(index)
-        return self._typed[dtype].as_strided((count,), (1,), first // dtype.itemsize)
+    def _gather(self, rows: Mask) -> None:
+        """Copy strided rows through torch, which first makes a dense copy on their device."""
+        table, offsets = self._table[rows], self._offsets[rows]
+        memory = torch.frombuffer(self._arena, dtype=torch.uint8)
+        for first, end in zip(*table.runs(table.rows["start"] // STAGING_BYTES), strict=True):
+            run = table.rows[first:end]
+            tensor = table.tensors[run["piece"][0]]
+            into = memory[offsets[first] :][: run["size"].sum()].view(tensor.dtype)
+            gather(into, tensor, int(run["start"][0]) // tensor.itemsize)
 
-    def _rearrange(self, index: int) -> None:
-        part = self._parts[index]
-        into = self._view(index, part)
-        step = STAGING_BYTES // into.element_size()  # torch makes a dense copy on the device first.
-        for at in range(0, len(into), step):
-            gather(into[at : at + step], part.tensor, part.start // into.element_size() + at)
-
-    def _start(
-        self, chosen: NDArray[np.bool_], storages: list[torch.UntypedStorage], threads: int
-    ) -> Transfer[_native.Snapshot]:
-        regions, offsets = self._regions[chosen], self._offsets[chosen]
-        streams = current_streams(_devices_of(regions))
+    def _start(self, rows: Mask, threads: int) -> Transfer[_native.Snapshot]:
+        """Start to copy dense rows in the engine."""
+        regions, firsts = self._table[rows].regions()
+        offsets, owners = self._offsets[rows][firsts], self._table.owners
+        streams = current_streams(self._devices_of(rows))
         transfer = Transfer(_native.Snapshot(self._arena, threads), "save", self._name)
         self._transfers.append(transfer)
-        transfer.start(lambda: transfer.native.submit(storages, regions, offsets, streams))
+        transfer.start(lambda: transfer.native.submit(owners, regions, offsets, streams))
         return transfer
 
     def fence(self) -> None:
-        """After it, changes to the deferred parts no longer reach the snapshot either."""
+        """Wait, or make the GPU streams wait, until the deferred rows may be changed too."""
         self._queued.wait()
         call = object()
         try:
             self._fences.add(call)
             if self._deferred_devices - {HOST} and not self._fenced:
-                self._fenced.append(self._complaint())
+                self._fenced.append(self._version_error())
             if (transfer := self._deferred) is not None:
                 streams = current_streams(self._deferred_devices)
                 transfer.start(lambda: transfer.native.fence(streams))
         finally:
             self._fences.discard(call)
 
-    def _complaint(self) -> CheckpointError | None:
+    def _version_error(self) -> CheckpointError | None:
+        """Return the guard's error if torch has counted a write to a deferred tensor."""
         try:
             if (guard := self._guard) is not None:
                 guard.check_versions()
@@ -216,13 +163,13 @@ class Snapshot:
             return error
         return None
 
-    def finish(self) -> list[Part]:
-        """Wait for the copies, and return the parts as they lie in the arena."""
+    def finish(self) -> TensorTable:
+        """Wait for the copies, and return a table of the rows as they lie in the arena."""
         if (deferred := self._deferred) is not None:
             deferred.wait(self._meter)
             assert self._guard is not None
             self._guard.check()
-            self._guard.check_copies(self._copies)
+            self._guard.check_copies(self._addresses)
         self._queued.set()
         for transfer in self._transfers:
             transfer.run(transfer.native.wait_for_copies, self._meter)
@@ -230,18 +177,15 @@ class Snapshot:
         self._reusable = True
         if self._deferred_devices - {HOST}:
             # Those copies were only queued. A write counts until they have run or been fenced.
-            complaint = self._complaint()
-            if error := self._fenced[0] if self._fenced else complaint:
+            latest = self._version_error()
+            if error := self._fenced[0] if self._fenced else latest:
                 raise error
         self._guard = None
-        self._tensors = []  # Those that the caller has dropped need not outlast the write.
-        with gc_paused():
-            return [
-                part
-                if part.settled
-                else Part(self._view(index, part), 0, part.stop - part.start, part.kind, part.store)
-                for index, part in enumerate(self._parts)
-            ]
+        self._table.release()
+        table = self._table[np.arange(len(self._table))]
+        table.is_live, table.owners, table.rows["state"] = False, self._arena, ABSENT
+        table.point_at(self._wanted, self._addresses[self._wanted])
+        return table
 
     def _close_transfers(self) -> None:
         """Close all but a transfer that a ``fence`` is using.
@@ -261,5 +205,5 @@ class Snapshot:
         self._close_transfers()
         if self._reusable:
             _spare[:] = [self._arena]
-        del self._arena, self._bytes, self._typed, self._parts, self._tensors
+        del self._arena, self._table
         self._guard = None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from itertools import repeat
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,22 +14,16 @@ from ckptfast.format.bases import Records
 from ckptfast.format.container import Role, encode_header, encode_manifest
 from ckptfast.format.schema import (
     CHUNK,
-    CHUNK_SIZE,
-    HAS_INFINITY,
-    HAS_NAN,
     ChunkTable,
-    Kind,
     Summary,
-    TensorEntry,
-    chunk_count,
 )
 from ckptfast.pipeline import resources
-from ckptfast.pipeline.devices import ELEMENTS, current_streams, dense_device, native_device
-from ckptfast.pipeline.staging import STAGING_BYTES, gather
+from ckptfast.pipeline.devices import ELEMENTS, current_streams, native_device
+from ckptfast.pipeline.staging import gather
+from ckptfast.pipeline.table import STRIDED, TensorTable
 from ckptfast.pipeline.transfer import (
     HOST,
     PRIOR,
-    REGION,
     Callback,
     Transfer,
     log_pin_refused,
@@ -37,15 +32,9 @@ from ckptfast.pipeline.transfer import (
 from ckptfast.runtime.progress import Meter
 from ckptfast.storage.base import WriteHandle
 
-_Region = tuple[int, int, int, int, bool]
+Compression = Literal["auto", "none", "fast", "max"]
 
-# Masks hold infinities, and so does a best loss so far. Some buffers start out as NaN.
-_FAULTS = {
-    "weight": HAS_NAN | HAS_INFINITY,
-    "optimizer": HAS_NAN | HAS_INFINITY,
-    "other": HAS_NAN,
-    "buffer": 0,
-}
+_NO_PRIORS = np.zeros(0, PRIOR)
 
 
 class ContainerWriter:
@@ -100,42 +89,28 @@ class ContainerWriter:
             self._handle.abort()
 
     def write(
-        self, parts: Sequence[Part], priors: Records | None = None, owners: object = None
+        self, table: TensorTable, priors: Records | None = None, owners: object = None
     ) -> ChunkTable:
-        """Hash and store the parts. The result has a row for each of their chunks, in order.
+        """Hash and store the chunks of ``table``, and return a chunk record for each of its rows.
 
-        ``priors`` has a ``PRIOR`` for each chunk, and ``owners`` own the memory that those point
-        to. A chunk that is not stored has a stored size of 0. The tensors must be detached from the
-        user's, so that an assignment to ``.data`` cannot free their memory.
+        ``priors`` has a ``PRIOR`` for each row, and ``owners`` own the memory that those point to.
+        A chunk that is not stored has a stored size of 0.
         """
-        tables: list[ChunkTable] = []
-        regions: list[_Region] = []
-        in_use: list[object] = [parts, owners]
-        left, staged = np.zeros(0, PRIOR) if priors is None else priors, 0
-        for tensor, start, stop, _, store, _, _, _, _ in parts:
-            element = ELEMENTS.get(tensor.dtype, 0)
-            device = dense_device(tensor)
-            if device is not None:
-                regions.append((tensor.data_ptr() + start, stop - start, device, element, store))
-                continue
-            device = native_device(tensor)
-            for at in range(start, stop, STAGING_BYTES):
-                size = min(STAGING_BYTES, stop - at)
-                if staged + size > STAGING_BYTES:
-                    tables.append(self.write_regions(np.array(regions, REGION), left, in_use))
-                    regions, staged, in_use = [], 0, [parts, owners]
-                    left = left[len(tables[-1]) :]
-                dense = _densify(tensor, at, size, torch.device("cpu") if device is None else None)
-                in_use.append(dense)
-                where = HOST if device is None else device
-                regions.append((dense.data_ptr(), size, where, element, store))
-                staged += size
-        tables.append(self.write_regions(np.array(regions, REGION), left, in_use))
-        return np.concatenate(tables)
+        written = [
+            self._write_batch(table[rows], _NO_PRIORS if priors is None else priors[rows], owners)
+            for rows in table.batches(STRIDED)
+        ]
+        return np.concatenate(written)
+
+    def _write_batch(self, table: TensorTable, priors: Records, owners: object) -> ChunkTable:
+        copies = _make_dense(table)
+        regions, firsts = table.regions()
+        dtypes = map(table.dtypes.__getitem__, table.rows["piece"][firsts].tolist())
+        regions["element"] = list(map(ELEMENTS.get, dtypes, repeat(0)))
+        return self.write_regions(regions, priors, (table, copies, owners))
 
     def write_regions(self, regions: Records, priors: Records, owners: object) -> ChunkTable:
-        """``write``, for raw memory. It takes as many of ``priors`` as it has chunks."""
-        priors = priors[: int(((regions["size"] + (CHUNK_SIZE - 1)) // CHUNK_SIZE).sum())]
+        """Do what ``write`` does for ``REGION``s of raw memory, which ``owners`` keep alive."""
         streams = current_streams(set(regions["device"].tolist()))
         self._transfer.run(
             lambda: self._native.submit(owners, regions, streams, priors), self._meter
@@ -162,49 +137,25 @@ class ContainerWriter:
         self._transfer.run(lambda: self._native.submit_bytes(data, last), self._meter)
 
     def commit(self) -> None:
+        """Make the finished file durable, and put it in place."""
         self._transfer.close()
         self._handle.commit()
 
 
-def _densify(
-    tensor: torch.Tensor, start: int, size: int, device: torch.device | None
-) -> torch.Tensor:
-    item = tensor.element_size()
-    dense = torch.empty(size // item, dtype=tensor.dtype, device=device or tensor.device)
-    gather(dense, tensor, start // item)
-    return dense
-
-
-def is_finite(parts: Sequence[Part], rows: ChunkTable) -> bool:
-    """Whether the rows that ``write`` gave for these parts show no sign of a diverged run."""
-    if not rows["flags"].any():
-        return True
-    faults = np.repeat(
-        [_FAULTS[part.kind] for part in parts],
-        [chunk_count(part.stop - part.start) for part in parts],
-    )
-    return not (rows["flags"] & faults).any()
-
-
-Compression = Literal["auto", "none", "fast", "max"]
-
-
-class Part(NamedTuple):
-    """Bytes ``start`` to ``stop`` of a local tensor of any strides, taken in row-major order.
-
-    ``start`` is a multiple of the chunk size, and so is ``stop`` unless it is the tensor's end.
-    """
-
-    tensor: torch.Tensor
-    start: int
-    stop: int
-    kind: Kind = "other"
-    store: bool = True
-    """False to hash the bytes without writing them."""
-    settled: bool = False
-    """Whether an earlier save has these bytes, so that a snapshot leaves them where they are."""
-    entry: TensorEntry | None = None
-    wrapper: torch.Tensor | None = None
-    """The ``DTensor`` that the tensor belongs to. It has a version counter of its own."""
-    version: int | None = None
-    """The sum of the two version counters at the call, or ``None`` if the tensor is not live."""
+def _make_dense(table: TensorTable) -> list[torch.Tensor]:
+    """Copy the strided rows into new dense tensors, point the rows at those, and return them."""
+    rows, copies = table.rows, []
+    strided = np.flatnonzero(rows["state"] == STRIDED)
+    for first, end in zip(*table[strided].runs(), strict=True):
+        run = strided[first:end]
+        tensor, starts = table.tensors[rows["piece"][run[0]]], rows["start"][run]
+        device, count = native_device(tensor), int(rows["size"][run].sum()) // tensor.itemsize
+        dense = torch.empty(
+            count, dtype=tensor.dtype, device="cpu" if device is None else tensor.device
+        )
+        gather(dense, tensor, int(starts[0]) // tensor.itemsize)
+        copies.append(dense)
+        table.point_at(
+            run, starts - starts[0] + dense.data_ptr(), HOST if device is None else device
+        )
+    return copies

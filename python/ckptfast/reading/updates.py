@@ -27,8 +27,8 @@ from ckptfast.pipeline.reader import (
     fetch_stored,
     read_chains,
 )
+from ckptfast.pipeline.table import Part
 from ckptfast.pipeline.transfer import TARGET
-from ckptfast.pipeline.writer import Part
 from ckptfast.reading.checkpoint import Checkpoint, Request, damage_error
 from ckptfast.reading.fill import read_requests
 from ckptfast.reading.formats import open_file

@@ -23,7 +23,7 @@ from ckptfast.format.tags import RANKED
 from ckptfast.format.walk import tag_of
 from ckptfast.markers import Sharded
 from ckptfast.pipeline.hashing import hash_parts
-from ckptfast.pipeline.writer import Part
+from ckptfast.pipeline.table import Part
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.records import KeyPath, key_name, some

@@ -12,7 +12,7 @@ from ckptfast.errors import CorruptCheckpointError
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import CHUNK_SIZE
 from ckptfast.pipeline.hashing import hash_parts
-from ckptfast.pipeline.writer import Part
+from ckptfast.pipeline.table import Part
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.plan import NamedParameter, Plan

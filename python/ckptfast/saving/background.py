@@ -10,17 +10,20 @@ import time
 from collections.abc import Callable, Mapping
 from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
+
 from ckptfast import keywords
 from ckptfast.errors import warn
 from ckptfast.pipeline.snapshot import Snapshot, take_snapshot
-from ckptfast.pipeline.writer import Compression, Part
+from ckptfast.pipeline.table import Part
+from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
 from ckptfast.runtime.background import QueuedSave, refuse_in_background
 from ckptfast.runtime.progress import Progress
 from ckptfast.runtime.threads import after_fork
 from ckptfast.runtime.waiting import TIMEOUT
-from ckptfast.saving.job import Job, log_save
+from ckptfast.saving.job import Job, SaveJob, log_save
 from ckptfast.saving.request import (
     Destination,
     Replicas,
@@ -28,7 +31,7 @@ from ckptfast.saving.request import (
     SaveRequest,
     Target,
 )
-from ckptfast.saving.save import find_target, prepare, wait_for_turn
+from ckptfast.saving.save import find_target, wait_for_turn
 from ckptfast.storage.base import Location
 from ckptfast.tree.select import Patterns
 
@@ -82,11 +85,11 @@ class PendingSave:
         return self._queued.process != os.getpid()
 
     def _start(self, overlap: Callable[[Part], bool] | None, timeout: float, began: float) -> None:
+        """On the training thread: capture the values, and queue the rest of the save."""
         job = self._job
         assert job is not None
         try:
-            is_quick = overlap is None and job.is_quick()
-            if not (is_quick and self._write_now(lambda: job.try_run(job.parts))):
+            if overlap is not None or not self._write_now(job.run_if_quick):
                 self._copy(job, overlap, timeout)
             self._stall = time.perf_counter() - began
             self._queued.start()
@@ -98,19 +101,22 @@ class PendingSave:
             raise
 
     def _copy(self, job: Job, overlap: Callable[[Part], bool] | None, timeout: float) -> None:
-        job.settle(overlap)
-        self._snapshot = take_snapshot(job.parts, overlap, self._name, timeout)
+        """Take the snapshot, or else write the live tensors now."""
+        table = job.table
+        deferred = np.zeros(len(table), bool) if overlap is None else table.rows_where(overlap)
+        wanted = job.rows_to_copy(deferred)
+        self._snapshot = take_snapshot(table, wanted, deferred, self._name, timeout)
         if self._snapshot is None:
             warn(
                 "There is too little memory for a snapshot, so this save will block until it has "
                 "been written. CKPTFAST_SNAPSHOT_BYTES sets the limit."
             )
-            self._write_now(lambda: job.run(job.parts))
+            self._write_now(lambda: job.run(table))
         elif overlap is not None:
             self._queued.fence = self._snapshot.fence
 
     def _write_now(self, write: Callable[[], SaveResult | None]) -> bool:
-        """Returns whether that has ended the job."""
+        """Call ``write`` on this thread, keep its outcome, and return whether it ended the job."""
         job, self._job = self._job, None
         try:
             if (result := write()) is None:
@@ -122,7 +128,7 @@ class PendingSave:
         return self._job is None
 
     def _finish(self) -> None:
-        """The part that runs in the background."""
+        """In the background: write the snapshot, log the result, and call ``after``."""
         job, after, self._job, self._after = self._job, self._after, None, None
         if self._error is not None:
             raise self._error
@@ -188,7 +194,7 @@ def start_save(
     Parts for which ``overlap`` is true are copied while the caller goes on, and must not change
     until ``wait_for_copies()`` has returned. ``after`` runs once the commit is durable.
     """
-    make = functools.partial(prepare, obj, request, background=True)
+    make = functools.partial(SaveJob, obj, request, background=True)
     return start_job(
         make, request.destinations[0].target, request.operation, overlap=overlap, after=after
     )
@@ -202,7 +208,10 @@ def start_job(
     overlap: Callable[[Part], bool] | None = None,
     after: Callable[[SaveResult], None] | None = None,
 ) -> PendingSave:
-    """``start_save`` for any job. ``make`` is called once the save in flight has ended."""
+    """Wait for the save in flight, and then start the job that ``make`` returns.
+
+    The other arguments are those of ``start_save``.
+    """
     refuse_in_background("start another")
     with _turn:
         wait_for_turn(operation)
@@ -213,13 +222,13 @@ def start_job(
 
 
 def _write(job: Job, snapshot: Snapshot) -> SaveResult:
+    """Wait for the snapshot, run the job on it, and give the snapshot's memory back."""
     try:
         try:
-            parts = snapshot.finish()
+            table = snapshot.finish()
         except BaseException as error:
             job.abandon(error)
             raise
-        job.parts.clear()  # Tensors that the caller has dropped need not outlast the write.
-        return job.run(parts)
+        return job.run(table)
     finally:
         snapshot.release()

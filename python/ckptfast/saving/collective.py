@@ -1,4 +1,4 @@
-"""A save by every rank of a group: each writes a shard, and rank 0 a root that binds them.
+"""The folder layout: each rank writes a shard, and rank 0 a root that binds them.
 
 An incremental save by a lone process is the same, with one shard.
 """
@@ -7,147 +7,98 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
 
 from ckptfast.errors import StateMismatchError
 from ckptfast.format import walk
-from ckptfast.format.container import Role, encode_header, encode_manifest
+from ckptfast.format.bases import Records
+from ckptfast.format.container import Role, digest, encode_header, encode_manifest
 from ckptfast.format.names import shard_name
 from ckptfast.format.nodes import Node
-from ckptfast.format.schema import Summary
+from ckptfast.format.schema import CHUNK_SIZE, Summary
 from ckptfast.format.sharded import merge
-from ckptfast.pipeline.guard import Guard
-from ckptfast.pipeline.parts import WholeParts
-from ckptfast.pipeline.writer import ContainerWriter, Part
+from ckptfast.format.sharded.index import EXTENT
+from ckptfast.pipeline.table import Mask, TensorTable
+from ckptfast.pipeline.writer import ContainerWriter
 from ckptfast.ranks.communicator import union_of
 from ckptfast.ranks.group_state import GroupState
-from ckptfast.records import SaveResult, key_name
+from ckptfast.records import key_name
 from ckptfast.runtime.progress import Meter
 from ckptfast.saving import lockstep, rounds
-from ckptfast.saving.commit import CollectiveCommit, NodeCommit
-from ckptfast.saving.holdings import survey
+from ckptfast.saving.commit import CollectiveCommit, NodeCommit, Totals
 from ckptfast.saving.incremental.increment import EVERYTHING, Increment
-from ckptfast.saving.job import Job
+from ckptfast.saving.layout import Layout
 from ckptfast.saving.manifest import Report, merge_bases, root_sections, shard_sections
-from ckptfast.saving.request import (
-    Destination,
-    SaveRequest,
-)
-from ckptfast.saving.shard import ShardWriter
-from ckptfast.saving.single import whole_tensors, wrapper_of
-from ckptfast.saving.spans import TRUSTED_KINDS, Span, assigned_spans, whole_spans
+from ckptfast.saving.request import Destination, SaveRequest
+from ckptfast.saving.shards import TRUSTED_KINDS, LocalShards, RankPlan
 from ckptfast.storage.base import Location
-from ckptfast.storage.failures import WRITE_FAILURES
+from ckptfast.tree.flatten import Flat
 
 
-class CollectiveJob(Job):
-    def __init__(self, obj: object, request: SaveRequest, background: bool) -> None:
-        self._operation = operation = request.operation
-        self._request, self._options, self._identity = request, request.options, request.identity
+class FolderLayout(Layout):
+    """Every rank of the group has one, and they call its methods together."""
+
+    def __init__(self, request: SaveRequest, background: bool) -> None:
+        self._options, self._identity = request.options, request.identity
         self._background = background
-        self._aim(request.destinations[0])
-        self._started = time.perf_counter()
-        self._timings: dict[str, float] = defaultdict(float)
-        self._diverged_slots: set[int] = set()
-        self._is_alone = operation.group is None
         self._increment: Increment | None = None
         self._has_planned_early = self._has_shared_changes = False
+        self._diverged_slots: set[int] = set()
+        super().__init__(request)
         self._checks_lockstep = self._identity.step is None and self._comm.size > 1
-        self._collectives = lockstep.count_collectives(operation.group)
-        try:
-            self._prepare(obj)
-        except BaseException as error:
-            self.abandon(error)
-            raise
+        self._collectives = lockstep.count_collectives(self._operation.group)
 
-    def _aim(self, destination: Destination) -> None:
-        self._destination, timeout = destination, self._operation.timeout
-        self._target = target = cast(Location, destination.target)
+    def move_to(self, destination: Destination) -> None:
+        super().move_to(destination)
+        with self._operation.failing_together("save"):
+            if not isinstance(target := destination.target, Location):
+                raise ValueError(
+                    "A collective save writes a folder, so it needs a path, not a file object."
+                )
+        self._target = target
         self._path = "each node's local folder" if destination.is_local else str(target)
         self._comm = self._operation.communicator("save", f"{self._path} {self._identity.step}")
         kind = NodeCommit if destination.is_local else CollectiveCommit
-        self._commit = kind(target, self._comm, timeout)
-
-    def redirect(self, destination: Destination) -> None:
-        """After ``run`` has failed on all ranks, allow another to a different place."""
-        self._aim(destination)
+        self._commit = kind(target, self._comm, self._operation.timeout)
         if self._increment is not None:
-            self._increment.redirect(self._target)
+            self._increment.move_to(target)
 
-    @contextmanager
-    def _stage(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._timings[name] += time.perf_counter() - start
-
-    def _prepare(self, obj: Any) -> None:
-        options = self._options
-        with self._stage("flatten"):
-            flat = self._request.flatten(obj, self._background, self._comm.size)
-            self._tree, self._entries = flat.trees, flat.entries
-            if self._is_alone:
-                self._holdings, views = survey(flat.entries, whole_tensors(flat, self._target), ())
-            else:
-                self._holdings, views = survey(flat.entries, flat.tensors, flat.per_rank)
-            self._holdings.left_out, self._holdings.idle = flat.left_out, flat.idle
-        pieces, self._per_rank = self._holdings.pieces, flat.per_rank
-        whole = WholeParts(
-            views,
-            [flat.entries[piece.tensor] for piece in pieces],
-            [wrapper_of(flat.tensors[piece.tensor]) for piece in pieces],
-        )
-        self.parts = list(whole)
-        if options.replicas == "trust" and self._background:
-            self._hold_own_share()
-        else:
-            self._held = whole_spans(self._holdings)
-        if self._request.incremental is not None and self._identity.step is not None:
+    def plan(self, flat: Flat, shards: LocalShards, table: TensorTable) -> None:
+        super().plan(flat, shards, table)
+        self._needed: Mask = np.ones(len(table), bool)
+        """The rows that this rank may have to read."""
+        if self._options.replicas == "trust" and self._background:
+            store, compare = shards.chunk_plan(self._plan_early().own, "trust")
+            self._needed = store | compare
+            self._needed[table.first_rows[self._step_pieces]] = True
+        state, step = self._request.incremental, self._identity.step
+        if state is not None and step is not None:
+            sequence = self._identity.sequence or 0
             self._increment = Increment(
-                self._request.incremental,
-                self._operation,
-                self._entries,
-                self._holdings,
-                self._target,
-                self._identity.step,
-                self._identity.sequence or 0,
+                state, self._operation, shards, table, self._target, step, sequence
             )
 
-    def _hold_own_share(self) -> None:
-        holdings, whole = self._holdings, self.parts
-        self._held = assigned_spans(holdings, self._entries, self._plan_early().assignment, "trust")
-        self._held += (Span(piece, range(1), store=False) for piece in sorted(self._step_pieces))
-        bounds = (span.bounds(holdings.pieces[span.piece]) for span in self._held)
-        self.parts = [
-            Part(whole[span.piece].tensor, start, stop, *whole[span.piece][3:])
-            for span, (start, stop) in zip(self._held, bounds, strict=True)
-        ]
-
     @functools.cached_property
-    def _step_pieces(self) -> set[int]:
-        pieces = self._holdings.pieces if self._checks_lockstep else []
-        return set(lockstep.step_pieces(self._entries, pieces, self._per_rank))
+    def _step_pieces(self) -> list[int]:
+        return lockstep.step_pieces(self._shards) if self._checks_lockstep else []
 
-    @functools.cached_property
-    def _digests(self) -> tuple[str, str]:
-        return self._holdings.digests()
-
-    def settle(self, defer: Callable[[Part], bool] | None) -> None:
-        """After a ``redirect`` it does nothing, since the other ranks may be past this round."""
-        if self._increment is not None and not self._has_shared_changes:
-            with self._stage("hash"):
-                self._held, self.parts = self._increment.settle(
-                    self._held,
-                    self.parts,
-                    defer,
-                    Meter(self._operation.timeout, report=lambda *_: self._comm.heartbeat()),
-                    self._share_changes if self._comm.size > 1 else None,
-                )
+    def rows_to_copy(self, table: TensorTable, deferred: Mask) -> Mask:
+        # After a failed destination, the other ranks may be past the round that shares changes.
+        if self._increment is None or self._has_shared_changes:
+            return self._needed
+        meter = Meter(self._operation.timeout, report=lambda *_: self._comm.heartbeat())
+        share = self._share_changes if self._comm.size > 1 else None
+        with self.timed("hash"):
+            left_out = self._increment.leave_out(table, self._needed, deferred, meter, share)
+        return self._needed & ~left_out
 
     def _exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        """Gather ``value`` on rank 0 and return its decision. All must make the same save."""
         terms = {
             "the path": self._path,
             "the step": self._identity.step,
@@ -156,177 +107,149 @@ class CollectiveJob(Job):
         }
         return rounds.exchange(self._comm, terms, value, decide)
 
-    def _plan_early(self) -> rounds.Agreed:
+    def _plan_early(self) -> rounds.AgreedPlan:
         """With ``replicas="trust"``, a rank must know its share before it takes a snapshot."""
         self._has_planned_early = True
-        known = rounds.remembered(self._comm, self._digests[1])
-        return self._plan(known, self._exchange(known and known.token, rounds.plan_holds))
+        known = rounds.cached_plan(self._comm, self._shards.description)
+        return self._reuse_or_plan(known, self._exchange(known and known.token, rounds.plan_holds))
 
-    def _plan(self, known: rounds.Agreed | None, holds: bool) -> rounds.Agreed:
+    def _reuse_or_plan(self, known: rounds.AgreedPlan | None, holds: bool) -> rounds.AgreedPlan:
+        """Return the ``known`` plan if it ``holds`` on every rank, or else agree on a new one."""
         if known is not None and holds:
             return known
-        return rounds.agree_on_plan(self._comm, self._holdings, *self._digests)
+        return rounds.agree_on_plan(self._comm, self._shards.description)
 
     def _share_changes(self, changes: int) -> int:
+        """Return the union over all ranks of the bits that say which tensors have changed."""
         self._has_shared_changes = True
         return int(self._exchange(hex(changes), union_of), 16)
 
-    def _agree(self, parts: Sequence[Part]) -> rounds.Agreed:
-        """Settle the path, the save id and the plan."""
-        comm, options = self._comm, self._options
+    def _agree(self, table: TensorTable) -> rounds.AgreedPlan:
+        """Agree between the ranks on the path, the save id and the plan, and claim the folder."""
+        comm, description = self._comm, self._shards.description
         # A rank that takes no snapshot still has its part in the rounds before those of the others.
-        if options.replicas == "trust" and not self._has_planned_early:
+        if self._options.replicas == "trust" and not self._has_planned_early:
             self._plan_early()
         if self._increment is not None and comm.size > 1 and not self._has_shared_changes:
             self._share_changes(EVERYTHING)
         counters = None
         if self._checks_lockstep:
-            steps = lockstep.optimizer_steps(
-                self._entries, self._holdings.pieces, self._step_pieces, self._held, parts
-            )
+            steps = lockstep.optimizer_steps(self._shards.entries, table, self._step_pieces)
             counters = lockstep.Counters(
-                self._digests[1], self._collectives, steps, self._background
+                description.digest, self._collectives, steps, self._background
             )
 
         def decide(values: list[Any]) -> tuple[str, bool]:
             if counters is not None:
                 history = GroupState.of(self._operation.group).counters
                 lockstep.check([lockstep.Counters(*theirs) for _, theirs in values], history)
-            return self._claim().hex(), rounds.plan_holds([token for token, _ in values])
+            self._destination.prepare()
+            save_id = self._commit.claim(self._identity.save_id)
+            return save_id.hex(), rounds.plan_holds([token for token, _ in values])
 
         self._destination.prepare_node()
-        known = rounds.remembered(comm, self._digests[1])
+        known = rounds.cached_plan(comm, description)
         save_id, holds = self._exchange([known and known.token, counters], decide)
         self._commit.join(bytes.fromhex(save_id))
-        return self._plan(known, holds)
+        return self._reuse_or_plan(known, holds)
 
-    def _claim(self) -> bytes:
-        self._destination.prepare()
-        return self._commit.claim(self._identity.save_id)
-
-    def run(self, parts: Sequence[Part]) -> SaveResult:
-        try:
-            with self._operation.running(self._comm):
-                with self._stage("plan"):
-                    agreed = self._agree(parts)
-                report = self._write_shard(agreed, parts)
-                with self._stage("commit"):
-                    totals = self._commit.commit(report, functools.partial(self._make_root, agreed))
-        except BaseException as error:
-            may_redirect = self._destination is not self._request.destinations[-1] and isinstance(
-                error, WRITE_FAILURES
-            )
-            self.abandon(error, may_redirect)
-            raise
+    def write(self, table: TensorTable) -> tuple[str, Totals]:
+        with self._operation.running(self._comm):
+            with self.timed("plan"):
+                agreed = self._agree(table)
+            own = agreed.own.assignments
+            slots = [own[n].slot if n in own else -1 for n in range(len(self._shards.entries))]
+            report = self._write_shard(agreed.own, slots, table)
+            with self.timed("commit"):
+                totals = self._commit.commit(report, functools.partial(self._make_root, agreed))
         self._comm.close()
         if self._increment is not None:
-            digest = bytes.fromhex(report.digest)
-            self._increment.committed(
-                self._comm.rank, self._commit.save_id, digest, report.lenders, agreed.assignment
-            )
-        return SaveResult(
-            path=str(self._target),
-            seconds=time.perf_counter() - self._started,
-            timings=dict(self._timings),
-            step=self._identity.step,
-            durable=not self._destination.is_local,
-            **totals._asdict(),
-        )
+            self._increment.committed(self._comm.rank, self._commit.save_id, report, slots)
+        return self._name, totals
 
-    def abandon(self, error: BaseException, may_redirect: bool = False) -> None:
+    def abandon(self, error: BaseException, goes_on: bool) -> None:
         if self._increment is not None:
-            self._increment.abandon(may_redirect)
+            self._increment.abandon(goes_on)
         self._commit.abandon(error)
 
-    def _write_shard(self, agreed: rounds.Agreed, parts: Sequence[Part]) -> Report:
-        comm, options, seats = self._comm, self._options, agreed.assignment.seats
-        increment = self._increment
-        guard = Guard(parts if parts is self.parts else (), str(self._target))
-        shard = ShardWriter(self._holdings, self._held, parts, increment)
-        spans = assigned_spans(self._holdings, self._entries, agreed.assignment, options.replicas)
-        place = self._target / shard_name(self._commit.save_id, comm.rank)
-        stored = [span for span in spans if span.store]
-        size = shard.size_of(stored)
+    def _write_shard(self, plan: RankPlan, slots: list[int], table: TensorTable) -> Report:
+        """Write and sync this rank's share of each tensor, and all of each one that diverged."""
+        comm, options, shards, increment = self._comm, self._options, self._shards, self._increment
+        guard, save_id, operation = self._guard(table), self._commit.save_id, self._operation
+        store, compare = shards.chunk_plan(plan, options.replicas)
+        place, size = self._target / shard_name(save_id, comm.rank), table.nbytes(store)
         with ExitStack() as stack:
             meter = stack.enter_context(
-                comm.metered(self._operation.progress, "Saving", size, self._operation.timeout)
+                comm.metered(operation.progress, "Saving", size, operation.timeout)
             )
             if increment is not None:
-                with self._stage("bases"):
-                    meter.total = increment.open(stored, self._held, parts, meter)
-            copied = () if parts is self.parts else parts
-            snapshot = sum(part.stop - part.start for part in copied if not part.settled)
-            self._destination.check_room(meter.total, snapshot)
+                with self.timed("bases"):
+                    meter.total = increment.open(table, store, meter)
+            self._check_room(meter.total, table)
+            handle, background = place.create(size), not table.is_live
             out = stack.enter_context(
-                ContainerWriter(
-                    place.create(size),
-                    Role.SHARD,
-                    self._commit.save_id,
-                    options.compression,
-                    parts is not self.parts,
-                    meter,
-                )
+                ContainerWriter(handle, Role.SHARD, save_id, options.compression, background, meter)
             )
-            meter.total = shard.size_of(spans)  # The file has been sized; hashing is progress too.
-            with self._stage("write"):
-                hashes = shard.write(out, spans)
-            with self._stage("compare"):
-                diverged = self._compare(agreed, hashes)
-            with self._stage("write"):
-                rest = shard.remainder(spans, diverged)
-                if rest:
-                    shard.write(out, rest)
+            shard = ShardWriter(out, shards, table, increment)
+            meter.total = table.nbytes(store | compare)  # Hashing is progress too.
+            with self.timed("write"):
+                hashes = shard.write(store, compare)
+            with self.timed("compare"):
+                diverged = self._find_diverged(plan, hashes)
+            with self.timed("write"):
+                rest = np.isin(shards.tensor_ids, list(diverged))[table.rows["piece"]] & ~store
+                if rest.any():
+                    shard.write(rest, np.zeros_like(rest))
                 guard.check()
-            with self._stage("compare"):
-                outline = self._outline(agreed, diverged)
-                name = rounds.post_outline(comm, outline, agreed.assignment.leader)
-            with self._stage("sync"):
-                slots = [seats[n].slot if n in seats else -1 for n in range(len(self._entries))]
-                sections, lenders, base_bytes = increment.finish() if increment else ({}, [], 0)
-                size, digest = out.finish(
-                    self._request.summary(
-                        raw_bytes=shard.raw_bytes, finite=shard.finite, world_size=comm.size
-                    ),
-                    shard_sections(self._tree, self._entries, slots, shard.stored) | sections,
+            with self.timed("compare"):
+                outline = rounds.post_outline(comm, self._outline(slots, diverged), plan.leader)
+            with self.timed("sync"):
+                sections, bases, base_bytes = increment.finish() if increment else ({}, [], 0)
+                raw_bytes, finite = shard.raw_bytes, shard.finite
+                size, checksum = out.finish(
+                    self._request.summary(raw_bytes=raw_bytes, finite=finite, world_size=comm.size),
+                    shard_sections(self._trees, shards.entries, slots, shard.extents) | sections,
                 )
                 out.commit()
-        return Report(size, digest.hex(), shard.raw_bytes, shard.finite, name, lenders, base_bytes)
+        return Report(size, checksum.hex(), raw_bytes, finite, outline, bases, base_bytes)
 
-    def _compare(self, agreed: rounds.Agreed, hashes: dict[int, str]) -> set[int]:
-        """The ids of this rank's tensors whose replicas differ."""
-        seats = agreed.assignment.seats
+    def _find_diverged(self, plan: RankPlan, hashes: dict[int, str]) -> set[int]:
+        """Compare hashes with the other ranks, and return the ids whose replicas differ."""
+        assignments, entries = plan.assignments, self._shards.entries
         topics: dict[tuple[int, str], dict[int, str]] = defaultdict(dict)
         for tensor, value in hashes.items():
-            seat = seats[tensor]
-            topics[seat.leader, f"{seat.layout}-{self._entries[tensor].kind}"][seat.slot] = value
-        self._diverged_slots = rounds.find_diverged(self._comm, topics)
-        diverged = {tensor for tensor, seat in seats.items() if seat.slot in self._diverged_slots}
+            own = assignments[tensor]
+            topics[own.leader, f"{own.layout}-{entries[tensor].kind}"][own.slot] = value
+        slots = self._diverged_slots = rounds.find_diverged(self._comm, topics)
+        diverged = {tensor for tensor, own in assignments.items() if own.slot in slots}
         for tensor in sorted(diverged) if self._options.replicas == "trust" else ():
-            if self._entries[tensor].kind in TRUSTED_KINDS:
+            if entries[tensor].kind in TRUSTED_KINDS:
                 raise StateMismatchError(
                     f'Cannot save to {self._target} with replicas="trust": the ranks\' copies of '
-                    f"{key_name(self._entries[tensor].path)!r} differ. If they are pipeline "
+                    f"{key_name(entries[tensor].path)!r} differ. If they are pipeline "
                     'stages, give each its own keys; replicas="verify" keeps every copy.'
-                )._about(str(self._target))
+                )._about(self._name)
         return diverged
 
-    def _outline(self, agreed: rounds.Agreed, diverged: set[int]) -> Node:
-        if self._is_alone:  # Nothing is kept by rank, so that it loads as a single file would.
-            seats = agreed.assignment.seats
-            return walk.with_ids(self._tree, {tensor: seat.slot for tensor, seat in seats.items()})
-        return merge.outline(self._tree, lambda n: self._outlined(agreed, diverged, n))
+    def _outline(self, slots: list[int], diverged: set[int]) -> Node:
+        """Return this rank's tree as rank 0 merges it into the root, with slots for tensor ids."""
+        if self._operation.group is None:  # Nothing is kept by rank, so it loads as a file would.
+            return walk.with_ids(self._trees, {n: s for n, s in enumerate(slots) if s >= 0})
 
-    def _outlined(self, agreed: rounds.Agreed, diverged: set[int], tensor: int) -> Node:
-        if tensor in diverged:
-            return merge.marker("buffer" if self._entries[tensor].kind == "buffer" else "diverged")
-        return [agreed.assignment.seats[tensor].slot]
+        def node_of(tensor: int) -> Node:
+            if tensor not in diverged:
+                return [slots[tensor]]
+            is_buffer = self._shards.entries[tensor].kind == "buffer"
+            return merge.marker("buffer" if is_buffer else "diverged")
 
-    def _make_root(self, agreed: rounds.Agreed, reports: list[Report]) -> tuple[Summary, bytes]:
+        return merge.outline(self._trees, node_of)
+
+    def _make_root(self, agreed: rounds.AgreedPlan, reports: list[Report]) -> tuple[Summary, bytes]:
+        """On rank 0: return the summary and the bytes of the root, given every rank's report."""
         comm = self._comm
         owners = {report.outline: rank for rank, report in enumerate(reports)}
         outlines = {name: rounds.fetch_outline(comm, name, r) for name, r in owners.items()}
-        plan = agreed.plan
-        assert plan is not None
+        assert agreed.whole is not None
         summary = self._request.summary(
             raw_bytes=sum(report.raw_bytes for report in reports),
             finite=all(report.finite for report in reports),
@@ -335,9 +258,52 @@ class CollectiveJob(Job):
         )
         summary = dataclasses.replace(
             summary,
-            bases=merge_bases([report.lenders for report in reports]),
+            bases=merge_bases([report.bases for report in reports]),
             base_bytes=sum(report.base_bytes for report in reports),
         )
         header = encode_header(Role.ROOT, self._commit.save_id)
-        sections = root_sections(plan, self._diverged_slots, reports, outlines)
+        sections = root_sections(agreed.whole, self._diverged_slots, reports, outlines)
         return summary, header + encode_manifest(header, len(header), summary, sections)[0]
+
+
+class ShardWriter:
+    """Writes rows of a table into a shard, and notes which chunks of which boxes it has stored."""
+
+    def __init__(
+        self,
+        out: ContainerWriter,
+        shards: LocalShards,
+        table: TensorTable,
+        increment: Increment | None,
+    ) -> None:
+        self._out, self._shards, self._table, self._increment = out, shards, table, increment
+        self.extents: Records = np.zeros(0, EXTENT)
+        self.raw_bytes, self.finite = 0, True
+
+    def write(self, store: Mask, compare: Mask) -> dict[int, str]:
+        """Store the rows ``store``, and return by tensor id a hash of the rows ``compare``."""
+        positions = np.flatnonzero(store | compare)
+        table = self._table[positions]
+        table.rows["store"] = store[positions]
+        if self._increment is None:
+            written = self._out.write(table)
+        else:
+            written = self._increment.write(self._out, table, positions)
+        self.finite &= table.is_finite(written)
+        self.raw_bytes += self._table.nbytes(store)
+
+        stored, ids = self._table[store], self._shards.tensor_ids
+        firsts, ends = stored.runs()
+        extents, pieces = np.zeros(len(firsts), EXTENT), stored.rows["piece"][firsts]
+        extents["origin"], extents["tensor"] = self._shards.origins[pieces], ids[pieces]
+        extents["first"] = stored.rows["start"][firsts] // CHUNK_SIZE
+        extents["chunks"] = ends - firsts
+        self.extents = np.concatenate([self.extents, extents])
+
+        hashes = written["raw_hash"][compare[positions]]
+        compared = ids[self._table.rows["piece"][compare]]
+        found = (each.tolist() for each in np.unique(compared, True, return_counts=True))
+        return {
+            tensor: digest(hashes[first : first + count].tobytes()).hex()
+            for tensor, first, count in zip(*found, strict=True)
+        }

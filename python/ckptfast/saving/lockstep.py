@@ -11,17 +11,16 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ckptfast.errors import CoordinationError
 from ckptfast.format.container import digest
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.schema import TensorEntry
-from ckptfast.pipeline.writer import Part
+from ckptfast.pipeline.table import TensorTable
 from ckptfast.records import KeyPath
-from ckptfast.saving.holdings import Piece
-from ckptfast.saving.spans import Span
+from ckptfast.saving.shards import LocalShards
 
 _SETUP_COLLECTIVES = 16
 """A job may run this many before it trains, so they do not show that its ranks train together."""
@@ -40,7 +39,10 @@ class Counters(NamedTuple):
 
 
 def count_collectives(group: Any) -> int | None:
-    """``None`` if the backend keeps no count, or if training may be going on in another thread."""
+    """Return how many collectives the group has run.
+
+    It is ``None`` if the backend keeps no count, or if training may be going on in another thread.
+    """
     if threading.current_thread() is not threading.main_thread():
         return None
     try:
@@ -49,33 +51,26 @@ def count_collectives(group: Any) -> int | None:
         return None
 
 
-def step_pieces(
-    entries: Sequence[TensorEntry], pieces: Sequence[Piece], per_rank: Collection[int]
-) -> list[int]:
-    """The pieces that are the step counts of optimizers, apart from those under a ``PerRank``."""
+def step_pieces(shards: LocalShards) -> list[int]:
+    """Return the pieces that are optimizers' step counts, apart from those under a ``PerRank``."""
     return [
-        number
-        for number, (tensor, _, _) in enumerate(pieces)
-        if (path := entries[tensor].path)[-1:] == ("step",)
+        piece
+        for piece, tensor in enumerate(shards.tensor_ids.tolist())
+        if (path := shards.entries[tensor].path)[-1:] == ("step",)
         and path[-3:-2] == ("state",)
-        and entries[tensor].shape in ((), (1,))
-        and tensor not in per_rank
+        and shards.entries[tensor].shape in ((), (1,))
+        and tensor not in shards.per_rank
     ]
 
 
 def optimizer_steps(
-    entries: Sequence[TensorEntry],
-    pieces: Sequence[Piece],
-    chosen: Collection[int],
-    held: Sequence[Span],
-    parts: Sequence[Part],
+    entries: Sequence[TensorEntry], table: TensorTable, pieces: Sequence[int]
 ) -> dict[str, float]:
-    """Read the ``chosen`` pieces from ``parts``, which have the values of the call."""
+    """Return ``Counters.steps``, from the step counts that are these ``pieces`` of ``table``."""
     highest: dict[KeyPath, float] = defaultdict(float)
-    for span, part in zip(held, parts, strict=True):
-        if span.piece in chosen:
-            optimizer = entries[pieces[span.piece].tensor].path[:-2]
-            highest[optimizer] = max(highest[optimizer], float(part.tensor))
+    for piece in pieces:
+        optimizer = (table.paths[piece] or ())[:-2]
+        highest[optimizer] = max(highest[optimizer], float(table.value_of(piece)))
     states = defaultdict(list)
     for entry in entries if highest else ():
         states[entry.path[:-2]].append((entry.path, entry.shape))
@@ -95,18 +90,22 @@ def check(ranks: list[Counters], history: list[list[Counters]]) -> None:
 
 
 def _counts(ranks: list[Counters]) -> dict[int, float]:
+    """Return the count of collectives of each rank that has one."""
     return {n: own.collectives for n, own in enumerate(ranks) if own.collectives is not None}
 
 
 def _steps(ranks: list[Counters]) -> dict[int, float]:
+    """Return the highest optimizer step of each rank that has an optimizer."""
     return {n: max(own.steps.values()) for n, own in enumerate(ranks) if own.steps}
 
 
 def _common(values: dict[int, float], size: int) -> float | None:
+    """Return the value that all ``size`` ranks have, or ``None`` if they do not share one."""
     return values[0] if len(values) == size and len(set(values.values())) == 1 else None
 
 
 def _difference(values: dict[int, float], what: str) -> str | None:
+    """Return a clause that names the lowest and the highest rank, or ``None`` if all are equal."""
     if len(set(values.values())) < 2:
         return None
     low, high = min(values, key=values.__getitem__), max(values, key=values.__getitem__)
@@ -114,13 +113,14 @@ def _difference(values: dict[int, float], what: str) -> str | None:
 
 
 def _kept_pace(ranks: list[Counters], history: list[list[Counters]], read: Any) -> bool:
-    """Whether a counter was equal on all ranks at the last two such saves, and grew in between."""
+    """Return whether a counter was equal on all ranks at the last two saves, and grew between."""
     tensors = [own.tensors for own in ranks]
     alike = [earlier for earlier in history if [own.tensors for own in earlier] == tensors]
     return len({_common(read(earlier), len(ranks)) for earlier in alike} - {None}) == 2
 
 
 def _steps_differ(ranks: list[Counters], history: list[list[Counters]]) -> str | None:
+    """Return how the optimizer steps show that the ranks are out of step, if they do."""
     steps = _steps(ranks)
     if history and _steps(history[-1]) == steps:
         return None
@@ -140,6 +140,7 @@ def _steps_differ(ranks: list[Counters], history: list[list[Counters]]) -> str |
 
 
 def _collectives_differ(ranks: list[Counters], history: list[list[Counters]]) -> str | None:
+    """Return how the counts of collectives show that the ranks are out of step, if they do."""
     if _common(_steps(ranks), len(ranks)) is not None:
         return None
     # Between two ranks, each send and its receive add one to both counts. Among more, only sends

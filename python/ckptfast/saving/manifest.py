@@ -9,23 +9,18 @@ import numpy as np
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format import walk
+from ckptfast.format.bases import Records
 from ckptfast.format.contents import dict_node, index_sections, tree_sections
 from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Base, MalformedError, TensorEntry
 from ckptfast.format.sharded import merge
-from ckptfast.format.sharded.index import EXTENT, SHARD, SLOT, SLOT_NUMBER
+from ckptfast.format.sharded.index import SHARD, SLOT, SLOT_NUMBER
 from ckptfast.format.sharded.layout import to_progressions
 from ckptfast.saving.planner import WritePlan
 
-
-class Stored(NamedTuple):
-    """Consecutive chunks of one box, as a shard's ``extents`` section lists them."""
-
-    origin: int
-    tensor: int
-    first: int
-    chunks: int
+BaseReference = tuple[str, int | None]
+"""A base's save id, and the step whose folder has it, or ``None`` if the new folder does."""
 
 
 class Report(NamedTuple):
@@ -37,15 +32,14 @@ class Report(NamedTuple):
     finite: bool
     outline: str
     """The digest under which the outline of its tree has been posted."""
-    lenders: Sequence[tuple[str, int | None]] = ()
-    """For each base of its shard: the save id, and the step that lends it, if one does."""
+    bases: Sequence[BaseReference] = ()
     base_bytes: int = 0
 
 
-def merge_bases(lenders: Sequence[Sequence[tuple[str, int | None]]]) -> tuple[Base, ...]:
-    """From the ``lenders`` of each rank's report."""
-    stretches: dict[tuple[str, int | None], list[list[int]]] = {}
-    for rank, own in enumerate(lenders):
+def merge_bases(by_rank: Sequence[Sequence[BaseReference]]) -> tuple[Base, ...]:
+    """Return the root's list of bases, given the ``bases`` of each rank's report."""
+    stretches: dict[BaseReference, list[list[int]]] = {}
+    for rank, own in enumerate(by_rank):
         for save_id, step in own:
             found = stretches.setdefault((save_id, step), [])
             if found and found[-1][1] == rank:
@@ -56,13 +50,14 @@ def merge_bases(lenders: Sequence[Sequence[tuple[str, int | None]]]) -> tuple[Ba
 
 
 def shard_sections(
-    trees: Node, entries: list[TensorEntry], slots: Sequence[int], stored: list[Stored]
+    trees: Node, entries: list[TensorEntry], slots: Sequence[int], extents: Records
 ) -> dict[str, bytes]:
+    """Return a shard's sections. ``slots`` gives each tensor's slot in the root, or -1."""
     return {
         **tree_sections(trees),
         **index_sections(entries),
         "slots": np.array(slots, SLOT_NUMBER).tobytes(),
-        "extents": np.array([*map(tuple, stored)], EXTENT).tobytes(),
+        "extents": extents.tobytes(),
     }
 
 
@@ -72,7 +67,11 @@ def root_sections(
     reports: Sequence[Report],
     outlines: Mapping[str, Node],
 ) -> dict[str, bytes]:
-    """``outlines`` is by digest. Each has ``tree`` and ``extra``, and refers to tensors by slot."""
+    """Merge the ranks' trees, and return the sections of the root.
+
+    ``diverged`` has the slots whose replicas differ. ``outlines`` has the ranks' trees by digest.
+    Each has ``tree`` and ``extra``, and refers to tensors by slot.
+    """
     members: dict[str, list[int]] = {}
     for rank, report in enumerate(reports):
         members.setdefault(report.outline, []).append(rank)
@@ -95,8 +94,8 @@ def root_sections(
         raise UnsupportedTypeError(f"Cannot save: {error}. Make the state flatter.") from None
     ids = {slot: number for number, slot in enumerate(sorted(walk.tensor_ids(trees)))}
     slots = [
-        (before, total, layout, ids.get(n, -1), apart or n in diverged)
-        for n, (_, layout, (before, _, total), apart) in enumerate(plan.slots)
+        (before, total, layout, ids.get(n, -1), is_per_rank or n in diverged)
+        for n, (_, layout, (before, _, total), is_per_rank) in enumerate(plan.slots)
     ]
     shards = [(report.size, bytes.fromhex(report.digest)) for report in reports]
     return {

@@ -1,7 +1,8 @@
 """Rank 0's plan for a collective save: which tensors there are, and who writes which bytes.
 
-Each rank gives a description of its tensors and its holdings (``holdings.py``). Ranks with equal
-descriptions form a class, so the work is linear in ranks times patterns plus classes times tensors.
+Each rank gives a description of its tensors and its position in each pattern of sharding
+(``shards.Description``). Ranks with equal descriptions form a class, so the work is linear in ranks
+times patterns plus classes times tensors.
 """
 
 from __future__ import annotations
@@ -36,31 +37,35 @@ class Slot(NamedTuple):
     entry: TensorEntry
     layout: int
     portion: Portion
-    apart: bool
+    is_per_rank: bool
     """Whether it is under a ``PerRank``, so that each holder stores all that it holds."""
 
 
 @dataclass(frozen=True)
 class WritePlan:
+    """All the tensors of a collective save, and the layouts that say which ranks hold them."""
+
     slots: list[Slot]
     layouts: list[dict[str, Any]]
     left_out: Sequence[KeyPath] = ()
 
 
-class Orders(NamedTuple):
-    """What the ranks are told, as JSON. ``Holdings.assignment`` takes it apart."""
+class PlanMessages(NamedTuple):
+    """What the ranks are told of a plan, as JSON. ``Description.rank_plan`` reads it."""
 
     by_class: dict[str, Any]
     by_rank: list[Any]
 
 
 class _Class:
-    def __init__(self, description: Any, ranks: list[int], holdings: Sequence[Any]) -> None:
+    """The ranks that gave the same description, and their positions in each of its patterns."""
+
+    def __init__(self, description: Any, ranks: list[int], positions: Sequence[Any]) -> None:
         self.patterns, self.tensors, self.left_out, self.idle = description
         self.ranks = np.array(ranks, np.int64)
-        table = np.array([holdings[rank] for rank in ranks], np.int64)
+        table = np.array([positions[rank] for rank in ranks], np.int64)
         widths = [2 * len(shape) if boxed else 2 for boxed, shape in self.patterns]
-        self.holdings = np.hsplit(table, np.cumsum(widths, dtype=np.int64))
+        self.positions = np.hsplit(table, np.cumsum(widths, dtype=np.int64))
 
 
 class _Arrangement(NamedTuple):
@@ -71,72 +76,77 @@ class _Arrangement(NamedTuple):
     bounds: Ints
 
     def padded(self, total: int) -> int:
-        """The size to divide a pool by. What it adds leaves the last holders nothing to write."""
+        """Return the size to divide a pool by. The padding leaves the last holders no share."""
         copies, cells = int(np.diff(self.bounds).max()), len(self.bounds) - 1
         return max(total, total * copies // _MOST_WRITERS, _LEAST_SHARE * cells * copies)
 
-    def seats(self, world_size: int) -> Ints:
-        """For each rank: its place among the holders of its cell, their number, the first."""
+    def places(self, world_size: int) -> Ints:
+        """Return by rank: its place among the holders of its cell, their number, the first."""
         copies = np.diff(self.bounds)
         first = np.repeat(self.bounds[:-1], copies)
-        seats = np.zeros((world_size, 3), np.int64)
-        seats[self.holders] = np.stack(
+        places = np.zeros((world_size, 3), np.int64)
+        places[self.holders] = np.stack(
             [np.arange(len(first)) - first, np.repeat(copies, copies), self.holders[first]], axis=1
         )
-        return seats
+        return places
 
 
 def make_plan(
-    digests: Sequence[str], holdings: Sequence[Any], descriptions: Mapping[str, Any]
-) -> tuple[WritePlan, Orders]:
-    """``digests`` and ``holdings`` are by rank; ``descriptions`` is by digest."""
+    digests: Sequence[str], positions: Sequence[Any], descriptions: Mapping[str, Any]
+) -> tuple[WritePlan, PlanMessages]:
+    """Match the ranks' tensors, and divide the bytes of each evenly between its holders.
+
+    ``digests`` and ``positions`` are by rank; ``descriptions`` is by digest.
+    """
     members: dict[str, list[int]] = defaultdict(list)
     for rank, digest in enumerate(digests):
         members[digest].append(rank)
-    classes = [_Class(descriptions[digest], ranks, holdings) for digest, ranks in members.items()]
+    classes = [_Class(descriptions[digest], ranks, positions) for digest, ranks in members.items()]
     if idle := set.intersection(*(set(group.idle) for group in classes)):
         raise StateMismatchError(f"{min(idle)} matches nothing in the state of any rank.")
-    entries, apart, sources, slots_by_class = _find_slots(classes)
+    entries, is_per_rank, sources, slots_by_class = _find_slots(classes)
 
     arrangements: list[_Arrangement] = []
     by_source: dict[tuple[tuple[int, int], ...], int] = {}
     by_text: dict[bytes, int] = {}
     for entry, source in zip(entries, sources, strict=True):
         if source not in by_source:
-            arrangement = _arrange(entry, [(classes[c], pattern) for c, pattern in source])
+            arrangement = _arrange_holders(entry, [(classes[c], pattern) for c, pattern in source])
             by_source[source] = by_text.setdefault(encode_json(arrangement.fields), len(by_text))
             if by_source[source] == len(arrangements):
                 arrangements.append(arrangement)
-    slots = _pool(entries, apart, [by_source[source] for source in sources], arrangements)
+    slots = _pool_slots(
+        entries, is_per_rank, [by_source[source] for source in sources], arrangements
+    )
 
     probes: dict[tuple[int, str, bool], int] = {}
     for number in sorted(range(len(slots)), key=lambda number: -slots[number].portion.size):
         slot = slots[number]
-        probes.setdefault((slot.layout, slot.entry.kind, slot.apart), number)
+        probes.setdefault((slot.layout, slot.entry.kind, slot.is_per_rank), number)
     probed = set(probes.values())
 
-    orders = Orders({}, [None] * len(digests))
-    seats = [arrangement.seats(len(digests)) for arrangement in arrangements]
+    messages = PlanMessages({}, [None] * len(digests))
+    places = [arrangement.places(len(digests)) for arrangement in arrangements]
     for digest, group, numbers in zip(members, classes, slots_by_class, strict=True):
         layouts = sorted({slots[number].layout for number in numbers})
-        orders.by_class[digest] = [
+        messages.by_class[digest] = [
             int(group.ranks[0]),
             layouts,
             [[n, slots[n].layout, *slots[n].portion, n in probed] for n in numbers],
         ]
         own = np.zeros((len(group.ranks), len(layouts), 3), np.int64)
         for column, layout in enumerate(layouts):
-            own[:, column] = seats[layout][group.ranks]
+            own[:, column] = places[layout][group.ranks]
         for rank, row in zip(members[digest], own.reshape(len(own), -1).tolist(), strict=True):
-            orders.by_rank[rank] = row
+            messages.by_rank[rank] = row
     left_out = dict.fromkeys(tuple(path) for group in classes for path in group.left_out)
-    return WritePlan(slots, [each.fields for each in arrangements], list(left_out)), orders
+    return WritePlan(slots, [each.fields for each in arrangements], list(left_out)), messages
 
 
 def _find_slots(
     classes: list[_Class],
 ) -> tuple[list[TensorEntry], list[bool], list[tuple[tuple[int, int], ...]], list[list[int]]]:
-    """Each slot's entry, ``apart`` and (class, pattern) pairs; then each class's slots."""
+    """Return by slot the entry, ``is_per_rank`` and (class, pattern) pairs; by class, the slots."""
     numbers: dict[Any, int] = {}
     entries: list[TensorEntry] = []
     sources: list[list[tuple[int, int]]] = []
@@ -144,8 +154,8 @@ def _find_slots(
     for index, group in enumerate(classes):
         patterns = [encode_json(pattern) for pattern in group.patterns]
         own = []
-        for path, dtype, shape, device, kind, flags, strides, apart, pattern in group.tensors:
-            key = (tuple(path), dtype, tuple(shape), kind, flags, apart, patterns[pattern])
+        for path, dtype, shape, device, kind, flags, strides, is_per_rank, pattern in group.tensors:
+            key = (tuple(path), dtype, tuple(shape), kind, flags, is_per_rank, patterns[pattern])
             own.append(numbers.setdefault(key, len(numbers)))
             if own[-1] == len(entries):
                 fields = tuple(path), dtype, tuple(shape), device, kind, flags
@@ -156,14 +166,17 @@ def _find_slots(
     return entries, [key[-2] for key in numbers], [tuple(source) for source in sources], by_class
 
 
-def _pool(
+def _pool_slots(
     entries: list[TensorEntry],
-    apart: list[bool],
+    is_per_rank: list[bool],
     layouts: list[int],
     arrangements: list[_Arrangement],
 ) -> list[Slot]:
+    """Return the slots, each with its place in a pool of bytes that its holders divide."""
     # Tensors of one dtype and kind compress alike, so even raw shares make even files.
-    pools = [(n, own, e.dtype, e.kind) for e, own, n in zip(entries, apart, layouts, strict=True)]
+    pools = [
+        (n, own, e.dtype, e.kind) for e, own, n in zip(entries, is_per_rank, layouts, strict=True)
+    ]
     totals: Counter[Any] = Counter()
     befores = []
     for entry, pool in zip(entries, pools, strict=True):
@@ -176,26 +189,27 @@ def _pool(
     ]
 
 
-def _arrange(entry: TensorEntry, source: list[tuple[_Class, int]]) -> _Arrangement:
+def _arrange_holders(entry: TensorEntry, source: list[tuple[_Class, int]]) -> _Arrangement:
+    """Work out which ranks hold each cell of a tensor. Raise if a part of it is missing."""
     ranks = np.concatenate([group.ranks for group, _ in source])
-    rows = np.concatenate([group.holdings[pattern] for group, pattern in source])
+    rows = np.concatenate([group.positions[pattern] for group, pattern in source])
     boxed, pattern = source[0][0].patterns[source[0][1]]
     fields: dict[str, Any]
-    held: Any
+    has_part: Any
     if boxed is None:
-        held = rows[:, 1] > 0
-        replicas = ranks = ranks[held]
+        has_part = rows[:, 1] > 0
+        replicas = ranks = ranks[has_part]
         flat = entry._replace(shape=(math.prod(entry.shape),))
-        fields, cells = _arrange_boxes(flat, rows[held], ranks)
+        fields, cells = _arrange_boxes(flat, rows[has_part], ranks)
         fields = {"stretches": fields["cuts"][0]}  # In one dimension, any tiling is a grid.
     elif boxed:
-        held = rows[:, len(pattern) :].all(axis=1)
-        ranks, rows = ranks[held], rows[held]
+        has_part = rows[:, len(pattern) :].all(axis=1)
+        ranks, rows = ranks[has_part], rows[has_part]
         fields, cells = _arrange_boxes(entry, rows, ranks)
         replicas = ranks
     else:
-        held = rows[:, 0] >= 0
-        ranks, (cells, replicas) = ranks[held], rows[held].T
+        has_part = rows[:, 0] >= 0
+        ranks, (cells, replicas) = ranks[has_part], rows[has_part].T
         fields, count = {"splits": pattern}, cell_count([Split(*split) for split in pattern])
         if len(np.unique(cells)) != count:
             found = f"only {name_ranks(ranks.tolist())}" if len(ranks) else "no rank"
@@ -214,7 +228,7 @@ def _arrange(entry: TensorEntry, source: list[tuple[_Class, int]]) -> _Arrangeme
 
 
 def _arrange_boxes(entry: TensorEntry, rows: Ints, ranks: Ints) -> tuple[dict[str, Any], Ints]:
-    """The cells that the ranks' boxes make, as a grid if they form one, and each rank's cell."""
+    """Return the cells that the ranks' boxes make, as a grid if possible, and each rank's cell."""
     offsets, sizes = np.hsplit(rows, 2)
     cuts = [np.union1d(offsets[:, dim], [0, size]) for dim, size in enumerate(entry.shape)]
     count = math.prod(len(points) - 1 for points in cuts)

@@ -21,7 +21,7 @@ from ckptfast.format.schema import Ranking, Summary
 from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.operation import Operation
 from ckptfast.saving.incremental.state import IncrementalState
-from ckptfast.saving.spans import Replicas as Replicas
+from ckptfast.saving.shards import Replicas as Replicas
 from ckptfast.storage.base import Location
 from ckptfast.tree.flatten import Flat, flatten
 from ckptfast.tree.select import Patterns, parse_patterns

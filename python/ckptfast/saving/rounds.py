@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ckptfast.errors import CoordinationError
 from ckptfast.format.container import digest
@@ -13,32 +13,31 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.sharded import merge
 from ckptfast.ranks.communicator import Communicator, Scatter, disagreement
 from ckptfast.saving.planner import WritePlan, make_plan
-
-if TYPE_CHECKING:
-    from ckptfast.saving.holdings import Assignment, Holdings
+from ckptfast.saving.shards import Description, RankPlan
 
 _PLANS_KEPT = 4
 
 
-class Agreed(NamedTuple):
-    """A plan as a rank remembers it. It holds numbers and names only, and no tensor."""
+class AgreedPlan(NamedTuple):
+    """A plan as a rank caches it. It holds numbers and names only, and no tensor."""
 
     token: str
     """Equal on the ranks that have the same plan."""
-    assignment: Assignment
-    plan: WritePlan | None
-    """On rank 0."""
+    own: RankPlan
+    whole: WritePlan | None
+    """Only rank 0 has it."""
 
 
-def remembered(comm: Communicator, key: str) -> Agreed | None:
-    plans: dict[str, Agreed] = comm.plans
-    return plans.get(key)
+def cached_plan(comm: Communicator, description: Description) -> AgreedPlan | None:
+    """Return the plan of an earlier save in which this rank had the same tensors, if any."""
+    plans: dict[str, AgreedPlan] = comm.plans
+    return plans.get(description.digest)
 
 
 def exchange(
     comm: Communicator, terms: Mapping[str, Any], value: Any, decide: Callable[[list[Any]], Any]
 ) -> Any:
-    """``comm.exchange``, which first checks that all ranks make the same save."""
+    """Call ``comm.exchange``, but raise unless all ranks give the same ``terms`` of the save."""
 
     def check_and_decide(values: list[Any]) -> Any:
         for number, what in enumerate(terms):
@@ -50,28 +49,29 @@ def exchange(
 
 
 def plan_holds(tokens: Sequence[str | None]) -> bool:
-    """Whether every rank remembers the same plan for the tensors that it has now."""
+    """Return whether every rank has cached the same plan for the tensors that it has now."""
     return len(set(tokens)) == 1 and None not in tokens
 
 
-def agree_on_plan(comm: Communicator, holdings: Holdings, described: str, key: str) -> Agreed:
-    plan = None
+def agree_on_plan(comm: Communicator, description: Description) -> AgreedPlan:
+    """On every rank: have rank 0 plan who writes which chunks, and cache the result."""
+    whole, role = None, description.shared_digest
 
     def decide(values: list[Any]) -> Scatter:
-        nonlocal plan
-        digests = [described for described, _ in values]
-        owners = {described: rank for rank, described in enumerate(digests)}
+        nonlocal whole
+        digests = [theirs for theirs, _ in values]
+        owners = {theirs: rank for rank, theirs in enumerate(digests)}
         descriptions = {d: comm.fetch(f"description/{d}", rank) for d, rank in owners.items()}
-        plan, orders = make_plan(digests, [held for _, held in values], descriptions)
-        for name, class_orders in orders.by_class.items():
-            comm.post(f"orders/{name}", class_orders)
+        whole, messages = make_plan(digests, [positions for _, positions in values], descriptions)
+        for name, class_plan in messages.by_class.items():
+            comm.post(f"plan/{name}", class_plan)
         token = secrets.token_hex(8)
-        return Scatter([token, row] for row in orders.by_rank)
+        return Scatter([token, places] for places in messages.by_rank)
 
-    comm.post(f"description/{described}", holdings.description, once=True)
-    token, row = comm.exchange([described, holdings.holdings], decide)
-    agreed = Agreed(token, holdings.assignment(comm.fetch(f"orders/{described}", 0), row), plan)
-    plans = comm.plans
+    comm.post(f"description/{role}", description.shared, once=True)
+    token, places = comm.exchange([role, description.positions], decide)
+    agreed = AgreedPlan(token, description.rank_plan(comm.fetch(f"plan/{role}", 0), places), whole)
+    plans, key = comm.plans, description.digest
     plans.pop(key, None)
     plans[key] = agreed
     if len(plans) > _PLANS_KEPT:
@@ -80,7 +80,7 @@ def agree_on_plan(comm: Communicator, holdings: Holdings, described: str, key: s
 
 
 def find_diverged(comm: Communicator, hashes: Mapping[tuple[int, str], dict[int, str]]) -> set[int]:
-    """The slots whose replicas differ anywhere. ``hashes`` is by leader and topic, then by slot.
+    """Return the slots whose replicas differ. ``hashes`` is by leader and topic, then by slot.
 
     A rank reads one digest for each topic from that topic's leader, and more only if it differs.
     """
@@ -118,4 +118,5 @@ def post_outline(comm: Communicator, outline: Node, leader: int) -> str:
 
 
 def fetch_outline(comm: Communicator, name: str, rank: int) -> Node:
+    """Return the outline that ``rank`` has posted under the digest ``name``."""
     return comm.fetch(f"outline/{name}", rank)

@@ -7,18 +7,14 @@ from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from ckptfast import keywords
-from ckptfast.errors import naming
 from ckptfast.pipeline.devices import refuse_capture
 from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
 from ckptfast.runtime.background import wait_for_saves
-from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Progress
 from ckptfast.runtime.waiting import TIMEOUT
-from ckptfast.saving.collective import CollectiveJob
-from ckptfast.saving.job import Job, log_save
-from ckptfast.saving.local import LocalJob
+from ckptfast.saving.job import SaveJob, log_save
 from ckptfast.saving.request import (
     Destination,
     Replicas,
@@ -26,7 +22,6 @@ from ckptfast.saving.request import (
     SaveRequest,
     Target,
 )
-from ckptfast.saving.single import SingleFileJob
 from ckptfast.storage import fileobj, locate
 from ckptfast.storage.base import Location
 from ckptfast.storage.urls import ends_with_slash
@@ -92,6 +87,7 @@ def save(
 def find_target(
     path: Any, storage_options: Mapping[str, Any] | None, operation: Operation
 ) -> Target:
+    """Return the file object or the ``Location`` that the ``path`` argument of a save names."""
     if fileobj.is_file_object(path):
         return cast(IO[bytes], path)
     target = locate(path, timeout=operation.timeout, storage_options=storage_options)
@@ -106,30 +102,13 @@ def find_target(
 def save_now(obj: object, request: SaveRequest) -> SaveResult:
     """Save ``obj`` on this thread, once the save in flight has ended."""
     wait_for_turn(request.operation)
-    job = prepare(obj, request, background=False)
-    log_save(result := job.run(job.parts))
+    job = SaveJob(obj, request, background=False)
+    log_save(result := job.run(job.table))
     return result
 
 
 def wait_for_turn(operation: Operation) -> None:
+    """Wait for the background save in flight. If it failed, raise that on every rank."""
     with operation.failing_together("save"):
         refuse_capture()
         wait_for_saves()
-
-
-def prepare(obj: object, request: SaveRequest, background: bool) -> Job:
-    job, destinations = _make_job(obj, request, background), request.destinations
-    return LocalJob(job, request) if destinations[0].is_local or destinations[1:] else job
-
-
-def _make_job(obj: object, request: SaveRequest, background: bool) -> SingleFileJob | CollectiveJob:
-    operation, first = request.operation, request.destinations[0]
-    with naming(str(first.target)), gc_paused():
-        if operation.group is None and not first.as_folder:
-            return SingleFileJob(obj, request, background)
-        with operation.failing_together("save"):
-            if not isinstance(first.target, Location):
-                raise ValueError(
-                    "A collective save writes a folder, so it needs a path, not a file object."
-                )
-        return CollectiveJob(obj, request, background)

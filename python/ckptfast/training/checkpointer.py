@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 
 from ckptfast.arguments import choice, flag, plain_metrics, whole_number
 from ckptfast.errors import StateMismatchError, log_and_warn, logger, warn
-from ckptfast.pipeline.writer import Compression, Part
+from ckptfast.pipeline.table import Part
+from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.group_state import default_group
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ckptfast.markers import PerRank
-from ckptfast.pipeline.writer import Part
+from ckptfast.pipeline.table import Part
 from ckptfast.runtime.background import wait_for_copies
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.frameworks import deepspeed

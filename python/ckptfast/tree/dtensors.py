@@ -6,7 +6,9 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
@@ -41,7 +43,7 @@ def is_dtensor(value: object) -> TypeGuard[DTensor]:
 
 
 def local_tensor(tensor: torch.Tensor | Sharded) -> torch.Tensor:
-    """The plain tensor in which this rank keeps its part. It shares memory with ``tensor``."""
+    """Return the plain tensor in which this rank keeps its part, without a copy."""
     if type(tensor) in PLAIN_TENSORS:  # A restore asks this many times for each tensor.
         return tensor  # type: ignore[return-value]
     if isinstance(tensor, Sharded):
@@ -53,8 +55,15 @@ def local_tensor(tensor: torch.Tensor | Sharded) -> torch.Tensor:
     return local if wait is None else wait()
 
 
+def local_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    """Return ``local_tensor`` of each value, several times as fast."""
+    found = [v if type(v) in PLAIN_TENSORS else getattr(v, "_local_tensor", v) for v in values]
+    is_ready = set(map(type, found)).issubset(PLAIN_TENSORS)
+    return found if is_ready else list(map(local_tensor, values))
+
+
 def is_sharded(tensor: torch.Tensor | Sharded) -> bool:
-    """Whether this rank lacks part of the tensor, or may."""
+    """Return whether this rank lacks part of the tensor, or may."""
     if isinstance(tensor, FlatShard):
         return len(tensor.local) != math.prod(tensor.shape)
     if isinstance(tensor, Sharded):
@@ -69,7 +78,7 @@ def is_sharded(tensor: torch.Tensor | Sharded) -> bool:
 
 
 def local_boxes(tensor: torch.Tensor | Sharded) -> list[tuple[torch.Tensor, Shape]]:
-    """Detached views that cover what this rank holds, each with its offsets in the whole tensor."""
+    """Return detached views of what this rank holds, each with its offsets in the whole tensor."""
     local = local_tensor(tensor).detach()
     if isinstance(tensor, FlatShard):
         boxes = list(stretch_boxes(tensor.shape, tensor.start, tensor.start + len(local)))
@@ -82,7 +91,7 @@ def local_boxes(tensor: torch.Tensor | Sharded) -> list[tuple[torch.Tensor, Shap
 
 
 def boxes_at(local: torch.Tensor, shape: Shape, at: Position) -> list[tuple[torch.Tensor, Shape]]:
-    """``local_boxes`` of a ``DTensor`` whose position is known already."""
+    """Return ``local_boxes`` of a ``DTensor`` whose position is known already."""
     if at.cell is None:
         return []
     boxes = _cached_boxes(shape, at.splits, at.cell)
@@ -101,14 +110,28 @@ def boxes_at(local: torch.Tensor, shape: Shape, at: Position) -> list[tuple[torc
 
 
 def sharding_of(tensor: DTensor) -> Hashable:
-    """Equal for ``DTensor``s of one shape that are cut alike over one mesh, while that lives."""
+    """Return a key that is equal for ``DTensor``s of one shape, cut alike over one live mesh."""
     spec = tensor._spec
     placements = tuple(spec.placements)
     kinds = tuple(map(type, placements))  # In some releases a strided shard equals a plain one.
     return id(spec.mesh), placements, kinds, getattr(spec, "shard_order", None), tensor.shape
 
 
+def sharding_facts(tensors: Sequence[DTensor]) -> list[Any]:
+    """Return, by column, all that decides how these are cut. It keeps no mesh alive."""
+    specs = list(map(attrgetter("_spec"), tensors))
+    placements = list(map(tuple, map(attrgetter("placements"), specs)))
+    return [
+        list(map(weakref.ref, map(attrgetter("mesh"), specs))),
+        placements,
+        list(map(type, chain.from_iterable(placements))),  # As in ``sharding_of``.
+        list(map(getattr, specs, repeat("shard_order"), repeat(None))),
+        list(map(attrgetter("shape"), tensors)),
+    ]
+
+
 def position(tensor: DTensor) -> Position:
+    """Return how a ``DTensor`` is cut, and which cell this rank holds."""
     key, mesh = sharding_of(tensor), tensor._spec.mesh
     known = _positions.get(key)
     if known is None or known[0]() is not mesh:
@@ -139,13 +162,13 @@ def _find_position(tensor: DTensor) -> Position:
 
 
 def describe_shard(tensor: DTensor) -> dict[str, Any]:
-    """The attributes of a ``LOCAL`` node: equal where two ``DTensor``s hold the same elements."""
+    """Return the attributes of a ``LOCAL`` node, which say what elements this rank holds."""
     splits, cell, _ = position(tensor)
     return {"shape": list(tensor.shape), "splits": list(map(list, splits)), "cell": cell}
 
 
 def is_uneven(tensor: DTensor) -> bool:
-    """Whether the ranks' local tensors differ in shape."""
+    """Return whether the ranks' local tensors differ in shape."""
     splits = position(tensor).splits
     return any(
         size % math.prod(split.parts for split in splits if split.dim == dim)
@@ -154,6 +177,7 @@ def is_uneven(tensor: DTensor) -> bool:
 
 
 def _rank_at(mesh: Any, coordinate: tuple[int, ...]) -> int:
+    """Return the global rank at a coordinate of a device mesh."""
     # Reading a mesh's ranks builds a tensor of all of them, so the answer is kept with the mesh.
     known: dict[tuple[int, ...], int] = vars(mesh).setdefault("_ckptfast_ranks", {})
     if coordinate not in known:
@@ -162,7 +186,7 @@ def _rank_at(mesh: Any, coordinate: tuple[int, ...]) -> int:
 
 
 def _cuts(tensor: DTensor) -> list[tuple[Split, int | None]]:
-    """The splits in the order in which they apply, each with the mesh dimension that deals it.
+    """Return the splits in the order in which they apply, each with its mesh dimension.
 
     A strided shard cuts the pieces of a ``split_factor``-way split. When later mesh dimensions make
     that split, as under FSDP with tensor parallelism, it is only a change of order. The offsets
@@ -192,7 +216,9 @@ def _cuts(tensor: DTensor) -> list[tuple[Split, int | None]]:
             pieces = math.prod(split.parts for split, _ in axis) * factor * mesh_shape[mesh_dim]
             if index < len(axis) or (axis and tensor.shape[dim] % pieces):
                 raise _refusal(tensor, "is strided in a way that cannot be stored exactly")
-            if tensor.shape[dim] % (factor * tensor.device_mesh.size()) and not _nests(placement):
+            if tensor.shape[dim] % (factor * tensor.device_mesh.size()) and not _cuts_in_two_steps(
+                placement
+            ):
                 raise _refusal(tensor, "is strided unevenly, which needs a newer torch")
             axis.append((Split(dim, factor, dealt=False), None))
             index += 1
@@ -200,8 +226,8 @@ def _cuts(tensor: DTensor) -> list[tuple[Split, int | None]]:
     return [cut for dim in sorted(axes) for cut in axes[dim]]
 
 
-def _nests(placement: Any) -> bool:
-    """Whether torch cuts a strided shard in two steps. 2.8 takes one, to other uneven pieces."""
+def _cuts_in_two_steps(placement: Any) -> bool:
+    """Return whether torch cuts a strided shard in two steps, as releases after 2.8 do."""
     halves = type(placement)(0, split_factor=2)
     pieces, _ = halves._split_tensor(torch.arange(6, device="cpu"), 2, with_padding=False)
     return bool(pieces[0].tolist() == [0, 1, 3, 4])

@@ -60,6 +60,8 @@ class Flat(NamedTuple):
     """For one rank of several: the patterns that match nothing here."""
     extra: Node = dict_node({})
     """What a resume needs beside the tree. See ``tree/extra.py``."""
+    shardings: Sequence[Any] = ()
+    """All but the entries that decides which parts of the sharded tensors this rank holds."""
 
     @property
     def trees(self) -> Node:
@@ -77,7 +79,9 @@ def flatten(
     recall: bool = False,
     for_run: bool = False,
 ) -> Flat:
-    """Raises one ``UnsupportedTypeError``, with the keys, for all that would not load again.
+    """Turn a live object into a tree of JSON nodes and a list of the tensors that it refers to.
+
+    Raises one ``UnsupportedTypeError``, with the keys, for all that would not load again.
 
     ``recall`` makes the next such call quicker, and the trees of the two share nodes. ``for_run``
     says that training will resume from this save.
@@ -98,12 +102,16 @@ def flatten(
             flattener.bulk,
             flattener.local_shards,
             extra=flattener.extra_node(),
+            shardings=index.shardings,
         )
-        return _part_of(flat, obj, flattener, select, exclude, ranks) if partial else flat
+        if partial:
+            flat = _part_of(flat, obj, flattener, select, exclude, ranks)
+        vars(flattener).clear()  # It is in a cycle, which the collector would be slow to free.
+        return flat
 
 
 def inline_node(value: Any) -> Node:
-    """The node of a value that holds no tensor, such as the context of a subclass."""
+    """Return the node of a value that holds no tensor, such as the context of a subclass."""
     try:
         return _Flattener(False, None, False).inline_nodes([value], ())[0]
     except Refusal as refusal:
@@ -113,6 +121,7 @@ def inline_node(value: Any) -> Node:
 def _part_of(
     flat: Flat, obj: Any, flattener: _Flattener, select: Patterns, exclude: Patterns, ranks: int
 ) -> Flat:
+    """Return ``flat`` with only what ``select`` and ``exclude`` choose, its tensors renumbered."""
     idle: list[str] = []
     recorder = flattener.recorder
     in_tree = without_matches(exclude, flat.tree, recorder.excluded)
@@ -135,6 +144,7 @@ def _part_of(
         left_out,
         idle,
         walk.renumber(flattener.extra_node(), numbers.__getitem__),
+        flat.shardings,
     )
 
 
@@ -170,10 +180,10 @@ class _Flattener(RecallingWalker):
         """They wait for the names of all parameters."""
         self._generators: list[_Deferred] = []
         """They wait for all the other values, whose ``state_dict()`` may draw numbers."""
-        self._shards_may_differ = False
         self._alive: list[Any] = []
 
     def finish(self, tree: Node) -> None:
+        """Fill in the deferred nodes, record the extra state, and raise all that was refused."""
         self._fill(itertools.chain(self._optimizers, self._generators))
         with_rng = any(isinstance(each.value, RNGState) for each in self._generators)
         for path, value, _, _ in self.recorder.objects:
@@ -194,6 +204,7 @@ class _Flattener(RecallingWalker):
         self._check(tree)
 
     def _fill(self, queue: Iterable[_Deferred]) -> None:
+        """Make the nodes of deferred values, as if the walk were at their places again."""
         for value, fill, node, path, per_rank, self._ancestors in queue:
             self.index.set_per_rank(per_rank)
             try:
@@ -217,6 +228,7 @@ class _Flattener(RecallingWalker):
             self._selection = selection
 
     def _visited(self, value: Any, path: KeyPath, node: Node) -> Node:
+        """Note an object for the recorder of extra state, and return its ``node``."""
         self.recorder.objects.append(Visited(path, value, node, self.index.is_per_rank))
         return node
 
@@ -227,13 +239,14 @@ class _Flattener(RecallingWalker):
         path: KeyPath,
         fill: Callable[[Any, KeyPath], Node],
     ) -> Node:
+        """Return an empty node for ``value``, which ``fill`` completes when ``queue`` is run."""
         node: dict[str, Any] = {"t": tags.STATEFUL}
         place = self.index.is_per_rank, dict(self._ancestors)
         queue.append(_Deferred(value, fill, node, path, *place))
         return node
 
     def _once(self, key: Hashable, value: Any, make: Callable[[], Node]) -> Node:
-        """The node of an atom with tensors, which are stored only the first time it is met."""
+        """Return ``make()``, or a copy of its earlier result if ``key`` has been met before."""
         self._need_index(value)
         known = self.index.ties.by_key
         if key not in known:
@@ -350,6 +363,7 @@ class _Flattener(RecallingWalker):
         return {"t": tags.MODULE, "w": node}
 
     def _module_value(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a value in a module's state that is not a plain dense tensor."""
         if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
             if is_dtensor(value) or self._takes_apart(value):
                 return self._tensor(value, path, kind, 0)
@@ -359,9 +373,11 @@ class _Flattener(RecallingWalker):
         return self.node(value, path, kind)
 
     def _takes_apart(self, value: Any) -> bool:
+        """Return whether a tensor subclass is saved as its inner tensors."""
         return subclasses.is_flattenable(value) and not self._prefers_pickle(value)
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: KeyPath) -> Node:
+        """Return the node of an optimizer, with its state by parameter name where possible."""
         if (
             self.index.is_per_rank
             and (outer := optimizers.find_zero_wrapper(optimizer)) is not None
@@ -390,6 +406,7 @@ class _Flattener(RecallingWalker):
         return self._visited(optimizer, path, node)
 
     def _other(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a value whose exact type has no handler."""
         if type(value) is InnerState:
             return self._inner_state(value, path, kind)
         registration = registration_of(type(value))
@@ -424,6 +441,7 @@ class _Flattener(RecallingWalker):
         return self._instance(value, path, kind) or leaves.last_resort(value)
 
     def _stateful(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of any other object that has a ``state_dict()``."""
         self._need_index(value)
         if self._for_run and not callable(getattr(value, "load_state_dict", None)):
             raise Refusal(

@@ -20,9 +20,9 @@ from ckptfast.format.schema import (
     TensorEntry,
     shape_fits,
 )
-from ckptfast.markers import Sharded
+from ckptfast.markers import FlatShard, Sharded
 from ckptfast.records import KeyPath
-from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor, sharding_facts
 from ckptfast.tree.refusal import Refusal
 from ckptfast.tree.registry import qualified_name
 
@@ -37,22 +37,25 @@ _new_entry: Any = tuple.__new__  # Three times as fast as the constructor of a N
 
 
 def flags_of(tensor: torch.Tensor) -> int:
+    """Return the stored flags that say whether it is a ``Parameter`` and requires a gradient."""
     return IS_PARAMETER * isinstance(tensor, nn.Parameter) | REQUIRES_GRAD * tensor.requires_grad
 
 
 def with_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
+    """Return the tensor as a ``Parameter``, or with ``requires_grad``, as the stored flags say."""
     grad = bool(flags & REQUIRES_GRAD)
     return nn.Parameter(tensor, grad) if flags & IS_PARAMETER else tensor.requires_grad_(grad)
 
 
 def view_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors, while both are alive. Without an address, the storage decides."""
+    """Return a key that is equal for tied tensors, while both are alive."""
     memory = tensor.data_ptr() or (tensor.untyped_storage()._cdata, tensor.storage_offset())
     layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return memory, tensor.device, layout
 
 
 def same_bits(one: torch.Tensor, two: torch.Tensor) -> bool:
+    """Return whether two tensors have the same dtype, shape and bytes, so that NaN equals NaN."""
     if (one.dtype, one.shape) != (two.dtype, two.shape):
         return False
     dense = (t.detach().resolve_conj().resolve_neg().contiguous() for t in (one, two))
@@ -60,10 +63,19 @@ def same_bits(one: torch.Tensor, two: torch.Tensor) -> bool:
 
 
 def _dtensor_key(tensor: Any) -> Hashable:
+    """Return a key that is equal for tied ``DTensor``s."""
     local = local_tensor(tensor)
     # By storage and not by address, so that a rank whose shard is empty decides as the others do.
     memory = local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride()
     return memory, local.dtype, tensor.shape, tensor.placements, tensor.device_mesh
+
+
+def dtensor_address(storage: torch.UntypedStorage, offset: int) -> int:
+    """Return what stands for a ``DTensor``'s address, given where its local tensor begins.
+
+    Tied ones have the same, even where their shards are empty. It is negative, unlike an address.
+    """
+    return -int(storage._cdata + offset)
 
 
 def check_dense(tensor: torch.Tensor) -> None:
@@ -98,7 +110,7 @@ def check_dense(tensor: torch.Tensor) -> None:
 
 
 def lacks_memory(tensor: torch.Tensor) -> bool:
-    """Whether a strided tensor that claims to be on a CPU or a GPU has no room for its elements."""
+    """Return whether a strided tensor on a CPU or a GPU has no room for its elements."""
     if not tensor.numel() or not (tensor.is_cpu or tensor.is_cuda):
         return False
     try:
@@ -123,12 +135,16 @@ class _Ties:
 
 
 class TensorIndex:
+    """Numbers the tensors that a walk meets. ``tensors[i]`` is the value of ``entries[i]``."""
+
     def __init__(self) -> None:
         self.entries: list[TensorEntry] = []
         self.tensors: list[Any] = []
         self.per_rank: set[int] = set()
         self.views: list[View] = []
         """The tensors that may overlap others: each but the first that fills a whole storage."""
+        self.shardings: list[Any] = []
+        """All but the entries that decides which parts of the sharded tensors this rank holds."""
         self.with_attributes: list[tuple[KeyPath, dict[str, Any]]] = []
         """The values that have Python attributes, with those."""
         self._shared, self._own = _Ties(), _Ties()
@@ -149,6 +165,7 @@ class TensorIndex:
 
     @contextmanager
     def privately(self) -> Iterator[None]:
+        """Count the tensors that the block adds as under a ``PerRank``."""
         before = self.set_per_rank(True)
         try:
             yield
@@ -156,7 +173,7 @@ class TensorIndex:
             self.set_per_rank(before)
 
     def add_dense(self, tensor: torch.Tensor, path: KeyPath, kind: Kind, flags: int) -> Node:
-        """The node of a plain Tensor or Parameter; ``None`` if it is sparse, quantized or odd.
+        """Add a plain Tensor or Parameter and return its node; ``None`` if it is not dense.
 
         Most of the time of ``flatten`` is spent here.
         """
@@ -183,9 +200,9 @@ class TensorIndex:
             key, room = view_key(tensor), -1
             first = ties.first_at.get(address)
             if first is not None and view_key(self.tensors[first]) == key:
-                return self._again(first, kind, flags)
+                return self._repeat_node(first, kind, flags)
             if ties.by_key.setdefault(key, number) != number:
-                return self._again(ties.by_key[key], kind, flags)
+                return self._repeat_node(ties.by_key[key], kind, flags)
         if shape is None:
             shape = tuple(size)
             if shape_fits(shape, "complex128"):
@@ -207,7 +224,7 @@ class TensorIndex:
     def add_known(
         self, tensors: list[torch.Tensor], addresses: list[int], entries: list[TensorEntry]
     ) -> bool:
-        """Add plain tensors whose entries are known, unless one may be tied or has no memory."""
+        """Add tensors whose entries are known. Return false if one may be tied or is empty."""
         numbers = range(len(self.entries), len(self.entries) + len(tensors))
         found, first_at = dict(zip(addresses, numbers, strict=True)), self.ties.first_at
         if len(found) < len(tensors) or 0 in found or not first_at.keys().isdisjoint(found):
@@ -220,54 +237,63 @@ class TensorIndex:
         return True
 
     def add_dtensor(self, tensor: Any, path: KeyPath, kind: Kind, flags: int) -> Node:
-        local = local_tensor(tensor)
+        """Return the node of a ``DTensor`` whose local tensor is plain, adding it if it is new."""
+        local, ties, number = local_tensor(tensor), self.ties, len(self.entries)
         check_dense(local)
-        return self._add_spread(
-            _dtensor_key(tensor), tensor, local, tensor.shape, path, kind, flags
-        )
+        if (first := self._tied_dtensor(tensor, ties)) is not None:
+            return self._repeat_node(first, kind, flags)
+        node = self._append(tensor, local, tensor.shape, path, kind, flags)
+        address = dtensor_address(local.untyped_storage(), int(local.storage_offset()))
+        if ties.first_at.setdefault(address, number) != number:
+            ties.by_key[_dtensor_key(tensor)] = number
+        self.shardings.append((number, path, local.shape, sharding_facts([tensor])))
+        return node
+
+    def _tied_dtensor(self, tensor: Any, ties: _Ties) -> int | None:
+        """Return the id of the ``DTensor`` among ``ties`` that this one is tied to, if any."""
+        local = local_tensor(tensor)
+        address = dtensor_address(local.untyped_storage(), int(local.storage_offset()))
+        if (first := ties.first_at.get(address)) is None:
+            return None
+        key = _dtensor_key(tensor)
+        return first if _dtensor_key(self.tensors[first]) == key else ties.by_key.get(key)
 
     def add_sharded(self, shard: Sharded, path: KeyPath, kind: Kind) -> Node:
-        """Tied only to itself: empty slices of one buffer would look tied on some ranks only."""
+        """Return the node of a ``Sharded`` or a ``FlatShard``, adding it if it is new.
+
+        It is tied only to itself: empty slices of one buffer would look tied on some ranks only.
+        """
         check_dense(shard.local)
-        return self._add_spread(id(shard), shard, shard.local, shard.global_shape, path, kind, 0)
+        if (first := self.ties.by_key.get(id(shard))) is not None:
+            return self._repeat_node(first, kind, 0)
+        node = self._append(shard, shard.local, shard.global_shape, path, kind, 0)
+        number = self.ties.by_key[id(shard)] = len(self.entries) - 1
+        start = shard.start if isinstance(shard, FlatShard) else tuple(shard.offsets)
+        self.shardings.append((number, path, shard.local.shape, start))
+        return node
 
     def add_part(self, tensor: torch.Tensor, path: KeyPath, kind: Kind) -> Node:
-        """A part of an atom. It is tied to nothing."""
+        """Add a tensor that is part of another value, and is tied to nothing. Return its node."""
         return self._append(tensor, tensor, tensor.shape, path, kind, 0)
 
     def numbers_at(self, address: int) -> list[int]:
-        """The id of the first tensor at this address, outside ``PerRank`` and under it."""
+        """Return the id of the first tensor at an address, outside ``PerRank`` and under it."""
         sides = (self._shared, self._own)
         return [ties.first_at[address] for ties in sides if address in ties.first_at]
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        """Whether this tensor, or one tied to it, has been added."""
+        """Return whether this tensor, or one tied to it, has been added."""
         sides = (self._shared, self._own)
         if any(id(tensor) in ties.by_key for ties in sides):
             return True
         if is_dtensor(tensor):
             return type(local_tensor(tensor)) in PLAIN_TENSORS and any(
-                _dtensor_key(tensor) in ties.by_key for ties in sides
+                self._tied_dtensor(tensor, ties) is not None for ties in sides
             )
         try:
             return any(tensor.data_ptr() in ties.first_at for ties in sides) or not tensor.numel()
         except RuntimeError:
             return False
-
-    def _add_spread(
-        self,
-        key: Hashable,
-        value: Any,
-        local: torch.Tensor,
-        shape: tuple[int, ...],
-        path: KeyPath,
-        kind: Kind,
-        flags: int,
-    ) -> Node:
-        if key in self.ties.by_key:
-            return self._again(self.ties.by_key[key], kind, flags)
-        self.ties.by_key[key] = len(self.entries)
-        return self._append(value, local, shape, path, kind, flags)
 
     def _append(
         self,
@@ -278,6 +304,7 @@ class TensorIndex:
         kind: Kind,
         flags: int,
     ) -> Node:
+        """Add ``value``, of the global ``shape``, whose bytes are in ``local``. Return its node."""
         number = len(self.entries)
         if number >= limits.TENSORS:
             raise _too_many()
@@ -294,7 +321,8 @@ class TensorIndex:
             self.per_rank.add(number)
         return [number]
 
-    def _again(self, number: int, kind: Kind, flags: int) -> Node:
+    def _repeat_node(self, number: int, kind: Kind, flags: int) -> Node:
+        """Return the node of a further reference to the tensor with the id ``number``."""
         entry = self.entries[number]
         if entry.kind == "other" and kind != "other":
             self.entries[number] = entry._replace(kind=kind)

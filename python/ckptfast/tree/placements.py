@@ -19,7 +19,10 @@ from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor
 
 
 def note_placements(optimizer: Any, state: dict[str, Any], node: Node) -> None:
-    """``state`` is the optimizer's ``state_dict()``, and ``node`` was made from its ``state``."""
+    """Record in ``node`` the placements of each state tensor that is not cut like its parameter.
+
+    ``state`` is the optimizer's ``state_dict()``, and ``node`` was made from its ``state``.
+    """
     if all(set(map(type, g["params"])).issubset(PLAIN_TENSORS) for g in optimizer.param_groups):
         return
     owners = {
@@ -36,6 +39,7 @@ def note_placements(optimizer: Any, state: dict[str, Any], node: Node) -> None:
 
 
 def _unusual(value: Any, parameter: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:
+    """Yield the name and placements of each tensor in ``value`` cut unlike ``parameter``."""
     if is_dtensor(value):
         if (value.shape, value.placements) != (parameter.shape, parameter.placements):
             yield key_name(path), list(map(_describe, value.placements))
@@ -51,13 +55,14 @@ def _unusual(value: Any, parameter: Any, path: KeyPath) -> Iterator[tuple[str, A
 
 
 def _describe(placement: Any) -> list[int]:
+    """Return the stored form of a placement: its dimension and split factor, or nothing."""
     if not hasattr(placement, "dim"):
         return []
     return [placement.dim, int(getattr(placement, "split_factor", 1))]
 
 
 def saved_placements(entry: Node) -> Mapping[str, Any]:
-    """By the names of tensors within the entry. ``None`` stands for a plain tensor."""
+    """Return what ``note_placements`` recorded, by tensor name. ``None`` is a plain tensor."""
     match entry:
         case {"t": tags.DICT, "a": {"placements": dict(found)}}:
             return found
@@ -65,7 +70,7 @@ def saved_placements(entry: Node) -> Mapping[str, Any]:
 
 
 def placements_from(saved: Any, parameter: Any, shape: tuple[int, ...]) -> tuple[Any, ...] | None:
-    """The saved placements, or ``None`` if they do not suit the parameter's mesh."""
+    """Return the saved placements, or ``None`` if they do not suit the parameter's mesh."""
     from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
 
     if type(saved) is not list or len(saved) != parameter.device_mesh.ndim:
@@ -85,6 +90,7 @@ def placements_from(saved: Any, parameter: Any, shape: tuple[int, ...]) -> tuple
 
 
 def replicated(parameter: Any) -> tuple[Any, ...]:
+    """Return the placements that replicate a tensor over the whole mesh of ``parameter``."""
     from torch.distributed.tensor import Replicate
 
     return (Replicate(),) * len(parameter.placements)

@@ -7,8 +7,8 @@ remembered, and neither are the tensors.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import chain, compress
-from operator import attrgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,8 @@ import torch
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Kind, TensorEntry
 from ckptfast.records import KeyPath
-from ckptfast.tree.dtensors import PLAIN_TENSORS
-from ckptfast.tree.index import DTYPE_NAMES, MODULE_KINDS, View
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensors, sharding_facts
+from ckptfast.tree.index import DTYPE_NAMES, MODULE_KINDS, View, dtensor_address
 from ckptfast.tree.links import Unvisited
 from ckptfast.tree.select import Selection
 from ckptfast.tree.walker import DEEP, Handlers, Walker
@@ -28,20 +28,32 @@ RUN = 64
 _PLAIN, _ONLY_DICT, _ONLY_STR = frozenset(PLAIN_TENSORS), frozenset((dict,)), frozenset((str,))
 _ATTRIBUTES, _PATH = attrgetter("__dict__"), attrgetter("path")
 _FACTS: tuple[Callable[[Any], Any], ...] = (
-    type,
     *map(attrgetter, ("dtype", "shape", "device", "requires_grad")),
     torch.Tensor.stride,
-    torch.Tensor.storage_offset,
 )
 
 
+class _Tensors(NamedTuple):
+    """The live tensors among some consecutive values of a container."""
+
+    values: list[Any]
+    addresses: list[int]
+    is_wrapper: list[bool]
+    """Whether each is a ``DTensor``. It is empty if none is."""
+    facts: list[Any]
+    """By column, all that their nodes and entries depend on."""
+
+
 class _Run(NamedTuple):
-    looks: list[Any]
+    """What the walk made of some consecutive values, and the facts that it made that from."""
+
+    facts: list[Any]
     nodes: list[Node]
     """Shared between trees, so nothing may change them in place."""
     entries: list[TensorEntry]
     bulk: int
     views: list[View]
+    shardings: list[Any]
 
 
 _Runs = dict[tuple[KeyPath, int], _Run]
@@ -60,8 +72,11 @@ class RecallingWalker(Walker):
         self._known = _last[0] if recall else None
         self._runs: _Runs = {}
         self._shared: dict[Any, Any] = {}
+        self._shards_may_differ = False
+        """Set within an optimizer whose ranks may hold their shards in different classes."""
 
     def remember(self) -> None:
+        """Keep the runs of this walk for the next one."""
         if self._runs:
             _last[0] = self._runs
 
@@ -87,7 +102,7 @@ class RecallingWalker(Walker):
         walk: Callable[[slice], list[Node]],
         manner: str,
     ) -> list[Node]:
-        """The nodes of ``values``. ``walk`` makes those of a slice that cannot be recalled.
+        """Return the nodes of ``values``. ``walk`` makes those of a slice that is not cached.
 
         ``manner`` tells apart the walks that would give different nodes for the same values.
         """
@@ -96,58 +111,82 @@ class RecallingWalker(Walker):
         nodes: list[Node] = []
         for start in range(0, len(values), RUN):
             at = slice(start, start + RUN)
-            found = self._look_at(values[at])
+            found = self._read_tensors(values[at])
             if found is None:
                 nodes += walk(at)
                 continue
-            tensors, addresses, looks = found
-            looks += labels[at], kinds[at], manner
-            first, bulk, views = len(self.index.entries), self.bulk, len(self.index.views)
+            tensors, addresses, is_wrapper, facts = found
+            facts += labels[at], kinds[at], manner
+            index, first = self.index, len(self.index.entries)
             run = self._known.get((path, first))
-            if run and run.looks == looks and self.index.add_known(tensors, addresses, run.entries):
+            if run and run.facts == facts and index.add_known(tensors, addresses, run.entries):
                 self.bulk += run.bulk
-                self.index.views += run.views
+                index.views += run.views
+                index.shardings += run.shardings
                 if kinds[start] not in MODULE_KINDS and any(map(_ATTRIBUTES, tensors)):
-                    paths, dicts = map(_PATH, run.entries), list(map(_ATTRIBUTES, tensors))
-                    self.index.with_attributes += compress(zip(paths, dicts, strict=True), dicts)
+                    dicts = list(map(_ATTRIBUTES, tensors))
+                    pairs = zip(map(_PATH, run.entries), dicts, strict=True)
+                    plain = compress(pairs, map(not_, is_wrapper)) if is_wrapper else pairs
+                    index.with_attributes += (pair for pair in plain if pair[1])
                 if type(values[start]) is dict:
                     self.links.unvisited.append(Unvisited(path, labels[at], values[at]))
             else:
-                made, entries = walk(at), self.index.entries[first:]
-                run = _Run(looks, made, entries, self.bulk - bulk, self.index.views[views:])
+                bulk, views, shardings = self.bulk, len(index.views), len(index.shardings)
+                made, added = walk(at), index.tensors[first:]
                 is_dense = all(tensor.dtype in DTYPE_NAMES for tensor in tensors)
-                if not is_dense or len(run.entries) != len(tensors):
-                    nodes += run.nodes
+                if not (is_dense and len(added) == len(tensors) and all(map(is_, added, tensors))):
+                    nodes += made
                     continue
-                self._share(looks)
+                self._intern(facts)
+                rest = self.bulk - bulk, index.views[views:], index.shardings[shardings:]
+                run = _Run(facts, made, index.entries[first:], *rest)
             self._runs[path, first] = run
             nodes += run.nodes
         return nodes
 
-    def _look_at(self, values: list[Any]) -> tuple[list[Any], list[int], list[Any]] | None:
-        """The tensors, their addresses, and all else that ``add_dense`` reads of them.
+    def _read_tensors(self, values: list[Any]) -> _Tensors | None:
+        """Read all that the index would read of the tensors in ``values``.
 
-        ``None`` unless the values are plain tensors, or dicts of them as in an optimizer's state.
+        Return ``None`` unless the values are plain tensors and ``DTensor``s, or dicts of them as in
+        an optimizer's state.
         """
-        tensors, outline = values, None
+        tensors, keys = values, None
         if self._selection is None and _ONLY_DICT.issuperset(map(type, values)):
             tensors = list(chain.from_iterable(map(dict.values, values)))
-            outline = list(map(tuple, values))
-        if not tensors or not _PLAIN.issuperset(map(type, tensors)):
-            return None
-        if outline and not _ONLY_STR.issuperset(map(type, chain.from_iterable(outline))):
-            return None  # 1, 1.0 and True are equal, but are not saved alike.
+            keys = list(map(tuple, values))
+            if not _ONLY_STR.issuperset(map(type, chain.from_iterable(keys))):
+                return None  # 1, 1.0 and True are equal, but are not saved alike.
+        types = list(map(type, tensors))
+        facts: list[Any] = [types, keys]
+        plain, is_wrapper, of_wrappers = tensors, [], []
+        if not _PLAIN.issuperset(types):
+            is_wrapper = list(map(not_, map(_PLAIN.__contains__, types)))
+            wrappers = list(compress(tensors, is_wrapper))
+            is_alike = len(set(types) - _PLAIN) == 1 and is_dtensor(wrappers[0])
+            if self._shards_may_differ or not is_alike:
+                return None
+            plain = local_tensors(tensors)
+            if not _PLAIN.issuperset(map(type, plain)):
+                return None
+            of_wrappers = [
+                *sharding_facts(wrappers),
+                list(map(attrgetter("requires_grad"), wrappers)),
+                list(map(getattr, wrappers, repeat("_is_param"), repeat(False))),
+            ]
         try:
-            addresses = list(map(torch.Tensor.data_ptr, tensors))
-            looks: list[Any] = [list(map(fact, tensors)) for fact in _FACTS]
-            storages = map(torch.Tensor.untyped_storage, tensors)
-            looks += list(map(torch.UntypedStorage.nbytes, storages)), outline
+            addresses = list(map(torch.Tensor.data_ptr, plain))
+            facts += (list(map(fact, plain)) for fact in _FACTS)
+            offsets: list[Any] = list(map(torch.Tensor.storage_offset, plain))
+            storages = list(map(torch.Tensor.untyped_storage, plain))
+            facts += offsets, list(map(torch.UntypedStorage.nbytes, storages)), of_wrappers
         except RuntimeError:  # Sparse or nested, or inside a transform.
             return None
-        return tensors, addresses, looks
+        for at in compress(range(len(plain)), is_wrapper):
+            addresses[at] = dtensor_address(storages[at], offsets[at])
+        return _Tensors(tensors, addresses, is_wrapper, facts) if tensors else None
 
-    def _share(self, looks: list[Any]) -> None:
+    def _intern(self, facts: list[Any]) -> None:
         """Keep one copy of equal shapes, strides, devices and keys."""
-        for column in filter(None, looks):
+        for column in filter(None, facts):
             if isinstance(column[0], tuple | torch.device):
                 column[:] = map(self._shared.setdefault, column, column)

@@ -259,11 +259,11 @@ class ShardWriter:
     def __exit__(self, *_):
         self._handle.abort()
 
-    def write(self, parts):
-        for part in parts:
-            self._call = int(part.tensor)
+    def write(self, table):
+        for piece in table.rows["piece"]:
+            self._call = int(table.tensors[piece])
         self._meter.advance(1)
-        rows = np.zeros(len(parts), CHUNK)
+        rows = np.zeros(len(table), CHUNK)
         rows["raw_hash"] = self._call
         return rows
 
@@ -272,9 +272,9 @@ class ShardWriter:
         return len(data), bytes(16)
 
 
-def _snapshot(parts, *_):
-    held = list(parts)  # No simulated rank changes a tensor.
-    return SimpleNamespace(finish=lambda: held, release=held.clear)
+def _snapshot(table, *_):
+    table.is_live = False  # No simulated rank changes a tensor.
+    return SimpleNamespace(finish=lambda: table, release=table.release)
 
 
 def _at_once(function, discard=None):

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ckptfast.format.schema import Kind
 from ckptfast.integrations.transformers.output_folder import FileVersions, TrainerFolder
 from ckptfast.integrations.transformers.weights import DelayedWeights
-from ckptfast.pipeline.writer import Part
+from ckptfast.pipeline.table import Mask, TensorTable
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
 from ckptfast.runtime.progress import Meter
-from ckptfast.saving.job import Job
+from ckptfast.saving.job import Job, SaveJob
 from ckptfast.saving.request import (
     SaveRequest,
 )
-from ckptfast.saving.save import prepare
 
 
 @dataclass(kw_only=True)
@@ -57,23 +58,41 @@ class FolderJob(Job):
         self._state: Job | None = None
         if work.state is not None:
             if work.collective:
-                self._state = prepare(work.state, request, background)
+                self._state = SaveJob(work.state, request, background)
             else:
                 alone = Operation(None, operation.timeout, self._beat)
                 with operation.failing_together("save"):
-                    self._state = prepare(
+                    self._state = SaveJob(
                         work.state, dataclasses.replace(request, operation=alone), background
                     )
         self._comm = operation.communicator("save", work.folder.name)
-        self._weight_count = len(work.weights.parts) if work.weights else 0
-        self.parts = [part for each in (work.weights, self._state) if each for part in each.parts]
+        # The pieces and rows of the state come first, so that they keep their numbers.
+        own = TensorTable([], [], []) if self._state is None else self._state.table
+        weights = work.weights.tensors if work.weights else []
+        self._state_rows, self._state_pieces = np.arange(len(own)), len(own.sizes)
+        kinds: list[Kind] = ["weight"] * len(weights)
+        self.table = TensorTable(
+            [*own.tensors, *weights],
+            [*own.kinds, *kinds],
+            [*own.paths, *(None for _ in weights)],
+            own.wrappers,
+            own.wrapped,
+        )
+        own.release()
 
-    def run(self, parts: Sequence[Part]) -> SaveResult:
+    def rows_to_copy(self, deferred: Mask) -> Mask:
+        wanted = np.ones(len(self.table), bool)
+        if self._state is not None:
+            wanted[self._state_rows] = self._state.rows_to_copy(deferred[self._state_rows])
+        return wanted
+
+    def run(self, table: TensorTable) -> SaveResult:
         work, name = self._work, self._work.folder.name
         with self._comm:
-            saved = self._state and self._state.run(parts[self._weight_count :])
+            saved = self._state and self._state.run(table[self._state_rows])
             if work.weights is not None:
-                work.weights.write(parts[: self._weight_count])
+                pieces = range(self._state_pieces, len(table.sizes))
+                work.weights.write(list(map(table.value_of, pieces)))
             self._comm.barrier()  # Every rank's files are there.
             size = 0
             if work.commits:
@@ -99,4 +118,5 @@ class FolderJob(Job):
         self._comm.close(error)
 
     def _beat(self, *_: int) -> None:
+        """Tell the waiting ranks that this one makes progress."""
         self._comm.heartbeat()

@@ -193,7 +193,7 @@ class TrainerMixin(_Base):
             return
         wait_for_turn(operation)
         job = make()
-        log_save(job.run(job.parts))
+        log_save(job.run(job.table))
         if self.args.push_to_hub and work.delays:
             self._push_from_checkpoint(str(final))
 

@@ -18,7 +18,6 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ckptfast.errors import StateMismatchError
 from ckptfast.integrations.transformers.matching import MatchedCheckpoint, match_model
 from ckptfast.integrations.transformers.models import plain_name, shallow_copy
-from ckptfast.pipeline.writer import Part
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import with_checkpoint
@@ -47,11 +46,11 @@ class DelayedWeights:
                 vars(self._model)[name] = copy.deepcopy(vars(model)[name])
         # Tied weights are copied once, and save_pretrained must see that they are tied.
         self._tensors = {_view(tensor): tensor for tensor in state.values() if tensor.numel()}
-        self.parts = [Part(t, 0, t.nbytes, "weight") for t in self._tensors.values()]
+        self.tensors = list(self._tensors.values())
 
     @classmethod
     def of(cls, model: Any, state: Mapping[str, Any] | None, folder: str) -> DelayedWeights | None:
-        """``None`` if the model may save something other than these tensors."""
+        """Return the delayed call, or ``None`` if the model may save more than these tensors."""
         save = getattr(getattr(model, "save_pretrained", None), "__func__", None)
         if not _is_plain(model) or save is not PreTrainedModel.save_pretrained:
             return None
@@ -62,19 +61,19 @@ class DelayedWeights:
         )
         return cls(model, state, folder) if is_dense else None
 
-    def write(self, parts: Sequence[Part]) -> None:
-        """``parts`` is ``self.parts``, or a snapshot of them."""
-        copies = {}
-        for (view, live), part in zip(self._tensors.items(), parts, strict=True):
-            if part.tensor is not live:  # The snapshot is one storage, which would pass for a tie.
-                own = torch.from_numpy(part.tensor.view(torch.uint8).numpy())
-                copies[view] = own.view(live.dtype).view(live.shape)
+    def write(self, values: Sequence[torch.Tensor]) -> None:
+        """Call ``save_pretrained``. ``values`` are ``self.tensors``, or flat copies of them."""
+        copies = {
+            view: value.view(live.shape)
+            for (view, live), value in zip(self._tensors.items(), values, strict=True)
+        }
         state = {key: copies.get(self._views[key], tensor) for key, tensor in self._state.items()}
         Path(self._folder, SAFE_WEIGHTS_NAME).unlink(missing_ok=True)  # Trainer's empty one.
         self._model.save_pretrained(self._folder, state_dict=state)
 
 
 def _view(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Return a key that is equal for tied tensors."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 

@@ -1,43 +1,42 @@
 """One rank's part in one incremental save: what it reuses, codes as a delta, or stores whole.
 
-The arrays here have an item for each chunk of each piece that the rank holds, in order.
+The arrays here have an item for each row of the save's ``TensorTable``, that is, for each chunk.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import compress, groupby, pairwise
 
 import numpy as np
 import torch
 
 from ckptfast.errors import CheckpointError, StorageError
 from ckptfast.format.bases import LINKED_CHUNK, Indices, Records
-from ckptfast.format.schema import CHUNK, CHUNK_SIZE, DELTA_CODEC, Base, ChunkTable, TensorEntry
-from ckptfast.pipeline.hashing import hash_parts
+from ckptfast.format.schema import CHUNK, DELTA_CODEC, Base, ChunkTable
+from ckptfast.pipeline.hashing import hash_table
 from ckptfast.pipeline.reader import ranges
-from ckptfast.pipeline.staging import STAGING_BYTES, gather
+from ckptfast.pipeline.staging import gather
+from ckptfast.pipeline.table import ABSENT, Mask, TensorTable, pick
 from ckptfast.pipeline.transfer import PRIOR
-from ckptfast.pipeline.writer import ContainerWriter, Part
+from ckptfast.pipeline.writer import ContainerWriter
 from ckptfast.ranks.operation import Operation, warn_later
 from ckptfast.records import key_name
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import DeadlineExceeded, start
-from ckptfast.saving.holdings import Assignment, Holdings
-from ckptfast.saving.incremental.base_index import Foundation
+from ckptfast.saving.incremental.base_index import BaseIndex
 from ckptfast.saving.incremental.previous import Buffers, Candidate
-from ckptfast.saving.incremental.restore_work import Mask
 from ckptfast.saving.incremental.state import (
     CHANGED,
-    KNOWN_CHUNK,
     SAME,
     UNKNOWN,
     IncrementalState,
     LastShard,
     piece_keys,
+    unknown_chunks,
 )
-from ckptfast.saving.spans import Span
+from ckptfast.saving.manifest import BaseReference, Report
+from ckptfast.saving.shards import LocalShards
 from ckptfast.storage.base import Location
 from ckptfast.storage.local import LocalLocation
 
@@ -56,317 +55,268 @@ EVERYTHING = 1
 
 
 class Increment:
-    """``settle`` is for the training thread. The thread that writes then calls ``open``, ``write``,
+    """Decides for each chunk of one save whether to reuse it, code it as a delta, or store it.
+
+    ``leave_out`` is for the training thread. The thread that writes then calls ``open``, ``write``,
     ``finish`` and ``committed``, or at any point ``abandon``.
     """
 
     def __init__(
         self,
-        lineage: IncrementalState,
+        state: IncrementalState,
         operation: Operation,
-        entries: Sequence[TensorEntry],
-        holdings: Holdings,
+        shards: LocalShards,
+        table: TensorTable,
         target: Location,
         step: int,
         sequence: int,
     ) -> None:
-        self._operation = operation
-        self._holdings, self._sequence, pieces = holdings, sequence, holdings.pieces
-        self._last, self._previous = lineage.last, lineage.previous  # Ctrl-C may reset those.
-        self._lineage, self._target, self._step = lineage, target, step
-        self._entries = [entries[piece.tensor] for piece in pieces]
-        self._keys = piece_keys(entries, [(piece.tensor, piece.origin) for piece in pieces])
-        self._nbytes = np.array([piece.nbytes for piece in pieces], np.intp)
-        self._counts = -(-self._nbytes // CHUNK_SIZE)
-        self._starts = np.cumsum(self._counts) - self._counts
-        self._piece_of = np.repeat(np.arange(len(pieces)), self._counts)
-        self._offsets = ranges(np.zeros_like(self._counts), self._counts) * CHUNK_SIZE
-        self._sizes = np.minimum(self._nbytes[self._piece_of] - self._offsets, CHUNK_SIZE)
-        self._old = self._recall()
-        self._new = self._unknown()
-        self._vouched: Mask = np.zeros(len(self._sizes), bool)  # Hashed at the call, and the same.
-        self._settled: Mask = np.zeros_like(self._vouched)  # And so left out of the snapshot.
+        self._state, self._operation, self._shards = state, operation, shards
+        self._target, self._step, self._sequence = target, step, sequence
+        self._last, self._previous = state.last, state.previous  # Ctrl-C may reset those.
+        self._paths, self._first_rows = table.paths, table.first_rows
+        self._piece_of, self._offsets, self._sizes = (
+            table.rows[field].copy() for field in ("piece", "start", "size")
+        )
+        self._has_same_structure = shards.has_structure_of(state.shards)
+        if self._has_same_structure:
+            self._keys, self._old = state.keys, state.chunks.copy()
+        else:
+            pieces = zip(shards.tensor_ids.tolist(), shards.origins.tolist(), strict=True)
+            self._keys = piece_keys(shards.entries, pieces)
+            self._old = self._match_by_key()
+        self._new = unknown_chunks(len(table))
+        self._is_same: Mask = np.zeros(len(table), bool)
+        """The chunks that were hashed before the write, and have the hash that they had."""
+        self._left_out: Mask = np.zeros(len(table), bool)
+        """Those of them that the snapshot does not hold."""
+        self._live: dict[int, torch.Tensor] = {}  # The pieces that have such chunks.
         self._buffers: Buffers = []  # The previous values, whose addresses are in the priors.
         self._written: list[tuple[Indices, ChunkTable]] = []
-        self._foundation: Foundation | None = None
-        self._source: Foundation | None = None  # It has the bytes of the settled chunks.
+        self._bases: BaseIndex | None = None
+        self._source: BaseIndex | None = None  # It has the bytes of the chunks that were left out.
 
-    def _unknown(self) -> Records:
-        chunks = np.zeros(len(self._sizes), KNOWN_CHUNK)
-        chunks["row"] = -1
-        return chunks
-
-    def _recall(self) -> Records:
-        found = np.array([self._lineage.pieces.get(key, (0, 0)) for key in self._keys], np.intp)
-        starts, counts = found.reshape(-1, 2).T
-        counts, old = np.minimum(counts, self._counts), self._unknown()
-        old[ranges(self._starts, counts)] = self._lineage.chunks[ranges(starts, counts)]
-        stale = old["raw_size"] != self._sizes
-        old[stale] = self._unknown()[stale]
+    def _match_by_key(self) -> Records:
+        """Return what the last save knew of each chunk, although the state's structure changed."""
+        state, old = self._state, unknown_chunks(len(self._sizes))
+        numbers = {key: number for number, key in enumerate(state.keys)}
+        found = np.array([numbers.get(key, -1) for key in self._keys], np.intp)
+        counts = np.minimum(
+            np.append(np.diff(state.first_rows), 0)[found], np.diff(self._first_rows)
+        )
+        known = ranges(state.first_rows[found], counts)
+        old[ranges(self._first_rows[:-1], counts)] = state.chunks[known]
+        old[old["raw_size"] != self._sizes] = unknown_chunks(1)
         return old
 
-    def _positions(self, spans: Sequence[Span]) -> tuple[Indices, Indices]:
-        """Those of the spans' chunks, and how many each span has."""
-        table = np.array([(s.piece, s.chunks.start, len(s.chunks)) for s in spans], np.intp)
-        pieces, firsts, counts = table.reshape(-1, 3).T
-        return ranges(self._starts[pieces] + firsts, counts), counts
-
-    def _cut(
-        self, spans: Sequence[Span], parts: Sequence[Part], labels: Mask | Indices
-    ) -> Iterator[tuple[Span, Part, int]]:
-        """The spans and their parts, cut wherever the chunks' labels change, with those labels."""
-        positions, counts = self._positions(spans)
-        values, ends = labels[positions], np.cumsum(counts).tolist()
-        edges = np.flatnonzero(values[1:] != values[:-1]) + 1
-        inside = np.searchsorted(edges, ends).tolist()
-        at, flags, begin = 0, values.tolist(), 0
-        for span, part, end, upto in zip(spans, parts, ends, inside, strict=True):
-            cuts = [edge for edge in edges[at:upto].tolist() if edge > begin] if at < upto else []
-            if not cuts:
-                yield span, part, flags[begin]
-            for low, high in pairwise([begin, *cuts, end]) if cuts else ():
-                start = part.start + (low - begin) * CHUNK_SIZE
-                stop = min(part.start + (high - begin) * CHUNK_SIZE, part.stop)
-                some = span._replace(chunks=span.chunks[low - begin : high - begin])
-                yield some, part._replace(start=start, stop=stop), flags[low]
-            at, begin = upto, end
-
-    def settle(
+    def leave_out(
         self,
-        spans: Sequence[Span],
-        parts: Sequence[Part],
-        defer: Callable[[Part], bool] | None,
+        table: TensorTable,
+        needed: Mask,
+        deferred: Mask,
         meter: Meter,
         share: Callable[[int], int] | None,
-    ) -> tuple[list[Span], list[Part]]:
-        """Mark the parts that need no snapshot, because the save will not have to store them.
+    ) -> Mask:
+        """Return the ``needed`` rows that a snapshot may omit, since the save will not store them.
 
         Such a chunk has the hash that it had last time. Either this rank can reuse its stored
         bytes and is not about to reread them, or it is still another rank's to store. ``share``
-        joins the changes of all ranks.
+        joins the changes of all ranks. Copying the ``deferred`` rows later beats hashing them now.
         """
-        old, (positions, counts) = self._old, self._positions(spans)
-        held, likely = np.zeros((2, len(old)), bool)
-        held[positions] = likely[positions] = True
-        likely &= (old["raw_size"] > 0) & (old["last_time"] != CHANGED) & ~old["unread"]
-        if defer is not None and likely.any():  # Copying them later beats hashing them now.
-            likely[positions[np.repeat(list(map(defer, parts)), counts)]] = False
+        old = self._old
+        likely = needed & ~deferred & (old["raw_size"] > 0) & ~old["unread"]
+        likely &= old["last_time"] != CHANGED
         is_local = self._last is not None and isinstance(self._last.folder, LocalLocation)
         if self._sizes[likely].sum() > (REREAD_LEAST if is_local else _WORTH_A_REQUEST):
-            survey = start(self._survey, Foundation.close)
+            opening = start(self._open_bases, BaseIndex.close)
             try:
-                self._vouch(spans, parts, likely, meter)
-                while not survey.ended.wait(1):
+                self._check_hashes(table, likely, meter)
+                while not opening.ended.wait(1):
                     meter.uncounted().advance(1)
             finally:
                 with suppress(StorageError, DeadlineExceeded):  # ``open`` will try again.
-                    self._source = self._foundation = survey.result(0)
-        if self._foundation is not None:
-            self._settled = self._vouched & self._foundation.usable & ~self._to_reread
+                    self._source = self._bases = opening.result(0)
+        if self._bases is not None:
+            self._left_out = self._is_same & self._bases.usable & ~self._to_reread
         if share is not None:
-            is_steady = self._is_steady(held & ~self._vouched, share)
-            self._settled |= self._vouched & (old["row"] < 0) & is_steady
-        if not self._settled.any():
-            return list(spans), list(parts)
-        cuts = list(self._cut(spans, parts, self._settled))
-        marked = [Part(*part[:5], True, *part[6:]) if flag else part for _, part, flag in cuts]
-        return [span for span, _, _ in cuts], marked
+            keeps_writer = self._keeps_its_writer(needed & ~self._is_same, share)
+            self._left_out |= self._is_same & (old["row"] < 0) & keeps_writer
+        pieces = np.flatnonzero(self._by_piece(self._left_out))
+        aliases = map(torch.Tensor.detach, pick(table.tensors, pieces))
+        self._live = dict(zip(pieces.tolist(), aliases, strict=True))
+        return self._left_out
 
-    def _vouch(
-        self, spans: Sequence[Span], parts: Sequence[Part], likely: Mask, meter: Meter
-    ) -> None:
-        chosen = [cut for cut in self._cut(spans, parts, likely) if cut[2]]
-        positions = self._positions([span for span, _, _ in chosen])[0]
-        hashes = hash_parts([part for _, part, _ in chosen], str(self._target), meter)
-        self._vouched[positions] = (hashes == self._old["raw_hash"][positions]).all(axis=1)
+    def _check_hashes(self, table: TensorTable, chosen: Mask, meter: Meter) -> None:
+        """Hash the chosen rows, and note in ``_is_same`` which have the last save's hash."""
+        hashes = hash_table(table[chosen], str(self._target), meter)
+        self._is_same[chosen] = (hashes == self._old["raw_hash"][chosen]).all(axis=1)
 
-    def _is_steady(self, changed: Mask, share: Callable[[int], int]) -> Mask:
-        """The chunks whose writer stays the same: the plan holds, and no replica has changed."""
-        lineage, own = self._lineage, EVERYTHING
-        slots, before = lineage.slots, lineage.holdings
-        if before is not None and vars(before) == vars(self._holdings):
+    def _keeps_its_writer(self, changed: Mask, share: Callable[[int], int]) -> Mask:
+        """Return the chunks whose writer stays: the plan holds, and no replica has changed."""
+        slots, own = self._state.slots, EVERYTHING
+        if self._has_same_structure:
             bits = np.zeros(slots.max(initial=0) + 2, bool)
             bits[slots[self._by_piece(changed) & (slots >= 0)] + 1] = True
             own = int.from_bytes(np.packbits(bits, bitorder="little").tobytes(), "little")
         if (union := share(own)) & EVERYTHING:
             return np.zeros_like(changed)
         anywhere = [slot for slot, bit in enumerate(bin(union)[-2:1:-1]) if bit == "1"]
-        return ~np.isin(slots, anywhere)[self._piece_of]
+        return np.isin(slots[self._piece_of], anywhere, invert=True)
 
-    def _survey(self) -> Foundation:
+    def _open_bases(self) -> BaseIndex:
         """Open the earlier files, and choose the chunks to store again and those to reread."""
-        lineage, old, sizes = self._lineage, self._old, self._sizes
-        base = Foundation(self._last, old["row"].astype(np.intp), self._complain)
-        self._longest, raw_bytes = lineage.longest_chain, int(sizes[old["row"] >= 0].sum())
-        retired = base.to_retire(self._longest)
+        state, old, sizes = self._state, self._old, self._sizes
+        bases = BaseIndex(self._last, old["row"].astype(np.intp), self._warn)
+        self._longest, raw_bytes = state.longest_chain, int(sizes[old["row"] >= 0].sum())
+        retired = bases.to_retire(self._longest)
         same, changed = (old["last_time"] == outcome for outcome in (SAME, CHANGED))
         if self._longest == 1 and sizes[same].sum() * _NEGLIGIBLE < sizes[changed].sum():
             retired |= same
-        if lineage.keeps_restores_quick and base.work.is_full(raw_bytes):
+        if state.keeps_restores_quick and bases.work.is_full(raw_bytes):
             self._longest = 2  # A whole chunk may always get its first delta.
-            retired |= base.work.in_the_way(raw_bytes)
-        base.usable &= ~retired
+            retired |= bases.work.idle_chains_to_end(raw_bytes)
+        bases.usable &= ~retired
         # The slice moves on with the run's count of saves, so that short jobs reach all of it too.
-        in_turn = base.usable & (same | (self._longest > 1))
+        in_turn = bases.usable & (same | (self._longest > 1))
         total = int(sizes[in_turn].sum())
-        most = REREAD_MOST_REMOTE if base.is_remote else _REREAD_MOST
+        most = REREAD_MOST_REMOTE if bases.is_remote else _REREAD_MOST
         size = min(max(-(-total // REREAD_SHARE), REREAD_LEAST), most)
         slices = (np.cumsum(sizes[in_turn]) - sizes[in_turn]) // size
         in_turn[in_turn] = slices == self._sequence % (slices.max(initial=0) + 1)
         self._to_reread: Mask = in_turn | old["unread"]
-        return base
+        return bases
 
-    def open(
-        self, stored: Sequence[Span], held: Sequence[Span], parts: Sequence[Part], meter: Meter
-    ) -> int:
-        """Decide what each chunk may do, and check a slice of the bases. Estimates the bytes."""
-        old, mine, self._meter = self._old, np.zeros(len(self._old), bool), meter
-        mine[self._positions(stored)[0]] = True
-        if self._foundation is None:
-            self._foundation = self._survey()
+    def open(self, table: TensorTable, store: Mask, meter: Meter) -> int:
+        """Decide which chunks may be reused or become deltas, and reread a slice of the bases.
+
+        Return an estimate of the bytes that storing the rows ``store`` will take.
+        """
+        old, self._meter = self._old, meter
+        if self._bases is None:
+            self._bases = self._open_bases()
         else:
-            self._foundation.confirm()
-        base = self._foundation
-        proven = base.usable & self._settled
-        if (unread := base.usable & old["unread"]).any():  # Only those that stay need rereading.
-            self._vouch(held, parts, unread, meter)
+            self._bases.confirm_in_place()
+        bases = self._bases
+        proven = bases.usable & self._left_out
+        unread = bases.usable & old["unread"] & (table.rows["state"] != ABSENT)
+        if unread.any():  # Only those that stay need rereading.
+            self._check_hashes(table, unread, meter)
         self._priors = priors = np.zeros(len(old), PRIOR)
         priors["raw_hash"], priors["likely_same"] = old["raw_hash"], old["last_time"] != CHANGED
         if self._longest > 1:
-            self._arrange_deltas(base, mine, self._longest, meter)
+            self._arrange_deltas(bases, store, meter)
         in_use = (old["last_time"] == SAME) | (priors["most"] > 0)
-        in_use = np.where(old["unread"], self._vouched, in_use)
-        chosen = np.flatnonzero(self._to_reread & base.usable & in_use)
-        base.read(chosen, np.zeros(len(chosen), np.uint64), None, meter)
-        base.usable |= proven  # A read that failed was of other chunks.
-        priors["reusable"] = base.usable
-        priors["most"] *= base.usable
-        is_small = base.usable & ((old["last_time"] != CHANGED) | (priors["most"] > 0))
-        return int(self._sizes[mine & ~is_small].sum())
+        in_use = np.where(old["unread"], self._is_same, in_use)
+        chosen = np.flatnonzero(self._to_reread & bases.usable & in_use)
+        bases.read(chosen, np.zeros(len(chosen), np.uint64), None, meter)
+        bases.usable |= proven  # A read that failed was of other chunks.
+        priors["reusable"] = bases.usable
+        priors["most"] *= bases.usable
+        is_small = bases.usable & ((old["last_time"] != CHANGED) | (priors["most"] > 0))
+        return table.nbytes(store & ~is_small)
 
-    def _complain(self, message: str) -> None:
-        with self._operation.running():
+    def _warn(self, message: str) -> None:
+        with self._operation.running():  # The bases may be opened on another thread.
             warn_later(message)
 
     def _by_piece(self, mask: Mask) -> Mask:
-        """Whether any chunk of each piece is in the mask."""
+        """Return for each piece whether any of its chunks is in the mask."""
         return np.bincount(self._piece_of, mask, len(self._keys)) > 0
 
-    def _arrange_deltas(self, base: Foundation, mine: Mask, longest: int, meter: Meter) -> None:
-        priors = self._priors
-        is_idle = (~self._by_piece(mine & (self._old["last_time"] != SAME))).tolist()
-        large = np.flatnonzero(self._by_piece(mine) & (self._nbytes >= _SMALLEST_DELTA)).tolist()
-        pieces = [n for n in large if self._entries[n].dtype in _DELTA_DTYPES]
-        candidates = [
-            Candidate(
-                self._keys[n],
-                int(self._nbytes[n]),
-                self._entries[n].kind != "optimizer",
-                is_idle[n],
-            )
-            for n in pieces
-        ]
-        columns = np.zeros((3, len(self._keys)), np.uint64)
-        self._buffers, *flags = self._previous.arrange(candidates)
+    def _arrange_deltas(self, bases: BaseIndex, store: Mask, meter: Meter) -> None:
+        """Give the chunks that may become deltas their previous values and a size limit."""
+        priors, shards = self._priors, self._shards
+        is_idle = (~self._by_piece(store & (self._old["last_time"] != SAME))).tolist()
+        large = np.flatnonzero(self._by_piece(store) & (shards.sizes >= _SMALLEST_DELTA)).tolist()
+        candidates = {
+            n: Candidate(self._keys[n], int(shards.sizes[n]), entry.kind != "optimizer", is_idle[n])
+            for n in large
+            if (entry := shards.entries[shards.tensor_ids[n]]).dtype in _DELTA_DTYPES
+        }
+        columns, pieces = np.zeros((3, len(self._keys)), np.uint64), list(candidates)
+        self._buffers, *flags = self._previous.arrange(list(candidates.values()))
         columns[0, pieces] = [0 if each is None else each.ctypes.data for each in self._buffers]
         columns[1:, pieces] = flags
         addresses, filled, expected = columns[:, self._piece_of]
-        kept = mine & (addresses > 0)
+        kept = store & (addresses > 0)
         priors["previous"][kept] = (addresses + self._offsets.astype(np.uint64))[kept]
-        may = kept & base.usable & (base.depths < longest) & (filled | expected > 0)
-        missing = np.flatnonzero(may & (filled == 0) & ~self._vouched)
-        base.read(missing, priors["previous"][missing], self._buffers, meter)
-        alone = np.minimum(base.whole_bytes, _WHOLE_AT_MOST * self._sizes)
+        may = kept & bases.usable & (bases.depths < self._longest) & (filled | expected > 0)
+        missing = np.flatnonzero(may & (filled == 0) & ~self._is_same)
+        bases.read(missing, priors["previous"][missing], self._buffers, meter)
+        alone = np.minimum(bases.whole_bytes, _WHOLE_AT_MOST * self._sizes)
         priors["most"][may] = _WORTHWHILE * alone[may]
 
-    def write(
-        self, writer: ContainerWriter, spans: Sequence[Span], parts: Sequence[Part]
-    ) -> ChunkTable:
-        """As ``writer.write(parts)``. A chunk that is reused has a stored size of 0."""
-        positions, counts = self._positions(spans)
-        old, priors = self._old[positions], self._priors[positions]
-        stored = np.repeat(np.array([span.store for span in spans], bool), counts)
-        settled = self._settled[positions]
-        needs_work = ~self._vouched[positions] | (stored & ~priors["reusable"])
-        busy = np.bincount(np.repeat(np.arange(len(spans)), counts), needs_work, len(spans)) > 0
-        worked = np.repeat(busy, counts)
+    def write(self, writer: ContainerWriter, table: TensorTable, positions: Indices) -> ChunkTable:
+        """Do what ``writer.write(table)`` does, but give a reused chunk a stored size of 0.
 
+        ``table`` has the rows at ``positions`` in the table of the whole save.
+        """
+        old, priors, store = self._old[positions], self._priors[positions], table.rows["store"]
         rows = np.zeros(len(positions), CHUNK)
         rows["raw_hash"], rows["raw_size"] = old["raw_hash"], self._sizes[positions]
-        tables, left = [rows[:0]], priors[worked]
-        for batch in self._batches(list(compress(spans, busy)), list(compress(parts, busy))):
-            tables.append(writer.write(batch, left, self._buffers))
-            left = left[len(tables[-1]) :]
-        rows[worked] = np.concatenate(tables)
+        to_read = np.flatnonzero(~self._is_same[positions] | (store & ~priors["reusable"]))
+        for batch in table[to_read].batches(ABSENT):
+            some = table[at := to_read[batch]]
+            recovered = self._recover(some, positions[at])
+            rows[at] = writer.write(some, priors[at], (self._buffers, recovered))
         same = (rows["raw_hash"] == old["raw_hash"]).all(axis=1) & (old["raw_size"] > 0)
-        if (settled & ~same).any():
-            self._refuse(positions[settled & ~same])
+        if (lost := self._left_out[positions] & ~same).any():
+            raise self._lost(positions[lost][0])
         rows["flags"] = np.where(same & (rows["stored_size"] == 0), old["flags"], rows["flags"])
         for field in "raw_hash", "raw_size", "flags":
             self._new[field][positions] = rows[field]
         last_time = np.where(old["raw_size"] > 0, np.where(same, SAME, CHANGED), UNKNOWN)
         self._new["last_time"][positions] = last_time
-        self._written.append((positions[stored], rows[stored]))
+        self._written.append((positions[store], rows[store]))
         return rows
 
-    def _batches(self, spans: list[Span], parts: list[Part]) -> Iterator[list[Part]]:
-        """The parts to write. Settled ones are among them only if the save has lost its bases,
-        as when a local tier fails, and their bytes are then brought back a batch at a time."""
-        if not any(part.settled for part in parts):
-            yield parts
-            return
-        labels = np.cumsum(self._sizes * self._settled) // STAGING_BYTES
-        for _, cuts in groupby(self._cut(spans, parts, labels), key=lambda cut: cut[2]):
-            yield self._recovered([cut[:2] for cut in cuts])
+    def _recover(self, table: TensorTable, positions: Indices) -> torch.Tensor:
+        """Bring back the rows that the snapshot left out, and return the buffer that holds them.
 
-    def _recovered(self, batch: list[tuple[Span, Part]]) -> list[Part]:
-        """Read settled parts from the files that were opened at the call, or else from the live
-        tensors. ``write`` compares their hashes with those of the call."""
-        parts, places = [], {}
-        for span, part in batch:
-            parts.append(part)
-            if part.settled:
-                size, dtype = part.stop - part.start, part.tensor.dtype
-                copy = torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu")
-                parts[-1] = Part(copy, 0, size, part.kind, part.store)
-                first = int(self._starts[span.piece]) + span.chunks.start
-                for nth, chunk in enumerate(copy.split(CHUNK_SIZE // dtype.itemsize)):
-                    start = (part.start + nth * CHUNK_SIZE) // dtype.itemsize
-                    places[first + nth] = chunk, part.tensor, start
-        stored = [at for at in places if self._source is not None and self._old["row"][at] >= 0]
-        failed = places.keys() - stored
+        They are needed only if the save has lost its bases, as when a local tier fails. They come
+        from the files that were opened at the call, or else from the live tensors. ``write`` then
+        compares their hashes with those of the call.
+        """
+        left_out = self._left_out[positions]
+        offsets, size = table.pack(left_out)
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+        chunks, offsets = positions[left_out], offsets[left_out]
+        table.point_at(left_out, addresses := offsets + buffer.data_ptr())
+        failed = np.ones(len(chunks), bool)
         if self._source is not None:
-            addresses = np.array([places[at][0].data_ptr() for at in stored], np.uint64)
-            failed.update(
-                self._source.read(np.array(stored, np.intp), addresses, parts, self._meter)
-            )
-        for at in failed:
-            gather(*places[at])
-        return parts
+            stored = self._old["row"][chunks] >= 0
+            unreadable = self._source.read(chunks[stored], addresses[stored], buffer, self._meter)
+            failed = ~stored | np.isin(chunks, unreadable)
+        for chunk, offset in zip(chunks[failed], offsets[failed], strict=True):
+            live = self._live[self._piece_of[chunk]]
+            into = buffer[offset : offset + self._sizes[chunk]].view(live.dtype)
+            gather(into, live, int(self._offsets[chunk]) // live.itemsize)
+        return buffer
 
-    def _refuse(self, positions: Indices) -> None:
-        self._lineage.chunks["last_time"] = CHANGED  # So the next save copies everything.
-        name = key_name(self._entries[self._piece_of[positions[0]]].path)
-        raise CheckpointError(
+    def _lost(self, chunk: int) -> CheckpointError:
+        """Return the error for a chunk whose value at the call is nowhere any more."""
+        self._state.chunks["last_time"] = CHANGED  # So the next save copies everything.
+        name = key_name(self._paths[self._piece_of[chunk]] or ())
+        return CheckpointError(
             f"Cannot save {self._target}: the earlier checkpoint that held {name!r} was lost "
             "during this save, and the tensor has changed since. Nothing was committed. Save "
             "again, and that save will be a full one."
         )
 
-    def finish(self) -> tuple[dict[str, bytes], list[tuple[str, int | None]], int]:
-        """The shard's sections; the id and the lender of each of its bases; and their size."""
-        base = self._foundation
-        assert base is not None
+    def finish(self) -> tuple[dict[str, bytes], list[BaseReference], int]:
+        """Link the bases into the new folder. Return the shard's sections, bases and their size."""
+        bases = self._bases
+        assert bases is not None
         order, rows = (np.concatenate(column) for column in zip(*self._written, strict=True))
-        self._new["row"][order] = range(len(order))
+        self._new["row"][order] = np.arange(len(order))
         reused, is_delta = rows["stored_size"] == 0, rows["codec"] == DELTA_CODEC
-        self._judge_deltas(base, order, reused, is_delta)
+        self._learn_which_deltas_pay(bases, order, reused, is_delta)
         built_on = np.zeros(len(self._old), bool)
         built_on[order] = reused | is_delta
         if not built_on.any():
             return {}, [], 0
 
-        needed, old = base.files_under(built_on), base.chunks[order]
+        needed, old = bases.files_under(built_on), bases.chunks[order]
         renumbered = np.zeros(needed.max() + 1, np.uint32)
         renumbered[needed] = range(1, len(needed) + 1)
         table = np.zeros(len(order), LINKED_CHUNK)
@@ -378,56 +328,53 @@ class Increment:
         links["parent_hash"][is_delta] = old["chunk"]["raw_hash"][is_delta]
         with_parent = chunks["codec"] == DELTA_CODEC
         links["parent_file"][with_parent] = renumbered[links["parent_file"][with_parent]]
-        files = base.describe(needed)
+        files = bases.file_records(needed)
         sections = {"chunks": chunks.tobytes(), "links": links.tobytes(), "bases": files.tobytes()}
-        ids = files["save_id"].tolist()
-        lenders = [(id_.hex(), base.bring(id_, self._target, self._step)) for id_ in ids]
-        return sections, lenders, int(files["size"].sum())
+        references = [
+            (save_id.hex(), bases.link_or_refer(save_id, self._target, self._step))
+            for save_id in files["save_id"].tolist()
+        ]
+        return sections, references, int(files["size"].sum())
 
-    def _judge_deltas(self, base: Foundation, order: Indices, reused: Mask, is_delta: Mask) -> None:
-        """A delta that failed counts only if it was the first of its chain."""
+    def _learn_which_deltas_pay(
+        self, bases: BaseIndex, order: Indices, reused: Mask, is_delta: Mask
+    ) -> None:
+        """Record which pieces were stored as deltas. A failure counts only at a chain's start."""
         tried, paid = np.zeros((2, len(self._old)), bool)
         paid[order] = is_delta
         tried[order] = ~reused & (self._priors["most"][order] > 0)
-        tried &= (base.depths == 1) & (base.whole_bytes > self._sizes / 4)
+        tried &= (bases.depths == 1) & (bases.whole_bytes > self._sizes / 4)
         pays = self._by_piece(paid)
         for piece in np.flatnonzero(self._by_piece(tried | paid)).tolist():
-            self._previous.learn(self._keys[piece], bool(pays[piece]))
+            self._previous.record_trial(self._keys[piece], bool(pays[piece]))
 
     def _close(self) -> None:
-        for files in self._foundation, self._source:
+        for files in self._bases, self._source:
             if files is not None:
                 files.close()
 
-    def abandon(self, may_redirect: bool) -> None:
-        if not (may_redirect and self._settled.any()):
+    def abandon(self, goes_on: bool) -> None:
+        """Close the bases, unless the save ``goes_on`` elsewhere and will need their bytes."""
+        if not (goes_on and self._left_out.any()):
             self._close()
-        if self._foundation is not None:
+        if self._bases is not None:
             self._previous.clear()
 
-    def redirect(self, target: Location) -> None:
+    def move_to(self, target: Location) -> None:
         """After ``abandon``: start again at a place that has none of the bases."""
-        self._lineage.reset()
-        self._target, self._foundation = target, None
-        self._last, self._previous = None, self._lineage.previous
-        self._new, self._written = self._unknown(), []
+        self._state.reset()
+        self._target, self._bases, self._has_same_structure = target, None, False
+        self._last, self._previous = None, self._state.previous
+        self._new, self._written = unknown_chunks(len(self._old)), []
         self._old["last_time"] = CHANGED
 
-    def committed(
-        self,
-        rank: int,
-        save_id: bytes,
-        digest: bytes,
-        lenders: Sequence[tuple[str, int | None]],
-        assignment: Assignment,
-    ) -> None:
+    def committed(self, rank: int, save_id: bytes, report: Report, slots: list[int]) -> None:
+        """Make this save the one that the next builds on. ``slots`` is by tensor id."""
         self._close()
-        lineage = self._lineage
-        bases = tuple(Base(id_, step, [[rank, rank + 1]]) for id_, step in lenders)
-        places = zip(self._starts.tolist(), self._counts.tolist(), strict=True)
-        lineage.last = None  # In case Ctrl-C falls in between.
-        lineage.pieces = dict(zip(self._keys, places, strict=True))
-        lineage.chunks, lineage.holdings = self._new, self._holdings
-        seats = (assignment.seats.get(piece.tensor) for piece in self._holdings.pieces)
-        lineage.slots = np.array([-1 if seat is None else seat.slot for seat in seats], np.intp)
-        lineage.last = LastShard(self._target, self._step, rank, save_id, digest, bases)
+        state, digest = self._state, bytes.fromhex(report.digest)
+        bases = tuple(Base(id_, step, [[rank, rank + 1]]) for id_, step in report.bases)
+        state.last = state.shards = None  # In case Ctrl-C falls in between.
+        state.keys, state.first_rows, state.chunks = self._keys, self._first_rows, self._new
+        state.slots = np.array(slots, np.intp)[self._shards.tensor_ids]
+        state.shards = self._shards
+        state.last = LastShard(self._target, self._step, rank, save_id, digest, bases)

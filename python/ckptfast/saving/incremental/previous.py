@@ -21,6 +21,8 @@ Buffers = list[np.ndarray[Any, Any] | None]
 
 
 class Candidate(NamedTuple):
+    """A piece whose dtype and size allow deltas."""
+
     key: Hashable
     nbytes: int
     is_promising: bool
@@ -36,7 +38,10 @@ class _Copy(NamedTuple):
 
 
 class PreviousValues:
-    """Pages that are never written cost nothing, so a rank pays only for the chunks it stores."""
+    """Host copies of the values last saved, from which the next save makes its deltas.
+
+    Pages that are never written cost nothing, so a rank pays only for the chunks it stores.
+    """
 
     def __init__(self, longest_chain: int) -> None:
         self._patience = longest_chain
@@ -46,14 +51,19 @@ class PreviousValues:
         self._saves = 0
 
     def expect_to_pay(self, keys: Iterable[Hashable]) -> None:
+        """Record that an earlier job stored these pieces as deltas."""
         self._pays |= dict.fromkeys(keys, True)
 
-    def learn(self, key: Hashable, paid: bool) -> None:
+    def record_trial(self, key: Hashable, paid: bool) -> None:
+        """Record whether a delta of this piece was smaller than storing it whole."""
         self._pays[key] = paid
 
     def arrange(self, candidates: Sequence[Candidate]) -> tuple[Buffers, list[bool], list[bool]]:
-        """For each candidate: its copy, if it has one; whether the copy is filled; and whether
-        one that is not is worth filling from storage."""
+        """Choose the pieces that keep a copy for this save, and allocate or free those copies.
+
+        Return three lists by candidate: its copy, if it has one; whether the copy is filled; and
+        whether one that is not is worth filling from storage.
+        """
         self._saves += 1
         self._idle = {c.key: self._idle.get(c.key, 0) + 1 for c in candidates if c.is_idle}
         self._pays = {c.key: self._pays[c.key] for c in candidates if c.key in self._pays}
@@ -74,7 +84,7 @@ class PreviousValues:
         return [copy.array if copy else None for copy in copies], filled, expected
 
     def clear(self) -> None:
-        """The copies may no longer be of the last save."""
+        """Drop the copies, since a failed save may have overwritten some of them."""
         self._copies = {}
 
     def _is_expected_to_pay(self, candidate: Candidate) -> bool:
@@ -87,7 +97,7 @@ class PreviousValues:
         mapping.madvise(mmap.MADV_DONTNEED, offset, len(array))
 
     def _allocate(self, sizes: dict[Hashable, int]) -> None:
-        """As many as the memory has room for. The others are stored whole."""
+        """Allocate as many copies as the memory has room for. The other pieces are stored whole."""
         if not sizes:
             return
         room, offsets, total = resources.snapshot_limit(0), {}, 0

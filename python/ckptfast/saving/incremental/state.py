@@ -11,13 +11,14 @@ import numpy as np
 from ckptfast.arguments import choice
 from ckptfast.errors import CheckpointError, logger, warn
 from ckptfast.format import limits
+from ckptfast.format.bases import Records
 from ckptfast.format.schema import DELTA_CODEC, Base, TensorEntry
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.reading.opening import open_checkpoint
 from ckptfast.reading.sharded import ShardedCheckpoint
 from ckptfast.records import KeyPath
-from ckptfast.saving.holdings import Holdings
 from ckptfast.saving.incremental.previous import PreviousValues
+from ckptfast.saving.shards import LocalShards
 from ckptfast.storage.base import Location
 
 Incremental = Literal["reuse", "delta"]
@@ -44,7 +45,16 @@ KNOWN_CHUNK = np.dtype(
 )
 
 
+def unknown_chunks(count: int) -> Records:
+    """Return ``KNOWN_CHUNK`` records for chunks of which nothing is known."""
+    chunks = np.zeros(count, KNOWN_CHUNK)
+    chunks["row"] = -1
+    return chunks
+
+
 class LastShard(NamedTuple):
+    """The shard that this rank last wrote or resumed from."""
+
     folder: Location
     step: int
     rank: int
@@ -54,7 +64,7 @@ class LastShard(NamedTuple):
 
 
 def piece_keys(entries: Sequence[TensorEntry], pieces: Iterable[tuple[int, int]]) -> list[PieceKey]:
-    """``pieces`` gives a tensor id and an origin for each."""
+    """Return the key of each piece, given as a tensor id and the origin of its box."""
     seen: dict[KeyPath, int] = {}
     nth = []
     for entry in entries:
@@ -64,7 +74,10 @@ def piece_keys(entries: Sequence[TensorEntry], pieces: Iterable[tuple[int, int]]
 
 
 class IncrementalState:
-    """All of it is a hint: each save checks the files and the hashes before it relies on them."""
+    """The chunk hashes, the shard and the previous values of one rank's last save.
+
+    All of it is a hint: each save checks the files and the hashes before it relies on them.
+    """
 
     def __init__(self, longest_chain: int | None) -> None:
         self.longest_chain = longest_chain or _LONGEST_BY_DEFAULT
@@ -73,6 +86,7 @@ class IncrementalState:
 
     @staticmethod
     def of(mode: Incremental | bool | None, full_every: int | None) -> IncrementalState | None:
+        """Check the options of a ``Checkpointer``. Return ``None`` if its saves are all full."""
         aliases: dict[object, Incremental | None] = {True: "reuse", False: None, "none": None}
         mode = choice("incremental", mode, (*get_args(Incremental), None), aliases)
         if full_every is not None and full_every > limits.CHAIN:
@@ -84,10 +98,11 @@ class IncrementalState:
     def reset(self) -> None:
         """Make the next save a full one."""
         self.last: LastShard | None = None
-        self.pieces: dict[PieceKey, tuple[int, int]] = {}
-        """Where each piece begins in ``chunks``, and how many it has there."""
+        self.keys: list[PieceKey] = []
+        self.first_rows = np.zeros(1, np.intp)
+        """Where the piece with each key begins in ``chunks``, and then where the last ends."""
         self.chunks = np.zeros(0, KNOWN_CHUNK)
-        self.holdings: Holdings | None = None
+        self.shards: LocalShards | None = None
         self.slots = np.zeros(0, np.intp)
         """For each of those pieces, the number by which all ranks know its tensor, or -1."""
         self.previous = PreviousValues(self.longest_chain)
@@ -121,14 +136,14 @@ class IncrementalState:
         counts: dict[PieceKey, int] = {}
         for key, extent in zip(keys, extents, strict=True):
             counts[key] = max(counts.get(key, 0), extent.first + extent.chunks)
-        starts = np.cumsum([0, *counts.values()]).tolist()
-        pieces = {key: (at, n) for at, (key, n) in zip(starts, counts.items(), strict=False)}
-        chunks = np.zeros(starts[-1], KNOWN_CHUNK)
-        chunks["row"], chunks["unread"] = -1, True
+        first_rows = np.cumsum([0, *counts.values()])
+        starts = dict(zip(counts, first_rows.tolist(), strict=False))
+        chunks = unknown_chunks(first_rows[-1])
+        chunks["unread"] = True
         paid = []
         for key, extent in zip(keys, extents, strict=True):
             own = rows[extent.row :][: extent.chunks]
-            into = chunks[pieces[key][0] + extent.first :][: extent.chunks]
+            into = chunks[starts[key] + extent.first :][: extent.chunks]
             for field in "raw_hash", "raw_size", "flags":
                 into[field] = own[field]
             into["row"] = range(extent.row, extent.row + extent.chunks)
@@ -136,6 +151,6 @@ class IncrementalState:
                 into["last_time"] = np.where(own["file"], SAME, CHANGED)
                 paid += [key] * bool((own["codec"] == DELTA_CODEC).any())
         self.previous.expect_to_pay(paid)
-        self.pieces, self.chunks = pieces, chunks
+        self.keys, self.first_rows, self.chunks = list(counts), first_rows, chunks
         bases = checkpoint.summary.bases
         self.last = LastShard(folder, step, rank, file.save_id, file.digest, bases)

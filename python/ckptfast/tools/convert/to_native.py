@@ -9,7 +9,8 @@ from ckptfast.format.contents import dict_node, entries_in, index_sections, tree
 from ckptfast.format.nodes import Node
 from ckptfast.format.tables import is_table
 from ckptfast.format.walk import renumber, rewrite, tensor_ids, with_tables
-from ckptfast.pipeline.writer import ContainerWriter, Part, is_finite
+from ckptfast.pipeline.table import Part, TensorTable
+from ckptfast.pipeline.writer import ContainerWriter
 from ckptfast.ranks.operation import Operation
 from ckptfast.reading.batches import BatchReader
 from ckptfast.records import ConvertResult, KeyPath
@@ -65,7 +66,8 @@ def write(conversion: Conversion, tree: Node) -> ConvertResult:
                     Part(flat, 0, flat.nbytes, entries[stretch.tensor].kind)
                     for stretch, flat in zip(batch, reader.read(batch), strict=True)
                 ]
-                finite &= is_finite(parts, writer.write(parts))
+                table = TensorTable.of(parts)
+                finite &= table.is_finite(writer.write(table))
             size, _ = writer.finish(request.summary(raw_bytes=raw_bytes, finite=finite), sections)
             writer.commit()
     return conversion.result(list(entries), size)

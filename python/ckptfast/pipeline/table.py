@@ -1,0 +1,321 @@
+"""The table of the memory that a save reads, with one row for each chunk, and its guard.
+
+A state may have 40,000 tensors, so the facts about them are read once, by ``map``, into NumPy
+columns. Planning, hashing, the snapshot and the writer then all choose rows of this one table.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from ckptfast import _native
+from ckptfast.errors import CheckpointError
+from ckptfast.format.bases import Hashes, Indices, Records
+from ckptfast.format.schema import CHUNK_SIZE, HAS_INFINITY, HAS_NAN, ChunkTable, Kind
+from ckptfast.pipeline.devices import dense_devices
+from ckptfast.pipeline.staging import STAGING_BYTES
+from ckptfast.pipeline.transfer import HOST, REGION
+from ckptfast.records import KeyPath, key_name
+
+T = TypeVar("T")
+Mask = npt.NDArray[np.bool_]
+
+DENSE, STRIDED, ABSENT = range(3)
+"""A row's bytes lie at its address, or torch must gather them, or a snapshot has left them out."""
+ROW = np.dtype(
+    [
+        ("piece", "i8"),  # The position in ``TensorTable.tensors``.
+        ("start", "i8"),  # In bytes, within the piece's elements taken in row-major order.
+        ("size", "i8"),
+        ("address", "i8"),
+        ("device", "i4"),
+        ("state", "u1"),
+        ("store", "?"),  # False to hash the chunk without writing it.
+    ],
+    align=True,
+)
+ALIGNMENT = 64
+
+_AT_ONCE = 256
+"""So few tensors stay in the CPU's cache from one question about them to the next."""
+_NBYTES, _DTYPE, _VERSION = map(attrgetter, ("nbytes", "dtype", "_version"))
+
+# Masks hold infinities, and so does a best loss so far. Some buffers start out as NaN.
+_SIGNS_OF_DIVERGENCE = {
+    "weight": HAS_NAN | HAS_INFINITY,
+    "optimizer": HAS_NAN | HAS_INFINITY,
+    "other": HAS_NAN,
+    "buffer": 0,
+}
+
+
+class Part(NamedTuple):
+    """Bytes ``start`` to ``stop`` of a local tensor of any strides, taken in row-major order.
+
+    ``start`` is a multiple of the chunk size, and so is ``stop`` unless it is the tensor's end.
+    """
+
+    tensor: torch.Tensor
+    start: int
+    stop: int
+    kind: Kind = "other"
+
+
+class TensorTable:
+    """The chunks of some plain local tensors, called pieces, as they lie in memory now.
+
+    ``table[rows]`` is a table of the same pieces with only those rows. A table keeps its memory
+    alive, even if the user assigns other ``.data`` to a tensor.
+
+    Args:
+        kinds, paths: The kind of each piece, and its key for error messages.
+        wrappers: The ``DTensor``s that own the pieces at the positions ``wrapped``. An in-place
+            operation on one is counted on it, and not on its local tensor.
+    """
+
+    def __init__(
+        self,
+        tensors: Sequence[torch.Tensor],
+        kinds: Sequence[Kind],
+        paths: Sequence[KeyPath | None],
+        wrappers: Sequence[torch.Tensor] = (),
+        wrapped: Sequence[int] | Indices = (),
+    ) -> None:
+        self.tensors, self.kinds, self.paths = list(tensors), kinds, paths
+        self.wrappers, self.wrapped = wrappers, np.asarray(wrapped, np.intp)
+        self.is_live = True
+        """False for the table of a snapshot."""
+        self.dtypes: list[torch.dtype] = []
+        storages: list[torch.UntypedStorage] = []
+        versions: list[int] = []
+        addresses: list[int] = []
+        sizes: list[int] = []
+        devices, states = np.zeros((2, len(tensors)), np.int32)
+        for first in range(0, len(tensors), _AT_ONCE):
+            at = slice(first, first + _AT_ONCE)
+            some = self.tensors[at]
+            versions += _versions_of(some)
+            storages += map(torch.Tensor.untyped_storage, some)
+            addresses += map(torch.Tensor.data_ptr, some)
+            sizes += map(_NBYTES, some)
+            self.dtypes += map(_DTYPE, some)
+            found = dense_devices(some, set(self.dtypes[at]))
+            if found.count(HOST) == len(some):
+                devices[at] = HOST
+                continue
+            for piece, (tensor, device) in enumerate(zip(some, found, strict=True), first):
+                if device is None:
+                    self.tensors[piece], states[piece] = tensor.detach(), STRIDED
+                    device = HOST if tensor.is_cpu else 0
+                devices[piece] = device
+        self.owners: Any = storages
+        self.versions, self.wrapper_versions = versions, _versions_of(wrappers)
+        self.sizes = np.array(sizes, np.int64)
+        self.first_rows = first_chunks(self.sizes)
+        pieces = np.repeat(np.arange(len(tensors)), np.diff(self.first_rows))
+        self.rows: Records = np.zeros(len(pieces), ROW)
+        rows, starts = self.rows, (np.arange(len(pieces)) - self.first_rows[pieces]) * CHUNK_SIZE
+        rows["piece"], rows["start"], rows["store"] = pieces, starts, True
+        rows["size"] = np.minimum(self.sizes[pieces] - starts, CHUNK_SIZE)
+        rows["address"] = np.array(addresses, np.uint64).view(np.int64)[pieces] + starts
+        rows["device"], rows["state"] = devices[pieces], states[pieces]
+
+    @staticmethod
+    def of(parts: Sequence[Part]) -> TensorTable:
+        """Return a table of just the chunks of these parts."""
+        tensors, kinds = [part.tensor for part in parts], [part.kind for part in parts]
+        table = TensorTable(tensors, kinds, [None] * len(parts))
+        bounds = np.array([(part.start, part.stop) for part in parts], np.int64).reshape(-1, 2)
+        (starts, stops), at = bounds[table.rows["piece"]].T, table.rows["start"]
+        table.rows["size"] = np.minimum(table.rows["size"], stops - at)
+        return table[(starts <= at) & (at < stops)]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Mask | Indices) -> TensorTable:
+        table = copy.copy(self)
+        table.rows = self.rows.compress(rows) if rows.dtype == bool else self.rows.take(rows)
+        return table
+
+    def nbytes(self, chosen: Mask) -> int:
+        """Return the total size of the chosen rows."""
+        return int(self.rows["size"][chosen].sum())
+
+    def rows_where(self, test: Callable[[Part], bool]) -> Mask:
+        """Return the mask of the rows whose whole piece passes ``test``."""
+        parts = map(Part, self.tensors, [0] * len(self.sizes), self.sizes.tolist(), self.kinds)
+        chosen: Mask = np.fromiter(map(test, parts), bool)[self.rows["piece"]]
+        return chosen
+
+    def runs(self, *labels: npt.NDArray[Any]) -> tuple[Indices, Indices]:
+        """Return the first row and the end of each run of consecutive chunks of one piece.
+
+        A run also ends wherever one of ``labels``, which have an item for each row, changes.
+        """
+        rows = self.rows
+        is_edge = np.ones(len(rows) + 1, bool)
+        is_edge[1:-1] = np.diff(rows["start"]) != CHUNK_SIZE
+        for column in rows["piece"], *labels:
+            is_edge[1:-1] |= column[1:] != column[:-1]
+        edges = np.flatnonzero(is_edge)
+        return edges[:-1], edges[1:]
+
+    def regions(self) -> tuple[Records, Indices]:
+        """Return dense rows as the engine's ``REGION``s, and the first row of each region."""
+        rows = self.rows
+        assert (rows["state"] == DENSE).all(), "the snapshot lacks a part of a tensor"
+        firsts, ends = self.runs(rows["address"] - rows["start"], rows["store"])
+        regions = np.zeros(len(firsts), REGION)
+        for field in "address", "device", "store":
+            regions[field] = rows[field][firsts]
+        regions["size"] = rows["start"][ends - 1] + rows["size"][ends - 1] - rows["start"][firsts]
+        return regions, firsts
+
+    def batches(self, state: int) -> Iterator[Indices]:
+        """Yield all the rows in order, in batches whose rows in ``state`` fit a staging buffer."""
+        staged = np.cumsum(self.rows["size"] * (self.rows["state"] == state))
+        cuts = np.flatnonzero(np.diff(np.maximum(staged - 1, 0) // STAGING_BYTES)) + 1
+        for first, end in pairwise([0, *cuts.tolist(), len(self)]):
+            yield np.arange(first, end)
+
+    def pack(self, chosen: Mask) -> tuple[Indices, int]:
+        """Return each row's offset in an aligned buffer of the chosen rows, and its size."""
+        padded = (self.rows["size"] + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT * chosen
+        return np.cumsum(padded) - padded, int(padded.sum())
+
+    def point_at(self, rows: Mask | Indices, addresses: Indices, device: int = HOST) -> None:
+        """Record that these rows have been copied to ``addresses``. The caller keeps that alive."""
+        for field, value in ("address", addresses), ("device", device), ("state", DENSE):
+            self.rows[field][rows] = value
+
+    def value_of(self, piece: int) -> torch.Tensor:
+        """Return a live piece, or its whole copy in a snapshot as a flat tensor."""
+        if self.is_live:
+            return self.tensors[piece]
+        arena = np.frombuffer(self.owners, np.uint8)
+        start = self.rows["address"][self.first_rows[piece]] - arena.ctypes.data
+        return torch.from_numpy(arena[start:][: self.sizes[piece]]).view(self.dtypes[piece])
+
+    def is_finite(self, written: ChunkTable) -> bool:
+        """Return whether the writer's result for these rows shows no sign of a diverged run."""
+        flagged = np.flatnonzero(written["flags"])
+        pieces, flags = self.rows["piece"][flagged].tolist(), written["flags"][flagged].tolist()
+        return not any(
+            flag & _SIGNS_OF_DIVERGENCE[self.kinds[piece]]
+            for piece, flag in zip(pieces, flags, strict=True)
+        )
+
+    def release(self) -> None:
+        """Drop the references to the live tensors, so that those the caller drops are freed."""
+        self.tensors, self.wrappers, self.owners = [], (), None
+
+
+def first_chunks(sizes: Indices) -> Indices:
+    """Return the number of chunks before each piece of these sizes, and then their total."""
+    return np.concatenate([[0], np.cumsum(-(-sizes // CHUNK_SIZE))], dtype=np.intp)
+
+
+def pick(items: Sequence[T], positions: Indices) -> Sequence[T]:
+    """Return the items at these positions, which are ascending and distinct."""
+    if len(positions) == len(items):
+        return items
+    return list(map(items.__getitem__, positions.tolist()))
+
+
+def _versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Return torch's count of the in-place writes to each tensor; 0 for an inference tensor."""
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+_LARGE = 1 << 20
+_BY_A_THREAD = (
+    "Another thread or a callback wrote to it. Hold the lock that protects it around the call to "
+    "save, or save a clone of it."
+)
+_BEFORE_THE_STEP = (
+    "With overlap=True, only optimizer.step() may write to parameters and optimizer state after a "
+    "save. Call wait() before you write to them in another way, or turn overlap off."
+)
+
+
+def changed_error(path: KeyPath | None, name: str, advice: str = _BY_A_THREAD) -> CheckpointError:
+    """Return the error for a tensor that was written to while the save to ``name`` read it."""
+    what = "a tensor" if path is None else repr(key_name(path))
+    return CheckpointError(
+        f"Cannot save {name}: {what} changed while it was being read, so nothing was "
+        f"committed. {advice}"
+    )
+
+
+class Guard:
+    """Notices writes to live tensors that a save is reading, so that it never commits torn values.
+
+    It watches the version counters of the pieces of the rows ``watched``, and a sample of the
+    values in the rows ``sampled``. torch does not count a write through ``.data`` or NumPy, and
+    counts others only when they end, but the sample shows those. It covers all host memory that is
+    ``overlapped`` with training, and otherwise the large tensors that no other process shares.
+    """
+
+    def __init__(
+        self, table: TensorTable, name: str, watched: Mask, sampled: Mask, overlapped: bool = False
+    ) -> None:
+        self._table, self._name = copy.copy(table), name  # The copy outlives ``release``.
+        self._advice = _BEFORE_THE_STEP if overlapped else _BY_A_THREAD
+        rows = table.rows
+        self._is_watched = np.zeros(len(table.sizes), bool)
+        self._is_watched[rows["piece"][watched]] = True
+        sampled = sampled & (rows["device"] == HOST) & (rows["state"] == DENSE)
+        if not overlapped:
+            is_large = (table.sizes >= _LARGE) & table.is_live
+            large = np.flatnonzero(is_large)
+            is_large[large] = [not tensor.is_shared() for tensor in pick(table.tensors, large)]
+            sampled &= is_large[rows["piece"]]
+        self._regions, firsts = table[sampled].regions()
+        self._first_rows = np.flatnonzero(sampled)[firsts]
+        self._samples = _sample(self._regions)
+
+    def check(self) -> None:
+        """Raise if a watched tensor has been written to since the table was made."""
+        self.check_versions()
+        self._compare(self._regions)
+
+    def check_versions(self) -> None:
+        """Raise if torch has counted a write to a watched tensor since the table was made."""
+        table = self._table
+        for tensors, versions, pieces in (
+            (table.tensors, table.versions, np.arange(len(table.sizes))),
+            (table.wrappers, table.wrapper_versions, table.wrapped),
+        ):
+            chosen = np.flatnonzero(self._is_watched[pieces])
+            now, before = _versions_of(pick(tensors, chosen)), pick(versions, chosen)
+            if now != before:
+                raise self._error(pieces[chosen[np.not_equal(now, before).argmax()]])
+
+    def check_copies(self, addresses: Indices) -> None:
+        """Raise if the copies, at an address for each row, caught a write that was undone since."""
+        copies = self._regions.copy()
+        copies["address"] = addresses[self._first_rows]
+        self._compare(copies)
+
+    def _compare(self, regions: Records) -> None:
+        for row in self._first_rows[_sample(regions) != self._samples]:
+            raise self._error(self._table.rows["piece"][row])
+
+    def _error(self, piece: int) -> CheckpointError:
+        return changed_error(self._table.paths[piece], self._name, self._advice)
+
+
+def _sample(regions: Records) -> Hashes:
+    return np.frombuffer(_native.sample(regions), np.uint64)

@@ -1,0 +1,108 @@
+"""The files that a save writes, and the simpler of the two layouts: a single file."""
+
+from __future__ import annotations
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from ckptfast.format.container import Role
+from ckptfast.format.contents import index_sections, tree_sections
+from ckptfast.pipeline.table import ABSENT, Guard, Mask, TensorTable
+from ckptfast.pipeline.writer import ContainerWriter
+from ckptfast.runtime.progress import metered
+from ckptfast.saving.commit import Totals
+from ckptfast.saving.request import Destination, SaveRequest
+from ckptfast.saving.shards import LocalShards
+from ckptfast.storage import fileobj
+from ckptfast.storage.base import Location, WriteHandle
+from ckptfast.tree.flatten import Flat
+
+
+class Layout(ABC):
+    """Writes the files of one ``SaveJob``. It starts at the request's first destination."""
+
+    def __init__(self, request: SaveRequest) -> None:
+        self._request, self._operation = request, request.operation
+        self.timings: dict[str, float] = defaultdict(float)
+        self.move_to(request.destinations[0])
+
+    def move_to(self, destination: Destination) -> None:
+        """Direct the next ``write`` to ``destination``."""
+        self._destination, self._name = destination, str(destination.target)
+
+    def plan(self, flat: Flat, shards: LocalShards, table: TensorTable) -> None:
+        """On the training thread: keep what ``write`` needs of the state, but no tensor."""
+        self._trees, self._left_out, self._shards = flat.trees, flat.left_out, shards
+
+    def rows_to_copy(self, table: TensorTable, deferred: Mask) -> Mask:
+        """Return the rows that a snapshot must hold. See ``Job.rows_to_copy``."""
+        return np.ones(len(table), bool)
+
+    @abstractmethod
+    def write(self, table: TensorTable) -> tuple[str, Totals]:
+        """Write and commit the checkpoint, and return its path and its sizes."""
+
+    @abstractmethod
+    def abandon(self, error: BaseException, goes_on: bool) -> None:
+        """Clean up after a failure. If the save ``goes_on``, ``move_to`` is called next."""
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        """Add the duration of the block to ``timings``."""
+        start = time.perf_counter()
+        yield
+        self.timings[stage] += time.perf_counter() - start
+
+    def _guard(self, table: TensorTable) -> Guard:
+        """Return a guard of all the live tensors in ``table``. A snapshot has none."""
+        live = np.full(len(table), table.is_live)
+        return Guard(table, self._name, live, live)
+
+    def _check_room(self, size: int, table: TensorTable) -> None:
+        snapshot = 0 if table.is_live else table.nbytes(table.rows["state"] != ABSENT)
+        self._destination.check_room(size, snapshot)
+
+
+class FileLayout(Layout):
+    """One process writes everything into one file."""
+
+    def write(self, table: TensorTable) -> tuple[str, Totals]:
+        request, operation, guard = self._request, self._operation, self._guard(table)
+        raw_bytes = int(table.rows["size"].sum())
+        with operation.running():
+            self._destination.prepare_node()
+            self._destination.prepare()
+            self._check_room(raw_bytes, table)
+        with ExitStack() as stack:
+            with self.timed("write"):
+                sections = index_sections(self._shards.entries, self._left_out)
+                sections |= tree_sections(self._trees)
+                meter = stack.enter_context(
+                    metered(operation.progress, "Saving", raw_bytes, operation.timeout)
+                )
+                handle, compression = self._create(raw_bytes), request.options.compression
+                out = stack.enter_context(
+                    ContainerWriter(
+                        handle, Role.SINGLE, os.urandom(16), compression, not table.is_live, meter
+                    )
+                )
+                finite = table.is_finite(out.write(table))
+                guard.check()
+                size, _ = out.finish(request.summary(raw_bytes=raw_bytes, finite=finite), sections)
+            with self.timed("commit"):
+                out.commit()
+        return handle.name, Totals(raw_bytes, size, size, finite)
+
+    def _create(self, size: int) -> WriteHandle:
+        if isinstance(target := self._destination.target, Location):
+            return target.create(size, replace_link=self._destination.replace_link)
+        return fileobj.writer(target, self._operation.timeout)
+
+    def abandon(self, error: BaseException, goes_on: bool) -> None:
+        """The writer has discarded its file, and nobody else is waiting."""
