@@ -13,6 +13,7 @@ from ckptfast.reading.foreign.safetensors import DTYPES
 from ckptfast.reading.foreign.views import Blob
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.runtime.progress import Meter
+from ckptfast.storage.base import ReadHandle
 from tests.support.values import assert_same, patterned
 
 
@@ -37,19 +38,25 @@ def test_a_model_is_restored_from_safetensors(tmp_path):
 
 
 @pytest.mark.parametrize("as_file_object", [False, True])
-def test_any_box_fills_any_target_without_a_read_in_python(tmp_path, monkeypatch, as_file_object):
+@pytest.mark.parametrize("remote", [False, True])
+def test_any_box_fills_any_target(tmp_path, monkeypatch, as_file_object, remote):
     large, path = torch.randn(7, 300, 500), tmp_path / "m.safetensors"
     safetensors.torch.save_file({"w": large}, path)
-    monkeypatch.delattr(Blob, "read_into")
+    monkeypatch.setattr(ReadHandle, "remote", remote)
     requests = [
         Request(0, torch.zeros_like(large)),
         Request(0, torch.zeros(3, 300, 500), (2, 0, 0)),
         Request(0, torch.zeros(6, 200, 7), (1, 99, 490)),
         Request(0, torch.zeros(500, 300, 7, dtype=torch.float64).permute(2, 1, 0)),
     ]
-    meter = Meter(10)
-    source = io.BytesIO(path.read_bytes()) if as_file_object else path
-    with_checkpoint(source, lambda checkpoint: checkpoint.read(requests, meter))
+
+    def read(checkpoint):
+        native = len(requests) if remote else 2
+        checkpoint.read(requests[native:], Meter(10))
+        monkeypatch.delattr(Blob, "read_into")  # The others need no read in Python.
+        checkpoint.read(requests[:native], Meter(10))
+
+    with_checkpoint(io.BytesIO(path.read_bytes()) if as_file_object else path, read)
     for _, into, offsets in requests:
         box = zip(offsets or (0, 0, 0), into.shape, strict=True)
         assert torch.equal(into.float(), large[tuple(slice(at, at + n) for at, n in box)])

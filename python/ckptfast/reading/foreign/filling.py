@@ -2,6 +2,7 @@
 
 The C++ reader delivers safetensors data. The data of ``torch.save`` is read in Python, because it
 may be strided, byte-swapped or deflated, and has a CRC-32 or a length to check for each storage.
+So is local data that must be cast or rearranged on its way.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from ckptfast.errors import CorruptCheckpointError, problem_of
 from ckptfast.format.boxes import intersect, relative, span
 from ckptfast.format.schema import ITEM_SIZES
 from ckptfast.overflow import check_cast
+from ckptfast.pipeline.devices import dense_device
 from ckptfast.pipeline.reader import ReadQueue
 from ckptfast.pipeline.resources import cores
 from ckptfast.pipeline.staging import copy_bits, cut, prefault
@@ -62,7 +64,7 @@ def fill_requests(
         # Tied targets must not be filled side by side, so all but the first are filled afterwards.
         is_tied = request.into.data_ptr() in addresses
         addresses.add(request.into.data_ptr())
-        if not is_tied and all(view.blob.is_raw_range for _, view in found):
+        if not is_tied and all(_suits_native_reader(view, request.into) for _, view in found):
             native.append(position)
             extents[request.tensor, request.box] = [
                 RawExtent(view.blob.handle, view.blob.start, tile.offsets, tile.shape)
@@ -94,6 +96,22 @@ def _tiles_in(tiles: Tiles, request: Request) -> list[Tile]:
         raise tiles.with_traceback(None)  # Each raise would lengthen the old one.
     box = request.box or ((0,) * request.into.dim(), tuple(request.into.shape))
     return [tile for tile in tiles if intersect(box, (tile.offsets, tile.shape))]
+
+
+def _suits_native_reader(view: View, into: torch.Tensor) -> bool:
+    """Tell whether the C++ reader can deliver the view, and is the quicker way to fill ``into``.
+
+    A local file's data that must be cast or rearranged is quicker in Python, whose small buffer
+    stays in the CPU's cache. From remote storage, the C++ reader's parallel requests count more.
+    """
+    return view.blob.is_raw_range and (
+        view.blob.handle.remote
+        or (
+            into.dtype == getattr(torch, view.dtype)
+            and is_dense(into.shape, view.strides)
+            and dense_device(into) is not None
+        )
+    )
 
 
 def _plan_copy(
