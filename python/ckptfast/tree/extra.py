@@ -83,7 +83,7 @@ class Recorder:
     def __init__(self, index: TensorIndex, selection: Selection | None, for_run: bool) -> None:
         self._index, self._selection, self._for_run = index, selection or Selection(), for_run
         self.objects: list[Visited] = []
-        self.surveys: dict[int, ModuleInfo] = {}
+        self.module_infos: dict[int, ModuleInfo] = {}
         """By the ``id`` of each module among the objects."""
         self.excluded: list[KeyPath] = []
         """The keys of extra values that ``exclude`` has matched."""
@@ -140,7 +140,7 @@ class Recorder:
                     info = inspect_registered(inner)
                     if not any(map(self._index.holds, info.state.values())):
                         continue
-                    self.surveys[id(inner)] = info
+                    self.module_infos[id(inner)] = info
                 elif not self._wraps_optimizer(wrapper):
                     continue
                 seen.add(id(inner))
@@ -182,7 +182,7 @@ class Recorder:
         A save of weights alone takes only unlisted weights, and the non-persistent buffers with the
         attributes beside them. A save that training can resume from takes everything.
         """
-        info = self.surveys[id(module.value)]
+        info = self.module_infos[id(module.value)]
         is_partitioned = isinstance(module.value, ModuleStandIn)
         is_full = self._resumable or is_metric_module(info)
         needs_search = may_have_changed if is_full else has_nonscalar_attributes
@@ -317,7 +317,7 @@ class Recorder:
             if is_flattened:
                 gradients.refuse_flattened(parameters_of(optimizer.inner))
             elif optimizer is self._optimizers[0]:
-                gradients.refuse_unreduced(self.surveys.values())
+                gradients.refuse_unreduced(self.module_infos.values())
         if is_flattened:
             return
         parameters = parameters_of(optimizer)
@@ -395,7 +395,7 @@ class Recorder:
         if not self._resumable:
             return
         found = list(
-            values_at(root, set(paths), lambda m: self.surveys.get(id(m)) or inspect_module(m))
+            values_at(root, set(paths), lambda m: self.module_infos.get(id(m)) or inspect_module(m))
         )
         optimizers = [*self._optimizers, *(v for _, v in found if isinstance(v, Optimizer))]
         trained = {_address(each) for optimizer in optimizers for each in _trained_by(optimizer)}

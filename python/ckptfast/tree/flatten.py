@@ -332,7 +332,7 @@ class _Flattener(RecallingWalker):
     def _module(self, module: nn.Module, path: KeyPath) -> Node:
         self._need_index(module)
         with calling("state_dict()"):
-            state, _, places, parameters = self.recorder.surveys[id(module)] = (
+            state, _, places, parameters = self.recorder.module_infos[id(module)] = (
                 self._adapters.inspect(module)
             )
         deepspeed.check_module(module, places, restoring=False)
