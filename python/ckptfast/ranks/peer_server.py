@@ -8,7 +8,6 @@ its file and range in full, so a connection may be closed and made again between
 from __future__ import annotations
 
 import json
-import os
 import threading
 import time
 from collections import deque
@@ -243,7 +242,7 @@ class _Handler:
             if len(self._files) >= _OPEN_FILES:
                 self._files.pop(next(iter(self._files)))[0].close()
             file = (folder / path).open()
-            self._files[path] = file, _version_of(file)
+            self._files[path] = file, file.version()
         return self._files[path]
 
     def _release_files(self) -> None:
@@ -251,11 +250,3 @@ class _Handler:
         self._sending.clear()
         while self._files:
             self._files.popitem()[1][0].close()
-
-
-def _version_of(file: ReadHandle) -> str:
-    """Return a text that changes when another file takes this one's place."""
-    if file.fd is None:
-        return f"{file.size} {file.version_tag}"
-    status = os.fstat(file.fd)
-    return f"{file.size} {status.st_ino} {status.st_mtime_ns}"

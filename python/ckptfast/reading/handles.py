@@ -34,7 +34,9 @@ class OpenFiles:
             self._busy.append(file)
             handle = self._open.get(file, handle)
         try:
-            handle = handle or file.reopen()
+            if handle is None and (handle := file.reopen()).version() != file.first_version:
+                handle.close()
+                raise ReplacedError(f"{file.name} was replaced while it was being read.")
             with self._lock:
                 if self._open.setdefault(file, handle) is not handle:  # Another thread was faster.
                     spare.append(handle)
@@ -45,8 +47,6 @@ class OpenFiles:
                     spare += map(self._open.pop, idle[:surplus])
             for other in spare:
                 other.close()
-            if handle.size != file.size:
-                raise ReplacedError(f"{file.name} was replaced while it was being read.")
             yield handle
         finally:
             with self._lock:
@@ -62,7 +62,7 @@ class _PooledHandle(ReadHandle):
     """A file of ``OpenFiles``. Its ``fd`` is valid until ``OPEN_AT_ONCE`` others have been used."""
 
     def __init__(self, files: OpenFiles, first: ReadHandle, reopen: Callable[[], ReadHandle]):
-        self._files, self.reopen = files, reopen
+        self._files, self.reopen, self.first_version = files, reopen, first.version()
         self.name, self.size, self.remote = first.name, first.size, first.remote
 
     @property

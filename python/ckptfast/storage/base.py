@@ -7,6 +7,7 @@ and the path, and gives up with ``ETIMEDOUT`` after its storage's ``timeout`` wi
 from __future__ import annotations
 
 import errno
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -63,6 +64,13 @@ class ReadHandle(ABC):
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill ``buffer`` exactly, or raise. Keeps no reference to it."""
+
+    def version(self) -> str:
+        """Return a text that differs for another file that has taken this one's place."""
+        if self.fd is None:
+            return f"{self.size} {self.version_tag}"
+        status = os.fstat(self.fd)
+        return f"{self.size} {status.st_ino} {status.st_mtime_ns}"
 
     def read(self, offset: int, size: int) -> bytes:
         """Return exactly ``size`` bytes from ``offset``, or raise."""

@@ -36,6 +36,20 @@ def test_many_shards_do_not_hold_many_descriptors(tmp_path):
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
+def test_many_shards_that_are_replaced_during_a_load_are_not_mixed(tmp_path):
+    old = weights(names=[f"w{n}" for n in range(150)])
+    new = {key: value + 1 for key, value in old.items()}
+    for name, state in ("model", old), ("next", new):
+        (tmp_path / name).mkdir()
+        save_hub_folder(state, tmp_path / name)
+
+    def replace(*_):
+        for file in (tmp_path / "next").iterdir():
+            file.replace(tmp_path / "model" / file.name)
+
+    assert_same(ckptfast.load(tmp_path / "model", progress=replace), new)
+
+
 def test_a_folder_with_one_model_file_loads(tmp_path):
     safetensors.torch.save_file(weights(), tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text("{}")
