@@ -59,8 +59,8 @@ class Workers:
     """Lets a test wait for the calls that an interrupted caller has left to its workers."""
 
     def __init__(self, monkeypatch):
-        self._futures, self._worker = [], waiting._worker
-        monkeypatch.setattr(waiting, "_worker", lambda: self)
+        self._futures, self._worker = [], waiting._acquire_worker
+        monkeypatch.setattr(waiting, "_acquire_worker", lambda: self)
 
     def put(self, future):
         self._worker().put(future)
