@@ -34,9 +34,11 @@ class OpenFiles:
             self._busy.append(file)
             handle = self._open.get(file, handle)
         try:
-            if handle is None and (handle := file.reopen()).version() != file.first_version:
-                handle.close()
-                raise ReplacedError(f"{file.name} was replaced while it was being read.")
+            if handle is None:
+                handle = file.reopen()
+                if handle.version() != file.first_version:
+                    handle.close()
+                    raise ReplacedError(f"{file.name} was replaced while it was being read.")
             with self._lock:
                 if self._open.setdefault(file, handle) is not handle:  # Another thread was faster.
                     spare.append(handle)
