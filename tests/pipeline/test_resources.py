@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ckptfast
-from ckptfast.pipeline import cgroups, resources
+from ckptfast.pipeline import resources
 from tests.support.ranks import Ranks
 from tests.support.training import PATIENCE, child_process
 
@@ -28,7 +28,7 @@ def machine(tmp_path, monkeypatch):
     """Lays out a machine of 64 cores. ``mounts`` holds root, folder, type and options."""
     for name in (*LAUNCHERS, "CKPTFAST_THREADS", "CKPTFAST_SNAPSHOT_BYTES"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
+    monkeypatch.setattr(resources, "_PROCESS", tmp_path)
     monkeypatch.setattr(resources, "ranks_on_this_node", lambda: (1, 1))
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
@@ -116,9 +116,9 @@ def test_the_least_limit_on_the_own_cgroup_path_counts(machine, layout):
 
 
 def test_without_cgroups_or_outside_the_mounted_ones_nothing_is_limited(machine):
-    assert cgroups.cpu_limit() == cgroups.memory_left() == math.inf
+    assert resources.cpu_limit() == resources.memory_left() == math.inf
     machine("0::/../elsewhere\n", V2_MOUNT, {"v2": v2(MIB, quota=1000)})
-    assert cgroups.cpu_limit() == cgroups.memory_left() == math.inf
+    assert resources.cpu_limit() == resources.memory_left() == math.inf
     assert resources.cores() == 32
 
 

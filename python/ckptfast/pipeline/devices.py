@@ -38,7 +38,7 @@ ELEMENTS = {
 
 
 def native_device(tensor: torch.Tensor) -> int | None:
-    """The device as the engine numbers it, or ``None`` if the tensor needs torch's own copies."""
+    """Return the engine's number for the tensor's device, or ``None`` if torch must copy it."""
     if tensor.is_cpu:
         return HOST
     # ROCm's tensors also say that they are CUDA's.
@@ -49,14 +49,14 @@ def native_device(tensor: torch.Tensor) -> int | None:
 
 
 def dense_device(tensor: torch.Tensor) -> int | None:
-    """``native_device``, if the tensor's memory also holds its values in order."""
+    """Return ``native_device`` if the tensor's memory holds its values in order; else ``None``."""
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return None
     return HOST if tensor.is_cpu else native_device(tensor)
 
 
 def dense_devices(tensors: Sequence[torch.Tensor], dtypes: set[torch.dtype]) -> list[int | None]:
-    """``dense_device`` of each, and quicker. ``dtypes`` are those that occur among them."""
+    """Return ``dense_device`` of each tensor, quickly. ``dtypes`` are those among them."""
     is_lazy = any(map(torch.Tensor.is_neg, tensors)) or (
         any(dtype.is_complex for dtype in dtypes) and any(map(torch.Tensor.is_conj, tensors))
     )
@@ -72,6 +72,7 @@ def dense_devices(tensors: Sequence[torch.Tensor], dtypes: set[torch.dtype]) -> 
 
 
 def refuse_capture() -> None:
+    """Raise if a CUDA graph is being captured on this thread."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise CheckpointError(
             "A checkpoint cannot be saved or loaded while a CUDA graph is being captured. "
@@ -80,6 +81,7 @@ def refuse_capture() -> None:
 
 
 def current_streams(devices: Iterable[int]) -> dict[int, int]:
+    """Return the handle of this thread's current CUDA stream on each of these GPUs."""
     streams = {d: torch.cuda.current_stream(d).cuda_stream for d in devices if d != HOST}
     if streams:
         refuse_capture()
@@ -88,6 +90,7 @@ def current_streams(devices: Iterable[int]) -> dict[int, int]:
 
 @functools.cache
 def _driver_works(index: int) -> bool:
+    """Test once whether the engine can copy from and to a GPU, and warn if it cannot."""
     refuse_capture()
     try:
         if _round_trip(index):

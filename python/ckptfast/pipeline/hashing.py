@@ -18,6 +18,8 @@ from ckptfast.storage.base import WriteHandle
 
 
 class _Nowhere(WriteHandle):
+    """A file that discards what it is given, for a writer that only hashes."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -50,7 +52,7 @@ def hash_parts(parts: Sequence[Part], name: str, meter: Meter) -> Hashes:
 
 
 def hash_targets(pieces: Records, name: str, meter: Meter, owners: object) -> Hashes:
-    """One for what each ``TARGET``, of at most a chunk, holds now."""
+    """Return the hash of what each ``TARGET``, of at most a chunk, holds now."""
     regions = np.zeros(len(pieces), REGION)
     for field in "address", "size", "device":
         regions[field] = pieces[field]
@@ -62,6 +64,6 @@ def hash_targets(pieces: Records, name: str, meter: Meter, owners: object) -> Ha
 
 
 def first_damaged(stored: memoryview, offset: int, rows: ChunkTable) -> int | None:
-    """The first row whose chunk fails its checksum. ``stored`` is their file from ``offset`` on."""
+    """Return the first row that fails its checksum. ``stored`` is the file from ``offset`` on."""
     sound = _native.count_sound(stored, offset, rows)
     return sound if sound < len(rows) else None

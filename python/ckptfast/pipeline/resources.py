@@ -1,16 +1,17 @@
-"""How much of the machine a transfer may use."""
+"""How many cores and how much memory a transfer may use, within the limits of its cgroups."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import resource
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ckptfast import _native
 from ckptfast.arguments import byte_size, choice
-from ckptfast.pipeline import cgroups
 from ckptfast.ranks.group_state import ranks_on_this_node
 
 _MIB = 1 << 20
@@ -21,12 +22,13 @@ _THREAD_ADDRESSES = 80 * _MIB  # Its stack, its two buffers, and the 64 MiB that
 
 
 def _chosen_bytes() -> int | None:
+    """Return the user's limit on the size of a snapshot, if there is one."""
     text = os.environ.get("CKPTFAST_SNAPSHOT_BYTES")
     return byte_size("CKPTFAST_SNAPSHOT_BYTES", text, least=0) if text else None
 
 
 def _ranks_on_this_node() -> tuple[int, int]:
-    """The least and the most that there can be, by the launcher's word and the process groups."""
+    """Return the least and the most ranks that may share this node, by launcher and groups."""
     least, most = ranks_on_this_node()
     for name in "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE":
         text = os.environ.get(name, "")
@@ -38,12 +40,12 @@ def _ranks_on_this_node() -> tuple[int, int]:
 
 
 def cores(background: bool = False) -> int:
-    """This process's share of the cores; half of it while training goes on."""
+    """Return this process's share of the cores; half of it while training goes on."""
     if text := os.environ.get("CKPTFAST_THREADS"):
         if not (text.isdecimal() and int(text)):
             raise ValueError(f"CKPTFAST_THREADS must be a whole number of at least 1, not {text!r}")
         return int(text)
-    usable = math.ceil(min(os.cpu_count() or 1, cgroups.cpu_limit()))
+    usable = math.ceil(min(os.cpu_count() or 1, cpu_limit()))
     ranks, _ = _ranks_on_this_node()
     # A launcher that binds each rank to its own cores has divided them already.
     share = min(len(os.sched_getaffinity(0)), usable // ranks, _MOST_CORES)
@@ -51,56 +53,138 @@ def cores(background: bool = False) -> int:
 
 
 def budget(background: bool = False) -> _native.Budget:
-    """At most 170 MiB of buffers, unless CKPTFAST_THREADS asks for more than 32 threads."""
+    """Return the threads and the job size for a transfer to or from a local file.
+
+    Its buffers take at most 170 MiB, unless CKPTFAST_THREADS asks for more than 32 threads.
+    """
     count = cores(background)
     return _native.Budget(count, count + _WAITING_WORKERS, 2 * _MIB)
 
 
 def remote_budget() -> _native.Budget:
-    """Requests are slow to start, so they are larger and more of them wait at once."""
+    """Return the budget for remote storage: larger requests, and more of them at once."""
     return _native.Budget(cores(), 16, 8 * _MIB)
 
 
 def io_mode() -> _native.IoMode:
+    """Return whether CKPTFAST_IO asks for buffered I/O, for O_DIRECT, or for neither."""
     modes = _native.IoMode.__members__
     return modes[choice("CKPTFAST_IO", os.environ.get("CKPTFAST_IO") or "auto", modes)]
 
 
 def write_mode(size: int) -> _native.IoMode:
-    """O_DIRECT pads each write to a block, which is worth it only for a large file."""
+    """Return the I/O mode for a new file. O_DIRECT pads each write, so small files avoid it."""
     mode = io_mode()
     return _native.IoMode.buffered if mode == _native.IoMode.auto and size < _LARGE_SAVE else mode
 
 
-def snapshot_limit(held: int) -> int:
-    """The largest snapshot allowed, given the ``held`` bytes of an arena that it would replace."""
-    addresses = _address_space_left() + held
+def snapshot_limit(in_use: int) -> int:
+    """Return the largest snapshot allowed, if it replaces an arena of ``in_use`` bytes."""
+    addresses = _address_space_left() + in_use
     if (chosen := _chosen_bytes()) is not None:
         return int(min(chosen, addresses))
-    return int(min(_memory_share() + held, addresses) / 2)
+    return int(min(_memory_share() + in_use, addresses) / 2)
 
 
-def room_in_memory(held: int) -> int:
-    """How much more this process may put on tmpfs. ``held`` is its part there and its snapshot."""
+def room_in_memory(in_use: int) -> int:
+    """Return how much more this process may put on tmpfs. ``in_use`` counts its snapshot too."""
     chosen = _chosen_bytes()
-    return int(_memory_share() / 2) if chosen is None else chosen - held
+    return int(_memory_share() / 2) if chosen is None else chosen - in_use
 
 
 def _memory_share() -> float:
+    """Return this rank's share of the node's available memory, in bytes."""
     available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, KeyError):
-        available = cgroups.counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+        available = _read_counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024
     _, ranks = _ranks_on_this_node()  # Too many can only slow a save; too few can kill the job.
-    return min(available, cgroups.memory_left()) / ranks
+    return min(available, memory_left()) / ranks
 
 
 def _address_space_left() -> float:
-    """What ``ulimit -v`` and ``ulimit -d`` leave, after the needs of the save itself."""
+    """Return what ``ulimit -v`` and ``ulimit -d`` leave, after the needs of the save itself."""
     left = math.inf
     for kind, counter in (resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:"):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             with suppress(OSError, KeyError):
-                used = cgroups.counters(Path("/proc/self/status"))[counter] * 1024
+                used = _read_counters(Path("/proc/self/status"))[counter] * 1024
                 threads = cores(background=True) + _WAITING_WORKERS + 2  # And two of Python's.
                 left = min(left, limit - used - threads * _THREAD_ADDRESSES)
     return left
+
+
+_PROCESS = Path("/proc/self")
+
+
+def cpu_limit() -> float:
+    """Return how many cores' time the process's cgroups allow. Infinite if there is no quota."""
+    return _least_limit("cpu", _cpu_quota)
+
+
+def memory_left() -> float:
+    """Return the bytes that the process's cgroups may still take, if the page cache gives way."""
+    return _least_limit("memory", _bytes_left)
+
+
+def _read_counters(file: Path) -> dict[str, int]:
+    """Return the numbers in a kernel file whose lines start with a name and a number."""
+    rows = map(str.split, os.fsdecode(file.read_bytes()).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def _cpu_quota(folder: Path, version: int) -> float:
+    """Return the CPU quota of one cgroup, in cores."""
+    names = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    quota, period = " ".join((folder / name).read_text() for name in names).split()
+    return math.inf if quota in ("max", "-1") else int(quota) / int(period)
+
+
+def _bytes_left(folder: Path, version: int) -> float:
+    """Return the memory limit of one cgroup, less what it uses and cannot give back."""
+    usage = _read_counters(folder / "memory.stat")
+    if version == 1:  # This limit includes those of the groups that a container cannot see.
+        return usage["hierarchical_memory_limit"] - usage["total_rss"] - usage.get("total_shmem", 0)
+    # Past memory.high nothing is killed, but the process is slowed to a crawl.
+    limits = [(folder / name).read_text().strip() for name in ("memory.max", "memory.high")]
+    limit = min((int(text) for text in limits if text != "max"), default=math.inf)
+    return limit - usage["anon"] - usage["shmem"]
+
+
+def _least_limit(controller: str, read: Callable[[Path, int], float]) -> float:
+    """Return the least that ``read`` gives for the process's cgroup and those above it.
+
+    A limit binds its group and all groups under it, in cgroup v1 as in v2.
+    """
+    least = math.inf
+    with suppress(OSError):  # The kernel has no cgroups, or a sandbox hides them.
+        memberships = os.fsdecode((_PROCESS / "cgroup").read_bytes())
+        for folder, version in _cgroup_folders(_PROCESS / "mountinfo", memberships, controller):
+            with suppress(OSError, ValueError, KeyError):  # The controller is off in this group.
+                least = min(least, read(folder, version))
+    return least
+
+
+@functools.lru_cache(maxsize=4)
+def _cgroup_folders(mounts: Path, memberships: str, controller: str) -> list[tuple[Path, int]]:
+    """Return the folder and version of the process's cgroup, and of each mounted one above it."""
+    groups = {}
+    for line in memberships.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            groups[1 if controllers else 2] = PurePosixPath(path)
+    folders = []
+    for line in os.fsdecode(mounts.read_bytes()).split("\n"):
+        head, _, tail = line.partition(" - ")
+        kind, options = tail.split(" ")[0], tail.split(" ")[-1].split(",")
+        version = 2 if kind == "cgroup2" else 1 if kind == "cgroup" and controller in options else 0
+        if (group := groups.get(version)) is None:
+            continue
+        # A container may have only part of the tree mounted: that under ``root``.
+        root, point = (_unescape(field) for field in head.split(" ")[3:5])
+        if group.is_relative_to(root) and ".." not in (own := group.relative_to(root)).parts:
+            folders += [(Path(point, level), version) for level in (own, *own.parents)]
+    return folders
+
+
+def _unescape(field: str) -> str:
+    return field.replace("\\040", " ").replace("\\134", "\\")

@@ -30,10 +30,10 @@ def _take_arena(size: int, snug: bool) -> _native.Arena | None:
     With ``snug``, a spare arena that is much too large is given up.
     """
     arena = _spare.pop() if _spare else None
-    held = 0 if arena is None else len(memoryview(arena))
-    if size > held and size > resources.snapshot_limit(held):
+    spare_size = 0 if arena is None else len(memoryview(arena))
+    if size > spare_size and size > resources.snapshot_limit(spare_size):
         return None
-    if arena is None or size > held or (snug and held > size + size // 128 + _SLACK):
+    if arena is None or size > spare_size or (snug and spare_size > size + size // 128 + _SLACK):
         del arena  # Free it first.
         try:
             # A little room to grow spares a state that gains a few bytes a new arena each time.

@@ -23,17 +23,18 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
 
 
 def prefault(tensor: torch.Tensor) -> None:
-    """Get the pages under a tensor that Python is about to fill, as the engine's workers do."""
+    """Fault in the pages of a tensor that Python is about to fill, as the engine's workers do."""
     if tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and tensor.is_contiguous():
         _native.prefault(tensor.data_ptr(), tensor.nbytes)
 
 
 def cut(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    """Return the view of ``tensor`` that a box of offsets and sizes covers."""
     return tensor[tuple(slice(start, start + size) for start, size in zip(*box, strict=True))]
 
 
 def copy_bits(into: torch.Tensor, source: torch.Tensor) -> None:
-    """``copy_``, by way of integers where it can be: some dtypes have no copy of their own."""
+    """Copy ``source`` into ``into``, as integers if possible: some dtypes have no copy kernel."""
     into, source = into.detach(), source.detach()
     integer = INTEGERS.get(into.element_size())
     lazy = any(tensor.is_conj() or tensor.is_neg() for tensor in (into, source))

@@ -102,10 +102,12 @@ class Transfer(Generic[Native]):
             self.close()  # Ctrl-C has skipped the call or cut it short.
 
     def run(self, start: Callable[[], None], meter: Meter) -> None:
+        """Call ``start``, which submits a round of work to the engine, and wait for that round."""
         self.start(start)
         self.wait(meter)
 
     def start(self, start: Callable[[], None]) -> None:
+        """Call a method of the engine, and turn what it raises into public errors."""
         with translated(self._action, self.name):
             start()
 
@@ -129,6 +131,7 @@ class Transfer(Generic[Native]):
                 )
 
     def _poll(self) -> bool:
+        """Wait briefly, and return whether the round has ended. Raise what a callback raised."""
         try:
             with translated(self._action, self.name):
                 return self.native.wait(_POLL_SECONDS)

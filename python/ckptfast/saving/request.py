@@ -181,6 +181,8 @@ class SaveRequest:
 
 
 def _copy_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a copy of the user's metadata as plain JSON values, or raise if it is not that."""
+
     def number(value: Any) -> Any:
         if getattr(value, "ndim", None) == 0 and isinstance(value.item(), int | float):
             return value.item()
@@ -202,6 +204,7 @@ def _copy_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _depth(value: object) -> int:
+    """Return how deeply the dicts and lists of a JSON value are nested."""
     if not isinstance(value, dict | list):
         return 0
     return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)

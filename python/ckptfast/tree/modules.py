@@ -211,7 +211,9 @@ def list_submodules(root: nn.Module) -> list[Submodule]:
         visit(root, "", "", "")
     except RecursionError:
         raise Refusal("the module is its own submodule. Remove the reference to it.") from None
-    return submodules
+    # ``visit`` is in a cycle, so it must let go of the list, or only the collector would free that.
+    found, submodules = submodules, []
+    return found
 
 
 def _without_wrapper_keys(

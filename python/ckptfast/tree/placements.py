@@ -34,8 +34,23 @@ def note_placements(optimizer: Any, state: dict[str, Any], node: Node) -> None:
     for at, (label, entry) in enumerate(children(node)):
         if label not in owners or tag_of(entry) != tags.DICT:
             continue
-        if unusual := dict(_unusual(state["state"][label], owners[label], ())):
+        live, parameter = state["state"][label], owners[label]
+        if not _is_usual(live, parameter) and (unusual := dict(_unusual(live, parameter, ()))):
             node["v"][at] = {**entry, "a": {"placements": unusual}}  # Other trees may share it.
+
+
+def _is_usual(state: Any, parameter: Any) -> bool:
+    """Return whether a parameter's state is just scalars and tensors cut like it. It is quick."""
+    if type(state) is not dict:
+        return False
+    cut = parameter.shape, parameter._spec.placements
+    for value in state.values():
+        if type(value) is type(parameter):
+            if (value.shape, value._spec.placements) != cut:
+                return False
+        elif type(value) is not torch.Tensor or value.dim():
+            return False
+    return True
 
 
 def _unusual(value: Any, parameter: Any, path: KeyPath) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Spares a save the work on runs of tensors that look just as they did at the last one.
+"""Caches the nodes and entries of each run of consecutive tensors from one save to the next.
 
 What a run's nodes and entries depend on is read again and compared. Addresses and values are never
 remembered, and neither are the tensors.
@@ -63,7 +63,7 @@ _last: list[_Runs] = [{}]
 
 
 class RecallingWalker(Walker):
-    """With ``recall``, it uses the runs of the last such walk. ``remember`` replaces those."""
+    """A walker that, with ``recall``, reuses the last such walk's nodes for unchanged runs."""
 
     def __init__(
         self, handlers: Handlers, allow_pickle: bool, selection: Selection | None, recall: bool

@@ -25,11 +25,12 @@ from ckptfast.records import key_name
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import DeadlineExceeded, start
 from ckptfast.saving.incremental.base_index import BaseIndex
-from ckptfast.saving.incremental.previous import Buffers, Candidate
 from ckptfast.saving.incremental.state import (
     CHANGED,
     SAME,
     UNKNOWN,
+    Buffers,
+    Candidate,
     IncrementalState,
     LastShard,
     piece_keys,
