@@ -93,7 +93,8 @@ class Snapshot:
     def begin(self, deferred: Mask) -> None:
         """Start the copies. Afterwards, only a change to a ``deferred`` row can reach them."""
         table, is_dense = self._table, self._table.rows["state"] == DENSE
-        self._gather(self._wanted & ~is_dense)
+        if not is_dense.all():
+            self._gather(self._wanted & ~is_dense)
         now = self._wanted & is_dense
         if gpus := self._devices_of(now) - {HOST}:
             self._pin(min(gpus))

@@ -108,8 +108,8 @@ class TensorTable:
             sizes += map(_NBYTES, some)
             self.dtypes += map(_DTYPE, some)
             found = dense_devices(some, set(self.dtypes[at]))
-            if found.count(HOST) == len(some):
-                devices[at] = HOST
+            if None not in found:
+                devices[at] = found
                 continue
             for piece, (tensor, device) in enumerate(zip(some, found, strict=True), first):
                 if device is None:

@@ -103,7 +103,7 @@ class ContainerWriter:
         return np.concatenate(written)
 
     def _write_batch(self, table: TensorTable, priors: Records, owners: object) -> ChunkTable:
-        copies = _make_dense(table)
+        copies = _make_dense(table) if STRIDED in table.rows["state"] else []
         regions, firsts = table.regions()
         dtypes = map(table.dtypes.__getitem__, table.rows["piece"][firsts].tolist())
         regions["element"] = list(map(ELEMENTS.get, dtypes, repeat(0)))

@@ -32,7 +32,7 @@ from ckptfast.runtime.progress import Meter
 from ckptfast.saving import lockstep, rounds
 from ckptfast.saving.commit import CollectiveCommit, NodeCommit, Totals
 from ckptfast.saving.incremental.increment import EVERYTHING, Increment
-from ckptfast.saving.layout import Layout
+from ckptfast.saving.layout import SaveLayout
 from ckptfast.saving.manifest import Report, merge_bases, root_sections, shard_sections
 from ckptfast.saving.request import Destination, SaveRequest
 from ckptfast.saving.shards import TRUSTED_KINDS, LocalShards, RankPlan
@@ -40,7 +40,7 @@ from ckptfast.storage.base import Location
 from ckptfast.tree.flatten import Flat
 
 
-class FolderLayout(Layout):
+class FolderLayout(SaveLayout):
     """Every rank of the group has one, and they call its methods together."""
 
     def __init__(self, request: SaveRequest, background: bool) -> None:

@@ -24,7 +24,7 @@ from ckptfast.storage.base import Location, WriteHandle
 from ckptfast.tree.flatten import Flat
 
 
-class Layout(ABC):
+class SaveLayout(ABC):
     """Writes the files of one ``SaveJob``. It starts at the request's first destination."""
 
     def __init__(self, request: SaveRequest) -> None:
@@ -69,7 +69,7 @@ class Layout(ABC):
         self._destination.check_room(size, snapshot)
 
 
-class FileLayout(Layout):
+class FileLayout(SaveLayout):
     """One process writes everything into one file."""
 
     def write(self, table: TensorTable) -> tuple[str, Totals]:

@@ -41,8 +41,8 @@ def exchange(
 
     def check_and_decide(values: list[Any]) -> Any:
         for number, what in enumerate(terms):
-            if complaint := disagreement([theirs[number] for theirs, _ in values], what):
-                raise CoordinationError(complaint)
+            if message := disagreement([theirs[number] for theirs, _ in values], what):
+                raise CoordinationError(message)
         return decide([value for _, value in values])
 
     return comm.exchange([list(terms.values()), value], check_and_decide)
