@@ -34,6 +34,7 @@ class _Nowhere(WriteHandle):
 
 
 def _writer(name: str, meter: Meter) -> ContainerWriter:
+    """Return a writer that has no file, and whose progress the user does not see."""
     return ContainerWriter(_Nowhere(name), Role.SINGLE, bytes(16), "none", False, meter.uncounted())
 
 

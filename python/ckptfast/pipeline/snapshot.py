@@ -116,6 +116,7 @@ class Snapshot:
         return set(self._table.rows["device"][rows].tolist())
 
     def _pin(self, device: int) -> None:
+        """Page-lock the arena, so that GPUs can copy into it at full speed."""
         with translated("save", self._name):
             self._arena.pin(device, resources.cores())
         if self._arena.pin_refused():

@@ -107,7 +107,7 @@ class TensorTable:
             addresses += map(torch.Tensor.data_ptr, some)
             sizes += map(_NBYTES, some)
             self.dtypes += map(_DTYPE, some)
-            found = dense_devices(some, set(self.dtypes[at]))
+            found: list[Any] = dense_devices(some, set(self.dtypes[at]))
             if None not in found:
                 devices[at] = found
                 continue
@@ -310,6 +310,7 @@ class Guard:
         self._compare(copies)
 
     def _compare(self, regions: Records) -> None:
+        """Raise if the sample of any region differs from the one taken at the start."""
         for row in self._first_rows[_sample(regions) != self._samples]:
             raise self._error(self._table.rows["piece"][row])
 
@@ -318,4 +319,5 @@ class Guard:
 
 
 def _sample(regions: Records) -> Hashes:
+    """Return a hash of a few places in each region of host memory."""
     return np.frombuffer(_native.sample(regions), np.uint64)

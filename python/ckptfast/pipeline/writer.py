@@ -103,6 +103,7 @@ class ContainerWriter:
         return np.concatenate(written)
 
     def _write_batch(self, table: TensorTable, priors: Records, owners: object) -> ChunkTable:
+        """Write rows whose strided chunks fit into one staging buffer."""
         copies = _make_dense(table) if STRIDED in table.rows["state"] else []
         regions, firsts = table.regions()
         dtypes = map(table.dtypes.__getitem__, table.rows["piece"][firsts].tolist())
@@ -134,6 +135,7 @@ class ContainerWriter:
         return self._native.position(), digest
 
     def _append(self, data: bytes, last: bool) -> None:
+        """Write raw bytes, such as the header. ``last`` says that they end the file."""
         self._transfer.run(lambda: self._native.submit_bytes(data, last), self._meter)
 
     def commit(self) -> None:

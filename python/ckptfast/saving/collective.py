@@ -54,6 +54,7 @@ class FolderLayout(SaveLayout):
         self._collectives = lockstep.count_collectives(self._operation.group)
 
     def move_to(self, destination: Destination) -> None:
+        """Open the communicator and the commit for ``destination``."""
         super().move_to(destination)
         with self._operation.failing_together("save"):
             if not isinstance(target := destination.target, Location):
@@ -69,6 +70,7 @@ class FolderLayout(SaveLayout):
             self._increment.move_to(target)
 
     def plan(self, flat: Flat, shards: LocalShards, table: TensorTable) -> None:
+        """Work out which rows this rank may need, and start an incremental save if asked to."""
         super().plan(flat, shards, table)
         self._needed: Mask = np.ones(len(table), bool)
         """The rows that this rank may have to read."""
@@ -85,9 +87,11 @@ class FolderLayout(SaveLayout):
 
     @functools.cached_property
     def _step_pieces(self) -> list[int]:
+        """The pieces that are optimizers' step counts, if this save compares them."""
         return lockstep.step_pieces(self._shards) if self._checks_lockstep else []
 
     def rows_to_copy(self, table: TensorTable, deferred: Mask) -> Mask:
+        """Return the rows that this rank may need, less those that an earlier save has stored."""
         # After a failed destination, the other ranks may be past the round that shares changes.
         if self._increment is None or self._has_shared_changes:
             return self._needed
@@ -154,6 +158,7 @@ class FolderLayout(SaveLayout):
         return self._reuse_or_plan(known, holds)
 
     def write(self, table: TensorTable) -> tuple[str, Totals]:
+        """Agree on a plan, write this rank's shard, and commit together with the other ranks."""
         with self._operation.running(self._comm):
             with self.timed("plan"):
                 agreed = self._agree(table)
@@ -168,6 +173,7 @@ class FolderLayout(SaveLayout):
         return self._name, totals
 
     def abandon(self, error: BaseException, goes_on: bool) -> None:
+        """Tell the other ranks of the failure, and delete what this save has written."""
         if self._increment is not None:
             self._increment.abandon(goes_on)
         self._commit.abandon(error)

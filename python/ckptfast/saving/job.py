@@ -78,6 +78,7 @@ class SaveJob(Job):
 
     @contextmanager
     def _abandoning_on_error(self) -> Iterator[None]:
+        """Abandon the save if the block raises, so that no other rank waits for it."""
         try:
             yield
         except BaseException as error:
@@ -126,6 +127,7 @@ class SaveJob(Job):
 
 
 def log_save(result: SaveResult) -> None:
+    """Log a finished save's size and times at the level INFO."""
     logger.info(
         "Saved %s: %.1f MB stored of %.1f MB, stall %.3f s, duration %.3f s",
         *(result.path, result.stored_bytes / 1e6, result.raw_bytes / 1e6),

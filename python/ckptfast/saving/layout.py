@@ -65,6 +65,7 @@ class SaveLayout(ABC):
         return Guard(table, self._name, live, live)
 
     def _check_room(self, size: int, table: TensorTable) -> None:
+        """Ask the destination whether it has room for ``size`` bytes beside the snapshot."""
         snapshot = 0 if table.is_live else table.nbytes(table.rows["state"] != ABSENT)
         self._destination.check_room(size, snapshot)
 
@@ -100,6 +101,7 @@ class FileLayout(SaveLayout):
         return handle.name, Totals(raw_bytes, size, size, finite)
 
     def _create(self, size: int) -> WriteHandle:
+        """Start a file of about ``size`` bytes at the path, or in the file object."""
         if isinstance(target := self._destination.target, Location):
             return target.create(size, replace_link=self._destination.replace_link)
         return fileobj.writer(target, self._operation.timeout)

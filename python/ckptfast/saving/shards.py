@@ -201,6 +201,7 @@ class LocalShards:
 
     @functools.cached_property
     def description(self) -> Description:
+        """What this rank tells the planner. It is slow to make, so it waits until needed."""
         left_out, idle = self._structure[-2:]
         return Description(self.entries, self._shardings, self.per_rank, left_out, idle)
 
@@ -233,6 +234,7 @@ def _structure_of(flat: Flat, is_alone: bool) -> tuple[Any, ...]:
 
 
 def _only_a_shard(path: KeyPath, name: str) -> UnsupportedTypeError:
+    """Return the error for a sharded tensor in a save without a process group."""
     return UnsupportedTypeError(
         f"Cannot save {key_name(path)!r} to {name}: this process holds only a "
         "shard of it. Call save on all ranks, with group=torch.distributed.group.WORLD."

@@ -142,6 +142,7 @@ def position(tensor: DTensor) -> Position:
 
 
 def _find_position(tensor: DTensor) -> Position:
+    """Work out what ``position`` returns, or refuse placements that cannot be stored."""
     mesh = tensor.device_mesh
     for entry in getattr(tensor._spec, "shard_order", None) or ():
         if list(entry.mesh_dims) != sorted(entry.mesh_dims) and not any(
@@ -234,6 +235,7 @@ def _cuts_in_two_steps(placement: Any) -> bool:
 
 
 def _refusal(tensor: DTensor, cause: str) -> UnsupportedTypeError:
+    """Return the error for a ``DTensor`` whose placements cannot be saved."""
     return UnsupportedTypeError(
         f"a DTensor with the placements {tuple(tensor.placements)} {cause}. "
         "Redistribute it to Shard or Replicate first."

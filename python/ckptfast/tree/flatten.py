@@ -255,34 +255,42 @@ class _Flattener(RecallingWalker):
         return walk.renumber(known[key], int)
 
     def _array(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a NumPy array, which is stored once however often it is met."""
         return self._once(id(value), value, lambda: leaves.array(value, path, kind, self.index))
 
     def _generator(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a ``torch.Generator``, whose state is read after all other values."""
         self._need_index(value)
         return self._defer(self._generators, value, path, self._generator_now)
 
     def _generator_now(self, value: Any, path: KeyPath) -> Node:
+        """Read a ``torch.Generator``'s state, and return its node."""
         return self._once(id(value), value, lambda: leaves.generator(value, path, self.index))
 
     def _random(self, value: Any, path: KeyPath) -> Node:
+        """Return the node of a Python or NumPy generator, whose state is read last if possible."""
         rng.check_supported(value)
         if self._inline:
             return self._random_now(value, path)
         return self._defer(self._generators, value, path, self._random_now)
 
     def _random_now(self, value: Any, path: KeyPath) -> Node:
+        """Read a Python or NumPy generator's state, and return its node."""
         parts = self.inline_nodes(rng.split(value), path)
         return {"t": tags.RANDOM, "p": parts, "a": rng.kind_of(value)}
 
     def _rng_now(self, value: RNGState, path: KeyPath) -> Node:
+        """Read the global random state, and return its node."""
         inner = self.node(value.state_dict(), path, "other")
         return {"t": tags.RNG, "w": inner}
 
     def _sharded(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a ``Sharded`` or a ``FlatShard``."""
         self._need_index(value)
         return self.index.add_sharded(value, path, kind)
 
     def _tensor(self, value: Any, path: KeyPath, kind: Kind, flags: int | None = None) -> Node:
+        """Return the node of any tensor: dense, sparse, quantized, a subclass or a ``DTensor``."""
         self._need_index(value)
         flags = flags_of(value) if flags is None else flags
         if is_dtensor(value):
@@ -297,6 +305,7 @@ class _Flattener(RecallingWalker):
         return {"t": tags.VARIABLE, "w": node, "a": flags} if flags else node
 
     def _subclass(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a tensor subclass, made of its context and its inner tensors."""
         with calling("__tensor_flatten__()"):
             parts = subclasses.live_parts(value)
         nodes = self.inline_nodes([parts.context], path)
@@ -307,6 +316,7 @@ class _Flattener(RecallingWalker):
         return {"t": tags.SUBCLASS, "p": nodes, "a": subclasses.attributes_of(value, parts)}
 
     def _dtensor(self, value: Any, path: KeyPath, kind: Kind, flags: int) -> Node:
+        """Return the node of a ``DTensor``. Shards that cannot be joined are kept by rank."""
         local = local_tensor(value)
         if type(local) in PLAIN_TENSORS or not subclasses.is_flattenable(local):
             if not (self._shards_may_differ and dtensors.is_uneven(value)):
@@ -321,6 +331,7 @@ class _Flattener(RecallingWalker):
         return {"t": tags.PER_RANK, "w": {"t": tags.LOCAL, "w": inner, "a": attributes}}
 
     def _per_rank(self, value: Any, path: KeyPath, kind: Kind) -> Node:
+        """Return the node of a ``PerRank`` or an ``RNGState``, which each rank stores itself."""
         self._need_index(value)
         with self.index.privately():
             if isinstance(value, RNGState):
@@ -330,6 +341,7 @@ class _Flattener(RecallingWalker):
         return {"t": tags.PER_RANK, "w": inner}
 
     def _module(self, module: nn.Module, path: KeyPath) -> Node:
+        """Return the node of a module's ``state_dict()``, and note its parameters' names."""
         self._need_index(module)
         with calling("state_dict()"):
             state, _, places, parameters = self.recorder.module_infos[id(module)] = (
@@ -458,6 +470,7 @@ class _Flattener(RecallingWalker):
 
 
 def _is_taken_apart(value: Any) -> bool:
+    """Return whether a value is a tensor subclass that is saved as its inner tensors."""
     return is_dtensor(value) or subclasses.is_flattenable(value)
 
 

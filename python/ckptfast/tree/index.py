@@ -155,6 +155,7 @@ class TensorIndex:
 
     @property
     def is_per_rank(self) -> bool:
+        """Whether the walk is under a ``PerRank``."""
         return self.ties is self._own
 
     def set_per_rank(self, per_rank: bool) -> bool:
@@ -335,6 +336,7 @@ class TensorIndex:
 
 
 def _check_shape(shape: tuple[int, ...], dtype: str) -> None:
+    """Refuse a shape that is past the limits of the format."""
     if not shape_fits(shape, dtype):
         raise Refusal(
             f"its shape {shape} is past the limits of {limits.DIMENSIONS} dimensions and "
@@ -343,6 +345,7 @@ def _check_shape(shape: tuple[int, ...], dtype: str) -> None:
 
 
 def _too_many() -> Refusal:
+    """Return the refusal for a state with more tensors than the format allows."""
     return Refusal(
         f"a checkpoint holds at most {limits.TENSORS} tensors. Stack small ones into larger ones."
     )

@@ -83,6 +83,7 @@ class RecallingWalker(Walker):
     def _values(
         self, keys: Sequence[str | int], values: Any, path: KeyPath, kind: Kind
     ) -> list[Node]:
+        """Return the nodes of a container's values, from the cache where it has many."""
         plainly = super()._values
         if self._known is None or len(keys) < RUN:
             return plainly(keys, values, path, kind)

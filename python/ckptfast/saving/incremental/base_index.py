@@ -131,6 +131,8 @@ class BaseIndex:
             self._warn_of_damage(str(error))
 
     def _open(self, last: LastShard, save_id: bytes) -> ReadHandle:
+        """Open the base of the last shard that has this save id, and note which step has it."""
+
         def reopen() -> ReadHandle:
             summary = Summary(bases=last.bases)
             self._owning_steps[save_id], handle = open_base(
@@ -176,6 +178,7 @@ class BaseIndex:
 
     @property
     def is_remote(self) -> bool:
+        """Whether there are usable chunks, and they lie in remote storage."""
         return bool(self.usable.any() and getattr(self._bases.shard.source, "remote", False))
 
     def to_retire(self, longest_chain: int) -> Mask:

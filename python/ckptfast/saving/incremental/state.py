@@ -126,6 +126,7 @@ class IncrementalState:
             logger.info("The next save will be a full one: %s", error)
 
     def _adopt(self, folder: Location, step: int, rank: int, timeout: float) -> None:
+        """Read the chunk hashes of this rank's shard in ``folder``."""
         with closing(open_checkpoint(folder, timeout=timeout)) as checkpoint:
             if not isinstance(checkpoint, ShardedCheckpoint):
                 return
@@ -178,6 +179,8 @@ class Candidate(NamedTuple):
 
 
 class _Copy(NamedTuple):
+    """One piece's previous value, as an array at ``offset`` in an anonymous mapping."""
+
     mapping: mmap.mmap
     offset: int
     array: np.ndarray[Any, Any]
@@ -234,11 +237,13 @@ class PreviousValues:
         self._copies = {}
 
     def _is_expected_to_pay(self, candidate: Candidate) -> bool:
+        """Return whether a piece's deltas are likely to be smaller than storing it whole."""
         if (pays := self._pays.get(candidate.key)) is None:
             return candidate.is_promising and not candidate.is_idle
         return pays and self._idle.get(candidate.key, 0) < self._patience
 
     def _drop(self, key: Hashable) -> None:
+        """Give the memory of one piece's copy back to the system."""
         mapping, offset, array = self._copies.pop(key)
         mapping.madvise(mmap.MADV_DONTNEED, offset, len(array))
 
