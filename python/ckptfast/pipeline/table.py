@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -47,6 +47,7 @@ ALIGNMENT = 64
 _AT_ONCE = 256
 """So few tensors stay in the CPU's cache from one question about them to the next."""
 _NBYTES, _DTYPE, _VERSION = map(attrgetter, ("nbytes", "dtype", "_version"))
+_STORAGE_START, _STORAGE_SIZE = torch.UntypedStorage.data_ptr, torch.UntypedStorage.nbytes
 
 # Masks hold infinities, and so does a best loss so far. Some buffers start out as NaN.
 _SIGNS_OF_DIVERGENCE = {
@@ -98,12 +99,14 @@ class TensorTable:
         versions: list[int] = []
         addresses: list[int] = []
         sizes: list[int] = []
+        ends: list[int] = []
         devices, states = np.zeros((2, len(tensors)), np.int32)
         for first in range(0, len(tensors), _AT_ONCE):
             at = slice(first, first + _AT_ONCE)
             some = self.tensors[at]
             versions += _versions_of(some)
             storages += map(torch.Tensor.untyped_storage, some)
+            ends += map(add, map(_STORAGE_START, storages[at]), map(_STORAGE_SIZE, storages[at]))
             addresses += map(torch.Tensor.data_ptr, some)
             sizes += map(_NBYTES, some)
             self.dtypes += map(_DTYPE, some)
@@ -119,13 +122,16 @@ class TensorTable:
         self.owners: Any = storages
         self.versions, self.wrapper_versions = versions, _versions_of(wrappers)
         self.sizes = np.array(sizes, np.int64)
+        begins, limits = np.array([addresses, ends], np.uint64).view(np.int64)
+        self.is_backed: Mask = (states == DENSE) & (self.sizes <= limits - begins)
+        """Whether each piece is dense, and lies within its storage."""
         self.first_rows = first_chunks(self.sizes)
         pieces = np.repeat(np.arange(len(tensors)), np.diff(self.first_rows))
         self.rows: Records = np.zeros(len(pieces), ROW)
         rows, starts = self.rows, (np.arange(len(pieces)) - self.first_rows[pieces]) * CHUNK_SIZE
         rows["piece"], rows["start"], rows["store"] = pieces, starts, True
         rows["size"] = np.minimum(self.sizes[pieces] - starts, CHUNK_SIZE)
-        rows["address"] = np.array(addresses, np.uint64).view(np.int64)[pieces] + starts
+        rows["address"] = begins[pieces] + starts
         rows["device"], rows["state"] = devices[pieces], states[pieces]
 
     @staticmethod
@@ -163,7 +169,7 @@ class TensorTable:
         """
         rows = self.rows
         is_edge = np.ones(len(rows) + 1, bool)
-        is_edge[1:-1] = np.diff(rows["start"]) != CHUNK_SIZE
+        is_edge[1:-1] = rows["start"][1:] != rows["start"][:-1] + CHUNK_SIZE
         for column in rows["piece"], *labels:
             is_edge[1:-1] |= column[1:] != column[:-1]
         edges = np.flatnonzero(is_edge)
@@ -183,8 +189,9 @@ class TensorTable:
     def batches(self, state: int) -> Iterator[Indices]:
         """Yield all the rows in order, in batches whose rows in ``state`` fit a staging buffer."""
         staged = np.cumsum(self.rows["size"] * (self.rows["state"] == state))
-        cuts = np.flatnonzero(np.diff(np.maximum(staged - 1, 0) // STAGING_BYTES)) + 1
-        for first, end in pairwise([0, *cuts.tolist(), len(self)]):
+        limits = range(STAGING_BYTES, int(staged[-1]) if len(self) else 0, STAGING_BYTES)
+        cuts = [int(staged.searchsorted(limit, "right")) for limit in limits]
+        for first, end in pairwise([0, *cuts, len(self)]):
             yield np.arange(first, end)
 
     def pack(self, chosen: Mask) -> tuple[Indices, int]:
@@ -276,12 +283,14 @@ class Guard:
         rows = table.rows
         self._is_watched = np.zeros(len(table.sizes), bool)
         self._is_watched[rows["piece"][watched]] = True
-        sampled = sampled & (rows["device"] == HOST) & (rows["state"] == DENSE)
+        self._regions: Records = np.zeros(0, REGION)
         if not overlapped:
             is_large = (table.sizes >= _LARGE) & table.is_live
-            large = np.flatnonzero(is_large)
+            if not len(large := np.flatnonzero(is_large)):
+                return
             is_large[large] = [not tensor.is_shared() for tensor in pick(table.tensors, large)]
-            sampled &= is_large[rows["piece"]]
+            sampled = sampled & is_large[rows["piece"]]
+        sampled = sampled & (rows["device"] == HOST) & (rows["state"] == DENSE)
         self._regions, firsts = table[sampled].regions()
         self._first_rows = np.flatnonzero(sampled)[firsts]
         self._samples = _sample(self._regions)
@@ -289,7 +298,8 @@ class Guard:
     def check(self) -> None:
         """Raise if a watched tensor has been written to since the table was made."""
         self.check_versions()
-        self._compare(self._regions)
+        if len(self._regions):
+            self._compare(self._regions)
 
     def check_versions(self) -> None:
         """Raise if torch has counted a write to a watched tensor since the table was made."""

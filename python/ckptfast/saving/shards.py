@@ -21,6 +21,7 @@ from ckptfast.pipeline.table import Mask, TensorTable, changed_error, first_chun
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import dtensors
 from ckptfast.tree.flatten import Flat
+from ckptfast.tree.index import lacks_memory
 
 Replicas = Literal["verify", "trust"]
 
@@ -195,8 +196,11 @@ class LocalShards:
             views[first : first + len(boxes)] = [view for view, _ in boxes]
         wrappers: Any = pick(values, self._wrapped)
         table = TensorTable(views, self._kinds, self._paths, wrappers, self._wrapped)  # type: ignore[arg-type]
-        for piece in np.flatnonzero(table.sizes != self.sizes):
-            raise changed_error(self._paths[piece], name)
+        # A state_dict() later in the walk may have resized a tensor, or freed its storage.
+        is_resized = table.sizes != self.sizes
+        for piece in np.flatnonzero(is_resized | ~table.is_backed).tolist():
+            if is_resized[piece] or lacks_memory(table.tensors[piece]):
+                raise changed_error(self._paths[piece], name)
         return table
 
     @functools.cached_property

@@ -121,8 +121,10 @@ def sharding_facts(tensors: Sequence[DTensor]) -> list[Any]:
     """Return, by column, all that decides how these are cut. It keeps no mesh alive."""
     specs = list(map(attrgetter("_spec"), tensors))
     placements = list(map(tuple, map(attrgetter("placements"), specs)))
+    meshes = list(map(attrgetter("mesh"), specs))
     return [
-        list(map(weakref.ref, map(attrgetter("mesh"), specs))),
+        list(map(weakref.ref, meshes)),
+        list(map(id, meshes)),  # In an equal mesh of a new group, this rank may stand elsewhere.
         placements,
         list(map(type, chain.from_iterable(placements))),  # As in ``sharding_of``.
         list(map(getattr, specs, repeat("shard_order"), repeat(None))),

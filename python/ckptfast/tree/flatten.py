@@ -61,7 +61,7 @@ class Flat(NamedTuple):
     extra: Node = dict_node({})
     """What a resume needs beside the tree. See ``tree/extra.py``."""
     shardings: Sequence[Any] = ()
-    """All but the entries that decides which parts of the sharded tensors this rank holds."""
+    """The id of each sharded tensor, and all else that decides which parts this rank holds."""
 
     @property
     def trees(self) -> Node:
@@ -144,7 +144,7 @@ def _part_of(
         left_out,
         idle,
         walk.renumber(flattener.extra_node(), numbers.__getitem__),
-        flat.shardings,
+        [(numbers[old], *facts) for old, *facts in flat.shardings if old in numbers],
     )
 
 

@@ -144,7 +144,7 @@ class TensorIndex:
         self.views: list[View] = []
         """The tensors that may overlap others: each but the first that fills a whole storage."""
         self.shardings: list[Any] = []
-        """All but the entries that decides which parts of the sharded tensors this rank holds."""
+        """The id of each sharded tensor, and all else that decides which parts this rank holds."""
         self.with_attributes: list[tuple[KeyPath, dict[str, Any]]] = []
         """The values that have Python attributes, with those."""
         self._shared, self._own = _Ties(), _Ties()
@@ -247,7 +247,7 @@ class TensorIndex:
         address = dtensor_address(local.untyped_storage(), int(local.storage_offset()))
         if ties.first_at.setdefault(address, number) != number:
             ties.by_key[_dtensor_key(tensor)] = number
-        self.shardings.append((number, path, local.shape, sharding_facts([tensor])))
+        self.shardings.append((number, local.shape, sharding_facts([tensor])))
         return node
 
     def _tied_dtensor(self, tensor: Any, ties: _Ties) -> int | None:
@@ -270,7 +270,7 @@ class TensorIndex:
         node = self._append(shard, shard.local, shard.global_shape, path, kind, 0)
         number = self.ties.by_key[id(shard)] = len(self.entries) - 1
         start = shard.start if isinstance(shard, FlatShard) else tuple(shard.offsets)
-        self.shardings.append((number, path, shard.local.shape, start))
+        self.shardings.append((number, shard.local.shape, start))
         return node
 
     def add_part(self, tensor: torch.Tensor, path: KeyPath, kind: Kind) -> Node:
