@@ -29,12 +29,12 @@ class LocalCatalog:
         self._undecided: list[LocalCommit] = []  # All but those that are kept for ever.
         self._best: list[Commit] = []  # Of both folders.
         self._changed: set[int] = set()  # The steps of which a node may hold more than is kept.
-        self._latest = 0
+        self._latest = 0  # It never falls, so ``settled`` can reach any commit that a rank knows.
 
     def restart(self, inventory: Inventory, durable: int, best: Iterable[Commit]) -> None:
         """Take over what the nodes hold. ``best`` are the best commits of the durable folder."""
         with self._lock:
-            self.commits, self._undecided, self._latest = {}, [], 0
+            self.commits, self._undecided = {}, []
             self.durable, self._best, self._changed = durable, list(best), set(inventory.steps)
             for local in inventory.whole:
                 self.add(local)
@@ -44,9 +44,10 @@ class LocalCatalog:
     def add(self, new: LocalCommit) -> None:
         """Enter a local commit, in place of any earlier one of its step."""
         with self._lock:
-            old = self.commits.pop(new.commit.step, None)
-            self.commits[new.commit.step], self._latest = new, new.files.sequence
-            self._undecided = [*(each for each in self._undecided if each is not old), new]
+            step, self._latest = new.commit.step, max(self._latest, new.files.sequence)
+            undecided = [*(each for each in self._undecided if each.commit.step != step), new]
+            self.commits.pop(step, None)
+            self.commits[step], self._undecided = new, undecided
             self._best = self._best_with(new.commit)
 
     def add_durable(self, commit: Commit) -> None:
@@ -120,17 +121,12 @@ class LocalCatalog:
                 kept, surplus = set(pinned), set(commits).difference(pinned)
             else:
                 kept, surplus, _ = apply_retention(commits, self._retention, pinned)
-            self._undecided = [each for each in self._undecided if each.commit in kept]
-            for commit in surplus:
-                del self.commits[commit.step]
+            for commit in surplus:  # In this order, the next call finishes what Ctrl-C cuts short.
                 self._changed.add(commit.step)
+                self.commits.pop(commit.step, None)
+            self._undecided = [each for each in self._undecided if each.commit in kept]
             saves = {step: self.commits.get(step) for step in sorted(self._changed)}
             return [(step, local.save_id if local else None) for step, local in saves.items()]
-
-    def add_and_prune(self, new: LocalCommit) -> list[tuple[int, str | None]]:
-        """``add`` a commit to a run that has no durable folder, and ``prune`` at once."""
-        self.add(new)
-        return self.prune()
 
     def _pinned(self, resumed: int | None) -> list[LocalCommit]:
         """Return the commits that a restart or the copy needs, whatever retention says."""

@@ -10,6 +10,7 @@ import secrets
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -152,14 +153,13 @@ class LocalTier:
                 nodes = find_nodes(self.local, self.options.copies, current_operation(), comm)
                 if (fault := nodes.layout.fault) is not None and self.durable is None:
                     raise StorageError(errno.EIO, f"The local folder cannot be used. {fault}")
+                self.replicator = Replicator(
+                    nodes, self.local.location, self.catalog, self.durable, self.note_durable_commit
+                )
+                self.nodes, self.is_taken_over, self.is_open = nodes, False, True
             except BaseException:
                 self.local.close()
                 raise
-            self.nodes, self.is_taken_over = nodes, False
-            self.replicator = Replicator(
-                nodes, self.local.location, self.catalog, self.durable, self.note_durable_commit
-            )
-            self.is_open = True
             self._warn_of_limits(nodes)
 
     def _warn_of_limits(self, nodes: Nodes) -> None:
@@ -225,8 +225,8 @@ class LocalTier:
                 log_and_warn(f"Some local checkpoints lack their copies on other nodes. {cause}")
         self.commits = {commit.step: commit for commit in (Commit(*c) for c in takeover.commits)}
         comm.barrier()
-        self.is_taken_over = True
         replicator.restart(saves[-1].sequence if saves else 0, takeover.durable, takeover.settled)
+        self.is_taken_over = True  # Last, since it lets ``close`` delete what seems durable.
 
     def _restart_catalog(self) -> _Takeover:
         latest, best, whole = None, [], self.inventory.whole
@@ -323,6 +323,13 @@ class LocalTier:
                 record = record._replace(after=record.after or self._first_commit_mark())
                 record.write(self.durable.location)
                 self._record, self._times_relocked = record, relocked
+
+    def prune(self, saves: Sequence[tuple[int, str | None]]) -> None:
+        """Carry out on this rank what ``LocalCatalog.prune`` has returned on rank 0."""
+        for step in (step for step, save_id in saves if save_id is None):
+            self.commits.pop(step, None)
+        if self.local.is_leader:
+            self.local.prune(saves)
 
     def check(self) -> None:
         """Raise what has gone wrong with the copies since the last call."""

@@ -153,10 +153,9 @@ class Replicator:
     def restart(self, latest: int, durable: int, settled: int) -> None:
         """Start over from what the nodes were found to hold, all of which is due."""
         with self._lock:
-            self._durable, self._settled = durable, settled
-            self._latest = self._due = self._requested = 0
-            self._newest_damage = _Damage()
-        self.add(latest, is_due=True)
+            self._requested, self._newest_damage = 0, _Damage()
+            self._latest, self._due, self._durable, self._settled = latest, latest, durable, settled
+        self._start()
 
     def add(self, sequence: int, is_due: bool) -> None:
         """Note a local commit, and start copying if it ``is_due``."""
@@ -293,16 +292,17 @@ class Replicator:
 
     def _exchange_requests(self) -> int:
         """Publish this rank's request, and return the last that any rank has published."""
+        own = self._requested  # Read once: it must not count here unless the others can see it.
         if (group := self._nodes.side_group) is None:
-            return self._requested
+            return own
         if self._store is None or self._store.failure:
             self._store = StoreClient(group.get_group_store())
             self._store.patience = self._timeout
         with suppress(StoreError):  # The copy then says what is wrong with the store.
-            if self._requested > self._settled:
-                self._store.put({"request": self._requested})
-            return max([self._requested, *self._store.peek("request")[0]])
-        return self._requested
+            if own > self._settled:
+                self._store.put({"request": own})
+            return max([own, *self._store.peek("request")[0]])
+        return own
 
     def _attempt(self) -> bool:
         """Meet the other ranks for the copy that rank 0 chooses, and return whether that worked."""

@@ -41,7 +41,7 @@ class StepPlan(NamedTuple):
     is_full: bool = False
     """Whether an incremental save must build on nothing."""
     pruning: Sequence[tuple[int, str | None]] = ()
-    """The argument of each node's ``LocalFolder.prune`` before it writes."""
+    """The argument of each node's ``LocalTier.prune`` before it writes."""
     earlier_steps: Sequence[int] = ()
     """The last local steps that stay."""
 
@@ -173,7 +173,8 @@ class StepSave:
                 if tier.copies > 1:
                     self._fetch_replicas(tier, local, comm)
                 if tier.durable is None:
-                    self._surplus = comm.exchange(None, lambda _: tier.catalog.add_and_prune(local))
+                    self._enter(tier, local)
+                    self._surplus = comm.exchange(None, lambda _: tier.catalog.prune())
         except BaseException:
             self._enter(tier, local)
             raise
@@ -193,11 +194,11 @@ class StepSave:
 
     def _enter(self, tier: LocalTier, local: LocalCommit) -> None:
         """Add a local commit to the run's checkpoints, and start its copy if that is due."""
-        if tier.nodes.rank == 0:
-            tier.catalog.add(local)
         if tier.durable is None:
             tier.commits.pop(self._step, None)
             tier.commits[self._step] = local.commit
+        if tier.nodes.rank == 0:
+            tier.catalog.add(local)
         tier.replicator.add(self._plan.sequence, self._plan.is_due or local.lacks_replicas)
 
     def after_commit(self, result: SaveResult) -> None:
@@ -225,22 +226,21 @@ class StepSave:
 
     def _finish_local(self, tier: LocalTier, local: LocalCommit, result: SaveResult) -> None:
         try:
-            _tidy_node(tier.local, lambda: tier.local.finish(self._step))
+            if tier.local.is_leader:
+                _tidy(tier.local, lambda: tier.local.finish(self._step))
             if tier.nodes.rank == 0 and self._on_commit is not None:
                 self._on_commit(result)
         finally:
-            self._enter(tier, local)
+            if tier.durable is not None:  # Only now, so that the copy's on_commit comes second.
+                self._enter(tier, local)
         if tier.durable is None:
-            for step in (step for step, save_id in self._surplus if save_id is None):
-                tier.commits.pop(step, None)
-            _tidy_node(tier.local, lambda: tier.local.prune(self._surplus))
+            _tidy(tier.local, lambda: tier.prune(self._surplus))
 
 
-def _tidy_node(local: LocalFolder, tidy: Callable[[], None]) -> None:
-    """Call ``tidy`` on a node's leader. The save has been committed, so a failure only warns."""
+def _tidy(local: LocalFolder, tidy: Callable[[], None]) -> None:
+    """Call ``tidy``. The save has been committed, so a failure only warns."""
     try:
-        if local.is_leader:
-            tidy()
+        tidy()
     except WRITE_FAILURES as error:
         warn_later(f"Could not tidy {local.location}: {error}")
 
@@ -283,8 +283,8 @@ class _LocalStep(Destination):
 
     def prepare_node(self) -> None:
         """Prune only now, so that two steps stay between saves, and this one gets the pages."""
+        self._tier.prune(self._plan.pruning)
         if (local := self._tier.local).is_leader:
-            local.prune(self._plan.pruning)
             local.begin(self._step, self._plan.save_id, self._plan.earlier_steps)
 
     def check_room(self, size: int, snapshot: int) -> None:

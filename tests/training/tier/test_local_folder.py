@@ -343,3 +343,11 @@ def test_a_forked_worker_does_not_hold_a_file_that_is_being_copied(local):
         if not (child := os.fork()):
             os._exit(os.path.exists(f"/proc/self/fd/{file.fd}"))
         assert os.waitpid(child, 0)[1] == 0
+
+
+def test_without_a_directory_steps_that_a_restart_prunes_are_not_listed(local):
+    killed_job(None, local, range(1, 5), durable_every=1, keep_last=4)
+    with Checkpointer(None, local=local, keep_last=1) as ckpt:
+        ckpt.resume(big(0))
+        ckpt.save(5, big(5))
+        assert ckpt.steps() == steps_in(local) == [5]
