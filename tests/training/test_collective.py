@@ -198,3 +198,28 @@ def test_a_checkpointer_can_be_local_or_narrowed_to_a_group(tmp_path):
     shared_ranks(2).run(save_apart, tmp_path)
     assert [Checkpointer(tmp_path / name).steps() for name in "01"] == [[0], [0, 1]]
     assert path_of(tmp_path / "0", 0).is_file()
+
+
+def save_with_ctrl_c_between_two_meetings(run):
+    close, interrupts = (
+        operation.StoreCommunicator.close,
+        [KeyboardInterrupt] * (not dist.get_rank()),
+    )
+
+    def interrupted(comm, error=None):
+        close(comm, error)
+        if interrupts:
+            raise interrupts.pop()
+
+    with (
+        ckptfast.Checkpointer(run, timeout=60) as ckpt,
+        mock.patch.object(operation.StoreCommunicator, "close", interrupted),
+        pytest.raises((KeyboardInterrupt, ckptfast.CoordinationError)) as caught,
+    ):
+        ckpt.save(1, {"w": torch.ones(2)})
+    return repr(caught.value)
+
+
+def test_ctrl_c_between_two_meetings_of_a_save_reaches_the_other_ranks(tmp_path):
+    for error in shared_ranks(2).run(save_with_ctrl_c_between_two_meetings, tmp_path):
+        assert "KeyboardInterrupt" in error

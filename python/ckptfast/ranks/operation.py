@@ -65,6 +65,8 @@ class Operation:
         """Open a communicator for a block. An error that leaves it is raised on every rank."""
         with self.communicator(purpose, subject) as comm, self.running(comm):
             yield comm
+            with self.failing_together(purpose):  # Ctrl-C now is news for the next communicator.
+                comm.close()
 
     @contextmanager
     def running(self, comm: Communicator | None = None) -> Iterator[None]:

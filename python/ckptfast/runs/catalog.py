@@ -104,6 +104,7 @@ class Catalog:
             future.result(None)
 
     def _open(self) -> None:
+        """List the folder that has just been locked, and choose the run's id."""
         run = self.folder.read()
         run.with_damage(self.damaged).check_latest_is_readable()
         self._refresh(run)
@@ -184,6 +185,7 @@ class Catalog:
             self.folder.write_intent(step, {*save_ids, *save_ids_in(left)})
 
     def _check_no_other_writer(self) -> None:
+        """List the folder, and raise if another job has saved there while the lock was lost."""
         run = self.folder.read()
         if any(c.sequence and c != self.commits.get(c.step) for c in run.whole):
             raise CoordinationError(
@@ -214,6 +216,7 @@ class Catalog:
         self._index.write(len(self.commits))
 
     def _prune(self, last: Commit) -> None:
+        """Delete the steps and the shards that the commit ``last`` has made surplus."""
         if self.stale:
             if not self.folder.is_lock_intact():
                 raise CoordinationError("This process has lost its lock on the folder.")
@@ -269,6 +272,7 @@ class Catalog:
         }
 
     def _try_to_delete(self, entry: RunEntry) -> bool:
+        """Delete a surplus step, and return whether that worked. A failure is only a warning."""
         if self._needed(entry.step) and entry.location.is_link():
             return False  # Other steps reach their bases through it.
         with self._tolerating(f"Could not delete {entry.location}; the next save will try again"):

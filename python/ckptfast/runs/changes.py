@@ -98,6 +98,7 @@ def _read_step_version(run: Location, step: int) -> dict[int, StepVersion]:
 
 
 def _read_rewind_token(run: Location) -> bytes:
+    """Return a value that changes with each ``note_rewind``."""
     try:
         with closing((run / REWOUND_NAME).open()) as handle:
             return (

@@ -160,6 +160,7 @@ def _open(place: Location) -> ReadHandle | None:
 def _read_once(
     place: Location, step: int, thorough: bool, shape: Shape = "file"
 ) -> RunEntry | None:
+    """Classify what is at ``place``. It raises ``ReplacedError`` if that changes meanwhile."""
     handle, role = _open(place) if shape == "file" else None, Role.SINGLE
     if handle is None and shape != "rootless":
         handle, role = _open(place / ROOT_NAME), Role.ROOT

@@ -165,6 +165,7 @@ class LocalFolder:
                 self._move_back(self.location / name, record)
 
     def _move_back(self, subfolder: Location, record: NodeRecord) -> None:
+        """Move a run's steps out of ``subfolder``, after moving away those of any other run."""
         present = NodeRecord.read(self.location)
         if _step_names(self.location) and (present is None or present.run != record.run):
             if present is None or present.directory == record.directory:
@@ -232,6 +233,7 @@ class LocalFolder:
         self.location.sweep()
 
     def _remove_other_saves(self, step: int, save_id: str) -> None:
+        """Delete the files in a step that neither belong to ``save_id`` nor are its bases."""
         place = self.folder.place_of(step)
         shards = {name: shard for name in place.children() if (shard := parse_shard_name(name))}
         needed = set()

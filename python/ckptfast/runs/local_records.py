@@ -37,6 +37,7 @@ class NodeRecord(NamedTuple):
 
     @staticmethod
     def read(folder: Location) -> NodeRecord | None:
+        """Read a local folder's record, or return ``None`` if it has none."""
         match _read_json(folder / NODE_RECORD_NAME):
             case None:
                 return None
@@ -72,6 +73,7 @@ class RunRecord(NamedTuple):
 
     @staticmethod
     def read(folder: Location) -> RunRecord | None:
+        """Read a durable folder's record, or return ``None`` if it is missing or damaged."""
         match _read_json(folder / RUN_RECORD_NAME):
             case {
                 "run": str(run),
@@ -85,7 +87,7 @@ class RunRecord(NamedTuple):
         return None
 
     def covers(self, summary: Summary) -> bool:
-        """Return whether the last writer saved a checkpoint, or went on from it."""
+        """Return whether the last writer saved this checkpoint, or went on from it."""
         inherited = list(zip(self.inherited, self.inherited_from, strict=False))
         return (
             summary.writer_id == self.writer_id

@@ -111,6 +111,7 @@ class RunFolder:
     def _intend_to_delete(
         self, step: int, names: list[str], has_root: bool, needed: Container[str]
     ) -> None:
+        """Make sure that an intent file covers the shards in ``names``, before the root goes."""
         if not has_root and intent_covers(self.location, step, names):
             self.intents.setdefault(step, save_ids_in(names))
             return

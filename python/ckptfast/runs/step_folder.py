@@ -190,6 +190,7 @@ def sweep_unneeded(folder: Location, find_needed: FindNeeded) -> None:
 def _unneeded_names(
     folder: Location, save_id: bytes | None, summary: Summary | None, find_needed: FindNeeded
 ) -> list[str]:
+    """Return the files of other saves than ``save_id`` that no checkpoint has as bases."""
     own = f"{save_id.hex()}-" if save_id else "/"
     # A base that lies in another step may also have been copied here.
     bases = {name for base in summary.bases for name in base.names()} if summary else set()
@@ -231,6 +232,7 @@ def _remove_all(folder: Location, names: Sequence[str]) -> None:
 
 
 def _log_failure_of(clean: Callable[[], None]) -> None:
+    """Call ``clean``, and only log a ``CheckpointError``, since the next save tries again."""
     try:
         clean()
     except CheckpointError as error:

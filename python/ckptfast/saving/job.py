@@ -123,6 +123,7 @@ class SaveJob(Job):
         )
 
     def abandon(self, error: BaseException) -> None:
+        """Give up before ``run``: tell the other ranks why, and release what was planned."""
         self._layout.abandon(error, goes_on=False)
 
 

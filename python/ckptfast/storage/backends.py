@@ -176,6 +176,7 @@ class _Hub(Backend):
         return f"{prefix}{place.repo_id}@{commit.sha}/{place.path_in_repo}"
 
     def invalidate_cache(self) -> None:
+        """Drop the cached listings, unless the revision is pinned to one commit."""
         if not self._pinned:  # What a commit holds never changes.
             super().invalidate_cache()
 

@@ -234,6 +234,7 @@ class _PagedWriter(LocalWriter):
         return None if view is None or self._file is None else Mapped(view, self._file.ready)
 
     def reserve(self, size: int) -> memoryview | None:
+        """Map and allocate the whole file, for the caller to fill in place of ``write``."""
         view = self._map(size, size)
         if view is not None:
             self._allocate(size)

@@ -59,6 +59,7 @@ class Distance:
 
     @property
     def identical(self) -> bool:
+        """Whether the two tensors have the same dtype, and no element differs."""
         return self.same_dtype and not self.differing
 
     @property

@@ -264,8 +264,10 @@ class Checkpointer:
     def _finish_blocking(self, save: StepSave, result: SaveResult) -> None:
         """Do what follows the commit of a blocking save, and wait until that is durable."""
         failure = _failure_of(lambda: save.finish(result))
-        if self._tier is not None:
-            self._tier.make_durable()
+        if self._tier is not None and self._durable is not None:
+            with save.request.operation.meet("Checkpointer.save") as comm:
+                self._tier.make_durable()
+                comm.barrier()  # If one rank gives up on the copy, all do.
         failure = failure or _failure_of(self._check_copies)
         self._note_saved()
         if failure is not None:
@@ -350,6 +352,7 @@ class Checkpointer:
         self._close(is_failing=False)
 
     def _close(self, is_failing: bool) -> None:
+        """Wait for the save in flight, and release all. A job that ``is_failing`` waits less."""
         durable, tier = self._durable, self._tier
 
         def close_folders() -> None:

@@ -58,6 +58,7 @@ def deferrable(state: Any) -> Callable[[Part], bool] | None:
 
 
 def _stepped_by(value: Any) -> list[torch.Tensor]:
+    """Return the parameters and state that an optimizer changes in steps that call hooks."""
     optimizer, masters = deepspeed.stepped_by(value) if deepspeed.is_engine(value) else (value, [])
     if not isinstance(optimizer, torch.optim.Optimizer):
         return []

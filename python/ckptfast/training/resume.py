@@ -149,6 +149,7 @@ class Resume:
         return self._tier.local.location
 
     def _agree_on_choice(self) -> _Choice | None:
+        """Return rank 0's next candidate, or ``None`` if all ranks see a run with no steps."""
         with self._operation.meet("Checkpointer.resume") as comm:
             choice = comm.broadcast(self._choose() if comm.rank == 0 else None)
             if choice is not None:

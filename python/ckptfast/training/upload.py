@@ -191,6 +191,7 @@ class CheckpointUpload:
         self._set_result(totals.stored_bytes, len(data) + sum(shard.written for shard in shards))
 
     def _set_result(self, stored_bytes: int, written_bytes: int) -> None:
+        """Make the copy's ``SaveResult``, whose time includes that of the local save."""
         assert self._local is not None
         summary, saved = self._local.summary, self._local.result
         seconds = time.perf_counter() - self._began

@@ -220,3 +220,19 @@ def save_while_rank_0_stalls_in_the_commit(run, base):
 
 def test_a_local_commit_that_some_rank_never_hears_of_fails_on_all(run, local):
     assert shared_ranks(2).run(save_while_rank_0_stalls_in_the_commit, run, local) == [[1, 3]] * 2
+
+
+def save_while_rank_0_stalls_after_the_commit(run, base):
+    rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
+    options = {"local": base / "ab"[rank], "on_commit": lambda _: store.get(str(run))}
+    dist.barrier()
+    with ckptfast.Checkpointer(run, timeout=3, **options) as ckpt:
+        with pytest.raises(ckptfast.CoordinationError, match="tried again"):
+            ckpt.save(1, big(1), blocking=True)
+        store.set(str(run), "has given up")
+        dist.barrier()
+    return ckpt.steps()
+
+
+def test_if_one_rank_gives_up_on_the_copy_of_a_blocking_save_all_do(run, local):
+    assert shared_ranks(2).run(save_while_rank_0_stalls_after_the_commit, run, local) == [[1]] * 2

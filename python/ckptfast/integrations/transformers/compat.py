@@ -80,7 +80,7 @@ def dtype_plan(model: Any, dtype: Any) -> list[Any]:
 
 
 def keys_not_saved(model: Any) -> set[str]:
-    """Return the keys that the model's own ``save_pretrained`` leaves out."""
+    """Return the keys that the model's class declares are never to be saved."""
     return set(model._keys_to_ignore_on_save or ())
 
 
