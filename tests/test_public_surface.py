@@ -12,6 +12,8 @@ NEW_DEFAULTS = {"ckptfast.integrations.lightning.CheckpointIO.__init__": {"async
 """Defaults that have changed on purpose. CHANGELOG.md gives the upgrade step of each."""
 INHERITED = ["ckptfast.integrations.transformers.TrainerMixin.save_model"]
 """Overrides that are gone. A user's class has these methods from the framework."""
+NEVER_CALLED = ["ckptfast.PendingSave.__init__"]
+"""Constructors that the docs do not show. Only ckptfast makes these objects."""
 
 
 def calls_still_work(old, new):
@@ -59,7 +61,7 @@ def test_all_that_was_released_is_still_there():
         for name, defaults in NEW_DEFAULTS.items():
             for parameter in released[name]["parameters"]:
                 parameter[2] = defaults.get(parameter[0], parameter[2])
-        assert set(breaks(released, present)) <= set(INHERITED)
+        assert set(breaks(released, present)) <= {*INHERITED, *NEVER_CALLED}
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def start_a_run_on_nfs(path, revalidate):
     with ExitStack() as stack:
         stack.enter_context(client.mounted() if dist.get_rank() else nullcontext())
         if not revalidate:
-            stack.enter_context(mock.patch.object(folder, "_revalidate", return_value=None))
+            stack.enter_context(mock.patch.object(folder, "_refresh_nfs_cache", return_value=None))
         ckpt = stack.enter_context(Checkpointer(path, timeout=30 if revalidate else 2))
         assert ckpt.resume(state(0)) is None
         assert client.missing or dist.get_rank() == 0
