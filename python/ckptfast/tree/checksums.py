@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import xxhash
 
-from ckptfast.format.boxes import Shape, origin, stretch_boxes
+from ckptfast.format.boxes import Shape, block_boxes, origin, stretch_boxes
 from ckptfast.format.schema import MalformedError
 from ckptfast.markers import Sharded
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_sharded, local_boxes, local_tensor
@@ -26,6 +26,7 @@ from ckptfast.tree.index import lacks_memory
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HOST_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 22
 """Elements that are summed at a time. On the host they should stay in the cache."""
+_COPIED_BLOCK = 1 << 20
 _MASK = (1 << 64) - 1
 
 _cache: WeakKeyDictionary[Any, dict[Any, tuple[Any, Checksum]]] = WeakKeyDictionary()
@@ -88,14 +89,24 @@ def cached_checksum(tensor: torch.Tensor | Sharded) -> Checksum:
     parts = [local.detach()] if is_dense else list(_plain_parts(local))
     if not (parts and all(part.is_cpu and part.numel() for part in parts)):
         return checksum(tensor)
-    hashes = [
-        xxhash.xxh3_128_digest(_as_integers(part).contiguous().numpy().data) for part in parts
-    ]
+    hashes = list(map(_quick_hash, parts))
     views = _cache.setdefault(parts[0].untyped_storage(), {})
     view = type(tensor), local.dtype, parts[0].storage_offset(), local.shape, parts[0].stride()
     if view not in views or views[view][0] != hashes:
         views[view] = hashes, checksum(tensor)
     return views[view][1]
+
+
+def _quick_hash(tensor: torch.Tensor) -> bytes:
+    """Hash a host tensor's elements in the order of their memory, copying one block at most."""
+    tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    if tensor.is_contiguous():
+        return xxhash.xxh3_128_digest(_as_integers(tensor).numpy().data)
+    state = xxhash.xxh3_128()
+    for starts, sizes in block_boxes(tuple(tensor.shape), _COPIED_BLOCK):
+        block = tensor[tuple(slice(a, a + n) for a, n in zip(starts, sizes, strict=True))]
+        state.update(_as_integers(block).contiguous().numpy().data)
+    return state.digest()
 
 
 def has_values(tensor: Any) -> bool:
