@@ -285,3 +285,25 @@ def test_a_save_without_a_metric_does_not_make_the_run_forget_its_ranking(run):
             ckpt.save(step, marked(step), metrics={"score": score})
     write_run(run, [4])
     assert ckptfast.inspect(run, step="best").step == 2
+
+
+def test_a_higher_and_newer_step_from_a_twin_at_the_same_path_needs_a_choice(run, tmp_path):
+    backup = shutil.copytree(write_run(run, [10]), tmp_path / "backup")
+    first = write_run(run, [20, 30], resumes=True).rename(tmp_path / "first")
+    write_run(backup.rename(run), [100], resumes=True)
+    shutil.copytree(first, run, dirs_exist_ok=True)
+    with pytest.raises(ckptfast.StateMismatchError, match="step 30 or step 100"):
+        resumed(run)
+    with hearing(), Checkpointer(run) as ckpt:
+        ckpt.save(ckpt.resume(marked(0), step=100) + 1, marked(101))
+    assert resumed(run) == 101
+
+
+@pytest.mark.parametrize("start", [None, 10])
+def test_a_clock_that_is_behind_does_not_stop_a_run(run, monkeypatch, start):
+    write_run(run, [10, 20])
+    monkeypatch.setattr(time, "time", lambda clock=time.time: clock() - 3600)
+    with hearing(), Checkpointer(run) as ckpt:
+        ckpt.save(step := ckpt.resume(marked(0), step=start) + 1, marked(step))
+    with hearing():
+        assert resumed(run) == step

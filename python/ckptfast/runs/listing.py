@@ -251,8 +251,8 @@ class Run:
         """Return a warning if another checkpoint has a claim to be later than ``latest``."""
         return [
             f"{self.folder} holds checkpoints from more than one line of saves, as when some were "
-            f"copied in. Step {latest.step} is taken for the latest, and not step {rival.step}. "
-            "If that is wrong, choose with step=."
+            f"copied in, or a clock was wrong. Step {latest.step} is taken for the latest, and not "
+            f"step {rival.step}. If that is wrong, choose with step=."
             for rival in self._rivals(latest)[:1]
         ]
 

@@ -134,10 +134,13 @@ def is_order_doubtful(other: Summary, latest: Summary, folder: str) -> bool:
 
     One from another line of saves has that claim if its step is higher. So has one that is newer
     by the clock, unless ``latest`` was saved into this very folder, on a machine that is behind.
+    Copies of a run that went on at the same path share an id. Then it takes step and clock.
     """
-    if not other.sequence or other.run_id == latest.run_id or not may_be_later(other, latest):
+    if not other.sequence or not may_be_later(other, latest):
         return False
     _, by_clock, by_step = _is_later_by(other, latest)
+    if other.run_id == latest.run_id:
+        return by_step
     is_from_here = (latest.run_id or "").startswith(run_id_prefix(folder))
     return by_step or (by_clock and not is_from_here)
 

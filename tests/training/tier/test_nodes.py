@@ -105,6 +105,12 @@ def test_a_run_that_loses_all_it_had_starts_afresh_and_never_takes_the_old_steps
     assert last == 1
 
 
+def test_a_start_afresh_destroys_nothing_before_it_saves(run, local):
+    on_nodes(run, local, "ab", [1, 2, 3], durable_every=100)
+    assert on_nodes(run, local, "ac", ends=True, durable_every=100)[0] is None
+    assert on_nodes(run, local, "ab", durable_every=100)[0] == 3
+
+
 def roll_back(run, base, nodes, step, options):
     local = base / nodes[dist.get_rank()]
     ckpt = ckptfast.Checkpointer(run, local=local, every_steps=100, timeout=30, **options)
