@@ -173,7 +173,9 @@ def are_equal(one: Any, two: Any) -> bool:
         return same_bits(one, two.to(one.device))
     mine, theirs = items_of(one), items_of(two)
     if mine is None or theirs is None:
-        return type(one) is type(two) and bool(np.all(one == two))
+        if type(one) is not type(two) or getattr(one, "shape", ()) != getattr(two, "shape", ()):
+            return False
+        return bool(np.all((one == two) | ((one != one) & (two != two))))  # NaN equals NaN.
     return mine.keys() == theirs.keys() and all(
         are_equal(value, theirs[label][1]) for label, (_, value) in mine.items()
     )

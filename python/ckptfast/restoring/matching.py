@@ -78,7 +78,7 @@ class Matcher:
         self._ancestors: set[int] = set()
         self._refilled: containers.Refilled = {}
         self._firsts: dict[int, tuple[Any, Node, KeyPath]] = {}
-        self._replaced: dict[int | KeyPath, tuple[Node, Deferred]] = {}
+        self._replaced: dict[int, tuple[Node, Deferred]] = {}
         if self._match(targets, plan.saved.tree, ()) is not None:
             plan.refuse(
                 (),
@@ -264,12 +264,10 @@ class Matcher:
     def _replace(self, live: Any, node: Node, path: KeyPath) -> Deferred | None:
         """Plan to build the saved value anew, and move it into the live containers if it fits."""
         plan = self.plan
-        origin = plan.saved.origin(path) if type(node) is dict else None
-        identity = id(live) if origin is None else origin
-        earlier = self._replaced.get(identity)
+        earlier = self._replaced.get(id(live))
         if earlier is not None and encode_json(earlier[0]) == encode_json(node):
             plan.result.matched.append(path)
-            return earlier[1]  # One container was saved under two keys, and it stays one.
+            return earlier[1]  # One live container has two keys with equal values, and stays one.
         # The tensors of a list that has changed its length are not those that were saved.
         changed = isinstance(live, containers.SEQUENCES) and containers.contains(
             live, containers.is_restored_in_place
@@ -285,8 +283,8 @@ class Matcher:
         def result() -> Any:
             return containers.refill(live, value(), refilled)
 
-        if (origin or containers.can_refill(live)) and not plan.saved.selective:
-            self._replaced.setdefault(identity, (node, result))
+        if containers.can_refill(live) and not plan.saved.selective:
+            self._replaced.setdefault(id(live), (node, result))
         if path or not isinstance(live, list):
             return result
         plan.add_action(Stage.VALUES, path, result)
@@ -300,6 +298,7 @@ class Matcher:
         changes: dict[Any, Deferred] = {}
         if not (is_frozen := containers.is_frozen(live)):
             self._repeats.note(live, node, path)
+            self._refilled[id(live)] = live, None  # No other key's value may be moved into it.
         # A load_state_dict may hold a collective, so all ranks take the order of the checkpoint.
         order = [label for label in saved if label in items] if plan.saved.size > 1 else []
         for label in dict.fromkeys([*order, *items]):

@@ -23,6 +23,7 @@ from ckptfast.restoring.diagnosis import mismatch_error, raise_if_mismatched
 from ckptfast.restoring.matching import Matcher, check_targets
 from ckptfast.restoring.plan import Plan
 from ckptfast.restoring.renaming import Rename
+from ckptfast.restoring.repeats import Repeats
 from ckptfast.restoring.saved import RestoreOptions, SavedState
 from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.garbage import gc_paused
@@ -176,6 +177,7 @@ class Restoration:
                 with comm.metered(None, "Comparing", 0, timeout) as meter:
                     plan.unchanged = together(lambda: assumed.unchanged_fills(plan, meter))
             applier = Applier(plan, self._changes, self._download)
+            repeats = Repeats(plan, self._targets)
             if len(plan.fills) < _MANY_TENSORS:
                 resume_gc()
             with comm.metered(progress, "Restoring", applier.allocate(), timeout) as meter:
@@ -186,6 +188,7 @@ class Restoration:
                     return
                 together(lambda: applier.fill(meter))
         applier.apply(comm.heartbeat, before_values=resume_gc)
+        repeats.tie()
         with checkpoint.parsing():
             assumed.check_after(plan, comm)
 

@@ -92,6 +92,18 @@ class SavedState:
         name = self.saved_name(path)
         return marks.at(path if name == key_name(path) else tuple(name.split("/")))
 
+    def repeats(self) -> PathLinks:
+        """Return which of the keys that are restored whole were one object, by their new names."""
+        found = PathLinks()
+        for path, same in self.links.repeats.items():
+            if (name := self.record.new_name(key_name(path))) != key_name(path):
+                path = tuple(name.split("/"))
+            if self.keeps_all(path):
+                found.add(
+                    path if self.options.rename is None else tuple(map(str, path))
+                ).same = same
+        return found
+
     def entry(self, number: int) -> TensorEntry:
         """Return the shape, dtype and device of the saved tensor with this id."""
         return self.entries[number]
@@ -177,7 +189,7 @@ class ExtraRecord:
     def __init__(self, checkpoint: Checkpoint, renamer: Renamer | None) -> None:
         self._left_out, self._renamer = checkpoint.left_out, renamer
         self._parts = {
-            part: {self._new_name(str(name)): node for name, node in children(entries)}
+            part: {self.new_name(str(name)): node for name, node in children(entries)}
             for part, entries in children(checkpoint.extra)
             if part != "links"
         }
@@ -204,10 +216,10 @@ class ExtraRecord:
     def omitted(self) -> list[KeyPath]:
         """The keys that the tree lacks, and that ``exclude`` may name all the same."""
         names = {name for part in self._parts.values() for name in part}
-        names.update(self._new_name(key_name(path)) for path in self._left_out)
+        names.update(self.new_name(key_name(path)) for path in self._left_out)
         return [*self._left_out, *(tuple(name.split("/")) for name in names)]
 
-    def _new_name(self, old: str) -> str:
+    def new_name(self, old: str) -> str:
         """Return the name that ``rename`` gives to a recorded key."""
         if self._renamer is None:
             return old

@@ -186,6 +186,8 @@ class Links:
         self._is_complete = record is not None
         self._firsts: dict[KeyPath, KeyPath] = {}
         self.by_path = PathLinks()
+        self.repeats: dict[KeyPath, KeyPath] = {}
+        """Each path of a repeated value, with the one path that stands for all of them."""
         self.attribute_nodes: list[Node] = []
         self._tree = tree
         self._digests: dict[KeyPath, bytes | None] = {}
@@ -230,6 +232,7 @@ class Links:
         self._firsts[path] = first
         if (found := self._digest(path)) is not None and found == self._digest(first):
             self.by_path.add(path).same = self.by_path.add(first).same = first
+            self.repeats[path] = self.repeats[first] = first
 
     def _digest(self, path: KeyPath) -> bytes | None:
         """Return the hash of the node at a path, or ``None`` for a scalar, a tensor or no node."""
