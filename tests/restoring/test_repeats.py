@@ -112,6 +112,18 @@ def test_an_object_keeps_a_list_that_it_has_changed(path):
     assert (live["log"], live["tracker"].log) == ([1, 2], [2])
 
 
+def test_an_object_is_not_asked_again_for_repeats_within_its_own_state(path):
+    class Loader(Attributes):
+        def state_dict(self):
+            assert not self.a, "this would start its workers"
+            return super().state_dict()
+
+    log = [1]
+    ckptfast.save({"loader": Attributes(a=log, b=[log])}, path)
+    ckptfast.restore({"loader": (loader := Loader(a=[], b=[]))}, path)
+    assert loader.a is loader.b[0]
+
+
 def test_an_optimizer_shares_its_setting_with_a_config(path):
     def make():
         model, betas = torch.nn.Linear(1, 1), [0.5, 0.9]

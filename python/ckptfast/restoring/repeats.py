@@ -38,7 +38,7 @@ class Repeats:
 
     def __init__(self, plan: Plan, targets: Any) -> None:
         self._plan, self._targets = plan, targets
-        self._links = plan.saved.repeats()
+        self._links = _links_between_owners(plan)
         self._objects = {id(each.live): each.before for each in plan.objects}
         # Other code may refer to what the targets held, so that is preferred to a new value.
         self._live = {id(each.value): each.value for each in self._occurrences()}
@@ -148,6 +148,23 @@ class Repeats:
         if self._objects[id(value)] is None:
             self._objects[id(value)] = value.state_dict()
         return [(value, self._objects[id(value)])]
+
+
+def _links_between_owners(plan: Plan) -> PathLinks:
+    """Return the repeats, but for those within one object, which gets them tied in its state.
+
+    That spares it a further ``state_dict()``, which in a data loader would start the workers.
+    """
+    repeats, links = plan.saved.repeats(), PathLinks()
+    objects = {key_name(each.path) for each in plan.objects}
+    owners: dict[KeyPath, set[str | None]] = {}
+    for path, same in repeats.items():
+        above = (key_name(path[:length]) for length in reversed(range(len(path))))
+        owners.setdefault(same, set()).add(next(filter(objects.__contains__, above), None))
+    for path, same in repeats.items():
+        if None in owners[same] or len(owners[same]) > 1:
+            links.add(path).same = same
+    return links
 
 
 def _swap_attributes(owner: Any, swaps: _Swaps, room: int) -> None:

@@ -92,17 +92,15 @@ class SavedState:
         name = self.saved_name(path)
         return marks.at(path if name == key_name(path) else tuple(name.split("/")))
 
-    def repeats(self) -> PathLinks:
-        """Return which of the keys that are restored whole were one object, by their new names."""
-        found = PathLinks()
-        for path, same in self.links.repeats.items():
-            if (name := self.record.new_name(key_name(path))) != key_name(path):
-                path = tuple(name.split("/"))
-            if self.keeps_all(path):
-                found.add(
-                    path if self.options.rename is None else tuple(map(str, path))
-                ).same = same
-        return found
+    def repeats(self) -> dict[KeyPath, KeyPath]:
+        """Return ``Links.repeats`` for the keys that are restored whole, by their new names."""
+        found = self.links.repeats
+        if self.options.rename is not None:
+            found = {
+                tuple(self.record.new_name(key_name(path)).split("/")): same
+                for path, same in found.items()
+            }
+        return {path: same for path, same in found.items() if self.keeps_all(path)}
 
     def entry(self, number: int) -> TensorEntry:
         """Return the shape, dtype and device of the saved tensor with this id."""
