@@ -6,6 +6,7 @@ Only the names in ``__all__``, and those that the docs name, are public.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ckptfast import optimizer_steps as _optimizer_steps  # noqa: F401 (It listens to each step.)
 from ckptfast.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -19,7 +20,6 @@ from ckptfast.errors import (
     UnsupportedTypeError,
 )
 from ckptfast.markers import PerRank, Sharded
-from ckptfast.optimizer_steps import watch_steps as _watch_steps
 from ckptfast.records import (
     CheckpointInfo,
     ConvertResult,
@@ -31,6 +31,7 @@ from ckptfast.records import (
     VerifyReport,
 )
 from ckptfast.runtime.garbage import gc_paused as _gc_paused
+from ckptfast.step_hook import watch_steps as _watch_steps
 from ckptfast.version import __version__
 
 if TYPE_CHECKING:

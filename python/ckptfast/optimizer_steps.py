@@ -1,7 +1,7 @@
 """Tells gradients that an optimizer step has used from those that still wait for one.
 
 torch keeps no record of that, and a program may train for hours before its first call of ckptfast.
-So importing ckptfast adds a global post-step hook, which marks one gradient in each step.
+So the global post-step hook marks one gradient in each step, from the import of ckptfast on.
 
 A used gradient is still needed if the program carries it into the next step. Backward hooks find
 that out in a job's first steps. A save that comes sooner has to assume that it is not needed, and
@@ -10,12 +10,12 @@ the job that resumes from it checks the assumption.
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptfast.errors import StateMismatchError
+from ckptfast.step_hook import listeners
 
 if TYPE_CHECKING:
     import torch
@@ -65,13 +65,19 @@ def mark_reused(gradient: torch.Tensor) -> None:
     setattr(gradient, _ATTRIBUTE, (-1, True))
 
 
+def are_zeroed_in_place(parameters: Iterable[torch.Tensor]) -> bool:
+    """Return whether any of the unused gradients has outlived an optimizer step."""
+    return any(each.grad is not None and mark_of(each.grad) for each in parameters)
+
+
 def _is_nonzero(gradient: torch.Tensor | None) -> bool:
     """Return whether a gradient is known to hold anything but zeros."""
     import torch
 
     if gradient is None:
         return False
-    if type(gradient) is not torch.Tensor:  # Ranks must agree, so a shard's values cannot decide.
+    gradient = getattr(gradient, "_local_tensor", gradient)
+    if type(gradient) is not torch.Tensor:
         return (mark := mark_of(gradient)) is not None and mark.version == version_of(gradient)
     if gradient.is_meta or (gradient.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
@@ -79,8 +85,35 @@ def _is_nonzero(gradient: torch.Tensor | None) -> bool:
 
 
 def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
-    """Return a value that changes when a parameter's gradient is written, replaced or dropped."""
-    return None if parameter.grad is None else (id(parameter.grad), version_of(parameter.grad))
+    """Return a value that changes when a parameter's gradient is written, replaced or dropped.
+
+    It leaves out a shard's version counter, which FSDP2 shares among several gradients.
+    """
+    if (gradient := parameter.grad) is None:
+        return None
+    return id(gradient), 0 if gradient.is_inference() else gradient._version
+
+
+def _sample(gradient: torch.Tensor) -> torch.Tensor:
+    """Return a copy of about 64 of a gradient's values."""
+    values = getattr(gradient, "_local_tensor", gradient).detach().to_dense().flatten()
+    return values[:: 1 + len(values) // 64].to("cpu", copy=True)
+
+
+def _is_scaled_down(values: torch.Tensor, original: torch.Tensor) -> bool:
+    """Return whether values differ from the original only as clipping or averaging makes them."""
+    import torch
+
+    size, limit, error = values.norm(), original.norm(), 4 * torch.finfo(values.dtype).eps
+    is_parallel = (values * limit - original * size).norm() <= error * size * limit
+    return bool(is_parallel and size <= limit * (1 + error))
+
+
+def _current_pass() -> int:
+    """Return a number that tells the running backward pass from all others."""
+    import torch
+
+    return torch._C._current_graph_task_id()
 
 
 class _Found(NamedTuple):
@@ -99,6 +132,8 @@ class Zeroing:
         self._handles: list[Any] = []
         self._watched: dict[int, torch.Tensor] = {}
         """The parameters that have hooks, by their ``id``."""
+        self.flat: list[torch.Tensor] = []
+        """FSDP1's flat parameters, which get the hooks in place of the optimizer's."""
         self.restart((), ())
         self._changes = _WATCHED_STEPS - 1
 
@@ -107,6 +142,10 @@ class Zeroing:
         self.flags, self._steps, parameters = set(flags), 0, list(parameters)
         self._marked: torch.Tensor | None = None
         """The parameter whose gradient the last step has marked."""
+        self._skips = False
+        """Whether the program assigns its gradients, but not all of them in each step."""
+        self._keeps_zeros = "maybe_none" not in flags and are_zeroed_in_place(parameters)
+        """Whether the program zeroes in place, which no mark shows once it replaces a gradient."""
         self._changes = _WATCHED_STEPS * ("changed_next" in flags)
         """Before how many steps in a row the program has changed the used gradients."""
         self.watch(parameters if self.flags & _UNTIL_NEXT_STEP else ())
@@ -120,6 +159,11 @@ class Zeroing:
         if "maybe_none" in flags:  # These zeros do not show that the program zeroes in place.
             for parameter in self._watched.values():
                 vars(parameter.grad).pop(_ATTRIBUTE, None)
+
+    def use_flat(self, parameters: list[torch.Tensor]) -> None:
+        """Watch FSDP1's flat parameters in the next steps. Autograd never reaches their parts."""
+        if parameters and not self.flat:
+            self.flat, self._steps = parameters, 0
 
     def flags_of_save(self, mark: StepMark | None) -> set[str]:
         """Return the flags of a save. ``mark`` is given if a step has used the gradients."""
@@ -154,6 +198,11 @@ class Zeroing:
         self._stamps = {key: _stamp(each) for key, each in self._watched.items()}
         self._found: dict[int, _Found] = {}
         self._accumulated: set[int] = set()
+        self._computed: dict[int, torch.Tensor] = {}
+        """A sample of the sum of each parameter's new gradients, while it may be needed."""
+        self._found_changed = self._found_zeros = False
+        """Whether the first pass found a changed gradient, and whether any found a zeroed one."""
+        self._pass: int | None = None
         for key, each in self._watched.items():
             self._handles += (
                 each.register_hook(self._hook(Zeroing._before_accumulation, key)),
@@ -162,49 +211,84 @@ class Zeroing:
                 ),
             )
 
-    def _hook(self, method: Callable[[Zeroing, int], None], key: int) -> Any:
+    def _hook(self, method: Callable[[Zeroing, int, Any], None], key: int) -> Any:
         """Return a tensor hook that calls a method, and keeps no parameter alive."""
         import torch
 
         reference = weakref.ref(self)
 
-        def hook(_: Any) -> None:
+        def hook(tensor: Any) -> None:
             if (zeroing := reference()) is not None and key in zeroing._watched:
-                method(zeroing, key)
+                method(zeroing, key, tensor)
 
         return torch.utils.hooks.unserializable_hook(torch.compiler.disable(hook))
 
-    def _before_accumulation(self, key: int) -> None:
+    def _before_accumulation(self, key: int, new: torch.Tensor | None) -> None:
         """Note what a gradient holds. ``autograd.grad()`` calls this too, and adds nothing."""
-        parameter = self._watched[key]
-        was_nonzero = key not in self._found or self._found[key].is_nonzero
-        is_nonzero = was_nonzero and "carried" not in self.flags and _is_nonzero(parameter.grad)
-        self._found[key] = _Found(_stamp(parameter) != self._stamps[key], is_nonzero)
+        import torch
 
-    def _after_accumulation(self, key: int) -> None:
+        if "maybe_none" in self.flags and not self._found:
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_first_pass)
+        self._pass = _current_pass()
+        self._look_at(key)
+        if new is not None and self._found[key].is_nonzero and "assumed_zeroed" in self.flags:
+            self._computed[key] = _sample(new) + self._computed.get(key, 0)
+
+    def _after_first_pass(self) -> None:
+        """Drop the restored zeros for which ``autograd.grad()`` has computed nothing."""
+        if not self._accumulated and not self._found_changed:
+            self._drop_zeros(self._watched.keys() - self._found.keys())
+
+    def _drop_zeros(self, keys: Iterable[int]) -> None:
+        """Set gradients to ``None``, as the ``zero_grad()`` after the save does by default."""
+        for key in keys:
+            self._dropped.append(self._watched[key])
+            self._watched[key].grad = self._stamps[key] = None
+
+    def _look_at(self, key: int) -> None:
+        """Note what a gradient holds before the present backward pass has added to it."""
+        parameter = self._watched[key]
+        gradient = getattr(parameter, "_saved_grad_shard", parameter.grad)  # FSDP1 puts it aside.
+        is_changed = _stamp(parameter) != self._stamps[key]
+        if not self._found:
+            self._found_changed = is_changed
+        is_nonzero = key not in self._found or self._found[key].is_nonzero
+        if is_nonzero := is_nonzero and "carried" not in self.flags:
+            is_nonzero = _is_nonzero(gradient)
+            if not is_nonzero and gradient is not None and (mark := mark_of(gradient)):
+                self._found_zeros |= mark.version != version_of(gradient)
+        self._found[key] = _Found(is_changed, is_nonzero)
+
+    def _after_accumulation(self, key: int, parameter: Any) -> None:
         """Note that a backward pass has added to a gradient."""
+        if self._pass != (now := _current_pass()) and hasattr(parameter, "_local_tensor"):
+            # FSDP2 calls only this hook, so the other gradients must show what this one held.
+            self._pass, others = now, [each for each in self._watched if each != key]
+            for other in others:
+                self._look_at(other)
+            mark = mark_of(parameter.grad)
+            is_nonzero = any(self._found[other].is_nonzero for other in others) or bool(
+                mark and mark.version + 1 == version_of(parameter.grad)
+            )
+            was_nonzero = key not in self._found or self._found[key].is_nonzero
+            self._found[key] = _Found(False, is_nonzero and was_nonzero)
         if not self._accumulated:
-            self._start_backward(key)
+            others = [each for each in self._watched if each != key]
+            is_changed = (key in self._found and self._found[key].is_changed) or any(
+                _stamp(self._watched[other]) != self._stamps[other] for other in others
+            )
+            if "maybe_none" in self.flags and not is_changed:
+                self._drop_zeros(others)
+            self._note_change(is_changed and not self.flat)
         self._accumulated.add(key)
 
-    def _start_backward(self, key: int) -> None:
-        """Act on what the program did between the step or restore and its next backward pass.
-
-        ``key`` is that of the only gradient to which this pass has added so far.
-        """
-        others = {other: each for other, each in self._watched.items() if other != key}
-        is_changed = (key in self._found and self._found[key].is_changed) or any(
-            _stamp(each) != self._stamps[other] for other, each in others.items()
-        )
+    def _note_change(self, is_changed: bool) -> None:
+        """Note whether gradients changed between the step or restore and the next backward pass."""
         if "changed_next" in self.flags and not is_changed:
             raise StateMismatchError(
                 "This program carries gradients over from step to step. It zeroed or changed "
                 f"them after the save, and the resumed job has skipped that. {_REMEDY}"
             )
-        if "maybe_none" in self.flags and not is_changed:
-            self._dropped = list(others.values())
-            for each in self._dropped:  # As the zero_grad() after the save does by default.
-                each.grad = None
         if is_changed or self._steps:
             self.flags.difference_update(_UNCHECKED)
         self.flags -= {"changed_next", "maybe_none"}
@@ -224,7 +308,12 @@ class Zeroing:
                 return
             self._marked = marked
         gradient: Any = self._marked.grad
-        reused = True if mark or mark_of(gradient) else None if is_first else False
+        if self._found and not self._accumulated:
+            self._check_assignments()
+        if self._steps and self._watched:
+            self._keeps_zeros = self._found_zeros and not self._accumulated
+        is_kept = mark or mark_of(gradient) or self._keeps_zeros
+        reused = True if is_kept else None if is_first else False
         # A plain tuple, so that a gradient can be pickled and read without ckptfast.
         setattr(gradient, _ATTRIBUTE, (version_of(gradient), reused))
         self._check_step(bool(reused))
@@ -233,9 +322,30 @@ class Zeroing:
         if self._steps > _WATCHED_STEPS:
             self.flags -= {"assumed_zeroed", "assumed_none"}
         if self._steps <= _WATCHED_STEPS or "carried" in self.flags:
-            self.watch([self._marked, *used])
+            self.watch(self.flat or [self._marked, *used])
         elif self._watched:
             self.watch(())
+
+    def _check_assignments(self) -> None:
+        """Learn from a step whose gradients the script has assigned from ``autograd.grad()``.
+
+        Nothing shows whether it has read the used gradients, so nonzero ones count as carried.
+        """
+        import torch
+
+        self._skips |= len(self._found) < len(self._watched) or "assumed_none" in self.flags
+        self._note_change(self._found_changed)
+        gradients: dict[int, Any] = {
+            key: gradient
+            for key, found in self._found.items()
+            if found.is_nonzero and _is_nonzero(gradient := self._watched[key].grad)
+        }
+        if gradients:
+            self.flags.add("carried")
+        if gradients and not self._skips and gradients.keys() <= self._computed.keys():
+            assigned = torch.cat([_sample(each) for each in gradients.values()])
+            if _is_scaled_down(assigned, torch.cat([self._computed[key] for key in gradients])):
+                self.flags.discard("assumed_zeroed")  # It has overwritten the used gradients.
 
     def _holds_used_gradients(self) -> bool:
         """Return whether a backward pass has added to a used gradient, with no zeroing since."""
@@ -316,40 +426,4 @@ def check_end_of_job() -> None:
         zeroing.check_end()
 
 
-def _note_step(optimizer: torch.optim.Optimizer) -> None:
-    zeroing_of(optimizer).after_step(_parameters(optimizer))
-
-
-def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Note a step of an optimizer. torch calls this after every step."""
-    import torch
-
-    if not torch.compiler.is_compiling():
-        _note_step(optimizer)
-    # torch's own optimizers break the graph of a compiled step anyway. Others may forbid that.
-    elif type(optimizer).__module__.startswith("torch.optim."):
-        torch.compiler.disable(_note_step)(optimizer)
-
-
-class _HookInstaller:
-    """An import finder that finds nothing. It adds the hook as soon as torch has been imported.
-
-    ckptfast cannot import torch for that, because the command line must start quickly.
-    """
-
-    installed = False
-
-    def find_spec(self, *_: Any) -> None:
-        if not self.installed:
-            module = sys.modules.get("torch.optim.optimizer")
-            if register := getattr(module, "register_optimizer_step_post_hook", None):
-                self.installed = True
-                register(_after_step)
-
-
-def watch_steps() -> None:
-    """Add the global post-step hook to torch's optimizers now, or when torch is imported."""
-    installer = _HookInstaller()
-    installer.find_spec()
-    if not installer.installed:
-        sys.meta_path.insert(0, installer)
+listeners.append(lambda optimizer: zeroing_of(optimizer).after_step(_parameters(optimizer)))

@@ -320,6 +320,7 @@ class Job:
         self._make_rest()
         self.options, self.save_options = self._checkpointer_options(folder), self._save_options()
         self.habit = self.pick(habits)
+        self.assigns = self.pick(["backward"] * 4 + ["adds by hand", "assigns a sum"])
         # A save in the first steps cannot know these habits, so a resume from it may raise.
         self.may_raise = not self.is_ordinary or (self.habit != "zeroes" and self.accumulation > 1)
 
@@ -400,7 +401,7 @@ class Job:
             self._zero(step)
         output = self.model(torch.randn(3 + step, WIDTH))
         loss = (output if self.temperature is None else output * self.temperature).tanh().std()
-        loss.backward()
+        self._backward(loss)
         self.state["losses"].append(loss.item())
         if (step + 1) % self.accumulation:
             save()
@@ -416,6 +417,20 @@ class Job:
             self._zero(step)
         if self.habit != "saves first":
             save()
+
+    def _backward(self, loss):
+        if self.assigns == "backward":
+            loss.backward()
+            return
+        trained = [each for each in self.trained if each.requires_grad]
+        found = torch.autograd.grad(loss, trained, allow_unused=True)
+        for each, new in zip(trained, found, strict=True):
+            if new is not None and each.grad is None:
+                each.grad = torch.empty_like(each).copy_(new)
+            elif new is not None:
+                each.grad = (
+                    each.grad.add_(new) if self.assigns == "adds by hand" else each.grad + new
+                )
 
     def _zero(self, step):
         if self.habit == "decays":

@@ -31,19 +31,54 @@ HABITS = {
 }
 
 
-def run(folder, habit, place, stop=STEPS, compiles=False, **options):
+class Momentum(torch.optim.Optimizer):
+    """Unlike torch's own, its step compiles to one graph."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.data.sub_(0.1 * parameter.grad + 0.01 * parameter.data)
+
+
+ASSIGNMENTS = {
+    "overwrite": lambda old, new: new,
+    "blend": lambda old, new: new if old is None else old * 0.9 + new,
+    "add": lambda old, new: new if old is None else old.add_(new),
+}
+
+
+def backward(loss, model, assigns):
+    if assigns is None:
+        return loss.backward()
+    parameters = list(model.parameters())
+    found = torch.autograd.grad(loss, parameters, allow_unused=True)
+    for parameter, new in zip(parameters, found, strict=True):
+        if new is not None:
+            parameter.grad = ASSIGNMENTS[assigns](parameter.grad, new.clone())
+
+
+def run(folder, habit, place, stop=STEPS, compiles=None, assigns=None, experts=2, **options):
     """Train two experts in turn, and return the weights. Only the last step is saved."""
     torch.manual_seed(0)
-    model = nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
-    optim = torch.optim.AdamW(model.parameters(), 0.1)
-    update = torch.compile(optim.step, backend="eager") if compiles else optim.step
+    model = nn.ModuleList(nn.Linear(2, 2) for _ in range(1 + experts))
+    optim = (Momentum if compiles in ("foreign", "one graph") else torch.optim.AdamW)(
+        model.parameters(), 0.1
+    )
+    update = optim.step
+    if compiles:
+        torch.compiler.reset()
+        update = torch.compile(update, backend="eager", fullgraph=compiles == "one graph")
     state, zero = {"model": model, "optim": optim}, HABITS[habit]
     with Checkpointer(folder) as ckpt:
         last = ckpt.resume(state, **options)
         for step in range(0 if last is None else last + 1, stop):
             if place == "first":
                 zero(optim, step)
-            model[1 + step % 2](model[0](torch.ones(2))).square().sum().backward()
+            loss = model[1 + step % experts](model[0](torch.ones(2))).square().sum()
+            backward(loss, model, assigns)
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             update()
             if place == "before the save":
@@ -93,8 +128,30 @@ def test_a_resume_without_the_right_gradients_raises_unless_they_are_excluded(
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_gradients_that_a_compiled_step_has_used_are_not_restored(tmp_path):
-    assert outcome(tmp_path, "to None", "after the save", [3], compiles=True) == "exact"
+@pytest.mark.parametrize(
+    ("compiles", "habit"),
+    [
+        ("torch", "to None"),
+        ("foreign", "to None"),
+        ("one graph", "to None"),
+        ("one graph", "to zeros"),
+        ("one graph", "never"),
+    ],
+)
+def test_a_compiled_step_is_seen_to_use_the_gradients(tmp_path, compiles, habit):
+    assert outcome(tmp_path, habit, "after the save", [3], compiles=compiles) == "exact"
+
+
+@pytest.mark.parametrize("assigns", ASSIGNMENTS)
+@pytest.mark.parametrize("place", ["first", "before the save", "after the save"])
+@pytest.mark.parametrize("habit", ["to None", "to zeros", "never", "decay"])
+def test_assigned_gradients_are_exact_or_raise(tmp_path, habit, place, assigns):
+    late = outcome(tmp_path / "late", habit, place, [3, 4], assigns=assigns)
+    assert late == ("refused" if (habit, place) == ("decay", "after the save") else "exact")
+    outcome(tmp_path / "experts", habit, place, [1], assigns=assigns)
+    early = outcome(tmp_path / "early", habit, place, [1], assigns=assigns, experts=1)
+    if habit.startswith("to") or (habit, assigns) == ("never", "overwrite"):
+        assert early == "exact"
 
 
 @pytest.mark.parametrize("to_none", [False, True])

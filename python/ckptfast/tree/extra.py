@@ -23,6 +23,7 @@ from ckptfast.format import walk
 from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.markers import PerRank, Sharded
+from ckptfast.optimizer_steps import are_zeroed_in_place
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import gradients, rng
 from ckptfast.tree.checksums import cached_checksum, has_values
@@ -322,7 +323,10 @@ class Recorder:
         is_flattened = isinstance(optimizer, OptimizerStandIn) and optimizer.partition_of
         if not self._is_excluded((*saved.path, "gradients")):
             if is_flattened:
-                gradients.refuse_flattened(parameters_of(optimizer.inner))
+                known, inner = gradients.zeroing(optimizer), parameters_of(optimizer.inner)
+                for flag in gradients.flags_of_flattened(known, inner):
+                    self._put(saved, "gradients", None, "other")
+                    self._put(saved, flag, True, "other")
             elif optimizer is self._optimizers[0]:
                 gradients.refuse_unreduced(self.module_infos.values())
         if is_flattened:
@@ -367,7 +371,7 @@ class Recorder:
             for flag in sorted(flags):
                 self._put(saved, flag, True, "other")
         is_accumulating = any(each is not gradients.ZEROS for each in pending.values())
-        if is_accumulating and gradients.are_zeroed_in_place(parameters):
+        if is_accumulating and are_zeroed_in_place(parameters):
             self._put(saved, "zeroed_in_place", True, "other")
 
     def _is_covered(self, inner: Optimizer) -> bool:

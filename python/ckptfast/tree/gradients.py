@@ -52,20 +52,19 @@ def pending(parameters: Iterable[torch.Tensor], used: StepMark | None) -> dict[i
     return dict.fromkeys(gradients, ZEROS)
 
 
-def are_zeroed_in_place(parameters: Iterable[torch.Tensor]) -> bool:
-    """Return whether any of the unused gradients has outlived an optimizer step."""
-    return any(each.grad is not None and mark_of(each.grad) for each in parameters)
+def flags_of_flattened(known: Zeroing, parameters: Collection[torch.Tensor]) -> list[str]:
+    """Return the flags of a save that cannot store gradients. Raise if the next step needs any.
 
-
-def refuse_flattened(parameters: Collection[torch.Tensor]) -> None:
-    """Raise if FSDP1's flat parameters have gradients that no optimizer step has used."""
-    if any(
-        gradient is not ZEROS for gradient in pending(parameters, used_mark(parameters)).values()
-    ):
+    A rank may have no part of any gradient, so the flags do not depend on those that it has.
+    """
+    is_carried = "carried" in known.flags
+    needed = pending(parameters, None if is_carried else used_mark(parameters))
+    if any(gradient is not ZEROS for gradient in needed.values()):
         raise Refusal(
-            "FullyShardedDataParallel holds gradients that no step has used, and they cannot be "
-            f"saved. {_SAVE_AFTER_STEP}"
+            "FullyShardedDataParallel holds gradients that the next step needs, and they cannot be "
+            f"saved. {'Zero them before you save.' if is_carried else _SAVE_AFTER_STEP}"
         )
+    return ["carried" if is_carried else "assumed_zeroed"] if known.flat else []
 
 
 def refuse_unreduced(modules: Iterable[ModuleInfo]) -> None:

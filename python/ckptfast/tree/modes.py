@@ -1,21 +1,19 @@
 """Finds the submodules that a program has switched between ``train()`` and ``eval()`` for good.
 
-A save alone cannot tell such a switch from a validation pass. So a post-step hook notes the modes
-in which training runs, and a mode counts only if the latest optimizer steps have run in it.
+A save alone cannot tell such a switch from a validation pass. So the post-step hook notes the
+modes in which training runs, and a mode counts only if the latest optimizer steps have run in it.
 """
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ckptfast.errors import StateMismatchError
+from ckptfast.step_hook import listeners
 from ckptfast.tree.modules import ModuleInfo
 
 TRAIN_EXPECTED = "expected"
@@ -41,7 +39,6 @@ class Modes:
         """Whether the module began in eval mode, and the script called ``train()`` before its
         first step. A resume leaves that call to the script, which may only want to evaluate."""
         _watched.add(self)
-        _add_hook()
 
     def _now(self) -> list[bool]:
         return [getattr(module(), "training", True) for module in self._modules]
@@ -87,12 +84,9 @@ class Modes:
                 yield prefix, module, first
 
 
-@functools.cache
-def _add_hook() -> None:
-    register_optimizer_step_post_hook(_after_step)
+def _after_step(optimizer: object) -> None:
+    for modes in list(_watched):
+        modes.note_step(optimizer)
 
 
-def _after_step(optimizer: object, *_: Any) -> None:
-    if not torch.compiler.is_compiling():  # This would break the graph of a compiled step.
-        for modes in list(_watched):
-            modes.note_step(optimizer)
+listeners.append(_after_step)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ckptfast.optimizer_steps import zeroing_of
 from ckptfast.runtime.private_names import require_attributes
 from ckptfast.tree.frameworks import deepspeed, fsdp1
 from ckptfast.tree.frameworks.partitions import ModuleStandIn, OptimizerStandIn, Partition
@@ -27,6 +28,7 @@ class Adapters:
     def __init__(self) -> None:
         self._partitions: dict[int, Partition] = {}
         self._last_listed: list[Submodule] = []
+        self._optimized: set[int] = set()
 
     def adapt(self, value: Any) -> Any:
         """Return the parts of a DeepSpeed engine, a stand-in for FSDP1, or else the value."""
@@ -67,7 +69,12 @@ class Adapters:
                 else:
                     groups[-1] += partition.members
                     partitions.append(partition)
-        return OptimizerStandIn(inner, inner, groups, partitions) if partitions else optimizer
+        if not partitions:
+            return optimizer
+        own = {id(each.key) for each in partitions}
+        self._optimized |= own
+        zeroing_of(inner).use_flat(fsdp1.flat_parameters(self._partitions, own, self._optimized))
+        return OptimizerStandIn(inner, inner, groups, partitions)
 
     def _zero_stand_in(self, zero: Any) -> Optimizer:
         """Return a stand-in for ``ZeroRedundancyOptimizer``, whose ranks step whole parameters."""

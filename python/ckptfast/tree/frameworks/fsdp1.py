@@ -65,6 +65,21 @@ def stand_in(submodules: list[Submodule], partitions: dict[int, Partition]) -> M
     return ModuleStandIn(_inspect(submodules, owned), lambda: _drop_gathered(handles))
 
 
+def flat_parameters(
+    partitions: dict[int, Partition], own: set[int], optimized: set[int]
+) -> list[Any]:
+    """Return the flat parameters that have a part in ``own``, and all trained ones in
+    ``optimized``. Nothing zeroes the gradient of a part that no optimizer has.
+    """
+    found = []
+    for partition in partitions.values():
+        if hasattr(flat := partition.key, "_param_infos"):
+            trained = {id(each) for each in flat._params or [flat] if each.requires_grad}
+            if trained & own and trained <= optimized:
+                found.append(flat)
+    return found
+
+
 def _add_partitions(handle: Any, partitions: dict[int, Partition]) -> None:
     """Add a ``Partition`` for a handle's flat parameter, and for each original one in it."""
     flat = handle.flat_param
