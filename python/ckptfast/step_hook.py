@@ -11,40 +11,38 @@ listeners: list[Callable[[Any], None]] = []
 """Each is called with the optimizer after every step, outside any compiled graph."""
 
 
-def _notify(optimizer: Any) -> None:
-    for listener in listeners:
-        listener(optimizer)
-
-
 class _Relay(ModuleType):
-    """Notifies the listeners when an optimizer is assigned to any of its attributes.
+    """Calls the listeners when an optimizer is assigned to any of its attributes.
 
     Dynamo does not trace an assignment to a module. It repeats it after the graph has run.
     """
 
+    def __setattr__(self, _: str, optimizer: Any) -> None:
+        for listener in listeners:
+            listener(optimizer)
 
-def _prepare_relay() -> bool:
+
+def _hide_from_dynamo() -> bool:
+    """Keep Dynamo from compiling the listeners, in which it would freeze the version counters."""
     import torch
 
-    _Relay.__setattr__ = torch.compiler.disable(lambda _, __, optimizer: _notify(optimizer))  # type: ignore[method-assign]
+    if not hasattr(_Relay.__setattr__, "__wrapped__"):
+        _Relay.__setattr__ = torch.compiler.disable(_Relay.__setattr__)  # type: ignore[method-assign]
     return True
 
 
 # Dynamo runs it while it traces. torch.compiler.assume_constant_result() would import torch.
-vars(_prepare_relay)["_dynamo_marked_constant"] = True
+vars(_hide_from_dynamo)["_dynamo_marked_constant"] = True
 _relay = _Relay("relay")
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
     """Note a step of an optimizer. torch calls this after every step."""
-    import torch
-
-    if not torch.compiler.is_compiling():
-        _notify(optimizer)
+    _hide_from_dynamo()
     # torch's own optimizers break the graph of a compiled step anyway. Others may forbid that.
-    elif type(optimizer).__module__.startswith("torch.optim."):
-        torch.compiler.disable(_notify)(optimizer)
-    elif _prepare_relay():
+    if type(optimizer).__module__.startswith("torch.optim."):
+        _Relay.__setattr__(_relay, "", optimizer)
+    else:
         setattr(_relay, str(id(optimizer)), optimizer)
 
 

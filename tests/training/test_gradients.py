@@ -70,7 +70,7 @@ def run(folder, habit, place, stop=STEPS, compiles=None, assigns=None, experts=2
     update = optim.step
     if compiles:
         torch.compiler.reset()
-        update = torch.compile(update, backend="eager", fullgraph=compiles == "one graph")
+        update = torch.compile(update, backend="aot_eager", fullgraph=compiles == "one graph")
     state, zero = {"model": model, "optim": optim}, HABITS[habit]
     with Checkpointer(folder) as ckpt:
         last = ckpt.resume(state, **options)
