@@ -148,7 +148,7 @@ class Zeroing:
         """Whether the program zeroes in place, which no mark shows once it replaces a gradient."""
         self._changes = _WATCHED_STEPS * ("changed_next" in flags)
         """Before how many steps in a row the program has changed the used gradients."""
-        self.watch(parameters if self.flags & _UNTIL_NEXT_STEP else ())
+        self.watch(parameters if self.flags & _UNTIL_NEXT_STEP - {"dropped_zeros"} else ())
         if "maybe_carried" in flags:
             self._accumulated.update(self._watched)
             self._found.update(dict.fromkeys(self._watched, _Found(False, True)))
@@ -167,6 +167,8 @@ class Zeroing:
 
     def flags_of_save(self, mark: StepMark | None) -> set[str]:
         """Return the flags of a save. ``mark`` is given if a step has used the gradients."""
+        if mark is None and self._found and self.flags & {"changed_next", "maybe_none"}:
+            self._note_change(self._found_changed)  # Only autograd.grad() has run so far.
         flags = self.flags - {"maybe_carried", "dropped_zeros"}
         if any(each.grad is None for each in self._dropped):
             flags.add("dropped_zeros")

@@ -320,7 +320,8 @@ class Job:
         self._make_rest()
         self.options, self.save_options = self._checkpointer_options(folder), self._save_options()
         self.habit = self.pick(habits)
-        self.assigns = self.pick(["backward"] * 4 + ["adds by hand", "assigns a sum"])
+        by_hand = ["adds by hand", "assigns a sum"] if habits is HABITS else []
+        self.assigns = self.pick(["backward"] * 4 + by_hand)
         # A save in the first steps cannot know these habits, so a resume from it may raise.
         self.may_raise = not self.is_ordinary or (self.habit != "zeroes" and self.accumulation > 1)
 

@@ -30,3 +30,8 @@ def test_a_resume_is_exact_or_raises(first, memory_folder, record_property):
 def test_gradients_that_are_zeroed_in_place_stay_so_across_two_resumes(seed, memory_folder):
     """Some of their parameters get no gradient in a step, and a zero one is still stepped."""
     assert outcome_of(seed, memory_folder / "run", ["zeroes"]) == "exact"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_assigned_gradients_are_exact_across_a_stop_within_an_accumulation(memory_folder):
+    assert outcome_of(20463, memory_folder / "run") == "exact"

@@ -73,7 +73,8 @@ def flat_parameters(
     """
     found = []
     for partition in partitions.values():
-        if hasattr(flat := partition.key, "_param_infos"):
+        flat: Any = partition.key
+        if hasattr(flat, "_param_infos"):
             trained = {id(each) for each in flat._params or [flat] if each.requires_grad}
             if trained & own and trained <= optimized:
                 found.append(flat)
