@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 
 from accelerate import Accelerator
 
 import ckptfast
 from benchmarks import files
+from benchmarks.calls.jobs import resuming, saving
 from benchmarks.calls.runs import flat, with_adamw
 from benchmarks.calls.trial import OURS, Clock, Sides, Trial, copy_of, scramble
 from benchmarks.training import State
@@ -51,22 +51,8 @@ class _Job:
 
 
 def accelerate_save(trial: Trial) -> Sides:
-    job = _Job(trial)
-
-    def side(name: str, clock: Clock, folder: Path) -> None:
-        job.save(name, clock, folder)
-        job.resume(name, Clock(), folder)
-
-    return {name: partial(side, name) for name in (OURS, STOCK)}
+    return saving(_Job(trial), STOCK)
 
 
 def accelerate_resume(trial: Trial) -> Sides:
-    job = _Job(trial)
-    for name in OURS, STOCK:
-        job.save(name, Clock(), trial.folder / name)
-    files.fill_cache(trial.folder)
-
-    def side(name: str, clock: Clock, _: Path) -> None:
-        job.resume(name, clock, trial.folder / name)
-
-    return {name: partial(side, name) for name in (OURS, STOCK)}
+    return resuming(_Job(trial), STOCK, trial.folder)

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import ckptfast
 from benchmarks import files
+from benchmarks.calls.jobs import resuming, saving
 from benchmarks.calls.runs import flat
 from benchmarks.calls.states import Spec, normal
 from benchmarks.calls.trial import OURS, Clock, Sides, Trial, check_equal, copy_of, scramble
@@ -150,25 +151,11 @@ class _Job:
 
 
 def trainer_save(trial: Trial, *, asynchronous: bool = False) -> Sides:
-    job = _Job(trial, asynchronous)
-
-    def side(name: str, clock: Clock, folder: Path) -> None:
-        job.save(name, clock, folder)
-        job.resume(name, Clock(), folder)
-
-    return {name: partial(side, name) for name in (OURS, STOCK)}
+    return saving(_Job(trial, asynchronous), STOCK)
 
 
 trainer_save_async = partial(trainer_save, asynchronous=True)
 
 
 def trainer_resume(trial: Trial) -> Sides:
-    job = _Job(trial)
-    for name in OURS, STOCK:
-        job.save(name, Clock(), trial.folder / name)
-    files.fill_cache(trial.folder)
-
-    def side(name: str, clock: Clock, _: Path) -> None:
-        job.resume(name, clock, trial.folder / name)
-
-    return {name: partial(side, name) for name in (OURS, STOCK)}
+    return resuming(_Job(trial), STOCK, trial.folder)
