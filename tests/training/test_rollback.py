@@ -12,6 +12,7 @@ from ckptfast.runs.catalog import Catalog
 from ckptfast.runs.listing import read_run
 from ckptfast.runs.retention import Retention
 from ckptfast.storage import locate
+from ckptfast.tools import upkeep
 from tests.support.run_folders import hearing, picture, write_run
 from tests.support.threaded_ranks import ThreadedCheckpointer
 from tests.support.training import cut_off, damage_tensor, failing_commits, marked, path_of
@@ -135,12 +136,13 @@ def test_pruning_without_a_commit_spares_the_target_and_what_is_ahead(run):
     roll_back(run, 10)
     before = picture(run)
     with closing(Catalog(locate(run), Retention(keep_last=1))) as catalog:
-        assert catalog.prune(dry_run=True) == [5]
+        assert [entry.step for entry in catalog.surplus_in(catalog.read())] == [5]
         assert picture(run) == before
         catalog.lock()
-        assert (catalog.prune(), catalog.prune(20)) == ([5], [20])
-        with pytest.raises(ckptfast.StorageError, match="only one from which"):
-            catalog.prune(10)
+        assert catalog.prune() == [5]
+    assert upkeep.prune(locate(run), [20], Retention(), dry_run=False).deleted == [20]
+    with pytest.raises(ckptfast.StorageError, match="only one from which"):
+        upkeep.prune(locate(run), [10], Retention(), dry_run=False)
     assert Checkpointer(run).steps() == [10, 30]
 
 

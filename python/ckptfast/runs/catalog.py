@@ -212,13 +212,16 @@ class Catalog:
             )
         self._refresh(run)
 
-    def roll_back(self, target: Commit, local: Sequence[RunEntry] = ()) -> list[int]:
+    def roll_back(
+        self, target: Commit, local: Sequence[RunEntry] = (), listed: Run | None = None
+    ) -> list[int]:
         """Durably make ``target`` the latest, and return the steps that this abandons.
 
-        ``local`` are the checkpoints that a local tier holds. The folder must be locked.
+        ``local`` are the checkpoints that a local tier holds. The folder must be locked, and
+        ``listed`` is its listing, if the caller has made one under that lock.
         """
         self._confirm_lock()
-        self._refresh(run := self.folder.read())
+        self._refresh(run := listed or self.folder.read())
         run = run.including(list(local))
         self._sequence = max(self._sequence, run.next_sequence) + 1
         rivals = run.doubtful_rivals(run.whole[target]) if target in run.whole else []
@@ -232,29 +235,30 @@ class Catalog:
             abandoned.write(self.location)
             self.abandoned = abandoned
 
-    def prune(self, step: int | None = None, dry_run: bool = False) -> list[int]:
-        """Delete what retention does not keep, or else one ``step``, and return those steps.
-
-        The folder must be locked, unless it is a ``dry_run``. Shards that others need stay.
-        """
-        run = (listed := read_run(self.location, thorough=True)).with_damage(self.damaged)
+    def prune(self) -> list[int]:
+        """List the locked folder, delete what retention does not keep, and return those steps."""
+        run = read_run(self.location, thorough=True)
         check_is_run(self.location, run.names)
-        if step is not None:
-            surplus = [run.deletable(step)]
-        else:
-            run.check_usable()
-            run.check_latest_is_known()
-            commits = [commit for commit in run.whole if commit.sequence is not None]
-            decision = apply_retention(commits, self._retention, abandoned=run.abandoned)
-            surplus = [run.whole[commit] for commit in commits if commit in decision.surplus]
-        if not dry_run:
-            self._confirm_lock()
-            self._refresh(listed)
-            for entry in surplus:
-                self._delete_step(entry)
-            self._trim_released()
-            self.stale = True
+        self.delete(run, surplus := self.surplus_in(run))
         return sorted(entry.step for entry in surplus)
+
+    def surplus_in(self, run: Run) -> list[RunEntry]:
+        """Return the checkpoints of a thorough listing that retention does not keep."""
+        run = run.with_damage(self.damaged)
+        run.check_usable()
+        run.check_latest_is_known()
+        commits = [commit for commit in run.whole if commit.sequence is not None]
+        decision = apply_retention(commits, self._retention, abandoned=run.abandoned)
+        return [run.whole[commit] for commit in commits if commit in decision.surplus]
+
+    def delete(self, run: Run, entries: Sequence[RunEntry]) -> None:
+        """Delete entries of ``run``, which was listed under the lock. Needed shards stay."""
+        self._confirm_lock()
+        self._refresh(run)
+        for entry in entries:
+            self._delete_step(entry)
+        self._trim_released()
+        self.stale = True
 
     def finish(self, commit: Commit, result: SaveResult, has_bases: bool) -> None:
         """Record a durable commit, call ``on_commit``, and prune. Only ``on_commit`` may raise."""

@@ -60,7 +60,10 @@ def roll_back(folder: Location, step: StepChoice, timeout: float) -> tuple[int, 
         target = (both := run.including(others)).candidates(step)[0]
         for warning in both.best_warnings(target) if step == "best" else ():
             warn(warning)
-        abandoned = catalog.roll_back(target.commit, others)
+        # In a bucket, a job's listing overlooks lost shards, and the record must suit that listing.
+        abandoned = catalog.roll_back(
+            target.commit, others, None if folder.has_version_tags else run
+        )
         disown_local_steps(folder, others)
     return target.saved_step, abandoned
 
@@ -78,13 +81,15 @@ def prune(folder: Location, steps: Sequence[int], retention: Retention, dry_run:
     catalog = Catalog(folder, retention)
     with nullcontext() if dry_run else locked(catalog):
         run = left = read_run(folder, thorough=True)
-        deleted = sorted(set(steps)) or catalog.prune(dry_run=True)
+        check_is_run(folder, run.names)
+        surplus = [] if steps else catalog.surplus_in(run)
+        deleted = sorted(set(steps) or {entry.step for entry in surplus})
         for step in deleted:  # Any refusal comes before the first deletion.
-            for listing in (run, left) if steps else ():  # Only ``run`` names all that is there.
-                listing.deletable(step)
+            if steps:
+                run.deletable(step)  # Only its error names all the steps that are there.
+                surplus.insert(0, left.deletable(step))  # Later steps may need earlier ones.
             left = replace(left, entries=[e for e in left.entries if e.step != step])
         freed = usage.total_bytes(run) - usage.total_bytes(left)
         if not dry_run:
-            for each in reversed(deleted) if steps else [None]:
-                catalog.prune(each)
+            catalog.delete(run, surplus)
     return Pruned(deleted, sorted(entry.step for entry in left.entries), freed)
