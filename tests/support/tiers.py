@@ -33,7 +33,7 @@ def steps_in(folder):
 
 def settle(ckpt):
     """Wait for the local commit alone, and raise or warn as the next ``save`` would."""
-    ckpt._collect()
+    ckpt._outcomes.collect()
 
 
 def kill(ckpt):

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import os
 import signal
-import time
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, cast
 
 from ckptfast.arguments import flag, plain_metrics, whole_number
-from ckptfast.errors import log_and_warn, logger, warn
+from ckptfast.errors import log_and_warn, logger
 from ckptfast.optimizer_steps import check_end_of_job
 from ckptfast.pipeline.table import Part
 from ckptfast.pipeline.writer import Compression
@@ -35,13 +34,13 @@ from ckptfast.runtime.background import (
     wait_until_idle,
 )
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
-from ckptfast.saving.background import PendingSave, start_save
+from ckptfast.saving.background import start_save
 from ckptfast.saving.incremental.state import Incremental, IncrementalState
-from ckptfast.saving.job import with_stall
 from ckptfast.saving.request import CommitIdentity, Replicas, SaveOptions, SaveRequest
 from ckptfast.saving.save import save_now
 from ckptfast.storage import locate
 from ckptfast.training.local_tier import LocalTier, TierOptions
+from ckptfast.training.outcomes import SaveOutcomes
 from ckptfast.training.overlap import deferrable, hold_steps
 from ckptfast.training.resume import Resume
 from ckptfast.training.save_checks import SaveChecks
@@ -155,6 +154,7 @@ class Checkpointer:
         holders = self._durable, self._tier and self._tier.local
         self._folders = [holder.location for holder in holders if holder]
         self._status = StatusTracker(self._tier)
+        self._outcomes = SaveOutcomes(self._durable, self._tier, self._incremental, self._status)
 
         hooks = ExitStack()
         self._unhook = weakref.finalize(self, hooks.close)
@@ -167,11 +167,7 @@ class Checkpointer:
         if self._tier is not None:
             self._tier.close_with(self)
         self._has_met = False
-        self._late_failure: Exception | None = None  # Of on_commit, for all ranks to raise.
-        self._warnings: list[str] = []  # From other threads, for this one to issue.
         self._answer: tuple[int, bool] | None = None  # From should_save, for the save that follows.
-        self._pending: PendingSave | None = None
-        self._result: SaveResult | None = None
         self._warn_once = functools.cache(log_and_warn)
         self._checks = SaveChecks(self._durable, self._tier, metric, self._warn_once)
         self._preempted = False
@@ -206,15 +202,15 @@ class Checkpointer:
             self._answer = None
             # Ranks finish at different moments, so they wait for a step at which all can raise.
             if operation.group is None:
-                if self._pending is not None and self._pending.done():
-                    self._collect()
-                self._check_copies()
+                if self._outcomes.pending is not None and self._outcomes.pending.done():
+                    self._outcomes.collect()
+                self._outcomes.check_copies()
             return False
 
         # What fails here fails on all ranks, and the step stays due for another try.
         meeting = operation.meet("Checkpointer.save", f"{self._name} {step}")
         with self._status.stalling(operation.began), meeting as comm:
-            self._collect()
+            self._outcomes.collect()
             self._schedule.agree_on_stop(comm, operation)
             blocking = blocking or self._schedule.stopping
             wait_for_saves(run=self._folders if blocking else None)
@@ -239,13 +235,15 @@ class Checkpointer:
                 else:
                     overlap = self._overlapped_parts(state)
                     after = self._status.on_commit(save.after_commit)
-                    self._pending = start_save(state, save.request, overlap=overlap, after=after)
-                    self._status.pending = self._pending
+                    self._outcomes.pending = start_save(
+                        state, save.request, overlap=overlap, after=after
+                    )
+                    self._status.pending = self._outcomes.pending
             except BaseException:
-                self._note_failed_save()
+                self._outcomes.note_failed_save()
                 raise
             if blocking:
-                self._finish_blocking(save, result)
+                self._outcomes.finish_blocking(save, result, self._note_saved)
             else:
                 self._note_saved()
         return True
@@ -265,34 +263,6 @@ class Checkpointer:
         self._answer = None
         self._preempted = self._schedule.stopping
         self._schedule.saved()
-
-    def _note_failed_save(self) -> None:
-        """Distrust what is remembered of the folders, since the save may have committed anyway."""
-        if self._durable is not None:
-            self._durable.stale = True
-        if self._tier is not None and self._incremental is not None:
-            self._incremental.reset()
-
-    def _finish_blocking(self, save: StepSave, result: SaveResult) -> None:
-        """Do what follows the commit of a blocking save, and wait until that is durable."""
-        failure = _failure_of(lambda: save.finish(result))
-        if self._tier is not None and self._durable is not None:
-            with save.request.operation.meet("Checkpointer.save") as comm:
-                self._tier.make_durable()
-                comm.barrier()  # If one rank gives up on the copy, all do.
-        failure = failure or _failure_of(self._check_copies)
-        self._note_saved()
-        if failure is not None:
-            if save.request.operation.group is None:
-                raise failure
-            logger.error("on_commit failed, and the next call will raise that: %r", failure)
-            self._late_failure = self._status.error = failure
-        self._report(with_stall(result, time.perf_counter() - save.request.operation.began))
-
-    def _check_copies(self) -> None:
-        if self._tier is not None:
-            with self._status.noting_errors():
-                self._tier.check()
 
     def request_stop(self) -> None:
         """Have ``save`` save, wait until that is durable, and set ``preempted``, on all ranks.
@@ -332,7 +302,7 @@ class Checkpointer:
             self._retention.require_ranking()
         operation = self._operation()
         with operation.meet("Checkpointer.resume", self._name) as comm:
-            self._collect()  # A save in flight may still be reading the tensors.
+            self._outcomes.collect()  # A save in flight may still be reading the tensors.
             if self._tier is not None:
                 take_over(self._tier, self._folders, self._unhook)
             wait_until_idle(self._folders)
@@ -364,12 +334,12 @@ class Checkpointer:
 
     def wait(self) -> SaveResult | None:
         """Wait for the save in flight, and raise if it failed. Returns the last one committed."""
-        self._collect()
+        self._outcomes.collect()
         with self._status.noting_errors():
             result = self._tier and self._tier.make_durable()
-        self._check_copies()
-        self._issue_warnings()
-        return result or self._result
+        self._outcomes.check_copies()
+        self._outcomes.issue_warnings()
+        return result or self._outcomes.result
 
     def close(self) -> None:
         """``wait``, then release the folder and the hooks. Reading still works afterwards.
@@ -390,18 +360,18 @@ class Checkpointer:
                 durable.close()
 
         def release() -> None:
-            if self._pending is None:
+            if self._outcomes.pending is None:
                 close_folders()
             else:  # The wait was interrupted, and the save goes on.
                 run_in_background(close_folders)
 
-        if self._pending is not None and self._pending._is_inherited():
-            self._pending = None
+        if self._outcomes.pending is not None and self._outcomes.pending._is_inherited():
+            self._outcomes.pending = None
         with ExitStack() as afterwards:
             for call in self._pass_on_sigterm, self._unhook, release:
                 afterwards.callback(call)
-            self._collect()
-        self._issue_warnings()
+            self._outcomes.collect()
+        self._outcomes.issue_warnings()
 
     def _pass_on_sigterm(self) -> None:
         """Raise again a SIGTERM that was caught, and that no save has answered."""
@@ -469,7 +439,7 @@ class Checkpointer:
 
     def _operation(self) -> Operation:
         group = default_group() if self._group is None and self._distributed else self._group
-        return Operation(group, self._timeout, warnings=self._warnings)
+        return Operation(group, self._timeout, warnings=self._outcomes.warnings)
 
     def _overlapped_parts(self, state: Any) -> Callable[[Part], bool] | None:
         """Return a test for the tensors that may be copied after ``save`` has returned."""
@@ -483,41 +453,9 @@ class Checkpointer:
             )
         return defer
 
-    def _collect(self) -> None:
-        """Wait for the save in flight, and raise its failure or take its result."""
-        if (failure := self._late_failure) is not None:
-            self._late_failure = None
-            raise failure
-        if (pending := self._pending) is None:
-            return
-        try:
-            result = pending.result()
-        except BaseException:
-            self._note_failed_save()
-            raise
-        finally:
-            if pending.done():
-                self._pending = None
-        self._report(result)
-
-    def _report(self, result: SaveResult) -> None:
-        """Keep the result of a commit, and issue the warnings that go with it."""
-        was_finite = self._result is None or self._result.finite
-        self._result = result
-        if was_finite and not result.finite:
-            log_and_warn(
-                f"{result.path} holds NaN or infinity. It was saved and flagged, and the last "
-                "finite checkpoint will not be deleted."
-            )
-        self._issue_warnings()
-
-    def _issue_warnings(self) -> None:
-        while self._warnings:
-            warn(self._warnings.pop(0))
-
     def _listing(self) -> Run:
         """List the run, after the save in flight and the copies that are due."""
-        if self._pending is not None:
+        if self._outcomes.pending is not None:
             wait_until_idle(self._folders)  # It collects no failure: one rank alone may be asking.
         tier = self._tier
         if tier is not None and tier.is_open and not in_background():
@@ -527,15 +465,6 @@ class Checkpointer:
         for flaw in run.describe_problems():
             self._warn_once(f"Leaving out {flaw}")
         return run
-
-
-def _failure_of(call: Callable[[], None]) -> Exception | None:
-    """Make a call, and return the exception that it raises, if any."""
-    try:
-        call()
-    except Exception as error:
-        return error
-    return None
 
 
 def _path_of(entry: RunEntry | None) -> str | None:

@@ -114,7 +114,7 @@ class Play:
             try:
                 if run:
                     run.save(call, state, blocking=not schedule.background)
-                    started[call] = run._pending
+                    started[call] = run._outcomes.pending
                 elif schedule.background:
                     started[call] = ckptfast.save_async(state, path, **options)
                 else:
