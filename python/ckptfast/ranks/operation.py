@@ -55,6 +55,10 @@ class Operation:
     def rank(self) -> int:
         return 0 if self.group is None else int(self.group.rank())
 
+    @property
+    def world_size(self) -> int:
+        return 1 if self.group is None else int(self.group.size())
+
     def communicator(self, purpose: str, subject: str = "") -> Communicator:
         """Open a communicator that the caller closes, perhaps on another thread."""
         if self.group is None:

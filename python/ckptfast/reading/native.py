@@ -18,7 +18,7 @@ from ckptfast.format.boxes import Box
 from ckptfast.format.container import HEADER_SIZE, Container, damaged
 from ckptfast.format.contents import read_extra, read_index, read_left_out
 from ckptfast.format.nodes import Node
-from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, ChunkTable, TensorEntry
+from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, ChunkTable, TensorEntry, chunk_count
 from ckptfast.format.walk import validate
 from ckptfast.pipeline.reader import ReadQueue
 from ckptfast.pipeline.transfer import HOST, TARGET
@@ -177,7 +177,7 @@ class SingleCheckpoint(NativeCheckpoint):
         """The tensor index, and the row of the chunk table at which each tensor begins."""
         with self.container.parsing():
             entries = read_index(self.container)
-        rows = [0, *accumulate([-(-entry.nbytes // CHUNK_SIZE) for entry in entries])]
+        rows = [0, *accumulate([chunk_count(entry.nbytes) for entry in entries])]
         if rows[-1] != self.container.chunk_count:
             raise damaged(self.name, "its tensor index does not match its chunk table")
         return entries, rows

@@ -70,7 +70,7 @@ class SaveJob(Job):
         with naming(name), gc_paused():
             self._layout = FileLayout(request) if is_file else _folder_layout(request, background)
             with self._abandoning_on_error(), self._layout.timed("plan" if is_file else "flatten"):
-                flat = request.flatten(obj, background, 1 if group is None else group.size())
+                flat = request.flatten(obj, background, request.operation.world_size)
                 shards = LocalShards.of(flat, group is None, name)
                 self.table = shards.table(flat, name)
                 self._layout.plan(flat, shards, self.table)

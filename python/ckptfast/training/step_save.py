@@ -87,7 +87,6 @@ class StepSave:
         if tier is not None:
             tier.prepare_to_save(comm)
         self._plan = plan = StepPlan(*comm.exchange([step, dict(request.identity.metrics)], decide))
-        self._ranks = comm.size
         incremental, layout = request.incremental, tier.nodes.layout if tier else None
         destinations: list[_LocalStep | _DurableStep] = []
         if tier is not None and tier.nodes.layout.fault is None:
@@ -166,7 +165,7 @@ class StepSave:
         if result.durable or (tier := self._tier) is None:
             return
         operation, plan = self.request.operation, self._plan
-        writers = range(self._ranks if plan.save_id and operation.rank == 0 else 0)
+        writers = range(operation.world_size if plan.save_id and operation.rank == 0 else 0)
         holders = {ROOT: [0]} | {rank: [rank] for rank in writers}
         summary = Summary(
             **vars(self._commit_of(result)), forced=plan.forced, raw_bytes=result.raw_bytes
