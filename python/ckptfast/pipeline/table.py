@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
-from operator import add, attrgetter
+from itertools import chain, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -49,7 +49,6 @@ ALIGNMENT = 64
 _AT_ONCE = 256
 """So few tensors stay in the CPU's cache from one question about them to the next."""
 _NBYTES, _DTYPE, _VERSION = map(attrgetter, ("nbytes", "dtype", "_version"))
-_STORAGE_START, _STORAGE_SIZE = torch.UntypedStorage.data_ptr, torch.UntypedStorage.nbytes
 
 # Masks hold infinities, and so does a best loss so far. Some buffers start out as NaN.
 _SIGNS_OF_DIVERGENCE = {
@@ -99,18 +98,20 @@ class TensorTable:
         self.dtypes: list[torch.dtype] = []
         storages: list[torch.UntypedStorage] = []
         versions: list[int] = []
-        addresses: list[int] = []
-        sizes: list[int] = []
-        ends: list[int] = []
+        columns = np.empty((4, len(tensors)), np.uint64)
         devices, states = np.zeros((2, len(tensors)), np.int32)
         for first in range(0, len(tensors), _AT_ONCE):
             at = slice(first, first + _AT_ONCE)
             some = self.tensors[at]
             versions += _versions_of(some)
             storages += map(torch.Tensor.untyped_storage, some)
-            ends += map(add, map(_STORAGE_START, storages[at]), map(_STORAGE_SIZE, storages[at]))
-            addresses += map(torch.Tensor.data_ptr, some)
-            sizes += map(_NBYTES, some)
+            facts = chain(
+                map(torch.Tensor.data_ptr, some),
+                map(_NBYTES, some),
+                map(torch.UntypedStorage.data_ptr, storages[at]),
+                map(torch.UntypedStorage.nbytes, storages[at]),
+            )
+            columns[:, at] = np.fromiter(facts, np.uint64, 4 * len(some)).reshape(4, -1)
             self.dtypes += map(_DTYPE, some)
             found: list[Any] = dense_devices(some, set(self.dtypes[at]))
             if None not in found:
@@ -123,9 +124,10 @@ class TensorTable:
                 devices[piece] = device
         self.owners: Any = storages
         self.versions, self.wrapper_versions = versions, _versions_of(wrappers)
-        self.sizes = np.array(sizes, np.int64)
-        begins, limits = np.array([addresses, ends], np.uint64).view(np.int64)
-        self.is_backed: Mask = (states == DENSE) & (self.sizes <= limits - begins)
+        begins, sizes, storage_begins, storage_sizes = columns.view(np.int64)
+        self.sizes: Indices = sizes
+        room = storage_begins + storage_sizes - begins
+        self.is_backed: Mask = (states == DENSE) & (sizes <= room)
         """Whether each piece is dense, and lies within its storage."""
         self.first_rows = first_chunks(self.sizes)
         pieces = np.arange(len(tensors)).repeat(self.first_rows[1:] - self.first_rows[:-1])
@@ -271,7 +273,8 @@ def pick(items: Sequence[T], positions: Indices) -> Sequence[T]:
 def _versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Return torch's count of the in-place writes to each tensor; 0 for an inference tensor."""
     try:
-        return list(map(_VERSION, tensors))
+        with torch._C.DisableTorchFunctionSubclass():  # The search for overrides is slow.
+            return list(map(_VERSION, tensors))
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 

@@ -7,8 +7,8 @@ import math
 import sys
 import weakref
 from collections.abc import Hashable, Sequence
-from itertools import chain, repeat
-from operator import attrgetter
+from itertools import repeat
+from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
@@ -57,9 +57,9 @@ def local_tensor(tensor: torch.Tensor | Sharded) -> torch.Tensor:
 
 def local_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
     """Return ``local_tensor`` of each value, several times as fast."""
-    found = [v if type(v) in PLAIN_TENSORS else getattr(v, "_local_tensor", v) for v in values]
-    is_ready = set(map(type, found)).issubset(PLAIN_TENSORS)
-    return found if is_ready else list(map(local_tensor, values))
+    plain = frozenset(PLAIN_TENSORS)
+    found = [v if type(v) in plain else getattr(v, "_local_tensor", v) for v in values]
+    return found if plain.issuperset(map(type, found)) else list(map(local_tensor, values))
 
 
 def is_sharded(tensor: torch.Tensor | Sharded) -> bool:
@@ -119,16 +119,18 @@ def sharding_of(tensor: DTensor) -> Hashable:
 
 def sharding_facts(tensors: Sequence[DTensor]) -> list[Any]:
     """Return, by column, all that decides how these are cut. It keeps no mesh alive."""
-    specs = list(map(attrgetter("_spec"), tensors))
-    placements = list(map(tuple, map(attrgetter("placements"), specs)))
-    meshes = list(map(attrgetter("mesh"), specs))
+    specs = [tensor._spec for tensor in tensors]
+    placements = [tuple(spec.placements) for spec in specs]
+    meshes = [spec.mesh for spec in specs]
+    if all(map(is_, meshes, repeat(meshes[0]))):
+        del meshes[1:]
     return [
         list(map(weakref.ref, meshes)),
         list(map(id, meshes)),  # In an equal mesh of a new group, this rank may stand elsewhere.
         placements,
-        list(map(type, chain.from_iterable(placements))),  # As in ``sharding_of``.
+        [type(placement) for each in placements for placement in each],  # As in ``sharding_of``.
         list(map(getattr, specs, repeat("shard_order"), repeat(None))),
-        list(map(attrgetter("shape"), tensors)),
+        [tensor.shape for tensor in tensors],
     ]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import add, neg
 from typing import Any
 
 import torch
@@ -70,12 +71,15 @@ def _dtensor_key(tensor: Any) -> Hashable:
     return memory, local.dtype, tensor.shape, tensor.placements, tensor.device_mesh
 
 
-def dtensor_address(storage: torch.UntypedStorage, offset: int) -> int:
-    """Return what stands for a ``DTensor``'s address, given where its local tensor begins.
+def dtensor_addresses(
+    storages: Iterable[torch.UntypedStorage], offsets: Iterable[int]
+) -> Iterator[int]:
+    """Yield what stands for each ``DTensor``'s address, given where its local tensor begins.
 
-    Tied ones have the same, even where their shards are empty. It is negative, unlike an address.
+    Tied ones have the same, even where their shards are empty, since torch keeps one Python object
+    for each storage. It is negative, unlike an address.
     """
-    return -int(storage._cdata + offset)
+    return map(neg, map(add, map(id, storages), offsets))
 
 
 def check_dense(tensor: torch.Tensor) -> None:
@@ -244,7 +248,7 @@ class TensorIndex:
         if (first := self._tied_dtensor(tensor, ties)) is not None:
             return self._repeat_node(first, kind, flags)
         node = self._append(tensor, local, tensor.shape, path, kind, flags)
-        address = dtensor_address(local.untyped_storage(), int(local.storage_offset()))
+        [address] = dtensor_addresses([local.untyped_storage()], [int(local.storage_offset())])
         if ties.first_at.setdefault(address, number) != number:
             ties.by_key[_dtensor_key(tensor)] = number
         self.shardings.append((number, local.shape, sharding_facts([tensor])))
@@ -253,7 +257,7 @@ class TensorIndex:
     def _tied_dtensor(self, tensor: Any, ties: _Ties) -> int | None:
         """Return the id of the ``DTensor`` among ``ties`` that this one is tied to, if any."""
         local = local_tensor(tensor)
-        address = dtensor_address(local.untyped_storage(), int(local.storage_offset()))
+        [address] = dtensor_addresses([local.untyped_storage()], [int(local.storage_offset())])
         if (first := ties.first_at.get(address)) is None:
             return None
         key = _dtensor_key(tensor)

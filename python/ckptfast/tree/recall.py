@@ -17,7 +17,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Kind, TensorEntry
 from ckptfast.records import KeyPath
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensors, sharding_facts
-from ckptfast.tree.index import DTYPE_NAMES, MODULE_KINDS, View, dtensor_address
+from ckptfast.tree.index import DTYPE_NAMES, MODULE_KINDS, View, dtensor_addresses
 from ckptfast.tree.links import Unvisited
 from ckptfast.tree.select import Selection
 from ckptfast.tree.walker import DEEP, Handlers, Walker
@@ -26,9 +26,9 @@ RUN = 64
 """Values that are recalled together. One that is tied or unusual costs only its own run."""
 
 _PLAIN, _ONLY_DICT, _ONLY_STR = frozenset(PLAIN_TENSORS), frozenset((dict,)), frozenset((str,))
-_ATTRIBUTES, _PATH = attrgetter("__dict__"), attrgetter("path")
+_ATTRIBUTES, _PATH, _REQUIRES_GRAD = map(attrgetter, ("__dict__", "path", "requires_grad"))
 _FACTS: tuple[Callable[[Any], Any], ...] = (
-    *map(attrgetter, ("dtype", "shape", "device", "requires_grad")),
+    *map(attrgetter, ("dtype", "shape", "device")),
     torch.Tensor.stride,
 )
 
@@ -159,9 +159,9 @@ class RecallingWalker(Walker):
                 return None  # 1, 1.0 and True are equal, but are not saved alike.
         types = list(map(type, tensors))
         facts: list[Any] = [types, keys]
-        plain, is_wrapper, of_wrappers = tensors, [], []
+        plain, is_wrapper, wrappers = tensors, [], []
         if not _PLAIN.issuperset(types):
-            is_wrapper = list(map(not_, map(_PLAIN.__contains__, types)))
+            is_wrapper = [cls not in _PLAIN for cls in types]
             wrappers = list(compress(tensors, is_wrapper))
             is_alike = len(set(types) - _PLAIN) == 1 and is_dtensor(wrappers[0])
             if self._shards_may_differ or not is_alike:
@@ -169,21 +169,23 @@ class RecallingWalker(Walker):
             plain = local_tensors(tensors)
             if not _PLAIN.issuperset(map(type, plain)):
                 return None
-            of_wrappers = [
-                *sharding_facts(wrappers),
-                list(map(attrgetter("requires_grad"), wrappers)),
-                list(map(getattr, wrappers, repeat("_is_param"), repeat(False))),
-            ]
         try:
-            addresses = list(map(torch.Tensor.data_ptr, plain))
             facts += (list(map(fact, plain)) for fact in _FACTS)
             offsets: list[Any] = list(map(torch.Tensor.storage_offset, plain))
             storages = list(map(torch.Tensor.untyped_storage, plain))
-            facts += offsets, list(map(torch.UntypedStorage.nbytes, storages)), of_wrappers
+            facts += offsets, list(map(torch.UntypedStorage.nbytes, storages))
+            if wrappers:
+                choices = zip(is_wrapper, dtensor_addresses(storages, offsets), plain, strict=True)
+                addresses = [other if wraps else each.data_ptr() for wraps, other, each in choices]
+            else:
+                addresses = list(map(torch.Tensor.data_ptr, plain))
         except RuntimeError:  # Sparse or nested, or inside a transform.
             return None
-        for at in compress(range(len(plain)), is_wrapper):
-            addresses[at] = dtensor_address(storages[at], offsets[at])
+        with torch._C.DisableTorchFunctionSubclass():  # The search for overrides is slow.
+            facts.append(list(map(_REQUIRES_GRAD, tensors)))
+            if wrappers:
+                is_parameter = list(map(getattr, wrappers, repeat("_is_param"), repeat(False)))
+                facts.append([*sharding_facts(wrappers), is_parameter])
         return _Tensors(tensors, addresses, is_wrapper, facts) if tensors else None
 
     def _intern(self, facts: list[Any]) -> None:
