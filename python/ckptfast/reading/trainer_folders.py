@@ -97,8 +97,7 @@ def read_list(folder: Location) -> dict[str, Listed] | Problem | None:
     """Return the listed files by relative path, the list's damage, or ``None`` if it is absent."""
     place = folder / LIST_NAME
     try:
-        with closing(place.open()) as handle:
-            content = json.loads(handle.read(0, handle.size))
+        content = json.loads(place.read_bytes())
         if content["version"] > _VERSION:
             raise UnsupportedFormatError(f"{place} was written by a newer ckptfast. Upgrade it.")
         files = {name: Listed(**entry) for name, entry in content["files"].items()}
@@ -196,8 +195,7 @@ def _difference_from_list(
 def read_trainer_state(folder: Location) -> dict[str, object] | None:
     """Return the content of ``trainer_state.json``, or ``None`` if it is missing or malformed."""
     try:
-        with closing((folder / PROGRESS_NAME).open()) as handle:
-            content = json.loads(handle.read(0, handle.size))
+        content = json.loads((folder / PROGRESS_NAME).read_bytes())
     except (CheckpointNotFoundError, RecursionError, ValueError):
         return None
     return content if isinstance(content, dict) else None

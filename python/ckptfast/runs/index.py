@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Container, Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import zstandard
@@ -31,8 +31,7 @@ _WRITE_EVERY = 4
 def read_index(run: Location, version_tags: Mapping[str, str]) -> dict[int, RunEntry]:
     """Return, by step, the entries of the index that ``version_tags`` shows to be unchanged."""
     try:
-        with closing((run / INDEX_NAME).open()) as handle:
-            data = handle.read(0, min(handle.size, limits.SECTION_BYTES))
+        data = (run / INDEX_NAME).read_bytes(limits.SECTION_BYTES)
         if digest(data[_DIGEST_BYTES:]) != data[:_DIGEST_BYTES]:
             return {}
         reader = zstandard.ZstdDecompressor().stream_reader(data[_DIGEST_BYTES:])

@@ -10,7 +10,7 @@ import json
 import os
 import secrets
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptfast.errors import CheckpointNotFoundError, StorageError
@@ -175,8 +175,9 @@ def local_steps(run: Run, timeout: float) -> LocalSteps | None:
 
 def _read_json(place: Location) -> Any:
     """Parse a JSON file. It gives ``None`` for a missing one, and ``{}`` for a damaged one."""
-    with suppress(CheckpointNotFoundError), closing(place.open()) as handle:
+    with suppress(CheckpointNotFoundError):
+        data = place.read_bytes(_LARGEST)
         with suppress(ValueError, RecursionError):
-            return json.loads(handle.read(0, min(handle.size, _LARGEST))) or {}
+            return json.loads(data) or {}
         return {}
     return None

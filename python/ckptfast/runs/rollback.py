@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Container, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from ckptfast.errors import CheckpointNotFoundError, corrupt
@@ -127,13 +127,8 @@ class Abandoned:
     def read(folder: Location) -> Abandoned:
         """Read a folder's record. A damaged one is raised: ignoring it would undo the rollback."""
         place = folder / ROLLBACK_NAME
-
-        def read_bytes() -> bytes:
-            with closing(place.open()) as handle:
-                return handle.read(0, min(handle.size, limits.SECTION_BYTES))
-
         try:
-            data = retry_if_replaced(read_bytes)
+            data = retry_if_replaced(lambda: place.read_bytes(limits.SECTION_BYTES))
         except CheckpointNotFoundError:
             return Abandoned()
         with suppress(ValueError, TypeError, KeyError, RecursionError):

@@ -80,8 +80,7 @@ def intent_covers(run: Location, step: int, names: Iterable[str]) -> bool:
     So one that a killed writer left does not cover what someone copies to that step afterwards.
     """
     try:
-        with closing((run / intent_name(step)).open()) as handle:
-            listed = handle.read(0, min(handle.size, _LARGEST_INTENT)).decode(errors="replace")
+        listed = (run / intent_name(step)).read_bytes(_LARGEST_INTENT).decode(errors="replace")
     except CheckpointNotFoundError:
         return False
     return save_ids_in(names) <= set(listed.split())

@@ -10,7 +10,7 @@ import errno
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from typing import Literal, NamedTuple, TypeVar
 
 from ckptfast.errors import StorageError
@@ -231,6 +231,11 @@ class Location(ABC):
         An object store prefetches both ends, or all if it is within ``most`` bytes.
         """
         return self.open()
+
+    def read_bytes(self, limit: int | None = None) -> bytes:
+        """Return the contents of a small file, cut off after ``limit`` bytes."""
+        with closing(self.open()) as handle:
+            return handle.read(0, handle.size if limit is None else min(handle.size, limit))
 
     @abstractmethod
     def create(self, expected_size: int = 0, *, replace_link: bool = False) -> WriteHandle:

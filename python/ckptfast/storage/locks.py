@@ -19,7 +19,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from ckptfast.errors import (
@@ -258,8 +258,7 @@ class _Lease:
 def _read_claim(claim: Location) -> bytes | None:
     """Return a claim file's content, or ``None`` if it is gone."""
     try:
-        with closing(claim.open()) as reader:
-            return reader.read(0, min(reader.size, 64))
+        return claim.read_bytes(64)
     except CheckpointNotFoundError:
         return None
     except ReplacedError:

@@ -221,8 +221,8 @@ def copy_folder(
 
 def copy_dcp_marker(source: Location, place: Location) -> None:
     """Copy the file by which torchtitan knows a finished checkpoint, if the source has one."""
-    with suppress(CheckpointNotFoundError), closing((source / _DCP_MARKER).open()) as handle:
-        (place / _DCP_MARKER).publish(handle.read(0, handle.size))
+    with suppress(CheckpointNotFoundError):
+        (place / _DCP_MARKER).publish((source / _DCP_MARKER).read_bytes())
 
 
 def _check_unchanged(entry: RunEntry, file: Container) -> None:
