@@ -232,7 +232,7 @@ class Links:
         self._firsts[path] = first
         if (found := self._digest(path)) is not None and found == self._digest(first):
             self.by_path.add(path).same = self.by_path.add(first).same = first
-            self.repeats[path] = self.repeats[first] = first
+            self.repeats[first] = self.repeats[path] = first
 
     def _digest(self, path: KeyPath) -> bytes | None:
         """Return the hash of the node at a path, or ``None`` for a scalar, a tensor or no node."""
