@@ -86,16 +86,17 @@ class Applier:
 
     def allocate(self) -> int:
         """Make the new tensors, and return the number of bytes that will be read."""
+        entries, total = self._plan.saved.entries, 0
         with torch.inference_mode(False):  # Or training could not go on with them.
             for fill in self._new:
                 assert fill.allocate is not None
                 fill.new = fill.allocate()
-                advise_huge_pages(local_tensor(fill.new))
+                advise_huge_pages(local := local_tensor(fill.new))
+                total += local.numel() * ITEM_SIZES[entries[fill.tensor].dtype]
         compared = [second for _, second in self._plan.comparisons]
-        entries = self._plan.saved.entries
-        return sum(
+        return total + sum(
             local_tensor(fill.memory()).numel() * ITEM_SIZES[entries[fill.tensor].dtype]
-            for fill in (*self._new, *self._in_place, *compared * 2, *self._overlapping)
+            for fill in (*self._in_place, *compared * 2, *self._overlapping)
         )
 
     def stage(self, meter: Meter) -> None:

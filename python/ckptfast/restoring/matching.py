@@ -179,7 +179,7 @@ class Matcher:
                 self._repeats.note(live, node, path)
                 plan.add_action(Stage.VALUES, path, lambda: setattr(live, "value", value()))
         elif isinstance(live, nn.Module):
-            self._modules.append((path, ModuleMatch(plan, live, path)))
+            self._modules.append((path, ModuleMatch(plan, live, path, self._adapters)))
             self._modules[-1][1].match(node)
         elif isinstance(live, torch.optim.Optimizer):
             self._optimizers.append((live, node, path))
@@ -374,7 +374,8 @@ class Matcher:
                 live = self._adapters.adapt(live)
         if isinstance(live, nn.Module):
             path_is_missing = self.plan.saved.keeps(path) and not self.plan.saved.was_left_out(path)
-            if register_module(self.plan, live, path).state and absent and path_is_missing:
+            info = register_module(self.plan, live, path, self._adapters)
+            if info.state and absent and path_is_missing:
                 self._absent_modules.append(path)
         elif isinstance(live, PerRank):
             self._register_modules(live.value, path, absent=absent)

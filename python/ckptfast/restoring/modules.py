@@ -19,7 +19,6 @@ from torch.nn.parameter import is_lazy
 from ckptfast.format import tags
 from ckptfast.format.nodes import Node
 from ckptfast.format.walk import (
-    SCALARS,
     children,
     is_mapping,
     is_optimizer,
@@ -47,27 +46,26 @@ from ckptfast.restoring.tensors import LiveTensor, live_signature, saved_signatu
 from ckptfast.restoring.values import STATE_DICT_TAGS, ValuePlanner, match_value, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.frameworks import deepspeed
+from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.frameworks.partitions import ModuleStandIn
 from ckptfast.tree.modules import (
     ModuleInfo,
     Submodule,
-    inspect_module,
     own_metadata,
     owner_of,
     prefixes_of,
 )
 from ckptfast.tree.refusal import restoring
+from ckptfast.tree.unlisted import has_nonscalar_attributes
 
-_NO_TENSORS = frozenset((*SCALARS, tuple, set, dict, OrderedDict))
-"""The types of most modules' attributes, none of which is a tensor."""
 _CONFIGURED = nn.modules.batchnorm._NormBase, nn.modules.loss._Loss
 """The modules in which a buffer is ``None`` because of an argument, and training never sets it."""
 
 
-def register_module(plan: Plan, module: nn.Module, path: KeyPath) -> ModuleInfo:
+def register_module(plan: Plan, module: nn.Module, path: KeyPath, adapters: Adapters) -> ModuleInfo:
     """Inspect a module, and enter its parameters in the plan so that optimizers can name them."""
     with restoring(path):
-        info = inspect_module(module)
+        info = adapters.inspect(module)
     for key, parameter in info.parameters.items():
         here = (*path, key)
         plan.parameters.setdefault(key_name(here), NamedParameter(here, parameter, None))
@@ -77,9 +75,9 @@ def register_module(plan: Plan, module: nn.Module, path: KeyPath) -> ModuleInfo:
 class ModuleMatch:
     """Plans the restore of one module, and later loads its state and records what it accepted."""
 
-    def __init__(self, plan: Plan, module: nn.Module, path: KeyPath) -> None:
+    def __init__(self, plan: Plan, module: nn.Module, path: KeyPath, adapters: Adapters) -> None:
         self._plan, self._module, self._path = plan, module, path
-        self._info = register_module(plan, module, path)
+        self._info = register_module(plan, module, path, adapters)
         with restoring(path):
             deepspeed.check_module(module, self._info.submodules, restoring=True)
         # No custom loading code could work on a part of a flattened parameter.
@@ -227,7 +225,7 @@ class ModuleMatch:
             return None
         self._targets.append(live)
         if is_parameter:
-            plan.parameters[key_name(here)] = NamedParameter(here, live, fill)
+            plan.parameters[key_name(here)] = NamedParameter(here, live, fill, form)
         else:
             fill.maybe_copy = id(live) not in self._buffers
         if is_custom and fill.live is not None:  # A placeholder, which has adopted the saved value.
@@ -415,13 +413,11 @@ def _refuse_meta_tensors(
     """Refuse each tensor of a module that is on the meta device and not among ``restored``."""
     filled = set(map(id, restored))
     for module, prefix, *_ in info.submodules:
-        attributes = (
-            {} if _NO_TENSORS.issuperset(map(type, vars(module).values())) else vars(module)
-        )
+        attributes = vars(module) if has_nonscalar_attributes(module) else {}
         for name, value in itertools.chain(
             module._parameters.items(), module._buffers.items(), attributes.items()
         ):
-            if not isinstance(value, torch.Tensor) or not value.is_meta or id(value) in filled:
+            if id(value) in filled or not isinstance(value, torch.Tensor) or not value.is_meta:
                 continue
             if key_name(here := (*path, prefix + name)) not in plan.result.mismatched:
                 why = "is no part of state_dict()"

@@ -103,9 +103,23 @@ class StatePlanner(SettingPlanner):
 
     def value(self, node: Node, live: Any, path: KeyPath) -> Deferred:
         """Plan a parameter's state, with the ``DTensor`` placements that the save recorded."""
+        self._read_placements(node, path)
+        return super().value(node, live, path)
+
+    def flat_value(self, node: Node, live: Any, path: KeyPath) -> Deferred:
+        """Do as ``value`` does, more quickly, for a state that ``DecisionCache`` covers."""
+        self._read_placements(node, path)
+        items, held = {}, {} if live is NOTHING else live
+        for key, child in zip(node["k"], node["v"], strict=True):
+            here, item = (*path, key), held.get(key, NOTHING)
+            if type(child := self.plan.resolve(child, here, item)) is list:
+                child = self.plan.fills[self._plan_tensor(child[0], item, here)[0]]
+            items[key] = child
+        return functools.partial(_values, items)
+
+    def _read_placements(self, node: Node, path: KeyPath) -> None:
         saved = saved_placements(unwrap(node))
         self._placements = {f"{key_name(path)}/{name}": how for name, how in saved.items()}
-        return super().value(node, live, path)
 
     def device(self, number: int, live: Any, path: KeyPath) -> torch.device:
         """Return the parameter's device, or the CPU for a step counter that torch keeps there."""
@@ -304,11 +318,8 @@ class DecisionCache:
         """
         parameter, named, group, pair, entry, live, path = state
         saved, mismatched = self._plan.saved, self._plan.result.mismatched
-        if (
-            type(entry) is not dict
-            or entry["t"] != tags.DICT
-            or not (form := live_signature(parameter))
-        ):
+        form = (named and named.signature) or live_signature(parameter)
+        if type(entry) is not dict or entry["t"] != tags.DICT or not form:
             return None
         if mismatched and named is not None and key_name(named.path) in mismatched:
             return None
@@ -344,10 +355,10 @@ class DecisionCache:
         """Plan a parameter's state from cached decisions. Returns ``None`` if there are none."""
         if (decisions := self._decisions.get(case)) is None:
             return None
-        plan, items = self._plan, {}
+        plan, items, is_shared = self._plan, {}, self._plan.saved.size > 1
         for key, node, decision in zip(entry["k"], entry["v"], decisions, strict=True):
             here = (*path, key)
-            if plan.saved.size > 1:
+            if is_shared:
                 plan.claimed.append(here)
             if decision is not None:
                 target = None if decision.allocate else live[key]

@@ -209,7 +209,10 @@ class OptimizerMatch:
                 planner = FlatStatePlanner(
                     self._plan, state, self._stand_in.partition_of[parameter]
                 )
-            value = planner.value(entry, live, path)
+            if case is None or self._plan.saved.marks_at(path) is not None:
+                value = planner.value(entry, live, path)
+            else:
+                value = planner.flat_value(entry, live, path)
             if case is not None:
                 self._cache.record(case, entry, path, planner.decisions)
         self._states[id(parameter)] = value

@@ -157,6 +157,8 @@ class NamedParameter(NamedTuple):
     path: KeyPath
     parameter: torch.Tensor
     fill: Fill | None
+    signature: tuple[Any, ...] | None = None
+    """Its ``live_signature``, if that has been read."""
 
 
 class StatefulTarget(NamedTuple):

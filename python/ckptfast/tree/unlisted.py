@@ -87,10 +87,10 @@ def has_nonscalar_attributes(module: nn.Module) -> bool:
     The attributes of ``nn.Module`` end with dicts, so one that was set before them shows too.
     """
     attributes = module.__dict__
-    own = itertools.islice(
-        reversed(attributes.values()), max(0, len(attributes) - len(_MODULE_ATTRIBUTES))
+    count = len(attributes) - len(_MODULE_ATTRIBUTES)
+    return count > 0 and not SCALARS.issuperset(
+        map(type, itertools.islice(reversed(attributes.values()), count))
     )
-    return not SCALARS.issuperset(map(type, own))
 
 
 def scan_module(
