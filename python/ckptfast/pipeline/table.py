@@ -22,9 +22,11 @@ from ckptfast.format.bases import Hashes, Indices, Records
 from ckptfast.format.schema import CHUNK_SIZE, HAS_INFINITY, HAS_NAN, ChunkTable, Kind
 from ckptfast.pipeline import strided
 from ckptfast.pipeline.devices import dense_devices
+from ckptfast.pipeline.gpu_hashes import GpuHashes
 from ckptfast.pipeline.staging import STAGING_BYTES
 from ckptfast.pipeline.transfer import HOST, REGION
 from ckptfast.records import KeyPath, key_name
+from ckptfast.runtime.progress import Meter
 
 T = TypeVar("T")
 Mask = npt.NDArray[np.bool_]
@@ -41,6 +43,7 @@ ROW = np.dtype(
         ("device", "i4"),
         ("state", "u1"),
         ("store", "?"),  # False to hash the chunk without writing it.
+        ("hashed", "?"),  # A GPU has hashed it, or will before any later work there can change it.
     ],
     align=True,
 )
@@ -137,6 +140,7 @@ class TensorTable:
         rows["size"] = np.minimum(self.sizes[pieces] - starts, CHUNK_SIZE)
         rows["address"] = begins[pieces] + starts
         rows["device"], rows["state"] = devices[pieces], states[pieces]
+        self._hashes = GpuHashes(len(rows))
 
     @staticmethod
     def of(parts: Sequence[Part]) -> TensorTable:
@@ -168,6 +172,27 @@ class TensorTable:
     def has(self, state: int) -> bool:
         """Return whether any row is in this state."""
         return state in self.rows["state"].tobytes()
+
+    def hash_on_gpus(self, name: str) -> None:
+        """Queue the hashes of the dense rows on GPUs, on this thread's streams, and do not wait.
+
+        Those rows become ``hashed``, unless their GPU cannot run the kernel. ``name`` is what an
+        error says was being worked on.
+        """
+        rows = self.rows
+        if (on_gpu := rows["device"] != HOST).any():
+            new = on_gpu & (rows["state"] == DENSE) & ~rows["hashed"]
+            queued = self._hashes.queue(self._positions()[new], rows[new], self.owners, name)
+            rows["hashed"][new] = queued
+
+    def gpu_hashes(self, meter: Meter) -> Hashes:
+        """Wait for the GPUs, and return a hash for each row. It is right for the ``hashed``."""
+        return self._hashes.result(meter)[self._positions()]
+
+    def _positions(self) -> Indices:
+        """Return where each row is in the table of all the rows."""
+        positions: Indices = self.first_rows[self.rows["piece"]] + self.rows["start"] // CHUNK_SIZE
+        return positions
 
     def described(self) -> TensorTable:
         """Return a table in which only the rows that the engine cannot gather are ``STRIDED``."""

@@ -20,7 +20,7 @@ from ckptfast.format.schema import (
 from ckptfast.pipeline import resources
 from ckptfast.pipeline.devices import ELEMENTS, current_streams, native_device
 from ckptfast.pipeline.staging import gather
-from ckptfast.pipeline.table import STRIDED, TensorTable
+from ckptfast.pipeline.table import STRIDED, TensorTable, changed_error
 from ckptfast.pipeline.transfer import (
     HOST,
     PRIOR,
@@ -35,6 +35,11 @@ from ckptfast.storage.base import WriteHandle
 Compression = Literal["auto", "none", "fast", "max"]
 
 _NO_PRIORS = np.zeros(0, PRIOR)
+_ON_THE_GPU = (
+    "With overlap=True, only optimizer.step() may write to parameters and optimizer state after a "
+    "save: call wait() before any other write, or turn overlap off. If another thread or CUDA "
+    "stream wrote to it, wait for that work before you save."
+)
 
 
 class ContainerWriter:
@@ -91,6 +96,9 @@ class ContainerWriter:
 
         ``priors`` has a ``PRIOR`` for each row, and ``owners`` own the memory that those point to.
         A chunk that is not stored has a stored size of 0.
+
+        A chunk that a GPU has hashed is read only if it is to be stored, and must then have the
+        same hash on the host.
         """
         table = table.described()
         if not table.has(STRIDED):
@@ -103,11 +111,29 @@ class ContainerWriter:
 
     def _write_batch(self, table: TensorTable, priors: Records, owners: object) -> ChunkTable:
         """Write rows whose strided chunks fit into one staging buffer."""
-        copies = _make_dense(table) if table.has(STRIDED) else []
+        if table.has(STRIDED):
+            table.owners = table.owners, _make_dense(table)
+        table.hash_on_gpus(self._handle.name)
+        if not (hashed := table.rows["hashed"]).any():
+            return self._write_rows(table, priors, owners)
+        hashes, to_store = table.gpu_hashes(self._meter), table.rows["store"]
+        if len(priors):
+            to_store = to_store & ~(priors["reusable"] & (priors["raw_hash"] == hashes).all(axis=1))
+        rows, to_read = np.zeros(len(table), CHUNK), to_store | ~hashed
+        rows["raw_hash"], rows["raw_size"] = hashes, table.rows["size"]
+        self._meter.advance(table.nbytes(~to_read))
+        priors = priors[to_read] if len(priors) else priors
+        rows[to_read] = self._write_rows(table[to_read], priors, owners)
+        for piece in table.rows["piece"][hashed & (rows["raw_hash"] != hashes).any(axis=1)]:
+            raise changed_error(table.paths[piece], self._handle.name, _ON_THE_GPU)
+        return rows
+
+    def _write_rows(self, table: TensorTable, priors: Records, owners: object) -> ChunkTable:
+        """Pass dense rows through the engine."""
         regions, firsts = table.regions()
         dtypes = map(table.dtypes.__getitem__, table.rows["piece"][firsts].tolist())
         regions["element"] = list(map(ELEMENTS.get, dtypes, repeat(0)))
-        return self.write_regions(regions, priors, (table, copies, owners))
+        return self.write_regions(regions, priors, (table, owners))
 
     def write_regions(self, regions: Records, priors: Records, owners: object) -> ChunkTable:
         """Do what ``write`` does for ``REGION``s of raw memory, which ``owners`` keep alive."""

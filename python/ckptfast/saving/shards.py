@@ -201,6 +201,7 @@ class LocalShards:
         for piece in np.flatnonzero(is_resized | ~table.is_backed).tolist():
             if is_resized[piece] or lacks_memory(table.tensors[piece]):
                 raise changed_error(self._paths[piece], name)
+        table.hash_on_gpus(name)
         return table
 
     @functools.cached_property
