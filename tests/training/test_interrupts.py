@@ -110,6 +110,7 @@ def test_a_first_save_that_is_interrupted_does_not_lock_out_its_retry(tmp_path):
     assert run > 20
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # A lost Ctrl-C.
 def test_an_interrupted_load_keeps_no_file_open(tmp_path, workers):
     interrupts = Interrupts()
     ckptfast.save(marked(1), tmp_path / "a.ckpt")

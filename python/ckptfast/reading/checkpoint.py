@@ -36,6 +36,12 @@ class Request(NamedTuple):
         return None if self.offsets is None else (self.offsets, tuple(self.into.shape))
 
 
+class NewRequest(Request):
+    """A request for a tensor that has just been allocated, so no other code can free its memory."""
+
+    __slots__ = ()
+
+
 class Extent(NamedTuple):
     """Consecutive chunks of one box of a tensor, all in one file.
 

@@ -19,12 +19,18 @@ from ckptfast.format.container import damaged
 from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, REQUIRES_GRAD, TensorEntry
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline import staging, strided
-from ckptfast.pipeline.devices import ELEMENTS, current_streams, dense_device
+from ckptfast.pipeline.devices import ELEMENTS, current_streams, dense_device, dense_devices
 from ckptfast.pipeline.reader import OVERFLOW, ReadQueue
 from ckptfast.pipeline.staging import STAGING_BYTES, advise_huge_pages
-from ckptfast.pipeline.table import TensorTable
 from ckptfast.pipeline.transfer import HOST, TARGET
-from ckptfast.reading.checkpoint import Checkpoint, Extent, RawExtent, Request, WholeRequests
+from ckptfast.reading.checkpoint import (
+    Checkpoint,
+    Extent,
+    NewRequest,
+    RawExtent,
+    Request,
+    WholeRequests,
+)
 from ckptfast.records import KeyPath, Problem, key_name
 from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.progress import Meter
@@ -146,16 +152,24 @@ class _Filler:
         """Queue the requests whose targets are dense and of the saved dtype. Return their tags."""
         tags = np.array(whole.positions, np.intp)
         chosen = [requests[tag] for tag in whole.positions]
-        table = TensorTable([request.into for request in chosen], (), ())
-        dtypes = (_DTYPES.get(entries[request.tensor].dtype) for request in chosen)
-        fits = table.is_backed & (table.sizes > 0) & list(map(operator.is_, table.dtypes, dtypes))
-        firsts = table.rows[table.first_rows[:-1][fits]]
-        targets = np.zeros(len(firsts), TARGET)
-        targets["address"], targets["device"] = firsts["address"], firsts["device"]
-        targets["size"], targets["row"] = table.sizes[fits], np.array(whole.rows)[fits]
-        self._reads.add_all(whole.container, targets, tags[fits])
-        self._reads.in_use.append(table)
-        self._devices.update(firsts["device"].tolist())
+        tensors = [request.into for request in chosen]
+        dtypes = [tensor.dtype for tensor in tensors]
+        saved = [_DTYPES.get(entries[request.tensor].dtype) for request in chosen]
+        devices = dense_devices(tensors, set(dtypes))
+        targets = np.zeros(len(tensors), TARGET)
+        targets["address"] = list(map(torch.Tensor.data_ptr, tensors))
+        targets["size"], targets["row"] = [tensor.nbytes for tensor in tensors], whole.rows
+        targets["device"] = [device or 0 for device in devices]
+        fits = (targets["size"] > 0) & list(map(operator.is_, dtypes, saved))
+        fits &= [device is not None for device in devices]
+        # Other code can give a live tensor new ``.data``, or may have shrunk its storage.
+        live = [at for at, request in enumerate(chosen) if type(request) is not NewRequest]
+        storages = [tensors[at].untyped_storage() for at in live]
+        ends = np.array([each.data_ptr() + each.nbytes() for each in storages], np.uint64)
+        fits[live] &= (targets["address"] + targets["size"])[live] <= ends
+        self._reads.add_all(whole.container, targets[fits], tags[fits])
+        self._reads.in_use.append((tensors, storages))
+        self._devices.update(targets["device"][fits].tolist())
         return tags[fits]
 
     def add(
@@ -263,10 +277,11 @@ def _needed_ranges(
     first = start
     for chunk in range(start - start % CHUNK_SIZE, stop, CHUNK_SIZE):
         begin, end = max(start, chunk), min(stop, chunk + CHUNK_SIZE)
-        useless = gaps and not any(
-            boxes.intersect(box, wanted)
+        useless = gaps and not [
+            box
             for box in boxes.stretch_boxes(shape, begin // item, end // item)
-        )
+            if boxes.intersect(box, wanted)
+        ]
         if useless or end - first > STAGING_BYTES:
             if first < begin:
                 yield first, begin
@@ -304,9 +319,9 @@ def new_tensor(checkpoint: Checkpoint, number: int, device: torch.device) -> tor
 
 
 def requests_for(tensors: Mapping[int, torch.Tensor]) -> list[Request]:
-    """Return the requests that fill these tensors, given by id. Meta tensors get none."""
+    """Return the requests that fill these new tensors, given by id. Meta tensors get none."""
     return [
-        Request(number, tensor.detach() if tensor.requires_grad else tensor)
+        NewRequest(number, tensor.detach() if tensor.requires_grad else tensor)
         for number, tensor in sorted(tensors.items())
         if not tensor.is_meta
     ]

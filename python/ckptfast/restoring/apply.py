@@ -12,7 +12,7 @@ from ckptfast.errors import CheckpointError, StateMismatchError
 from ckptfast.format.boxes import Shape, block_boxes
 from ckptfast.format.schema import ITEM_SIZES
 from ckptfast.pipeline.staging import advise_huge_pages, cut
-from ckptfast.reading.checkpoint import Request, damage_error
+from ckptfast.reading.checkpoint import NewRequest, Request, damage_error
 from ckptfast.reading.downloads import Download
 from ckptfast.reading.updates import Read, Updater
 from ckptfast.records import KeyPath, key_name
@@ -212,7 +212,8 @@ class Applier:
                     owners.append(fill)
             elif memory.numel():
                 view = memory.detach() if memory.requires_grad else memory
-                requests.append(tuple.__new__(Request, (fill.tensor, view, None)))
+                cls = Request if fill.allocate is None else NewRequest
+                requests.append(tuple.__new__(cls, (fill.tensor, view, None)))
                 owners.append(fill)
         return requests, owners
 

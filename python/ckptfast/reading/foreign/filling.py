@@ -60,7 +60,7 @@ def fill_requests(
         except CorruptCheckpointError as error:
             damage[position] = error
     reads, crcs = ReadQueue({}), Crcs()
-    reads.crcs = crcs if any(blob.crc is not None for blob in blobs) else None
+    reads.crcs = crcs if [blob for blob in blobs if blob.crc is not None] else None
     failed = read_requests(
         checkpoint, lambda *part: extents[part], [*native.values()], reads, meter
     )
@@ -149,7 +149,7 @@ def _on_threads(
             damage[blob] = error
 
     if blobs:
-        width = 16 if any(blob.handle.remote for blob in blobs) else min(8, cores())
+        width = 16 if [blob for blob in blobs if blob.handle.remote] else min(8, cores())
         in_parallel(call, blobs, width=width, stop=stop)
     return damage
 
