@@ -45,7 +45,7 @@ from ckptfast.restoring.stateful import is_tensor_like, match_stateful
 from ckptfast.restoring.tensors import LiveTensor, live_signature, saved_signature
 from ckptfast.restoring.values import STATE_DICT_TAGS, ValuePlanner, match_value, refuse_kind
 from ckptfast.tree.dtensors import local_tensor
-from ckptfast.tree.frameworks import deepspeed
+from ckptfast.tree.frameworks import deepspeed, fsdp2
 from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.frameworks.partitions import ModuleStandIn
 from ckptfast.tree.modules import (
@@ -66,6 +66,7 @@ def register_module(plan: Plan, module: nn.Module, path: KeyPath, adapters: Adap
     """Inspect a module, and enter its parameters in the plan so that optimizers can name them."""
     with restoring(path):
         info = adapters.inspect(module)
+    plan.meta_devices.append(functools.cache(lambda: fsdp2.meta_devices(module)))
     for key, parameter in info.parameters.items():
         here = (*path, key)
         plan.parameters.setdefault(key_name(here), NamedParameter(here, parameter, None))

@@ -210,6 +210,8 @@ class Plan:
     parameters: dict[str, NamedParameter] = field(default_factory=dict)
     objects: list[StatefulTarget] = field(default_factory=list)
     modules: list[LiveModule] = field(default_factory=list)
+    meta_devices: list[Callable[[], Mapping[int, torch.device]]] = field(default_factory=list)
+    """For each module, a function that returns where it expects its meta tensors, by ``id``."""
     optimizers: dict[KeyPath, torch.optim.Optimizer] = field(default_factory=dict)
     pairs: dict[KeyPath, Mapping[int, Any]] = field(default_factory=dict)
     """For each optimizer, the saved parameter that each live one is paired with, by ``id``."""

@@ -15,7 +15,7 @@ from ckptfast.restoring import tensors
 from ckptfast.restoring.plan import Fill, Plan
 from ckptfast.tree.dtensors import describe_shard, is_dtensor, is_sharded, local_tensor
 from ckptfast.tree.flatten import inline_node
-from ckptfast.tree.subclasses import is_flattenable, live_parts, saved_parts
+from ckptfast.tree.subclasses import is_flattenable, live_parts, replace_device, saved_parts
 
 
 def shard_of(node: Node) -> Any:
@@ -69,7 +69,7 @@ def _inner_fills(plan: Plan, path: KeyPath, live: Any, node: Node) -> list[Fill]
     saved, mine = saved_parts(node), live_parts(live)
     if (saved.name, saved.shape, list(saved.inner)) != (mine.name, mine.shape, list(mine.inner)):
         return None
-    if saved.context != _context_of(live):
+    if replace_device(saved.context, None, "") != _context_of(live):
         return None
     fills: list[Fill] = []
     for name, inner in mine.inner.items():
@@ -80,9 +80,9 @@ def _inner_fills(plan: Plan, path: KeyPath, live: Any, node: Node) -> list[Fill]
 
 
 def _context_of(tensor: torch.Tensor) -> Node:
-    """Return a subclass's settings from ``__tensor_flatten__``, in the form that a save stores."""
+    """Return a subclass's settings from ``__tensor_flatten__``, as a node without devices."""
     try:
-        return inline_node(live_parts(tensor).context)
+        return replace_device(inline_node(live_parts(tensor).context), None, "")
     except UnsupportedTypeError:  # It holds an instance of a class that is not trusted here.
         return repr(live_parts(tensor).context)
 

@@ -266,11 +266,18 @@ def view_of_array(plan: Plan, live: Any, node: Node) -> torch.Tensor | None:
 
 
 def device_for(plan: Plan, entry: TensorEntry, live: Any = None) -> torch.device:
-    """Return the live tensor's device, or else the saved tensor's, or the CPU if that is absent."""
-    if is_dtensor(live) and live.is_meta:
+    """Return the device that the live tensor has, or that its sharded model expects it on.
+
+    Without one, return the saved tensor's, or the CPU if that is absent.
+    """
+    if isinstance(live, LiveTensor):
+        if not local_tensor(live).is_meta:
+            return local_tensor(live).device
+        for expected in plan.meta_devices:
+            if id(live) in expected():
+                return expected()[id(live)]
+    if is_dtensor(live):
         return torch.device(live.device_mesh.device_type)
-    if isinstance(live, LiveTensor) and not local_tensor(live).is_meta:
-        return local_tensor(live).device
     kind, _, index = entry.device.partition(":")
     if kind == "cpu":
         return CPU

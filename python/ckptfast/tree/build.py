@@ -259,7 +259,7 @@ class _Builder:
         if tag == tags.SUBCLASS:
             if (key := repr(node)) not in self._subclasses:  # Equal nodes are tied.
                 with self.classes.required():
-                    self._subclasses[key] = _make_or_fail(self._subclass, node, self.values(parts))
+                    self._subclasses[key] = _make_or_fail(self._subclass, node)
             return self._subclasses[key]
         owned = parts[:1] if tag == tags.PICKLE else parts
         ids = [part[0] for part in owned if type(part) is list]
@@ -284,9 +284,13 @@ class _Builder:
         finally:
             self._in_object = False
 
-    def _subclass(self, node: dict[str, Any], parts: list[Any]) -> Any:
-        """Return the instance of a tensor subclass for a node and its built parts."""
-        name = subclasses.saved_parts(node).name
+    def _subclass(self, node: dict[str, Any]) -> Any:
+        """Return the instance of a tensor subclass, on the device of its inner tensors."""
+        name, _, nodes, context = subclasses.saved_parts(node)
+        inner = self.values(list(nodes.values()))
+        if inner and (saved := node["a"].get("device")):
+            context = subclasses.replace_device(context, saved, str(inner[0].device))
+        parts = [*self.values([context]), *inner]
         return self.classes.make(name, lambda cls: subclasses.join(cls, node, parts))
 
     def _mapping(self, node: dict[str, Any], keys: list[Any], values: list[Any]) -> Any:

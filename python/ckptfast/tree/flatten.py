@@ -265,7 +265,11 @@ class _Flattener(RecallingWalker):
 
     def _generator_now(self, value: Any, path: KeyPath) -> Node:
         """Read a ``torch.Generator``'s state, and return its node."""
-        return self._once(id(value), value, lambda: leaves.generator(value, path, self.index))
+        # Each rank has a GPU of its own, whose index must not make equal generators differ.
+        device = value.device.type if self._ranks > 1 else str(value.device)
+        return self._once(
+            id(value), value, lambda: leaves.generator(value, device, path, self.index)
+        )
 
     def _random(self, value: Any, path: KeyPath) -> Node:
         """Return the node of a Python or NumPy generator, whose state is read last if possible."""
@@ -308,12 +312,12 @@ class _Flattener(RecallingWalker):
         """Return the node of a tensor subclass, made of its context and its inner tensors."""
         with calling("__tensor_flatten__()"):
             parts = subclasses.live_parts(value)
-        nodes = self.inline_nodes([parts.context], path)
+        context, nodes = self.inline_nodes([parts.context], path)[0], []
         for name, inner in parts.inner.items():
             if not (type(inner) in PLAIN_TENSORS or _is_taken_apart(inner)):
                 raise Refusal(f"its inner tensor {name!r} is a {type(inner).__name__}.")
             nodes.append(self._tensor(inner, (*path, name), kind, 0))
-        return {"t": tags.SUBCLASS, "p": nodes, "a": subclasses.attributes_of(value, parts)}
+        return subclasses.node_of(value, parts, context, nodes)
 
     def _dtensor(self, value: Any, path: KeyPath, kind: Kind, flags: int) -> Node:
         """Return the node of a ``DTensor``. Shards that cannot be joined are kept by rank."""

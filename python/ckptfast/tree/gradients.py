@@ -10,6 +10,7 @@ import torch
 from ckptfast.optimizer_steps import StepMark, Zeroing, mark_of, version_of, zeroing_of
 from ckptfast.runtime.private_names import require_attributes
 from ckptfast.tree.dtensors import is_dtensor
+from ckptfast.tree.frameworks.fsdp2 import param_groups
 from ckptfast.tree.frameworks.partitions import OptimizerStandIn
 from ckptfast.tree.modules import ModuleInfo, loaded_class
 from ckptfast.tree.refusal import Refusal
@@ -82,9 +83,7 @@ def refuse_unreduced(modules: Iterable[ModuleInfo]) -> None:
 
 def _unreduced(module: Any) -> Iterator[torch.Tensor | None]:
     """Yield each place where one FSDP2 module may keep a gradient that it has not reduced."""
-    require_attributes(module, ["_get_fsdp_state"], *_FSDP2)
-    state = module._get_fsdp_state()
-    for group in filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]):
+    for group in param_groups(module, *_FSDP2):
         require_attributes(group, ["_partial_reduce_output", "fsdp_params"], *_FSDP2)
         yield group._partial_reduce_output
         for parameter in group.fsdp_params:

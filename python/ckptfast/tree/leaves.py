@@ -111,10 +111,10 @@ def array(value: npt.NDArray[Any], path: KeyPath, kind: Kind, index: TensorIndex
     return {"t": tags.NDARRAY, "p": [part], "a": attributes}
 
 
-def generator(value: torch.Generator, path: KeyPath, index: TensorIndex) -> Node:
+def generator(value: torch.Generator, device: str, path: KeyPath, index: TensorIndex) -> Node:
     """Return the node of a ``torch.Generator``, and add its state to ``index``."""
     part = index.add_part(value.get_state(), path, "other")
-    return {"t": tags.GENERATOR, "p": [part], "a": str(value.device)}
+    return {"t": tags.GENERATOR, "p": [part], "a": device}
 
 
 def composite_key(tensor: torch.Tensor) -> Hashable:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ckptfast.format import tags
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import MalformedError
 from ckptfast.tree.arrays import checked_shape
@@ -67,15 +68,35 @@ def live_parts(tensor: Any) -> SubclassParts:
     return SubclassParts(name_for(type(tensor)), tuple(tensor.shape), inner, context)
 
 
-def attributes_of(tensor: torch.Tensor, parts: SubclassParts) -> dict[str, Any]:
-    """Return the attributes of the ``SUBCLASS`` node of a tensor."""
-    return {
+def node_of(tensor: torch.Tensor, parts: SubclassParts, context: Node, inner: list[Node]) -> Node:
+    """Return the ``SUBCLASS`` node of a tensor, given those of its context and inner tensors.
+
+    Where the context names the tensor's own device, that gets no index, so that equal tensors on
+    two GPUs have equal nodes.
+    """
+    attributes = {
         "class": parts.name,
         "inner": list(parts.inner),
         "dtype": torch_name(tensor.dtype),
         "shape": list(parts.shape),
         "strides": list(tensor.stride()),
     }
+    own, kind = str(tensor.device), tensor.device.type
+    is_with_inner = next(iter(parts.inner.values()), tensor).device.type == kind
+    if is_with_inner and replace_device(context, own, "") != context:
+        attributes["device"], context = kind, replace_device(context, own, kind)
+    return {"t": tags.SUBCLASS, "p": [context, *inner], "a": attributes}
+
+
+def replace_device(context: Node, old: str | None, new: str) -> Node:
+    """Return the node of a context with ``new`` for the device ``old``, or for every device."""
+    if type(context) is list:
+        return [replace_device(each, old, new) for each in context]
+    if type(context) is not dict:
+        return context
+    if context.get("t") == "device" and (old is None or context.get("p") == [old]):
+        return {**context, "p": [new]}
+    return context | {k: replace_device(context[k], old, new) for k in "pvw" if k in context}
 
 
 def saved_parts(node: Node) -> SubclassParts:

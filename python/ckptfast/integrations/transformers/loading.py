@@ -33,6 +33,7 @@ from ckptfast.pipeline.staging import copy_bits, cut
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.ranks.operation import Operation
 from ckptfast.reading.checkpoint import Checkpoint
+from ckptfast.reading.fill import CPU
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import RestoreReport, describe_keys
 from ckptfast.restoring.restore import restore_leniently
@@ -42,7 +43,8 @@ from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage import locate
 from ckptfast.storage.base import Location
 from ckptfast.tools.weights.folder import ADAPTER_CONFIG_NAME, read_config
-from ckptfast.tree.dtensors import is_dtensor, local_boxes
+from ckptfast.tree.dtensors import local_boxes
+from ckptfast.tree.frameworks.fsdp2 import meta_devices
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -233,14 +235,13 @@ def _initialize_missing(
         return
     # Whatever the class leaves alone differs between two twins that start from other values.
     first, second = (_initial_values(model, wanted, seed, start) for start in (0, 1))
-    meshes = (value.device_mesh for value in state.values() if is_dtensor(value))
-    device = torch.device(next((mesh.device_type for mesh in meshes), "cpu"))
+    devices = meta_devices(model)
     for key, value in first.items():
         live = wanted[key]
         if not torch.equal(value, second[key]) and not (live.is_meta and key in state):
             continue
         if live.is_meta:
-            adopt(live, allocate_like(live, tuple(live.shape), None, device))
+            adopt(live, allocate_like(live, tuple(live.shape), None, devices.get(id(live), CPU)))
         for view, offsets in local_boxes(live):
             copy_bits(view, cut(value, (offsets, tuple(view.shape))))
 
