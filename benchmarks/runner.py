@@ -19,6 +19,7 @@ from benchmarks.suites import (
     footprint,
     large,
     limits,
+    load_pretrained,
     loop,
     names,
     roundtrip,
@@ -30,6 +31,7 @@ from benchmarks.suites import (
 SUITES: Mapping[str, Callable[[Settings, str], Outcome]] = {
     "limits": limits.run,
     "roundtrip": roundtrip.run,
+    "load-pretrained": load_pretrained.run,
     "memory": footprint.run,
     "stall": stall.run,
     "loop": loop.run,
@@ -48,7 +50,7 @@ DEFAULT = (
     *("lora", "incremental", "deltas", "local", "local-stall", "node-copy", "large"),
 )
 ALL = tuple(dict.fromkeys([*DEFAULT, *SUITES, *commands.COMMANDS]))
-ON_A_GPU = ("limits", "roundtrip", "memory", "stall", "loop", "small", "threads")
+ON_A_GPU = ("limits", "roundtrip", "load-pretrained", "memory", "stall", "loop", "small", "threads")
 
 
 def workloads_of(suite: str, chosen: Sequence[str]) -> list[str]:
@@ -57,7 +59,7 @@ def workloads_of(suite: str, chosen: Sequence[str]) -> list[str]:
         return [""]
     prefix = "builtin-" * all(name.startswith("builtin-") for name in chosen)
     match suite:
-        case "limits" | "experts" | "tensors" | "resume" | "names":
+        case "limits" | "load-pretrained" | "experts" | "tensors" | "resume" | "names":
             return [""]
         case "small":
             return ["small"]
@@ -75,6 +77,7 @@ def run_isolated(suite: str, workload: str, settings: Settings, timeout: float) 
     entry: dict[str, Any] = {
         "suite": suite,
         "workload": workload,
+        "device": settings.device,
         "description": "",
         "raw_bytes": 0,
         "rows": {},

@@ -51,6 +51,7 @@ class _Run:
     def __init__(self, entry: dict[str, Any]) -> None:
         self.workload: str = entry["workload"]
         self.raw_bytes: int = entry["raw_bytes"]
+        self.on_gpu = entry.get("device", "cpu") != "cpu"
         self._rows: dict[str, Any] = entry["rows"]
 
     def medians(self, metric: str) -> dict[str, float]:
@@ -111,6 +112,8 @@ def evaluate(entry: dict[str, Any], in_memory: bool) -> Iterator[Target]:
             yield from _on_tmpfs(run) if in_memory else _on_disk(run)
             yield from _warm_loads(run)
             yield from _sizes(run)
+        case "load-pretrained":
+            yield run.lead("warm load_pretrained", "warm_live_s", 2 if run.on_gpu else None)
         case "memory":
             for what, metric in (("save", "save_extra_mb"), ("restore", "live_extra_mb")):
                 extra = run.medians(metric).get("ckptfast")
@@ -127,7 +130,8 @@ def evaluate(entry: dict[str, Any], in_memory: bool) -> Iterator[Target]:
 
 def _on_disk(run: _Run) -> Iterator[Target]:
     yield run.speed("durable save", "save_s", "safetensors", 1.25)
-    yield run.lead("durable save", "save_s", _SAVE_LEADS.get(run.workload.removeprefix("builtin-")))
+    lead = 2 if run.on_gpu else _SAVE_LEADS.get(run.workload.removeprefix("builtin-"))
+    yield run.lead("durable save", "save_s", lead)
     share, disk_gbps = None, max(run.medians("write_gbps").values(), default=None)
     if disk_gbps and (seconds := run.medians("save_s").get("ckptfast")):
         percent = run.medians("size_percent")["ckptfast"]
@@ -147,7 +151,7 @@ def _warm_loads(run: _Run) -> Iterator[Target]:
     for kind in ("new", "live"):
         what, metric = f"warm load into {kind} tensors", f"warm_{kind}_s"
         yield run.speed(what, metric, "torch.save", 2)
-        yield run.speed(what, metric, "safetensors", 1 if kind == "live" else None)
+        yield run.speed(what, metric, "safetensors", 2 if run.on_gpu else {"live": 1}.get(kind))
 
 
 def _sizes(run: _Run) -> Iterator[Target]:

@@ -34,7 +34,7 @@ class _Trainer(TrainerMixin, transformers.Trainer):
     pass
 
 
-def _model(spec: Spec, share: float = 1) -> Any:
+def llama(spec: Spec, share: float = 1) -> Any:
     """A Llama with `share` of the spec's bytes, unless the spec names a model."""
     transformers.logging.disable_progress_bar()
     if spec.model:
@@ -58,7 +58,7 @@ def _on_meta(config: Any, dtype: torch.dtype) -> Any:
 
 
 def pretrained_save(trial: Trial) -> Sides:
-    model = _model(trial.spec)
+    model = llama(trial.spec)
     model.save_pretrained(reference := trial.folder / "reference")
     files.make_durable(reference)
 
@@ -79,7 +79,7 @@ def pretrained_save(trial: Trial) -> Sides:
 
 def pretrained_load(trial: Trial) -> Sides:
     """Both build a model. `from_pretrained` leaves weights mapped, so those are then copied."""
-    model, source = _model(trial.spec), trial.folder / "model"
+    model, source = llama(trial.spec), trial.folder / "model"
     model.save_pretrained(source)
     files.make_durable(source)
 
@@ -102,7 +102,7 @@ class _Job:
     """A model that was trained for its one step, and the trainers that save and resume it."""
 
     def __init__(self, trial: Trial, asynchronous: bool = False) -> None:
-        self._model = _model(trial.spec, share=1 / 3)
+        self._model = llama(trial.spec, share=1 / 3)
         self._options = TrainerOptions(asynchronous=asynchronous)
         self._trained = self._trainer(STOCK, trial.folder)
         self._trained.train()

@@ -32,6 +32,19 @@ def test_the_fastest_peer_is_never_one_of_our_own_rows(workload, verdict):
     assert found["durable save, speed over the fastest peer (dcp)"] == (1.5, verdict)
 
 
+def test_a_gpu_has_higher_targets():
+    rows = SAVES | {
+        "ckptfast": SAVES["ckptfast"] | {"warm_live_s": 2},
+        "safetensors": {"warm_live_s": 3},
+    }
+    for suite, name in (
+        ("roundtrip", "durable save, speed over the fastest peer (dcp)"),
+        ("roundtrip", "warm load into live tensors, speed over safetensors"),
+        ("load-pretrained", "warm load_pretrained, speed over the fastest peer (safetensors)"),
+    ):
+        assert outcomes(run(suite, "train", rows) | {"device": "cuda"})[name] == (1.5, "missed")
+
+
 def test_the_disk_rate_counts_stored_bytes_against_the_best_raw_write():
     raw = {"a": {"write_gbps": 0.5}, "b": {"write_gbps": 1.0}}
     found = outcomes(run("roundtrip", "train", raw | SAVES))
