@@ -19,7 +19,13 @@ from ckptfast.format.container import damaged
 from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, REQUIRES_GRAD, TensorEntry
 from ckptfast.overflow import check_cast
 from ckptfast.pipeline import staging, strided
-from ckptfast.pipeline.devices import ELEMENTS, current_streams, dense_device, dense_devices
+from ckptfast.pipeline.devices import (
+    ELEMENTS,
+    current_streams,
+    dense_device,
+    dense_devices,
+    native_device,
+)
 from ckptfast.pipeline.reader import OVERFLOW, ReadQueue
 from ckptfast.pipeline.staging import STAGING_BYTES, advise_huge_pages
 from ckptfast.pipeline.transfer import HOST, TARGET
@@ -97,6 +103,7 @@ def read_requests(
             for tag in again:
                 del filler.problems[tag]
             fill(again)
+        filler.wait()
     return {
         tag: dataclasses.replace(problem, key=entries[requests[tag].tensor].path)
         for tag, problem in sorted(filler.problems.items())
@@ -142,7 +149,7 @@ class _Filler:
         self._meter = meter
         self._reads = reads
         self._devices: set[int] = set()
-        self._buffer: torch.Tensor | None = None
+        self._buffers: dict[torch.device, torch.Tensor] = {}
         self._used = 0
         self._staged: list[_Staged] = []
 
@@ -207,8 +214,9 @@ class _Filler:
             return
         wanted = wanted or ((0,) * into.dim(), extent.shape)
         for first, last in _needed_ranges(extent.shape, wanted, item, start, stop):
-            elements = self._reserve_staging(last - first).view(dtype)
-            self._queue(tag, extent, item, first, last, elements.data_ptr(), HOST)
+            elements, device = self._reserve_staging(last - first, into)
+            elements = elements.view(dtype)
+            self._queue(tag, extent, item, first, last, elements.data_ptr(), device)
             self._reads.in_use.append(elements)
             self._staged.append(_Staged(tag, elements, extent.shape, first // item, wanted, into))
 
@@ -243,25 +251,51 @@ class _Filler:
         target = address, stop - start, extent.row + chunk - extent.first, skip, device
         self._reads.add(extent.container, target, end - start + skip, tag)
 
-    def _reserve_staging(self, size: int) -> torch.Tensor:
-        """Return ``size`` free bytes of the staging buffer, flushing first if it is full."""
-        if self._buffer is None:
-            self._buffer = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu")
-            staging.advise_huge_pages(self._buffer)
-            self._reads.scratch = range(at := self._buffer.data_ptr(), at + STAGING_BYTES)
-        if self._used + size > STAGING_BYTES:
+    def _reserve_staging(self, size: int, into: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """Return ``size`` free bytes of the staging buffer for ``into``, and the engine's device.
+
+        It flushes first if that buffer is full, or another one is in use.
+        """
+        buffer = self._buffer_on(CPU if native_device(into) is None else into.device)
+        scratch = range(buffer.data_ptr(), buffer.data_ptr() + STAGING_BYTES)
+        if self._used and (scratch != self._reads.scratch or self._used + size > STAGING_BYTES):
             self.flush()
+        self._reads.scratch = scratch
         start, self._used = self._used, self._used + -(-size // 64) * 64
-        return self._buffer[start : start + size]
+        return buffer[start : start + size], HOST if buffer.is_cpu else buffer.get_device()
+
+    def _buffer_on(self, place: torch.device) -> torch.Tensor:
+        """Return a device's staging buffer, or the host's if the device has no room for one."""
+        if place not in self._buffers:
+            try:
+                self._buffers[place] = torch.empty(STAGING_BYTES, dtype=torch.uint8, device=place)
+                advise_huge_pages(self._buffers[place])
+            except torch.OutOfMemoryError:
+                if place == CPU:
+                    raise
+                self._buffers[place] = self._buffer_on(CPU)
+        return self._buffers[place]
 
     def flush(self) -> None:
-        """Run the queued reads, and copy what they staged to its targets."""
+        """Run the queued reads, and copy what they staged to its targets.
+
+        On a GPU, kernels do that. The next reads follow them in the stream.
+        """
         for tag, problem in self._reads.run(current_streams(self._devices), self._meter):
             self.problems.setdefault(tag, problem)
         for staged in self._staged:
             if staged.tag not in self.problems and not self._reads.is_dry_run:
-                staged.scatter(self._key_of(staged.tag))
+                key = self._key_of(staged.tag)
+                try:
+                    staged.scatter(key)
+                except torch.OutOfMemoryError:  # The check for an overflow needs room too.
+                    staged._replace(elements=staging.on_host(staged.elements)).scatter(key)
         self._staged, self._used = [], 0
+
+    def wait(self) -> None:
+        """Wait for the kernels that ``flush`` has queued, so that any stream sees the values."""
+        for place in self._buffers.keys() - {CPU}:
+            torch.get_device_module(place).current_stream(place).synchronize()
 
 
 def _needed_ranges(

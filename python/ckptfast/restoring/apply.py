@@ -11,7 +11,7 @@ import torch
 from ckptfast.errors import CheckpointError, StateMismatchError
 from ckptfast.format.boxes import Shape, block_boxes
 from ckptfast.format.schema import ITEM_SIZES
-from ckptfast.pipeline.staging import advise_huge_pages, cut
+from ckptfast.pipeline.staging import advise_huge_pages, cut, on_host
 from ckptfast.reading.checkpoint import NewRequest, Request, damage_error
 from ckptfast.reading.downloads import Download
 from ckptfast.reading.updates import Read, Updater
@@ -227,7 +227,7 @@ class Applier:
     def _has_saved_value(self, fill: Fill, meter: Meter) -> bool:
         """Read a fill's saved tensor again, and return whether its target equals it bit for bit."""
         return all(
-            same_bits(part.cpu(), self._read(fill, part, starts, meter))
+            same_bits(on_host(part), self._read(fill, part, starts, meter))
             for part, starts in _comparison_slices(fill)
         )
 

@@ -35,7 +35,7 @@ from ckptfast.integrations.transformers.models import (
     unwrap,
 )
 from ckptfast.integrations.transformers.tracing import DeferredOp, SliceMapping, Traced
-from ckptfast.pipeline.staging import cut
+from ckptfast.pipeline.staging import cut, on_host
 from ckptfast.ranks.communicator import Communicator, Scatter
 from ckptfast.ranks.operation import Operation
 from ckptfast.runtime.private_names import require
@@ -222,9 +222,8 @@ def _gather(state: Mapping[str, Any], comm: Communicator, key: str) -> torch.Ten
         if comm.size < shards.dtensor.device_mesh.size():
             raise CoordinationError(f"{key!r} is sharded over more ranks than group= has.")
         comm.barrier()  # A rank that has failed would never join the collective.
-        whole: torch.Tensor = shards.dtensor.detach().full_tensor()
-        return whole.cpu()
-    return shards.boxes[0][0].cpu()
+    whole = shards.boxes[0][0] if shards.dtensor is None else shards.dtensor.detach().full_tensor()
+    return on_host(whole)
 
 
 class _FolderContents(NamedTuple):
