@@ -14,7 +14,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 NATIVE := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f)
 CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-stacks test-gpu lint sanitize bench reliability clean
+.PHONY: demo test test-driver test-stacks test-gpu lint sanitize bench reliability clean
 
 # make demo MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
 demo: $(VENV)/.package
@@ -24,6 +24,12 @@ demo: $(VENV)/.package
 test: $(VENV)/.tests
 	ctest --test-dir build/dev --output-on-failure
 	$(PYTEST) $(ARGS)
+	$(MAKE) test-driver ARGS=
+
+# The GPU tests on the test-only driver. Its device changes torch for the whole process.
+test-driver: $(VENV)/.tests
+	CKPTFAST_TEST_DRIVER=$(CURDIR)/build/dev/tests/native/libcuda.so.1 \
+	  $(PYTEST) -m gpu tests/gpu $(ARGS)
 
 # The slow tests against third-party frameworks.
 test-stacks: $(VENV)/.stacks

@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.gpu import gpu
+
 # The tests run several processes on few cores, where spinning OpenMP threads slow them down.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -26,7 +28,7 @@ def memory_folder():
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    if not gpu.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -5,6 +5,13 @@ import contextlib
 import pytest
 import torch
 
+from tests.support.gpu import SIMULATED, gpu
+
+if SIMULATED:
+    from tests.support.gpu.driver import library
+
+hardware = pytest.mark.skipif(SIMULATED, reason="the test device lacks this")
+
 
 @contextlib.contextmanager
 def green_context():
@@ -25,13 +32,27 @@ def green_context():
 
 STREAMS = {
     "default stream": contextlib.nullcontext,
-    "side stream": lambda: torch.cuda.stream(torch.cuda.Stream()),
-    "green context": green_context,
-}
+    "side stream": lambda: gpu.stream(gpu.Stream()),
+} | ({} if SIMULATED else {"green context": green_context})
 
 
 def keep_busy(seconds=0.3):
-    torch.cuda._sleep(int(seconds * 1.7e9))
+    """Queue a long kernel. On the test device, a synchronization by torch cuts it short."""
+    if SIMULATED:
+        library.Stall(seconds)
+    else:
+        torch.cuda._sleep(int(seconds * 1.7e9))
+
+
+@contextlib.contextmanager
+def busy():
+    """Nothing queued in the block runs before it ends, and then the caller's kernels go first."""
+    keep_busy(20 if SIMULATED else 0.3)
+    try:
+        yield
+        assert not gpu.current_stream().query(), "the block should not wait for the GPU"
+    finally:
+        gpu.synchronize()
 
 
 def everywhere(mark):
@@ -43,6 +64,6 @@ def everywhere(mark):
 def write_late(tensor, values):
     """On a GPU, whatever does not wait for the current stream comes before this write."""
     values = values.to(tensor.device)
-    if tensor.is_cuda:
+    if tensor.is_cuda:  # On the test device, every write is late.
         keep_busy(0.05)
     tensor.copy_(values)

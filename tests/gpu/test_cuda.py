@@ -16,10 +16,14 @@ import torch
 
 import ckptfast
 from ckptfast.pipeline import devices
-from tests.gpu.streams import STREAMS, keep_busy
+from tests.gpu.streams import STREAMS, hardware, keep_busy
 from tests.support.values import assert_same, patterned
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning")]
+pytestmark = [
+    hardware,
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("error::ckptfast.CheckpointWarning"),
+]
 
 SIZE = 6_000_000
 

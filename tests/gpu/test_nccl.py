@@ -5,10 +5,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import ckptfast
+from tests.gpu.streams import hardware
 from tests.support.parallel import Net, whole
 from tests.support.values import assert_same
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, hardware]
 
 
 @pytest.fixture

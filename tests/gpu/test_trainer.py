@@ -7,9 +7,12 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import ckptfast
+from tests.gpu.streams import hardware
 from tests.support.values import assert_same
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+pytestmark = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, hardware])]
+)
 
 
 @pytest.fixture

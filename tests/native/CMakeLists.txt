@@ -21,9 +21,10 @@ find_path(CUDA_HEADER_DIR cuda.h REQUIRED
   PATHS /usr/local/cuda/include)
 
 # It takes the real driver's name, so the engine's dlopen finds it already loaded.
-add_library(fake_driver SHARED device/fake_driver.cc)
+file(GLOB fake_sources CONFIGURE_DEPENDS device/fake_*.cc)
+add_library(fake_driver SHARED ${fake_sources})
 set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
-target_include_directories(fake_driver PUBLIC .)
+target_include_directories(fake_driver PUBLIC . PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
 target_include_directories(fake_driver SYSTEM PUBLIC "${CUDA_HEADER_DIR}")
 
 add_executable(cuda_test device/cuda_test.cc device/prototypes.cc)

@@ -16,6 +16,9 @@ from ckptfast.pipeline.transfer import HOST, REGION, TARGET, Callback, Transfer
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import TIMEOUT
 
+# The type of device that the engine drives. Tests set it to one that has a test-only driver.
+GPU = "cuda"
+
 # The values of Element in csrc/codec/chunk.h. Complex numbers are coded as their two halves.
 ELEMENTS = {
     dtype: number
@@ -42,7 +45,7 @@ def native_device(tensor: torch.Tensor) -> int | None:
     if tensor.is_cpu:
         return HOST
     # ROCm's tensors also say that they are CUDA's.
-    if tensor.is_cuda and torch.version.hip is None:
+    if tensor.device.type == GPU and torch.version.hip is None:
         index = tensor.get_device()
         return index if _driver_works(index) else None
     return None
@@ -73,7 +76,8 @@ def dense_devices(tensors: Sequence[torch.Tensor], dtypes: set[torch.dtype]) -> 
 
 def refuse_capture() -> None:
     """Raise if a CUDA graph is being captured on this thread."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    gpu = torch.get_device_module(GPU)
+    if gpu.is_initialized() and gpu.is_current_stream_capturing():
         raise CheckpointError(
             "A checkpoint cannot be saved or loaded while a CUDA graph is being captured. "
             "Move the call out of the capture."
@@ -82,7 +86,8 @@ def refuse_capture() -> None:
 
 def current_streams(devices: Iterable[int]) -> dict[int, int]:
     """Return the handle of this thread's current CUDA stream on each of these GPUs."""
-    streams = {d: torch.cuda.current_stream(d).cuda_stream for d in devices if d != HOST}
+    gpu = torch.get_device_module(GPU)
+    streams = {d: gpu.current_stream(d).cuda_stream for d in devices if d != HOST}
     if streams:
         refuse_capture()
     return streams
@@ -107,7 +112,7 @@ def _driver_works(index: int) -> bool:
 def _round_trip(index: int) -> bool:
     """Copy a small tensor off the device and back natively, and compare both with torch's copy."""
     expected = (np.arange(4099) % 251).astype(np.uint8)
-    source = torch.from_numpy(expected).to(f"cuda:{index}")
+    source = torch.from_numpy(expected).to(f"{GPU}:{index}")
     returned = torch.zeros_like(source)
     streams, meter = current_streams([index]), Meter(timeout=TIMEOUT)
     budget, mode = _native.Budget(1, 1, CHUNK_SIZE), _native.IoMode.buffered

@@ -23,7 +23,7 @@ void CheckTidy() {
 TEST(SavesFromSeveralDevicesAndTheHostThroughPinnedMemory) {
   const std::vector<Buffer> data{Weights(kSize, 1), Weights(100, 2), Weights(kSize, 3),
                                  Weights(64, 4)};
-  const int pageable = fake::Count().pageable_copies;
+  const auto pageable = fake::Count().pageable_copies;
   for (const Compression compression : {Compression::kNone, Compression::kFast}) {
     const Saved saved =
         Save({OnDevice(1, data[0]), RegionOf(data[1]), OnDevice(0, data[2]), OnDevice(1, data[3])},
@@ -39,7 +39,7 @@ TEST(AMappedFileIsFilledThroughPinnedMemoryAfterTheCallersStream) {
   const Buffer host = Weights(kSize, 2);
   const Region region = OnDevice(1, Weights(kSize, 1));
   const uintptr_t stream = fake::NewStream(1);
-  const int pageable = fake::Count().pageable_copies;
+  const auto pageable = fake::Count().pageable_copies;
   fake::Fill(1, stream, region.address, kNew);
   const Saved saved =
       SaveMapped({region, RegionOf(host)}, Compression::kNone, 2 * kSize, {{1, stream}});
@@ -75,7 +75,7 @@ TEST(ALoadHasEndedOnEveryDeviceWhenItReturns) {
   const uint64_t whole = OnDevice(0, Buffer(kSize)).address;
   const uint64_t part = OnDevice(1, Buffer(kChunkSize)).address;
   const std::vector<Target> targets{{whole, kSize, 0, 0, 0}, {part, kChunkSize, 0, 6, 1}};
-  const int pageable = fake::Count().pageable_copies;
+  const auto pageable = fake::Count().pageable_copies;
   CHECK(Load(Save({RegionOf(data)}), targets, {{0, 0}, {1, 0}}).empty());
   CHECK(fake::Peek(whole) == data);
   CHECK(fake::Peek(part) == Buffer(data.begin() + 6, data.begin() + 6 + kChunkSize));
@@ -86,7 +86,7 @@ TEST(ALoadHasEndedOnEveryDeviceWhenItReturns) {
 TEST(ARawRangeReachesADeviceThroughPinnedMemory) {
   const Buffer data = Weights(kSize + 3, 1);
   const uint64_t address = OnDevice(1, Buffer(kSize)).address;
-  const int pageable = fake::Count().pageable_copies;
+  const auto pageable = fake::Count().pageable_copies;
   CHECK(LoadRanges(std::make_unique<MemorySource>(data), {{address, kSize, 3, 0, 1}}, {{1, 0}})
             .empty());
   CHECK(fake::Peek(address) == Buffer(data.begin() + 3, data.end()));
@@ -115,7 +115,8 @@ void CheckSnapshot(HostBuffer& arena, bool fenced, uintptr_t stream = fake::NewS
   Snapshot snapshot(arena, 2);
   snapshot.Submit({&region, 1}, {&offset, 1}, callers);
   Finish(snapshot.pool());
-  CHECK(fake::Count().pending_copies == 1);  // The caller has not waited for the GPU.
+  // The caller has not waited for the GPU, unless the copy was to pageable memory.
+  CHECK(fake::Count().pending_copies == (arena.pin_refused() ? 0 : 1));
   if (fenced) {
     snapshot.Fence(callers);
     fake::Fill(1, callers.at(1), region.address, std::byte{9});

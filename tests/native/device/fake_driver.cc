@@ -1,180 +1,78 @@
-#include "device/fake_driver.h"
+// The driver's API. cuda.h gives each definition its versioned name, and checks its prototype.
+#include <execinfo.h>
 
-#pragma GCC visibility push(default)
-#include <cuda.h>
-#pragma GCC visibility pop
-#include <sys/mman.h>
-
-#include <algorithm>
-#include <array>
-#include <cstdio>
 #include <cstring>
-#include <functional>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <string>
-#include <thread>
 #include <utility>
 
-namespace {
+#include "device/fake_state.h"
 
-struct Queue {
-  std::vector<std::function<void()>> work;
-  size_t done = 0;
-
-  void RunTo(size_t end) {
-    while (done < end) std::exchange(work[done++], nullptr)();
-  }
-};
-
-}  // namespace
-
-struct CUstream_st {
-  CUcontext context;
-  std::shared_ptr<Queue> queue = std::make_shared<Queue>();
-};
-
-struct CUctx_st {
-  int device;
-  CUstream_st default_stream{this};
-};
-
-struct CUevent_st {
-  CUcontext context;
-  std::shared_ptr<Queue> queue = std::make_shared<Queue>();  // Unrecorded: nothing to wait for.
-  size_t position = 0;
-};
+using fake::Call;
+using fake::current;
+using fake::Resolve;
+using fake::state;
+using fake::Violation;
 
 namespace {
 
-struct Allocation {
-  int device;
-  std::vector<std::byte> bytes;
-};
-
-struct State {
-  std::mutex mutex;
-  std::array<CUctx_st, fake::kDevices> contexts{{{0}, {1}}};
-  std::array<CUctx_st, fake::kDevices> green_contexts{{{0}, {1}}};
-  std::vector<std::unique_ptr<CUstream_st>> caller_streams;
-  std::map<uint64_t, Allocation> allocations;
-  std::map<uintptr_t, size_t> pinned;
-  std::string failing;
-  int successes_left = 0;
-  fake::Counters counters{};
-} state;
-
-thread_local std::vector<CUcontext> current;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-CUresult Violation(const char* rule) {
-  std::printf("fake driver: %s\n", rule);
-  ++state.counters.violations;
-  return CUDA_ERROR_INVALID_VALUE;
-}
-
-// Runs a call that needs a context, which is passed to it.
-CUresult Call(const char* name, const std::function<CUresult(CUcontext)>& body) {
-  const std::scoped_lock lock(state.mutex);
-  if (current.empty()) return Violation("no context is current");
-  if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return Violation("could break a capture");
-  if (state.failing == name && state.successes_left-- <= 0) return CUDA_ERROR_LAUNCH_FAILED;
-  return body(current.back());
-}
-
-CUstream Resolve(CUcontext context, CUstream stream) {
-  return stream != nullptr ? stream : &context->default_stream;
-}
-
-CUcontext CallersContext(int device) {
-  const bool has_one = !current.empty() && current.back()->device == device;
-  return has_one ? current.back() : &state.contexts.at(device);
-}
-
-void RunElsewhere(Queue& queue, size_t end) {
-  std::thread([&] { queue.RunTo(end); }).join();
+// Notes the place in the engine that waits, and says whether its wait is to be dropped.
+bool IsDropped() {
+  std::array<void*, 64> frames{};
+  ::backtrace(frames.data(), frames.size());
+  uint64_t site = 1;
+  for (void* frame : frames) site = site * 1000003 + reinterpret_cast<uintptr_t>(frame);
+  state.wait_sites.insert(site);
+  return site == state.dropped_site;
 }
 
 CUresult Copy(CUcontext context, CUstream stream, uint64_t address, void* host, size_t size,
               bool to_host) {
-  auto found = state.allocations.upper_bound(address);
-  if (found == state.allocations.begin()) return Violation("not device memory");
-  auto& [base, allocation] = *--found;
-  if (address + size > base + allocation.bytes.size()) return Violation("crosses an allocation");
+  const auto memory = fake::Find(address).second;
+  if (!memory || memory->device < 0) return Violation("not device memory");
   if (stream == nullptr) return Violation("a copy on the default stream");
-  if (allocation.device != context->device || stream->context != context) {
-    return Violation("wrong context");
-  }
-
+  std::vector<fake::Access> accesses{{address, size, !to_host}};
   const auto start = reinterpret_cast<uintptr_t>(host);
-  auto pin = state.pinned.upper_bound(start);
-  if (pin == state.pinned.begin() || start >= (--pin)->first + pin->second) {
-    ++state.counters.pageable_copies;
-  } else if (start + size > pin->first + pin->second) {
-    return Violation("crosses a registration");
-  }
-  void* memory = allocation.bytes.data() + (address - base);
-  ++state.counters.pending_copies;
-  stream->queue->work.emplace_back([=] {
-    std::memcpy(to_host ? host : memory, to_host ? memory : host, size);
+  const auto next = state.memory.lower_bound(start);
+  const bool pageable =
+      !fake::Find(start).second && (next == state.memory.end() || next->first >= start + size);
+  if (!pageable) accesses.push_back({start, size, to_host});
+
+  void* bytes = fake::Bytes(address, size);
+  const CUresult result = fake::Enqueue(context, stream, accesses, [=] {
+    if (!state.broken) std::memcpy(to_host ? host : bytes, to_host ? bytes : host, size);
     --state.counters.pending_copies;
   });
+  if (result != CUDA_SUCCESS) return result;
+  ++state.counters.pending_copies;
+  (to_host ? state.counters.to_host_bytes : state.counters.to_device_bytes) += size;
+  if (pageable) {
+    ++state.counters.pageable_copies;
+    state.counters.pageable_bytes += size;
+    fake::Block(fake::Now(stream), state.stalls);
+  }
   return CUDA_SUCCESS;
 }
 
+bool Exceeds(int64_t size, int64_t limit) { return limit >= 0 && size > limit; }
+
 }  // namespace
 
-uint64_t fake::Allocate(int device, const std::vector<std::byte>& content) {
+CUresult fake::Call(const char* name, const std::function<CUresult(CUcontext)>& body) {
   const std::scoped_lock lock(state.mutex);
-  const auto address = reinterpret_cast<uint64_t>(
-      ::mmap(nullptr, content.size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-  state.allocations[address] = {device, content};
-  return address;
+  if (current.empty()) return Violation("no context is current");
+  if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return Violation("could break a capture");
+  if (state.failing == name && state.successes_left-- <= 0) {
+    state.broken = state.sticky;
+    return CUDA_ERROR_LAUNCH_FAILED;
+  }
+  if (!state.broken) return body(current.back());
+  // A real process would have to end. This one goes on to other tests, so it keeps count.
+  if (std::strcmp(name, "destroy") == 0 || std::strcmp(name, "unregister") == 0) {
+    body(current.back());
+  }
+  return CUDA_ERROR_LAUNCH_FAILED;
 }
-
-std::vector<std::byte> fake::Peek(uint64_t address) {
-  const std::scoped_lock lock(state.mutex);
-  return state.allocations.at(address).bytes;
-}
-
-fake::GreenContext::GreenContext(int device) {
-  current.push_back(&state.green_contexts.at(device));
-}
-
-fake::GreenContext::~GreenContext() { current.pop_back(); }
-
-uintptr_t fake::NewStream(int device) {
-  const std::scoped_lock lock(state.mutex);
-  state.caller_streams.push_back(
-      std::make_unique<CUstream_st>(CUstream_st{CallersContext(device)}));
-  return reinterpret_cast<uintptr_t>(state.caller_streams.back().get());
-}
-
-void fake::Fill(int device, uintptr_t stream, uint64_t address, std::byte value) {
-  const std::scoped_lock lock(state.mutex);
-  Queue& queue = *Resolve(CallersContext(device), reinterpret_cast<CUstream>(stream))->queue;
-  queue.work.emplace_back([=] { std::ranges::fill(state.allocations.at(address).bytes, value); });
-}
-
-void fake::Synchronize(int device, uintptr_t stream) {
-  const std::scoped_lock lock(state.mutex);
-  Queue& queue = *Resolve(CallersContext(device), reinterpret_cast<CUstream>(stream))->queue;
-  RunElsewhere(queue, queue.work.size());
-}
-
-void fake::Fail(const char* call, int after) {
-  const std::scoped_lock lock(state.mutex);
-  state.failing = call != nullptr ? call : "";
-  state.successes_left = after;
-}
-
-fake::Counters fake::Count() {
-  const std::scoped_lock lock(state.mutex);
-  return state.counters;
-}
-
-// cuda.h gives each definition below its versioned name, and checks its prototype.
 
 CUresult cuInit(unsigned /*flags*/) { return CUDA_SUCCESS; }
 
@@ -213,6 +111,8 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   if (stream == nullptr && current.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  const std::scoped_lock lock(state.mutex);
+  if (stream != nullptr && state.hide_stream_contexts) return CUDA_ERROR_NOT_SUPPORTED;
   *context = stream != nullptr ? stream->context : current.back();
   return CUDA_SUCCESS;
 }
@@ -225,15 +125,40 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 CUresult cuMemHostRegister(void* host, size_t size, unsigned flags) {
   return Call("register", [&](CUcontext) {
     if (flags != CU_MEMHOSTREGISTER_PORTABLE) return Violation("pinned for one context only");
-    const bool fresh = state.pinned.emplace(reinterpret_cast<uintptr_t>(host), size).second;
-    return fresh ? CUDA_SUCCESS : Violation("pinned twice");
+    const auto start = reinterpret_cast<uintptr_t>(host);
+    const auto next = state.memory.lower_bound(start);
+    if (size == 0) return Violation("pins nothing");
+    if (fake::Find(start).second || (next != state.memory.end() && next->first < start + size)) {
+      return Violation("pinned twice");
+    }
+    fake::Counters& counters = state.counters;
+    if (state.refuse_after-- == 0 || Exceeds(size, state.pin_at_once) ||
+        Exceeds(counters.pinned_bytes + size, state.pin_in_all)) {
+      ++counters.refusals;
+      return CUDA_ERROR_OUT_OF_MEMORY;
+    }
+    state.memory[start] =
+        std::make_shared<fake::Memory>(fake::Memory{size, static_cast<std::byte*>(host)});
+    ++counters.registrations;
+    counters.registered_bytes += size;
+    counters.pinned_bytes += size;
+    return CUDA_SUCCESS;
   });
 }
 
 CUresult cuMemHostUnregister(void* host) {
   return Call("unregister", [&](CUcontext) {
-    const bool known = state.pinned.erase(reinterpret_cast<uintptr_t>(host)) == 1;
-    return known ? CUDA_SUCCESS : Violation("never pinned");
+    const auto [start, memory] = fake::Find(reinterpret_cast<uintptr_t>(host));
+    if (!memory || memory->bytes != host) return Violation("never pinned");
+    if (!memory->pending.empty() && !state.broken) {
+      Violation("unpinned while a copy is pending");
+      fake::Clock copies;  // They run now, since their memory may be gone later.
+      for (const auto& copy : memory->pending) copies[copy.queue] = copy.queue->End();
+      fake::Run(copies);
+    }
+    state.counters.pinned_bytes -= memory->size;
+    state.memory.erase(start);
+    return CUDA_SUCCESS;
   });
 }
 
@@ -267,9 +192,7 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
   return Call("order", [&](CUcontext context) {
-    Resolve(context, stream)->queue->work.emplace_back([then = *event] {
-      then.queue->RunTo(then.position);
-    });
+    if (!IsDropped()) fake::Await(Resolve(context, stream), event->recorded);
     return CUDA_SUCCESS;
   });
 }
@@ -295,15 +218,28 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return Call("record", [&](CUcontext context) {
     stream = Resolve(context, stream);
     if (stream->context != event->context) return Violation("an event from another context");
-    event->queue = stream->queue;
-    event->position = stream->queue->work.size();
+    event->recorded = fake::Now(stream);
+    event->stall = state.stalls;
+    event->queried = false;
+    return CUDA_SUCCESS;
+  });
+}
+
+// The first answer is always that it is not ready.
+CUresult cuEventQuery(CUevent event) {
+  return Call("query", [&](CUcontext) {
+    if (IsDropped()) return CUDA_SUCCESS;
+    if (!std::exchange(event->queried, true) || fake::IsStalled(event->stall)) {
+      return CUDA_ERROR_NOT_READY;
+    }
+    fake::Run(event->recorded);
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   return Call("await", [&](CUcontext) {
-    RunElsewhere(*event->queue, event->position);
+    if (!IsDropped()) fake::Block(event->recorded, event->stall);
     return CUDA_SUCCESS;
   });
 }
