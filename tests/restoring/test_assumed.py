@@ -8,6 +8,7 @@ from torch import nn
 import ckptfast
 from ckptfast import Checkpointer, StateMismatchError
 from ckptfast.markers import Sharded
+from ckptfast.restoring import assumed
 from ckptfast.tree import checksums
 from tests.support import parallel
 from tests.support.counting import lines_run
@@ -225,3 +226,23 @@ def test_the_work_to_compare_constant_buffers_is_linear_in_the_layers(tmp_path):
 
     work(1)  # For the imports.
     assert work(160) < 4.2 * work(40)
+
+
+@pytest.mark.parametrize("unchanged", [0, 6])
+def test_tensors_outside_modules_are_all_compared_only_if_some_are_unchanged(
+    tmp_path, monkeypatch, unchanged
+):
+    saved = {str(n): torch.full((1 << 18,), n + 1.0) for n in range(12)}
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, saved)
+    live = {key: tensor * (int(key) < unchanged) for key, tensor in saved.items()}
+    hashed, real = set(), assumed.hash_parts
+
+    def hash_parts(parts, *rest):
+        hashed.update(part[0].data_ptr() for part in parts)
+        return real(parts, *rest)
+
+    monkeypatch.setattr(assumed, "hash_parts", hash_parts)
+    Checkpointer(tmp_path).resume(live)
+    torch.testing.assert_close(live, saved, rtol=0, atol=0)
+    assert len(hashed) == (12 if unchanged else 3)

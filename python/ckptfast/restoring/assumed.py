@@ -39,6 +39,8 @@ from ckptfast.tree.initial import Initial, set_initial
 from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.unlisted import values_at
 
+_SAMPLED = 4
+
 
 def is_incomplete_save(error: BaseException) -> bool:
     """Return whether an error says that a partial save lacks trained state.
@@ -169,20 +171,36 @@ def _all_saved(plan: Plan, node: Node) -> Iterator[Node]:
 def unchanged_fills(plan: Plan, meter: Meter) -> set[Fill]:
     """Return the fills whose frozen targets hold their saved values already.
 
-    Those are neither read nor written, so damage to their stored bytes is no error. Only a tensor
-    whose first chunk has the saved hash is hashed in full.
+    Those are neither read nor written, so damage to their stored bytes is no error. Nothing says
+    whether a tensor outside a module is trained, so those are compared only if one of a few is
+    unchanged.
     """
     checkpoint = plan.saved.checkpoint
     if not isinstance(checkpoint, NativeCheckpoint):
         return set()
-    found: dict[Fill, tuple[Part, Hashes]] = {}
+    frozen, plain = [], []
     for fill in plan.fills:
         is_frozen = fill.live is not None and not getattr(fill.live, "requires_grad", False)
         if is_frozen and not (fill.allocate or fill.leader):
-            with suppress(CorruptCheckpointError):  # The read will report it.
-                if (stored := _stored_hashes(checkpoint, fill)) is not None:
-                    found[fill] = stored
+            entry = checkpoint.tensors[fill.tensor]
+            if entry.kind in ("weight", "buffer"):
+                frozen.append(fill)
+            elif entry.kind == "other" and entry.nbytes >= CHUNK_SIZE:  # Not a counter.
+                plain.append(fill)
     wait_for_copies()
+    sample = plain[:: len(plain) // _SAMPLED + 1]
+    if held := _equal_fills(checkpoint, sample, meter):
+        frozen += [fill for fill in plain if fill not in sample]
+    return held | _equal_fills(checkpoint, frozen, meter)
+
+
+def _equal_fills(checkpoint: NativeCheckpoint, fills: list[Fill], meter: Meter) -> set[Fill]:
+    """Return the fills whose targets have the saved hashes. Their first chunks are tried first."""
+    found: dict[Fill, tuple[Part, Hashes]] = {}
+    for fill in fills:
+        with suppress(CorruptCheckpointError):  # The read will report it.
+            if (stored := _stored_hashes(checkpoint, fill)) is not None:
+                found[fill] = stored
     for limit in (CHUNK_SIZE, 1 << 62) if found else ():
         parts = [part._replace(stop=min(part.stop, limit)) for part, _ in found.values()]
         ends = np.cumsum([chunk_count(part.stop) for part in parts], dtype=np.intp)
@@ -201,11 +219,7 @@ def _stored_hashes(checkpoint: NativeCheckpoint, fill: Fill) -> tuple[Part, Hash
     That needs the dtype and the sharding of the save.
     """
     entry = checkpoint.tensors[fill.tensor]
-    # A small tensor outside a module is a counter or a statistic, and not a pretrained weight.
-    is_weight = entry.kind in ("weight", "buffer") or (
-        entry.kind == "other" and entry.nbytes >= CHUNK_SIZE
-    )
-    if not is_weight or len(boxes := local_boxes(fill.memory())) != 1:
+    if len(boxes := local_boxes(fill.memory())) != 1:
         return None
     view, offsets = boxes[0]
     box = tuple(offsets), tuple(view.shape)

@@ -329,7 +329,7 @@ class Checkpointer:
         self._checks.note_resume(resumed, None if step is None else resume.commit)
         self._answer = None
         self._schedule.restart(resumed)
-        self._status.resumed(resumed, operation)
+        self._status.resumed(resumed, resume.listed, operation)
         return resumed
 
     def wait(self) -> SaveResult | None:

@@ -112,6 +112,8 @@ class LocalTier:
         self.is_open = False
         """Whether the folders are locked, so that ``nodes`` and ``replicator`` are set."""
         self._closed_result: SaveResult | None = None
+        self.copy_at_survey: SaveResult | None = None
+        """The replicator's last result before the last survey. ``surveyed`` lacks later ones."""
         self.commits: dict[int, Commit] = {}
         """Without a durable folder: the checkpoints by step, so that any rank can list them."""
         self._abandoned = Abandoned()  # Likewise.
@@ -129,7 +131,8 @@ class LocalTier:
         self.is_replacing = False
         """Whether a save that repeats a local step has begun, and has not ended well."""
         self._sequence = 0
-        self._run: Run | None = None  # The durable folder at the last survey.
+        self.surveyed: Run | None = None
+        """The durable folder at the last survey."""
         self._record: RunRecord | None = None
         self._record_lock = threading.Lock()
         self._has_durable_commit = False
@@ -185,7 +188,7 @@ class LocalTier:
         """Have each node list its folder, and make rank 0's ``inventory`` of the listings."""
         self._open(comm)
         self.replicator.drain()
-        self.is_taken_over = False
+        self.is_taken_over, self.copy_at_survey = False, self.replicator.result
         if self.durable is not None and comm.rank == 0:
             self._record = RunRecord.read(self.durable.location)
         run, contents = comm.broadcast(self._record and self._record.run), None
@@ -205,7 +208,7 @@ class LocalTier:
         if self.durable is None:
             self.inventory = take_inventory_without_directory(nodes)
             return self.inventory.other_steps
-        self._run = run = self.durable.read()
+        self.surveyed = run = self.durable.read()
         record = self._record
         if record is not None and record.is_current(run):
             self.inventory = take_inventory(nodes, record.run, record.covers)
@@ -238,10 +241,10 @@ class LocalTier:
 
     def _restart_catalog(self) -> _Takeover:
         sound, abandoned, whole = [], self.inventory.abandoned, self.inventory.whole
-        if self.durable is not None and self._run is not None:
+        if self.durable is not None and self.surveyed is not None:
             sound, abandoned = (
-                [*self._run.with_damage(self.durable.damaged).whole],
-                self._run.abandoned,
+                [*self.surveyed.with_damage(self.durable.damaged).whole],
+                self.surveyed.abandoned,
             )
         self.catalog.restart(self.inventory, sound, abandoned)
         commits = [] if self.durable else [dataclasses.astuple(each.commit) for each in whole]

@@ -84,6 +84,8 @@ class Resume:
         self._has_tried = False
         self.commit: Commit | None = None
         """The checkpoint that was restored."""
+        self.listed: Run | None = None
+        """On rank 0: the durable folder when that was chosen."""
         self._replicas: dict[str, tuple[int, int]] = {}  # Those that the last restore opened.
 
     def run(self) -> tuple[int, RestoreReport] | None:
@@ -174,7 +176,13 @@ class Resume:
         wanted, tier = self._wanted, self._tier
         if tier is None and wanted is not None:
             return _choice_of(*choose_entry(self._folder, wanted, self._ranking))
-        run = self._durable.read() if self._durable else Run(self._folder, [])
+        if self._durable is None:
+            run = Run(self._folder, [])
+        elif tier is not None and tier.surveyed is not None and self.listed is None:
+            run = tier.surveyed  # It was made a moment ago.
+        else:
+            run = self._durable.read()
+        self.listed = run
         if tier is not None and self._durable is None:
             run = Run(self._folder, [], abandoned=tier.inventory.abandoned)
         local = self._local_entries(tier, run) if tier else {}

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import RunStatus, SaveResult
+from ckptfast.runs.listing import Run
 from ckptfast.saving.background import PendingSave
 from ckptfast.training.local_tier import LocalTier
 from ckptfast.training.replicator import Replicator
@@ -49,14 +50,17 @@ class StatusTracker:
     def _last_copy(self) -> SaveResult | None:
         return replicator.result if (replicator := self._replicator()) else None
 
-    def resumed(self, step: int | None, operation: Operation) -> None:
-        """On all ranks: start over from a resumed step, which may be a local one."""
+    def resumed(self, step: int | None, listed: Run | None, operation: Operation) -> None:
+        """On all ranks: start over from a resumed step, which may be a local one.
+
+        Rank 0 gives the listing of the durable folder from which it chose that.
+        """
         copy, durable = self._last_copy(), step
         if self._tier is not None and step is not None:
-            catalog = self._tier.durable
+            copy = self._tier.copy_at_survey
 
             def find(_: object) -> int | None:
-                steps = [commit.step for commit in catalog.read().whole] if catalog else []
+                steps = [commit.step for commit in listed.whole] if listed else []
                 return step if step in steps else next((n for n in steps[::-1] if n < step), None)
 
             with operation.meet("Checkpointer.resume") as comm:
