@@ -117,3 +117,33 @@ def test_a_lock_excludes_its_own_process_and_survives_being_read(tmp_path, monke
             assert len(os.listdir(tmp_path)) == (1 if mount.global_locks else 2)
             with pytest.raises(CoordinationError), lock.lock():
                 pass
+
+
+def test_a_trip_makes_its_calls_on_one_worker_and_reports_their_errors(tmp_path, monkeypatch):
+    folder, threads, listdir = locate(tmp_path), set(), os.listdir
+    monkeypatch.setattr(os, "listdir", lambda p: threads.add(threading.get_ident()) or listdir(p))
+    worker, *_ = folder.in_one_trip(lambda: (threading.get_ident(), folder.children()))
+    assert threads == {worker} != {threading.get_ident()}
+    with pytest.raises(StorageError, match="it is a folder"):
+        folder.in_one_trip(folder.open)
+
+
+def test_a_stuck_call_ends_its_trip_and_what_it_opens_later_is_closed(tmp_path, monkeypatch):
+    (tmp_path / "x").write_bytes(b"x")
+    file, release, ended = locate(tmp_path / "x", timeout=0.05), *map(threading.Semaphore, (0, 0))
+    descriptors, went_on = [], []
+    monkeypatch.setattr(os, "pread", lambda fd, *_: descriptors.append(fd) or release.acquire())
+
+    def read():
+        try:
+            went_on.append(file.open())
+        finally:
+            ended.release()
+
+    with pytest.raises(StorageError, match=r"Cannot open .*x: the storage made no progress"):
+        file.in_one_trip(read)
+    release.release()
+    assert ended.acquire(timeout=30)
+    assert not went_on
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptors[0])

@@ -24,7 +24,7 @@ from ckptfast.runs.order import StepChoice, check_step_choice
 from ckptfast.runtime.background import wait_for_saves
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import fileobj, locate
-from ckptfast.storage.base import Location, ReplacedError, retry_if_replaced
+from ckptfast.storage.base import Location, ReadHandle, ReplacedError, retry_if_replaced
 
 # What only folders need is imported where it is used, so that reading a file starts sooner.
 if TYPE_CHECKING:
@@ -110,13 +110,18 @@ def open_entry(entry: RunEntry, warnings: list[str], timeout: float) -> Checkpoi
 
 def _open_location(location: Location, timeout: float) -> Checkpoint:
     """Open a file, a checkpoint's folder, or the latest checkpoint in a run or output folder."""
-    kind = location.kind()
-    if kind is None:
+
+    def open_file_or_root() -> tuple[ReadHandle | None, Location | None]:
+        if (kind := location.kind()) is None:
+            return None, None
+        file = location if kind == "file" else location / ROOT_NAME
+        return file.open() if kind == "file" or file.kind() == "file" else None, file
+
+    handle, file = location.in_one_trip(open_file_or_root)
+    if file is None:
         raise not_found(f"There is no checkpoint at {location}.", _similar_checkpoints(location))
-    if kind == "file":
-        return open_file(location.open(), location)
-    if (location / ROOT_NAME).kind() == "file":
-        return open_file((location / ROOT_NAME).open(), location / ROOT_NAME)
+    if handle is not None:
+        return open_file(handle, file)
 
     from ckptfast.runs.listing import read_run
 

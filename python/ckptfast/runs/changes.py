@@ -61,7 +61,8 @@ def read_run_version(run: Location, since: int | None) -> RunVersion:
     first = "" if since is None else step_name(since)
     look = _from_tags if run.has_version_tags else _from_summaries
     looks: list[Callable[[], Any]] = [lambda: look(run, first), lambda: _read_rewind_token(run)]
-    return RunVersion(*in_parallel(lambda call: call(), looks, width=run.parallel_reads))
+    width = run.parallel_reads
+    return RunVersion(*run.in_one_trip(lambda: in_parallel(lambda it: it(), looks, width=width)))
 
 
 def _from_tags(run: Location, first: str) -> dict[int, StepVersion]:

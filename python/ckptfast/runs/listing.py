@@ -274,6 +274,10 @@ def read_run(folder: Location, thorough: bool = False) -> Run:
     Where there is no index, each entry is opened anyway, and the look is always thorough.
     """
     thorough = thorough or not folder.has_version_tags
+    return folder.in_one_trip(lambda: _list_steps(folder, thorough), heartbeat)
+
+
+def _list_steps(folder: Location, thorough: bool) -> Run:
     known: dict[int, RunEntry] = {}
     indexed: frozenset[int] | None = None
     absent: set[int] = set()

@@ -101,7 +101,7 @@ class LocalFolder:
         self._abandoned = Abandoned.read(self.location)
         found = NodeContents(record, sorted(self._steps), [], [], [], [], self._abandoned.rows)
         for step in found.steps:
-            self._read_step(step, found)
+            self.location.in_one_trip(functools.partial(self._read_step, step, found))
         return found
 
     def _read_step(self, step: int, found: NodeContents) -> None:

@@ -84,12 +84,15 @@ class Future(Generic[T]):
         self._state = threading.Lock()
         self.ended = Latch()
 
-    def result(self, timeout: float | None) -> T:
+    def result(self, timeout: float | None, poll: Callable[[], object] | None = None) -> T:
         """Wait for the call, and return its value or raise its error. It may be asked only once.
 
-        After ``timeout`` it raises ``DeadlineExceeded``, and the call is left running.
+        After ``timeout`` it raises ``DeadlineExceeded``, and the call is left running. ``poll`` is
+        called now and then, and takes the place of the timeout: the wait ends if it raises.
         """
         try:
+            while poll is not None and not self.ended.wait(SIGNAL_SECONDS):
+                poll()
             if not self.ended.wait(timeout):
                 raise DeadlineExceeded
         except BaseException:
@@ -188,6 +191,11 @@ def in_parallel(
     set once no result is wanted any more, so that those under way can give up.
     """
     left, results = deque(enumerate(items)), dict[int, U]()
+    if width == 1 and stop is None:
+        for position, item in left:
+            results[position] = function(item)
+            on_progress()
+        return list(results.values())
 
     def work() -> None:
         while True:

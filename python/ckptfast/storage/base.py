@@ -199,6 +199,15 @@ class Location(ABC):
         """
         return {}
 
+    def in_one_trip(
+        self, read: Callable[[], T], on_progress: Callable[[], object] = lambda: None
+    ) -> T:
+        """Call ``read``, which makes several calls to this storage, and neither writes nor warns.
+
+        A mounted file system runs it all on one worker, as ``failures.in_one_trip`` describes.
+        """
+        return read()
+
     def is_link(self) -> bool:
         """Return whether this is a symbolic link.
 

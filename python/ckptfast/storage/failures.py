@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -99,6 +101,8 @@ def guarded(
     The error says "Cannot <action> <name>". ``discard`` releases a result that comes too late.
     """
     try:
+        if (trip := _this_thread.trip) is not None:
+            return trip.run(call, action, name, timeout, discard)
         return waiting.start(call, discard).result(timeout)
     except waiting.DeadlineExceeded:
         raise timed_out(action, name, timeout) from None
@@ -111,4 +115,75 @@ def guarded(
 def clean_up(call: Callable[[], object], timeout: float | None) -> None:
     """Run a blocking call on a worker, wait only briefly for it, and ignore its failure."""
     with suppress(Exception):
-        waiting.start(call).result(min(waiting.bounded(timeout), CLEANUP_SECONDS))
+        if (trip := _this_thread.trip) is not None:
+            trip.run(call, "read", trip.name, timeout)
+        else:
+            waiting.start(call).result(min(waiting.bounded(timeout), CLEANUP_SECONDS))
+
+
+class _Trip:
+    """The blocking calls of one ``in_one_trip``. Its worker makes them, and its caller watches."""
+
+    def __init__(self, name: object, on_progress: Callable[[], object]) -> None:
+        self.name, self._on_progress = name, on_progress
+        self.is_abandoned = False
+        self._current: tuple[str, object, float | None, float] | None = None
+        self._has_moved = False
+
+    def run(
+        self,
+        call: Callable[[], T],
+        action: str,
+        name: object,
+        timeout: float | None,
+        discard: Callable[[T], object] | None = None,
+    ) -> T:
+        """On the worker: make a call, and raise if the caller has gone."""
+        self._current = action, name, timeout, time.monotonic() + waiting.bounded(timeout)
+        try:
+            value = call()
+        finally:
+            self._current, self._has_moved = None, True
+        if not self.is_abandoned:
+            return value
+        if discard is not None:
+            discard(value)
+        raise StorageError(errno.ETIMEDOUT, f"Nobody waits to {action} {name} any more.")
+
+    def watch(self) -> None:
+        """On the caller's thread: report progress, or raise if the worker's call is overdue."""
+        if self._has_moved:
+            self._has_moved = False
+            self._on_progress()
+        if (current := self._current) is not None and time.monotonic() > current[3]:
+            raise timed_out(*current[:3])
+
+
+class _ThisThread(threading.local):
+    trip: _Trip | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def in_one_trip(read: Callable[[], T], name: object, on_progress: Callable[[], object]) -> T:
+    """Run ``read`` on a worker, where its blocking calls need no further worker each.
+
+    Each still has its own timeout. After one, or Ctrl-C, ``read`` is left behind, so it must change
+    nothing. ``on_progress`` is called on this thread while its calls keep ending.
+    """
+    if _this_thread.trip is not None:
+        return read()
+    trip = _Trip(name, on_progress)
+
+    def travel() -> T:
+        try:
+            _this_thread.trip = trip
+            return read()
+        finally:
+            _this_thread.trip = None
+
+    try:
+        return waiting.start(travel).result(None, trip.watch)
+    finally:
+        trip.is_abandoned = True

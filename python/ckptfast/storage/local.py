@@ -13,7 +13,7 @@ from typing import Literal, TypeVar
 from ckptfast.errors import StorageError
 from ckptfast.storage import local_writer, locks, temporaries
 from ckptfast.storage.base import Location, ReadHandle, ReplacedError, WriteHandle, byte_view
-from ckptfast.storage.failures import clean_up, guarded, not_found
+from ckptfast.storage.failures import clean_up, guarded, in_one_trip, not_found
 from ckptfast.storage.host import mount_of
 from ckptfast.storage.locks import FileLock
 from ckptfast.storage.posix import UNSUPPORTED, Descriptor, ensure_folder, sync_folder
@@ -79,6 +79,11 @@ class LocalLocation(Location):
                 return []
 
         return self._guarded("list", names)
+
+    def in_one_trip(
+        self, read: Callable[[], T], on_progress: Callable[[], object] = lambda: None
+    ) -> T:
+        return in_one_trip(read, self._path, on_progress)
 
     def is_link(self) -> bool:
         return self._guarded("look at", lambda: os.path.islink(self._path))
