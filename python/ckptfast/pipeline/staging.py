@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 
 import torch
 
 from ckptfast import _native
-from ckptfast.format.boxes import Box, block_boxes, stretch_boxes
+from ckptfast.format.boxes import Box, stretch_boxes
 from ckptfast.pipeline.devices import native_device
 from ckptfast.pipeline.transfer import log_pin_refused
 
@@ -16,7 +17,6 @@ STAGING_BYTES = 32 << 20
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HUGE_PAGE = 2 << 20
-_BULK = 64 << 10
 _PINNED_BYTES = (
     8 << 20
 )  # A power of two, to which torch would round it up. Torch keeps it for reuse.
@@ -42,7 +42,7 @@ def cut(tensor: torch.Tensor, box: Box) -> torch.Tensor:
 def copy_bits(into: torch.Tensor, source: torch.Tensor) -> None:
     """Copy ``source`` into ``into``, as integers if possible: some dtypes have no copy kernel.
 
-    All but small copies between the host and a GPU pass through a pinned buffer.
+    A copy between the host and a GPU passes through a pinned buffer.
     """
     into, source = into.detach(), source.detach()
     integer = INTEGERS.get(into.element_size())
@@ -52,19 +52,37 @@ def copy_bits(into: torch.Tensor, source: torch.Tensor) -> None:
     prefault(into)
     with torch.inference_mode(into.is_inference()):
         on_gpu = source if into.is_cpu else into
-        if into.is_cpu == source.is_cpu or into.nbytes < _BULK or native_device(on_gpu) is None:
-            _copy(into, source)
+        if into.is_cpu == source.is_cpu or native_device(on_gpu) is None:
+            into.copy_(source)
             return
         try:
             buffer = torch.empty(_PINNED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         except RuntimeError:
             log_pin_refused()
             buffer = torch.empty(_PINNED_BYTES, dtype=torch.uint8, device="cpu")
-        buffer = buffer.view(on_gpu.dtype)  # So the host casts, and the GPU needs no room for that.
-        for box in block_boxes(tuple(into.shape), len(buffer)):
-            block = buffer[: math.prod(box[1])].view(box[1])
-            _copy(block, cut(source, box))
-            _copy(cut(into, box), block)
+        _copy_through(buffer.view(on_gpu.dtype), into, source)
+
+
+def _copy_through(buffer: torch.Tensor, into: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy between the host and a GPU, in parts that fit ``buffer`` and the GPU's free memory.
+
+    The buffer has the dtype of the GPU's side, so the host casts.
+    """
+    on_gpu, steps = source if into.is_cpu else into, list[torch.Tensor]()
+    if into.numel() <= len(buffer):
+        steps = [buffer[: into.numel()].view(into.shape)]
+        try:
+            if not on_gpu.is_contiguous():
+                steps.append(torch.empty(into.shape, dtype=buffer.dtype, device=on_gpu.device))
+        except torch.OutOfMemoryError:
+            steps = []
+    if steps:
+        for old, new in pairwise([source, *(steps[::-1] if into.is_cpu else steps), into]):
+            new.copy_(old)
+        return
+    dim = max(range(into.dim()), key=lambda d: (on_gpu.shape[d] > 1, on_gpu.stride(d)))
+    for halves in zip(into.chunk(2, dim), source.chunk(2, dim), strict=True):
+        _copy_through(buffer, *halves)
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -73,19 +91,6 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     copy_bits(result := torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), tensor)
     return result
-
-
-def _copy(into: torch.Tensor, source: torch.Tensor) -> None:
-    """Call ``copy_``, in smaller parts if a GPU has no room to make its strided side dense."""
-    try:
-        into.copy_(source)
-    except torch.OutOfMemoryError:
-        on_gpu = source if into.is_cpu else into
-        if on_gpu.is_contiguous():
-            raise
-        dim = max(range(on_gpu.dim()), key=lambda d: (on_gpu.shape[d] > 1, on_gpu.stride(d)))
-        for halves in zip(into.chunk(2, dim), source.chunk(2, dim), strict=True):
-            _copy(*halves)
 
 
 def gather(into: torch.Tensor, source: torch.Tensor, start: int) -> None:
