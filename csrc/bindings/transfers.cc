@@ -195,6 +195,7 @@ void BindSnapshot(py::module_& module) {
                                static_cast<ssize_t>(self.bytes().size()));
       })
       .def("pin", &PinArena, WithoutGil())
+      .def("pin_end", &HostBuffer::pin_end)
       .def("pin_refused", &HostBuffer::pin_refused);
 
   module.def("sample", [](const py::buffer& regions) {
@@ -217,7 +218,7 @@ void BindSnapshot(py::module_& module) {
              self.Using(owners).Submit(View<Region>(regions), View<uint64_t>(offsets), callers);
            })
       .def("fence", [](Self& self, const CallerStreams& callers) { self->Fence(callers); })
-      .def("wait_for_copies", [](Self& self) { self->WaitForCopies(); });
+      .def("wait_for_copies", [](Self& self, size_t end) { self->WaitForCopies(end); });
 }
 
 }  // namespace

@@ -83,6 +83,7 @@ CUstream_st* Copier::Enter(int device) {
   Marker& marker = markers_[device];
   if (!marker.event) marker.event = CreateEvent(ContextScope(device), device);
   marker.pending = true;
+  marker.recorded = false;
   return stream->second.get();
 }
 
@@ -98,14 +99,24 @@ void Copier::ToDevice(int device, Bytes from, uint64_t to) {
         "copying to the GPU");
 }
 
+Status Copier::Record(int device, Marker& marker) const {
+  if (marker.recorded) return 0;
+  const Status status = ContextScope(device)->record_event(marker.event.get(),
+                                                           copy_streams_.streams_.at(device).get());
+  marker.recorded = status == 0;
+  return status;
+}
+
+void Copier::Mark() {
+  for (auto& [device, marker] : markers_) Check(Record(device, marker), "recording an event");
+}
+
 void Copier::Wait() {
   Status failure = 0;  // One device's failure must not leave another's copies running.
   for (auto& [device, marker] : markers_) {
     if (!std::exchange(marker.pending, false)) continue;
-    const ContextScope driver(device);
-    Status status =
-        driver->record_event(marker.event.get(), copy_streams_.streams_.at(device).get());
-    if (status == 0) status = driver->await_event(marker.event.get());
+    Status status = Record(device, marker);
+    if (status == 0) status = ContextScope(device)->await_event(marker.event.get());
     if (status != 0) failure = status;
   }
   Check(failure, "waiting for a copy");

@@ -60,6 +60,9 @@ class Copier {
   void ToHost(int device, uint64_t from, MutableBytes to);
   void ToDevice(int device, Bytes from, uint64_t to);
 
+  // Marks the end of its copies, so that Wait does not also wait for those that others queue later.
+  void Mark();
+
   // Blocks until every copy that this object queued has ended.
   void Wait();
 
@@ -67,9 +70,11 @@ class Copier {
   struct Marker {
     Event event;
     bool pending = false;
+    bool recorded = false;
   };
 
   CUstream_st* Enter(int device);
+  Status Record(int device, Marker& marker) const;
 
   const CopyStreams& copy_streams_;
   std::map<int, Marker> markers_;

@@ -1,9 +1,9 @@
 #include "pipeline/host_buffer.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <tuple>
-#include <utility>
 
 namespace ckptfast {
 namespace {
@@ -14,11 +14,24 @@ std::array<std::atomic<HostBuffer*>, 2> cache;
 }  // namespace
 
 HostBuffer::~HostBuffer() {
-  if (inherited()) std::ignore = pin_.release();  // A forked child must not call the driver.
+  if (!inherited()) return;
+  // A forked child must not call the driver.
+  for (auto& [end, pin] : pieces_) std::ignore = pin.release();
 }
 
-void HostBuffer::Pin(int device) {
-  if (!std::exchange(pin_tried_, true)) pin_ = cuda::PinMemory(bytes(), device);
+void HostBuffer::Pin(int device, size_t end) {
+  end = std::min(end, bytes().size());
+  if (end <= pin_end()) return;
+  pieces_.emplace(end, cuda::PinMemory(bytes().first(end).subspan(pin_end()), device));
+}
+
+size_t HostBuffer::PieceEnd(size_t offset) const {
+  const auto piece = pieces_.upper_bound(offset);
+  return piece == pieces_.end() ? bytes().size() : piece->first;
+}
+
+bool HostBuffer::pin_refused() const {
+  return std::ranges::any_of(pieces_, [](const auto& piece) { return !piece.second; });
 }
 
 WorkerBuffers::WorkerBuffers(Use use, size_t slots, size_t slot_size)

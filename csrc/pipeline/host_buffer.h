@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 
 #include "device/copy_streams.h"
@@ -17,18 +18,21 @@ class HostBuffer {
   HostBuffer(const HostBuffer&) = delete;
   HostBuffer& operator=(const HostBuffer&) = delete;
 
-  // Pins all of it as one range, since a copy may not cross two. Tries only once.
-  void Pin(int device);
+  // Pins, as one piece, the bytes from the end of the last piece up to `end`, which is a multiple
+  // of the page size or the buffer's end. A piece that the system refuses is not tried again.
+  void Pin(int device, size_t end = SIZE_MAX);
+
+  // Where the piece with the byte at `offset` ends. A copy may not cross that place.
+  [[nodiscard]] size_t PieceEnd(size_t offset) const;
 
   [[nodiscard]] MutableBytes bytes() const { return mapping_.bytes(); }
-  [[nodiscard]] bool pin_tried() const { return pin_tried_; }
-  [[nodiscard]] bool pin_refused() const { return pin_tried_ && !pin_; }
+  [[nodiscard]] size_t pin_end() const { return pieces_.empty() ? 0 : pieces_.rbegin()->first; }
+  [[nodiscard]] bool pin_refused() const;
   [[nodiscard]] bool inherited() const { return mapping_.inherited(); }
 
  private:
   Mapping mapping_;
-  cuda::Pin pin_;
-  bool pin_tried_ = false;
+  std::map<size_t, cuda::Pin> pieces_;  // By their ends. Null for one that was refused.
 };
 
 // One slot for each worker of a transfer, taken from a cache that keeps one buffer for each use.

@@ -52,11 +52,16 @@ void Snapshot::Submit(std::span<const Region> regions, std::span<const uint64_t>
     if (i >= offsets.size() || offsets[i] > arena.size() || rest.size > arena.size() - offsets[i]) {
       throw std::invalid_argument("a region does not fit in the arena");
     }
-    for (MutableBytes to = arena.subspan(offsets[i], rest.size); !to.empty();) {
-      if (rest.device != kHost) {
-        device_copies_.push_back({rest, to});
-        break;
+    if (rest.device != kHost) {
+      for (size_t at = offsets[i], end = at + rest.size; at < end;) {
+        const size_t size = std::min({end, RoundUp(at + 1, kRangeSize), arena_.PieceEnd(at)}) - at;
+        device_copies_.push_back({rest, arena.subspan(at, size)});
+        rest.address += size;
+        at += size;
       }
+      continue;
+    }
+    for (MutableBytes to = arena.subspan(offsets[i], rest.size); !to.empty();) {
       if (job_size >= kJobSize) {
         job_ends_.push_back(0);
         job_size = 0;
@@ -76,15 +81,26 @@ void Snapshot::Submit(std::span<const Region> regions, std::span<const uint64_t>
 void Snapshot::Work() {
   while (const auto job = pool_.Claim()) {
     if (*job == 0) {
-      // The driver blocks here when its queue is full, which is why a worker does it.
-      for (const auto& [from, to] : device_copies_) {
-        copier_.ToHost(from.device, from.address, to);
-        pool_.Advance(to.size());
-      }
-      continue;
+      QueueOnDevices();
+    } else {
+      CopyOnHost(std::span(host_copies_).first(job_ends_[*job]).subspan(job_ends_[*job - 1]));
     }
-    CopyOnHost(std::span(host_copies_).first(job_ends_[*job]).subspan(job_ends_[*job - 1]));
   }
+}
+
+// The driver blocks here when its queue is full, which is why a worker does it.
+void Snapshot::QueueOnDevices() {
+  cuda::Copier* last = nullptr;
+  for (const auto& [from, to] : device_copies_) {
+    const size_t range =
+        RoundDown(static_cast<size_t>(to.data() - arena_.bytes().data()), kRangeSize);
+    cuda::Copier& copier = copiers_.try_emplace(range, copy_streams_).first->second;
+    if (last != nullptr && last != &copier) last->Mark();
+    last = &copier;
+    copier.ToHost(from.device, from.address, to);
+    pool_.Advance(to.size());
+  }
+  if (last != nullptr) last->Mark();
 }
 
 void Snapshot::CopyOnHost(std::span<const Copy> copies) {
@@ -108,8 +124,14 @@ void Snapshot::CopyOnHost(std::span<const Copy> copies) {
   }
 }
 
-void Snapshot::WaitForCopies() {
-  pool_.Start(device_copies_.empty() ? 0 : 1, 1, [this](size_t) { copier_.Wait(); });
+void Snapshot::WaitForCopies(size_t end) {
+  pool_.Start(copiers_.empty() ? 0 : 1, 1, [this, end](size_t) {
+    while (!copiers_.empty() && copiers_.begin()->first < end) {
+      copiers_.begin()->second.Wait();
+      copiers_.erase(copiers_.begin());
+      pool_.Advance(kRangeSize);
+    }
+  });
 }
 
 uint64_t Sample(Bytes memory) {
@@ -126,9 +148,10 @@ uint64_t Sample(Bytes memory) {
   return HashRaw(std::span(gathered).first(places * kWidth)).low;
 }
 
-void PinArena(HostBuffer& arena, int device, size_t threads) {
-  if (arena.pin_tried()) return;
-  const MutableBytes bytes = arena.bytes();
+void PinArena(HostBuffer& arena, int device, size_t threads, size_t end) {
+  end = std::min(end, arena.bytes().size());
+  if (end <= arena.pin_end()) return;
+  const MutableBytes bytes = arena.bytes().first(end).subspan(arena.pin_end());
   WorkerPool pool;
   pool.Start(RoundUp(bytes.size(), kJobSize) / kJobSize, threads, [&](size_t) {
     while (const auto job = pool.Claim()) {
@@ -138,7 +161,7 @@ void PinArena(HostBuffer& arena, int device, size_t threads) {
   });
   while (!pool.Wait(Seconds(1))) {
   }
-  arena.Pin(device);
+  arena.Pin(device, end);
 }
 
 }  // namespace ckptfast

@@ -3,7 +3,6 @@
 import threading
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,8 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 import ckptfast
 from ckptfast.pipeline import snapshot
-from ckptfast.pipeline.table import Part, TensorTable
-from ckptfast.pipeline.transfer import HOST, Transfer
+from ckptfast.pipeline.transfer import Transfer
 from tests.support.ranks import shared_ranks
 from tests.support.training import PATIENCE
 
@@ -134,29 +132,3 @@ def test_a_write_that_is_undone_after_the_copy_fails_an_overlapped_save(tmp_path
         ckptfast.Checkpointer(tmp_path, overlap=True) as ckpt,
     ):
         ckpt.save(0, {"model": model, "optim": torch.optim.SGD(model.parameters(), 0.1)})
-
-
-@pytest.mark.parametrize("fenced", [False, True])
-def test_copies_that_are_only_queued_are_guarded_until_they_end_or_are_fenced(fenced):
-    """The copies are of host memory here, and only the snapshot takes them for a GPU's."""
-    tensor, run = torch.zeros(1000), Transfer.run
-    table, all_rows = TensorTable.of([Part(tensor, 0, 4000)]), np.ones(1, bool)
-    taken = snapshot.take_snapshot(table, all_rows, all_rows, "a", 60)
-    taken._deferred_devices = {HOST, 0}
-
-    def write_before_the_copies_end(transfer, *args):
-        if fenced:
-            taken.fence()
-        tensor.add_(1)
-        run(transfer, *args)
-
-    with (
-        mock.patch.object(snapshot, "current_streams", return_value={}),
-        mock.patch.object(Transfer, "run", write_before_the_copies_end),
-    ):
-        if fenced:
-            assert not taken.finish().value_of(0).any()
-        else:
-            with pytest.raises(ckptfast.CheckpointError, match="changed"):
-                taken.finish()
-    taken.release()

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import resource
-import warnings
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import ckptfast
-from ckptfast.pipeline import resources
+from ckptfast.pipeline import arena, resources
 from tests.support.ranks import Ranks
 from tests.support.training import PATIENCE, child_process
 
@@ -162,10 +161,8 @@ def save_with_room(pipe, kind, counter, room, path, snapshots):
     state = torch.zeros(96 * MIB, dtype=torch.uint8)
     used = int(re.search(rf"{counter}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     resource.setrlimit(kind, (used + room * MIB, resource.getrlimit(kind)[1]))
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        assert ckptfast.save_async(state, path, compression="fast").result().raw_bytes == 96 * MIB
-    assert any("too little memory" in str(warning.message) for warning in said) != snapshots
+    assert ckptfast.save_async(state, path, compression="fast").result().raw_bytes == 96 * MIB
+    assert arena._spare[0].used == (96 * MIB if snapshots else 0)
 
 
 @pytest.mark.parametrize(("room", "snapshots"), [(112, False), (2048, True)])

@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import ckptfast
-from ckptfast.pipeline import snapshot
+from ckptfast.pipeline import arena, snapshot
 from ckptfast.ranks.operation import Operation
 from ckptfast.runtime import background as inflight
 from ckptfast.runtime import waiting
@@ -122,27 +122,9 @@ def test_a_failure_that_nobody_collects_is_raised_once_by_the_next_save(
 
 def test_the_arena_is_reused(path):
     ckptfast.save_async(torch.ones(1 << 20), path).result()
-    (arena,) = snapshot._spare
+    (first,) = arena._spare
     ckptfast.save_async(torch.ones(1 << 19), path).result()
-    assert snapshot._spare == [arena]
-
-
-def test_past_the_memory_limit_the_save_blocks_instead(path, monkeypatch):
-    monkeypatch.setenv("CKPTFAST_SNAPSHOT_BYTES", "1000")
-    monkeypatch.setattr(snapshot, "_spare", [])
-    with pytest.warns(ckptfast.CheckpointWarning, match="CKPTFAST_SNAPSHOT_BYTES"):
-        pending = ckptfast.save_async(torch.ones(1000), path)
-    assert path.exists()
-    assert pending.result().raw_bytes == 4000
-
-
-def test_a_save_that_blocks_for_lack_of_memory_fails_where_any_other_would(unwritable, monkeypatch):
-    monkeypatch.setenv("CKPTFAST_SNAPSHOT_BYTES", "0")
-    monkeypatch.setattr(snapshot, "_spare", [])
-    with pytest.warns(ckptfast.CheckpointWarning):
-        pending = ckptfast.save_async(torch.ones(1000), unwritable)
-    with pytest.raises(ckptfast.StorageError):
-        pending.result()
+    assert arena._spare == [first]
 
 
 def test_a_parameter_may_be_cast_as_soon_as_the_call_returns(path, monkeypatch):

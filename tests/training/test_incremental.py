@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import ckptfast
 from ckptfast import Checkpointer, CheckpointWarning, CorruptCheckpointError, Sharded
-from ckptfast.pipeline import snapshot
+from ckptfast.pipeline import arena
 from ckptfast.saving.incremental import base_index
 from ckptfast.saving.incremental.increment import Increment
 from tests.support.increments import (
@@ -370,7 +370,7 @@ def test_unchanged_chunks_take_no_room_in_the_snapshot(tmp_path):
     state = {"frozen": torch.zeros(40 * CHUNK, dtype=torch.uint8), "adapter": weights(8192, 1)}
     with Checkpointer(tmp_path, incremental="reuse") as ckpt:
         save_steps(ckpt, state, range(3), train_adapter)
-    assert len(memoryview(snapshot._spare[0])) < 3 * CHUNK  # It has the slice that is reread.
+    assert arena._spare[0].size < 3 * CHUNK  # It has the slice that is reread.
 
 
 def frozen_model():

@@ -2,145 +2,152 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
 from ckptfast import _native
-from ckptfast.errors import CheckpointError
 from ckptfast.format.bases import Indices
 from ckptfast.pipeline import resources
-from ckptfast.pipeline.devices import current_streams
-from ckptfast.pipeline.staging import STAGING_BYTES, gather
+from ckptfast.pipeline.arena import Arena
+from ckptfast.pipeline.arrival import Arrival
+from ckptfast.pipeline.devices import current_streams, native_device
+from ckptfast.pipeline.staging import gather
 from ckptfast.pipeline.table import ABSENT, DENSE, STRIDED, Guard, Mask, TensorTable
-from ckptfast.pipeline.transfer import HOST, Transfer, log_pin_refused, translated
+from ckptfast.pipeline.transfer import HOST, Transfer, translated
+from ckptfast.runtime import waiting
 from ckptfast.runtime.progress import Meter
-from ckptfast.runtime.threads import after_fork
-from ckptfast.runtime.waiting import Latch
 
-_SLACK = 32 << 20
-
-# The arena of the last snapshot, while no snapshot uses it. A forked child does not have its pages.
-_spare: list[_native.Arena] = []
-after_fork(_spare.clear)
+_Copies = Transfer["_native.Snapshot"]
 
 
-def _take_arena(size: int, snug: bool) -> _native.Arena | None:
-    """Return the spare arena or a new one of at least ``size`` bytes, or ``None`` if none fits.
+class Excess(NamedTuple):
+    """The first ``rows`` of a table, for which a snapshot has no room, and how to get the rest."""
 
-    With ``snug``, a spare arena that is much too large is given up.
-    """
-    arena = _spare.pop() if _spare else None
-    spare_size = 0 if arena is None else len(memoryview(arena))
-    if size > spare_size and size > resources.snapshot_limit(spare_size):
-        return None
-    if arena is None or size > spare_size or (snug and spare_size > size + size // 128 + _SLACK):
-        del arena  # Free it first.
-        try:
-            # A little room to grow spares a state that gains a few bytes a new arena each time.
-            arena = _native.Arena(size + size // 128 + 4096)
-        except MemoryError:
-            return None
-    return arena
-
-
-def take_snapshot(
-    table: TensorTable, wanted: Mask, deferred: Mask, name: str, timeout: float
-) -> Snapshot | None:
-    """Copy the ``wanted`` rows of a table, or return ``None`` if that would take too much memory.
-
-    Those that are also ``deferred`` may still be being copied when this returns.
-    """
-    offsets, size = table.pack(wanted)
-    if (arena := _take_arena(size, snug=not wanted.all())) is None:
-        return None
-    snapshot = Snapshot(arena, table, wanted, offsets, name, timeout)
-    try:
-        snapshot.begin(deferred)
-    except BaseException:
-        snapshot.release()
-        raise
-    return snapshot
+    rows: Mask
+    rest: Callable[[], TensorTable]
 
 
 class Snapshot:
-    """A copy in ``arena`` of the ``wanted`` rows of a table, each at its item of ``offsets``.
+    """A copy of the last of the ``wanted`` rows of a table, as many as ``arena`` has room for.
 
-    ``begin`` and ``fence`` are for the training thread; the rest is for the one that saves.
+    ``begin``, ``settle`` and ``fence`` are for the training thread, and ``finish`` for the one that
+    saves. Either ends it with ``release``.
     """
 
     def __init__(
-        self,
-        arena: _native.Arena,
-        table: TensorTable,
-        wanted: Mask,
-        offsets: Indices,
-        name: str,
-        timeout: float,
+        self, arena: Arena, table: TensorTable, wanted: Mask, name: str, timeout: float
     ) -> None:
-        self._arena, self._table, self._wanted, self._offsets = arena, table, wanted, offsets
-        self._addresses = offsets + torch.frombuffer(arena, dtype=torch.uint8).data_ptr()
-        self._name = name
+        self._arena, self._table, self._name = arena, table, name
+        offsets, size = table.pack(wanted)
+        self.excess: Mask = wanted & (size - offsets > arena.room)
+        """The wanted rows that it does not hold."""
+        self._rows = wanted & ~self.excess
+        self._offsets, self._size = table.pack(self._rows) if size > arena.room else (offsets, size)
+        self._addresses = self._offsets + arena.address
+        arena.used = max(arena.used, self._size)
         self._meter = Meter(timeout)
-        self._transfers: list[Transfer[_native.Snapshot]] = []
-        self._deferred: Transfer[_native.Snapshot] | None = None
+        self._transfers: list[_Copies] = []
+        self._urgent: tuple[_Copies, set[int]] | None = None  # With the devices that they read.
+        self._deferred: _Copies | None = None
         self._deferred_devices: set[int] = set()
-        self._guard: Guard | None = None  # Of the deferred rows.
-        self._fenced: list[CheckpointError | None] = []  # What the guard said at the first fence.
-        self._queued = Latch()
+        self._guard: Guard | None = None  # Of the rows that are being copied.
+        self._queued = waiting.Latch()
         self._fences: set[object] = set()  # One for each call of ``fence`` under way.
-        self._reusable = False
+        self._has_gpus = self._reusable = False
+        self._arrival: Arrival | None = None
 
     def begin(self, deferred: Mask) -> None:
-        """Start the copies. Afterwards, only a change to a ``deferred`` row can reach them."""
+        """Start the copies, except those of the ``deferred`` rows."""
         table, described = self._table, self._table.described()
-        now = self._wanted & (described.rows["state"] == DENSE)
+        now = self._rows & (described.rows["state"] == DENSE)
         if described.has(STRIDED):
-            self._gather(self._wanted & ~now)
-        if gpus := self._devices_of(now) - {HOST}:
-            self._pin(min(gpus))
-        later = now & deferred & (table.rows["state"] == DENSE)  # The guard samples only those.
-        now &= ~later
-        guard = Guard(table, self._name, ~later, now)
+            self._gather(self._rows & ~now)
+        self._pin(self._devices_of(now))
+        # A later write must be noticed: by the guard's sample on the host, or by a GPU's hash.
+        is_guarded = (table.rows["device"] == HOST) | table.rows["hashed"]
+        self._later = now & deferred & (table.rows["state"] == DENSE) & is_guarded
+        now &= ~self._later
+        self._guard = Guard(table, self._name, ~self._later, now)
         if now.any():
-            transfer = self._start(described, now, resources.cores())
-            transfer.wait(self._meter)
-            streams = current_streams(self._devices_of(now))
-            transfer.start(lambda: transfer.native.fence(streams))
-        guard.check()
-        if later.any():
-            self._guard = Guard(table, self._name, later, later, overlapped=True)
+            self._urgent = self._start(described, now, resources.cores()), self._devices_of(now)
+
+    def settle(self) -> None:
+        """Wait, or make the GPU streams wait, until all but the deferred rows may be changed."""
+        if self._urgent is not None:
+            self._hold_back(*self._urgent)
+        assert self._guard is not None
+        self._guard.check()
+        self._urgent = self._guard = None
+        if (later := self._later).any():
+            self._guard = Guard(self._table, self._name, later, later, overlapped=True)
             self._deferred_devices = self._devices_of(later)
-            self._deferred = self._start(table, later, resources.cores(background=True))
+            self._deferred = self._start(self._table, later, resources.cores(background=True))
 
     def _devices_of(self, rows: Mask) -> set[int]:
         return set(self._table.rows["device"][rows].tolist())
 
-    def _pin(self, device: int) -> None:
-        """Page-lock the arena, so that GPUs can copy into it at full speed."""
-        with translated("save", self._name):
-            self._arena.pin(device, resources.cores())
-        if self._arena.pin_refused():
-            log_pin_refused()
+    def _pin(self, devices: set[int]) -> None:
+        """Pin the arena if any of these devices is a GPU."""
+        if gpus := devices - {HOST}:
+            self._has_gpus = True
+            with translated("save", self._name):
+                self._arena.pin(min(gpus), self._size)
 
     def _gather(self, rows: Mask) -> None:
-        """Copy strided rows through torch, which first makes a dense copy on their device."""
+        """Copy strided rows through torch: on a GPU into a buffer there, which the engine reads."""
         table, offsets = self._table[rows], self._offsets[rows]
-        memory = torch.frombuffer(self._arena, dtype=torch.uint8)
-        for first, end in zip(*table.runs(table.rows["start"] // STAGING_BYTES), strict=True):
-            run = table.rows[first:end]
-            tensor = table.tensors[run["piece"][0]]
-            into = memory[offsets[first] :][: run["size"].sum()].view(tensor.dtype)
-            gather(into, tensor, int(run["start"][0]) // tensor.itemsize)
+        arena = torch.frombuffer(self._arena.native, dtype=torch.uint8)
+        batches = [(table[at], offsets[at]) for at in table.batches(STRIDED)]
+        packed = [some.pack(np.ones(len(some), bool)) for some, _ in batches]
+        buffers: dict[int, torch.Tensor] = {}
+        transfer = None
+        for (some, offsets), (places, _) in zip(batches, packed, strict=True):
+            for first, end in zip(*some.runs(), strict=True):
+                run = np.arange(first, end)
+                tensor = some.tensors[some.rows["piece"][first]]
+                if (device := native_device(tensor)) is None or device == HOST:
+                    into = arena[offsets[first] :]
+                else:
+                    if device not in buffers:
+                        size = max(size for _, size in packed)
+                        buffers[device] = torch.empty(size, dtype=torch.uint8, device=tensor.device)
+                    into = buffers[device][places[first] :]
+                    some.point_at(run, places[run] + buffers[device].data_ptr(), device)
+                into = into[: some.rows["size"][run].sum()].view(tensor.dtype)
+                gather(into, tensor, int(some.rows["start"][first]) // tensor.itemsize)
+            if (staged := some.rows["state"] == DENSE).any():
+                self._pin(devices := set(some.rows["device"][staged].tolist()))
+                some.owners, transfer = buffers, transfer or self._open(1)
+                self._submit(transfer, some[staged], offsets[staged])
+                self._hold_back(transfer, devices)  # The next batch overwrites the buffers.
 
-    def _start(self, table: TensorTable, rows: Mask, threads: int) -> Transfer[_native.Snapshot]:
-        """Start to copy dense rows in the engine."""
-        regions, firsts = table[rows].regions()
-        offsets, owners = self._offsets[rows][firsts], table.owners
-        streams = current_streams(self._devices_of(rows))
-        transfer = Transfer(_native.Snapshot(self._arena, threads), "save", self._name)
+    def _open(self, threads: int) -> _Copies:
+        transfer = Transfer(_native.Snapshot(self._arena.native, threads), "save", self._name)
         self._transfers.append(transfer)
-        transfer.start(lambda: transfer.native.submit(owners, regions, offsets, streams))
         return transfer
+
+    def _start(self, table: TensorTable, rows: Mask, threads: int) -> _Copies:
+        """Start to copy dense rows in a new transfer."""
+        self._submit(transfer := self._open(threads), table[rows], self._offsets[rows])
+        return transfer
+
+    def _submit(self, transfer: _Copies, table: TensorTable, offsets: Indices) -> None:
+        """Start to copy each row of a table to its item of ``offsets``."""
+        regions, firsts = table.regions()
+        streams = current_streams(set(regions["device"].tolist()))
+        transfer.start(
+            lambda: transfer.native.submit(table.owners, regions, offsets[firsts], streams)
+        )
+
+    def _hold_back(self, transfer: _Copies, devices: set[int]) -> None:
+        """Wait for the copies on the host, and make this thread's streams wait for the others."""
+        transfer.wait(self._meter)
+        streams = current_streams(devices)
+        transfer.start(lambda: transfer.native.fence(streams))
 
     def fence(self) -> None:
         """Wait, or make the GPU streams wait, until the deferred rows may be changed too."""
@@ -148,46 +155,56 @@ class Snapshot:
         call = object()
         try:
             self._fences.add(call)
-            if self._deferred_devices - {HOST} and not self._fenced:
-                self._fenced.append(self._version_error())
             if (transfer := self._deferred) is not None:
                 streams = current_streams(self._deferred_devices)
                 transfer.start(lambda: transfer.native.fence(streams))
         finally:
             self._fences.discard(call)
 
-    def _version_error(self) -> CheckpointError | None:
-        """Return the guard's error if torch has counted a write to a deferred tensor."""
-        try:
-            if (guard := self._guard) is not None:
-                guard.check_versions()
-        except CheckpointError as error:
-            return error
-        return None
-
     def finish(self) -> TensorTable:
-        """Wait for the copies, and return a table of the rows as they lie in the arena."""
+        """Wait for the copies on the host, and return a table of the rows as they lie in the arena.
+
+        GPUs may still be filling it, as its ``arrival`` tells.
+        """
         if (deferred := self._deferred) is not None:
             deferred.wait(self._meter)
             assert self._guard is not None
             self._guard.check()
             self._guard.check_copies(self._addresses)
-        self._queued.set()
-        for transfer in self._transfers:
-            transfer.run(transfer.native.wait_for_copies, self._meter)
-        self._close_transfers()
-        self._reusable = True
-        if self._deferred_devices - {HOST}:
-            # Those copies were only queued. A write counts until they have run or been fenced.
-            latest = self._version_error()
-            if error := self._fenced[0] if self._fenced else latest:
-                raise error
         self._guard = None
-        self._table.release()
+        self._queued.set()
+        self._table.release()  # The transfers hold what they still read.
         table = self._table[np.arange(len(self._table))]
-        table.is_live, table.owners, table.rows["state"] = False, self._arena, ABSENT
-        table.point_at(self._wanted, self._addresses[self._wanted])
+        table.is_live, table.owners, table.rows["state"] = False, self._arena.native, ABSENT
+        table.point_at(self._rows, self._addresses[self._rows])
+        if self._has_gpus:
+            table.arrival = arrival = Arrival(self._arena.address, self._size)
+            # On a thread of its own, so that slow storage does not keep dropped tensors alive.
+            waiting.start(lambda: self._await_gpus(arrival))
+            self._arrival = arrival
+        else:
+            self._close_transfers()
+            self._reusable = True
         return table
+
+    def _await_gpus(self, arrival: Arrival) -> None:
+        """Wait for one range after another, and announce each. The last ends the transfers."""
+        try:
+            for end, arrived in zip(arrival.ends, arrival.arrived, strict=True):
+                self._await_range(end)
+                if end == arrival.ends[-1]:
+                    self._close_transfers()
+                    self._reusable = True
+                arrived.set()
+        except BaseException as error:
+            arrival.error = error
+            for arrived in arrival.arrived:
+                arrived.set()
+
+    def _await_range(self, end: int) -> None:
+        """Wait for the copies into the arena's first ``end`` bytes."""
+        for transfer in self._transfers:
+            transfer.run(functools.partial(transfer.native.wait_for_copies, end), self._meter)
 
     def _close_transfers(self) -> None:
         """Close all but a transfer that a ``fence`` is using.
@@ -204,8 +221,10 @@ class Snapshot:
     def release(self) -> None:
         """Give the arena back, unless a copy into it may still be running."""
         self._queued.set()
+        if self._arrival is not None:
+            self._arrival.arrived[-1].wait()
         self._close_transfers()
         if self._reusable:
-            _spare[:] = [self._arena]
+            self._arena.give_back()
         del self._arena, self._table
-        self._guard = None
+        self._urgent = self._guard = None

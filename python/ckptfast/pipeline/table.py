@@ -21,6 +21,7 @@ from ckptfast.errors import CheckpointError
 from ckptfast.format.bases import Hashes, Indices, Records
 from ckptfast.format.schema import CHUNK_SIZE, HAS_INFINITY, HAS_NAN, ChunkTable, Kind
 from ckptfast.pipeline import strided
+from ckptfast.pipeline.arrival import Arrival
 from ckptfast.pipeline.devices import dense_devices
 from ckptfast.pipeline.gpu_hashes import GpuHashes
 from ckptfast.pipeline.staging import STAGING_BYTES
@@ -98,6 +99,8 @@ class TensorTable:
         self.wrappers, self.wrapped = wrappers, np.asarray(wrapped, np.intp)
         self.is_live = True
         """False for the table of a snapshot."""
+        self.arrival: Arrival | None = None
+        """Of a snapshot that GPUs may still be filling. What reads a row waits for it."""
         self.dtypes: list[torch.dtype] = []
         storages: list[torch.UntypedStorage] = []
         versions: list[int] = []
@@ -234,6 +237,8 @@ class TensorTable:
         """Return dense rows as the engine's ``REGION``s, and the first row of each region."""
         rows = self.rows
         assert (rows["state"] == DENSE).all(), "the snapshot lacks a part of a tensor"
+        if self.arrival is not None and len(rows):
+            self.arrival.wait(rows)
         firsts, ends = self.runs(rows["address"] - rows["start"], rows["store"])
         regions = np.zeros(len(firsts), REGION)
         for field in "address", "device", "store", "strided":
@@ -249,6 +254,13 @@ class TensorTable:
         for first, end in pairwise([0, *cuts, len(self)]):
             yield np.arange(first, end)
 
+    def as_they_arrive(self, chosen: Mask) -> list[Mask]:
+        """Divide the chosen rows, in order, so that a part can be read before the next is there."""
+        if self.arrival is None:
+            return [chosen]
+        ranges = self.arrival.ranges_of(self.rows)
+        return [chosen & (ranges == n) for n in np.unique(ranges[chosen])] or [chosen]
+
     def pack(self, chosen: Mask) -> tuple[Indices, int]:
         """Return each row's offset in an aligned buffer of the chosen rows, and its size."""
         padded = (self.rows["size"] + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT * chosen
@@ -263,6 +275,8 @@ class TensorTable:
         """Return a live piece, or its whole copy in a snapshot as a flat tensor."""
         if self.is_live:
             return self.tensors[piece]
+        if self.arrival is not None:
+            self.arrival.wait(self.rows[self.first_rows[piece] : self.first_rows[piece + 1]])
         arena = np.frombuffer(self.owners, np.uint8)
         start = self.rows["address"][self.first_rows[piece]] - arena.ctypes.data
         return torch.from_numpy(arena[start:][: self.sizes[piece]]).view(self.dtypes[piece])
@@ -358,6 +372,11 @@ class Guard:
         self.check_versions()
         if len(self._regions):
             self._compare(self._regions)
+
+    def release(self) -> None:
+        """Stop watching, and drop the references to the live tensors."""
+        self._table.release()
+        self._regions = self._regions[:0]
 
     def check_versions(self) -> None:
         """Raise if torch has counted a write to a watched tensor since the table was made."""

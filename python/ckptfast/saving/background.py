@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import inspect
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from ckptfast import keywords
-from ckptfast.errors import warn
-from ckptfast.pipeline.snapshot import Snapshot, take_snapshot
+from ckptfast.pipeline.arena import Arena
+from ckptfast.pipeline.snapshot import Excess, Snapshot
 from ckptfast.pipeline.table import Part
+from ckptfast.pipeline.transfer import HOST
 from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
@@ -22,7 +26,7 @@ from ckptfast.runtime.background import QueuedSave, refuse_in_background
 from ckptfast.runtime.progress import Progress
 from ckptfast.runtime.threads import after_fork
 from ckptfast.runtime.waiting import TIMEOUT
-from ckptfast.saving.job import Job, SaveJob, log_save, with_stall
+from ckptfast.saving.job import Job, SaveJob, Steps, log_save, run_to_end, with_stall
 from ckptfast.saving.request import (
     Destination,
     Replicas,
@@ -62,7 +66,9 @@ class PendingSave:
         for_run: bool,
     ) -> None:
         self._name, self._operation, self._rank = str(target), operation, operation.rank
-        self._job: Job | None = job  # Until it has been run or abandoned.
+        self._job: Job | None = job  # Until it has begun to write, or has ended.
+        self._steps: Steps | None = None  # Once it has begun, on the training thread.
+        self._context = contextvars.copy_context()  # Of those steps, on either thread.
         self._after = after
         self._snapshot: Snapshot | None = None
         self._error: Exception | None = None
@@ -90,51 +96,96 @@ class PendingSave:
         job = self._job
         assert job is not None
         try:
-            if overlap is not None or not self._write_now(job.run_if_quick):
-                self._copy(job, overlap, self._operation.timeout)
+            if overlap is not None or not self._run_live(job, fits=True):
+                self._copy(job, overlap)
             self._stall = time.perf_counter() - self._operation.began
             self._queued.start()
         except BaseException as error:
-            if not self._queued.accepted and self._job is not None:
-                job.abandon(error)
-                if self._snapshot is not None:
-                    self._snapshot.release()
+            if not self._queued.accepted:
+                self._abandon(error)
             raise
 
-    def _copy(self, job: Job, overlap: Callable[[Part], bool] | None, timeout: float) -> None:
-        """Take the snapshot, or else write the live tensors now."""
+    def _copy(self, job: Job, overlap: Callable[[Part], bool] | None) -> None:
+        """Take the snapshot, and meanwhile write the rows for which it has no room."""
         table = job.table
         deferred = np.zeros(len(table), bool) if overlap is None else table.rows_where(overlap)
         wanted = job.rows_to_copy(deferred)
-        self._snapshot = take_snapshot(table, wanted, deferred, self._name, timeout)
-        if self._snapshot is None:
-            warn(
-                "There is too little memory for a snapshot, so this save will block until it has "
-                "been written. CKPTFAST_SNAPSHOT_BYTES sets the limit."
-            )
-            self._write_now(lambda: job.run(table))
-        elif overlap is not None:
-            self._queued.fence = self._snapshot.fence
+        for_gpus = bool(np.any(table.rows["device"] != HOST))
+        arena = Arena.take(size := table.pack(wanted)[1], for_gpus, snug=not wanted.all())
+        with self._failing_later():
+            wanted = job.leave_out_replicas(wanted, size <= arena.room)
+        fits = size <= arena.room or table.pack(wanted)[1] <= arena.room
+        if self._job is None or (not fits and self._run_live(job, fits)):
+            arena.give_back()
+            return
+        snapshot = Snapshot(arena, table, wanted, self._name, self._operation.timeout)
+        self._snapshot = snapshot
+        snapshot.begin(deferred)
+        if not fits:
+            with self._failing_later():
+                self._steps = job.steps(table, Excess(snapshot.excess, snapshot.finish))
+                self._context.run(next, self._steps)
+        if self._error is None:
+            snapshot.settle()
+            self._queued.fence = None if overlap is None else snapshot.fence
 
-    def _write_now(self, write: Callable[[], SaveResult | None]) -> bool:
-        """Call ``write`` on this thread, keep its outcome, and return whether it ended the job."""
-        job, self._job = self._job, None
-        try:
-            if (result := write()) is None:
-                self._job = job
-            else:
-                self._result = result
-        except Exception as error:  # Raised later, where the ranks with a snapshot raise.
-            self._error = error
+    def _run_live(self, job: Job, fits: bool) -> bool:
+        """Call ``job.run_live``, keep its outcome, and return whether it ended the job."""
+        with self._failing_later():
+            if (result := job.run_live(fits)) is not None:
+                self._result, self._job = result, None
         return self._job is None
+
+    @contextmanager
+    def _failing_later(self) -> Iterator[None]:
+        """Keep the error with which the job ends, to raise it where the other ranks do."""
+        try:
+            yield
+        except BaseException as error:
+            self._job = None
+            if not isinstance(error, Exception):
+                raise
+            self._error = error
+
+    def _abandon(self, error: BaseException) -> None:
+        """End the job, however far it has come, and give the snapshot's memory back."""
+        try:
+            if (steps := self._steps) is not None and inspect.getgeneratorstate(
+                steps
+            ) == "GEN_SUSPENDED":
+                with suppress(type(error)):
+                    self._context.run(steps.throw, error)
+            elif self._job is not None:
+                self._job.abandon(error)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        snapshot, self._snapshot, self._job, self._steps = self._snapshot, None, None, None
+        if snapshot is not None:
+            snapshot.release()
+
+    def _write(self) -> None:
+        """Write the snapshot, unless the job has ended on the training thread."""
+        if self._error is not None:
+            raise self._error
+        if self._steps is not None:
+            self._result = self._context.run(run_to_end, self._steps)
+        elif (job := self._job) is not None and self._snapshot is not None:
+            try:
+                table = self._snapshot.finish()
+            except BaseException as error:
+                job.abandon(error)
+                raise
+            self._result = job.run(table)
 
     def _finish(self) -> None:
         """In the background: write the snapshot, log the result, and call ``after``."""
-        job, after, self._job, self._after = self._job, self._after, None, None
-        if self._error is not None:
-            raise self._error
-        if job is not None and self._snapshot is not None:
-            self._result = _write(job, self._snapshot)
+        after, self._after = self._after, None
+        try:
+            self._write()
+        finally:
+            self._release()
         self._result = with_stall(self._result, self._stall + self._queued.held_seconds)
         if self._rank == 0:
             log_save(self._result)
@@ -164,6 +215,8 @@ def save_async(
     >>> pending = ckptfast.save_async(state, "runs/a/last.ckpt")
     >>> train_some_more()
     >>> pending.result()
+
+    What does not fit in the memory for a copy is written before it returns.
 
     One save is in flight at a time: the next waits for it, and so does the end of the program. A
     failure is logged at once, and raised by ``result()`` or else by the next save.
@@ -219,16 +272,3 @@ def start_job(
         pending = PendingSave(make(), target, operation, after, for_run)
         pending._start(overlap)
         return pending
-
-
-def _write(job: Job, snapshot: Snapshot) -> SaveResult:
-    """Wait for the snapshot, run the job on it, and give the snapshot's memory back."""
-    try:
-        try:
-            table = snapshot.finish()
-        except BaseException as error:
-            job.abandon(error)
-            raise
-        return job.run(table)
-    finally:
-        snapshot.release()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,13 +16,15 @@ import numpy as np
 
 from ckptfast.errors import StateMismatchError
 from ckptfast.format import walk
-from ckptfast.format.bases import Records
+from ckptfast.format.bases import Hashes, Indices, Records
 from ckptfast.format.container import Role, digest, encode_header, encode_manifest
 from ckptfast.format.names import shard_name
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import CHUNK_SIZE, Summary
 from ckptfast.format.sharded import merge
 from ckptfast.format.sharded.index import EXTENT
+from ckptfast.pipeline.hashing import hash_table
+from ckptfast.pipeline.snapshot import Excess
 from ckptfast.pipeline.table import Mask, TensorTable
 from ckptfast.pipeline.writer import ContainerWriter
 from ckptfast.ranks.communicator import union_of
@@ -32,7 +34,7 @@ from ckptfast.runtime.progress import Meter
 from ckptfast.saving import lockstep, rounds
 from ckptfast.saving.commit import CollectiveCommit, NodeCommit
 from ckptfast.saving.incremental.increment import EVERYTHING, Increment
-from ckptfast.saving.layout import SaveLayout, Totals
+from ckptfast.saving.layout import SaveLayout, Writing
 from ckptfast.saving.manifest import Report, merge_bases, root_sections, shard_sections
 from ckptfast.saving.request import Destination, SaveRequest
 from ckptfast.saving.shards import TRUSTED_KINDS, LocalShards, RankPlan
@@ -49,6 +51,9 @@ class FolderLayout(SaveLayout):
         self._increment: Increment | None = None
         self._has_planned_early = self._has_shared_changes = False
         self._diverged_slots: set[int] = set()
+        self._compares_first = False
+        """Whether this rank must know which replicas differ before it writes any."""
+        self._hashes: dict[int, str] | None = None  # Of its replicas by id, if it has had to.
         super().__init__(request)
         self._checks_lockstep = self._identity.step is None and self._comm.size > 1
         self._collectives = lockstep.count_collectives(self._operation.group)
@@ -62,6 +67,7 @@ class FolderLayout(SaveLayout):
                     "A collective save writes a folder, so it needs a path, not a file object."
                 )
         self._target = target
+        self._diverged: set[int] | None = None  # The ids of the tensors whose replicas differ.
         self._path = "each node's local folder" if destination.is_local else str(target)
         self._comm = self._operation.communicator("save", f"{self._path} {self._identity.step}")
         kind = NodeCommit if destination.is_local else CollectiveCommit
@@ -95,11 +101,38 @@ class FolderLayout(SaveLayout):
         # After a failed destination, the other ranks may be past the round that shares changes.
         if self._increment is None or self._has_shared_changes:
             return self._needed
-        meter = Meter(self._operation.timeout, report=lambda *_: self._comm.heartbeat())
-        share = self._share_changes if self._comm.size > 1 else None
+        meter, share = self._heartbeats(), self._share_changes if self._comm.size > 1 else None
         with self.timed("hash"):
             left_out = self._increment.leave_out(table, self._needed, deferred, meter, share)
         return self._needed & ~left_out
+
+    def leave_out_replicas(self, table: TensorTable, wanted: Mask, fits: bool) -> Mask:
+        """Compare replicas now if memory is short, or if that spares GPUs much of their copying.
+
+        This rank then waits for the others, which do their part on the thread that writes.
+        """
+        if self._comm.size == 1 or (fits and not self._has_replicas_on_gpus(table, wanted)):
+            return wanted
+        self._compares_first = True
+        with self._operation.running(self._comm), self.timed("compare"):
+            needed = self._rows_to_store(self._ask_to_compare(table).own, table)
+        needed[table.first_rows[self._step_pieces]] = True
+        return wanted & needed
+
+    def _has_replicas_on_gpus(self, table: TensorTable, wanted: Mask) -> bool:
+        """Return whether many ``wanted`` rows are hashed on GPUs, and may be other ranks'."""
+        if not (rows := wanted & table.rows["hashed"]).any():
+            return False
+        if known := rounds.cached_plan(self._comm, self._shards.description):
+            rows &= ~self._shards.chunk_plan(known.own, self._options.replicas).store
+        return 8 * table.nbytes(rows) > table.nbytes(wanted)
+
+    def _rows_to_store(self, plan: RankPlan, table: TensorTable) -> Mask:
+        """Return this rank's share of each tensor, and all of each one that is known to differ."""
+        store = self._shards.chunk_plan(plan, self._options.replicas).store
+        if not self._diverged:
+            return store.copy()
+        return store | np.isin(self._shards.tensor_ids, list(self._diverged))[table.rows["piece"]]
 
     def _exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
         """Gather ``value`` on rank 0 and return its decision. All must make the same save."""
@@ -136,35 +169,70 @@ class FolderLayout(SaveLayout):
             self._plan_early()
         if self._increment is not None and comm.size > 1 and not self._has_shared_changes:
             self._share_changes(EVERYTHING)
+        if self._compares_first and self._diverged is None:
+            self._ask_to_compare(table)
         counters = None
         if self._checks_lockstep:
             steps = lockstep.optimizer_steps(self._shards.entries, table, self._step_pieces)
             counters = lockstep.Counters(
                 description.digest, self._collectives, steps, self._background
             )
+        self._destination.prepare_node()
+        save_id, agreed = self._meet(table, counters)
+        return agreed if save_id else self._meet(table, counters)[1]
 
-        def decide(values: list[Any]) -> tuple[str, bool]:
+    def _ask_to_compare(self, table: TensorTable) -> rounds.AgreedPlan:
+        """Have all ranks agree on the plan and compare their replicas, and claim nothing yet."""
+        return self._meet(table, None, to_compare=True)[1]
+
+    def _meet(
+        self, table: TensorTable, counters: lockstep.Counters | None, to_compare: bool = False
+    ) -> tuple[str | None, rounds.AgreedPlan]:
+        """Return the save id and the plan. If any rank has come ``to_compare`` the replicas, all
+        do that instead of claiming the folder, and there is no id yet."""
+
+        def decide(values: list[Any]) -> tuple[str | None, bool]:
+            tokens, all_counters, asks = zip(*values, strict=True)
+            if any(asks):
+                return None, rounds.plan_holds(tokens)
             if counters is not None:
                 history = GroupState.of(self._operation.group).counters
-                lockstep.check([lockstep.Counters(*theirs) for _, theirs in values], history)
+                lockstep.check([lockstep.Counters(*theirs) for theirs in all_counters], history)
             self._destination.prepare()
-            save_id = self._commit.claim(self._identity.save_id)
-            return save_id.hex(), rounds.plan_holds([token for token, _ in values])
+            return self._commit.claim(self._identity.save_id).hex(), rounds.plan_holds(tokens)
 
-        self._destination.prepare_node()
-        known = rounds.cached_plan(comm, description)
-        save_id, holds = self._exchange([known and known.token, counters], decide)
-        self._commit.join(bytes.fromhex(save_id))
-        return self._reuse_or_plan(known, holds)
+        known = rounds.cached_plan(self._comm, self._shards.description)
+        save_id, holds = self._exchange([known and known.token, counters, to_compare], decide)
+        if save_id is not None:
+            self._commit.join(bytes.fromhex(save_id))
+        agreed = self._reuse_or_plan(known, holds)
+        if save_id is None:
+            self._diverged = self._find_diverged(agreed.own, self._hash_replicas(agreed.own, table))
+        return save_id, agreed
 
-    def write(self, table: TensorTable) -> tuple[str, Totals]:
+    def _hash_replicas(self, plan: RankPlan, table: TensorTable) -> dict[int, str]:
+        """Return a hash of each tensor to compare. It is kept, as a snapshot may lack the rows."""
+        if self._hashes is None:
+            compare = self._shards.chunk_plan(plan, self._options.replicas).compare
+            if self._increment is None:
+                hashes = hash_table(table[compare], self._name, self._heartbeats())
+            else:
+                hashes = self._increment.hash_rows(table, compare, self._heartbeats())
+            self._hashes = _by_tensor(hashes, self._shards.tensor_ids[table.rows["piece"][compare]])
+        return self._hashes
+
+    def _heartbeats(self) -> Meter:
+        """Return a meter for work that only the waiting ranks need to hear of."""
+        return Meter(self._operation.timeout, report=lambda *_: self._comm.heartbeat())
+
+    def write(self, table: TensorTable, excess: Excess | None) -> Writing:
         """Agree on a plan, write this rank's shard, and commit together with the other ranks."""
         with self._operation.running(self._comm):
             with self.timed("plan"):
                 agreed = self._agree(table)
             own = agreed.own.assignments
             slots = [own[n].slot if n in own else -1 for n in range(len(self._shards.entries))]
-            report = self._write_shard(agreed.own, slots, table)
+            report = yield from self._write_shard(agreed.own, slots, table, excess)
             with self.timed("commit"):
                 totals = self._commit.commit(report, functools.partial(self._make_root, agreed))
         self._comm.close()
@@ -178,11 +246,15 @@ class FolderLayout(SaveLayout):
             self._increment.abandon(goes_on)
         self._commit.abandon(error)
 
-    def _write_shard(self, plan: RankPlan, slots: list[int], table: TensorTable) -> Report:
+    def _write_shard(
+        self, plan: RankPlan, slots: list[int], table: TensorTable, excess: Excess | None
+    ) -> Generator[None, None, Report]:
         """Write and sync this rank's share of each tensor, and all of each one that diverged."""
         comm, options, shards, increment = self._comm, self._options, self._shards, self._increment
         guard, save_id, operation = self._guard(table), self._commit.save_id, self._operation
-        store, compare = shards.chunk_plan(plan, options.replicas)
+        store = self._rows_to_store(plan, table)
+        compare = shards.chunk_plan(plan, options.replicas).compare & (self._diverged is None)
+        assert excess is None or not compare.any()  # No row of it can be needed later.
         place, size = self._target / shard_name(save_id, comm.rank), table.nbytes(store)
         with ExitStack() as stack:
             meter = stack.enter_context(
@@ -196,16 +268,18 @@ class FolderLayout(SaveLayout):
             out = stack.enter_context(
                 ContainerWriter(handle, Role.SHARD, save_id, options.compression, background, meter)
             )
-            shard = ShardWriter(out, shards, table, increment)
+            shard = ShardWriter(out, shards, len(table), increment)
             meter.total = table.nbytes(store | compare)  # Hashing is progress too.
+            write = functools.partial(shard.write, store)
+            yield from self._write_rows(table, store | compare, excess, guard, write)
+            if (diverged := self._diverged) is None:
+                with self.timed("compare"):
+                    ids = shards.tensor_ids[table.rows["piece"][compare]]
+                    hashes = _by_tensor(shard.hashes[compare], ids)
+                    diverged = self._diverged = self._find_diverged(plan, hashes)
             with self.timed("write"):
-                hashes = shard.write(store, compare)
-            with self.timed("compare"):
-                diverged = self._find_diverged(plan, hashes)
-            with self.timed("write"):
-                rest = np.isin(shards.tensor_ids, list(diverged))[table.rows["piece"]] & ~store
-                if rest.any():
-                    shard.write(rest, np.zeros_like(rest))
+                if (rest := self._rows_to_store(plan, table) & ~store).any():
+                    shard.write(rest, table, rest)
                 guard.check()
             with self.timed("compare"):
                 outline = rounds.post_outline(comm, self._outline(slots, diverged), plan.leader)
@@ -279,26 +353,28 @@ class ShardWriter:
         self,
         out: ContainerWriter,
         shards: LocalShards,
-        table: TensorTable,
+        rows: int,
         increment: Increment | None,
     ) -> None:
-        self._out, self._shards, self._table, self._increment = out, shards, table, increment
+        self._out, self._shards, self._increment = out, shards, increment
         self.extents: Records = np.zeros(0, EXTENT)
+        self.hashes: Hashes = np.zeros((rows, 2), np.uint64)
         self.raw_bytes, self.finite = 0, True
 
-    def write(self, store: Mask, compare: Mask) -> dict[int, str]:
-        """Store the rows ``store``, and return by tensor id a hash of the rows ``compare``."""
-        positions = np.flatnonzero(store | compare)
-        table = self._table[positions]
+    def write(self, store: Mask, whole: TensorTable, rows: Mask) -> None:
+        """Hash these ``rows`` of the save's table, and store those that are also in ``store``."""
+        positions = np.flatnonzero(rows)
+        table = whole[positions]
         table.rows["store"] = store[positions]
         if self._increment is None:
             written = self._out.write(table)
         else:
             written = self._increment.write(self._out, table, positions)
+        self.hashes[positions] = written["raw_hash"]
         self.finite &= table.is_finite(written)
-        self.raw_bytes += self._table.nbytes(store)
+        self.raw_bytes += whole.nbytes(store & rows)
 
-        stored, ids = self._table[store], self._shards.tensor_ids
+        stored, ids = whole[store & rows], self._shards.tensor_ids
         firsts, ends = stored.runs()
         extents, pieces = np.zeros(len(firsts), EXTENT), stored.rows["piece"][firsts]
         extents["origin"], extents["tensor"] = self._shards.origins[pieces], ids[pieces]
@@ -306,10 +382,11 @@ class ShardWriter:
         extents["chunks"] = ends - firsts
         self.extents = np.concatenate([self.extents, extents])
 
-        hashes = written["raw_hash"][compare[positions]]
-        compared = ids[self._table.rows["piece"][compare]]
-        found = (each.tolist() for each in np.unique(compared, True, return_counts=True))
-        return {
-            tensor: digest(hashes[first : first + count].tobytes()).hex()
-            for tensor, first, count in zip(*found, strict=True)
-        }
+
+def _by_tensor(hashes: Hashes, ids: Indices) -> dict[int, str]:
+    """Return one digest for each tensor, given the hash and the tensor id of each of its chunks."""
+    found = (each.tolist() for each in np.unique(ids, True, return_counts=True))
+    return {
+        tensor: digest(hashes[first : first + count].tobytes()).hex()
+        for tensor, first, count in zip(*found, strict=True)
+    }

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 
 from ckptfast.errors import logger, naming
+from ckptfast.pipeline.snapshot import Excess
 from ckptfast.pipeline.table import Mask, TensorTable
 from ckptfast.pipeline.transfer import HOST
 from ckptfast.ranks.operation import warn_later
@@ -23,20 +24,34 @@ from ckptfast.saving.shards import LocalShards
 from ckptfast.storage.base import Location
 from ckptfast.storage.failures import WRITE_FAILURES
 
+T = TypeVar("T")
+Steps = Generator[None, None, SaveResult]
+
+
+def run_to_end(steps: Generator[None, None, T]) -> T:
+    """Run all that is left of a generator, and return what it returns."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return cast(T, end.value)
+
 
 class Job(ABC):
     """A save that has been checked and planned, but has not read the values of its tensors yet.
 
-    Exactly one of ``run`` and ``abandon`` ends it, possibly on another thread.
+    Exactly one of ``steps`` and ``abandon`` ends it, possibly on another thread.
     """
 
     table: TensorTable
     """All that the save will read from live tensors. Everything else has been copied already."""
 
-    def run_if_quick(self) -> SaveResult | None:
-        """Write the live tensors now, if that takes about as long as a snapshot would.
+    def run_live(self, fits: bool) -> SaveResult | None:
+        """Write the live tensors now, if a snapshot would not help.
 
-        A result or an error ends the job. After ``None``, ``run`` or ``abandon`` must follow.
+        If the snapshot ``fits``, that is so if writing takes about as long. If not, it is so for a
+        destination in memory, and while a failure would send all the rows on to another
+        destination. A result or an error ends the job.
         """
         return None
 
@@ -48,12 +63,27 @@ class Job(ABC):
         """
 
     @abstractmethod
+    def leave_out_replicas(self, wanted: Mask, fits: bool) -> Mask:
+        """Return the ``wanted`` rows less those that other ranks will store, if finding out pays.
+
+        It always does unless they ``fit`` in memory. An error ends the job.
+        """
+
+    @abstractmethod
+    def steps(self, table: TensorTable, excess: Excess | None = None) -> Steps:
+        """Write and commit. ``table`` is ``self.table``, or the table of a snapshot of it.
+
+        With an ``excess`` it is the former. The generator then pauses once, when it has no more use
+        for the live tensors, and may be resumed on another thread.
+        """
+
     def run(self, table: TensorTable) -> SaveResult:
-        """Write and commit. ``table`` is ``self.table``, or the table of a snapshot of it."""
+        """Take all the ``steps`` on this thread."""
+        return run_to_end(self.steps(table))
 
     @abstractmethod
     def abandon(self, error: BaseException) -> None:
-        """Give up before ``run``, and tell the other ranks why."""
+        """Give up before ``steps``, and tell the other ranks why."""
 
 
 class SaveJob(Job):
@@ -85,45 +115,68 @@ class SaveJob(Job):
             self.abandon(error)
             raise
 
-    def run_if_quick(self) -> SaveResult | None:
-        with self._abandoning_on_error(), self._request.operation.running():
-            is_quick = self._untried[0].is_quick(bool(np.all(self.table.rows["device"] == HOST)))
-        return self._write_to_next(self.table) if is_quick else None
+    def run_live(self, fits: bool) -> SaveResult | None:
+        on_host = bool(np.all(self.table.rows["device"] == HOST))
+        while True:
+            first, *others = self._untried
+            with self._abandoning_on_error(), self._request.operation.running():
+                if not (first.is_quick(on_host) if fits else others or first.is_in_memory()):
+                    return None
+            if (result := run_to_end(self._write_to_next(self.table, None))) is not None:
+                return result
 
     def rows_to_copy(self, deferred: Mask) -> Mask:
         return self._layout.rows_to_copy(self.table, deferred)
 
-    def run(self, table: TensorTable) -> SaveResult:
-        while (result := self._write_to_next(table)) is None:
+    def leave_out_replicas(self, wanted: Mask, fits: bool) -> Mask:
+        while True:
+            with self._falling_back():  # Another rank may find the destination broken meanwhile.
+                return self._layout.leave_out_replicas(self.table, wanted, fits)
+
+    def steps(self, table: TensorTable, excess: Excess | None = None) -> Steps:
+        assert excess is None or len(self._untried) == 1
+        while (result := (yield from self._write_to_next(table, excess))) is None:
             pass
         return result
 
-    def _write_to_next(self, table: TensorTable) -> SaveResult | None:
-        """Write to the next destination. Return ``None`` if that failed and another is left."""
-        destination, layout, step = self._untried.pop(0), self._layout, self._request.identity.step
+    @contextmanager
+    def _falling_back(self) -> Iterator[None]:
+        """If the block raises, give up the destination. Raise too, unless the next may work."""
         try:
-            path, totals = layout.write(table)
+            yield
         except BaseException as error:
-            goes_on = bool(self._untried) and isinstance(error, WRITE_FAILURES)
-            layout.abandon(error, goes_on)
+            goes_on = len(self._untried) > 1 and isinstance(error, WRITE_FAILURES)
+            self._layout.abandon(error, goes_on)
             if not goes_on:
                 raise
-            layout.move_to(self._untried[0])
+            del self._untried[0]
+            self._layout.move_to(self._untried[0])
             folder = cast(Location, self._untried[0].target).parent
+            step = self._request.identity.step
             with self._abandoning_on_error(), self._request.operation.running():
                 warn_later(f"Saving step {step} straight to {folder}, since: {error}")
+
+    def _write_to_next(
+        self, table: TensorTable, excess: Excess | None
+    ) -> Generator[None, None, SaveResult | None]:
+        """Write to the next destination. Return ``None`` if that failed and another is left."""
+        written = None
+        with self._falling_back():
+            written = yield from self._layout.write(table, excess)
+        if written is None:
             return None
+        path, totals = written
         return SaveResult(
             path=path,
             seconds=time.perf_counter() - self._began,
-            timings=dict(layout.timings),
-            step=step,
-            durable=not destination.is_local,
+            timings=dict(self._layout.timings),
+            step=self._request.identity.step,
+            durable=not self._untried[0].is_local,
             **totals._asdict(),
         )
 
     def abandon(self, error: BaseException) -> None:
-        """Give up before ``run``: tell the other ranks why, and release what was planned."""
+        """Give up before ``steps``: tell the other ranks why, and release what was planned."""
         self._layout.abandon(error, goes_on=False)
 
 

@@ -6,7 +6,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 from ckptfast.format.container import Role
 from ckptfast.format.contents import index_sections, tree_sections
 from ckptfast.format.schema import Summary
+from ckptfast.pipeline.snapshot import Excess
 from ckptfast.pipeline.table import ABSENT, Guard, Mask, TensorTable
 from ckptfast.pipeline.writer import ContainerWriter
 from ckptfast.runtime.progress import metered
@@ -39,6 +40,9 @@ class Totals(NamedTuple):
         return Totals(summary.raw_bytes, written + summary.base_bytes, written, summary.finite)
 
 
+Writing = Generator[None, None, tuple[str, Totals]]
+
+
 class SaveLayout(ABC):
     """Writes the files of one ``SaveJob``. It starts at the request's first destination."""
 
@@ -59,9 +63,16 @@ class SaveLayout(ABC):
         """Return the rows that a snapshot must hold. See ``Job.rows_to_copy``."""
         return np.ones(len(table), bool)
 
+    def leave_out_replicas(self, table: TensorTable, wanted: Mask, fits: bool) -> Mask:
+        """Return the ``wanted`` rows that are still needed. See ``Job.leave_out_replicas``."""
+        return wanted
+
     @abstractmethod
-    def write(self, table: TensorTable) -> tuple[str, Totals]:
-        """Write and commit the checkpoint, and return its path and its sizes."""
+    def write(self, table: TensorTable, excess: Excess | None) -> Writing:
+        """Write and commit the checkpoint, and return its path and its sizes.
+
+        With an ``excess``, it pauses once, as ``Job.steps`` does.
+        """
 
     @abstractmethod
     def abandon(self, error: BaseException, goes_on: bool) -> None:
@@ -73,6 +84,28 @@ class SaveLayout(ABC):
         start = time.perf_counter()
         yield
         self.timings[stage] += time.perf_counter() - start
+
+    def _write_rows(
+        self,
+        table: TensorTable,
+        rows: Mask,
+        excess: Excess | None,
+        guard: Guard,
+        write: Callable[[TensorTable, Mask], object],
+    ) -> Generator[None, None, None]:
+        """Pass ``rows`` to ``write``: the excess, and after a pause the others as they arrive."""
+        if excess is not None:
+            with self.timed("write"):
+                write(table, rows & excess.rows)
+                guard.check()
+            guard.release()
+            yield
+            table, rows = excess.rest(), rows & ~excess.rows
+        with self.timed("write"):
+            for some in table.as_they_arrive(rows):
+                write(table, some)
+            if table.arrival is not None:
+                table.arrival.wait()
 
     def _guard(self, table: TensorTable) -> Guard:
         """Return a guard of all the live tensors in ``table``. A snapshot has none."""
@@ -88,7 +121,7 @@ class SaveLayout(ABC):
 class FileLayout(SaveLayout):
     """One process writes everything into one file."""
 
-    def write(self, table: TensorTable) -> tuple[str, Totals]:
+    def write(self, table: TensorTable, excess: Excess | None) -> Writing:
         request, operation, guard = self._request, self._operation, self._guard(table)
         raw_bytes = int(table.rows["size"].sum())
         with operation.running():
@@ -108,7 +141,15 @@ class FileLayout(SaveLayout):
                         handle, Role.SINGLE, os.urandom(16), compression, not table.is_live, meter
                     )
                 )
-                finite = table.is_finite(out.write(table))
+            finite = True
+
+            def write(source: TensorTable, rows: Mask) -> None:
+                nonlocal finite
+                some = source if rows.all() else source[rows]
+                finite &= some.is_finite(out.write(some))
+
+            yield from self._write_rows(table, np.ones(len(table), bool), excess, guard, write)
+            with self.timed("write"):
                 guard.check()
                 size, _ = out.finish(request.summary(raw_bytes=raw_bytes, finite=finite), sections)
             with self.timed("commit"):

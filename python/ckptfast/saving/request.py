@@ -120,6 +120,10 @@ class Destination:
         """
         return False
 
+    def is_in_memory(self) -> bool:
+        """Return whether what is written here takes memory that a snapshot could have had."""
+        return False
+
 
 @dataclass(frozen=True)
 class SaveRequest:

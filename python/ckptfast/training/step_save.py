@@ -310,7 +310,10 @@ class _LocalStep(Destination):
             )
 
     def is_quick(self, on_host: bool) -> bool:
+        return self._may_be_quick and on_host and self.is_in_memory()
+
+    def is_in_memory(self) -> bool:
         try:
-            return self._may_be_quick and on_host and self._tier.local.pages.in_memory()
+            return self._tier.local.pages.in_memory()
         except StorageError:
             return False

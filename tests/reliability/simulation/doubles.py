@@ -260,8 +260,7 @@ class ShardWriter:
         self._handle.abort()
 
     def write(self, table):
-        for piece in table.rows["piece"]:
-            self._call = int(table.tensors[piece])
+        self._call = int(table.tensors[0])
         self._meter.advance(1)
         rows = np.zeros(len(table), CHUNK)
         rows["raw_hash"] = self._call
@@ -272,9 +271,22 @@ class ShardWriter:
         return len(data), bytes(16)
 
 
-def _snapshot(table, *_):
-    table.is_live = False  # No simulated rank changes a tensor.
-    return SimpleNamespace(finish=lambda: table, release=table.release)
+def _snapshot(arena, table, wanted, *_):
+    def finish():
+        table.is_live = False  # No simulated rank changes a tensor.
+        return table
+
+    return SimpleNamespace(
+        excess=wanted & (arena.room == 0),
+        begin=lambda deferred: None,
+        settle=lambda: None,
+        finish=finish,
+        release=table.release,
+    )
+
+
+def _hashes(table, *_):
+    return np.full((len(table), 2), int(table.tensors[0]), np.uint64)
 
 
 def _at_once(function, discard=None):
@@ -285,8 +297,12 @@ def _at_once(function, discard=None):
 
 
 @contextmanager
-def installed(world):
-    """Put ckptfast into ``world``."""
+def installed(world, short_of_memory):
+    """Put ckptfast into ``world``. The ranks ``short_of_memory`` have no room for a snapshot."""
+
+    def take_arena(size, *_, **__):
+        room = 0 if world.rank.number in short_of_memory else size
+        return SimpleNamespace(room=room, give_back=lambda: None)
 
     def start_thread(name, run, daemon):
         world.spawn(world.rank, run, background=True)
@@ -308,7 +324,9 @@ def installed(world):
             (save_queue, "start_thread", start_thread),
             *((save_queue, name, None) for name in ("_running", "_unreported", "_this_thread")),
             (collective, "ContainerWriter", ShardWriter),
-            (background, "take_snapshot", _snapshot),
+            (collective, "hash_table", _hashes),
+            (background, "Arena", SimpleNamespace(take=take_arena)),
+            (background, "Snapshot", _snapshot),
         ):
             stack.enter_context(mock.patch.object(owner, name, double))
         yield

@@ -44,6 +44,8 @@ class Schedule:
     """Whether the ranks wait for each other between calls, as training makes them."""
     hosted: bool
     faults: tuple[Fault, ...]
+    short_of_memory: tuple[int, ...] = ()
+    """The ranks that have no room for a snapshot."""
 
     @staticmethod
     def drawn(seed):
@@ -57,8 +59,9 @@ class Schedule:
             at = draw.randrange(2 if kind in ("late", "absent") else _STEPS[rank > 0])
             timeouts = draw.choice([draw.uniform(0.2, 3.5), draw.uniform(0.9, 1.5)])
             faults.append(Fault(kind, rank, at, TIMEOUT * timeouts * (kind in _DELAYS)))
-        flags = (draw.random() < chance for chance in (0.4, 0.4, 0.3))
-        return Schedule(seed, size, program, *flags, tuple(faults))
+        flags = [draw.random() < chance for chance in (0.4, 0.4, 0.3)]
+        short = draw.sample(range(size), draw.choice([0, 0, 1, size]))
+        return Schedule(seed, size, program, *flags, tuple(faults), tuple(short))
 
 
 class Play:
@@ -74,7 +77,7 @@ class Play:
         self._calm_calls = []
 
     def run(self):
-        with doubles.installed(self.world), _quiet():
+        with doubles.installed(self.world, self.schedule.short_of_memory), _quiet():
             for rank in self.world.ranks:
                 self.world.spawn(rank, functools.partial(self._train, rank))
             self.world.run()

@@ -13,11 +13,12 @@ import numpy as np
 from ckptfast.format.schema import Kind
 from ckptfast.integrations.transformers.output_folder import FileVersions, TrainerFolder
 from ckptfast.integrations.transformers.weights import DelayedWeights
+from ckptfast.pipeline.snapshot import Excess
 from ckptfast.pipeline.table import Mask, TensorTable
 from ckptfast.ranks.operation import Operation
 from ckptfast.records import SaveResult
 from ckptfast.runtime.progress import Meter
-from ckptfast.saving.job import Job, SaveJob
+from ckptfast.saving.job import Job, SaveJob, Steps
 from ckptfast.saving.request import (
     SaveRequest,
 )
@@ -78,7 +79,6 @@ class FolderJob(Job):
             own.wrappers,
             own.wrapped,
         )
-        own.release()
 
     def rows_to_copy(self, deferred: Mask) -> Mask:
         wanted = np.ones(len(self.table), bool)
@@ -86,13 +86,35 @@ class FolderJob(Job):
             wanted[self._state_rows] = self._state.rows_to_copy(deferred[self._state_rows])
         return wanted
 
-    def run(self, table: TensorTable) -> SaveResult:
-        work, name = self._work, self._work.folder.name
+    def leave_out_replicas(self, wanted: Mask, fits: bool) -> Mask:
+        if (state := self._state) is not None:
+            wanted, rows = wanted.copy(), self._state_rows
+            try:
+                wanted[rows] = state.leave_out_replicas(wanted[rows], fits)
+            except BaseException as error:
+                self._comm.close(error)
+                raise
+            state.table.release()
+        return wanted
+
+    def steps(self, table: TensorTable, excess: Excess | None = None) -> Steps:
+        work, name, rows = self._work, self._work.folder.name, self._state_rows
+        tables, state_excess = [table], None
+        # The weights are written in one go. If any do not fit, then none of the state does either.
+        if excess is not None and not excess.rows[len(rows) :].any():
+
+            def rest() -> TensorTable:
+                tables.append(excess.rest())
+                return tables[-1][rows]
+
+            state_excess = Excess(excess.rows[rows], rest)
         with self._comm:
-            saved = self._state and self._state.run(table[self._state_rows])
+            saved = self._state and (yield from self._state.steps(table[rows], state_excess))
             if work.weights is not None:
                 pieces = range(self._state_pieces, len(table.sizes))
-                work.weights.write(list(map(table.value_of, pieces)))
+                work.weights.write(list(map(tables[-1].value_of, pieces)))
+            if excess is not None and state_excess is None:
+                yield
             self._comm.barrier()  # Every rank's files are there.
             size = 0
             if work.commits:
