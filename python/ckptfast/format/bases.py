@@ -160,7 +160,7 @@ class Bases:
             owners, chunks = self._parents(owners[goes_on], chunks[goes_on], failed)
             levels.append((owners, chunks))
         owners, chunks = (np.concatenate(column[::-1]) for column in zip(*levels, strict=True))
-        self.open(numbers := np.unique(chunks["chunk"]["file"]).tolist())
+        self.open(numbers := sorted(set(chunks["chunk"]["file"].tolist())))
         for number in numbers:
             inside = chunks["chunk"]["file"] == number
             try:
@@ -168,7 +168,8 @@ class Bases:
             except CorruptCheckpointError as error:
                 failed |= dict.fromkeys(owners[inside].tolist(), error)
         order = np.argsort(owners, kind="stable")
-        order = order[~np.isin(owners[order], list(failed))]
+        if failed:
+            order = order[~np.isin(owners[order], list(failed))]
         return Chains(owners[order], chunks[order], failed)
 
     def _parents(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import hashlib
 import struct
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -68,6 +69,20 @@ class Role(enum.IntEnum):
     SINGLE = 0
     SHARD = 1
     ROOT = 2
+
+
+_ROLES = frozenset(Role)
+
+
+class _Coders(threading.local):
+    """A thread's zstd contexts, which take longer to make than a small section takes to code."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=1)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_coders = _Coders()
 
 
 class ByteSource(Protocol):
@@ -162,9 +177,8 @@ def encode_manifest(
 
 def _encode_frames(name: str, data: bytes) -> list[bytes]:
     """Compress a section into zstd frames, leaving some raw if a reader would refuse the ratio."""
-    compressor = zstandard.ZstdCompressor(level=1)
     starts = range(0, len(data), FRAME_SIZE)
-    frames = [compressor.compress(data[start : start + FRAME_SIZE]) for start in starts]
+    frames = [_coders.compressor.compress(data[start : start + FRAME_SIZE]) for start in starts]
     stored = sum(map(len, frames))
     for number, start in enumerate(starts):
         if not _expands_too_far(name, len(data), stored):
@@ -282,8 +296,8 @@ class Container:
         match fields:
             case {"features": list(needed)} if unknown := [f for f in needed if f not in FEATURES]:
                 raise NewerFormatError(f"it needs the features {unknown}")
-            case {"features": list(), "sections": dict(sections)} if self.version and role in set(
-                Role
+            case {"features": list(), "sections": dict(sections)} if (
+                self.version and role in _ROLES
             ):
                 self.features: list[str] = fields["features"]
                 self.role = Role(role)
@@ -325,9 +339,8 @@ class Container:
 
     def section_size(self, name: str) -> int:
         """Return the decoded size of a section in bytes. Raise if the file has no such section."""
-        with self.parsing():
-            if name not in self._sections:
-                raise MalformedError(f"it has no section {name!r}")
+        if name not in self._sections:
+            raise damaged(self.name, f"it has no section {name!r}")
         return self._sections[name].size
 
     def section(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
@@ -377,7 +390,7 @@ class Container:
             for table in found:
                 table.check()
 
-    @property
+    @cached_property
     def chunk_count(self) -> int:
         """The number of rows in the chunk table, checked against the size of the file."""
         count, rest = divmod(self.section_size("chunks"), CHUNK.itemsize)
@@ -486,7 +499,7 @@ def _decode_frame(frame: memoryview, checksum: str, size: int, what: str) -> byt
         raise MalformedError(f"{what} fails its checksum")
     try:
         if zstandard.frame_content_size(frame) == size:
-            return zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
+            return _coders.decompressor.decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError:
         pass
     raise MalformedError(f"{what} does not decode to its stated size")

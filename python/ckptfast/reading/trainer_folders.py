@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,6 +44,7 @@ name which does not exist, so ``torch.load`` fails and quotes that sentence.
 
 _VERSION = 1
 _BLOCK = 8 << 20
+_CACHED_BYTES = 256 << 10  # So many stay in the CPU's cache from a read to their hash.
 _ZIP_END_SIZE = 22
 _WEIGHTS = re.compile(r"(.*/)?(adapter_|pytorch_)?model([-.][^/]*|_fsdp.bin)")
 _TRAINERS_OWN = re.compile(
@@ -80,10 +82,16 @@ def describe(folder: Location, name: str, meter: Meter, hashed: bool = True) -> 
     with closing((folder / name).open()) as handle:
         if not hashed or name.partition("/")[0] == STATE_NAME:
             return Listed(handle.size, None)
-        digest = xxhash.xxh3_128()
-        for offset in range(0, handle.size, _BLOCK):
-            digest.update(block := handle.read(offset, min(_BLOCK, handle.size - offset)))
-            meter.advance(len(block))
+        digest, step = xxhash.xxh3_128(), _BLOCK if handle.remote else _CACHED_BYTES
+
+        def add(start: int, stop: int) -> None:
+            for offset in range(start, stop, step):
+                digest.update(handle.read(offset, min(step, stop - offset)))
+
+        for start in range(0, handle.size, _BLOCK):
+            stop = min(start + _BLOCK, handle.size)
+            folder.in_one_trip(functools.partial(add, start, stop))
+            meter.advance(stop - start)
         return Listed(handle.size, digest.hexdigest())
 
 

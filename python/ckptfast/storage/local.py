@@ -223,6 +223,11 @@ class LocalReader(ReadHandle):
                 view[done : done + len(data)] = data
                 done += len(data)
 
+    def read(self, offset: int, size: int) -> bytes:
+        if 0 < size <= _READ_STEP and len(data := self._read_some(offset, size)) == size:
+            return data
+        return super().read(offset, size)
+
     def _read_some(self, offset: int, size: int) -> bytes:
         """Return between one and ``size`` bytes from ``offset``, or raise."""
         fd = -1 if self.fd is None else self.fd

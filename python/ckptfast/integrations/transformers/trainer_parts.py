@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import optimizer as accelerated
@@ -115,22 +116,32 @@ def base_weights(trainer: Any, kept: Collection[str]) -> list[tuple[str, ...]]:
     ]
 
 
-def _top_keys(path: Path) -> set[Any]:
-    """Return the top-level keys of the checkpoint at a path, or none if it does not exist."""
-    if not path.exists():
-        return set()
-    return with_checkpoint(path, lambda stored: {key for key, _ in walk.children(stored.tree)})
+class _Outline(NamedTuple):
+    """What a resume must know of ``optimizer.ckpt`` before it restores that."""
+
+    keys: set[Any]
+    param_groups: list[dict[Any, Any]]
+
+
+def _outline(checkpoint: str) -> _Outline:
+    """Return the outline of a folder's ``optimizer.ckpt``. It is empty if there is none."""
+    if not (path := Path(checkpoint, STATE_NAME)).exists():
+        return _Outline(set(), [])
+    status = path.stat()
+    return _read_outline(path, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=1)
+def _read_outline(path: Path, version: Hashable) -> _Outline:
+    """Read an outline once for all the hooks of a resume. ``version`` expires the cache."""
+    top = with_checkpoint(path, lambda stored: dict(walk.children(stored.tree)))
+    groups = walk.children(dict(walk.children(top.get("optimizer"))).get("param_groups"))
+    return _Outline(set(top), [dict(walk.children(node)) for _, node in groups])
 
 
 def restore_kernel_flags(optimizer: Any, checkpoint: str) -> None:
     """Set ``fused``, ``foreach`` and ``capturable`` as saved, as a plain Trainer's resume does."""
-
-    def saved_groups(stored: Any) -> list[dict[Any, Any]]:
-        saved = dict(walk.children(dict(walk.children(stored.tree)).get("optimizer")))
-        return [dict(walk.children(node)) for _, node in walk.children(saved.get("param_groups"))]
-
-    groups = with_checkpoint(Path(checkpoint, STATE_NAME), saved_groups)
-    for live, saved in zip(optimizer.param_groups, groups, strict=False):
+    for live, saved in zip(optimizer.param_groups, _outline(checkpoint).param_groups, strict=False):
         for key in live.keys() & saved.keys() & {"fused", "foreach", "capturable"}:
             if isinstance(saved[key], bool | None):
                 live[key] = saved[key]
@@ -150,12 +161,12 @@ def trainer_remedies() -> Iterator[None]:
 
 def holds_the_model(checkpoint: str) -> bool:
     """Return whether the weights are in ``optimizer.ckpt``, as they are after a sharded run."""
-    return not _top_keys(Path(checkpoint, STATE_NAME)).isdisjoint({"model", "engine"})
+    return not _outline(checkpoint).keys.isdisjoint({"model", "engine"})
 
 
 def check_backend(trainer: Any, checkpoint: str) -> None:
     """Raise if a checkpoint was saved with DeepSpeed and the Trainer lacks it, or the reverse."""
-    keys = _top_keys(Path(checkpoint, STATE_NAME))
+    keys = _outline(checkpoint).keys
     if keys and ("engine" in keys) != trainer.is_deepspeed_enabled:
         how = "with" if "engine" in keys else "without"
         raise StateMismatchError(
