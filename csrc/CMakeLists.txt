@@ -1,7 +1,7 @@
 add_subdirectory(codec)
 
 add_library(ckptfast_core STATIC
-  device/driver.cc device/copy_streams.cc
+  device/driver.cc device/copy_streams.cc device/hasher.cc
   io/file_sink.cc io/file_source.cc io/mapped_sink.cc io/mapping.cc
   pipeline/auto_compression.cc pipeline/conversion.cc pipeline/host_buffer.cc pipeline/mean.cc
   pipeline/reader.cc pipeline/snapshot.cc pipeline/strided.cc pipeline/worker_pool.cc
@@ -13,7 +13,8 @@ if(CKPTFAST_PYTHON)
                   OUTPUT_VARIABLE pybind11_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_native NO_EXTRAS
-                      bindings/module.cc bindings/signals.cc bindings/timing.cc bindings/transfers.cc)
+                      bindings/hashes.cc bindings/module.cc bindings/signals.cc bindings/timing.cc
+                      bindings/transfers.cc)
   target_link_libraries(_native PRIVATE ckptfast_core)
   target_link_options(_native PRIVATE
     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map")

@@ -12,7 +12,7 @@ import ckptfast
 PACKAGE = Path(ckptfast.__file__).parent
 REPOSITORY = Path(__file__).parents[1]
 ROOMS = [
-    *("runtime", "format", "storage", "tree", "ranks", "pipeline", "runs", "reading", "saving"),
+    *("runtime", "format", "storage", "ranks", "pipeline", "tree", "runs", "reading", "saving"),
     *("restoring", "training", "tools", "integrations", "cli"),
 ]
 SOURCES = {

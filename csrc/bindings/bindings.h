@@ -15,6 +15,7 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<GilReleased>;
 
 void BindTransfers(py::module_& module);
+void BindHashes(py::module_& module);
 void BindTiming(py::module_& module);
 void BindSignals(py::module_& module);
 

@@ -33,6 +33,7 @@ PYBIND11_MODULE(_native, module) {
   });
 
   bindings::BindTransfers(module);
+  bindings::BindHashes(module);
   bindings::BindTiming(module);
   bindings::BindSignals(module);
   // Python ignores what its own exit handlers raise, and has no way to set the status from one.

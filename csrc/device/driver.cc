@@ -10,28 +10,27 @@ namespace ckptfast::cuda {
 namespace {
 
 template <typename Function>
-void Resolve(void* library, const char* symbol, Function& function) {
+void Resolve(void* library, const char* symbol, Function& function, bool required) {
   function = reinterpret_cast<Function>(::dlsym(library, symbol));
-  if (function == nullptr) throw DeviceError(std::string("the CUDA driver lacks ") + symbol);
+  if (function == nullptr && required) {
+    throw DeviceError(std::string("the CUDA driver lacks ") + symbol);
+  }
 }
 
 Driver LoadDriver() {
   void* library = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw DeviceError("the CUDA driver, libcuda.so.1, cannot be loaded");
   Driver driver;
-#define CKPTFAST_RESOLVE(member, symbol, ...) Resolve(library, #symbol, driver.member);
+  bool required = true;
+#define CKPTFAST_RESOLVE(member, symbol, ...) Resolve(library, #symbol, driver.member, required);
   CKPTFAST_CUDA_CALLS(CKPTFAST_RESOLVE)
+  required = false;
+  CKPTFAST_CUDA_12_CALLS(CKPTFAST_RESOLVE)
 #undef CKPTFAST_RESOLVE
   if (const Status status = driver.init(0)) {
     throw DeviceError("the CUDA driver failed to start, with error " + std::to_string(status));
   }
   return driver;
-}
-
-int DeviceHandle(int device) {
-  int handle = 0;
-  Check(GetDriver().get_device(&handle, device), "finding the device");
-  return handle;
 }
 
 // Retained until the process ends, as torch retains it.
@@ -59,6 +58,12 @@ void Check(Status status, const char* action) {
   GetDriver().error_name(status, &name);
   throw DeviceError(std::string(action) + " failed with " +
                     (name != nullptr ? name : "CUDA error " + std::to_string(status)));
+}
+
+int DeviceHandle(int device) {
+  int handle = 0;
+  Check(GetDriver().get_device(&handle, device), "finding the device");
+  return handle;
 }
 
 CUctx_st* ContextOf(int device, CUstream_st* stream) {

@@ -22,6 +22,6 @@ def test_a_write_to_a_strided_tensor_changes_its_cached_checksum(kind, monkeypat
     monkeypatch.setattr(checksums, "_COPIED_BLOCK", 4)
     monkeypatch.setattr(torch.Tensor, "contiguous", contiguous)
     view = VIEWS[kind](torch.arange(80.0).view(8, 10))
-    before = checksums.cached_checksum(view)
+    before = checksums.cached_checksums([view])[0]
     view.data[(-1,) * view.dim()] += 1
-    assert before != checksums.cached_checksum(view) == checksums.checksum(view)
+    assert before != checksums.cached_checksums([view])[0] == checksums.checksum(view)

@@ -1,17 +1,21 @@
-"""Hashes of live tensors, which a writer with no file computes."""
+"""Hashes of live tensors, which their GPUs compute, or else a writer with no file."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
+import torch
 
 from ckptfast.format.bases import Hashes, Records
 from ckptfast.format.container import Role
+from ckptfast.pipeline.gpu_hashes import GpuHashes
 from ckptfast.pipeline.table import Part, TensorTable
 from ckptfast.pipeline.transfer import PRIOR, REGION
 from ckptfast.pipeline.writer import ContainerWriter
 from ckptfast.runtime.progress import Meter
+from ckptfast.runtime.waiting import TIMEOUT
 from ckptfast.storage.base import WriteHandle
 
 
@@ -52,11 +56,22 @@ def hash_parts(parts: Sequence[Part], name: str, meter: Meter) -> Hashes:
 
 def hash_targets(pieces: Records, name: str, meter: Meter, owners: object) -> Hashes:
     """Return the hash of what each ``TARGET``, of at most a chunk, holds now."""
-    regions = np.zeros(len(pieces), REGION)
+    on_gpus = GpuHashes(len(pieces))
+    rest = ~on_gpus.queue(np.arange(len(pieces)), pieces, owners, name)
+    regions = np.zeros(np.count_nonzero(rest), REGION)
     for field in "address", "size", "device":
-        regions[field] = pieces[field]
+        regions[field] = pieces[field][rest]
     with _writer(name, meter) as writer:
-        hashes: Hashes = writer.write_regions(regions, np.zeros(len(pieces), PRIOR), owners)[
-            "raw_hash"
-        ]
+        written = writer.write_regions(regions, np.zeros(len(regions), PRIOR), owners)
+    hashes = on_gpus.result(meter)
+    hashes[rest] = written["raw_hash"]
     return hashes
+
+
+def hash_gpu_tensors(tensors: Sequence[torch.Tensor], name: str) -> list[bytes | None]:
+    """Return the chunk hashes of each tensor that its GPU can hash, and ``None`` for the others."""
+    table = TensorTable.of([Part(tensor, 0, tensor.nbytes) for tensor in tensors])
+    table.hash_on_gpus(name)
+    hashes, hashed = table.gpu_hashes(Meter(TIMEOUT)), table.rows["hashed"]
+    ranges = pairwise(table.first_rows.tolist())
+    return [hashes[a:b].tobytes() if hashed[a:b].all() else None for a, b in ranges]

@@ -47,7 +47,7 @@ PRIOR = np.dtype(
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2.0
 
-Native = TypeVar("Native", "_native.Writer", "_native.Reader", "_native.Snapshot")
+Native = TypeVar("Native", "_native.Writer", "_native.Reader", "_native.Snapshot", "_native.Hasher")
 
 # The ``close`` of each transfer that has a worker stuck in the kernel or the driver.
 _stuck: list[Callable[[float], bool]] = []

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,6 +20,7 @@ import xxhash
 from ckptfast.format.boxes import Shape, block_boxes, origin, stretch_boxes
 from ckptfast.format.schema import MalformedError
 from ckptfast.markers import Sharded
+from ckptfast.pipeline.hashing import hash_gpu_tensors
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_sharded, local_boxes, local_tensor
 from ckptfast.tree.index import lacks_memory
 
@@ -79,27 +80,45 @@ def checksum(tensor: torch.Tensor | Sharded) -> Checksum:
     return Checksum(form, start, local.numel(), value & _MASK)
 
 
-def cached_checksum(tensor: torch.Tensor | Sharded) -> Checksum:
-    """Return a tensor's checksum. On the host, a quicker hash shows whether the last one holds.
+def cached_checksums(tensors: Sequence[torch.Tensor | Sharded]) -> list[Checksum]:
+    """Return the tensors' checksums. A quicker hash shows whether the last one of each holds.
 
-    Every element is read each time, since a write through ``.data`` leaves no other sign.
+    Every element is read each time, since a write through ``.data`` leaves no other sign. A GPU
+    hashes all its tensors at once.
     """
+    parts = list(map(_parts_to_hash, tensors))
+    on_gpus = [_in_memory_order(part) for own in parts for part in own if not part.is_cpu]
+    from_gpus = iter(hash_gpu_tensors(on_gpus, "their checksums") if on_gpus else ())
+    results = []
+    for tensor, own in zip(tensors, parts, strict=True):
+        hashes = [_quick_hash(part) if part.is_cpu else next(from_gpus) for part in own]
+        if not own or None in hashes:
+            results.append(checksum(tensor))
+            continue
+        local, views = local_tensor(tensor), _cache.setdefault(own[0].untyped_storage(), {})
+        view = type(tensor), local.dtype, own[0].storage_offset(), local.shape, own[0].stride()
+        if view not in views or views[view][0] != hashes:
+            views[view] = hashes, checksum(tensor)
+        results.append(views[view][1])
+    return results
+
+
+def _parts_to_hash(tensor: torch.Tensor | Sharded) -> list[torch.Tensor]:
+    """Return the dense tensors that hold this rank's part of a tensor, unless one is empty."""
     local = local_tensor(tensor)
     is_dense = type(local) in PLAIN_TENSORS and _is_plain(local)
     parts = [local.detach()] if is_dense else list(_plain_parts(local))
-    if not (parts and all(part.is_cpu and part.numel() for part in parts)):
-        return checksum(tensor)
-    hashes = list(map(_quick_hash, parts))
-    views = _cache.setdefault(parts[0].untyped_storage(), {})
-    view = type(tensor), local.dtype, parts[0].storage_offset(), local.shape, parts[0].stride()
-    if view not in views or views[view][0] != hashes:
-        views[view] = hashes, checksum(tensor)
-    return views[view][1]
+    return parts if all(part.numel() and not part.is_meta for part in parts) else []
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view whose dimensions have descending strides."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def _quick_hash(tensor: torch.Tensor) -> bytes:
     """Hash a host tensor's elements in the order of their memory, copying one block at most."""
-    tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    tensor = _in_memory_order(tensor)
     if tensor.is_contiguous():
         return xxhash.xxh3_128_digest(_as_integers(tensor).numpy().data)
     state = xxhash.xxh3_128()

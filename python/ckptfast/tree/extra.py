@@ -26,7 +26,7 @@ from ckptfast.markers import PerRank, Sharded
 from ckptfast.optimizer_steps import are_zeroed_in_place
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import gradients, rng
-from ckptfast.tree.checksums import cached_checksum, has_values
+from ckptfast.tree.checksums import cached_checksums, has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.frameworks.partitions import ModuleStandIn, OptimizerStandIn
 from ckptfast.tree.index import TensorIndex
@@ -91,9 +91,13 @@ class Recorder:
         """The keys of extra values that ``exclude`` has matched."""
         self._optimizers: list[Optimizer] = []
         self._parts: dict[str, dict[str, Node]] = {part: {} for part in _PARTS}
+        self._to_checksum: dict[str, Any] = {}
 
     def node(self) -> Node:
         """Return the record as a node, without its empty parts."""
+        tensors, self._to_checksum = self._to_checksum, {}
+        checksums = map(str, cached_checksums(list(tensors.values())))
+        self._parts["assumed"].update(zip(tensors, checksums, strict=True))
         return dict_node({name: dict_node(part) for name, part in self._parts.items() if part})
 
     def record(
@@ -176,7 +180,7 @@ class Recorder:
     def _assume(self, path: KeyPath, tensor: Any) -> None:
         """Record the checksum of a frozen tensor that is not stored, for a resume to compare."""
         if has_values(tensor):
-            self._parts["assumed"][key_name(path)] = str(cached_checksum(tensor))
+            self._to_checksum[key_name(path)] = tensor
 
     def _record_module(self, module: Visited) -> None:
         """Record what a module's ``state_dict()`` omits.

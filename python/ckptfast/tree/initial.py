@@ -21,7 +21,7 @@ from torch import nn
 
 from ckptfast.format.nodes import SCALARS
 from ckptfast.tree import rng
-from ckptfast.tree.checksums import cached_checksum, checksum, has_values
+from ckptfast.tree.checksums import cached_checksums, checksum, has_values
 from ckptfast.tree.index import DTYPE_NAMES
 from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.modes import Modes
@@ -252,7 +252,7 @@ def checksum_text(value: Any) -> str:
     """Return a tensor's checksum, ``DERIVED`` if autograd made it, or ``""`` for no tensor."""
     if not isinstance(value, torch.Tensor) or not has_values(value):
         return ""
-    return DERIVED if value.grad_fn is not None else str(cached_checksum(value))
+    return DERIVED if value.grad_fn is not None else str(cached_checksums([value])[0])
 
 
 def add_baselines(items: list[Unlisted], owners: dict[str, Any], *, before_training: bool) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ckptfast.errors import CheckpointError, StorageError
-from ckptfast.format.bases import LINKED_CHUNK, Indices, Records
+from ckptfast.format.bases import LINKED_CHUNK, Hashes, Indices, Records
 from ckptfast.format.schema import CHUNK, DELTA_CODEC, Base, ChunkTable
 from ckptfast.pipeline.hashing import hash_table
 from ckptfast.pipeline.reader import ranges
@@ -124,12 +124,16 @@ class Increment:
         Such a chunk has the hash that it had last time. Either this rank can reuse its stored
         bytes and is not about to reread them, or it is still another rank's to store. ``share``
         joins the changes of all ranks. Copying the ``deferred`` rows later beats hashing them now.
+
+        Neither exception holds for what a GPU has hashed: the hash is there already, and a chunk
+        that fails its rereading is taken from the live tensor.
         """
-        old = self._old
-        likely = needed & ~deferred & (old["raw_size"] > 0) & ~old["unread"]
-        likely &= old["last_time"] != CHANGED
+        old, hashed = self._old, table.rows["hashed"]
+        known = needed & (old["raw_size"] > 0)
+        likely = known & (old["last_time"] != CHANGED) & (hashed | ~(deferred | old["unread"]))
         is_local = self._last is not None and isinstance(self._last.folder, LocalLocation)
         if self._sizes[likely].sum() > (REREAD_LEAST if is_local else _WORTH_A_REQUEST):
+            likely |= known & hashed
             opening = start(self._open_bases, BaseIndex.close)
             try:
                 self._check_hashes(table, likely, meter)
@@ -139,7 +143,7 @@ class Increment:
                 with suppress(StorageError, DeadlineExceeded):  # ``open`` will try again.
                     self._source = self._bases = opening.result(0)
         if self._bases is not None:
-            self._left_out = self._is_same & self._bases.usable & ~self._to_reread
+            self._left_out = self._is_same & self._bases.usable & (hashed | ~self._to_reread)
         if share is not None:
             keeps_writer = self._keeps_its_writer(needed & ~self._is_same, share)
             self._left_out |= self._is_same & (old["row"] < 0) & keeps_writer
@@ -152,6 +156,22 @@ class Increment:
         """Hash the chosen rows, and note in ``_is_same`` which have the last save's hash."""
         hashes = hash_table(table[chosen], str(self._target), meter)
         self._is_same[chosen] = (hashes == self._old["raw_hash"][chosen]).all(axis=1)
+
+    def hash_rows(self, table: TensorTable, chosen: Mask, meter: Meter) -> Hashes:
+        """Return and remember the hash of each chosen row, even if the snapshot has left it out."""
+        hashes, unknown = self._old["raw_hash"].copy(), chosen & ~self._is_same
+        hashes[unknown] = hash_table(table[unknown], str(self._target), meter)
+        self._remember(np.flatnonzero(chosen), hashes[chosen])
+        return hashes[chosen]
+
+    def _remember(self, positions: Indices, hashes: Hashes) -> Mask:
+        """Note the hashes of these rows for the next save, and return which have not changed."""
+        old, new = self._old[positions], self._new
+        same: Mask = (hashes == old["raw_hash"]).all(axis=1) & (old["raw_size"] > 0)
+        new["raw_hash"][positions], new["raw_size"][positions] = hashes, self._sizes[positions]
+        last_time = np.where(old["raw_size"] > 0, np.where(same, SAME, CHANGED), UNKNOWN)
+        new["last_time"][positions] = last_time
+        return same
 
     def _keeps_its_writer(self, changed: Mask, share: Callable[[int], int]) -> Mask:
         """Return the chunks whose writer stays: the plan holds, and no replica has changed."""
@@ -199,10 +219,10 @@ class Increment:
         else:
             self._bases.confirm_in_place()
         bases = self._bases
-        proven = bases.usable & self._left_out
-        unread = bases.usable & old["unread"] & (table.rows["state"] != ABSENT)
-        if unread.any():  # Only those that stay need rereading.
-            self._check_hashes(table, unread, meter)
+        proven = bases.usable & self._left_out & ~self._to_reread
+        unread = old["unread"] & (table.rows["state"] != ABSENT)  # Only what stays needs rereading.
+        if (to_check := bases.usable & (unread | table.rows["hashed"])).any():
+            self._check_hashes(table, to_check, meter)
         self._priors = priors = np.zeros(len(old), PRIOR)
         priors["raw_hash"], priors["likely_same"] = old["raw_hash"], old["last_time"] != CHANGED
         if self._longest > 1:
@@ -261,29 +281,27 @@ class Increment:
             some = table[at := to_read[batch]]
             recovered = self._recover(some, positions[at])
             rows[at] = writer.write(some, priors[at], (self._buffers, recovered))
-        same = (rows["raw_hash"] == old["raw_hash"]).all(axis=1) & (old["raw_size"] > 0)
+        same = self._remember(positions, rows["raw_hash"])
         if (lost := self._left_out[positions] & ~same).any():
             raise self._lost(positions[lost][0])
         rows["flags"] = np.where(same & (rows["stored_size"] == 0), old["flags"], rows["flags"])
-        for field in "raw_hash", "raw_size", "flags":
-            self._new[field][positions] = rows[field]
-        last_time = np.where(old["raw_size"] > 0, np.where(same, SAME, CHANGED), UNKNOWN)
-        self._new["last_time"][positions] = last_time
+        self._new["flags"][positions] = rows["flags"]
         self._written.append((positions[store], rows[store]))
         return rows
 
     def _recover(self, table: TensorTable, positions: Indices) -> torch.Tensor:
         """Bring back the rows that the snapshot left out, and return the buffer that holds them.
 
-        They are needed only if the save has lost its bases, as when a local tier fails. They come
-        from the files that were opened at the call, or else from the live tensors. ``write`` then
-        compares their hashes with those of the call.
+        They are needed only if the save has lost its bases, as when a local tier fails, or finds
+        them damaged. They come from the files that were opened at the call, or else from the live
+        tensors. ``write`` then compares their hashes with those of the call.
         """
         left_out = self._left_out[positions]
         offsets, size = table.pack(left_out)
         buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
         chunks, offsets = positions[left_out], offsets[left_out]
         table.point_at(left_out, addresses := offsets + buffer.data_ptr())
+        table.rows["hashed"][left_out] = False  # ``write`` has the better error for them.
         failed = np.ones(len(chunks), bool)
         if self._source is not None:
             stored = self._old["row"][chunks] >= 0
