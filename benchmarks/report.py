@@ -34,6 +34,7 @@ _COLUMNS = {
     "write_gbps": "durable write, GB/s",
     "read_gbps": "read, GB/s",
     "copy_gbps": "copy, GB/s",
+    "hash_gbps": "hash, GB/s",
     "none_gbps": '"none", GB/s',
     "fast_gbps": '"fast", GB/s',
 }

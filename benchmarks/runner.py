@@ -17,6 +17,7 @@ from benchmarks.settings import Outcome, Settings
 from benchmarks.suites import (
     experts,
     footprint,
+    hashes,
     large,
     limits,
     load_pretrained,
@@ -42,6 +43,7 @@ SUITES: Mapping[str, Callable[[Settings, str], Outcome]] = {
     "resume": experts.run_resume,
     "names": names.run,
     "lora": incremental_cases.run_lora,
+    "hashes": hashes.run,
     "local": local_tier.run_speed,
     "large": large.run,
 }
@@ -50,7 +52,10 @@ DEFAULT = (
     *("lora", "incremental", "deltas", "local", "local-stall", "node-copy", "large"),
 )
 ALL = tuple(dict.fromkeys([*DEFAULT, *SUITES, *commands.COMMANDS]))
-ON_A_GPU = ("limits", "roundtrip", "load-pretrained", "memory", "stall", "loop", "small", "threads")
+ON_A_GPU = (
+    *("limits", "roundtrip", "load-pretrained", "memory", "stall", "loop", "small", "threads"),
+    "hashes",
+)
 
 
 def workloads_of(suite: str, chosen: Sequence[str]) -> list[str]:
@@ -59,7 +64,7 @@ def workloads_of(suite: str, chosen: Sequence[str]) -> list[str]:
         return [""]
     prefix = "builtin-" * all(name.startswith("builtin-") for name in chosen)
     match suite:
-        case "limits" | "load-pretrained" | "experts" | "tensors" | "resume" | "names":
+        case "limits" | "load-pretrained" | "experts" | "tensors" | "resume" | "names" | "hashes":
             return [""]
         case "small":
             return ["small"]

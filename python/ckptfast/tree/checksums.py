@@ -20,7 +20,6 @@ import xxhash
 from ckptfast.format.boxes import Shape, block_boxes, origin, stretch_boxes
 from ckptfast.format.schema import MalformedError
 from ckptfast.markers import Sharded
-from ckptfast.pipeline.hashing import hash_gpu_tensors
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_sharded, local_boxes, local_tensor
 from ckptfast.tree.index import lacks_memory
 
@@ -87,8 +86,10 @@ def cached_checksums(tensors: Sequence[torch.Tensor | Sharded]) -> list[Checksum
     hashes all its tensors at once.
     """
     parts = list(map(_parts_to_hash, tensors))
-    on_gpus = [_in_memory_order(part) for own in parts for part in own if not part.is_cpu]
-    from_gpus = iter(hash_gpu_tensors(on_gpus, "their checksums") if on_gpus else ())
+    if on_gpus := [_in_memory_order(part) for own in parts for part in own if not part.is_cpu]:
+        from ckptfast.pipeline.hashing import hash_gpu_tensors  # A load need not import the writer.
+
+        from_gpus = iter(hash_gpu_tensors(on_gpus, "their checksums"))
     results = []
     for tensor, own in zip(tensors, parts, strict=True):
         hashes = [_quick_hash(part) if part.is_cpu else next(from_gpus) for part in own]
