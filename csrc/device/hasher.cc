@@ -82,7 +82,8 @@ void Hasher::Launch(std::span<const DeviceChunk> chunks, uintptr_t stream) {
   auto* const handle = reinterpret_cast<CUstream_st*>(stream);
   const ContextScope driver(ContextOf(kernel_.device_, handle));
   CUevent_st* event = nullptr;
-  Check(driver->create_event(&event, kEventDisableTiming), "creating an event");
+  Check(driver->create_event(&event, kEventBlockingSync | kEventDisableTiming),
+        "creating an event");
   Event ended(event, {kernel_.device_});
   std::array<void*, 1> arguments = {static_cast<void*>(&records_)};
   Check(driver->launch(reinterpret_cast<CUfunc_st*>(kernel_.kernel_), static_cast<unsigned>(count_),

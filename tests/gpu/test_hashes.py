@@ -104,8 +104,12 @@ class Lora:
         self.frozen = {f"frozen{n}": weights(4 * CHUNK, n).to(GPU) for n in range(4)}
         self.adapter = torch.nn.Parameter(weights(CHUNK // 4, 9, torch.float32).to(GPU))
         self.optimizer = torch.optim.SGD([self.adapter], lr=1)
-        self.tensors = {**self.frozen, "adapter": self.adapter}
-        self.state = {**self.tensors, "optimizer": self.optimizer}
+        model = torch.nn.ParameterDict({"adapter": self.adapter})
+        self.state = {**self.frozen, "model": model, "optimizer": self.optimizer}
+
+    def assert_saved(self, run, step):
+        assert_loads(run, step, self.frozen)
+        assert torch.equal(ckptfast.load(run, step=step)["model"]["adapter"], self.adapter)
 
     def step(self):
         self.adapter.grad = torch.ones_like(self.adapter)
@@ -134,7 +138,7 @@ def test_a_later_lora_save_moves_only_what_changed(tmp_path, driver, options, bl
                 ckpt.wait()
                 if step:
                     assert 1 <= to_host(driver) / lora.adapter.nbytes <= 1.2
-        assert_loads(tmp_path, step, lora.tensors)
+        lora.assert_saved(tmp_path, step)
 
 
 def test_a_chunk_that_fails_its_rereading_is_stored_again_from_the_gpu(tmp_path):
@@ -150,7 +154,7 @@ def test_a_chunk_that_fails_its_rereading_is_stored_again_from_the_gpu(tmp_path)
                 lora.step()
                 ckpt.save(step, lora.state)
                 ckpt.wait()
-    assert_loads(tmp_path, 11, lora.tensors)
+    lora.assert_saved(tmp_path, 11)
 
 
 def test_a_follower_copies_nothing_to_the_host(tmp_path, driver):
@@ -183,19 +187,20 @@ def test_a_cached_checksum_holds_until_any_byte_changes(monkeypatch):
 def save_and_write_through_data(run, size):
     """Returns the value at the call. On the test device, the write comes before the copy."""
     weight = torch.nn.Parameter(weights(size, 0, torch.float32).to(GPU))
-    state, before = {"w": weight, "optimizer": torch.optim.SGD([weight], lr=1)}, weight.cpu()
+    model, before = torch.nn.ParameterDict({"w": weight}), weight.detach().cpu()
+    state = {"model": model, "optimizer": torch.optim.SGD([weight], lr=1)}
     with ckptfast.Checkpointer(run, overlap=True) as ckpt:
         ckpt.save(0, state, blocking=True)
         keep_busy(20)
         ckpt.save(1, state)
-        weight.data[size // 7] = 5.0
+        weight.data[size // 7].add_(1)
         gpu.synchronize()
     return before
 
 
 @pytest.mark.parametrize("size", [4, 3 * CHUNK])
 def test_a_write_that_torch_does_not_count_fails_an_overlapped_save(tmp_path, driver, size):
-    with pytest.raises(CheckpointError, match=r"'w' changed.*overlap=True"):
+    with pytest.raises(CheckpointError, match=r"'model/w' changed.*overlap=True"):
         save_and_write_through_data(tmp_path, size)
     assert ckptfast.Checkpointer(tmp_path).steps() == [0]
 
@@ -209,7 +214,8 @@ def test_without_a_working_kernel_results_are_right(tmp_path, driver, untested_k
     with pytest.warns(CheckpointWarning, match=f"cannot hash on.*{cause}"):
         assert hashes_of(tensor) == by_xxhash(tensor)
     assert checksums.cached_checksums([tensor]) == [checksums.checksum(tensor.cpu())]
-    assert_loads(tmp_path, 1, {"w": save_and_write_through_data(tmp_path, CHUNK)})
+    before = save_and_write_through_data(tmp_path, CHUNK)
+    assert torch.equal(ckptfast.load(tmp_path, step=1, map_location="cpu")["model"]["w"], before)
 
 
 def test_a_later_launch_that_is_refused_leaves_the_hashing_to_the_host(driver):

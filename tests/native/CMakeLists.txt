@@ -24,9 +24,10 @@ find_path(CUDA_HEADER_DIR cuda.h REQUIRED
 file(GLOB fake_sources CONFIGURE_DEPENDS device/fake_*.cc)
 add_library(fake_driver SHARED ${fake_sources})
 set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+target_compile_options(fake_driver PRIVATE -Wno-unknown-pragmas)  # The kernel's are for NVRTC.
 target_include_directories(fake_driver PUBLIC . PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
 target_include_directories(fake_driver SYSTEM PUBLIC "${CUDA_HEADER_DIR}")
 
-add_executable(cuda_test device/cuda_test.cc device/prototypes.cc)
+add_executable(cuda_test device/cuda_test.cc device/hasher_test.cc device/prototypes.cc)
 target_link_libraries(cuda_test PRIVATE check ckptfast_core fake_driver)
 add_test(NAME cuda COMMAND cuda_test)

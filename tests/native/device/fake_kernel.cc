@@ -39,7 +39,6 @@ uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<__uint128_t>(a)
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(...)
-#pragma GCC diagnostic ignored "-Wunknown-pragmas"
 #include "../../../python/ckptfast/pipeline/xxh3.cu"
 
 }  // namespace kernel
@@ -77,10 +76,7 @@ CUresult cuMemHostAlloc(void** host, size_t size, unsigned flags) {
     if (flags != (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP)) {
       return Violation("not mapped for every context");
     }
-    auto bytes = std::make_unique<std::byte[]>(size);
-    *host = bytes.get();
-    state.memory[reinterpret_cast<uint64_t>(*host)] =
-        std::make_shared<fake::Memory>(fake::Memory{size, bytes.get(), -1, std::move(bytes)});
+    *host = fake::PinnedBytes(size);
     return CUDA_SUCCESS;
   });
 }
@@ -102,7 +98,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
       accesses.push_back({records[i].low, records[i].high, false});
     }
     const bool is_wrong = state.failing == "hash";
-    return fake::Enqueue(context, fake::Resolve(context, stream), accesses, [=] {
+    return fake::Enqueue(context, stream, accesses, [=] {
       kernel::thread_count = threads;
       for (unsigned i = 0; i < blocks && !state.broken; ++i) {
         kernel::blockIdx.x = i;
@@ -116,14 +112,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   });
 }
 
-// Only every third query lets the work run, so asking once is not enough.
-CUresult cuEventQuery(CUevent event) {
-  return Call("query", [&](CUcontext) {
-    static int queries = 0;
-    const bool is_stalled =
-        event->stall == state.stalls && std::chrono::steady_clock::now() < state.stalled_until;
-    if (is_stalled || ++queries % 3 != 0) return CUDA_ERROR_NOT_READY;
-    fake::Run(event->recorded);
-    return CUDA_SUCCESS;
-  });
+// NVRTC asks the driver for its cache of compiled code, and crashes if this call is missing.
+CUresult cuGetExportTable(const void** table, const CUuuid*) {
+  *table = nullptr;
+  return CUDA_ERROR_NOT_SUPPORTED;
 }
