@@ -137,7 +137,7 @@ def test_a_later_lora_save_moves_only_what_changed(tmp_path, driver, options, bl
                 ckpt.save(step, lora.state, blocking=blocking)
                 ckpt.wait()
                 if step:
-                    assert 1 <= to_host(driver) / lora.adapter.nbytes <= 1.2
+                    assert to_host(driver) == lora.adapter.nbytes
         lora.assert_saved(tmp_path, step)
 
 
