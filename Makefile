@@ -12,7 +12,8 @@ BUILD := $(PIP) --no-build-isolation --config-settings=build-dir=build/dev --edi
 # A file's tests stay in one worker, since they share servers and ranks. ARGS="-n 0" uses no workers.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 NATIVE := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f)
-CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.h')
+KERNEL := python/ckptfast/pipeline/xxh3.cu
+CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.h') $(KERNEL)
 
 .PHONY: demo test test-driver test-stacks test-gpu lint sanitize bench reliability clean
 
@@ -90,7 +91,7 @@ $(VENV)/.tools: $(VENV)/.headers requirements-dev.txt
 	$(PIP) -r requirements-dev.txt
 	touch $@
 
-$(VENV)/.tests: $(VENV)/.tools $(NATIVE) $(shell find tests/native -type f)
+$(VENV)/.tests: $(VENV)/.tools $(NATIVE) $(KERNEL) $(shell find tests/native -type f)
 	$(BUILD) --config-settings=cmake.define.CKPTFAST_TESTS=ON
 	touch $@ $(VENV)/.package
 

@@ -50,7 +50,8 @@ def busy():
     keep_busy(20 if SIMULATED else 0.3)
     try:
         yield
-        assert not gpu.current_stream().query(), "the block should not wait for the GPU"
+        is_busy = library.IsStalling() if SIMULATED else not gpu.current_stream().query()
+        assert is_busy, "the block should not wait for the GPU"
     finally:
         gpu.synchronize()
 

@@ -1,4 +1,4 @@
-"""Incremental saves and followers on real hardware: `pytest -m gpu`."""
+"""Incremental saves and followers on a GPU."""
 
 import pytest
 import torch

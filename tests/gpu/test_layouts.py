@@ -1,4 +1,4 @@
-"""Strides and tensor subclasses on real hardware: `pytest -m gpu`."""
+"""Strides and tensor subclasses on a GPU."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The local tier on real hardware: `pytest -m gpu`."""
+"""The local tier on a GPU."""
 
 import queue
 

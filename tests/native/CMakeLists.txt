@@ -27,7 +27,12 @@ set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 target_compile_options(fake_driver PRIVATE -Wno-unknown-pragmas)  # The kernel's are for NVRTC.
 target_include_directories(fake_driver PUBLIC . PRIVATE "${PROJECT_SOURCE_DIR}/csrc")
 target_include_directories(fake_driver SYSTEM PUBLIC "${CUDA_HEADER_DIR}")
+target_link_libraries(fake_driver PRIVATE ${CMAKE_DL_LIBS})
 
 add_executable(cuda_test device/cuda_test.cc device/hasher_test.cc device/prototypes.cc)
 target_link_libraries(cuda_test PRIVATE check ckptfast_core fake_driver)
 add_test(NAME cuda COMMAND cuda_test)
+
+add_executable(rules_test device/rules_test.cc)
+target_link_libraries(rules_test PRIVATE check fake_driver)
+add_test(NAME rules COMMAND rules_test)

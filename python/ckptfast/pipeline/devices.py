@@ -103,7 +103,7 @@ def _driver_works(index: int) -> bool:
         cause = "a test copy came back changed"
     except StorageError:
         raise  # The GPU is stalled, which says nothing about the driver.
-    except CheckpointError as error:
+    except (CheckpointError, torch.OutOfMemoryError) as error:
         cause = str(error)
     warn(f"ckptfast cannot drive cuda:{index} itself, and will use torch's slower copies: {cause}")
     return False

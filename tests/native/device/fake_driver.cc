@@ -1,7 +1,12 @@
 // The driver's API. cuda.h gives each definition its versioned name, and checks its prototype.
+#include <dlfcn.h>
 #include <execinfo.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <cstdio>
 #include <cstring>
+#include <span>
 #include <utility>
 
 #include "device/fake_state.h"
@@ -16,13 +21,26 @@ namespace {
 
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
+bool SameFile(void* code, void* other) {
+  Dl_info first{}, second{};
+  return ::dladdr(code, &first) && ::dladdr(other, &second) && first.dli_fbase == second.dli_fbase;
+}
+
 // Notes the place in the engine that waits, and says whether its wait is to be dropped.
 bool IsDropped() {
-  std::array<void*, 64> frames{};
-  ::backtrace(frames.data(), frames.size());
+  std::array<void*, 32> stack{};
+  const std::span frames(stack.data(), ::backtrace(stack.data(), stack.size()));
+  // The driver's frames come first, and the interpreter's last.
+  auto frame = std::ranges::find_if(frames, [&](void* f) { return !SameFile(f, stack[0]); });
+  const auto first = frame;
   uint64_t site = 1;
-  for (void* frame : frames) site = site * 1000003 + reinterpret_cast<uintptr_t>(frame);
-  state.wait_sites.insert(site);
+  for (; frame != frames.end() && SameFile(*frame, *first); ++frame) {
+    site = site * 1000003 + reinterpret_cast<uintptr_t>(*frame);
+  }
+  if (state.wait_sites.insert(site).second && site == state.dropped_site) {
+    std::fprintf(stderr, "fake driver: dropped the wait %lu at\n", site);
+    ::backtrace_symbols_fd(&*first, static_cast<int>(frame - first), STDERR_FILENO);
+  }
   return site == state.dropped_site;
 }
 

@@ -67,8 +67,12 @@ bool IsIdle(int device, uintptr_t stream);
 // Runs all that the stream holds, and only then ends a Stall.
 void Synchronize(int device, uintptr_t stream);
 
+// Runs all work that touches memory, whether or not anything waits for it.
+void Settle();
+
 // As if a long kernel ran: for that long, the engine's calls block if they wait for newer work.
 void Stall(double seconds);
+bool IsStalling();
 
 // Memory of torch's allocator, which `stream` may reuse as soon as it is freed. It holds junk.
 uint64_t AllocateOn(int device, uintptr_t stream, size_t size);

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <thread>
 #include <utility>
 
@@ -35,6 +37,14 @@ void RunHere(const Clock& clock) {
   }
 }
 
+void RunAll() {
+  Clock all;
+  for (const auto& [address, memory] : state.memory) {
+    for (const Pending& access : memory->pending) all[access.queue] = access.queue->End();
+  }
+  Run(all);
+}
+
 bool Overlap(const Access& a, const Access& b) {
   return a.address < b.address + b.size && b.address < a.address + a.size;
 }
@@ -49,6 +59,9 @@ bool Precedes(const Pending& access, CUstream stream) {
 
 CUresult Violation(const char* rule) {
   std::fprintf(stderr, "fake driver: %s\n", rule);
+  if (const char* log = std::getenv("CKPTFAST_TEST_VIOLATIONS")) {  // Ranks share it.
+    std::ofstream(log, std::ios::app) << rule << '\n';
+  }
   ++state.counters.violations;
   return CUDA_ERROR_INVALID_VALUE;
 }
@@ -274,19 +287,23 @@ void Stall(double seconds) {
       steady_clock::now() + std::chrono::microseconds(static_cast<int64_t>(seconds * 1e6));
 }
 
+bool IsStalling() {
+  const std::scoped_lock lock(state.mutex);
+  return IsStalled(state.stalls);
+}
+
 void Fail(const char* call, int after, bool sticky) {
   const std::scoped_lock lock(state.mutex);
   state.failing = call != nullptr ? call : "";
   state.successes_left = after;
   state.sticky = sticky;
-  if (state.broken) {  // The lost work must leave its queues.
-    Clock lost;
-    for (const auto& [address, memory] : state.memory) {
-      for (const Pending& access : memory->pending) lost[access.queue] = access.queue->End();
-    }
-    Run(lost);
-    state.broken = false;
-  }
+  if (state.broken) RunAll();  // The lost work must leave its queues.
+  state.broken = false;
+}
+
+void Settle() {
+  const std::scoped_lock lock(state.mutex);
+  RunAll();
 }
 
 void LimitPinning(int64_t at_once, int64_t in_all, int64_t refuse_after) {

@@ -79,7 +79,14 @@ def _empty_anywhere(*args, pin_memory=False, empty=torch.empty, **kwargs):
     return torch.frombuffer(buffer, dtype=tensor.dtype).view(tensor.shape)
 
 
-torch.empty = _empty_anywhere
+def _clone_anywhere(storage, clone=torch.UntypedStorage.clone):
+    """Nor has it an allocator of its own memory, which ``deepcopy`` would call."""
+    if storage.device != _DEVICE:
+        return clone(storage)
+    return _allocate(storage.nbytes()).copy_(storage)
+
+
+torch.empty, torch.UntypedStorage.clone = _empty_anywhere, _clone_anywhere
 
 
 def _resize(tensor, size, memory_format=None):
@@ -187,5 +194,7 @@ for _name, _kernel in {
     "_copy_from": _copy,
 }.items():
     _kernels.impl(_name, _kernel, "PrivateUse1")
+for _key in "Conjugate", "Negative":  # Torch would resolve these bits with another copy.
+    _kernels.impl("_copy_from", torch.library.fallthrough_kernel, _key)
 _fallback = torch.library.Library("_", "IMPL")
 _fallback.fallback(_run, "PrivateUse1")

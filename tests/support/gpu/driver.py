@@ -6,6 +6,7 @@ import os
 import types
 from collections import Counter
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_uint64
+from pathlib import Path
 
 import torch
 
@@ -35,6 +36,8 @@ for _name, (_result, *_arguments) in {
     "WaitForStream": (None, c_int, c_uint64, c_uint64),
     "IsIdle": (c_bool, c_int, c_uint64),
     "Synchronize": (None, c_int, c_uint64),
+    "Settle": (None,),
+    "IsStalling": (c_bool,),
     "Stall": (None, c_double),
     "AllocateOn": (c_uint64, c_int, c_uint64, c_uint64),
     "AllocatePinned": (c_uint64, c_uint64),
@@ -68,18 +71,18 @@ def count():
 
 
 def reset_counters():
-    """Violations are kept, so that none goes unnoticed."""
     memory.peak = memory.allocated
     for name, total in _totals().items():
-        if name not in (*_LEVELS, "violations"):
+        if name not in _LEVELS:
             _start[name] = total
 
 
 def take_violations():
-    """How many rules were broken since the last call. The driver prints each on stderr."""
-    violations = count().violations
-    _start["violations"] += violations
-    return violations
+    """The rules that this process or its ranks have broken since the last call."""
+    log = Path(os.environ["CKPTFAST_TEST_VIOLATIONS"])
+    rules = log.read_text().splitlines()
+    log.write_text("")
+    return rules
 
 
 def fail(call, after=0, sticky=False):
@@ -100,9 +103,10 @@ drop_waits = library.DropWaits
 
 
 def behave():
-    """End every failure and limit that a test has asked for."""
+    """End every failure and limit that a test has asked for, and run the work that it left."""
     fail(None)
     limit_pinning()
     hide_stream_contexts(False)
     drop_waits(0)
     memory.capacity = math.inf
+    library.Settle()
