@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -30,7 +32,7 @@ def run(settings: Settings, workload: str) -> Outcome:
     ]
     optimizer = torch.optim.AdamW(adapters)
     state = {"frozen": frozen, "adapters": adapters, "optimizer": optimizer}
-    steps = iter(range(1 << 30))
+    steps = itertools.count()
 
     def hashing(skip: int) -> Figures:
         parts = [Part(view := tensor[skip:], 0, view.nbytes) for tensor in frozen]
@@ -44,11 +46,12 @@ def run(settings: Settings, workload: str) -> Outcome:
         optimizer.step()
         optimizer.zero_grad()
         wait_for_stream(device)
-        seconds = timed(lambda: (ckpt.save(next(steps), state), wait_for_stream(device)))
+        seconds = timed(lambda: ckpt.save(next(steps), state))
+        seconds += timed(lambda: wait_for_stream(device))
         ckpt.wait()
         return {"stall_s": seconds}
 
-    contestants = {
+    contestants: dict[str, Callable[[], Figures]] = {
         "ckptfast, hashing": partial(hashing, 0),
         "ckptfast, hashing at 2-byte alignment": partial(hashing, 1),
         "ckptfast, a later LoRA save": stall,
@@ -56,9 +59,9 @@ def run(settings: Settings, workload: str) -> Outcome:
     with ckptfast.Checkpointer(settings.folder / "run", incremental="reuse", keep_last=1) as ckpt:
         interleave(contestants, 2)  # The full save, and the one that finds what changes.
         rows = interleave(contestants, settings.repeats)
-    for key in "frozen", "adapters":
-        loaded = ckptfast.load(settings.folder / "run", select=key, map_location=device)[key]
-        check_identical(dict(enumerate(loaded)), dict(enumerate(state[key])))
+    loaded = ckptfast.load(settings.folder / "run", map_location="cpu")
+    for saved, live in zip(loaded["frozen"] + loaded["adapters"], frozen + adapters, strict=True):
+        check_identical({"tensor": saved}, {"tensor": live.cpu()})
 
     on_gpu, size = device != "cpu", sum(tensor.nbytes for tensor in frozen)
     speed = rows["ckptfast, hashing"].median("hash_gbps")

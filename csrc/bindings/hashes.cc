@@ -24,7 +24,7 @@ class Launch {
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
 
-  bool Wait(double seconds) {
+  [[nodiscard]] bool Wait(double seconds) const {
     cuda::Hasher& hasher = this->hasher();
     const GilReleased released;
     return hasher.Wait(std::chrono::duration<double>(seconds));
