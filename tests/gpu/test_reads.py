@@ -153,7 +153,7 @@ def test_a_follower_does_not_take_the_staging_buffer_for_its_target(tmp_path, va
         for step in range(3):
             values[step] += 1
             run.save(step, {"w": values}, blocking=True)
-            with pinned():
+            with pinned() if step else contextlib.nullcontext():  # The kernel's self-test is first.
                 follower.update()
             assert_holds(target, values)
 
