@@ -35,6 +35,7 @@ SUITES: Mapping[str, Callable[[Settings, str], Outcome]] = {
     "load-pretrained": load_pretrained.run,
     "memory": footprint.run,
     "stall": stall.run,
+    "excess": stall.run_excess,
     "loop": loop.run,
     "small": roundtrip.run_small,
     "threads": threads.run,
@@ -49,7 +50,7 @@ SUITES: Mapping[str, Callable[[Settings, str], Outcome]] = {
 }
 DEFAULT = (
     *("roundtrip", "memory", "stall", "experts", "tensors", "resume", "names", "calls"),
-    *("lora", "incremental", "deltas", "local", "local-stall", "node-copy", "large"),
+    *("excess", "lora", "incremental", "deltas", "local", "local-stall", "node-copy", "large"),
 )
 ALL = tuple(dict.fromkeys([*DEFAULT, *SUITES, *commands.COMMANDS]))
 ON_A_GPU = (
@@ -72,7 +73,7 @@ def workloads_of(suite: str, chosen: Sequence[str]) -> list[str]:
             return [f"{prefix}lora"]
         case "large":
             return [f"{prefix}weights"]
-        case "stall" | "loop" | "local":
+        case "stall" | "excess" | "loop" | "local":
             return [name for name in chosen if name in workloads.TRAINING_STATES]
     return list(chosen[:1] if suite == "threads" else chosen)
 

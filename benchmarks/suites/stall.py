@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import time
 from functools import partial
 
 from benchmarks.measure import Figures, interleave, timed
 from benchmarks.savers import Overlapped, Session
 from benchmarks.settings import Outcome, Settings
+from benchmarks.targets import time_ratio
 from benchmarks.tensors import wait_for_stream
 from benchmarks.training import Training
 
@@ -45,6 +47,23 @@ def run(settings: Settings, workload: str) -> Outcome:
     rows = interleave({name: partial(figures, name) for name in names}, settings.repeats)
     note = f"The overlapped stall is the call plus the wait before the next update. {session.note}"
     return Outcome(rows, session.raw_bytes, [note])
+
+
+def run_excess(settings: Settings, workload: str) -> Outcome:
+    """The snapshot has room for half of the state."""
+    session = Session(settings, workload)
+    os.environ["CKPTFAST_SNAPSHOT_BYTES"] = str(session.raw_bytes // 2)  # The process is its own.
+
+    def figures(name: str) -> Figures:
+        with session.checkpoint(name) as saver:
+            return {"stall_s": timed(lambda: (saver.start(), wait_for_stream(settings.device)))}
+
+    names = "ckptfast.save_async", "ckptfast.save"
+    figures(names[0])  # The buffer gets its pages.
+    rows = interleave({name: partial(figures, name) for name in names}, settings.repeats)
+    what = "Stall at twice the snapshot's limit, over a blocking save"
+    target = time_ratio(what, rows, *names, None if settings.in_memory else 0.6, True, "stall_s")
+    return Outcome(rows, session.raw_bytes, targets=[target])
 
 
 def _wait_before_update(run: Training, device: str) -> float:
