@@ -55,7 +55,7 @@ DEFAULT = (
 ALL = tuple(dict.fromkeys([*DEFAULT, *SUITES, *commands.COMMANDS]))
 ON_A_GPU = (
     *("limits", "roundtrip", "load-pretrained", "memory", "stall", "loop", "small", "threads"),
-    "hashes",
+    *("hashes", "excess"),
 )
 
 

@@ -141,6 +141,7 @@ void BindWriter(py::module_& module) {
              const auto rows = self->rows();
              return py::bytes(reinterpret_cast<const char*>(rows.data()), rows.size_bytes());
            })
+      .def("set_cores", [](Self& self, size_t cores) { self->SetCores(cores); })
       .def("position", [](Self& self) { return self->position(); })
       .def("pin_refused", [](Self& self) { return self->pin_refused(); });
 }

@@ -20,6 +20,9 @@ class AutoCompression {
 
   bool ShouldCompress(bool floats);
 
+  // Only while no other thread uses it.
+  void SetCores(size_t cores) { cores_ = static_cast<double>(cores); }
+
   // A disk's own cache can make it look fast until the final fsync. So before it first
   // backs off, it has one caller flush the sink, and counts that time against every byte from then
   // on.
@@ -42,7 +45,7 @@ class AutoCompression {
   void Tick(Clock::time_point now);
 
   std::mutex mutex_;
-  const double cores_;
+  double cores_;
   const uint64_t cache_size_;
   std::array<Codec, 2> codecs_;
   uint64_t total_written_ = 0;

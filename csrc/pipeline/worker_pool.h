@@ -90,6 +90,9 @@ class Cores {
 
   explicit Cores(size_t count) : free_(count) {}
 
+  // Only while no core is held.
+  void Reset(size_t count) { free_ = count; }
+
   void lock() {
     std::unique_lock guard(mutex_);
     freed_.wait(guard, [this] { return free_ > 0; });

@@ -84,6 +84,12 @@ void Writer::SubmitLast(Bytes bytes) {
   });
 }
 
+void Writer::SetCores(size_t cores) {
+  pool_.RequireIdle();
+  cores_.Reset(cores);
+  auto_compression_.SetCores(cores);
+}
+
 void Writer::WriteLiteral() {
   const std::scoped_lock lock(literal_mutex_);
   if (literal_.empty()) return;

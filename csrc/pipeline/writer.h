@@ -39,6 +39,9 @@ class Writer {
   // Appends the bytes that end the file, and closes the sink.
   void SubmitLast(Bytes bytes);
 
+  // Changes how many workers compute at once, from the next round on.
+  void SetCores(size_t cores);
+
   WorkerPool& pool() { return pool_; }
 
   // These three are for use between rounds. There is a row for each chunk of the last Submit.

@@ -6,6 +6,7 @@ import random
 import threading
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +14,8 @@ import torch.distributed as dist
 import ckptfast
 from ckptfast.pipeline import arena
 from ckptfast.pipeline.snapshot import Snapshot
-from tests.gpu.streams import busy, everywhere, write_late
+from ckptfast.pipeline.table import TensorTable
+from tests.gpu.streams import busy, everywhere, keep_busy, write_late
 from tests.support.gpu import GPU, SIMULATED, gpu
 from tests.support.ranks import shared_ranks
 from tests.support.training import PATIENCE
@@ -78,6 +80,27 @@ def test_a_copy_that_fails_after_the_first_range_fails_the_save(tmp_path, driver
     assert os.listdir(tmp_path) == ["first"]
     driver.behave()
     gpu.synchronize()
+
+
+def test_a_value_in_a_snapshot_is_read_only_once_it_has_arrived():
+    values, rows = numbers(1), np.ones(1, bool)
+    table = TensorTable([values.to(GPU)], ["other"], [None])
+    snapshot = Snapshot(arena.Arena(MIB), table, rows, "a", PATIENCE)
+    keep_busy(0.1)
+    snapshot.begin(~rows)
+    snapshot.settle()
+    try:
+        assert torch.equal(snapshot.finish().value_of(0), values)
+    finally:
+        snapshot.release()
+
+
+def test_a_save_that_fails_at_once_keeps_its_buffer_for_the_next(tmp_path):
+    source = numbers(1).to(GPU)
+    keep_busy(0.1)
+    with pytest.raises(ckptfast.StorageError):
+        ckptfast.save_async(source, tmp_path / "first" / "a").result()
+    assert len(arena._spare) == 1
 
 
 @pytest.mark.parametrize("incremental", [None, "reuse"])

@@ -78,6 +78,20 @@ def test_a_stopped_run_resumes_to_identical_weights(checkpoint, unbroken, asynch
     assert_same(transformers.GPT2LMHeadModel.from_pretrained(last).state_dict(), unbroken)
 
 
+@pytest.mark.parametrize("share", [0.5, 1.5])
+def test_a_background_save_needs_no_room_for_all_of_the_state(
+    checkpoint, unbroken, monkeypatch, share
+):
+    """The limit is a share of the weights' size, so they are split or only the optimizer is."""
+    limit = int(share * (checkpoint / "model.safetensors").stat().st_size)
+    monkeypatch.setenv("CKPTFAST_SNAPSHOT_BYTES", str(limit))
+    monkeypatch.setattr("ckptfast.pipeline.arena._spare", [])
+    train(checkpoint.parent, resume=True, seed=1, asynchronous=True)
+    last = checkpoint.with_name("checkpoint-6")
+    assert ckptfast.verify(last).ok
+    assert_same(transformers.GPT2LMHeadModel.from_pretrained(last).state_dict(), unbroken)
+
+
 def train_in_child(pipe, folder, options):
     train(folder, **options)
 

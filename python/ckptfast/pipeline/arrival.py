@@ -29,8 +29,8 @@ class Arrival:
         ends = (offsets + rows["size"]) * ((offsets >= 0) & (offsets < self._size))
         return np.searchsorted(self.ends, np.maximum.accumulate(ends))
 
-    def wait(self, rows: Records | None = None) -> None:
-        """Wait until these rows have arrived, or all have. Raise if a copy has failed."""
-        self.arrived[-1 if rows is None else self.ranges_of(rows).max(initial=0)].wait()
+    def wait(self, rows: Records) -> None:
+        """Wait until these rows have arrived. Raise if a copy has failed."""
+        self.arrived[self.ranges_of(rows).max(initial=0)].wait()
         if self.error is not None:
             raise self.error

@@ -147,6 +147,10 @@ class ContainerWriter:
         self._tables.append(rows[rows["stored_size"] > 0])
         return rows
 
+    def move_to_background(self) -> None:
+        """Leave to training its share of the cores from now on."""
+        self._native.set_cores(resources.cores(background=True))
+
     def finish(self, summary: Summary, sections: Mapping[str, bytes]) -> tuple[int, bytes]:
         """End the file with its manifest, and return its size and its digest.
 

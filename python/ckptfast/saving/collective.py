@@ -129,10 +129,10 @@ class FolderLayout(SaveLayout):
 
     def _rows_to_store(self, plan: RankPlan, table: TensorTable) -> Mask:
         """Return this rank's share of each tensor, and all of each one that is known to differ."""
-        store = self._shards.chunk_plan(plan, self._options.replicas).store
-        if not self._diverged:
-            return store.copy()
-        return store | np.isin(self._shards.tensor_ids, list(self._diverged))[table.rows["piece"]]
+        store = self._shards.chunk_plan(plan, self._options.replicas).store.copy()
+        if self._diverged:
+            store |= np.isin(self._shards.tensor_ids, list(self._diverged))[table.rows["piece"]]
+        return store
 
     def _exchange(self, value: Any, decide: Callable[[list[Any]], Any]) -> Any:
         """Gather ``value`` on rank 0 and return its decision. All must make the same save."""
@@ -271,7 +271,7 @@ class FolderLayout(SaveLayout):
             shard = ShardWriter(out, shards, len(table), increment)
             meter.total = table.nbytes(store | compare)  # Hashing is progress too.
             write = functools.partial(shard.write, store)
-            yield from self._write_rows(table, store | compare, excess, guard, write)
+            yield from self._write_rows(out, table, store | compare, excess, guard, write)
             if (diverged := self._diverged) is None:
                 with self.timed("compare"):
                     ids = shards.tensor_ids[table.rows["piece"][compare]]

@@ -87,6 +87,7 @@ class SaveLayout(ABC):
 
     def _write_rows(
         self,
+        out: ContainerWriter,
         table: TensorTable,
         rows: Mask,
         excess: Excess | None,
@@ -99,13 +100,12 @@ class SaveLayout(ABC):
                 write(table, rows & excess.rows)
                 guard.check()
             guard.release()
+            out.move_to_background()
             yield
             table, rows = excess.rest(), rows & ~excess.rows
         with self.timed("write"):
             for some in table.as_they_arrive(rows):
                 write(table, some)
-            if table.arrival is not None:
-                table.arrival.wait()
 
     def _guard(self, table: TensorTable) -> Guard:
         """Return a guard of all the live tensors in ``table``. A snapshot has none."""
@@ -148,7 +148,7 @@ class FileLayout(SaveLayout):
                 some = source if rows.all() else source[rows]
                 finite &= some.is_finite(out.write(some))
 
-            yield from self._write_rows(table, np.ones(len(table), bool), excess, guard, write)
+            yield from self._write_rows(out, table, np.ones(len(table), bool), excess, guard, write)
             with self.timed("write"):
                 guard.check()
                 size, _ = out.finish(request.summary(raw_bytes=raw_bytes, finite=finite), sections)

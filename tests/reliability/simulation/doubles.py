@@ -251,7 +251,7 @@ class ShardWriter:
 
     def __init__(self, handle, role, save_id, compression, background, meter):
         self._handle, self._meter, self._call = handle, meter, None
-        self.commit = handle.commit
+        self.commit, self.move_to_background = handle.commit, lambda: None
 
     def __enter__(self):
         return self
