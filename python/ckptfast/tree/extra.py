@@ -95,7 +95,8 @@ class Recorder:
 
     def node(self) -> Node:
         """Return the record as a node, without its empty parts."""
-        tensors, self._to_checksum = self._to_checksum, {}
+        tensors = {key: each for key, each in self._to_checksum.items() if has_values(each)}
+        self._to_checksum = {}
         checksums = map(str, cached_checksums(list(tensors.values())))
         self._parts["assumed"].update(zip(tensors, checksums, strict=True))
         return dict_node({name: dict_node(part) for name, part in self._parts.items() if part})
@@ -179,8 +180,7 @@ class Recorder:
 
     def _assume(self, path: KeyPath, tensor: Any) -> None:
         """Record the checksum of a frozen tensor that is not stored, for a resume to compare."""
-        if has_values(tensor):
-            self._to_checksum[key_name(path)] = tensor
+        self._to_checksum[key_name(path)] = tensor  # ``node`` takes them together.
 
     def _record_module(self, module: Visited) -> None:
         """Record what a module's ``state_dict()`` omits.
