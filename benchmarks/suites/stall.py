@@ -7,7 +7,7 @@ import time
 from functools import partial
 
 from benchmarks.measure import Figures, interleave, timed
-from benchmarks.savers import Overlapped, Session
+from benchmarks.savers import Overlapped, Saver, Session
 from benchmarks.settings import Outcome, Settings
 from benchmarks.targets import time_ratio
 from benchmarks.tensors import wait_for_stream
@@ -22,12 +22,7 @@ def run(settings: Settings, workload: str) -> Outcome:
 
     def stall(name: str) -> float:
         with session.checkpoint(name) as saver:
-
-            def pause() -> None:
-                saver.start()
-                wait_for_stream(settings.device)
-
-            seconds = timed(pause)
+            seconds = timed(partial(_pause, saver, settings.device))
             if isinstance(saver, Overlapped):
                 seconds += _wait_before_update(session.run, settings.device)
         return seconds
@@ -56,7 +51,7 @@ def run_excess(settings: Settings, workload: str) -> Outcome:
 
     def figures(name: str) -> Figures:
         with session.checkpoint(name) as saver:
-            return {"stall_s": timed(lambda: (saver.start(), wait_for_stream(settings.device)))}
+            return {"stall_s": timed(partial(_pause, saver, settings.device))}
 
     names = "ckptfast.save_async", "ckptfast.save"
     figures(names[0])  # The buffer gets its pages.
@@ -64,6 +59,11 @@ def run_excess(settings: Settings, workload: str) -> Outcome:
     what = "Stall at twice the snapshot's limit, over a blocking save"
     target = time_ratio(what, rows, *names, None if settings.in_memory else 0.6, True, "stall_s")
     return Outcome(rows, session.raw_bytes, targets=[target])
+
+
+def _pause(saver: Saver, device: str) -> None:
+    saver.start()
+    wait_for_stream(device)
 
 
 def _wait_before_update(run: Training, device: str) -> float:

@@ -158,8 +158,15 @@ def with_handler_at(point, handler, call):
     return next(points) > point
 
 
+@pytest.mark.parametrize("limit", ["1MB", "64"])
 @pytest.mark.parametrize("handler", ["raises", "saves"])
-def test_a_signal_at_any_point_of_a_background_save_blocks_no_later_save(handler):
+def test_a_signal_at_any_point_of_a_background_save_blocks_no_later_save(
+    handler, limit, monkeypatch
+):
+    monkeypatch.setenv("CKPTFAST_SNAPSHOT_BYTES", limit)
+    monkeypatch.setattr(arena, "_spare", [])
+    state = [torch.ones(3), torch.ones(3)]
+
     def handle():
         if handler == "raises":
             raise KeyboardInterrupt
@@ -167,7 +174,7 @@ def test_a_signal_at_any_point_of_a_background_save_blocks_no_later_save(handler
 
     def sweep():
         for point in itertools.count():
-            if not with_handler_at(point, handle, lambda: ckptfast.save_async(1, io.BytesIO())):
+            if not with_handler_at(point, handle, lambda: ckptfast.save_async(state, io.BytesIO())):
                 return reached.append(point)
             ckptfast.save(2, io.BytesIO())
 

@@ -215,20 +215,20 @@ def state_of(rank):
     return state | {"last": torch.full([3], rank)}
 
 
-def save_on_ranks(root, limits, options, broken=None):
-    """Save three steps. On the rank ``broken``, the local tier fails before any rank writes."""
+def save_on_ranks(root, limits, options, broken=None, hook="prepare_node"):
+    """Save three steps. On the rank ``broken``, the local tier fails in ``hook``."""
     rank, group = dist.get_rank(), dist.group.WORLD
-    prepare = _LocalStep.prepare_node
+    prepare = getattr(_LocalStep, hook)
 
-    def prepare_or_fail(step):
+    def prepare_or_fail(*arguments):
         if rank == broken:
             raise ckptfast.StorageError(errno.EIO, "the disk is broken")
-        prepare(step)
+        prepare(*arguments)
 
     state, frozen = state_of(rank), {"frozen": torch.arange(3 * MIB)}
     with (
         limited(limits[rank] * MIB),
-        mock.patch.object(_LocalStep, "prepare_node", prepare_or_fail),
+        mock.patch.object(_LocalStep, hook, prepare_or_fail),
         ckptfast.Checkpointer(root, group=group, **options) as ckpt,
     ):
         for step in range(3):
@@ -248,10 +248,19 @@ def test_ranks_with_different_limits_keep_every_replica_that_differs(tmp_path, l
     shared_ranks(4).run(save_on_ranks, tmp_path, limits, {"incremental": incremental})
 
 
-@pytest.mark.parametrize("broken", [None, 0, 1])
-def test_ranks_with_different_limits_fall_back_together(tmp_path, broken):
-    options = {"local": tmp_path / "local"}
-    shared_ranks(4).run(save_on_ranks, tmp_path / "run", (99, 2, 20, 99), options, broken)
+@pytest.mark.parametrize(
+    ("broken", "hook", "incremental"),
+    [
+        (None, "prepare_node", "reuse"),
+        (0, "prepare_node", None),  # While other ranks ask to compare their replicas.
+        (1, "prepare_node", None),
+        (3, "check_room", None),  # Once rank 2 has a snapshot of only its share.
+        (3, "check_room", "reuse"),
+    ],
+)
+def test_ranks_with_different_limits_fall_back_together(tmp_path, broken, hook, incremental):
+    options = {"local": tmp_path / "local", "incremental": incremental, "compression": "fast"}
+    shared_ranks(4).run(save_on_ranks, tmp_path / "run", (99, 2, 20, 99), options, broken, hook)
 
 
 def save_replicas(path, replicas):
