@@ -15,7 +15,10 @@ NATIVE := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f)
 KERNEL := python/ckptfast/pipeline/xxh3.cu
 CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.h') $(KERNEL)
 
-.PHONY: demo test test-driver test-stacks test-gpu lint sanitize bench reliability clean
+# The tests of these need versions that clash with those in .venv.
+APART := test-torchtitan test-megatron test-vllm
+
+.PHONY: demo test test-driver test-stacks $(APART) test-gpu lint sanitize bench reliability clean
 
 # make demo MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
 demo: $(VENV)/.package
@@ -35,6 +38,9 @@ test-driver: $(VENV)/.tests
 # The slow tests against third-party frameworks.
 test-stacks: $(VENV)/.stacks
 	$(PYTEST) tests/stacks $(ARGS)
+
+$(APART): test-%: $(VENV)/.tests build/%/.installed
+	$(WRAPPER) build/$*/bin/python -m pytest tests/$* $(ARGS)
 
 # For a GPU machine, which may be offline: it builds with the torch and the tools that $(PYTHON) has.
 test-gpu:
@@ -101,4 +107,13 @@ $(VENV)/.stacks: $(VENV)/.tests requirements-stacks.txt
 
 $(VENV)/.peers: $(VENV)/.package requirements-bench.txt
 	$(PIP) -r requirements-bench.txt
+	touch $@
+
+# An environment with exactly the listed packages, in front of those in .venv.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+build/%/.installed: tests/%/requirements.txt | $(VENV)/.tests
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
+	  > "$$($(@D)/bin/python $(SITE))/base.pth"
+	$(PIP) --no-deps --target "$$($(@D)/bin/python $(SITE))" $(PIP_FLAGS) -r $< $(PACKAGES)
 	touch $@
