@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ckptfast
-from ckptfast.pipeline import devices
+from ckptfast.pipeline import devices, gpu_hashes
 from tests.gpu.streams import write_late
 from tests.support.gpu import GPU, gpu
 from tests.support.increments import CHUNK, weights
@@ -107,6 +107,22 @@ def test_a_sticky_error_fails_the_save_and_keeps_the_last_one(driver, save, tens
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == before
     ckptfast.save(torch.ones(3), path)  # A last save of what is on the host still works.
+
+
+@both_saves
+def test_a_lost_copy_fails_a_save_that_has_no_hashes(driver, save, tensor, path, monkeypatch):
+    monkeypatch.setattr(gpu_hashes, "_kernel", lambda device: None)
+    driver.fail("await", sticky=True)
+    with pytest.raises(ckptfast.CheckpointError, match="CUDA_ERROR_LAUNCH_FAILED"):
+        save(tensor, path)
+    assert not path.exists()
+
+
+def test_no_copy_outlives_a_save_that_failed(driver, tensor, path):
+    driver.fail("copy", after=1)
+    with pytest.raises(ckptfast.CheckpointError, match="CUDA_ERROR_LAUNCH_FAILED"):
+        ckptfast.save(tensor[:CHUNK], path)
+    assert (driver.count().to_host_bytes, driver.count().pending_copies) == (CHUNK, 0)
 
 
 @pytest.mark.parametrize(("call", "after"), [("order", 0), ("copy", 0), ("copy", 4), ("await", 0)])

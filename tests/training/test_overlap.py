@@ -161,13 +161,26 @@ def resume_another_run(model, path):
         assert other.resume({"model": model}, select="model") == 0
 
 
+def apply_a_download(model, path):
+    follower = ckptfast.Follower(path.parent, {"model": model}, select="model")
+    assert follower.fetch() == 0
+    follower.update()
+
+
 def load_with_dcp(model, path):
     dcp.load({"model": model.state_dict()}, storage_reader=StorageReader(path))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
-    "overwrite", [restore_in_place, restore_by_load_state_dict, resume_another_run, load_with_dcp]
+    "overwrite",
+    [
+        restore_in_place,
+        restore_by_load_state_dict,
+        resume_another_run,
+        apply_a_download,
+        load_with_dcp,
+    ],
 )
 def test_whatever_overwrites_the_weights_waits_for_the_copy(tmp_path, state, gate, overwrite):
     with Checkpointer(tmp_path / "other") as other:
