@@ -10,12 +10,12 @@ from ckptfast.pipeline import nvrtc
 from ckptfast.pipeline.gpu_hashes import SOURCE
 
 
-@pytest.mark.parametrize("architecture", [80, 90, 100])
-def test_the_kernel_compiles_to_a_cubin_for_the_gpus_own_architecture(architecture):
+@pytest.mark.parametrize(("architecture", "built"), [(80, 80), (90, 90), (100, 100), (109, 100)])
+def test_the_kernel_compiles_to_a_cubin_that_the_gpu_can_run(architecture, built):
     image = nvrtc.compile_for(SOURCE, architecture)
     assert image.startswith(b"\x7fELF")
     assert b"HashChunks" in image
-    assert architecture in struct.unpack_from("2B", image, 48)  # The ELF header's flags.
+    assert built in struct.unpack_from("2B", image, 48)  # The ELF header's flags.
 
 
 def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx_with_wide_loads_and_no_local_memory():
@@ -26,11 +26,21 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx_with_wide_loads_and_no_local_me
     assert b".local" not in ptx
 
 
+@pytest.mark.parametrize("package", ["torch", "nvidia/cuda_nvrtc", "nvidia/cu77"])
+def test_nvrtc_is_found_wherever_torchs_wheels_put_it(tmp_path, monkeypatch, package):
+    library = tmp_path / package / "lib/libnvrtc.so.77"
+    library.parent.mkdir(parents=True)
+    library.symlink_to(nvrtc._load()._name)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", "77.0")
+    assert nvrtc._load()._name == str(library)
+
+
 def test_errors_name_their_cause(tmp_path, monkeypatch):
     (tmp_path / "bad.cu").write_text("__global__ void f() { missing(); }")
     with pytest.raises(CheckpointError, match=r"bad\.cu for sm_90.*missing"):
         nvrtc.compile_for(tmp_path / "bad.cu", 90)
-    with pytest.raises(CheckpointError, match="for sm_30"):
+    with pytest.raises(CheckpointError, match="for compute_30"):
         nvrtc.compile_for(SOURCE, 30)
     monkeypatch.setattr(torch.version, "cuda", "99.1")
     with pytest.raises(CheckpointError, match=r"libnvrtc\.so\.99"):
