@@ -134,6 +134,8 @@ def has_values(tensor: Any) -> bool:
     local = local_tensor(tensor)
     if torch.nn.parameter.is_lazy(local) or local.is_meta or local.is_nested:
         return False
+    if hasattr(local, "__tensor_flatten__"):  # A kernel that read a freed part would end the run.
+        return not any(map(lacks_memory, _plain_parts(local)))
     return not (
         type(local) in PLAIN_TENSORS and local.layout == torch.strided and lacks_memory(local)
     )
