@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 import xxhash
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ckptfast
 from ckptfast import CheckpointError, CheckpointWarning, StorageError
@@ -155,6 +156,29 @@ def test_a_chunk_that_fails_its_rereading_is_stored_again_from_the_gpu(tmp_path)
                 ckpt.save(step, lora.state)
                 ckpt.wait()
     lora.assert_saved(tmp_path, 11)
+
+
+def test_a_save_before_any_training_survives_damage_to_its_base(tmp_path):
+    state = {"w": weights(8 * CHUNK, 0).to(GPU)}
+    with ckptfast.Checkpointer(tmp_path, incremental="reuse", compression="none") as ckpt:
+        ckpt.save(0, state)
+    with ckptfast.Checkpointer(tmp_path, incremental="reuse") as ckpt:
+        ckpt.resume(state)
+        with shards_in(tmp_path)[0].open("r+b") as shard:
+            shard.seek(5 * CHUNK)
+            shard.write(b"damage")
+        with pytest.warns(CheckpointWarning, match="damaged"):  # noqa: PT031
+            ckpt.save(1, state)
+            state["w"].zero_()
+            ckpt.wait()
+    assert_loads(tmp_path, 1, {"w": weights(8 * CHUNK, 0)})
+
+
+def test_the_kernel_is_never_given_a_freed_part_of_a_wrapper():
+    wrapper = TwoTensor(torch.ones(9), torch.ones(9))
+    assert checksums.has_values(wrapper)
+    wrapper.b.untyped_storage().resize_(0)
+    assert not checksums.has_values(wrapper)
 
 
 def test_a_follower_copies_nothing_to_the_host(tmp_path, driver):

@@ -36,9 +36,9 @@ Compression = Literal["auto", "none", "fast", "max"]
 
 _NO_PRIORS = np.zeros(0, PRIOR)
 _ON_THE_GPU = (
-    "With overlap=True, only optimizer.step() may write to parameters and optimizer state after a "
-    "save: call wait() before any other write, or turn overlap off. If another thread or CUDA "
-    "stream wrote to it, wait for that work before you save."
+    "If another CUDA stream, thread or process writes to it, wait for that work before you save, "
+    "or save a clone. With overlap=True, only optimizer.step() may write to parameters and "
+    "optimizer state after a save: call wait() before any other write, or turn overlap off."
 )
 
 

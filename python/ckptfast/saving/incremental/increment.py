@@ -125,8 +125,8 @@ class Increment:
         bytes and is not about to reread them, or it is still another rank's to store. ``share``
         joins the changes of all ranks. Copying the ``deferred`` rows later beats hashing them now.
 
-        Neither exception holds for what a GPU has hashed: the hash is there already, and a chunk
-        that fails its rereading is taken from the live tensor.
+        A GPU's hash is there already, so it always counts. A chunk there that stayed the same while
+        others changed is frozen: if it fails its rereading, it is taken from the live tensor.
         """
         old, hashed = self._old, table.rows["hashed"]
         known = needed & (old["raw_size"] > 0)
@@ -143,7 +143,8 @@ class Increment:
                 with suppress(StorageError, DeadlineExceeded):  # ``open`` will try again.
                     self._source = self._bases = opening.result(0)
         if self._bases is not None:
-            self._left_out = self._is_same & self._bases.usable & (hashed | ~self._to_reread)
+            is_frozen = hashed & (hashed & needed & ~self._is_same).any()
+            self._left_out = self._is_same & self._bases.usable & (is_frozen | ~self._to_reread)
         if share is not None:
             keeps_writer = self._keeps_its_writer(needed & ~self._is_same, share)
             self._left_out |= self._is_same & (old["row"] < 0) & keeps_writer
