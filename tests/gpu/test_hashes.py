@@ -174,11 +174,12 @@ def test_a_save_before_any_training_survives_damage_to_its_base(tmp_path):
     assert_loads(tmp_path, 1, {"w": weights(8 * CHUNK, 0)})
 
 
-def test_the_kernel_is_never_given_a_freed_part_of_a_wrapper():
-    wrapper = TwoTensor(torch.ones(9), torch.ones(9))
-    assert checksums.has_values(wrapper)
-    wrapper.b.untyped_storage().resize_(0)
-    assert not checksums.has_values(wrapper)
+def test_the_kernel_is_never_given_the_freed_memory_of_a_subclass():
+    inner = torch.ones(9)
+    tensors = TwoTensor(torch.ones(9), inner), inner.as_subclass(type("Own", (torch.Tensor,), {}))
+    assert all(map(checksums.has_values, tensors))
+    inner.untyped_storage().resize_(0)
+    assert not any(map(checksums.has_values, tensors))
 
 
 def test_a_follower_copies_nothing_to_the_host(tmp_path, driver):

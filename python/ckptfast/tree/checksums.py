@@ -136,9 +136,8 @@ def has_values(tensor: Any) -> bool:
         return False
     if hasattr(local, "__tensor_flatten__"):  # A kernel that read a freed part would end the run.
         return not any(map(lacks_memory, _plain_parts(local)))
-    return not (
-        type(local) in PLAIN_TENSORS and local.layout == torch.strided and lacks_memory(local)
-    )
+    has_own_memory = type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return not (has_own_memory and local.layout == torch.strided and lacks_memory(local))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
