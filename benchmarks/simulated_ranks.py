@@ -103,7 +103,7 @@ def _description(place: Place, entries: list[TensorEntry]) -> Description:
         position: tuple[int, ...] = (place.cell, place.replica) if entry.shape else (0, 0)
         if place.by_hand and entry.shape:
             offsets, sizes = next(iter(place.boxes(entry)), ((0, 0), (0, 0)))
-            pattern, position = (True, entry.shape), (*offsets, *sizes)
+            pattern, position = (True, entry.shape, 1), (*offsets, *sizes)
         shardings[number] = Sharding(pattern, position)
     return Description(entries, shardings)
 

@@ -39,6 +39,7 @@ def read_manifest(data):
         "large_tree",
         "incremental",
         "stretches",
+        "box_sets",
         "tables",
         "table_lists",
     }

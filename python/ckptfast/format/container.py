@@ -45,10 +45,10 @@ END_MAGIC = b"CKPTFEND"
 VERSION = 1
 LARGE_TREE = "large_tree"
 INCREMENTAL = "incremental"
-STRETCHES = "stretches"
+LAYOUTS = "stretches", "box_sets"
 TABLES = "tables"
 TABLE_LISTS = "table_lists"
-FEATURES = (LARGE_TREE, INCREMENTAL, STRETCHES, TABLES, TABLE_LISTS)
+FEATURES = (LARGE_TREE, INCREMENTAL, *LAYOUTS, TABLES, TABLE_LISTS)
 """Those that this release implements."""
 _SMALL_JSON = ("summary", "tensors", "strides", "left_out", "extra", "layouts", "ranks")
 _ROWS_PER_PAGE = 4096
@@ -163,7 +163,7 @@ def encode_manifest(
         frames += own
     features = [LARGE_TREE] if too_many_brackets(sections.get("tree", b"")) else []
     features += [INCREMENTAL] * bool(summary.bases or "bases" in sections)
-    features += [STRETCHES] if encode_json(STRETCHES) in sections.get("layouts", b"") else []
+    features += [kind for kind in LAYOUTS if encode_json(kind) in sections.get("layouts", b"")]
     features += [TABLES] if tables.MARK in sections.get("tree", b"") else []
     features += (
         [TABLE_LISTS] if TABLES in features and tables.LISTS_MARK in sections["tree"] else []

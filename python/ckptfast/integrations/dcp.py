@@ -35,6 +35,7 @@ from ckptfast.format import tags, walk
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import RANKED
 from ckptfast.markers import Sharded
+from ckptfast.pipeline.staging import cut
 from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.group_state import default_group
 from ckptfast.ranks.operation import Operation
@@ -143,14 +144,15 @@ class StorageWriter(_AtPath, storage.StorageWriter):
         results = []
         operation = Operation(group, self._timeout)
         with operation.meet("dcp.save", str(self._location())) as comm:
+            by_name: dict[str, list[tuple[WriteItem, torch.Tensor | io.BytesIO]]] = {}
             for item in plan.items:
                 data = planner.resolve_data(item)
                 if not _is_empty_shard(item):
-                    _set_nested(
-                        state, item.index.fqn, paths.get(item.index.fqn), _value_to_save(item, data)
-                    )
+                    by_name.setdefault(item.index.fqn, []).append((item, data))
                 size = data.nbytes if isinstance(data, torch.Tensor) else len(data.getbuffer())
                 results.append(WriteResult(item.index, size, None))
+            for name, items in by_name.items():
+                _set_nested(state, name, paths.get(name), _value_to_save(items, group is None))
             comm.barrier()  # So that a refusal on one rank reaches the others at once.
         # DCP's callers expect a folder. Only a file that is already at the path is kept as one.
         is_folder = group is None and self._location().kind() != "file"
@@ -179,13 +181,21 @@ def _is_empty_shard(item: WriteItem) -> bool:
     return box is not None and 0 in box.chunk.sizes and 0 not in box.size
 
 
-def _value_to_save(item: WriteItem, data: torch.Tensor | io.BytesIO) -> Any:
-    """Turn an item's data into a tensor, a ``Sharded`` box, or the value that DCP pickled."""
+def _value_to_save(items: list[tuple[Any, Any]], is_alone: bool) -> Any:
+    """Turn one name's items and data into a tensor, a ``Sharded``, or what DCP pickled."""
+    item, data = items[0]
     if isinstance(data, torch.Tensor):
         box = item.tensor_data
         if item.type != WriteItemType.SHARD or box is None or data.shape == box.size:
             return data.detach()
-        return Sharded(data.detach(), box.size, box.chunk.offsets)
+        boxes = [(part.detach(), each.tensor_data.chunk.offsets) for each, part in items]
+        shard = Sharded.from_boxes(boxes, box.size)
+        if not is_alone or sum(part.numel() for part, _ in boxes) < box.size.numel():
+            return shard
+        whole = data.new_empty(box.size, device="cpu")  # A lone process stores whole tensors.
+        for part, offsets in shard.boxes:
+            cut(whole, (offsets, tuple(part.shape))).copy_(part)
+        return whole
     if not zipfile.is_zipfile(data):
         raise UnsupportedTypeError(
             f"The planner gave {item.index.fqn!r} as bytes that torch.save did not write. "
@@ -305,11 +315,6 @@ def _set_nested(state: dict[Any, Any], name: str, path: KeyPath | None, value: A
         path = (name,)
     for key in path[:-1]:
         state = state.setdefault(key, {})
-    if path[-1] in state:
-        raise UnsupportedTypeError(
-            f"This rank holds several shards of {name!r}, and ckptfast's StorageWriter takes one "
-            "for each rank. Use DTensor with Shard and Replicate placements."
-        )
     state[path[-1]] = value
 
 

@@ -20,7 +20,7 @@ from ckptfast.restoring import sharing, tensors
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.plan import Fill, Plan, Stage
 from ckptfast.runtime.progress import Meter
-from ckptfast.tree.dtensors import PLAIN_TENSORS, local_boxes, local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, local_boxes, local_parts
 from ckptfast.tree.index import same_bits
 
 _COMPARED_BYTES = 16 << 20
@@ -91,12 +91,14 @@ class Applier:
             for fill in self._new:
                 assert fill.allocate is not None
                 fill.new = fill.allocate()
-                advise_huge_pages(local := local_tensor(fill.new))
-                total += local.numel() * ITEM_SIZES[entries[fill.tensor].dtype]
+                for part in local_parts(fill.new):
+                    advise_huge_pages(part)
+                    total += part.numel() * ITEM_SIZES[entries[fill.tensor].dtype]
         compared = [second for _, second in self._plan.comparisons]
         return total + sum(
-            local_tensor(fill.memory()).numel() * ITEM_SIZES[entries[fill.tensor].dtype]
+            part.numel() * ITEM_SIZES[entries[fill.tensor].dtype]
             for fill in (*self._in_place, *compared * 2, *self._overlapping)
+            for part in local_parts(fill.memory())
         )
 
     def stage(self, meter: Meter) -> None:

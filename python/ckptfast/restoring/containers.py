@@ -20,7 +20,7 @@ from ckptfast.format import limits
 from ckptfast.format.walk import SCALARS, path_keys
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.tree import instances, rng, subclasses
-from ckptfast.tree.dtensors import local_tensor
+from ckptfast.tree.dtensors import local_parts, local_tensor
 from ckptfast.tree.index import same_bits
 from ckptfast.tree.leaves import are_flat_dicts, is_stateful, shared_items, shared_lists
 from ckptfast.tree.registry import name_for, registration_of
@@ -167,6 +167,8 @@ def are_equal(one: Any, two: Any) -> bool:
     if one is two:
         return True
     if isinstance(one, torch.Tensor | Sharded) and isinstance(two, torch.Tensor | Sharded):
+        if len(parts := local_parts(one)) > 1:
+            return are_equal(parts, local_parts(two))
         one, two = local_tensor(one), local_tensor(two)
         if subclasses.is_flattenable(one) and type(one) is type(two):
             return are_equal(*(subclasses.live_parts(tensor).inner for tensor in (one, two)))

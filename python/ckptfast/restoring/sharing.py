@@ -17,7 +17,7 @@ from ckptfast.reading.fill import META, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import tensors
 from ckptfast.restoring.plan import Fill, Plan, Priority, Stage
-from ckptfast.tree.dtensors import local_tensor
+from ckptfast.tree.dtensors import local_parts, local_tensor
 
 
 def resolve_ties(plan: Plan) -> None:
@@ -138,8 +138,7 @@ def overlapping(fills: list[Fill]) -> list[Fill]:
     """Return the fills whose targets overlap each other or themselves, once ties are resolved."""
     spans: list[tuple[int, int, int, Fill]] = []
     found: dict[Fill, None] = {}
-    for fill in fills:
-        local = local_tensor(fill.value())
+    for fill, local in ((each, part) for each in fills for part in local_parts(each.value())):
         if not (count := local.numel()):
             continue
         reach = count if local.is_contiguous() else span(local.shape, local.stride())

@@ -28,7 +28,7 @@ from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.plan import NOTHING, Deferred, Plan, Stage, StatefulTarget
 from ckptfast.restoring.values import ValuePlanner, refuse_kind
 from ckptfast.tree.build import InnerState
-from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, local_parts, local_tensor
 from ckptfast.tree.index import lacks_memory
 from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.rng import RNGState
@@ -217,7 +217,8 @@ class _ObjectPlanner(ValuePlanner):
     def _fill_parameters(self) -> None:
         """Copy the saved values into the live parameters and shards of the object's state."""
         for live, value in self._parameters:
-            local_tensor(live).detach().copy_(local_tensor(value()).detach())
+            for part, saved in zip(local_parts(live), local_parts(value()), strict=True):
+                part.detach().copy_(saved.detach())
 
 
 def _state_of(inner: Any) -> Any:

@@ -27,6 +27,7 @@ from ckptfast.tree.dtensors import (
     is_dtensor,
     is_sharded,
     local_boxes,
+    local_parts,
     local_tensor,
     sharding_of,
 )
@@ -89,9 +90,11 @@ def is_placeholder(target: LiveTensor) -> bool:
 
 def overlaps_itself(target: LiveTensor) -> bool:
     """Return whether a tensor is an expanded view, in which several elements share memory."""
-    local = local_tensor(target)
-    return not local.is_contiguous() and any(
-        size > 1 and not step for size, step in zip(local.shape, local.stride(), strict=True)
+    return any(
+        size > 1 and not step
+        for part in local_parts(target)
+        if not part.is_contiguous()
+        for size, step in zip(part.shape, part.stride(), strict=True)
     )
 
 
@@ -101,7 +104,7 @@ def can_fill(live: Any, shape: tuple[int, ...]) -> bool:
         is_dense(live)
         and not is_placeholder(live)
         and shape_of(live) == shape
-        and not lacks_memory(local_tensor(live))
+        and not any(map(lacks_memory, local_parts(live)))
         and not overlaps_itself(live)
     )
 
@@ -121,8 +124,10 @@ def memory_key(target: LiveTensor) -> Hashable:
     start: Hashable = local.data_ptr()
     if local.is_meta:
         start = local.untyped_storage()._cdata, local.storage_offset()
-    offsets = target.offsets if isinstance(target, Sharded) else None
-    return start or id(target), local.device, local.dtype, local.shape, local.stride(), offsets
+    boxes = None
+    if isinstance(target, Sharded):
+        boxes = target.offsets, *((memory_key(part), at) for part, at in target.boxes[1:])
+    return start or id(target), local.device, local.dtype, local.shape, local.stride(), boxes
 
 
 def check_fit(
@@ -152,10 +157,9 @@ def check_range(plan: Plan, path: KeyPath, live: LiveTensor, value: Deferred) ->
     """Plan to refuse a new tensor that will be copied into ``live``, if it would overflow there."""
 
     def check() -> None:
-        saved = local_tensor(value())
-        if isinstance(saved, torch.Tensor) and not (
-            is_wrapper_subclass(saved) or saved.is_quantized
-        ):
+        for saved in local_parts(value()):
+            if not torch.is_tensor(saved) or is_wrapper_subclass(saved) or saved.is_quantized:
+                continue
             if saved.layout != torch.strided:
                 saved = (saved.coalesce() if saved.is_sparse else saved).values()
             check_cast(saved, local_tensor(live).dtype, path, KEEP_DTYPE)
@@ -194,7 +198,7 @@ def plan_fill(plan: Plan, path: KeyPath, live: LiveTensor, number: int) -> Fill 
             return None
         device = device_for(plan, entry, live)
         fill.allocate = functools.partial(allocate_like, live, entry.shape, None, device)
-    elif lacks_memory(local):
+    elif any(map(lacks_memory, local_parts(live))):
         plan.refuse(
             path,
             "the target has no memory for its elements",
@@ -303,7 +307,10 @@ def allocate_like(
         local = torch.empty_like(model.local, dtype=dtype, device=device)
         if isinstance(model, FlatShard):
             return FlatShard(local, model.shape, model.start)
-        return Sharded(local, model.global_shape, model.offsets)
+        further = [
+            (torch.empty_like(t, dtype=dtype, device=device), at) for t, at in model.boxes[1:]
+        ]
+        return Sharded.from_boxes([(local, model.offsets), *further], model.global_shape)
     if is_lazy(model) or tuple(model.shape) != shape:
         return torch.empty(shape, dtype=dtype or model.dtype, device=device)
     return torch.empty_like(model, dtype=dtype, device=device)

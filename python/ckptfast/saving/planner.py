@@ -64,7 +64,7 @@ class _Class:
         self.patterns, self.tensors, self.left_out, self.idle = description
         self.ranks = np.array(ranks, np.int64)
         table = np.array([positions[rank] for rank in ranks], np.int64)
-        widths = [2 * len(shape) if boxed else 2 for boxed, shape in self.patterns]
+        widths = [2 * len(each[1]) * each[2] if each[0] else 2 for each in self.patterns]
         self.positions = np.hsplit(table, np.cumsum(widths, dtype=np.int64))
 
 
@@ -152,7 +152,8 @@ def _find_slots(
     sources: list[list[tuple[int, int]]] = []
     by_class = []
     for index, group in enumerate(classes):
-        patterns = [encode_json(pattern) for pattern in group.patterns]
+        # Ranks may hold different numbers of a tensor's boxes.
+        patterns = [encode_json(pattern[:2]) for pattern in group.patterns]
         own = []
         for path, dtype, shape, device, kind, flags, strides, is_per_rank, pattern in group.tensors:
             key = (tuple(path), dtype, tuple(shape), kind, flags, is_per_rank, patterns[pattern])
@@ -192,11 +193,17 @@ def _pool_slots(
 def _arrange_holders(entry: TensorEntry, source: list[tuple[_Class, int]]) -> _Arrangement:
     """Work out which ranks hold each cell of a tensor. Raise if a part of it is missing."""
     ranks = np.concatenate([group.ranks for group, _ in source])
-    rows = np.concatenate([group.positions[pattern] for group, pattern in source])
-    boxed, pattern = source[0][0].patterns[source[0][1]]
+    tables = [group.positions[pattern] for group, pattern in source]
+    boxed, pattern, *_ = source[0][0].patterns[source[0][1]]
+    has_sets = boxed and any(table.shape[1] > 2 * len(pattern) for table in tables)
+    rows = tables[0] if has_sets else np.concatenate(tables)
     fields: dict[str, Any]
     has_part: Any
-    if boxed is None:
+    if has_sets:
+        fields, cells = _arrange_box_sets(entry, tables, ranks)
+        replicas = ranks = ranks[cells >= 0]
+        cells = cells[cells >= 0]
+    elif boxed is None:
         has_part = rows[:, 1] > 0
         replicas = ranks = ranks[has_part]
         flat = entry._replace(shape=(math.prod(entry.shape),))
@@ -242,14 +249,38 @@ def _arrange_boxes(entry: TensorEntry, rows: Ints, ranks: Ints) -> tuple[dict[st
             return {"cuts": [to_progressions(points) for points in cuts]}, cells
     boxes, cells = np.unique(rows, axis=0, return_inverse=True)
     if not tiles(boxes.tolist(), entry.shape):
-        dims = len(entry.shape)
-        shown = "; ".join(
-            f"rank {rank} has {tuple(row[dims:])} at {tuple(row[:dims])}"
-            for rank, row in zip(ranks[:8].tolist(), rows[:8].tolist(), strict=True)
-        )
-        raise StateMismatchError(
-            f"the shards of {key_name(entry.path)!r} overlap or leave a gap in its shape "
-            f"{entry.shape}: {shown or 'all are empty'}{'; ...' * (len(rows) > 8)}. Each element "
-            "must lie in exactly one box, though several ranks may hold the same box."
-        )
+        raise _untiled(entry, list(zip(ranks.tolist(), rows.tolist(), strict=True)))
     return {"boxes": boxes.tolist()}, cells.reshape(-1)
+
+
+def _arrange_box_sets(
+    entry: TensorEntry, tables: list[Ints], ranks: Ints
+) -> tuple[dict[str, Any], Ints]:
+    """Return the cells where some rank has several boxes, and each rank's cell: -1 for none."""
+    dims = len(entry.shape)
+    held = [row.reshape(-1, 2 * dims) for table in tables for row in table]
+    numbers: dict[bytes, int] = {}
+    cells = np.array(
+        [
+            numbers.setdefault(own.tobytes(), len(numbers)) if own[:, dims:].all() else -1
+            for own in held
+        ]
+    )
+    sets = [np.frombuffer(own, np.int64).reshape(-1, 2 * dims).tolist() for own in numbers]
+    if not tiles([box for own in sets for box in own], entry.shape):
+        pairs = zip(ranks.tolist(), held, strict=True)
+        raise _untiled(entry, [(rank, box) for rank, own in pairs for box in own.tolist()])
+    return {"box_sets": sets}, cells
+
+
+def _untiled(entry: TensorEntry, boxes: list[tuple[int, list[int]]]) -> StateMismatchError:
+    """Return the error for boxes, each given with its rank, that do not tile their tensor."""
+    dims = len(entry.shape)
+    shown = "; ".join(
+        f"rank {rank} has {tuple(box[dims:])} at {tuple(box[:dims])}" for rank, box in boxes[:8]
+    )
+    return StateMismatchError(
+        f"the shards of {key_name(entry.path)!r} overlap or leave a gap in its shape "
+        f"{entry.shape}: {shown or 'all are empty'}{'; ...' * (len(boxes) > 8)}. Each element "
+        "must lie in exactly one box. Ranks may share a box only if they share all their boxes."
+    )

@@ -33,10 +33,10 @@ class Sharding(NamedTuple):
     """How a tensor is divided between the ranks, and which part of it one rank holds."""
 
     pattern: Any
-    """``(False, splits)``; ``(True, shape)`` for a ``Sharded``; ``(None, shape)`` for a
-    ``FlatShard``."""
+    """``(False, splits)``; ``(True, shape, count)`` for a ``Sharded`` of so many boxes;
+    ``(None, shape)`` for a ``FlatShard``."""
     position: tuple[int, ...]
-    """For those three in turn: the rank's cell and replica; the offsets and shape of its box; the
+    """For those three in turn: the rank's cell and replica; the offsets and shape of each box; the
     start and length of its stretch."""
 
 
@@ -183,8 +183,8 @@ class LocalShards:
         elif isinstance(tensor, FlatShard) and nbytes:
             self._shardings[number] = Sharding((None, shape), (tensor.start, len(tensor.local)))
         elif isinstance(tensor, Sharded) and nbytes and shape:
-            box = *tensor.offsets, *tensor.local.shape
-            self._shardings[number] = Sharding((True, shape), box)
+            places = tuple(n for part, at in tensor.boxes for n in (*at, *part.shape))
+            self._shardings[number] = Sharding((True, shape, len(tensor.boxes)), places)
         return [(origin(offsets, shape), view.nbytes) for view, offsets in boxes]
 
     def table(self, flat: Flat, name: str) -> TensorTable:

@@ -43,7 +43,10 @@ def is_dtensor(value: object) -> TypeGuard[DTensor]:
 
 
 def local_tensor(tensor: torch.Tensor | Sharded) -> torch.Tensor:
-    """Return the plain tensor in which this rank keeps its part, without a copy."""
+    """Return the plain tensor in which this rank keeps its part, without a copy.
+
+    Of a ``Sharded`` with several boxes it is the first. ``local_parts`` gives them all.
+    """
     if type(tensor) in PLAIN_TENSORS:  # A restore asks this many times for each tensor.
         return tensor  # type: ignore[return-value]
     if isinstance(tensor, Sharded):
@@ -53,6 +56,13 @@ def local_tensor(tensor: torch.Tensor | Sharded) -> torch.Tensor:
     local = tensor._local_tensor
     wait = getattr(local, "trigger_wait", None)  # The result of a collective still in flight.
     return local if wait is None else wait()
+
+
+def local_parts(tensor: torch.Tensor | Sharded) -> list[torch.Tensor]:
+    """Return all the plain tensors in which this rank keeps its part."""
+    if isinstance(tensor, Sharded):
+        return [part for part, _ in tensor.boxes]
+    return [local_tensor(tensor)]
 
 
 def local_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
@@ -84,9 +94,10 @@ def local_boxes(tensor: torch.Tensor | Sharded) -> list[tuple[torch.Tensor, Shap
         boxes = list(stretch_boxes(tensor.shape, tensor.start, tensor.start + len(local)))
         parts = local.split([math.prod(sizes) for _, sizes in boxes]) if boxes else ()
         return [(part.view(sizes), at) for part, (at, sizes) in zip(parts, boxes, strict=True)]
+    if isinstance(tensor, Sharded):
+        return [(part.detach(), at) for part, at in tensor.boxes if part.numel()]
     if not is_dtensor(tensor):
-        offsets = tensor.offsets if isinstance(tensor, Sharded) else (0,) * local.dim()
-        return [(local, offsets)] if local.numel() else []
+        return [(local, (0,) * local.dim())] if local.numel() else []
     return boxes_at(local, tuple(tensor.shape), position(tensor))
 
 

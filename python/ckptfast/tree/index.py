@@ -21,7 +21,7 @@ from ckptfast.format.schema import (
     TensorEntry,
     shape_fits,
 )
-from ckptfast.markers import FlatShard, Sharded
+from ckptfast.markers import Sharded
 from ckptfast.records import KeyPath
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_tensor, sharding_facts
 from ckptfast.tree.refusal import Refusal
@@ -268,13 +268,13 @@ class TensorIndex:
 
         It is tied only to itself: empty slices of one buffer would look tied on some ranks only.
         """
-        check_dense(shard.local)
+        for part, _ in shard.boxes:
+            check_dense(part)
         if (first := self.ties.by_key.get(id(shard))) is not None:
             return self._repeat_node(first, kind, 0)
         node = self._append(shard, shard.local, shard.global_shape, path, kind, 0)
         number = self.ties.by_key[id(shard)] = len(self.entries) - 1
-        start = shard.start if isinstance(shard, FlatShard) else tuple(shard.offsets)
-        self.shardings.append((number, shard.local.shape, start))
+        self.shardings += [(number, part.shape, (type(shard), at)) for part, at in shard.boxes]
         return node
 
     def add_part(self, tensor: torch.Tensor, path: KeyPath, kind: Kind) -> Node:

@@ -222,7 +222,9 @@ class Layout:
             case {"stretches": list(cuts)}:
                 self._cells = _FlatRanges(cuts)
             case {"boxes": list(boxes)} if len(boxes) <= world_size:
-                self._cells = _Boxes(boxes)
+                self._cells = _Boxes([[box] for box in boxes])
+            case {"box_sets": list(sets)} if len(sets) <= world_size:
+                self._cells = _Boxes(sets)
             case _:
                 raise MalformedError("a layout is malformed")
         self._overlaps: dict[tuple[Shape, str, Box], list[Overlap]] = {}
@@ -346,9 +348,12 @@ class _FlatRanges:
 
 
 class _Boxes:
-    """Cells that are listed one by one, each as a box."""
+    """Cells that are listed one by one, each as its boxes."""
 
-    def __init__(self, boxes: list[Any]) -> None:
+    def __init__(self, cells: list[Any]) -> None:
+        if not all(type(cell) is list and cell for cell in cells):
+            raise MalformedError("a cell of a layout is malformed")
+        boxes = [box for cell in cells for box in cell]
         if not boxes or not all(
             type(box) is list
             and len(box) == len(boxes[0]) <= 2 * limits.DIMENSIONS
@@ -357,7 +362,8 @@ class _Boxes:
             for box in boxes
         ):
             raise MalformedError("a box of a layout is malformed")
-        self.count = len(boxes)
+        self.count = len(cells)
+        self._cell_of = [number for number, cell in enumerate(cells) for _ in cell]
         self._offsets, self._sizes = np.hsplit(np.array(boxes, np.int64), 2)
         self._shape: Shape | None = tuple((self._offsets + self._sizes).max(axis=0).tolist())
         if not self._sizes.all() or not tiles(boxes, self._shape):
@@ -369,8 +375,9 @@ class _Boxes:
     def overlapping(self, shape: Shape, wanted: Box) -> Iterator[tuple[int, Box]]:
         start, size = np.array(wanted, np.int64)
         meets = (self._offsets < start + size) & (start < self._offsets + self._sizes)
-        for cell in np.flatnonzero(meets.all(axis=1)).tolist():
-            yield cell, (tuple(self._offsets[cell].tolist()), tuple(self._sizes[cell].tolist()))
+        for box in np.flatnonzero(meets.all(axis=1)).tolist():
+            offsets, sizes = self._offsets[box].tolist(), self._sizes[box].tolist()
+            yield self._cell_of[box], (tuple(offsets), tuple(sizes))
 
 
 def chunks_overlapping(entry: TensorEntry, stored: Box, wanted: Box) -> range:
