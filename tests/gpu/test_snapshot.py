@@ -82,6 +82,17 @@ def test_a_copy_that_fails_after_the_first_range_fails_the_save(tmp_path, driver
     gpu.synchronize()
 
 
+@pytest.mark.parametrize("limit", ["2MB", "9MB"], ids=["excess", "two transfers"])
+def test_a_stalled_gpu_fails_the_save_after_the_timeout(tmp_path, driver, monkeypatch, limit):
+    monkeypatch.setenv("CKPTFAST_SNAPSHOT_BYTES", limit)
+    monkeypatch.setattr("ckptfast.pipeline.transfer._GRACE_SECONDS", 0)
+    monkeypatch.setattr("ckptfast.storage.failures.CLEANUP_SECONDS", 0)
+    state = {"dense": numbers(3).to(GPU), "strided": numbers(0.01).to(GPU)[::2]}
+    with busy(), pytest.raises(ckptfast.StorageError, match="GPU has stalled"):
+        ckptfast.save_async(state, tmp_path / "a", timeout=0.1).result()
+    save_and_check(numbers(3), tmp_path / "a")
+
+
 def test_a_value_in_a_snapshot_is_read_only_once_it_has_arrived():
     values, rows = numbers(1), np.ones(1, bool)
     table = TensorTable([values.to(GPU)], ["other"], [None])

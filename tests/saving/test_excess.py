@@ -17,6 +17,7 @@ import ckptfast
 from ckptfast.pipeline import arena
 from ckptfast.pipeline.snapshot import Snapshot
 from ckptfast.pipeline.writer import ContainerWriter
+from ckptfast.saving.background import PendingSave
 from ckptfast.training.step_save import _LocalStep
 from tests.support.files import GatedFile
 from tests.support.ranks import shared_ranks
@@ -92,12 +93,23 @@ def test_only_the_excess_is_written_before_the_call_returns(tmp_path, limit):
     assert_equal(ckptfast.load(path), before)
 
 
-def test_a_failure_in_the_excess_is_raised_where_any_other_would_be(tmp_path):
+def test_a_failure_in_the_excess_ends_the_copies_at_once_and_is_raised_later(tmp_path):
+    """The caller may free a storage at once, as FSDP does."""
     (tmp_path / "file").touch()
-    with limited(MIB):
+    gate, write, begin, copies = threading.Event(), PendingSave._write, Snapshot.begin, []
+    with (
+        limited(4 * MIB),
+        mock.patch.object(PendingSave, "_write", lambda p: gate.wait(PATIENCE) and write(p)),
+        mock.patch.object(
+            Snapshot, "begin", lambda s, *a: begin(s, *a) or copies.extend(s._transfers)
+        ),
+    ):
         pending = ckptfast.save_async(make_state(), tmp_path / "file" / "a.ckpt")
-    with pytest.raises(ckptfast.StorageError):
-        pending.result()
+        are_open = [transfer._is_open for transfer in copies]
+        gate.set()
+        with pytest.raises(ckptfast.StorageError):
+            pending.result()
+    assert are_open == [False]
 
 
 def test_a_write_to_a_tensor_during_the_excess_fails_the_save(tmp_path):

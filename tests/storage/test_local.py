@@ -9,6 +9,7 @@ import pytest
 from ckptfast.errors import CheckpointNotFoundError, CoordinationError, StorageError
 from ckptfast.storage import locate, locks
 from ckptfast.storage.base import ReplacedError
+from ckptfast.storage.failures import guarded
 from ckptfast.storage.host import Mount
 from tests.support.storage import kill, paused_process, put
 
@@ -147,3 +148,15 @@ def test_a_stuck_call_ends_its_trip_and_what_it_opens_later_is_closed(tmp_path, 
     assert not went_on
     with pytest.raises(OSError, match="Bad file descriptor"):
         os.fstat(descriptors[0])
+
+
+def test_a_call_in_a_trip_keeps_its_timeout_after_one_that_it_makes_itself(tmp_path):
+    folder, release = locate(tmp_path), threading.Event()
+
+    def call():
+        folder.children()
+        release.wait(30)
+
+    with pytest.raises(StorageError, match="Cannot read it: the storage made no progress"):
+        folder.in_one_trip(lambda: guarded(call, "read", "it", 0.05))
+    release.set()

@@ -20,6 +20,7 @@ from ckptfast.pipeline.table import ABSENT, DENSE, STRIDED, Guard, Mask, TensorT
 from ckptfast.pipeline.transfer import HOST, Transfer, translated
 from ckptfast.runtime import waiting
 from ckptfast.runtime.progress import Meter
+from ckptfast.storage.failures import clean_up
 
 _Copies = Transfer["_native.Snapshot"]
 
@@ -223,7 +224,8 @@ class Snapshot:
         self._queued.set()
         if self._arrival is not None:
             self._arrival.arrived[-1].wait()
-        self._close_transfers()
+        if self._transfers:  # Closing one waits for its GPUs, which may have stalled.
+            clean_up(self._close_transfers, None)
         if self._reusable:
             self._arena.give_back()
         del self._arena, self._table

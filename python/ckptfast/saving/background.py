@@ -146,6 +146,7 @@ class PendingSave:
             if not isinstance(error, Exception):
                 raise
             self._error = error
+            self._release()  # No copy may go on reading tensors once the call has returned.
 
     def _abandon(self, error: BaseException) -> None:
         """End the job, however far it has come, and give the snapshot's memory back."""

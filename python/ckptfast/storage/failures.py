@@ -139,11 +139,12 @@ class _Trip:
         discard: Callable[[T], object] | None = None,
     ) -> T:
         """On the worker: make a call, and raise if the caller has gone."""
+        outer = self._current  # Calls nest.
         self._current = action, name, timeout, time.monotonic() + waiting.bounded(timeout)
         try:
             value = call()
         finally:
-            self._current, self._has_moved = None, True
+            self._current, self._has_moved = outer, True
         if not self.is_abandoned:
             return value
         if discard is not None:
