@@ -37,6 +37,7 @@ from ckptfast.version import __version__
 if TYPE_CHECKING:
     from ckptfast.integrations.follower import Follower
     from ckptfast.reading.inspect import inspect
+    from ckptfast.reading.iterate import iter_tensors
     from ckptfast.reading.load import load
     from ckptfast.reading.verify import verify
     from ckptfast.restoring.restore import restore
@@ -56,6 +57,7 @@ _LAZY = {
     "average": "tools.commands",
     "convert": "tools.commands",
     "inspect": "reading.inspect",
+    "iter_tensors": "reading.iterate",
     "load": "reading.load",
     "register": "tree.registry",
     "restore": "restoring.restore",
@@ -93,6 +95,7 @@ __all__ = [
     "average",
     "convert",
     "inspect",
+    "iter_tensors",
     "load",
     "register",
     "restore",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextvars
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, cycle
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -28,6 +28,8 @@ _STAGES = 8
 _BATCH_RANGES = 4096
 _ALIGNMENT = 64
 _GRACE_SECONDS = 2
+
+T = TypeVar("T")
 
 
 class FlatRange(NamedTuple):
@@ -112,6 +114,34 @@ class BatchReader:
         return values
 
 
+class ReadAhead:
+    """Makes reads on a worker, each while the caller uses the result of the one before."""
+
+    def __init__(self, timeout: float) -> None:
+        self._is_closed = False
+        self.meter = Meter(timeout, report=self._stop_if_closed)
+        """For the reads. It stops one whose result is no longer wanted."""
+
+    def _stop_if_closed(self, _done: int, _total: int) -> None:
+        if self._is_closed:
+            raise InterruptedError
+
+    def results(self, reads: Iterable[Callable[[], T]]) -> Generator[T]:
+        """Yield the result of each read. Close the generator before what it reads."""
+        context = contextvars.copy_context()
+        started = (waiting.start(partial(context.run, read)) for read in reads)
+        ahead = next(started, None)
+        try:
+            while ahead is not None:
+                result = ahead.result(None)  # The read keeps its own deadline.
+                ahead = next(started, None)
+                yield result
+        finally:
+            self._is_closed = True
+            if ahead is not None:
+                ahead.ended.wait(_GRACE_SECONDS)
+
+
 def read_batches(
     checkpoint: Checkpoint, ids: Iterable[int], meter: Meter, lost: dict[int, Problem] | None = None
 ) -> Generator[Batch]:
@@ -125,24 +155,13 @@ def read_batches(
     # Each batch of a URL costs a round trip.
     size = BATCH_BYTES if "://" in checkpoint.name else min(size, BATCH_BYTES)
     plan = list(plan_batches(((id_, e.shape, ITEM_SIZES[e.dtype]) for id_, e in entries), size))
-    readers = [BatchReader(checkpoint, Meter(meter.timeout), size) for _ in plan[:2]]
-    context = contextvars.copy_context()
-
-    def start(number: int) -> waiting.Future[list[torch.Tensor]]:
-        return waiting.start(partial(context.run, readers[number % 2].read, plan[number], lost))
-
-    if not plan:
-        return
-    ahead = start(0)
-    try:
-        for number, ranges in enumerate(plan):
-            values = ahead.result(None)  # The read keeps its own deadline.
-            if number + 1 < len(plan):
-                ahead = start(number + 1)
+    ahead = ReadAhead(meter.timeout)
+    readers = cycle([BatchReader(checkpoint, ahead.meter, size) for _ in plan[:2]])
+    reads = (partial(next(readers).read, ranges, lost) for ranges in plan)
+    with closing(ahead.results(reads)) as results:
+        for ranges, values in zip(plan, results, strict=True):
             meter.advance(sum(flat.nbytes for flat in values))
             yield list(zip(ranges, values, strict=True))
-    finally:
-        ahead.ended.wait(_GRACE_SECONDS)  # The caller is about to close what it reads.
 
 
 def stream(

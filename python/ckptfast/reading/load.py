@@ -134,14 +134,14 @@ def _allocate(
     ids = sorted({id_ for node in nodes for id_ in tensor_ids(node)})
     on_host = {id_ for node in nodes for id_ in host_tensor_ids(node)}
     saved = {entries[id_].device for id_ in ids if id_ not in on_host}
-    devices = _choose_devices(saved, map_location, checkpoint.name)
+    devices = choose_devices(saved, map_location, checkpoint.name)
     return {
         id_: new_tensor(checkpoint, id_, CPU if id_ in on_host else devices[entries[id_].device])
         for id_ in ids
     }
 
 
-def _choose_devices(
+def choose_devices(
     saved: Iterable[str], map_location: MapLocation, name: str
 ) -> dict[str, torch.device]:
     """Map each device that tensors were saved from to the device to load them to.

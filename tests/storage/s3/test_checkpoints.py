@@ -233,3 +233,18 @@ def test_a_run_works_with_the_listings_of_a_directory_bucket(s3, incremental):
     assert {path[:13] for path in folder.version_tags("step-", "step-00000002")} == {
         "step-00000002"
     }
+
+
+def test_iter_tensors_gives_no_mixture_of_an_object_that_is_replaced(s3, monkeypatch):
+    monkeypatch.setattr("ckptfast.reading.iterate.BATCH_BYTES", 1 << 20)
+    old, new = ([torch.randn(1 << 18) for _ in range(12)] for _ in range(2))
+    ckptfast.save(old, s3.url("a"), storage_options=s3.options)
+    tensors = ckptfast.iter_tensors(s3.url("a"), storage_options=s3.options)
+    assert torch.equal(next(tensors)[1], old[0])
+    ckptfast.save(new, s3.url("a"), storage_options=s3.options)
+    found = {}
+    with pytest.raises(ckptfast.StorageError, match="replaced"):
+        found.update(tensors)
+    assert all(torch.equal(tensor, old[int(name)]) for name, tensor in found.items())
+    found = dict(ckptfast.iter_tensors(s3.url("a"), storage_options=s3.options))
+    assert torch.equal(torch.stack(list(found.values())), torch.stack(new))

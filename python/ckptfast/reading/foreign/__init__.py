@@ -22,7 +22,7 @@ def open_foreign(kind: str, handle: ReadHandle, location: Location | None) -> Fo
     Pickled objects become inert nodes, which only ``build`` unpickles, and only if it is allowed.
     """
     with _opening(handle.name) as checkpoint:
-        checkpoint.handles.append(handle)
+        checkpoint.handles[handle] = handle.version()
         _read_file(checkpoint, kind, handle, location)
         if location is not None:
             _find_listed_hashes(checkpoint, [location, *checkpoint.locations])

@@ -40,7 +40,8 @@ class ForeignCheckpoint(Checkpoint):
         self.entries: list[TensorEntry] = []
         self.tiles: list[Tiles] = []
         self.metadata: Mapping[str, Any] = {}
-        self.handles: list[ReadHandle] = []
+        self.handles: dict[ReadHandle, str] = {}
+        """Each open file, with the version that it had when it was opened."""
         self.locations: list[Location] = []
         self.checksummed = False
         self.incomplete: list[CheckpointError] = []
@@ -92,7 +93,7 @@ class ForeignCheckpoint(Checkpoint):
         handle = location.open()
         if not handle.remote:  # A remote handle pins one version, which reopening would lose.
             handle = self._files.add(handle, location.open)
-        self.handles.append(handle)
+        self.handles[handle] = handle.version()
         return handle
 
     def try_read(self, requests: Sequence[Request], meter: Meter) -> dict[int, Problem]:
@@ -100,7 +101,7 @@ class ForeignCheckpoint(Checkpoint):
 
         for request in requests if self.hashed_files or self._changed else ():
             self._check_file_of(request.tensor, meter)
-        return fill_requests(self, self.tiles, requests, meter)
+        return fill_requests(self, self.tiles, self.handles, requests, meter)
 
     def _check_file_of(self, tensor: int, meter: Meter) -> None:
         """Mark a tensor as damaged if its file differs from the hash. Each file is hashed once."""

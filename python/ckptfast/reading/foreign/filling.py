@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -26,14 +26,22 @@ from ckptfast.reading.foreign.views import BLOCK, Blob, Tile, Tiles, View, is_de
 from ckptfast.records import KeyPath, Problem
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import Latch, in_parallel
+from ckptfast.storage.base import ReadHandle, ReplacedError
 
 Advance = Callable[[int], None]
 
 
 def fill_requests(
-    checkpoint: Checkpoint, tiles: Sequence[Tiles], requests: Sequence[Request], meter: Meter
+    checkpoint: Checkpoint,
+    tiles: Sequence[Tiles],
+    versions: Mapping[ReadHandle, str],
+    requests: Sequence[Request],
+    meter: Meter,
 ) -> dict[int, Problem]:
-    """Fill the requests from the ``tiles`` of each tensor, as ``Checkpoint.try_read`` describes."""
+    """Fill the requests from the ``tiles`` of each tensor, as ``Checkpoint.try_read`` describes.
+
+    Other tools overwrite their files in place, so it raises if one has left its ``versions``.
+    """
     damage: dict[int, CorruptCheckpointError] = {}
     views: dict[int, list[tuple[Tile, View]]] = {}
     for position, request in enumerate(requests):
@@ -77,6 +85,9 @@ def fill_requests(
         except CorruptCheckpointError as error:
             damage[position] = error
     torch.autograd.graph.increment_version([request.into for request in requests])
+    for handle in {blob.handle for blob in blobs}:
+        if handle in versions and handle.version() != versions[handle]:
+            raise ReplacedError(f"{handle.name} was overwritten while it was being read.")
     positions = list(native)
     problems = {positions[at]: problem for at, problem in failed.items()} | {
         at: replace(problem_of(error), key=checkpoint.tensors[requests[at].tensor].path)
