@@ -4,6 +4,7 @@ import io
 import os
 import random
 import threading
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,7 @@ import ckptfast
 from ckptfast.pipeline import arena
 from ckptfast.pipeline.snapshot import Snapshot
 from ckptfast.pipeline.table import TensorTable
+from ckptfast.saving.job import SaveJob
 from tests.gpu.streams import busy, everywhere, keep_busy, write_late
 from tests.support.gpu import GPU, SIMULATED, gpu
 from tests.support.ranks import shared_ranks
@@ -104,6 +106,24 @@ def test_a_value_in_a_snapshot_is_read_only_once_it_has_arrived():
         assert torch.equal(snapshot.finish().value_of(0), values)
     finally:
         snapshot.release()
+
+
+def test_a_dropped_tensor_is_freed_before_the_write_begins(tmp_path, monkeypatch):
+    state, run, freed, dropped = [numbers(4).to(GPU)], SaveJob.run, [], threading.Event()
+    storage = weakref.ref(state[0].untyped_storage())
+
+    def run_late(job, table):
+        assert table.arrival.arrived[-1].wait(PATIENCE)
+        assert dropped.wait(PATIENCE)
+        freed.append(storage() is None)
+        return run(job, table)
+
+    monkeypatch.setattr(SaveJob, "run", run_late)
+    pending = ckptfast.save_async(state, tmp_path / "a")
+    state.clear()
+    dropped.set()
+    pending.result()
+    assert freed == [True]
 
 
 def test_a_save_that_fails_at_once_keeps_its_buffer_for_the_next(tmp_path):

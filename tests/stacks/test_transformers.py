@@ -18,6 +18,7 @@ import transformers
 
 import ckptfast
 from ckptfast.integrations.transformers import TrainerMixin, TrainerOptions, compat
+from ckptfast.pipeline.snapshot import Snapshot
 from tests.support.command import run
 from tests.support.trainers import (
     DATA,
@@ -82,11 +83,14 @@ def test_a_stopped_run_resumes_to_identical_weights(checkpoint, unbroken, asynch
 def test_a_background_save_needs_no_room_for_all_of_the_state(
     checkpoint, unbroken, monkeypatch, share
 ):
-    """The limit is a share of the weights' size, so they are split or only the optimizer is."""
+    """The limit is a share of the weights' size, so nothing is copied, or all but an excess."""
     limit = int(share * (checkpoint / "model.safetensors").stat().st_size)
     monkeypatch.setenv("CKPTFAST_SNAPSHOT_BYTES", str(limit))
     monkeypatch.setattr("ckptfast.pipeline.arena._spare", [])
+    copied, begin = [], Snapshot.begin
+    monkeypatch.setattr(Snapshot, "begin", lambda s, *a: copied.append(s._size) or begin(s, *a))
     train(checkpoint.parent, resume=True, seed=1, asynchronous=True)
+    assert any(copied) == (share > 1)
     last = checkpoint.with_name("checkpoint-6")
     assert ckptfast.verify(last).ok
     assert_same(transformers.GPT2LMHeadModel.from_pretrained(last).state_dict(), unbroken)

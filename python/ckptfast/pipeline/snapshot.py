@@ -181,16 +181,17 @@ class Snapshot:
         if self._has_gpus:
             table.arrival = arrival = Arrival(self._arena.address, self._size)
             # On a thread of its own, so that slow storage does not keep dropped tensors alive.
-            waiting.start(lambda: self._await_gpus(arrival))
+            waiting.start(lambda: self._await_gpus(table, arrival))
             self._arrival = arrival
         else:
             self._close_transfers()
             self._reusable = True
         return table
 
-    def _await_gpus(self, arrival: Arrival) -> None:
+    def _await_gpus(self, table: TensorTable, arrival: Arrival) -> None:
         """Wait for one range after another, and announce each. The last ends the transfers."""
         try:
+            table.gpu_hashes(self._meter)  # Until then the kernels hold all the live tensors.
             for end, arrived in zip(arrival.ends, arrival.arrived, strict=True):
                 self._await_range(end)
                 if end == arrival.ends[-1]:

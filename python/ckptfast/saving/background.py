@@ -112,6 +112,8 @@ class PendingSave:
         wanted = job.rows_to_copy(deferred)
         for_gpus = bool(np.any(table.rows["device"] != HOST))
         arena = Arena.take(size := table.pack(wanted)[1], for_gpus, snug=not wanted.all())
+        if arena.room < job.least_room:
+            arena.room = 0
         with self._failing_later():
             wanted = job.leave_out_replicas(wanted, size <= arena.room)
         fits = size <= arena.room or table.pack(wanted)[1] <= arena.room

@@ -45,6 +45,8 @@ class Job(ABC):
 
     table: TensorTable
     """All that the save will read from live tensors. Everything else has been copied already."""
+    least_room = 0
+    """A snapshot of fewer bytes would be of no use, so all rows are then the excess."""
 
     def run_live(self, fits: bool) -> SaveResult | None:
         """Write the live tensors now, if a snapshot would not help.

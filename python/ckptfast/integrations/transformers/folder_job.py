@@ -79,6 +79,7 @@ class FolderJob(Job):
             own.wrappers,
             own.wrapped,
         )
+        self.least_room = self.table.pack(np.arange(len(self.table)) >= len(own))[1]
 
     def rows_to_copy(self, deferred: Mask) -> Mask:
         wanted = np.ones(len(self.table), bool)
