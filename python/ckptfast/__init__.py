@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from ckptfast.training.checkpointer import Checkpointer
     from ckptfast.tree.registry import register
     from ckptfast.tree.rng import RNGState
+    from ckptfast.tree.stages import Stages
 
 # Imported on first use, so that `ckptfast --help` and `inspect` never import torch.
 _LAZY = {
@@ -54,6 +55,7 @@ _LAZY = {
     "Follower": "integrations.follower",
     "PendingSave": "saving.background",
     "RNGState": "tree.rng",
+    "Stages": "tree.stages",
     "average": "tools.commands",
     "convert": "tools.commands",
     "inspect": "reading.inspect",
@@ -85,6 +87,7 @@ __all__ = [
     "RunStatus",
     "SaveResult",
     "Sharded",
+    "Stages",
     "StateMismatchError",
     "StorageError",
     "TensorInfo",

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PER_RANK, RANKED
 from ckptfast.format.walk import tag_of, without_wrapper
 from ckptfast.reading.per_rank import value_for
@@ -33,6 +34,7 @@ from ckptfast.tree.initial import (
     initial_of,
     set_initial,
 )
+from ckptfast.tree.stages import cut_of
 from ckptfast.tree.unlisted import Unlisted, UnlistedKind
 
 
@@ -136,14 +138,31 @@ class BufferMatch:
         """Whether a load hook may compute buffers, which are then judged after it has run."""
         return bool(custom_loading(self._module.info.submodules))
 
+    @functools.cached_property
+    def _has_same_layers(self) -> bool:
+        """Whether this rank saved the layers that it holds now."""
+        saved, path = self._plan.saved, self._module.path
+        if not saved.same_world or (node := saved.record.get("stages", path)) is None:
+            return saved.same_world
+        live = cut_of(each.info for each in self._plan.modules if each.path == path)
+        return bool(without_wrapper(saved.for_rank(node), PER_RANK) == live)
+
+    def rank_for(self, nodes: list[Node]) -> int:
+        """Return the one rank whose saved values serve for attributes that belong together."""
+        saved = self._plan.saved
+        if self._has_same_layers:
+            return saved.rank
+        ranks = [saved.checkpoint.ranks_of(node) for node in nodes if tag_of(node) == RANKED]
+        if saved.same_world and any(saved.rank in each for each in ranks):
+            return saved.rank
+        return min((each[0] for each in ranks), default=0)
+
     def match(self, items: list[Unlisted]) -> None:
         """Plan the restore of the recorded attributes of one submodule or helper object."""
         plan, saved = self._plan, self._plan.saved
         paths = [(*self._module.path, item.key) for item in items]
         nodes = [saved.record.get("values", path) for path in paths]
-        # They belong together, so at another world size all come from one rank.
-        ranks = (saved.checkpoint.ranks_of(node)[0] for node in nodes if tag_of(node) == RANKED)
-        rank = saved.rank if saved.same_world else min(ranks, default=0)
+        rank = self.rank_for(nodes)
         siblings: list[_Attribute] = []
         for item, path, node in zip(items, paths, nodes, strict=True):
             if tag_of(node := value_for(saved.checkpoint, node, rank)) == RANKED:

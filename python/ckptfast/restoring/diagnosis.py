@@ -22,6 +22,7 @@ from ckptfast.restoring.saved import SavedState
 from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.modules import inspect_module, owner_of
 from ckptfast.tree.refusal import Refusal
+from ckptfast.tree.stages import Stages
 
 _SAMPLES = 8
 _CANDIDATES = 16
@@ -130,6 +131,9 @@ def _prefix_advice(result: MatchResult, saved: SavedState, missing: list[str]) -
 
 def _live_names(live: Any, path: KeyPath) -> Iterator[str]:
     """Yield the full key name of each leaf in a live module or container."""
+    if isinstance(live, Stages):
+        yield from dict.fromkeys(name for each in live for name in _live_names(each, path))
+        return
     if isinstance(live, nn.Module):
         with contextlib.suppress(Refusal):
             live = Adapters().adapt(live)

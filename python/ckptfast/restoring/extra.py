@@ -19,6 +19,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PER_RANK, RANKED
 from ckptfast.format.walk import children, tag_of, without_wrapper
 from ckptfast.optimizer_steps import FLAGS, mark_reused
+from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import leaves, tensors
 from ckptfast.restoring.buffers import BufferMatch
@@ -55,16 +56,16 @@ _NEVER_SAVED = {
 
 def match_extra(plan: Plan) -> None:
     """Plan the restore of the extra state of all targets. Call it after they have been matched."""
-    optimizers = dict(plan.optimizers)
+    optimizers = list(plan.optimizers)
     modules = list(plan.modules)
     for path, inner in _wrapped_objects(plan):
         if isinstance(inner, nn.Module):
             modules.append(LiveModule(path, inspect_registered(inner), is_partitioned=False))
         else:
-            optimizers[path] = inner
+            optimizers.append((path, inner))
     for module in modules:
         _ModuleExtras(plan, module).match()
-    for path, optimizer in optimizers.items():
+    for path, optimizer in optimizers:
         _OptimizerExtras(plan, path, optimizer).match()
 
 
@@ -72,8 +73,8 @@ def _wrapped_objects(plan: Plan) -> Iterator[tuple[KeyPath, Any]]:
     """Yield the modules and optimizers that are no targets themselves, but are inside one."""
     if plan.saved.record:
         seen = {id(each.info.submodules[0].module) for each in plan.modules}
-        seen.update(map(id, plan.optimizers.values()))
-        for path, holder in (*plan.optimizers.items(), *(each[:2] for each in plan.objects)):
+        seen.update(id(each) for _, each in plan.optimizers)
+        for path, holder in (*plan.optimizers, *(each[:2] for each in plan.objects)):
             for here, inner in wrapped_objects(holder, path):
                 if id(inner) not in seen:
                     seen.add(id(inner))
@@ -133,7 +134,9 @@ class _ModuleExtras:
     def _match_mode(self, path: KeyPath, prefix: str, module: nn.Module) -> None:
         """Plan to put one submodule into the ``train()`` or ``eval()`` mode that it had."""
         saved = self._plan.saved
-        mode = without_wrapper(saved.for_rank(saved.record.get("values", path)), PER_RANK)
+        node = saved.record.get("values", path)
+        mode = value_for(saved.checkpoint, node, self._buffers.rank_for([node]))
+        mode = without_wrapper(mode, PER_RANK)
 
         def switch() -> None:
             if modes := modes_of(self._info):
@@ -306,7 +309,19 @@ class _OptimizerExtras:
                 if tag_of(own := nodes[label]) == RANKED and not plan.saved.same_world:
                     own = {"t": PER_RANK, "w": None}
                 own = plan.resolve_rank(own, path, NOTHING)
-                if own is not NOTHING and own is not None:
+                if (
+                    type(own) in (list, dict)
+                    and key == "gradients"
+                    and pairs
+                    and pairs[id(parameter)].is_retied
+                ):
+                    plan.refuse(
+                        (*path, label),
+                        "its gradient was still accumulating, and its ties have changed",
+                        "Change the stages at a checkpoint from just after an optimizer step, or "
+                        "drop the gradients with exclude='*gradients'.",
+                    )
+                elif own is not NOTHING and own is not None:
                     entries.append(((*path, label), parameter, own))
         return entries
 

@@ -32,7 +32,7 @@ from ckptfast.format.walk import (
 from ckptfast.markers import PerRank
 from ckptfast.ranks.communicator import Communicator
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring import containers, leaves, sharing, tensors
+from ckptfast.restoring import containers, leaves, schedulers, sharing, tensors
 from ckptfast.restoring.extra import match_extra
 from ckptfast.restoring.modules import ModuleMatch, register_module
 from ckptfast.restoring.optimizers import OptimizerMatch
@@ -47,6 +47,7 @@ from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.frameworks.partitions import as_child
 from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.refusal import Refusal, restoring
+from ckptfast.tree.stages import Stages, is_scheduler, stages_of
 
 
 def check_targets(targets: Any) -> None:
@@ -85,13 +86,17 @@ class Matcher:
                 f"the target, a {type(targets).__name__}, cannot take the saved value in place",
                 "Put such a target in a dict or a list, where it can be replaced.",
             )
-        for optimizer, node, path in self._optimizers:  # They need the names of all parameters.
-            per_rank = id(optimizer) in self._per_rank
-            with restoring(path):
-                adapted = self._adapters.optimizer(optimizer)
-            plan.optimizers[path] = adapted
-            OptimizerMatch(plan, adapted, path, per_rank=per_rank).match(node)
+        for live, node, path in self._optimizers:  # They need the names of all parameters.
+            match = functools.partial(self._match_optimizer, node, path, id(live) in self._per_rank)
+            plan.match_stages(stages_of(live), match)
+        schedulers.match_rest(plan)
         match_extra(plan)
+
+    def _match_optimizer(self, node: Node, path: KeyPath, per_rank: bool, live: Any) -> None:
+        with restoring(path):
+            adapted = self._adapters.optimizer(live)
+        self.plan.optimizers.append((path, adapted))
+        OptimizerMatch(self.plan, adapted, path, per_rank=per_rank).match(node)
 
     def claimed_keys(self, comm: Communicator) -> Callable[[KeyPath], bool]:
         """Return a test of whether any rank has a target for a saved key. All ranks call this.
@@ -160,6 +165,14 @@ class Matcher:
         if type(live) in PLAIN_TENSORS and type(node) is list:  # Most targets are.
             leaves.match_tensor(plan, live, node, path)
             return None
+        if isinstance(live, Stages):
+            if isinstance(live[0], torch.optim.Optimizer):
+                self._optimizers.append((live, node, path))
+            elif isinstance(live[0], nn.Module):
+                plan.match_stages(live, lambda stage: self._dispatch(stage, node, path))
+            else:
+                plan.match_stages(live, lambda each: schedulers.put_off(plan, each, node, path))
+            return None
         if is_stateful(live):
             with restoring(path):
                 adapted = self._adapters.adapt(live)
@@ -195,6 +208,8 @@ class Matcher:
         elif tag_of(node) == tags.RANDOM and node.get("a") == rng.kind_of(live):
             self._repeats.note(live, node, path)
             leaves.match_random(plan, live, node, path)
+        elif is_scheduler(live) and (plan.saved.size > 1 or plan.saved.record.has("stages")):
+            schedulers.put_off(plan, live, node, path)
         elif is_stateful(live):
             match_stateful(plan, live, node, path)
         else:
@@ -377,8 +392,9 @@ class Matcher:
             info = register_module(self.plan, live, path, self._adapters)
             if info.state and absent and path_is_missing:
                 self._absent_modules.append(path)
-        elif isinstance(live, PerRank):
-            self._register_modules(live.value, path, absent=absent)
+        elif isinstance(live, PerRank | Stages):
+            for each in live if isinstance(live, Stages) else [live.value]:
+                self._register_modules(each, path, absent=absent)
         elif id(live) not in self._ancestors and containers.contains(
             live, containers.is_irreplaceable
         ):

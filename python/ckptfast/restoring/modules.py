@@ -68,8 +68,7 @@ def register_module(plan: Plan, module: nn.Module, path: KeyPath, adapters: Adap
         info = adapters.inspect(module)
     plan.meta_devices.append(functools.cache(lambda: fsdp2.meta_devices(module)))
     for key, parameter in info.parameters.items():
-        here = (*path, key)
-        plan.parameters.setdefault(key_name(here), NamedParameter(here, parameter, None))
+        plan.name_parameter(NamedParameter((*path, key), parameter, None))
     return info
 
 
@@ -226,7 +225,7 @@ class ModuleMatch:
             return None
         self._targets.append(live)
         if is_parameter:
-            plan.parameters[key_name(here)] = NamedParameter(here, live, fill, form)
+            plan.name_parameter(NamedParameter(here, live, fill, form))
         else:
             fill.maybe_copy = id(live) not in self._buffers
         if is_custom and fill.live is not None:  # A placeholder, which has adopted the saved value.

@@ -15,7 +15,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.tags import STATEFUL
 from ckptfast.format.walk import SCALARS, children, tag_of, tags_of, unwrap
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring import pairing, schedulers, subclasses, tensors
+from ckptfast.restoring import pairing, schedulers, sharing, subclasses, tensors
 from ckptfast.restoring.module_loading import has_custom_load
 from ckptfast.restoring.optimizer_state import (
     DecisionCache,
@@ -81,15 +81,17 @@ class OptimizerMatch:
         pairs = pairing.pair_parameters(plan, optimizer.param_groups, saved, path)
         if pairs is None:
             return
-        plan.pairs[path] = pairs
+        plan.pairs.setdefault(path, {}).update(pairs)
         self._was_new = not children(state) and not plan.saved.is_partial(path)
         self._match_state(dict(children(state)), saved, pairs)
         for number, group in enumerate(optimizer.param_groups):
             self._settings.append(self._match_settings(number, group, saved, pairs))
         self._match_other_items(parts, path, self._extras)
         outer_optimizer = optimizer if self._stand_in is None else self._stand_in.outer
-        if _is_regrouped(plan, optimizer, saved, pairs) and any(self._settings):
-            plan.checks.append(lambda: schedulers.check_regrouped(plan, outer_optimizer, path))
+        is_regrouped = _is_regrouped(plan, optimizer, saved, pairs) and any(self._settings)
+        schedulers.Regrouping(plan, optimizer, path, saved, pairs).match(
+            outer_optimizer, is_regrouped
+        )
         plan.add_action(Stage.OPTIMIZERS, path, self._load)
         if self._replaced_rates:
             schedulers.keep_live_rates(plan, outer_optimizer, path, self._replaced_rates)
@@ -165,8 +167,19 @@ class OptimizerMatch:
                 if plan.expects(here):
                     self._states[id(parameter)] = functools.partial(_identity, NOTHING)
             elif (entry := plan.resolve(entries[pair.label], here, live)) is not NOTHING:
-                self._match_entry(ParameterState(parameter, named, group, pair, entry, live, here))
-        paired = {pair.label for pair in pairs.values()}
+                state = ParameterState(parameter, named, group, pair, entry, live, here)
+                if (path, pair.label) in plan.paired:  # Each copy is stepped, and so needs its own.
+                    with plan.unshared():
+                        self._match_entry(state)
+                else:
+                    plan.paired.add((path, pair.label))
+                    self._match_entry(state)
+                for label in pair.others:
+                    if not self._is_excluded(label):
+                        other = plan.resolve(entries.get(label), (*path, label))
+                        if other is not NOTHING and label in entries:
+                            sharing.check_equal(plan, (other, (*path, label)), (entry, here))
+        paired = {label for pair in pairs.values() for label in (pair.label, *pair.others)}
         for label in dict.fromkeys(label for group in saved for label in group.labels):
             entry = entries.pop(label, None)
             if label not in paired and not self._is_excluded(label):

@@ -45,6 +45,10 @@ class Pair(NamedTuple):
     label: Label
     group: int
     by_name: bool
+    others: tuple[Label, ...] = ()
+    """The labels of stages' copies of it, which are now tied."""
+    is_retied: bool = False
+    """Whether it had copies that are now tied, or was tied and is now a copy."""
 
 
 def pair_parameters(
@@ -81,7 +85,12 @@ def pair_parameters(
             if parameter is None and position < len(group.names):
                 parameter = by_given_name.get(str(group.names[position]))
             if id(parameter) in members:
-                pairs.setdefault(id(parameter), Pair(label, number, True))
+                first = pairs.setdefault(id(parameter), Pair(label, number, True))
+                if first.label != label:
+                    others = (*first.others, label)
+                    pairs[id(parameter)] = first._replace(others=others, is_retied=True)
+    if len(pairs) < len(members):
+        pairs |= _pair_copies(plan, members - pairs.keys(), saved)
 
     # A key that its module may make from others was saved under a name that we cannot know.
     renamed = plan.result.maybe_missing
@@ -109,6 +118,22 @@ def pair_parameters(
             anonymous = type(label) is int or id(parameter) not in named
             if id(parameter) in unpaired and label not in taken and anonymous:
                 pairs.setdefault(id(parameter), Pair(label, number, False))
+    return pairs
+
+
+def _pair_copies(plan: Plan, unpaired: set[int], saved: list[SavedGroup]) -> dict[int, Pair]:
+    """Pair the copies that stages have of a parameter, under its name or one that was tied to it.
+
+    Tied keys have one saved tensor, and the optimizer knew that by the first of them.
+    """
+    groups = {label: number for number, group in enumerate(saved) for label in group.labels}
+    pairs = {}
+    for path, parameter, *_ in plan.parameters.values():
+        if id(parameter) in unpaired and (number := plan.saved.tensor_at(path)) is not None:
+            label = key_name(plan.saved.entry(number).path)
+            if label in groups:
+                is_retied = label != plan.saved.saved_name(path)
+                pairs[id(parameter)] = Pair(label, groups[label], True, is_retied=is_retied)
     return pairs
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,6 +20,7 @@ from ckptfast.restoring.saved import SavedState
 from ckptfast.tree.modules import ModuleInfo
 from ckptfast.tree.unlisted import Unlisted
 
+T = TypeVar("T")
 Deferred = Callable[[], Any]
 """A function that returns a restored value, once the plan has been staged."""
 
@@ -170,6 +172,15 @@ class StatefulTarget(NamedTuple):
     value: Deferred
 
 
+class WaitingScheduler(NamedTuple):
+    """A scheduler that is planned once its optimizer's groups are paired. It fills ``actions``."""
+
+    live: Any
+    node: Node
+    path: KeyPath
+    actions: list[Action]
+
+
 class LiveModule(NamedTuple):
     """A module among the targets that the checkpoint has a state for."""
 
@@ -212,9 +223,12 @@ class Plan:
     modules: list[LiveModule] = field(default_factory=list)
     meta_devices: list[Callable[[], Mapping[int, torch.device]]] = field(default_factory=list)
     """For each module, a function that returns where it expects its meta tensors, by ``id``."""
-    optimizers: dict[KeyPath, torch.optim.Optimizer] = field(default_factory=dict)
-    pairs: dict[KeyPath, Mapping[int, Any]] = field(default_factory=dict)
+    optimizers: list[tuple[KeyPath, torch.optim.Optimizer]] = field(default_factory=list)
+    pairs: dict[KeyPath, dict[int, Any]] = field(default_factory=dict)
     """For each optimizer, the saved parameter that each live one is paired with, by ``id``."""
+    paired: set[tuple[KeyPath, str | int]] = field(default_factory=set)
+    """The path and label of each saved parameter whose optimizer state has been planned."""
+    schedulers: list[WaitingScheduler] = field(default_factory=list)
     left_out: set[KeyPath] = field(default_factory=set)
     """The targets' keys that a partial save dropped."""
     assumed: list[AssumedValue] = field(default_factory=list)
@@ -248,6 +262,37 @@ class Plan:
         if position == len(self.fills):
             self.fills.append(Fill(path, number, None, Priority.REQUIRED, allocate))
         return position
+
+    @contextmanager
+    def unshared(self) -> Iterator[None]:
+        """Give the new tensors that the block plans memory of their own, whatever they read."""
+        outer, self.new_fills = self.new_fills, {}
+        try:
+            yield
+        finally:
+            self.new_fills = outer
+
+    def match_stages(self, stages: Sequence[T], match: Callable[[T], object]) -> None:
+        """Plan each stage against one saved value. A key is unclaimed only if none takes it."""
+        start = len(self.unclaimed)
+        for number, stage in enumerate(stages):
+            if not number:
+                match(stage)
+                continue
+            earlier, self.unclaimed[start:] = self.unclaimed[start:], ()
+            match(stage)
+            own = {each.path: each for each in self.unclaimed[start:]}
+            self.unclaimed[start:] = [
+                each if each.take else own[each.path] for each in earlier if each.path in own
+            ]
+
+    def name_parameter(self, named: NamedParameter) -> None:
+        """Enter a parameter under its name. Another stage's copy gets a key of no other use."""
+        first = self.parameters.get(name := key_name(named.path))
+        if first is not None and first.parameter is not named.parameter:
+            name, first = f"{name}\0{id(named.parameter)}", None
+        if first is None or named.fill is not None:
+            self.parameters[name] = named
 
     def add_action(self, stage: Stage, path: KeyPath, run: Callable[[], object]) -> None:
         """Schedule a call that changes the target at ``path``, to run in its stage."""

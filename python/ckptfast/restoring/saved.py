@@ -12,7 +12,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.tables import is_table
 from ckptfast.format.tags import RANKED
-from ckptfast.format.walk import children, is_mapping, tag_of, unwrap
+from ckptfast.format.walk import children, is_mapping, tag_of, tensor_ids, unwrap
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
@@ -57,6 +57,7 @@ class SavedState:
         self.tree = checkpoint.tree
         self.entries = checkpoint.tensors
         self.new_names: dict[str, str] = {}
+        self._children: dict[KeyPath, dict[str | int, Node]] = {}
         renamer = None if options.rename is None else Renamer(options.rename, self.for_rank)
         if renamer is not None:
             self.tree, self.new_names = renamer.apply(self.tree), renamer.new_names
@@ -105,6 +106,15 @@ class SavedState:
     def entry(self, number: int) -> TensorEntry:
         """Return the shape, dtype and device of the saved tensor with this id."""
         return self.entries[number]
+
+    def tensor_at(self, path: KeyPath) -> int | None:
+        """Return the id of the saved tensor at a key, or of its first part. Tied keys share it."""
+        node = self.tree
+        for length, label in enumerate(path):
+            if (above := path[:length]) not in self._children:
+                self._children[above] = dict(children(node))
+            node = self._children[above].get(label)
+        return min(tensor_ids(node), default=None)
 
     def for_rank(self, node: Node) -> Node:
         """Return this rank's value for a ``RANKED`` node if it has one, or else the node itself."""

@@ -8,14 +8,28 @@ from typing import Any
 import torch
 from torch.optim import lr_scheduler
 
+from ckptfast.format import tags
+from ckptfast.format.nodes import Node
+from ckptfast.format.walk import children, length, tag_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers
-from ckptfast.restoring.plan import Deferred, Plan, Stage, StatefulTarget
+from ckptfast.restoring.pairing import Pair, SavedGroup
+from ckptfast.restoring.plan import (
+    NOTHING,
+    Action,
+    Deferred,
+    Plan,
+    Stage,
+    StatefulTarget,
+    WaitingScheduler,
+)
+from ckptfast.restoring.stateful import match_stateful
 from ckptfast.tree.optimizers import copy_settings, find_zero_wrapper
+from ckptfast.tree.stages import GROUP_LISTS, digest_of, ends_of, scheduled_groups, unwrapped
 
 GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
 """The learning rates that a group can have under torch's schedulers."""
-_RATE_LISTS = frozenset(("base_lrs", "max_lrs", "min_lrs", "_init_lrs", "_last_lr"))
+_RATE_LISTS = frozenset(name for name in GROUP_LISTS if name.endswith(("_lr", "_lrs")))
 _RATE_BOUNDS = ("eta_min", "default_min_lr")
 _FROM_POSITION = (
     lr_scheduler.LambdaLR,
@@ -32,30 +46,157 @@ SavedRates = Mapping[int, Mapping[Any, Deferred]]
 def schedulers_of(plan: Plan, optimizer: Any) -> Iterator[StatefulTarget]:
     """Yield the targets that schedule this optimizer, directly or through a wrapper."""
     for restored in plan.objects:
-        outer_optimizer = getattr(unwrapped(restored.live), "optimizer", None)
-        if getattr(outer_optimizer, "param_groups", None) is optimizer.param_groups:
+        if scheduled_groups(restored.live) is optimizer.param_groups:
             yield restored
 
 
-def unwrapped(scheduler: Any) -> Any:
-    """Return the scheduler inside Accelerate's wrapper, or an unwrapped scheduler itself."""
-    return scheduler if hasattr(scheduler, "optimizer") else getattr(scheduler, "scheduler", None)
+class Regrouping:
+    """Plans the schedulers of one optimizer, whose groups may have been cut or joined anew.
 
-
-def check_regrouped(plan: Plan, optimizer: Any, path: KeyPath) -> None:
-    """Refuse each scheduler that has values by group, for an optimizer whose groups have changed.
-
-    Its lists go by the position of a group, and nothing says which lists those are.
+    The items of ``GROUP_LISTS`` follow the parameters. Nothing says which other lists go by group.
     """
-    count = len(optimizer.param_groups)
-    for scheduler in schedulers_of(plan, optimizer):
-        if _differs_by_group(scheduler.before, scheduler.value(), count):
+
+    def __init__(
+        self,
+        plan: Plan,
+        optimizer: Any,
+        path: KeyPath,
+        saved: list[SavedGroup],
+        pairs: Mapping[int, Pair],
+    ) -> None:
+        self._plan, self._path, self._saved, self._pairs = plan, path, saved, pairs
+        self._groups = optimizer.param_groups
+
+    def match(self, optimizer: Any, is_regrouped: bool) -> None:
+        """Plan the waiting schedulers of ``optimizer``, and check all of its schedulers later."""
+        plan, fitted = self._plan, dict[int, bool]()
+        for waiting in plan.schedulers[:]:
+            live, node, path, _ = waiting
+            if scheduled_groups(live) is optimizer.param_groups:
+                plan.schedulers[:] = (each for each in plan.schedulers if each is not waiting)
+                if (found := self._node_for(node, path)) is not None:
+                    node, fitted[id(live)] = found
+                _match(plan, waiting._replace(node=node))
+
+        def check() -> None:
+            for path, live, before, value in schedulers_of(plan, optimizer):
+                if fitted.get(id(live), is_regrouped) and _differs_by_group(
+                    before, value(), len(self._groups), id(live) in fitted
+                ):
+                    self._refuse(path)
+
+        plan.checks.append(check)
+
+    def _refuse(self, path: KeyPath) -> None:
+        name = key_name(self._path)
+        self._plan.refuse(
+            path,
+            f"it keeps values for each group of {name!r}, whose groups have changed",
+            "Give the optimizer the groups that it had, in their order, or start the schedule "
+            f"afresh with exclude={key_name(path)!r}.",
+        )
+
+    def _node_for(self, node: Node, path: KeyPath) -> tuple[Node, bool] | None:
+        """Return a scheduler's state for the live groups, and whether those are new to it.
+
+        Return ``None`` if it is not known which groups the saved lists were for.
+        """
+        saved, pairs = self._plan.saved, self._pairs
+        ends = ends_of(self._groups, {key: pair.label for key, pair in pairs.items()})
+        record = dict(children(saved.record.get("stages", path)))
+        if (same := record.get(digest_of(ends))) is not None:
+            return dict(children(same)).get("state"), False
+        places: dict[Any, tuple[Node, int, int]] = {}
+        for entry in record.values():
+            groups, state = (dict(children(entry)).get(key) for key in ("groups", "state"))
+            for number, names in children(groups):
+                places |= {str(n): (state, int(number), length(groups)) for _, n in children(names)}
+        for number, group in enumerate(() if record else self._saved):
+            places |= dict.fromkeys(group.labels[:1], (node, number, len(self._saved)))
+        sources = []
+        for live in self._groups:
+            numbers = sorted({pairs[id(p)].group for p in live["params"] if id(p) in pairs})
+            found = (filter(places.__contains__, self._saved[n].labels) for n in numbers)
+            sources.append([places.get(next(labels, None)) for labels in found])
+        known = [source for group in sources for source in group]
+        if not known or None in known:
+            return None
+        if not record and sources == [[(node, n, len(sources))] for n in range(len(sources))]:
+            return None
+        if any(live["params"] and not own for live, own in zip(self._groups, sources, strict=True)):
+            return None
+        joined = self._joined([group or known[:1] for group in sources], "")
+        if joined is NOTHING and record:
+            self._refuse(path)
+        return None if joined is NOTHING else (joined, True)
+
+    def _joined(self, sources: Any, key: str | int) -> Node:
+        """Return one node for what all sources have at a key, or ``NOTHING`` if they disagree.
+
+        Each live group has a list of sources: a node, a group's number, and the number of groups.
+        """
+        for_rank = self._plan.saved.for_rank
+        sources = [[(for_rank(node), *place) for node, *place in group] for group in sources]
+        nodes = [source[0] for group in sources for source in group]
+        first = nodes[0]
+        if key in GROUP_LISTS and tag_of(first) == tags.LIST:
+            if any(length(node) != count for group in sources for node, _, count in group):
+                return NOTHING
+            items = [[node["v"][number] for node, number, _ in group] for group in sources]
+            # Rates that are tensors are compared as the optimizer's settings.
+            agree = all(x == own[0] or type(x) is list for own in items for x in own)
+            return {**first, "v": [own[0] for own in items]} if agree else NOTHING
+        shapes = [(tag_of(node), [label for label, _ in children(node)]) for node in nodes]
+        if not shapes[0][1] or shapes.count(shapes[0]) < len(shapes):
+            return first if nodes.count(first) == len(nodes) else NOTHING
+        if "w" in first:
+            inner = self._joined([[(n["w"], *place) for n, *place in g] for g in sources], key)
+            return inner if inner is NOTHING else {**first, "w": inner}
+        values = [
+            self._joined([[(n["v"][at], *place) for n, *place in g] for g in sources], label)
+            for at, label in enumerate(shapes[0][1])
+        ]
+        return NOTHING if any(value is NOTHING for value in values) else {**first, "v": values}
+
+
+def match_rest(plan: Plan) -> None:
+    """Plan the waiting schedulers whose optimizers are not restored. They need their old groups."""
+    if not plan.schedulers:
+        return
+    named = {
+        id(each.parameter): plan.saved.saved_name(each.path)
+        for each in reversed(plan.parameters.values())
+    }
+    for waiting in plan.schedulers:
+        live, node, path, _ = waiting
+        groups = scheduled_groups(live)
+        record = dict(children(plan.saved.record.get("stages", path)))
+        if (same := record.get(digest_of(ends_of(groups, named)))) is not None:
+            node = dict(children(same)).get("state")
+        rates = plan.saved.for_rank(dict(children(node)).get("_last_lr"))
+        if tag_of(rates) == tags.LIST and length(rates) != len(groups):
             plan.refuse(
-                scheduler.path,
-                f"it keeps values for each group of {key_name(path)!r}, whose groups have changed",
-                "Give the optimizer the groups that it had, in their order, or start the schedule "
-                f"afresh with exclude={key_name(scheduler.path)!r}.",
+                path,
+                f"it was saved for {length(rates)} parameter groups, and now has {len(groups)}",
+                "Restore a scheduler in the same call as its optimizer and module.",
             )
+        _match(plan, waiting._replace(node=node))
+    plan.schedulers.clear()
+
+
+def put_off(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
+    """Let a scheduler wait for its optimizer to be planned. It keeps its turn to be loaded."""
+    actions: list[Action] = []
+    plan.schedulers.append(WaitingScheduler(live, node, path, actions))
+    plan.add_action(Stage.VALUES, path, lambda: [action.run() for action in actions])
+
+
+def _match(plan: Plan, waiting: WaitingScheduler) -> None:
+    """Plan a scheduler that has waited, and move the call that loads it to its turn."""
+    live, node, path, actions = waiting
+    match_stateful(plan, live, node, path)
+    if plan.objects and plan.objects[-1].live is live:
+        actions.append(plan.actions.pop())
 
 
 def sync_zero_settings(
@@ -96,14 +237,21 @@ def sync_zero_settings(
     plan.add_action(Stage.OPTIMIZERS, path, pass_on)
 
 
-def _differs_by_group(live: Any, saved: Any, count: int) -> bool:
-    """Return whether a scheduler's state has a list by group that depends on the groups' order."""
+def _differs_by_group(live: Any, saved: Any, count: int, is_fitted: bool) -> bool:
+    """Return whether a scheduler's state has a list by group that depends on the groups' order.
+
+    If it ``is_fitted`` to the live groups, only an unknown list that would change counts.
+    """
     if isinstance(live, dict) and isinstance(saved, dict):
-        return any(_differs_by_group(live[key], saved[key], count) for key in live.keys() & saved)
+        keys = (live.keys() & saved) - (GROUP_LISTS if is_fitted else set())
+        return any(_differs_by_group(live[key], saved[key], count, is_fitted) for key in keys)
     if not (isinstance(live, list) and isinstance(saved, list)):
         return False
     if any(isinstance(item, dict) and "last_epoch" in item for item in live):  # Inner schedulers.
-        return any(_differs_by_group(*pair, count) for pair in zip(live, saved, strict=False))
+        pairs = zip(live, saved, strict=False)
+        return any(_differs_by_group(*pair, count, is_fitted) for pair in pairs)
+    if is_fitted and containers.are_equal(live, saved):
+        return False
     return len(live) == count and not (
         len(saved) == count and all(containers.are_equal(item, saved[0]) for item in saved)
     )

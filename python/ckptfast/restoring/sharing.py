@@ -166,17 +166,21 @@ class RepeatedTargets:
     def note(self, owner: Any, node: Node, path: KeyPath) -> None:
         """Remember an object's saved node. On a repeat, refuse it or plan to compare tensors."""
         _, first, there = self._first.setdefault(id(owner), (owner, node, path))
-        if there == path:
-            return
-        plan = self._plan
-        nodes = [rewrite(each, lambda n, _: plan.saved.for_rank(n)) for each in (node, first)]
-        if _structure_of(plan, nodes[0]) != _structure_of(plan, nodes[1]):
-            refuse_tie(plan, path, there)
-            return
-        for mine, theirs in zip(*map(_every_tensor, nodes), strict=True):
-            if mine != theirs:
-                whole = new_tensor(plan.saved.checkpoint, theirs, META)
-                plan.comparisons.append((Fill(path, mine), Fill(there, theirs, new=whole)))
+        if there != path:
+            check_equal(self._plan, (node, path), (first, there))
+
+
+def check_equal(plan: Plan, one: tuple[Node, KeyPath], other: tuple[Node, KeyPath]) -> None:
+    """Refuse the first of two saved values that have one target, or plan to compare tensors."""
+    (node, path), (first, there) = one, other
+    nodes = [rewrite(each, lambda n, _: plan.saved.for_rank(n)) for each in (node, first)]
+    if _structure_of(plan, nodes[0]) != _structure_of(plan, nodes[1]):
+        refuse_tie(plan, path, there)
+        return
+    for mine, theirs in zip(*map(_every_tensor, nodes), strict=True):
+        if mine != theirs:
+            whole = new_tensor(plan.saved.checkpoint, theirs, META)
+            plan.comparisons.append((Fill(path, mine), Fill(there, theirs, new=whole)))
 
 
 def _every_tensor(node: Node) -> list[int]:

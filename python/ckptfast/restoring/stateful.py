@@ -32,6 +32,7 @@ from ckptfast.tree.dtensors import PLAIN_TENSORS, local_parts, local_tensor
 from ckptfast.tree.index import lacks_memory
 from ckptfast.tree.modules import inspect_module
 from ckptfast.tree.rng import RNGState
+from ckptfast.tree.stages import is_module, stages_of, united_info
 
 _SAMPLED = 256
 
@@ -223,7 +224,9 @@ class _ObjectPlanner(ValuePlanner):
 
 def _state_of(inner: Any) -> Any:
     """Return an object's ``state_dict()``, which for a module has canonical keys."""
-    return inspect_module(inner).state if isinstance(inner, nn.Module) else inner.state_dict()
+    if is_module(inner):
+        return united_info([inspect_module(each) for each in stages_of(inner)]).state
+    return inner.state_dict()
 
 
 def _with_changes(value: Any, changes: dict[KeyPath, Deferred], path: KeyPath) -> Any:

@@ -37,6 +37,7 @@ from ckptfast.tree.dtensors import is_dtensor
 from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.links import PathLinks
 from ckptfast.tree.registry import UnresolvedName, name_for, qualified_name
+from ckptfast.tree.stages import Stages
 
 STATE_DICT_TAGS = frozenset((MODULE, OPTIMIZER, STATEFUL, RNG))
 """The tags of what was saved by its ``state_dict()``."""
@@ -213,7 +214,9 @@ class ValuePlanner:
 
     def _plan_child(self, node: Node, live: Any, path: KeyPath) -> Node:
         """Plan an item of a container. A stateful object there is restored in place, and stays."""
-        if is_stateful(live) and containers.is_irreplaceable(live) and not torch.is_tensor(live):
+        if isinstance(live, Stages) or (
+            is_stateful(live) and containers.is_irreplaceable(live) and not torch.is_tensor(live)
+        ):
             if not STATE_DICT_TAGS.isdisjoint(tags_of(node)) or (
                 is_mapping(node) and not isinstance(live, dict)
             ):

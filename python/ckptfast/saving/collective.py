@@ -40,6 +40,7 @@ from ckptfast.saving.request import Destination, SaveRequest
 from ckptfast.saving.shards import TRUSTED_KINDS, LocalShards, RankPlan
 from ckptfast.storage.base import Location
 from ckptfast.tree.flatten import Flat
+from ckptfast.tree.stages import check_ranks
 
 
 class FolderLayout(SaveLayout):
@@ -329,6 +330,7 @@ class FolderLayout(SaveLayout):
         comm = self._comm
         owners = {report.outline: rank for rank, report in enumerate(reports)}
         outlines = {name: rounds.fetch_outline(comm, name, r) for name, r in owners.items()}
+        check_ranks(outlines.values(), self._staged)
         assert agreed.whole is not None
         summary = self._request.summary(
             raw_bytes=sum(report.raw_bytes for report in reports),

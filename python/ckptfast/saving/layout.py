@@ -58,6 +58,7 @@ class SaveLayout(ABC):
     def plan(self, flat: Flat, shards: LocalShards, table: TensorTable) -> None:
         """On the training thread: keep what ``write`` needs of the state, but no tensor."""
         self._trees, self._left_out, self._shards = flat.trees, flat.left_out, shards
+        self._staged = flat.staged
 
     def rows_to_copy(self, table: TensorTable, deferred: Mask) -> Mask:
         """Return the rows that a snapshot must hold. See ``Job.rows_to_copy``."""

@@ -25,7 +25,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.optimizer_steps import are_zeroed_in_place
 from ckptfast.records import KeyPath, key_name
-from ckptfast.tree import gradients, rng
+from ckptfast.tree import gradients, rng, stages
 from ckptfast.tree.checksums import cached_checksums, has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.frameworks.partitions import ModuleStandIn, OptimizerStandIn
@@ -69,7 +69,7 @@ class Visited(NamedTuple):
     per_rank: bool
 
 
-_PARTS = "values", "initial", "earlier", "assumed", "trained"
+_PARTS = "values", "initial", "earlier", "assumed", "trained", "stages"
 Store = Callable[[Any, KeyPath, Any, bool], Node]
 """Makes the node of a value from its key path, its kind, and whether it is kept by rank."""
 
@@ -82,9 +82,16 @@ class Recorder:
     optimizer.
     """
 
-    def __init__(self, index: TensorIndex, selection: Selection | None, for_run: bool) -> None:
+    def __init__(
+        self, index: TensorIndex, selection: Selection | None, for_run: bool, ranks: int
+    ) -> None:
         self._index, self._selection, self._for_run = index, selection or Selection(), for_run
+        self._ranks = ranks
         self.objects: list[Visited] = []
+        self.staged: dict[KeyPath, stages.Stages] = {}
+        """The objects that were given as ``Stages``. Each stage is among ``objects``."""
+        self._of_stages: dict[KeyPath, tuple[Visited, str, list[Any]]] = {}
+        """The owner and kind of each of their extra values, and what each stage has there."""
         self.module_infos: dict[int, ModuleInfo] = {}
         """By the ``id`` of each module among the objects."""
         self.excluded: list[KeyPath] = []
@@ -132,6 +139,14 @@ class Recorder:
                     self._record_optimizer(outer, each)
             except Refusal as refusal:
                 refuse(refusal, None, outer.path)
+        for path, (owner, kind, values) in self._of_stages.items():
+            try:
+                if key_name(path) not in self._parts["values"]:
+                    self._store_now(owner, path, stages.unite(values, path[-1:]), kind)
+            except Refusal as refusal:
+                refuse(refusal, None, owner.path)
+        if self._resumable and (self._ranks > 1 or self.staged):
+            self._record_cut(kept)
         del self._store  # It refers to the caller, and a cycle would keep the tensors alive.
 
     def _wrapped(self, kept: Sequence[Visited]) -> Iterator[tuple[Visited, Visited]]:
@@ -169,8 +184,43 @@ class Recorder:
         path = (*owner.path, key)
         if self._is_excluded(path):
             return False
-        self._parts["values"][key_name(path)] = self._store(value, path, kind, owner.per_rank)
+        if owner.path in self.staged:
+            values = self._of_stages.setdefault(path, (owner, kind, []))[2]
+            values.append(value)
+            if isinstance(owner.value, Optimizer):
+                return True  # The stages' dicts by parameter are united at the end.
+            if len(values) > 1:
+                stages.check_same(values[0], value, (key,))
+                return True
+        self._store_now(owner, path, value, kind)
         return True
+
+    def _store_now(self, owner: Visited, path: KeyPath, value: Any, kind: str) -> None:
+        self._parts["values"][key_name(path)] = self._store(value, path, kind, owner.per_rank)
+
+    def staged_modules(self) -> list[KeyPath]:
+        """Return the keys of the modules that were given as ``Stages``."""
+        return [path for path, value in self.staged.items() if stages.is_module(value)]
+
+    def _record_cut(self, kept: Sequence[Visited]) -> None:
+        """Record which layers this rank holds, and which groups its schedulers' lists are for."""
+        by_path: dict[KeyPath, list[Visited]] = {}
+        for each in kept:
+            by_path.setdefault(each.path, []).append(each)
+        for path, parts in by_path.items():
+            first, node = parts[0], None
+            if isinstance(first.value, nn.Module):
+                if path in self.staged and self._ranks > 1:
+                    cut = stages.cut_of(self.module_infos[id(each.value)] for each in parts)
+                    node = self._store(cut, path, "other", True)
+            elif stages.is_scheduler(first.value) and not first.per_rank:
+                groups = (g for each in parts for g in stages.scheduled_groups(each.value))
+                ends = stages.ends_of(groups, self._names)
+                if all(map(all, ends)) and self._selection.keeps_all(path):
+                    own = {"groups": self._store(ends, path, "other", False), "state": first.node}
+                    node = dict_node({stages.digest_of(ends): dict_node(own)})
+            if node is not None:
+                self._parts["stages"][key_name(path)] = node
 
     def _is_excluded(self, path: KeyPath) -> bool:
         """Return whether ``exclude`` matches an extra value, and if so add it to ``excluded``."""
@@ -371,7 +421,10 @@ class Recorder:
         # NaN in a buffer does not flag a save as diverged. Under a scaler it only skips a step.
         is_scaled = any(isinstance(each.value, torch.amp.GradScaler) for each in self.objects)
         kind = "buffer" if is_scaled else "other"
-        if self._put(saved, "gradients", by_label(pending, fill=True) if pending else None, kind):
+        nothing: Any = {} if self.staged else None  # Only dicts are united with other stages'.
+        if self._put(
+            saved, "gradients", by_label(pending, fill=True) if pending else nothing, kind
+        ):
             for flag in sorted(flags):
                 self._put(saved, flag, True, "other")
         is_accumulating = any(each is not gradients.ZEROS for each in pending.values())

@@ -26,6 +26,7 @@ from ckptfast.tree import (
     links,
     optimizers,
     rng,
+    stages,
     subclasses,
 )
 from ckptfast.tree.build import InnerState
@@ -40,6 +41,7 @@ from ckptfast.tree.refusal import Refusal, calling, report
 from ckptfast.tree.registry import registration_of
 from ckptfast.tree.rng import RNGState
 from ckptfast.tree.select import Patterns, Selection, dropped, prune, without_matches
+from ckptfast.tree.stages import Stages, stages_of
 from ckptfast.tree.walker import PLAIN_DATA, Handlers
 
 
@@ -62,6 +64,8 @@ class Flat(NamedTuple):
     """What a resume needs beside the tree. See ``tree/extra.py``."""
     shardings: Sequence[Any] = ()
     """The id of each sharded tensor, and all else that decides which parts this rank holds."""
+    staged: Sequence[KeyPath] = ()
+    """The keys of the modules that are given as ``Stages``."""
 
     @property
     def trees(self) -> Node:
@@ -106,6 +110,7 @@ def flatten(
         )
         if partial:
             flat = _part_of(flat, obj, flattener, select, exclude, ranks)
+        flat = flat._replace(staged=flattener.recorder.staged_modules())
         vars(flattener).clear()  # It is in a cycle, which the collector would be slow to free.
         return flat
 
@@ -174,7 +179,7 @@ class _Flattener(RecallingWalker):
         self.local_shards: list[KeyPath] = []
         self._adapters = Adapters()
         self._ranks, self._for_run = ranks, for_run
-        self.recorder = Recorder(self.index, selection, for_run)
+        self.recorder = Recorder(self.index, selection, for_run, ranks)
         self._names = optimizers.ParameterNames()
         self._optimizers: list[_Deferred] = []
         """They wait for the names of all parameters."""
@@ -229,7 +234,8 @@ class _Flattener(RecallingWalker):
 
     def _visited(self, value: Any, path: KeyPath, node: Node) -> Node:
         """Note an object for the recorder of extra state, and return its ``node``."""
-        self.recorder.objects.append(Visited(path, value, node, self.index.is_per_rank))
+        per_rank = self.index.is_per_rank
+        self.recorder.objects += (Visited(path, each, node, per_rank) for each in stages_of(value))
         return node
 
     def _defer(
@@ -344,15 +350,30 @@ class _Flattener(RecallingWalker):
                 inner = self.node(value.value, path, kind)
         return {"t": tags.PER_RANK, "w": inner}
 
-    def _module(self, module: nn.Module, path: KeyPath) -> Node:
+    def _stages(self, value: Stages, path: KeyPath, kind: Kind) -> Node:
+        """Return the node that one module, optimizer or scheduler in place of all would have."""
+        self._need_index(value)
+        self.recorder.staged[path] = value
+        if isinstance(value[0], torch.optim.Optimizer):
+            return self._defer(self._optimizers, value, path, self._optimizer)
+        if isinstance(value[0], nn.Module):
+            self._alive.append(parts := Stages(map(self._adapters.adapt, value)))
+            return self._module(parts, path)
+        with calling("state_dict()"):
+            state = stages.unite([each.state_dict() for each in value])
+        return self._visited(value, path, {"t": tags.STATEFUL, "w": self.node(state, path, kind)})
+
+    def _module(self, module: nn.Module | Stages, path: KeyPath) -> Node:
         """Return the node of a module's ``state_dict()``, and note its parameters' names."""
         self._need_index(module)
-        with calling("state_dict()"):
-            state, _, places, parameters = self.recorder.module_infos[id(module)] = (
-                self._adapters.inspect(module)
-            )
-        deepspeed.check_module(module, places, restoring=False)
-        self._names.add(path, parameters)
+        infos = []
+        for stage in stages_of(module):
+            with calling("state_dict()"):
+                info = self.recorder.module_infos[id(stage)] = self._adapters.inspect(stage)
+            deepspeed.check_module(stage, info.submodules, restoring=False)
+            infos.append(info)
+        self._names.add(path, (info.parameters for info in infos))
+        state, _, _, parameters = stages.united_info(infos)
         self._visited(module, path, None)
         if type(state) not in (dict, OrderedDict):
             return {"t": tags.MODULE, "w": self.node(state, path, "buffer")}
@@ -392,21 +413,23 @@ class _Flattener(RecallingWalker):
         """Return whether a tensor subclass is saved as its inner tensors."""
         return subclasses.is_flattenable(value) and not self._prefers_pickle(value)
 
-    def _optimizer(self, optimizer: torch.optim.Optimizer, path: KeyPath) -> Node:
+    def _optimizer(self, value: torch.optim.Optimizer | Stages, path: KeyPath) -> Node:
         """Return the node of an optimizer, with its state by parameter name where possible."""
-        if (
-            self.index.is_per_rank
-            and (outer := optimizers.find_zero_wrapper(optimizer)) is not None
-        ):
-            optimizers.copy_settings(outer, optimizer)  # As its next step will.
-        optimizer = self._adapters.optimizer(optimizer)
-        with calling("state_dict()"):
-            state = optimizer.state_dict()
-        named = optimizers.by_name(optimizer, state, self._names.by_id)
-        if named is None:
-            inner = self.node(state, path, "other")
-            return self._visited(optimizer, path, {"t": tags.STATEFUL, "w": inner})
-        self._shards_may_differ = optimizers.chooses_class_by_shard(optimizer)
+        parts, states = [], []
+        for optimizer in stages_of(value):
+            if self.index.is_per_rank and (outer := optimizers.find_zero_wrapper(optimizer)):
+                optimizers.copy_settings(outer, optimizer)  # As its next step will.
+            parts.append(optimizer := self._adapters.optimizer(optimizer))
+            with calling("state_dict()"):
+                state = optimizer.state_dict()
+            states.append(named := optimizers.by_name(optimizer, state, self._names.by_id))
+            if len(stages_of(value)) > 1:
+                optimizers.check_named(named)
+            elif named is None:
+                inner = self.node(state, path, "other")
+                return self._visited(optimizer, path, {"t": tags.STATEFUL, "w": inner})
+        named = stages.unite(states)
+        self._shards_may_differ = any(map(optimizers.chooses_class_by_shard, parts))
         keys, labels = self._keys(named, path)
         # A scheduler changes a tensor in param_groups outside step(), so that is not "optimizer".
         values = [
@@ -414,12 +437,13 @@ class _Flattener(RecallingWalker):
             for label, value in zip(labels, named.values(), strict=True)
         ]
         self._shards_may_differ = False
-        note_placements(optimizer, named, values[labels.index("state")])
+        groups = [group for each in parts for group in each.param_groups]
+        note_placements(groups, named, values[labels.index("state")])
         node: Node = {"t": tags.OPTIMIZER, "w": {"t": tags.DICT, "k": keys, "v": values}}
         lists = [group["params"] for group in named["param_groups"]]
         if self._selection is not None and walk.parameter_lists(node) != lists:
             node["a"] = {"groups": lists}  # The walk has skipped them, but they number the state.
-        return self._visited(optimizer, path, node)
+        return self._visited(Stages(parts), path, node)
 
     def _other(self, value: Any, path: KeyPath, kind: Kind) -> Node:
         """Return the node of a value whose exact type has no handler."""
@@ -485,5 +509,6 @@ _HANDLERS: Handlers = {
     torch.Generator: _Flattener._generator,
     PerRank: _Flattener._per_rank,
     **dict.fromkeys((Sharded, FlatShard), _Flattener._sharded),
+    Stages: _Flattener._stages,
     object: _Flattener._other,
 }

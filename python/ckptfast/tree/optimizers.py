@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -12,6 +13,8 @@ import torch
 from ckptfast.format.walk import parameter_numbers
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree.modules import loaded_class
+from ckptfast.tree.refusal import Refusal
+from ckptfast.tree.stages import check_same
 
 
 class ParameterNames:
@@ -21,14 +24,19 @@ class ParameterNames:
         self.by_id: dict[int, str] = {}
         self._taken: dict[str, torch.Tensor] = {}
 
-    def add(self, path: KeyPath, parameters: Mapping[str, torch.Tensor]) -> None:
-        """Name the parameters of the module at ``path``, unless they have names already."""
+    def add(self, path: KeyPath, stages: Iterable[Mapping[str, torch.Tensor]]) -> None:
+        """Name the parameters of the module at ``path``, unless they have names already.
+
+        They are given by stage, and the copies that several stages have of one share its name.
+        """
         lead = f"{key_name(path)}/" if path else ""
-        for key, parameter in parameters.items():
+        own: dict[str, torch.Tensor] = {}
+        for key, parameter in chain.from_iterable(each.items() for each in stages):
             name = f"{lead}{key}"  # Keys that hold "/" can spell one name in two ways.
             if id(parameter) not in self.by_id and name not in self._taken:
                 self.by_id[id(parameter)] = name
-                self._taken[name] = parameter
+                own[name] = parameter
+        self._taken |= own
 
 
 _outers: WeakKeyDictionary[Any, dict[str, ref[Any] | None]] = WeakKeyDictionary()
@@ -122,7 +130,24 @@ def by_name(
         for numbers, parameters in zip(lists, live, strict=True)
         for number, parameter in zip(numbers, parameters, strict=True)
     }
+    if len(set(renamed.values())) < len(renamed):  # Several stages have a copy of a parameter.
+        firsts: dict[Any, Any] = {}
+        for number, entry in state["state"].items():
+            first = firsts.setdefault(name := renamed.get(number, number), number)
+            check_same(state["state"][first], entry, ("state", name))
+        state = {**state, "state": {number: state["state"][number] for number in firsts.values()}}
     return _rekeyed(state, renamed)
+
+
+def check_named(state: Any) -> None:
+    """Raise unless a result of ``by_name`` has no numbers, which differ from stage to stage."""
+    if state is None or any(int in map(type, group["params"]) for group in state["param_groups"]):
+        raise Refusal(
+            "the optimizers of several stages are joined by their parameters' names, and some "
+            "have none. Put the modules that hold all their parameters into the same state, and "
+            "use optimizers whose state_dict() has torch's layout. Or save a plain list of them, "
+            "which restores only into the same stages."
+        )
 
 
 def by_number(state: Any, lists: Any = None) -> Any:

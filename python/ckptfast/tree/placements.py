@@ -18,16 +18,17 @@ from ckptfast.records import KeyPath, key_name
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor
 
 
-def note_placements(optimizer: Any, state: dict[str, Any], node: Node) -> None:
+def note_placements(groups: list[Any], state: dict[str, Any], node: Node) -> None:
     """Record in ``node`` the placements of each state tensor that is not cut like its parameter.
 
-    ``state`` is the optimizer's ``state_dict()``, and ``node`` was made from its ``state``.
+    ``groups`` and ``state`` are the optimizer's ``param_groups`` and ``state_dict()``, and ``node``
+    was made from the ``state`` in that.
     """
-    if all(set(map(type, g["params"])).issubset(PLAIN_TENSORS) for g in optimizer.param_groups):
+    if all(set(map(type, g["params"])).issubset(PLAIN_TENSORS) for g in groups):
         return
     owners = {
         label: parameter
-        for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=True)
+        for saved, live in zip(state["param_groups"], groups, strict=True)
         for label, parameter in zip(saved["params"], live["params"], strict=True)
         if is_dtensor(parameter)
     }

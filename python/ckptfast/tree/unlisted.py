@@ -32,6 +32,7 @@ from ckptfast.tree.modules import (
     list_submodules,
     loaded_class,
 )
+from ckptfast.tree.stages import Stages
 
 _CONTAINERS = frozenset((list, tuple, dict, OrderedDict))
 _ARRAYS = frozenset((torch.Tensor, np.ndarray))
@@ -304,6 +305,9 @@ def values_at(
     while pending:
         value, path, is_inside, ancestors = pending.pop()
         value = value.value if isinstance(value, PerRank) else value
+        if isinstance(value, Stages):
+            pending += ((each, path, is_inside, ancestors) for each in reversed(value))
+            continue
         content = adapters.adapt(value) if isinstance(value, nn.Module) else value
         if isinstance(content, nn.Module):
             content = inspect(content).state

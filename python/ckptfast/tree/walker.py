@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from ckptfast.format import limits, tables, tags, walk
 from ckptfast.format.contents import dict_node
@@ -31,6 +30,7 @@ from ckptfast.tree.links import LinkRecorder
 from ckptfast.tree.refusal import NeedsPickle, Refusal, report
 from ckptfast.tree.registry import is_trusted, qualified_name
 from ckptfast.tree.select import Selection
+from ckptfast.tree.stages import is_module
 
 Handlers = dict[type, Callable[[Any, Any, KeyPath, Kind], Node]]
 """The methods that make nodes, by a value's exact type. That of ``object`` takes the rest."""
@@ -105,7 +105,7 @@ class Walker:
         # A module that is left out still names its parameters for an optimizer.
         if (
             self._selection is not None
-            and not (self._inline or isinstance(value, nn.Module))
+            and not (self._inline or is_module(value))
             and self._selection.ignores(path)
         ):
             return None
