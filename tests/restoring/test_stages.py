@@ -70,7 +70,7 @@ def optimizer(modules, grouping):
     groups = {}
     named = {p: name for each in modules for name, p in each.named_parameters()}
     for parameter, name in named.items():
-        layer = name.split(".")[0].replace("head", "emb")
+        layer = name.split(".")[-2].replace("head", "emb")
         rate = {"one": 1, "kind": parameter.dim(), "layer": 1 + LAYERS.index(layer)}[grouping]
         groups.setdefault(rate, []).append(parameter)
     return torch.optim.AdamW([{"params": own, "lr": 0.01 * rate} for rate, own in groups.items()])
