@@ -18,6 +18,7 @@ from ckptfast.pipeline import arena
 from ckptfast.pipeline.snapshot import Snapshot
 from ckptfast.pipeline.writer import ContainerWriter
 from ckptfast.saving.background import PendingSave
+from ckptfast.saving.job import SaveJob
 from ckptfast.training.step_save import _LocalStep
 from tests.support.files import GatedFile
 from tests.support.ranks import shared_ranks
@@ -273,6 +274,22 @@ def test_ranks_with_different_limits_keep_every_replica_that_differs(tmp_path, l
 def test_ranks_with_different_limits_fall_back_together(tmp_path, broken, hook, incremental):
     options = {"local": tmp_path / "local", "incremental": incremental, "compression": "fast"}
     shared_ranks(4).run(save_on_ranks, tmp_path / "run", (99, 2, 20, 99), options, broken, hook)
+
+
+def save_interrupted(path, method):
+    group, rank = dist.group.WORLD, dist.get_rank()
+    with (
+        limited(2 * MIB),
+        mock.patch.object(SaveJob, method, interrupt if rank == 1 else getattr(SaveJob, method)),
+        pytest.raises(BaseException, match="^$" if rank == 1 else "rank 1: KeyboardInterrupt"),
+    ):
+        ckptfast.save_async(state_of(rank), path, group=group, timeout=PATIENCE).result()
+    ckptfast.save_async(rank, path, group=group).result()
+
+
+@pytest.mark.parametrize("method", ["run_live", "leave_out_replicas", "steps"])
+def test_ctrl_c_between_the_stages_reaches_the_other_ranks(tmp_path, method):
+    shared_ranks(4).run(save_interrupted, tmp_path / "a", method)
 
 
 def save_replicas(path, replicas):

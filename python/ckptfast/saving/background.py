@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import inspect
 import os
 import threading
 import time
@@ -66,7 +65,7 @@ class PendingSave:
         for_run: bool,
     ) -> None:
         self._name, self._operation, self._rank = str(target), operation, operation.rank
-        self._job: Job | None = job  # Until it has begun to write, or has ended.
+        self._job: Job | None = job  # Until it has ended.
         self._steps: Steps | None = None  # Once it has begun, on the training thread.
         self._context = contextvars.copy_context()  # Of those steps, on either thread.
         self._after = after
@@ -143,22 +142,17 @@ class PendingSave:
         """Keep the error with which the job ends, to raise it where the other ranks do."""
         try:
             yield
-        except BaseException as error:
-            self._job = None
-            if not isinstance(error, Exception):
-                raise
+        except Exception as error:
             self._error = error
-            self._release()  # No copy may go on reading tensors once the call has returned.
+            self._abandon(error)  # No copy may go on reading tensors once the call has returned.
 
     def _abandon(self, error: BaseException) -> None:
         """End the job, however far it has come, and give the snapshot's memory back."""
         try:
-            if (steps := self._steps) is not None and inspect.getgeneratorstate(
-                steps
-            ) == "GEN_SUSPENDED":
+            if self._steps is not None:
                 with suppress(type(error)):
-                    self._context.run(steps.throw, error)
-            elif self._job is not None:
+                    self._context.run(self._steps.throw, error)
+            if self._job is not None:
                 self._job.abandon(error)
         finally:
             self._release()

@@ -40,7 +40,7 @@ def run_to_end(steps: Generator[None, None, T]) -> T:
 class Job(ABC):
     """A save that has been checked and planned, but has not read the values of its tensors yet.
 
-    Exactly one of ``steps`` and ``abandon`` ends it, possibly on another thread.
+    Either ``steps`` or ``abandon`` ends it, possibly on another thread.
     """
 
     table: TensorTable
@@ -53,7 +53,7 @@ class Job(ABC):
 
         If the snapshot ``fits``, that is so if writing takes about as long. If not, it is so for a
         destination in memory, and while a failure would send all the rows on to another
-        destination. A result or an error ends the job.
+        destination. A result ends the job.
         """
         return None
 
@@ -68,7 +68,7 @@ class Job(ABC):
     def leave_out_replicas(self, wanted: Mask, fits: bool) -> Mask:
         """Return the ``wanted`` rows less those that other ranks will store, if finding out pays.
 
-        It always does unless they ``fit`` in memory. An error ends the job.
+        It always does unless they ``fit`` in memory.
         """
 
     @abstractmethod
@@ -85,7 +85,7 @@ class Job(ABC):
 
     @abstractmethod
     def abandon(self, error: BaseException) -> None:
-        """Give up before ``steps``, and tell the other ranks why."""
+        """Give up, and tell the other ranks why. It does no harm once the job has ended."""
 
 
 class SaveJob(Job):
@@ -121,7 +121,7 @@ class SaveJob(Job):
         on_host = bool(np.all(self.table.rows["device"] == HOST))
         while True:
             first, *others = self._untried
-            with self._abandoning_on_error(), self._request.operation.running():
+            with self._request.operation.running():
                 if not (first.is_quick(on_host) if fits else others or first.is_in_memory()):
                     return None
             if (result := run_to_end(self._write_to_next(self.table, None))) is not None:
@@ -147,10 +147,10 @@ class SaveJob(Job):
         try:
             yield
         except BaseException as error:
-            goes_on = len(self._untried) > 1 and isinstance(error, WRITE_FAILURES)
-            self._layout.abandon(error, goes_on)
-            if not goes_on:
+            if len(self._untried) == 1 or not isinstance(error, WRITE_FAILURES):
+                self.abandon(error)
                 raise
+            self._layout.abandon(error, goes_on=True)
             del self._untried[0]
             self._layout.move_to(self._untried[0])
             folder = cast(Location, self._untried[0].target).parent
@@ -178,8 +178,9 @@ class SaveJob(Job):
         )
 
     def abandon(self, error: BaseException) -> None:
-        """Give up before ``steps``: tell the other ranks why, and release what was planned."""
-        self._layout.abandon(error, goes_on=False)
+        if self._untried:
+            self._layout.abandon(error, goes_on=False)
+            self._untried = []
 
 
 def _folder_layout(request: SaveRequest, background: bool) -> SaveLayout:

@@ -90,11 +90,7 @@ class FolderJob(Job):
     def leave_out_replicas(self, wanted: Mask, fits: bool) -> Mask:
         if (state := self._state) is not None:
             wanted, rows = wanted.copy(), self._state_rows
-            try:
-                wanted[rows] = state.leave_out_replicas(wanted[rows], fits)
-            except BaseException as error:
-                self._comm.close(error)
-                raise
+            wanted[rows] = state.leave_out_replicas(wanted[rows], fits)
             state.table.release()
         return wanted
 
