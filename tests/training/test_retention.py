@@ -244,6 +244,19 @@ def test_keep_every_keeps_the_first_save_at_or_past_each_multiple(tmp_path, rest
     assert ckpt.steps() == [120, 150, 330, 400, 420]
 
 
+@pytest.mark.parametrize("has_tier", [False, True])
+def test_keep_if_exempts_steps_from_pruning(tmp_path, has_tier):
+    tier = {"local": tmp_path / "local", "durable_every": 100} if has_tier else {}
+    for steps in range(1, 9), range(9, 14):
+        with Checkpointer(tmp_path / "run", keep_last=1, keep_if=lambda n: n % 3 == 0, **tier) as c:
+            c.resume(marked(0))
+            for step in steps:
+                c.save(step, marked(step))
+    assert c.steps() == [3, 6, 9, 12, 13]
+    with pytest.raises(TypeError, match="keep_if must be a function"):
+        Checkpointer(tmp_path / "run", keep_if=[3])
+
+
 def test_a_partial_milestone_is_joined_by_the_first_complete_save(tmp_path):
     with Checkpointer(tmp_path, keep_every=10) as ckpt:
         for step in range(10, 15):

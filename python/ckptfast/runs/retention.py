@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
@@ -43,6 +43,7 @@ class Retention:
     keep_last: int | None = None
     keep_best: int | None = None
     keep_every: int | None = None
+    keep_if: Callable[[int], bool] | None = None
     metric: str | None = None
     mode: Mode | None = None
     """It is filled in if the name of the metric implies it."""
@@ -51,6 +52,8 @@ class Retention:
         for name in "keep_last", "keep_best", "keep_every":
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+        if not (self.keep_if is None or callable(self.keep_if)):
+            raise TypeError(f"keep_if must be a function of a step, not {self.keep_if!r}")
         if not isinstance(self.metric, str | None):
             raise TypeError(f"metric must be the name of a metric, not {self.metric!r}")
         if self.keep_best and self.metric is None:
@@ -64,7 +67,7 @@ class Retention:
 
     @property
     def deletes(self) -> bool:
-        """Whether any ``keep_`` option is set. Without one, every checkpoint stays."""
+        """Whether any ``keep_`` option but ``keep_if`` is set. If not, every checkpoint stays."""
         return bool(self.keep_last or self.keep_best or self.keep_every)
 
     @property
@@ -83,19 +86,20 @@ class Retention:
         return ranking
 
     def milestones(self, commits: Collection[Commit]) -> set[Commit]:
-        """Return the commits that ``keep_every`` keeps: the first at or past each multiple.
+        """Return the commits that ``keep_if`` keeps, and the first at or past each ``keep_every``.
 
         If that is a partial save, the first complete one before the next multiple stays too.
         """
+        exempt = {commit for commit in commits if self.keep_if and self.keep_if(commit.step)}
         if (every := self.keep_every) is None:
-            return set()
+            return exempt
         first: dict[tuple[int, bool], Commit] = {}
         for commit in sorted(commits, key=lambda commit: commit.step):
             if commit.step >= every or commit.step == 0:
                 first.setdefault((commit.step // every, False), commit)
                 if not commit.partial:
                     first.setdefault((commit.step // every, True), commit)
-        return set(first.values())
+        return exempt.union(first.values())
 
     def best_of(self, commits: Collection[Commit]) -> list[Commit]:
         """Return the commits that ``keep_best`` keeps, the best first."""

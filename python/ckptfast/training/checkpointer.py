@@ -77,6 +77,7 @@ class Checkpointer:
     Args:
         keep_last, keep_best, keep_every: Keep the newest, the best by ``metric`` and ``mode``, and
             the first save at or past each multiple of a step. With none, nothing is deleted.
+        keep_if: A function of a step. The steps that it accepts are never pruned.
         mode: ``"min"`` or ``"max"``. A metric with a name such as ``"loss"`` needs none.
         every_steps, every_seconds: ``save`` skips the calls in between.
         save_on_sigterm: Have SIGTERM do what ``request_stop`` does.
@@ -99,6 +100,7 @@ class Checkpointer:
         keep_last: int | None = None,
         keep_best: int | None = None,
         keep_every: int | None = None,
+        keep_if: Callable[[int], bool] | None = None,
         metric: str | None = None,
         mode: Mode | None = None,
         every_steps: int | None = None,
@@ -135,6 +137,7 @@ class Checkpointer:
             keep_last=keep_last,
             keep_best=keep_best,
             keep_every=keep_every,
+            keep_if=keep_if,
             metric=metric,
             mode=mode,
         )
