@@ -1,0 +1,166 @@
+"""The logic of the vLLM plug-in, without vLLM. tests/vllm has the real thing."""
+
+import functools
+import pkgutil
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+
+import ckptfast
+from ckptfast.integrations import vllm
+from ckptfast.integrations.vllm import sources
+from ckptfast.integrations.vllm.coverage import check_reload, load_completely
+from ckptfast.integrations.vllm.sources import FollowedWeights, StoredWeights, WeightSource
+from tests.support.restoring import network, train
+from tests.support.threaded_ranks import ThreadGroup
+from tests.support.training import damage_tensor, path_of
+from tests.support.values import assert_same
+
+
+def weights(step):
+    return {"q.weight": torch.full([2, 3], float(step)), "k.weight": torch.ones(1, 3)}
+
+
+def write_run(folder, steps):
+    with ckptfast.Checkpointer(folder) as run:
+        for step, value in steps.items():
+            run.save(step, {"model": weights(value), "step": step})
+
+
+def read(path, step=None, group=None, **options):
+    with closing(StoredWeights(WeightSource(str(path), **options), step, group)) as stored:
+        return dict(stored.read())
+
+
+def on_two_workers(call):
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda rank: call(ThreadGroup(store, rank, 2)), range(2)))
+
+
+def test_the_entry_point_never_breaks_a_vllm_that_it_does_not_fit(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    entry = re.search(r'"vllm.general_plugins"]\nckptfast = "(.+)"', project)[1]
+    vllm.register.cache_clear()
+    for _ in range(2):
+        pkgutil.resolve_name(entry)()
+    assert caplog.text.count("vLLM will run without") == 1
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda model, optimizer: model,
+        lambda model, optimizer: {"optimizer": optimizer, "policy": model, "seen": torch.ones(1)},
+        lambda model, optimizer: {"ema": network(1), "app": {"model": model, "optim": optimizer}},
+    ],
+)
+def test_the_model_is_found_in_a_training_state(tmp_path, arrange):
+    model = network(0)
+    train(model, optimizer := torch.optim.Adam(model.parameters()), [0])
+    with ckptfast.Checkpointer(tmp_path) as run:
+        run.save(0, arrange(model, optimizer))
+    assert_same(read(tmp_path), dict(model.state_dict()))
+    followed = FollowedWeights(WeightSource(str(tmp_path)), None)
+    assert_same(dict(followed.update(None)), dict(model.state_dict()))
+
+
+def test_two_models_need_a_key(tmp_path):
+    torch.save({"actor": weights(1), "critic": weights(2)}, tmp_path / "a")
+    for key in None, "actress":
+        with pytest.raises(ckptfast.StateMismatchError, match="'key' to 'actor' or 'critic'"):
+            read(tmp_path / "a", key=key)
+    assert_same(read(tmp_path / "a", key="critic"), weights(2))
+
+
+def test_a_prefix_is_stripped(tmp_path):
+    safetensors.torch.save_file({f"net.{k}": v for k, v in weights(1).items()}, tmp_path / "a")
+    assert read(tmp_path / "a", strip_prefix="net.").keys() == weights(1).keys()
+
+
+def test_a_diverged_step_is_passed_over(tmp_path):
+    with pytest.warns(ckptfast.CheckpointWarning):
+        write_run(tmp_path, {1: 1, 2: "nan"})
+    with pytest.warns(ckptfast.CheckpointWarning, match="NaN"):
+        assert_same(read(tmp_path), weights(1))
+
+
+def test_workers_take_one_step_although_the_run_goes_on_between_their_looks(tmp_path, monkeypatch):
+    write_run(tmp_path, {1: 1, 2: 2})
+    steps, real = [1], sources._open_servable
+
+    def first_look_is_early(source, step):
+        try:
+            return real(source, steps.pop())
+        except IndexError:
+            return real(source, step)
+
+    monkeypatch.setattr(sources, "_open_servable", first_look_is_early)
+    assert_same(on_two_workers(lambda group: read(tmp_path, group=group)), [weights(2)] * 2)
+
+
+def test_an_update_gives_every_tensor_and_damage_stops_all_workers(tmp_path):
+    write_run(tmp_path, {1: 1, 2: 2, 3: 3})
+    damage_tensor(path_of(tmp_path, 3))
+
+    def follow(group):
+        followed = FollowedWeights(WeightSource(str(tmp_path)), group)
+        for step in 1, 2, 2:
+            assert_same(dict(followed.update(step)), weights(step))
+        with pytest.raises(ckptfast.CorruptCheckpointError):
+            followed.update(None)
+        assert_same(dict(followed.update(1)), weights(1))
+        return followed.step
+
+    assert on_two_workers(follow) == [1, 1]
+
+
+class Fused(torch.nn.Module):
+    """Loads as vLLM's models do: by each parameter's loader, and it reports only whole names."""
+
+    def __init__(self, rows=3):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(rows, 3), requires_grad=False)
+        self.weight.weight_loader = lambda part, value: self.weight.data[part].copy_(value)
+
+    def load_weights(self, given):
+        loaded = set()
+        for name, value in given:
+            self.weight.weight_loader(slice(0, 2) if name[0] == "q" else slice(2, 3), value)
+            loaded.add("weight")
+        return loaded
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_missing_part_of_a_fused_layer_is_an_error(count, is_quantized):
+    model = Fused()
+    model.quant_method = None
+    with pytest.raises(ckptfast.StateMismatchError, match=r"a lacks all or part .*weight"):
+        load_completely(model, [*weights(1).items()][:count], "a", is_quantized=is_quantized)
+
+
+def test_padding_and_computed_scales_are_not_missing():
+    model = Fused(rows=4)
+    model.weight.weight_loader_numel, model.quant_method = 9, None
+    model.scale = torch.nn.Parameter(torch.ones(1))
+    load_completely(model, weights(2).items(), "a", is_quantized=True)
+    assert model.weight[:, 0].tolist() == [2, 2, 1, 0]
+
+
+def test_the_check_before_a_reload_changes_nothing():
+    model, calls = Fused(), []
+    wrapper = functools.wraps(model.weight.weight_loader)(lambda *call: calls.append(call))
+    model.weight.weight_loader = wrapper
+    check_reload(model, weights(1).items(), "a", is_quantized=False)
+    with pytest.raises(ckptfast.StateMismatchError):
+        check_reload(model, [*weights(1).items()][1:], "a", is_quantized=False)
+    assert (model.weight.any(), model.weight.weight_loader, calls) == (False, wrapper, [])
