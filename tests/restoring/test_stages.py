@@ -268,6 +268,62 @@ def test_a_constant_that_differs_is_refused_in_any_stage(tmp_path):
         ckptfast.save(scaled(HALVES, [1, 2]), tmp_path / "c")
 
 
+def move_a_layer(folder):
+    """Two pipeline ranks with two replicas each, of which one has counted and switched layer b."""
+    (half, replica), group = divmod(dist.get_rank(), 2), dist.group.WORLD
+    state = build([HALVES[half]], 0)
+    if half:
+        state["model"][0]["c"].register_buffer("mean", torch.full((2,), float(replica)))
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.resume(state)
+        if half and replica:
+            state["model"][0]["b"].eval().calls = 7
+        for _ in range(2):
+            state["optim"][0].step()
+        ckpt.save(0, state)
+    found = []
+    for cut in HALVES, [["emb", "a", "b"], ["c", "head"]]:
+        state = build([cut[half]], 1)
+        if half:
+            state["model"][0]["c"].register_buffer("mean", torch.full((2,), 9.0))
+        ckptfast.restore(state, folder, group=group)
+        if "b" in (stage := state["model"][0]):
+            found.append((stage["b"].calls, stage["b"].training))
+        assert not half or stage["c"].mean[0] == replica
+    return found
+
+
+def test_what_differs_by_replica_stays_with_its_rank_or_moves_with_its_layer(tmp_path):
+    found = shared_ranks(4).run(move_a_layer, tmp_path)
+    assert found == [[(7, False)], [(7, False)], [(0, True)], [(7, False)]]
+
+
+def save_halves(path):
+    with ckptfast.Checkpointer(path) as ckpt:
+        ckpt.resume(state := build([HALVES[dist.get_rank()]], 0, grouping="layer"))
+        ckpt.save(2, train(state, 3))
+
+
+def restore_without_optimizer(path, cut):
+    state = build([cut[dist.get_rank()]], 0, grouping="layer")
+    ckptfast.restore(state, path, exclude="optim", group=dist.group.WORLD)
+    return state["sched"][0].last_epoch
+
+
+def test_a_scheduler_needs_its_optimizer_only_for_a_new_cut(tmp_path):
+    shared_ranks(2).run(save_halves, tmp_path)
+    assert shared_ranks(2).run(restore_without_optimizer, tmp_path, HALVES[::-1]) == [3, 3]
+    for error in shared_ranks(2).attempt(restore_without_optimizer, tmp_path, V):
+        assert "saved for other parameter groups" in str(error)
+
+
+def test_a_checkpoint_of_stages_resumes_after_its_conversion_to_one_file(tmp_path):
+    shared_ranks(2).run(save_halves, tmp_path / "run")
+    ckptfast.convert(tmp_path / "run", tmp_path / "one.ckpt")
+    ckptfast.restore(state := build(None, 1, grouping="layer"), tmp_path / "one.ckpt")
+    assert_continues(state, grouping="layer")
+
+
 class App:
     def __init__(self, state):
         self.state = state

@@ -24,6 +24,7 @@ from ckptfast.restoring.module_loading import custom_loading
 from ckptfast.restoring.plan import NOTHING, Deferred, LiveModule, Plan, Stage
 from ckptfast.restoring.values import ValuePlanner
 from ckptfast.tree import rng
+from ckptfast.tree.cuts import cut_of
 from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.index import same_bits
 from ckptfast.tree.initial import (
@@ -34,7 +35,6 @@ from ckptfast.tree.initial import (
     initial_of,
     set_initial,
 )
-from ckptfast.tree.stages import cut_of
 from ckptfast.tree.unlisted import Unlisted, UnlistedKind
 
 

@@ -122,18 +122,13 @@ def pair_parameters(
 
 
 def _pair_copies(plan: Plan, unpaired: set[int], saved: list[SavedGroup]) -> dict[int, Pair]:
-    """Pair the copies that stages have of a parameter, under its name or one that was tied to it.
-
-    Tied keys have one saved tensor, and the optimizer knew that by the first of them.
-    """
+    """Pair the copies that stages have of a parameter, by its name or one that was tied to it."""
     groups = {label: number for number, group in enumerate(saved) for label in group.labels}
     pairs = {}
     for path, parameter, *_ in plan.parameters.values():
-        if id(parameter) in unpaired and (number := plan.saved.tensor_at(path)) is not None:
-            label = key_name(plan.saved.entry(number).path)
-            if label in groups:
-                is_retied = label != plan.saved.saved_name(path)
-                pairs[id(parameter)] = Pair(label, groups[label], True, is_retied=is_retied)
+        names = plan.saved.tied_names(path) if id(parameter) in unpaired else []
+        if (label := next(filter(groups.__contains__, names), None)) is not None:
+            pairs[id(parameter)] = Pair(label, groups[label], True, is_retied=label != names[0])
     return pairs
 
 

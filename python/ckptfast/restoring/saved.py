@@ -57,7 +57,7 @@ class SavedState:
         self.tree = checkpoint.tree
         self.entries = checkpoint.tensors
         self.new_names: dict[str, str] = {}
-        self._children: dict[KeyPath, dict[str | int, Node]] = {}
+        self._ties: dict[KeyPath, dict[str | int, list[str]]] = {}
         renamer = None if options.rename is None else Renamer(options.rename, self.for_rank)
         if renamer is not None:
             self.tree, self.new_names = renamer.apply(self.tree), renamer.new_names
@@ -107,14 +107,19 @@ class SavedState:
         """Return the shape, dtype and device of the saved tensor with this id."""
         return self.entries[number]
 
-    def tensor_at(self, path: KeyPath) -> int | None:
-        """Return the id of the saved tensor at a key, or of its first part. Tied keys share it."""
-        node = self.tree
-        for length, label in enumerate(path):
-            if (above := path[:length]) not in self._children:
-                self._children[above] = dict(children(node))
-            node = self._children[above].get(label)
-        return min(tensor_ids(node), default=None)
+    def tied_names(self, path: KeyPath) -> list[str]:
+        """Return the saved name of a module's key, and then those of the keys tied to it."""
+        if (parent := path[:-1]) not in self._ties:
+            node, groups = self.tree, dict[int, list[str]]()
+            for label in parent:
+                node = dict(children(node)).get(label)
+            self._ties[parent] = {}
+            for label, child in children(node):
+                if (number := min(tensor_ids(child), default=None)) is not None:
+                    names = groups.setdefault(number, [key_name(self.entry(number).path)])
+                    names.append(self.saved_name((*parent, label)))
+                    self._ties[parent][label] = names
+        return [self.saved_name(path), *self._ties[parent].get(path[-1], ())]
 
     def for_rank(self, node: Node) -> Node:
         """Return this rank's value for a ``RANKED`` node if it has one, or else the node itself."""

@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 
 from ckptfast.format import tags
 from ckptfast.format.nodes import Node
+from ckptfast.format.sharded.merge import has_ranked
 from ckptfast.format.walk import children, length, tag_of
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers
@@ -24,8 +25,9 @@ from ckptfast.restoring.plan import (
     WaitingScheduler,
 )
 from ckptfast.restoring.stateful import match_stateful
+from ckptfast.tree.cuts import digest_of, ends_of
 from ckptfast.tree.optimizers import copy_settings, find_zero_wrapper
-from ckptfast.tree.stages import GROUP_LISTS, digest_of, ends_of, scheduled_groups, unwrapped
+from ckptfast.tree.stages import GROUP_LISTS, scheduled_groups, unwrapped
 
 GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
 """The learning rates that a group can have under torch's schedulers."""
@@ -171,13 +173,15 @@ def match_rest(plan: Plan) -> None:
         live, node, path, _ = waiting
         groups = scheduled_groups(live)
         record = dict(children(plan.saved.record.get("stages", path)))
-        if (same := record.get(digest_of(ends_of(groups, named)))) is not None:
+        ends = ends_of(groups, named)
+        if (same := record.get(digest_of(ends))) is not None:
             node = dict(children(same)).get("state")
         rates = plan.saved.for_rank(dict(children(node)).get("_last_lr"))
-        if tag_of(rates) == tags.LIST and length(rates) != len(groups):
+        is_recut = same is None and len(record) > 1 and all(map(all, ends)) and has_ranked(node)
+        if is_recut or (tag_of(rates) == tags.LIST and length(rates) != len(groups)):
             plan.refuse(
                 path,
-                f"it was saved for {length(rates)} parameter groups, and now has {len(groups)}",
+                "it was saved for other parameter groups",
                 "Restore a scheduler in the same call as its optimizer and module.",
             )
         _match(plan, waiting._replace(node=node))

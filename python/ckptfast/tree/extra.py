@@ -25,7 +25,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.optimizer_steps import are_zeroed_in_place
 from ckptfast.records import KeyPath, key_name
-from ckptfast.tree import gradients, rng, stages
+from ckptfast.tree import cuts, gradients, rng, stages
 from ckptfast.tree.checksums import cached_checksums, has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.frameworks.partitions import ModuleStandIn, OptimizerStandIn
@@ -211,14 +211,20 @@ class Recorder:
             first, node = parts[0], None
             if isinstance(first.value, nn.Module):
                 if path in self.staged and self._ranks > 1:
-                    cut = stages.cut_of(self.module_infos[id(each.value)] for each in parts)
+                    cut = cuts.cut_of(self.module_infos[id(each.value)] for each in parts)
                     node = self._store(cut, path, "other", True)
-            elif stages.is_scheduler(first.value) and not first.per_rank:
-                groups = (g for each in parts for g in stages.scheduled_groups(each.value))
-                ends = stages.ends_of(groups, self._names)
-                if all(map(all, ends)) and self._selection.keeps_all(path):
-                    own = {"groups": self._store(ends, path, "other", False), "state": first.node}
-                    node = dict_node({stages.digest_of(ends): dict_node(own)})
+            elif (
+                stages.is_scheduler(first.value)
+                and self._selection.keeps_all(path)
+                and not first.per_rank
+            ):
+                schedulers = [each.value for each in parts]
+                node = cuts.schedule_node(
+                    schedulers,
+                    first.node,
+                    self._names,
+                    lambda ends: self._store(ends, (), "other", False),
+                )
             if node is not None:
                 self._parts["stages"][key_name(path)] = node
 

@@ -130,12 +130,6 @@ def by_name(
         for numbers, parameters in zip(lists, live, strict=True)
         for number, parameter in zip(numbers, parameters, strict=True)
     }
-    if len(set(renamed.values())) < len(renamed):  # Several stages have a copy of a parameter.
-        firsts: dict[Any, Any] = {}
-        for number, entry in state["state"].items():
-            first = firsts.setdefault(name := renamed.get(number, number), number)
-            check_same(state["state"][first], entry, ("state", name))
-        state = {**state, "state": {number: state["state"][number] for number in firsts.values()}}
     return _rekeyed(state, renamed)
 
 
@@ -176,9 +170,12 @@ def _rekeyed(state: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]:
     if type(entries := state.get("state")) is dict:
         result["state"] = {new.get(name, name): entry for name, entry in entries.items()}
         if len(result["state"]) != len(entries):
-            raise ValueError(
-                "the optimizer has state for a parameter that is in none of its groups"
-            )
+            if not set(new.values()).isdisjoint(entries.keys() - new.keys()):
+                raise ValueError(
+                    "the optimizer has state for a parameter that is in none of its groups"
+                )
+            for name in entries.keys() & new.keys():  # Several stages have a copy of a parameter.
+                check_same(result["state"][new[name]], entries[name], ("state", new[name]))
     if type(groups := state.get("param_groups")) is list:
         result["param_groups"] = list(map(group, groups))
     elif type(groups) is dict:

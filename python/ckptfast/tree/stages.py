@@ -16,8 +16,6 @@ from torch import nn
 
 from ckptfast.errors import StateMismatchError
 from ckptfast.format import walk
-from ckptfast.format.container import digest
-from ckptfast.format.json_text import encode_json
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import RANKED, Reason
 from ckptfast.markers import PerRank, Sharded
@@ -36,8 +34,8 @@ GROUP_LISTS = frozenset(
 )
 """The lists in which torch's schedulers have an item for each parameter group."""
 WHOLE_NAMES = (
-    "Give each layer the name that it has in the whole model: set the other stages' layers to "
-    "None, or keep the layers in an nn.ModuleDict. Copies of one layer must be kept equal."
+    "Give each layer the name that it has in the whole model: put None or nn.Identity() in place "
+    "of the other stages' layers, or use an nn.ModuleDict. Copies of a layer must be kept equal."
 )
 
 
@@ -94,21 +92,6 @@ def scheduled_groups(scheduler: Any) -> Any:
 def unwrapped(scheduler: Any) -> Any:
     """Return the scheduler inside Accelerate's wrapper, or an unwrapped scheduler itself."""
     return scheduler if hasattr(scheduler, "optimizer") else getattr(scheduler, "scheduler", None)
-
-
-def ends_of(groups: Iterable[Mapping[str, Any]], names: Mapping[int, Any]) -> list[list[Any]]:
-    """Return the names of each group's first and last parameters. ``names`` is by ``id``."""
-    return [[names.get(id(p)) for p in (*g["params"][:1], *g["params"][-1:])] for g in groups]
-
-
-def digest_of(names: Any) -> str:
-    """Return a short text that stands for some lists of names."""
-    return digest(encode_json(names)).hex()[:16]
-
-
-def cut_of(infos: Iterable[ModuleInfo]) -> str:
-    """Return a text that is equal for ranks that hold the same layers."""
-    return digest_of(sorted({each.canonical for info in infos for each in info.submodules}))
 
 
 def united_info(infos: Sequence[ModuleInfo]) -> ModuleInfo:

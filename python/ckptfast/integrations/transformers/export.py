@@ -34,6 +34,7 @@ from ckptfast.integrations.transformers.models import (
     shallow_copy,
     unwrap,
 )
+from ckptfast.integrations.transformers.stages import join_stages
 from ckptfast.integrations.transformers.tracing import DeferredOp, SliceMapping, Traced
 from ckptfast.pipeline.staging import cut, on_host
 from ckptfast.ranks.communicator import Communicator, Scatter
@@ -53,6 +54,7 @@ from ckptfast.tools.weights.layout import (
     lay_out,
 )
 from ckptfast.tree.dtensors import is_dtensor, local_boxes, local_tensor
+from ckptfast.tree.stages import Stages, stages_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -61,7 +63,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 def save_pretrained(
-    model: torch.nn.Module,
+    model: torch.nn.Module | Stages,
     folder: str | os.PathLike[str],
     dtype: torch.dtype | str | None = None,
     max_shard_size: int | str = SHARD_SIZE,
@@ -80,11 +82,16 @@ def save_pretrained(
         place = locate(folder)
         require(compat.PRETRAINED, "save_pretrained", "the model's own save_pretrained")
         cast, limit = check_dtype(dtype), byte_size("max_shard_size", max_shard_size)
-        inner = unwrap(model)
-        refuse_flattened(model, "save_pretrained")
-        state = {plain_name(key): value for key, value in inner.state_dict().items()}
+        for stage in stages_of(model):
+            unwrap(stage)
+            refuse_flattened(stage, "save_pretrained")
+        if isinstance(model, Stages):
+            inner, state, holders = join_stages(model, comm)
+        else:
+            inner, holders = unwrap(model), {}
+            state = {plain_name(key): value for key, value in inner.state_dict().items()}
         plans = [
-            _plan_folder(each, state, limit, comm)
+            _plan_folder(each, state, holders, limit, comm)
             for each in _trace(shallow_copy(inner), state, cast)
         ]
         for name, entries, files, configs, patches in plans:
@@ -121,9 +128,16 @@ def _trace(model: Any, state: Mapping[str, Any], dtype: str | None) -> list[_Fol
 
 
 def _plan_folder(
-    contents: _FolderContents, state: Mapping[str, Any], limit: int, comm: Communicator
+    contents: _FolderContents,
+    state: Mapping[str, Any],
+    holders: Mapping[str, list[int]],
+    limit: int,
+    comm: Communicator,
 ) -> _FolderPlan:
-    """Lay out one folder's files, and agree with the other ranks on who writes each box."""
+    """Lay out one folder's files, and agree with the other ranks on who writes each box.
+
+    ``holders`` has the ranks whose stages hold each key. Without stages, all hold every key.
+    """
     state, entries = dict(state), {}
     uses: dict[str | DeferredOp, list[tuple[str, SliceMapping]]] = {}
     for name, tensor in contents.tensors.items():
@@ -142,7 +156,23 @@ def _plan_folder(
         digest(b"".join(file.header for file in files)).hex(),
         "the model's tensors, dtype and max_shard_size, whose digests are",
     )
-    sources = {key: _local_shards(key, state[key]) for key in uses if isinstance(key, str)}
+
+    def shards_of(key: str) -> _LocalShards:
+        if comm.rank in holders.get(key, [comm.rank]):
+            return _local_shards(key, state[key])
+        return _LocalShards(tuple(state[key].shape), state[key].dtype, [])
+
+    def gather(able: set[int], key: str) -> torch.Tensor:
+        """Return a whole tensor, and leave in ``able`` only the ranks that hold it."""
+        able.intersection_update(holders.get(key, able))
+        if not able:
+            raise CoordinationError(
+                f"{key!r} is converted together with tensors of another rank's stage. Cut the "
+                "model between its layers."
+            )
+        return _gather(key, shards_of(key), comm, is_staged=bool(holders))
+
+    sources = {key: shards_of(key) for key in uses if isinstance(key, str)}
     mine = _assign_writers(sources, comm)
 
     def patches() -> Iterator[Patch]:
@@ -153,8 +183,10 @@ def _plan_folder(
                     taken = cut(values, relative(part.source_box, offsets))
                     yield Patch(name, part.as_result(taken), part.at[0])
         for number, step in enumerate(key for key in uses if isinstance(key, DeferredOp)):
-            whole = step.compute(functools.partial(_gather, state, comm))
-            for name, mapping in uses[step] if number % comm.size == comm.rank else ():
+            whole = step.compute(functools.partial(gather, able := set(range(comm.size))))
+            for name, mapping in (
+                uses[step] if sorted(able)[number % len(able)] == comm.rank else ()
+            ):
                 yield Patch(name, mapping.as_result(cut(whole, mapping.source_box)), mapping.at[0])
             del whole
 
@@ -215,13 +247,14 @@ def _assign_writers(
     return [boxes[position] for position in sorted(comm.exchange(offer, decide))]
 
 
-def _gather(state: Mapping[str, Any], comm: Communicator, key: str) -> torch.Tensor:
+def _gather(key: str, shards: _LocalShards, comm: Communicator, *, is_staged: bool) -> torch.Tensor:
     """Return a whole tensor on the CPU, for the few conversions that do more than move boxes."""
-    shards = _local_shards(key, state[key])
-    if shards.dtensor is not None:
-        if comm.size < shards.dtensor.device_mesh.size():
-            raise CoordinationError(f"{key!r} is sharded over more ranks than group= has.")
+    if shards.dtensor is not None and comm.size < shards.dtensor.device_mesh.size():
+        raise CoordinationError(f"{key!r} is sharded over more ranks than group= has.")
+    if is_staged or shards.dtensor is not None:
         comm.barrier()  # A rank that has failed would never join the collective.
+    if shards.dtensor is None and not shards.boxes:  # Another rank's result will be written.
+        return torch.zeros(shards.shape, dtype=shards.dtype, device="cpu")
     whole = shards.boxes[0][0] if shards.dtensor is None else shards.dtensor.detach().full_tensor()
     return on_host(whole)
 

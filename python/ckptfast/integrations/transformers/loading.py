@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +29,7 @@ from ckptfast.integrations.transformers.models import (
     shallow_copy,
     unwrap,
 )
+from ckptfast.integrations.transformers.stages import check_complete, whole_model
 from ckptfast.integrations.transformers.tracing import Traced
 from ckptfast.pipeline.staging import copy_bits, cut
 from ckptfast.ranks.communicator import Communicator
@@ -45,6 +47,7 @@ from ckptfast.storage.base import Location
 from ckptfast.tools.weights.folder import ADAPTER_CONFIG_NAME, read_config
 from ckptfast.tree.dtensors import local_boxes
 from ckptfast.tree.frameworks.fsdp2 import meta_devices
+from ckptfast.tree.stages import Stages, stages_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -61,29 +64,44 @@ _CHANGES_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
 
 
 def load_pretrained(
-    model: torch.nn.Module, folder: str | os.PathLike[str], group: ProcessGroup | None = None
+    model: torch.nn.Module | Stages,
+    folder: str | os.PathLike[str],
+    group: ProcessGroup | None = None,
 ) -> RestoreReport:
     """Give a model the weights that ``from_pretrained(folder)`` would have, in place.
 
     >>> print(load_pretrained(model, snapshot_download(name), group=dist.group.WORLD))
 
-    The model may be sharded, or on the meta device. Each rank reads only what it holds. A model
-    with adapters takes its active one, from the subfolder of that name if there is one.
+    The model may be sharded, cut into ``Stages``, or on the meta device. Each rank reads only what
+    it holds. A model with adapters takes its active one, from the subfolder of that name if there
+    is one.
 
     Args:
         group: Load on all ranks of this process group together.
     """
     with Operation(group).meet("load_pretrained") as comm:
         require(compat.PRETRAINED, "load_pretrained", "from_pretrained")
-        inner = unwrap(model)
-        refuse_flattened(model, "load_pretrained")
+        stages = Stages(list(map(unwrap, stages_of(model))))
+        for stage in stages_of(model):
+            refuse_flattened(stage, "load_pretrained")
+        inner = whole_model(stages[0]) if isinstance(model, Stages) else stages[0]
+        if isinstance(model, Stages) and comm.size == _world_size():
+            keys = [key for stage in stages for key in _live_state(stage)]
+            comm.exchange(keys, lambda held: check_complete(inner, itertools.chain(*held)))
         if has_adapters(inner):
-            return _load_adapter(inner, folder, comm)
+            return _load_adapter(inner, stages, folder, comm)
         if getattr(inner, "hf_quantizer", None) is not None:
             raise UnsupportedTypeError(
                 "load_pretrained cannot fill a quantized model. Use from_pretrained."
             )
-        return with_checkpoint(folder, lambda checkpoint: _load_model(inner, checkpoint, comm))
+        return with_checkpoint(
+            folder, lambda checkpoint: _load_model(inner, stages, checkpoint, comm)
+        )
+
+
+def _world_size() -> int:
+    """Return the number of ranks in the job, all of which may hold stages."""
+    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
 
 
 def _live_state(model: Any) -> dict[str, Any]:
@@ -91,21 +109,30 @@ def _live_state(model: Any) -> dict[str, Any]:
     return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
 
-def _load_model(model: Any, checkpoint: Checkpoint, comm: Communicator) -> RestoreReport:
-    """Load a whole model's weights, fixing its ties and initializing what the folder lacks."""
-    state = _live_state(model)
+def _load_model(
+    model: Any, stages: Stages, checkpoint: Checkpoint, comm: Communicator
+) -> RestoreReport:
+    """Load a model's weights, fixing its ties and initializing what the folder lacks.
+
+    They go into ``stages``, which are parts of the model, or just the model itself.
+    """
+    own = list(map(_live_state, stages))
+    state = own[0] if stages[0] is model else _live_state(model)
     with comm.metered(None, "Comparing", 0, TIMEOUT) as meter:
         matched = match_model(shallow_copy(model), state, checkpoint)
         changes = resolve_ties(model, state, matched, checkpoint, meter)
         _check_matched(matched, state, checkpoint)
-        missing = [key for key in state if key not in matched.tensors]
+        missing = [k for k in dict.fromkeys(itertools.chain(*own)) if k not in matched.tensors]
         # Every rank has passed its checks by now, and all give a new head the same values.
-        seed = comm.broadcast(int(torch.randint(1 << 62, (), device="cpu")) if missing else 0)
+        is_new = missing or not matched.tensors.keys() >= state.keys()
+        seed = comm.broadcast(int(torch.randint(1 << 62, (), device="cpu")) if is_new else 0)
         for change in changes:
             change()
-        _initialize_missing(model, state, missing, seed)
-    report = restore_leniently(model, MatchedCheckpoint(checkpoint, matched.tensors), comm)
-    compat.set_conversions(model, matched.conversions)
+        for stage, live in zip(stages, own, strict=True):
+            _initialize_missing(stage, live, list(filter(live.__contains__, missing)), seed)
+    report = restore_leniently(stages, MatchedCheckpoint(checkpoint, matched.tensors), comm)
+    for stage in stages:
+        compat.set_conversions(stage, matched.conversions)
     absent, unexpected = compat.keys_to_report(model, set(missing), matched.unexpected)
     ignored = {*missing, *matched.unexpected} - absent - unexpected
     skipped = dict.fromkeys(sorted(ignored), f"{type(model).__name__} does not load it")
@@ -126,7 +153,7 @@ def under_live_names(
     require(compat.PRETRAINED, "Follower", "from_pretrained")
     if is_peft(inner):
         _check_adapter_config(inner.active_peft_config, folder)
-        return _matched_adapter(inner, inner.active_adapter, checkpoint), True
+        return _matched_adapter(inner, [inner], inner.active_adapter, checkpoint), True
     if (folder / ADAPTER_CONFIG_NAME).kind() is not None:
         raise StateMismatchError(
             f"{folder} holds a PEFT adapter, and the model is not a PeftModel. Wrap the base model "
@@ -142,7 +169,9 @@ def under_live_names(
     return MatchedCheckpoint(checkpoint, tied | matched.tensors | spare), False
 
 
-def _load_adapter(model: Any, folder: str | os.PathLike[str], comm: Communicator) -> RestoreReport:
+def _load_adapter(
+    model: Any, stages: Stages, folder: str | os.PathLike[str], comm: Communicator
+) -> RestoreReport:
     """Load the model's one active PEFT adapter, after checking the folder's adapter config."""
     name, *others = model.active_adapters if is_peft(model) else model.active_adapters()
     if others:
@@ -157,14 +186,21 @@ def _load_adapter(model: Any, folder: str | os.PathLike[str], comm: Communicator
         place, folder = place / name, os.path.join(folder, name)
     _check_adapter_config(model.peft_config[name], place)
     report = with_checkpoint(
-        folder, lambda stored: restore_leniently(model, _matched_adapter(model, name, stored), comm)
+        folder,
+        lambda stored: restore_leniently(
+            stages, _matched_adapter(model, stages, name, stored), comm
+        ),
     )
     return _finish_report(report, [], [], {})
 
 
-def _matched_adapter(model: Any, name: str, checkpoint: Checkpoint) -> MatchedCheckpoint:
+def _matched_adapter(
+    model: Any, stages: Sequence[Any], name: str, checkpoint: Checkpoint
+) -> MatchedCheckpoint:
     """Return a view of an adapter's file under the model's keys. Raise if it does not fit."""
-    if any(getattr(module, "merged_adapters", None) for module in model.modules()):
+    if any(
+        getattr(module, "merged_adapters", None) for each in stages for module in each.modules()
+    ):
         raise StateMismatchError(
             "The model's adapter is merged into its base weights, so new values would have no "
             "effect. Call model.unmerge_adapter() first."
