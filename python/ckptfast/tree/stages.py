@@ -154,7 +154,7 @@ def _are_equal(one: Any, two: Any) -> bool:
     if isinstance(one, list | tuple):
         return len(one) == len(two) and all(map(_are_equal, one, two))
     if isinstance(one, np.ndarray):
-        return one.shape == two.shape and one.tobytes() == two.tobytes()
+        return bool(one.shape == two.shape and one.tobytes() == two.tobytes())
     return bool(one == two or (one != one and two != two))  # NaN equals NaN.
 
 

@@ -11,7 +11,7 @@ import torch
 from ckptfast.errors import StateMismatchError, UnsupportedTypeError
 from ckptfast.integrations.transformers.models import has_adapters, is_peft, shallow_copy, unwrap
 from ckptfast.ranks.communicator import Communicator
-from ckptfast.records import describe_keys
+from ckptfast.records import KeyPath, describe_keys
 from ckptfast.tools.weights.layout import dtype_name
 from ckptfast.tree.checksums import Checksum, checksum, combined
 from ckptfast.tree.dtensors import is_dtensor
@@ -57,7 +57,8 @@ def check_complete(whole: Any, held: Iterable[str]) -> None:
     """Raise unless the ranks' stages have all keys of the whole model. One of a tie will do."""
     state, held = whole.state_dict(keep_vars=True), set(held)
     found = {id(value) for key, value in state.items() if key in held}
-    if lacking := [(key,) for key, value in state.items() if id(value) not in found]:
+    lacking: list[KeyPath] = [(key,) for key, value in state.items() if id(value) not in found]
+    if lacking:
         raise StateMismatchError(
             f"No stage has {describe_keys(lacking)} of the model that the config describes. Call "
             f"on every rank, with group=torch.distributed.group.WORLD. {WHOLE_NAMES}"

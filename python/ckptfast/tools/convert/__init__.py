@@ -114,11 +114,16 @@ def merge_extra(checkpoint: Checkpoint, keeps: Callable[[str], bool], notes: lis
     """
     parts: dict[str, dict[str, Node]] = {}
     initial = dict(children(dict(children(checkpoint.extra)).get("initial")))
+    cuts = children(dict(children(checkpoint.extra)).get("stages"))
+    is_staged = any(tag_of(node) == RANKED for _, node in cuts)
     for part, entries in children(checkpoint.extra):
         for name, node in children(entries):
             node = value_for(checkpoint, node, None)
             if name in initial and part == "values" and tag_of(node) == RANKED:
-                node = value_for(checkpoint, node, 0)  # As for the buffers beside this attribute.
+                rank = checkpoint.ranks_of(node)[0] if is_staged else 0
+                node = value_for(checkpoint, node, rank)  # As for the buffers beside it.
+            if part == "stages" and tag_of(node) == RANKED:  # Which layers each rank held.
+                continue
             if part != "values" and tag_of(node) == RANKED:
                 node = _whole_checksum(checkpoint, node)
             if has_ranked(node):
