@@ -10,6 +10,7 @@ import types
 from pathlib import Path
 from unittest import mock
 
+import fsspec.config
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ import ckptfast
 from ckptfast.pipeline.table import Part
 from ckptfast.runtime.background import wait_until_idle
 from ckptfast.saving.background import start_save
-from tests.support import titan
+from tests.support import s3, titan
 from tests.support.ranks import die, shared_ranks
 
 STEPS = 6
@@ -229,7 +230,7 @@ def test_the_last_step_is_exported_as_torchtitan_does(stock, train, refused, tmp
     assert "holds step-6" in refused(tmp_path)
 
 
-def build_stages(folder, parts, **options):
+def build_stages(dump_folder, parts, **options):
     """A manager of pipeline stages, each of which has some layers of one model, after a step."""
     config = manager_config(**options)
     from torchtitan.components.optim import AdamW, LRSchedulersContainer, OptimizersContainer
@@ -248,7 +249,7 @@ def build_stages(folder, parts, **options):
         ema=None,
         extra_states={},
         sd_adapter=None,
-        base_folder=str(folder),
+        base_folder=str(dump_folder),
     )
 
 
@@ -295,6 +296,9 @@ def check_one_manager(folder):
     (folder / "new/checkpoint/step-2/__0_0.distcp").touch()
     with pytest.warns(ckptfast.CheckpointWarning, match="Passing over step-2"):
         assert not build_stages(folder / "new", [[0]]).load()
+    with mock.patch.object(dist, "get_backend", return_value="fake"):  # noqa: SIM117
+        with pytest.raises(ValueError, match=r"comm\.backend"):
+            build_stages(folder, [[0]])
     return [field.name for field in dataclasses.fields(manager_config())]
 
 
@@ -302,3 +306,31 @@ def test_overlap_failures_other_meshes_and_the_documented_options(tmp_path):
     (options,) = shared_ranks(1).run(check_one_manager, tmp_path)
     page = (Path(__file__).parents[2] / "docs/torchtitan.md").read_text()
     assert [name for name in options if f"`{name}`" not in page] == []
+
+
+def continue_on_s3(port):
+    def build(**options):
+        return build_stages("", [[0]], folder="s3://runs/a", **options)
+
+    options = {"s3": s3.options_for(port)}
+    with mock.patch.dict(os.environ, s3.ENVIRONMENT), mock.patch.dict(fsspec.config.conf, options):
+        for step, is_stock in (2, True), (4, False):
+            manager = build(is_stock=is_stock)
+            assert manager.load() != is_stock
+            manager.save(step)
+            manager.close()
+        saved, manager = digest(manager.states["model"].state_dict()), build(stock_format=True)
+        assert manager.load()
+        manager.save(6)
+        manager.close()
+        manager = build(is_stock=True)
+        assert manager.load()
+        assert digest(manager.states["model"].state_dict()) == saved
+        return ckptfast.inspect("s3://runs/a/ckptfast").step
+
+
+def test_a_folder_on_s3():
+    with s3.moto_server() as port:
+        with mock.patch.dict(os.environ, s3.ENVIRONMENT):
+            s3.direct_client(port).create_bucket(Bucket="runs")
+        assert shared_ranks(1).run(continue_on_s3, port) == [4]

@@ -14,7 +14,6 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.tensor import DTensor
 from torchtitan.components import checkpointer as stock
 
@@ -83,6 +82,11 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     def __init__(self, config: Config, **parts: Any) -> None:
         self._config, self._is_open = config, False
+        if dist.get_backend() == "fake":
+            raise ValueError(
+                "ckptfast needs real ranks, and comm.backend fakes them. Set checkpointer=None for "
+                "this dry run."
+            )
         theirs = copy.copy(config)
         theirs.exclude_from_loading = [key for key in config.exclude_from_loading if key != _RNG]
         if not config.stock_format:  # It then needs no process group and no thread.
@@ -161,7 +165,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     def _fill(self, states: dict[str, Any], read: Callable[[dict[str, Any]], object]) -> None:
         """Have ``read`` restore ``states``, and the generators unless the model alone is wanted."""
-        targets = _saved_form(states)
+        targets: dict[str, Any] = {
+            key: dict(state.state_dict()) if key in _IN_PLACE else _StateOnly(state)
+            for key, state in states.items()
+        }
         if len(states) > 1 and _RNG not in self._config.exclude_from_loading:
             targets[_RNG] = self._generators
         try:
@@ -186,9 +193,9 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     def _find_load_step(self, folder: str = "", max_step: int | None = None) -> int:
         """Return the last step in torchtitan's format that is a seed or holds more than weights."""
         while (step := int(super()._find_load_step(folder, max_step))) > 0:
-            saved = FileSystemReader(self._create_checkpoint_id(step, folder)).read_metadata()
-            if any(key.startswith(f"{stock.LR_SCHEDULER}.") for key in saved.state_dict_metadata):
-                break
+            place = locate(self._create_checkpoint_id(step, folder), timeout=self._config.timeout)
+            if f"{stock.LR_SCHEDULER}.".encode() in (place / ".metadata").read_bytes():
+                break  # That pickle lists the keys, and an export has no such key.
             max_step = step - 1
         return step
 
@@ -208,9 +215,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             if not self._is_guarded and dist.get_rank() == 0:
                 (self._folder / _GUARD / ".metadata").publish(_GUARD_METADATA)
             self._is_guarded = True
+            states = {key: state.state_dict() for key, state in self.states.items()}
             self._run.save(
                 curr_step,
-                {**_saved_form(self.states), _RNG: self._generators, "step": curr_step},
+                {**states, _RNG: self._generators, "step": curr_step},
                 metadata={"stock_step": self._stock_step},
                 blocking=last_step or self._config.async_mode == "disabled",
             )
@@ -242,6 +250,9 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
                 self._run.__exit__(*sys.exc_info())
             finally:
                 self._close()
+
+    def __del__(self) -> None:
+        """Leave it to the exit to finish a save: torchtitan's would close, on one rank alone."""
 
 
 class _Run(Checkpointer):
@@ -276,6 +287,8 @@ class _Generators(RNGState):
             log_and_warn("The parallelism has changed, so the random generators are not restored.")
 
 
-def _saved_form(states: dict[str, Any]) -> dict[str, Any]:
-    """Return ``states`` with the large ones as flat dicts, under the whole model's names."""
-    return {k: dict(v.state_dict()) if k in _IN_PLACE else v for k, v in states.items()}
+class _StateOnly:
+    """Shows a restore only the state of an object. The engine's attributes are not its state."""
+
+    def __init__(self, owner: Any) -> None:
+        self.state_dict, self.load_state_dict = owner.state_dict, owner.load_state_dict
