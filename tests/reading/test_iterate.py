@@ -173,6 +173,6 @@ def test_memory_stays_within_the_largest_tensor_and_256_mb(tmp_path):
     large, small = torch.zeros(300 << 20, dtype=torch.uint8), torch.zeros(5 << 20)
     ckptfast.save([large, large, *[small] * 20, large], tmp_path / "a", compression="max")
     command = [sys.executable, "-c", MEASURE, tmp_path / "a"]
-    total, peak = map(int, subprocess.check_output(command).split())
+    total, peak = map(int, subprocess.check_output(command, stderr=subprocess.STDOUT).split())
     assert total == 1300 << 20
     assert large.nbytes <= peak < large.nbytes + 256e6

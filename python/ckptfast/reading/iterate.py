@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import groupby
 from typing import IO, Any
+from weakref import WeakSet
 
 import torch
 
@@ -27,12 +29,23 @@ from ckptfast.reading.opening import open_checkpoint
 from ckptfast.reading.per_rank import values_by_node
 from ckptfast.records import KeyPath, key_name
 from ckptfast.runs.order import StepChoice
+from ckptfast.runtime.threads import after_fork
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage.base import retry_if_replaced
 from ckptfast.tree.build import build
 from ckptfast.tree.select import Patterns, parse_patterns, prune
 
 _MADE_OF_TENSORS = tags.SPARSE, tags.QUANTIZED, tags.SUBCLASS
+_iterators: WeakSet[Generator[Any]] = WeakSet()
+after_fork(_iterators.clear)
+
+
+@atexit.register
+def _close_iterators() -> None:
+    """Stop the reads of unfinished iterators while their threads and modules still work."""
+    for iterator in list(_iterators):
+        with suppress(ValueError):  # Another thread is running it.
+            iterator.close()
 
 
 def iter_tensors(
@@ -71,11 +84,15 @@ def iter_tensors(
         tensors = from_the_start()
         return tensors, [first] if (first := next(tensors, None)) else []
 
-    tensors, first = retry_if_replaced(begin)  # Until one is yielded, a new checkpoint will do.
-    with closing(tensors):
-        if first:
-            yield first.pop()
-        yield from tensors
+    def iterate() -> Generator[tuple[str, torch.Tensor]]:
+        tensors, first = retry_if_replaced(begin)  # Until one is yielded, a new checkpoint will do.
+        with closing(tensors):
+            if first:
+                yield first.pop()
+            yield from tensors
+
+    _iterators.add(iterator := iterate())
+    return iterator
 
 
 def tensor_nodes(checkpoint: Checkpoint, tree: Node) -> dict[KeyPath, Node]:

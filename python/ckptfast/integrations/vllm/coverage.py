@@ -29,7 +29,7 @@ class _WriteCounter(TorchDispatchMode):
     """Counts the elements that are written to some storages. A dry run skips those writes."""
 
     def __init__(self, storages: Iterable[torch.UntypedStorage], is_dry_run: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.written = dict.fromkeys(storages, 0)
         self._is_dry_run = is_dry_run
 
@@ -73,9 +73,10 @@ def load_completely(
             return False
         return bool(written < min(needed[storage], storage.nbytes() // size))
 
-    if missing := [(name,) for name in sizes if is_missing(name)]:
+    if missing := [name for name in sizes if is_missing(name)]:
+        keys = describe_keys([(name,) for name in missing])
         raise StateMismatchError(
-            f"{source} lacks all or part of the weights for {describe_keys(missing)}. Check that "
+            f"{source} lacks all or part of the weights for {keys}. Check that "
             "the model's config is that of the checkpoint, and that the save left nothing out."
         )
 
