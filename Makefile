@@ -115,6 +115,8 @@ $(VENV)/.peers: $(VENV)/.package requirements-bench.txt
 
 # An environment with exactly the listed packages, in front of those in .venv.
 SITE := -c 'import site; print(site.getsitepackages()[0])'
+# Megatron asks for Python 3.12, and its tests supply the two things that 3.11 lacks.
+build/megatron/.installed: PIP_FLAGS = --ignore-requires-python --python-version 3.12 --only-binary :all:
 build/%/.installed: tests/%/requirements.txt | $(VENV)/.tests
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \

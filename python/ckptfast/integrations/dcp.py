@@ -269,7 +269,7 @@ class StorageReader(_AtPath, storage.StorageReader):
         for item in plan.items:
             source = stored[item.storage_index.fqn]
             if item.type == LoadItemType.BYTE_IO:
-                values.append((item, _read_value(checkpoint, source, meter, self._allow_pickle)))
+                values.append((item, read_value(checkpoint, source, meter, self._allow_pickle)))
             else:
                 into = planner.resolve_tensor(item).detach()
                 items.append(item)
@@ -299,7 +299,7 @@ class StorageReader(_AtPath, storage.StorageReader):
         )
 
 
-class _Item(NamedTuple):
+class Item(NamedTuple):
     """What DCP reads in one piece: a tensor, or any other value."""
 
     path: KeyPath
@@ -318,12 +318,12 @@ def _set_nested(state: dict[Any, Any], name: str, path: KeyPath | None, value: A
     state[path[-1]] = value
 
 
-def _find_items(checkpoint: Checkpoint) -> dict[str, _Item]:
+def _find_items(checkpoint: Checkpoint) -> dict[str, Item]:
     """Return a checkpoint's values by the dotted names that DCP's default planner gives them."""
     whole = bool(checkpoint.summary.metadata.get(_UNFLATTENED))
-    found: dict[str, _Item] = {}
+    found: dict[str, Item] = {}
     for key, child in walk.children(checkpoint.tree):
-        top = _Item((str(key),), child)
+        top = Item((str(key),), child)
         for item in [top] if whole else _leaves(checkpoint, top):
             name = _dotted(item.path)
             if name in found:
@@ -332,23 +332,23 @@ def _find_items(checkpoint: Checkpoint) -> dict[str, _Item]:
                     f"{key_name(item.path)!r}, which DCP cannot tell apart. Use ckptfast.restore."
                 )._about(checkpoint.name)
             bare = walk.unwrap(item.node)
-            found[name] = _Item(item.path, bare) if type(bare) is list else item
+            found[name] = Item(item.path, bare) if type(bare) is list else item
     return found
 
 
-def _leaves(checkpoint: Checkpoint, item: _Item) -> Iterator[_Item]:
+def _leaves(checkpoint: Checkpoint, item: Item) -> Iterator[Item]:
     """Yield the items into which DCP's default planner would flatten this one."""
     path, node = item
     bare = _unwrapped(node)
     if walk.tag_of(bare) == RANKED:
         # DCP has no values by rank, so it gets only those for which one rank can stand.
         if (value := value_for(checkpoint, bare, None)) is not bare:
-            yield _Item(path, value)
+            yield Item(path, value)
     elif _is_split(node):
         for key, child in walk.children(node):
             if walk.tag_of(bare) != tags.LIST and not _is_list_by_index(bare):
                 key = str(key)
-            yield from _leaves(checkpoint, _Item((*path, key), child))
+            yield from _leaves(checkpoint, Item((*path, key), child))
     else:
         yield item
 
@@ -398,7 +398,7 @@ def _dcp_metadata(checkpoint: Checkpoint) -> dcp.Metadata:
     return dcp.Metadata(described, planner_data={name: item.path for name, item in items.items()})
 
 
-def _read_value(checkpoint: Checkpoint, item: _Item, meter: Meter, allow_pickle: bool) -> Any:
+def read_value(checkpoint: Checkpoint, item: Item, meter: Meter, allow_pickle: bool) -> Any:
     """Build a value other than a tensor, with the dataclasses that this process has imported.
 
     DCP drops such values from the state before a reader sees it, so their classes are not at hand.

@@ -130,11 +130,13 @@ def _open_location(location: Location, timeout: float) -> Checkpoint:
         latest = (run.current or run.entries)[-1]
         return open_entry(latest, run.order_warnings(latest) + latest.name_warnings(), timeout)
 
-    from ckptfast.reading import trainer_folders
+    from ckptfast.reading import megatron_folders, trainer_folders
     from ckptfast.reading.foreign import open_foreign_folder
     from ckptfast.reading.plugin_runs import read_output_folder
 
     names = [name for name in run.names if not name.startswith(".")]
+    if megatron_folders.STATE_NAME in names and (state := megatron_folders.state_in(location)):
+        return _open_location(state, timeout)
     if (foreign := open_foreign_folder(location, names)) is not None:
         return foreign
     if trainer_folders.STATE_NAME in names and trainer_folders.is_trainer_folder(location):

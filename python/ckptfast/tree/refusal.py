@@ -17,6 +17,8 @@ class Refusal(UnsupportedTypeError):
 
     lines: Sequence[str] = ()
     """Code that makes the value acceptable."""
+    may_exclude = True
+    """Whether the error suggests saving the rest without this value."""
     path: KeyPath | None = None
     """Set by the first catcher."""
 
@@ -65,7 +67,8 @@ def report(refusals: Sequence[Refusal], *, complete: bool = True) -> Unsupported
     if lines := list(dict.fromkeys(line for refusal in refusals for line in refusal.lines)):
         text.append("Run this in each program that saves or loads the state:")
         text += [f"    {line}" for line in sorted(lines, key=lambda line: line.startswith("ckpt"))]
-    if complete and all(paths) and len(paths) <= _SHOWN:
+    may_exclude = all(paths) and all(refusal.may_exclude for refusal in refusals)
+    if complete and may_exclude and len(paths) <= _SHOWN:
         text += ["To save all the rest, pass:", f"    exclude={list(map(_exact_pattern, paths))}"]
     error = UnsupportedTypeError("\n".join(text))
     error.__cause__ = next(filter(None, (refusal.__cause__ for refusal in refusals)), None)

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ckptfast.optimizer_steps import zeroing_of
 from ckptfast.runtime.private_names import require_attributes
-from ckptfast.tree.frameworks import deepspeed, fsdp1
+from ckptfast.tree.frameworks import deepspeed, fsdp1, megatron
 from ckptfast.tree.frameworks.partitions import ModuleStandIn, OptimizerStandIn, Partition
 from ckptfast.tree.modules import (
     ModuleInfo,
@@ -38,6 +38,7 @@ class Adapters:
             return deepspeed.parts_of(value)
         if not isinstance(value, nn.Module):
             deepspeed.check_optimizer(value)
+            megatron.check(value)
             return value
         self._last_listed = submodules = list_submodules(value)
         return fsdp1.stand_in(submodules, self._partitions) if has_fsdp1(submodules) else value

@@ -1,0 +1,325 @@
+"""Megatron Core's own ``dist_checkpointing`` with ckptfast's strategies, on two gloo ranks."""
+
+import argparse
+import contextlib
+import random
+import shutil
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import ckptfast
+from ckptfast.saving.commit import CollectiveCommit
+from tests.support.ranks import Died, die, shared_ranks
+from tests.support.values import assert_same
+
+RESHARDABLE = "fully_reshardable"
+
+
+def imported():
+    """Only ranks import Megatron, since its shims change torch."""
+    from tests.support.megatron import Job, OnCPU  # isort: skip
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.strategies import fully_parallel
+
+    from ckptfast.integrations import megatron
+
+    return types.SimpleNamespace(
+        Job=Job, OnCPU=OnCPU, dc=dist_checkpointing, wrappers=fully_parallel, ours=megatron
+    )
+
+
+def call(function, *args):
+    try:
+        return function(*args)
+    except imported().dc.core.CheckpointingException as error:
+        raise RuntimeError(str(error)) from error  # Only a rank could unpickle Megatron's class.
+
+
+def on_ranks(function, *args):
+    return shared_ranks(2).run(call, function, *args)
+
+
+def errors_of(function, *args):
+    return shared_ranks(2).attempt(call, function, *args)
+
+
+def save(state, folder, strategy, **options):
+    folder.mkdir(exist_ok=True)
+    return imported().dc.save(state, str(folder), strategy, **options)
+
+
+def table(value=1, vocabulary=6):
+    return torch.arange(2.0 * vocabulary * 3).view(2, vocabulary, 3) + value
+
+
+def small(value, vocabulary=6):
+    """Two layers of a table, of which each rank has half the rows, and each rank's generators."""
+    dc, rank = imported().dc, dist.get_rank()
+    whole = table(value, vocabulary)
+    layers = [
+        dc.ShardedTensor.from_rank_offsets(
+            "table",
+            whole[layer].chunk(2)[rank],
+            *((0, layer, 2), (1, rank, 2)),
+            prepend_axis_num=1,
+            allow_shape_mismatch=True,
+        )
+        for layer in range(2)
+    ]
+    generators = random.Random(value + rank).getstate(), np.random.RandomState(value).get_state()
+    return {
+        "layers": layers,
+        "scalar": dc.ShardedTensor.from_rank_offsets("s", torch.tensor(value), replica_id=rank),
+        "rng": dc.mapping.ShardedObject("rng", generators, (2,), (rank,)),
+    }
+
+
+def save_small(folder, value, stock=False, **options):
+    state = {**small(value), "args": argparse.Namespace(iteration=value)}
+    return save(state, folder, None if stock else imported().ours.SaveStrategy(), **options)
+
+
+def check_small(folder, value):
+    m, expected = imported(), small(value)
+    loaded = m.dc.load(small(99), str(folder), m.ours.LoadStrategy())
+    assert loaded.pop("args").iteration == value
+    expected = m.dc.dict_utils.dict_list_map_outplace(lambda each: each.data, expected)
+    assert_same(loaded, expected)
+
+
+def resume(root, how, tp):
+    m = imported()
+    job, saver, loader = m.Job(0, tp), m.ours.SaveStrategy(), m.ours.LoadStrategy()
+    job.train(range(2))
+    if how == "fully parallel":
+        group = job.optimizer.chained_optimizers[0].data_parallel_group
+        saver = m.wrappers.FullyParallelSaveStrategyWrapper(saver, group)
+    with pytest.MonkeyPatch.context() as patch:
+        if how == "background, in little memory":
+            patch.setenv("CKPTFAST_SNAPSHOT_BYTES", "100000")
+        request = save(
+            {**job.sharded(), "iteration": 2},
+            root / "ckpt",
+            None if how == "stock" else saver,
+            async_sharded_save="background" in how,
+        )
+    expected = job.train(range(2, 6))
+    assert "background" not in how or request.finalize()
+
+    job = m.Job(1, tp)
+    if how == "fully parallel":
+        group = job.optimizer.chained_optimizers[0].data_parallel_group
+        loader = m.wrappers.FullyParallelLoadStrategyWrapper(loader, group)
+    state = job.sharded(is_loading=True)
+    with m.OnCPU() if how == "fully parallel" else contextlib.nullcontext():
+        loaded = m.dc.load(state, str(root / "ckpt"), loader, strict="raise_all")
+    job.take(loaded)
+    assert job.train(range(loaded["iteration"], 6)) == expected
+    assert np.isfinite(expected).all()
+
+
+@pytest.mark.parametrize(
+    ("how", "tp"),
+    [
+        ("blocking", 2),
+        ("background", 1),
+        ("background, in little memory", 1),
+        ("fully parallel", 1),
+        ("stock", 1),
+    ],
+)
+def test_a_gpt_resumes_with_equal_losses(tmp_path, how, tp):
+    on_ranks(resume, tmp_path, how, tp)
+
+
+def reshard(root, layout, first, others):
+    m = imported()
+    job = m.Job(0, *first)
+    if first[1] == 1:
+        job.train(range(2))
+    else:  # Stages do not train here, so give them moments.
+        for tensor in job.tensors():
+            tensor.copy_(torch.rand(tensor.shape) if tensor.dim() else 3)
+    strategies = {"ours": m.ours.LoadStrategy(), "stock": None}
+    save(job.sharded(layout), root / "ours", m.ours.SaveStrategy())
+    save(job.sharded(layout), root / "stock", None)
+    for sizes in others:
+        results = []
+        for seed, (name, strategy) in enumerate(strategies.items(), 1):
+            job = m.Job(seed, *sizes)
+            job.take(m.dc.load(job.sharded(layout, is_loading=True), str(root / name), strategy))
+            results.append(job.tensors())
+        assert_same(*results)
+    ours, stock = (
+        m.dc.serialization.load_sharded_metadata(root / n, s) for n, s in strategies.items()
+    )
+    del stock["common_state/shard_0_1"]
+    assert ours == stock
+
+
+@pytest.mark.parametrize("first", [(2, 1), (1, 2)])
+def test_other_tensor_and_pipeline_sizes_get_what_the_stock_loader_gives(tmp_path, first):
+    on_ranks(reshard, tmp_path, RESHARDABLE, first, [(1, 1), first[::-1]])
+
+
+def pad_the_vocabulary(root):
+    m = imported()
+    save_small(root / "ours", 1)
+    save_small(root / "stock", 1, stock=True)
+    for vocabulary in 4, 8, 16:
+        ours = m.dc.load(small(9, vocabulary), str(root / "ours"), m.ours.LoadStrategy())
+        assert_same(ours["layers"], m.dc.load(small(9, vocabulary), str(root / "stock"))["layers"])
+
+
+def test_a_vocabulary_with_other_padding_loads_as_it_does_from_a_stock_folder(tmp_path):
+    on_ranks(pad_the_vocabulary, tmp_path)
+
+
+def mismatch(folder):
+    m = imported()
+    save_small(folder, 1)
+    for key, message in ("s", r"'s' in the shape \(\), not \(2,\)"), ("new", "has no 'new'"):
+        extra = m.dc.ShardedTensor.from_rank_offsets(key, torch.ones(2), replica_id=dist.get_rank())
+        state = {"layers": small(9)["layers"], "extra": extra}
+        with pytest.raises(ckptfast.StateMismatchError, match=message):
+            m.dc.load(state, str(folder), m.ours.LoadStrategy())
+        assert_same(state["layers"][0].data, small(9)["layers"][0].data)
+    assert "extra" not in m.dc.load(
+        state, str(folder), m.ours.LoadStrategy(), strict="log_unexpected"
+    )
+    for strict in "assume_ok_unexpected", "log_all":
+        with pytest.raises(BaseException, match=r"with ckptfast.*s LoadStrategy"):
+            m.dc.load(small(9), str(folder), strict=strict)
+    whole = m.dc.load_tensors_metadata(str(folder), m.ours.LoadStrategy())
+    assert_same(m.dc.load(whole, str(folder), m.ours.LoadStrategy(), False)["table"], table())
+
+
+def test_mismatches_and_the_stock_loader_get_errors_and_the_tools_open_the_folder(tmp_path):
+    on_ranks(mismatch, tmp_path)
+    assert_same(ckptfast.load(tmp_path)["tensors"]["table"], table())
+
+
+def replace(folder):
+    for value, stock in enumerate([True, False, False, True]):
+        save_small(folder, value, stock, verify_integrity=True)
+        check_small(folder, value)
+    if dist.get_rank() == 0:
+        assert ckptfast.inspect(folder).format == "dcp"
+        (folder / "common.pt").touch()
+    with pytest.raises(ckptfast.CheckpointError, match=r"common\.pt of an older checkpoint"):
+        save_small(folder, 5)
+
+
+def test_saves_of_both_kinds_replace_each_other(tmp_path):
+    on_ranks(replace, tmp_path)
+
+
+def test_damage_is_noticed_and_the_common_state_can_be_repaired(tmp_path):
+    on_ranks(save_small, old := tmp_path / "old", 1)
+    on_ranks(save_small, new := tmp_path / "new", 2)
+    for name in ".metadata", "__0_0.distcp":  # As if a replacement were killed after its commit.
+        shutil.copy(old / name, new)
+    for error in errors_of(check_small, new, 2):
+        assert isinstance(error, ckptfast.CorruptCheckpointError)
+        assert f"repair({str(new)!r})" in str(error)
+    on_ranks(repair, new)
+    on_ranks(check_small, new, 2)
+
+    [shard] = new.glob("state.ckpt/*1.shard")
+    data = bytearray(shard.read_bytes())
+    data[data.index(torch.tensor([11.0, 12.0]).numpy().tobytes())] ^= 1
+    shard.write_bytes(data)
+    assert isinstance(errors_of(check_small, new, 2)[1], ckptfast.CorruptCheckpointError)
+    assert not ckptfast.verify(new).ok
+
+
+def repair(folder):
+    if dist.get_rank() == 0:
+        imported().ours.repair(folder)
+
+
+def poll(folder):
+    commit, may_commit, called = CollectiveCommit.commit, threading.Event(), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CollectiveCommit, "commit", lambda *a: may_commit.wait() and commit(*a))
+        request = save_small(folder, 1, async_sharded_save=True)
+        request.add_finalize_fn(lambda: called.append(True))
+        assert not request.finalize(blocking=False)
+        assert not (folder / "metadata.json").exists()
+        dist.barrier()
+        may_commit.set()
+        while not request.finalize(blocking=False):
+            assert not called
+    assert request.finalize()
+    assert called == [True]
+    check_small(folder, 1)
+
+
+def test_a_background_save_is_finalized_once_and_only_when_it_has_ended(tmp_path):
+    on_ranks(poll, tmp_path)
+
+
+def fail(folder):
+    m = imported()
+    own = m.dc.mapping.ShardedObject(
+        "own", dist.get_rank() and threading.Lock(), (2,), (dist.get_rank(),)
+    )
+    save({"own": own}, folder, m.ours.SaveStrategy(), async_sharded_save=True)
+
+
+def test_a_refusal_on_one_rank_reaches_all_and_leaves_nothing_to_load(tmp_path):
+    for error in errors_of(fail, tmp_path):
+        assert "Cannot save 'objects/own/shard_1_2'" in str(error)
+    assert not (tmp_path / "metadata.json").exists()
+    on_ranks(save_small, tmp_path, 1)
+
+
+def save_plainly(root):
+    job, world = imported().Job(0), dist.group.WORLD
+    live = {"model": job.model, "optimizer": job.optimizer}
+    for state in live, job.optimizer.chained_optimizers[0], job.sharded(), small(1):
+        for allow_pickle in False, True:
+            with pytest.raises(ckptfast.UnsupportedTypeError, match=r"integrations\.megatron") as e:
+                ckptfast.save(state, root / "ckpt", group=world, allow_pickle=allow_pickle)
+            assert "exclude" not in str(e.value)
+    ckptfast.save({**live, "optimizer": job.optimizer.state_dict()}, root / "ckpt", group=world)
+    with pytest.raises(ckptfast.UnsupportedTypeError, match=r"integrations\.megatron"):
+        ckptfast.restore(live, root / "ckpt", group=world)
+
+    job = imported().Job(0, tp=2)
+    expected = [weight.detach() for weight in job.gpt.parameters()]
+    ckptfast.save(job.model, root / "weights", group=world)
+    ckptfast.restore((job := imported().Job(1, tp=2)).model, root / "weights", group=world)
+    assert_same([weight.detach() for weight in job.gpt.parameters()], expected)
+
+
+def test_a_plain_save_is_right_or_names_the_adapter(tmp_path):
+    on_ranks(save_plainly, tmp_path)
+
+
+def die_at_the_commit(folder):
+    CollectiveCommit.publish = lambda *_: die()
+    save_small(folder, 2)
+
+
+def test_a_killed_save_never_loads_and_leaves_what_it_was_replacing(tmp_path):
+    on_ranks(save_small, old := tmp_path / "old", 1)
+    ranks = shared_ranks(2)
+    ranks.start(die_at_the_commit, old)
+    assert isinstance(ranks.collect([0])[0], Died)
+    ranks.close()
+    assert len(list(old.glob("state.ckpt/*.shard"))) == 4
+    on_ranks(check_small, old, 1)
+
+    # Without the files of the earlier save, it is what a killed first save leaves.
+    shutil.copytree(old / "state.ckpt", (new := tmp_path / "new") / "state.ckpt")
+    (new / "state.ckpt" / "root.ckpt").unlink()
+    for error in errors_of(check_small, new, 2):
+        assert "is not a distributed checkpoint" in str(error)
+    on_ranks(save_small, new, 3)
+    on_ranks(check_small, new, 3)
