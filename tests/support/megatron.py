@@ -121,6 +121,7 @@ class Job:
     def sharded(self, layout=DEFAULT_LAYOUT, is_loading=False):
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         metadata = {"distrib_optim_sharding_type": layout, "dp_cp_group": group}
+        metadata["checkpoint_version"] = 3.1
         with OnCPU():
             state = {"model": self.gpt.sharded_state_dict(metadata=metadata)}
             state["optimizer"] = self.optimizer.sharded_state_dict(

@@ -11,6 +11,7 @@ import functools
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -190,7 +191,8 @@ def _as_box(data: torch.Tensor, entry: Any) -> torch.Tensor:
 
 def _common_files(common: Any) -> dict[str, bytes]:
     """Return the files from which Megatron reads the common state, ``.metadata`` first."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Said of ``no_dist``.
         state_dict_saver.save(
             {_COMMON: [common], MARK: [None]},
             storage_writer=FileSystemWriter(scratch, sync_files=False, per_thread_copy_ahead=0),
