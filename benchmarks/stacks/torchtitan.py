@@ -42,7 +42,7 @@ def start(folder: Path, layers: int) -> None:
     engine = trainer.engine
     for name in MANAGERS:
         who, mode = name.split()
-        cls = CheckpointManager if who == "ckptfast" else checkpointer.CheckpointManager
+        cls: Any = CheckpointManager if who == "ckptfast" else checkpointer.CheckpointManager
         options: dict[str, Any] = {"folder": name, "interval": 1, "keep_latest_k": 0}
         _managers[name] = cls.Config(async_mode=mode, **options).build(
             model_parts=engine.model_parts,

@@ -174,7 +174,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         try:
             read(targets)
         except StateMismatchError as error:
-            error.add_note(  # type: ignore[attr-defined]
+            error.add_note(
                 "In torchtitan, leave a state out with checkpointer.exclude_from_loading. Another "
                 'data-parallel degree needs ["dataloader"], which starts the data again.'
             )
