@@ -6,6 +6,7 @@ import random
 import shutil
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import ckptfast
+from ckptfast.saving import background
 from ckptfast.saving.commit import CollectiveCommit
 from tests.support.ranks import Died, die, shared_ranks
 from tests.support.values import assert_same
@@ -99,8 +101,11 @@ def resume(root, how, tp):
     if how == "fully parallel":
         group = job.optimizer.chained_optimizers[0].data_parallel_group
         saver = m.wrappers.FullyParallelSaveStrategyWrapper(saver, group)
-    with pytest.MonkeyPatch.context() as patch:
-        if how == "background, in little memory":
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        mock.patch.object(background, "Excess", wraps=background.Excess) as excess,
+    ):
+        if is_short := how == "background, in little memory":
             patch.setenv("CKPTFAST_SNAPSHOT_BYTES", "100000")
         request = save(
             {**job.sharded(), "iteration": 2},
@@ -108,6 +113,7 @@ def resume(root, how, tp):
             None if how == "stock" else saver,
             async_sharded_save="background" in how,
         )
+    assert excess.called == is_short
     expected = job.train(range(2, 6))
     assert "background" not in how or request.finalize()
 
@@ -195,6 +201,8 @@ def mismatch(folder):
     for strict in "assume_ok_unexpected", "log_all":
         with pytest.raises(BaseException, match=r"with ckptfast.*s LoadStrategy"):
             m.dc.load(small(9), str(folder), strict=strict)
+    with pytest.raises(BaseException, match=r"or with ckptfast\.load"):
+        m.dc.load_plain_tensors(str(folder))
     whole = m.dc.load_tensors_metadata(str(folder), m.ours.LoadStrategy())
     assert_same(m.dc.load(whole, str(folder), m.ours.LoadStrategy(), False)["table"], table())
 

@@ -64,6 +64,7 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 _COMMON = "common_state/shard_0_1"
+_DECOY = "Read these tensors with ckptfast's LoadStrategy, or with ckptfast.load"
 _OLD_COMMON_NAME = "common.pt"
 
 
@@ -189,13 +190,20 @@ def _as_box(data: torch.Tensor, entry: Any) -> torch.Tensor:
     return data.detach()[(None,) * entry.prepend_axis_num]
 
 
+class _CommonWriter(FileSystemWriter):
+    """Lists ``_DECOY`` without its data, or ``load_plain_tensors`` would succeed with none."""
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        super().finish(metadata, [[r for r in own if r.index.fqn != _DECOY] for own in results])
+
+
 def _common_files(common: Any) -> dict[str, bytes]:
     """Return the files from which Megatron reads the common state, ``.metadata`` first."""
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Said of ``no_dist``.
         state_dict_saver.save(
-            {_COMMON: [common], MARK: [None]},
-            storage_writer=FileSystemWriter(scratch, sync_files=False, per_thread_copy_ahead=0),
+            {_COMMON: [common], MARK: [None], _DECOY: torch.zeros(1, device="cpu")},
+            storage_writer=_CommonWriter(scratch, sync_files=False, per_thread_copy_ahead=0),
             planner=DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             no_dist=True,
         )
