@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import ckptfast
+from ckptfast.pipeline import arena
 from ckptfast.saving import background
 from ckptfast.saving.commit import CollectiveCommit
 from tests.support.ranks import Died, die, shared_ranks
@@ -107,6 +108,7 @@ def resume(root, how, tp):
     ):
         if is_short := how == "background, in little memory":
             patch.setenv("CKPTFAST_SNAPSHOT_BYTES", "100000")
+            patch.setattr(arena, "_spare", [])
         request = save(
             {**job.sharded(), "iteration": 2},
             root / "ckpt",
