@@ -195,6 +195,28 @@ def test_load_step_rolls_back_in_either_format(stock, train, refused, tmp_path):
     assert_ends_as(stock, train(tmp_path), 4, has_generators=False)
 
 
+def test_a_rollback_holds_while_the_run_is_handed_back(stock, train, refused, tmp_path):
+    back = {"interval": 1, "stock_format": True}
+    train(tmp_path / "ours", stop=4)
+    train(tmp_path / "ours", load_step=2, stop=3, **back)
+    assert train(tmp_path / "ours", stop=4)[0].ran == [4]
+
+    copy_steps(stock, tmp_path, 2, 4)
+    train(tmp_path, load_step=2, stop=3, **back)
+    assert "stock_format=True" in refused(tmp_path, is_stock=True)  # It would take step 4.
+    assert train(tmp_path, stop=5, **back)[0].ran == [4, 5]
+    assert_ends_as(stock, train(tmp_path, is_stock=True), 6, has_generators=False)
+
+
+def test_a_stock_step_stands_in_for_our_damaged_ones(stock, train, refused, tmp_path):
+    copy_steps(stock, tmp_path, 2)
+    train(tmp_path, stop=4)
+    (tmp_path / "checkpoint/ckptfast/step-00000004.ckpt/root.ckpt").write_bytes(b"")
+    assert "load_step=2" in refused(tmp_path)
+    assert_ends_as(stock, train(tmp_path, load_step=2), 3, has_generators=False)
+    assert train(tmp_path)[0].ran == []
+
+
 def test_exclusions_and_load_only(stock, train, refused, tmp_path):
     train(tmp_path, stop=2)
     assert "typo" in refused(tmp_path, exclude_from_loading=["typo"])

@@ -6,10 +6,11 @@ resumes from. Exports, seed checkpoints and all loads of other formats stay torc
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -17,7 +18,12 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torchtitan.components import checkpointer as stock
 
-from ckptfast.errors import StateMismatchError, UnsupportedFormatError, log_and_warn
+from ckptfast.errors import (
+    CorruptCheckpointError,
+    StateMismatchError,
+    UnsupportedFormatError,
+    log_and_warn,
+)
 from ckptfast.format.names import STEP_PREFIX
 from ckptfast.pipeline.table import Part
 from ckptfast.pipeline.writer import Compression
@@ -96,7 +102,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             raise ValueError(f"ckptfast saves {min(taken)!r} itself: rename that extra state")
         self._generators = _Generators(parts["model_parts"])
         self._folder = locate(self.folder, timeout=config.timeout)
-        self._stock_step, self._is_guarded = -1, False
+        self._stock_step, self._is_guarded, self._rolls_back = -1, False, False
         self._run = _Run(
             f"{self.folder.rstrip('/')}/{_RUN}",
             keep_last=config.keep_latest_k or None,
@@ -120,13 +126,15 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         run = self._run
         self._stock_step = theirs = self._find_load_step()
         if step != -1:
-            is_theirs = self._is_resumable_checkpoint(self._create_checkpoint_id(step))
-            is_ours = not is_theirs or step in run.steps()
-            if not is_ours:
-                run.resume({"step": 0})  # So that it may save before the steps that it has.
+            is_ours = not self._is_resumable_checkpoint(self._create_checkpoint_id(step))
+            with contextlib.suppress(CorruptCheckpointError):  # torchtitan's step may be whole.
+                is_ours = is_ours or step in run.steps()
+                # The resume lets it save before the steps that it has.
+                self._rolls_back = is_ours or run.resume({"step": 0}) is not None
         else:
             # Only a resume sees the local tier. Asking for the whole state would step optimizers.
-            ours, found = run.resume({"step": 0}), run.last_restore
+            with self._advising():
+                ours, found = run.resume({"step": 0}), run.last_restore
             was_passed = found is not None and found.metadata.get("stock_step") == theirs
             is_ours = ours is not None and (ours >= theirs or was_passed)
             self._check_later_folders(max(theirs, -1 if ours is None else ours))
@@ -171,16 +179,26 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         }
         if len(states) > 1 and _RNG not in self._config.exclude_from_loading:
             targets[_RNG] = self._generators
-        try:
+        with self._advising():
             read(targets)
+        for key in filter(states.__contains__, _IN_PLACE):
+            states[key].load_state_dict(targets[key])
+
+    @contextlib.contextmanager
+    def _advising(self) -> Iterator[None]:
+        """Add to a restore's error the remedy that torchtitan's options offer."""
+        try:
+            yield
         except StateMismatchError as error:
             error.add_note(
                 "In torchtitan, leave a state out with checkpointer.exclude_from_loading. Another "
                 'data-parallel degree needs ["dataloader"], which starts the data again.'
             )
             raise
-        for key in filter(states.__contains__, _IN_PLACE):
-            states[key].load_state_dict(targets[key])
+        except CorruptCheckpointError as error:
+            if (step := self._stock_step) != -1:  # Only the user knows if that was abandoned.
+                error.add_note(f"To resume from torchtitan's own step, set load_step={step}.")
+            raise
 
     def _load_checkpoint(self, states: dict[str, Any], checkpoint_id: str, **how: bool) -> None:
         if how["from_hf"] or self._is_resumable_checkpoint(checkpoint_id):
@@ -205,30 +223,37 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         if not self._should_save(curr_step, last_step):
             return False
+        is_export = curr_step == 0 or (last_step and self.last_save_model_only)
         if self._config.stock_format:
+            # Only a step of ours can record that later steps are abandoned.
+            if not is_export and (self._rolls_back or curr_step <= self._stock_step):
+                self._save_ours(curr_step, blocking=True)
             super()._save(curr_step, last_step)
             self._hand_back(curr_step)
-        elif curr_step == 0 or (last_step and self.last_save_model_only):
+        elif is_export:
             self._run.wait()
             self._save_last_step(curr_step)
         else:
-            if not self._is_guarded and dist.get_rank() == 0:
-                (self._folder / _GUARD / ".metadata").publish(_GUARD_METADATA)
-            self._is_guarded = True
-            states = {key: state.state_dict() for key, state in self.states.items()}
-            self._run.save(
-                curr_step,
-                {**states, _RNG: self._generators, "step": curr_step},
-                metadata={"stock_step": self._stock_step},
-                blocking=last_step or self._config.async_mode == "disabled",
-            )
+            self._save_ours(curr_step, last_step or self._config.async_mode == "disabled")
         return True
 
+    def _save_ours(self, step: int, blocking: bool) -> None:
+        if not self._is_guarded and dist.get_rank() == 0:
+            (self._folder / _GUARD / ".metadata").publish(_GUARD_METADATA)
+        self._is_guarded, self._rolls_back = True, False
+        states = {key: state.state_dict() for key, state in self.states.items()}
+        self._run.save(
+            step,
+            {**states, _RNG: self._generators, "step": step},
+            metadata={"stock_step": self._stock_step},
+            blocking=blocking,
+        )
+
     def _hand_back(self, step: int) -> None:
-        """Delete the guard, once torchtitan's own manager can resume from ``step``."""
+        """Delete the guard, once torchtitan's own manager would resume from ``step``."""
         if dist.get_rank() == 0 and (guard := self._folder / _GUARD).kind():
             super().maybe_wait_for_saving()
-            if self._find_load_step(max_step=step) == step:
+            if self._find_load_step() == step:
                 (guard / ".metadata").remove()
                 guard.remove()
 
