@@ -49,7 +49,11 @@ class Sharded:
         cls, boxes: Iterable[tuple[torch.Tensor, Sequence[int]]], global_shape: Sequence[int]
     ) -> Sharded:
         """Return a shard of several boxes of one tensor, given each as ``(tensor, offsets)``."""
-        given = [cls(tensor, global_shape, offsets) for tensor, offsets in boxes]
+        given = []
+        for box in boxes:
+            if not (isinstance(box, Sequence) and len(box) == 2 and hasattr(box[0], "dim")):
+                raise TypeError("from_boxes takes a list of pairs, each (tensor, offsets).")
+            given.append(cls(box[0], global_shape, box[1]))
         if not given:
             raise ValueError("from_boxes needs a box. On a rank that holds none, omit the key.")
         if len(dtypes := {str(each.local.dtype) for each in given}) > 1:

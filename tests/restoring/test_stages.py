@@ -317,6 +317,13 @@ def test_a_scheduler_needs_its_optimizer_only_for_a_new_cut(tmp_path):
         assert "saved for other parameter groups" in str(error)
 
 
+def test_the_schedulers_of_one_ranks_stages_need_no_optimizers_for_the_same_cut(tmp_path):
+    saved = train(build(HALVES, 0, grouping="layer"), 3)
+    ckptfast.save(saved, tmp_path / "c")
+    ckptfast.restore(state := build(HALVES, 1, grouping="layer"), tmp_path / "c", exclude="optim")
+    assert [s.state_dict() for s in state["sched"]] == [s.state_dict() for s in saved["sched"]]
+
+
 def test_a_checkpoint_of_stages_resumes_after_its_conversion_to_one_file(tmp_path):
     shared_ranks(2).run(save_halves, tmp_path / "run")
     ckptfast.convert(tmp_path / "run", tmp_path / "one.ckpt")
@@ -402,6 +409,8 @@ def test_bad_stages_are_named(tmp_path):
     state = build(HALVES, 0)
     with pytest.raises(TypeError, match=r"Stages\(\[module\]\)"):
         Stages(nn.Sequential(nn.ReLU()))
+    with pytest.raises(TypeError, match="Put this AdamW into one"):
+        Stages(state["optim"][0])
     with pytest.raises(TypeError, match="got Model, AdamW"):
         Stages([state["model"][0], state["optim"][0]])
     with pytest.raises(ValueError, match="at least one"):

@@ -144,6 +144,14 @@ def test_bad_boxes_are_refused(second, offsets, message):
         Sharded.from_boxes([(second, offsets), (torch.zeros(2, 2), (0, 0))], (4, 4))
 
 
+@pytest.mark.parametrize(
+    "boxes", [[((0, 0), torch.eye(4))], {(0, 0): torch.eye(4)}, [torch.eye(2)]]
+)
+def test_boxes_must_be_pairs_of_a_tensor_and_its_offsets(boxes):
+    with pytest.raises(TypeError, match=r"\(tensor, offsets\)"):
+        Sharded.from_boxes(boxes, (4, 4))
+
+
 def test_no_boxes_are_refused():
     with pytest.raises(ValueError, match="omit the key"):
         Sharded.from_boxes([], (4,))

@@ -127,38 +127,39 @@ class Regrouping:
             return None
         if any(live["params"] and not own for live, own in zip(self._groups, sources, strict=True)):
             return None
-        joined = self._joined([group or known[:1] for group in sources], "")
+        joined = _joined(self._plan, [group or known[:1] for group in sources], "")
         if joined is NOTHING and record:
             self._refuse(path)
         return None if joined is NOTHING else (joined, True)
 
-    def _joined(self, sources: Any, key: str | int) -> Node:
-        """Return one node for what all sources have at a key, or ``NOTHING`` if they disagree.
 
-        Each live group has a list of sources: a node, a group's number, and the number of groups.
-        """
-        for_rank = self._plan.saved.for_rank
-        sources = [[(for_rank(node), *place) for node, *place in group] for group in sources]
-        nodes = [source[0] for group in sources for source in group]
-        first = nodes[0]
-        if key in GROUP_LISTS and tag_of(first) == tags.LIST:
-            if any(length(node) != count for group in sources for node, _, count in group):
-                return NOTHING
-            items = [[node["v"][number] for node, number, _ in group] for group in sources]
-            # Rates that are tensors are compared as the optimizer's settings.
-            agree = all(x == own[0] or type(x) is list for own in items for x in own)
-            return {**first, "v": [own[0] for own in items]} if agree else NOTHING
-        shapes = [(tag_of(node), [label for label, _ in children(node)]) for node in nodes]
-        if not shapes[0][1] or shapes.count(shapes[0]) < len(shapes):
-            return first if nodes.count(first) == len(nodes) else NOTHING
-        if "w" in first:
-            inner = self._joined([[(n["w"], *place) for n, *place in g] for g in sources], key)
-            return inner if inner is NOTHING else {**first, "w": inner}
-        values = [
-            self._joined([[(n["v"][at], *place) for n, *place in g] for g in sources], label)
-            for at, label in enumerate(shapes[0][1])
-        ]
-        return NOTHING if any(value is NOTHING for value in values) else {**first, "v": values}
+def _joined(plan: Plan, sources: Any, key: str | int) -> Node:
+    """Return one node for what all sources have at a key, or ``NOTHING`` if they disagree.
+
+    Each live group has a list of sources: a node, a group's number, and the number of groups.
+    """
+    for_rank = plan.saved.for_rank
+    sources = [[(for_rank(node), *place) for node, *place in group] for group in sources]
+    nodes = [source[0] for group in sources for source in group]
+    first = nodes[0]
+    if key in GROUP_LISTS and tag_of(first) == tags.LIST:
+        if any(length(node) != count for group in sources for node, _, count in group):
+            return NOTHING
+        items = [[node["v"][number] for node, number, _ in group] for group in sources]
+        # Rates that are tensors are compared as the optimizer's settings.
+        agree = all(x == own[0] or type(x) is list for own in items for x in own)
+        return {**first, "v": [own[0] for own in items]} if agree else NOTHING
+    shapes = [(tag_of(node), [label for label, _ in children(node)]) for node in nodes]
+    if not shapes[0][1] or shapes.count(shapes[0]) < len(shapes):
+        return first if nodes.count(first) == len(nodes) else NOTHING
+    if "w" in first:
+        inner = _joined(plan, [[(n["w"], *place) for n, *place in g] for g in sources], key)
+        return inner if inner is NOTHING else {**first, "w": inner}
+    values = [
+        _joined(plan, [[(n["v"][at], *place) for n, *place in g] for g in sources], label)
+        for at, label in enumerate(shapes[0][1])
+    ]
+    return NOTHING if any(value is NOTHING for value in values) else {**first, "v": values}
 
 
 def match_rest(plan: Plan) -> None:
@@ -173,9 +174,19 @@ def match_rest(plan: Plan) -> None:
         live, node, path, _ = waiting
         groups = scheduled_groups(live)
         record = dict(children(plan.saved.record.get("stages", path)))
+        # The stages of one rank were saved as one scheduler, with all their groups in turn.
+        stages = (each.live for each in plan.schedulers if each.path == path)
+        united = [group for stage in stages for group in scheduled_groups(stage)]
         ends = ends_of(groups, named)
         if (same := record.get(digest_of(ends))) is not None:
             node = dict(children(same)).get("state")
+        elif (same := record.get(digest_of(ends_of(united, named)))) is not None:
+            node = dict(children(same)).get("state")
+            own = [
+                [(node, n, len(united))] for n, g in enumerate(united) if id(g) in map(id, groups)
+            ]
+            if (part := _joined(plan, own, "")) is not NOTHING:
+                node = part
         rates = plan.saved.for_rank(dict(children(node)).get("_last_lr"))
         is_recut = same is None and len(record) > 1 and all(map(all, ends)) and has_ranked(node)
         if is_recut or (tag_of(rates) == tags.LIST and length(rates) != len(groups)):

@@ -51,6 +51,8 @@ class Stages(tuple[Any, ...]):
     def __new__(cls, stages: Iterable[Any]) -> Stages:
         if isinstance(stages, nn.Module) and not isinstance(stages, nn.ModuleList):
             raise TypeError("Stages takes a list of modules. For one stage, use Stages([module]).")
+        if not isinstance(stages, Iterable):
+            raise TypeError(f"Stages takes a list. Put this {type(stages).__name__} into one.")
         parts = [s if isinstance(s, nn.Module) else getattr(s, "submod", s) for s in stages]
         if not parts:
             raise ValueError("Stages needs at least one stage. Leave its key out on this rank.")
