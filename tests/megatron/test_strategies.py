@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import random
 import shutil
 import threading
@@ -197,6 +198,10 @@ def mismatch(folder):
         with pytest.raises(ckptfast.StateMismatchError, match=message):
             m.dc.load(state, str(folder), m.ours.LoadStrategy())
         assert_same(state["layers"][0].data, small(9)["layers"][0].data)
+    key = "optimizer.distributed.dp_group_idx_1.optimizer"  # What a larger tensor size asks for.
+    moved = {"optimizer": m.dc.mapping.ShardedObject(key, None, (2,), (dist.get_rank(),))}
+    with pytest.raises(ckptfast.StateMismatchError, match=RESHARDABLE):
+        m.dc.load(moved, str(folder), m.ours.LoadStrategy())
     assert "extra" not in m.dc.load(
         state, str(folder), m.ours.LoadStrategy(), strict="log_unexpected"
     )
@@ -232,7 +237,7 @@ def test_saves_of_both_kinds_replace_each_other(tmp_path):
 def test_damage_is_noticed_and_the_common_state_can_be_repaired(tmp_path):
     on_ranks(save_small, old := tmp_path / "old", 1)
     on_ranks(save_small, new := tmp_path / "new", 2)
-    for name in ".metadata", "__0_0.distcp":  # As if a replacement were killed after its commit.
+    for name in ".metadata", "state.ckpt.distcp":
         shutil.copy(old / name, new)
     for error in errors_of(check_small, new, 2):
         assert isinstance(error, ckptfast.CorruptCheckpointError)
@@ -323,7 +328,7 @@ def test_a_killed_save_never_loads_and_leaves_what_it_was_replacing(tmp_path):
     ranks.start(die_at_the_commit, old)
     assert isinstance(ranks.collect([0])[0], Died)
     ranks.close()
-    assert len(list(old.glob("state.ckpt/*.shard"))) == 4
+    assert len(list(old.glob("*.ckpt/*.shard"))) == 4
     on_ranks(check_small, old, 1)
 
     # Without the files of the earlier save, it is what a killed first save leaves.
@@ -333,3 +338,55 @@ def test_a_killed_save_never_loads_and_leaves_what_it_was_replacing(tmp_path):
         assert "is not a distributed checkpoint" in str(error)
     on_ranks(save_small, new, 3)
     on_ranks(check_small, new, 3)
+
+
+def copy_at_each_change(root, stock):
+    """Replace a checkpoint twice, and keep what a kill before each renaming or deletion leaves."""
+    folder, copying = root / "live", threading.RLock()
+
+    def copy_then(change):
+        def changed(*args, **options):
+            with copying, contextlib.suppress(shutil.Error):  # Rank 1 renames its shard meanwhile.
+                shutil.copytree(folder, root / f"killed-{len(list(root.iterdir())):03}")
+            return change(*args, **options)
+
+        return changed
+
+    save_small(folder, 1, stock)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("replace", "rename", "link", "unlink", "rmdir") * (dist.get_rank() == 0):
+            patch.setattr(os, name, copy_then(getattr(os, name)))
+        save_small(folder, 2)
+        save_small(folder, 3, async_sharded_save=True).finalize()
+    dist.barrier()
+    values = []
+    for killed in sorted(root.glob("killed-*")):
+        values.append(value := imported().dc.load_common_state_dict(killed)["args"].iteration)
+        check_small(killed, value)
+        if value > 1 or not stock:
+            assert ckptfast.load(killed)["tensors"]["s"] == value
+        save_small(killed, 4)
+        check_small(killed, 4)
+        assert len(list(killed.glob("*.ckpt"))) == 1
+    assert values == sorted(values)
+    assert set(values) == {1, 2, 3}
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_replacement_killed_at_any_point_leaves_the_old_or_the_new(tmp_path, stock):
+    on_ranks(copy_at_each_change, tmp_path, stock)
+
+
+def finalize_late(folder):
+    save_small(folder, 1)
+    first = save_small(folder, 2, async_sharded_save=True)
+    check_small(folder, 1)
+    second = save_small(folder, 3, async_sharded_save=True)
+    check_small(folder, 2)
+    second.finalize()
+    first.finalize()
+    check_small(folder, 3)
+
+
+def test_a_folder_loads_while_it_is_replaced_and_requests_finalize_in_any_order(tmp_path):
+    on_ranks(finalize_late, tmp_path)

@@ -6,6 +6,7 @@ Megatron reads without its strategy are stored in it too, and are put beside it 
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
 import functools
 import json
@@ -47,9 +48,16 @@ from ckptfast.ranks.operation import Operation
 from ckptfast.reading.checkpoint import Checkpoint, Request
 from ckptfast.reading.fill import dtype_of
 from ckptfast.reading.load import load
-from ckptfast.reading.megatron_folders import MARK, STATE_NAME, state_in
+from ckptfast.reading.megatron_folders import (
+    COMMON_SUFFIX,
+    MARK,
+    METADATA_NAME,
+    STATE_NAMES,
+    state_in,
+)
 from ckptfast.reading.opening import with_checkpoint
 from ckptfast.records import SaveResult
+from ckptfast.runs.step_folder import remove_checkpoint
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.saving.background import PendingSave, start_save
@@ -66,6 +74,23 @@ PathLike = str | os.PathLike[str]
 _COMMON = "common_state/shard_0_1"
 _DECOY = "Read these tensors with ckptfast's LoadStrategy, or with ckptfast.load"
 _OLD_COMMON_NAME = "common.pt"
+_RESHARDING = (
+    'To change the tensor or pipeline size, save the optimizer as "fully_reshardable", or load '
+    "without it."
+)
+
+_unfinished: dict[PendingSave, Callable[[SaveResult], None] | None] = {}
+"""The background save that nothing has waited for, and what must still follow its commit."""
+
+
+@atexit.register
+def _finish() -> None:
+    """Wait for the last background save, and switch its folder to it."""
+    while _unfinished:
+        pending, publish = _unfinished.popitem()
+        result = pending.result()
+        if publish:
+            publish(result)
 
 
 class AsyncSave:
@@ -89,6 +114,9 @@ class AsyncSave:
                 if comm.any(not self._pending.done()):
                     return False
         with Operation(dist.group.WORLD, self._timeout).meet("finalize") as comm:
+            comm.barrier()  # A rank may still be loading what this save replaces.
+            if self._pending in _unfinished:
+                _finish()
             self._pending.result()
             comm.barrier()  # Rank 0 alone knows whether it could put Megatron's files in place.
         while self.finalize_fns:
@@ -114,42 +142,57 @@ class SaveStrategy(TorchDistSaveShardedStrategy):  # type: ignore[misc]
         self._timeout = check_timeout(timeout)
 
     def save(self, sharded_state_dict: Any, checkpoint_dir: PathLike) -> None:
-        state, request, publish = self._prepare(sharded_state_dict, checkpoint_dir)
+        target, _ = self._choose(checkpoint_dir)
+        state, request, publish = self._prepare(sharded_state_dict, target)
         result = save_now(state, request)
         with Operation(dist.group.WORLD, self._timeout).meet("finalize") as comm:
             publish(result)
             comm.barrier()
 
     def async_save(self, sharded_state_dict: Any, checkpoint_dir: PathLike) -> AsyncSave:
+        target, replaces = self._choose(checkpoint_dir)
         # A refusal is raised here on all ranks, so that none waits in ``finalize`` for another.
         with Operation(dist.group.WORLD, self._timeout).meet("async_save") as comm:
-            state, request, publish = self._prepare(sharded_state_dict, checkpoint_dir)
-            pending = start_save(state, request, after=publish)
+            state, request, publish = self._prepare(sharded_state_dict, target)
+            # Megatron reads the common state before the tensors, so a switch on the saving thread
+            # could give a load one from each checkpoint.
+            pending = start_save(state, request, after=None if replaces else publish)
             try:
                 comm.barrier()
             except CheckpointError:
                 pending.result()  # Or the next save would raise its failure again.
                 raise
+        _unfinished[pending] = publish if replaces else None
         return AsyncSave(pending, self._timeout)
 
+    def _choose(self, path: PathLike) -> tuple[Location, bool]:
+        """Finish the last save. Return where this one goes, and whether it replaces another."""
+        with Operation(dist.group.WORLD, self._timeout).meet("save") as comm:
+            folder = locate(path, timeout=self._timeout)
+            comm.barrier()  # A rank may still be loading what the last save replaces.
+            _finish()
+            first, second = STATE_NAMES
+            name = second if comm.rank == 0 and state_in(folder) == folder / first else first
+            name, replaces = comm.broadcast([name, bool((folder / CONFIG_FNAME).kind())])
+        return folder / name, replaces
+
     def _prepare(
-        self, sharded: Any, path: PathLike
+        self, sharded: Any, target: Location
     ) -> tuple[dict[str, Any], SaveRequest, Callable[[SaveResult], None]]:
         """Return what this rank saves, the request, and what it must do after the commit."""
         operation = Operation(dist.group.WORLD, self._timeout)
         with operation.failing_together("save"):
-            folder = locate(path, timeout=self._timeout)
             entries = [each for each in nested_values(sharded) if is_main_replica(each.replica_id)]
             objects = {e.unique_key: e.data for e in entries if isinstance(e, ShardedObject)}
             files = {}
             if _COMMON in objects:
-                _refuse_old_folder(folder)
+                _refuse_old_folder(target.parent)
                 config = CheckpointingConfig(self.backend, self.version)
-                files = _common_files(objects.pop(_COMMON))
+                files = _common_files(objects.pop(_COMMON), target.name + COMMON_SUFFIX)
                 files[CONFIG_FNAME] = json.dumps(dataclasses.asdict(config)).encode()
             state = {"tensors": _shards(entries), "objects": objects, "files": files}
-        request = SaveRequest(operation, [Destination(folder / STATE_NAME)], self._options)
-        return state, request, lambda _: _publish(folder, files)
+        request = SaveRequest(operation, [Destination(target)], self._options)
+        return state, request, lambda _: _publish(target, files) if files else None
 
 
 def _refuse_old_folder(folder: Location) -> None:
@@ -193,35 +236,50 @@ def _as_box(data: torch.Tensor, entry: Any) -> torch.Tensor:
 class _CommonWriter(FileSystemWriter):
     """Lists ``_DECOY`` without its data, or ``load_plain_tensors`` would succeed with none."""
 
+    def __init__(self, folder: str, name: str) -> None:
+        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
+        self._name = name
+
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        super().finish(metadata, [[r for r in own if r.index.fqn != _DECOY] for own in results])
+        kept = [result for result in results[0] if result.index.fqn != _DECOY]
+        for result in kept:
+            result.storage_data.relative_path = self._name
+        super().finish(metadata, [kept])
 
 
-def _common_files(common: Any) -> dict[str, bytes]:
-    """Return the files from which Megatron reads the common state, ``.metadata`` first."""
+def _common_files(common: Any, name: str) -> dict[str, bytes]:
+    """Return the file of this name that holds the common state, and then its ``.metadata``."""
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Said of ``no_dist``.
         state_dict_saver.save(
             {_COMMON: [common], MARK: [None], _DECOY: torch.zeros(1, device="cpu")},
-            storage_writer=_CommonWriter(scratch, sync_files=False, per_thread_copy_ahead=0),
+            storage_writer=_CommonWriter(scratch, name),
             planner=DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             no_dist=True,
         )
-        return {file.name: file.read_bytes() for file in sorted(Path(scratch).iterdir())}
+        [data] = Path(scratch).glob("*" + COMMON_SUFFIX)
+        return {name: data.read_bytes(), METADATA_NAME: Path(scratch, METADATA_NAME).read_bytes()}
 
 
-def _publish(folder: Location, files: dict[str, bytes]) -> None:
-    """Put Megatron's files in place durably. The last, ``metadata.json``, lets it load them."""
+def _publish(state: Location, files: dict[str, bytes]) -> None:
+    """Put Megatron's files beside a checkpoint durably, and delete the one that it replaces."""
+    folder = state.parent
     for name, data in files.items():
         if Path(name).name != name:
             raise CorruptCheckpointError(f"{folder} names a file outside itself, {name!r}.")
         (folder / name).publish(data)
+    for name in {*STATE_NAMES} - {state.name}:
+        if (folder / name).kind():
+            remove_checkpoint(folder / name)
+        (folder / (name + COMMON_SUFFIX)).remove()
 
 
 def repair(folder: PathLike) -> None:
     """Write Megatron's own files in a folder again, from their copies in its checkpoint."""
     place = locate(folder)
-    _publish(place, load(str(place / STATE_NAME), select="files")["files"])
+    states = [state_in(place), *(place / name for name in STATE_NAMES)]
+    state = next((each for each in states if each and each.kind()), place / STATE_NAMES[0])
+    _publish(state, load(str(state), select="files")["files"])
 
 
 class LoadStrategy(TorchDistLoadShardedStrategy):  # type: ignore[misc]
@@ -274,9 +332,11 @@ class _Saved:
 
     def _node(self, part: str, key: str) -> Node:
         if key not in self._nodes[part]:
+            remedy = 'Leave out what it lacks with strict="log_unexpected".'
+            if "optimizer.distributed.dp_group_idx_" in key:
+                remedy = _RESHARDING
             raise self._mismatch(
-                f"has no {key!r}. Build the model and the optimizer as they were saved, or leave "
-                'out what it lacks with strict="log_unexpected".'
+                f"has no {key!r}. Build the model and the optimizer as they were saved. {remedy}"
             )
         return self._nodes[part][key]
 
@@ -293,9 +353,8 @@ class _Saved:
         for name in self._nodes["files"].keys() - {CONFIG_FNAME}:
             if (folder / name).read_bytes() != self._value("files", name):
                 raise CorruptCheckpointError(
-                    f"{folder / name} is damaged, or is left from a checkpoint that a killed save "
-                    f"was replacing. ckptfast.integrations.megatron.repair({str(folder)!r}) writes "
-                    "it again."
+                    f"{folder / name} is damaged. ckptfast.integrations.megatron.repair"
+                    f"({str(folder)!r}) writes it again."
                 )
 
     def describe_tensors(self) -> dict[str, Any]:
@@ -325,8 +384,7 @@ class _Saved:
             if shape != wanted and not (entry.allow_shape_mismatch and len(shape) == len(wanted)):
                 raise self._mismatch(
                     f"has {entry.key!r} in the shape {shape}, not {wanted}. Build the model as it "
-                    "was. To change the tensor or pipeline size, save the optimizer as "
-                    '"fully_reshardable", or load without it.'
+                    f"was. {_RESHARDING}"
                 )
             if entry.data is None:
                 entry.init_data("cpu")

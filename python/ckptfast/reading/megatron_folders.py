@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from ckptfast.storage.base import Location
 
-STATE_NAME = "state.ckpt"
+# A save takes the name that is not in use. Replacing the metadata then switches to it in one step.
+STATE_NAMES = ("state.ckpt", "state-2.ckpt")
+COMMON_SUFFIX = ".distcp"
 METADATA_NAME = ".metadata"
 # Megatron's own loader takes the text between the underscores for a number, so its error quotes it.
 # Without that, its lenient modes would find no tensors, and report success.
@@ -18,5 +20,7 @@ MARK = "ckptfast/shard_Load this checkpoint with ckptfast's LoadStrategy_1"
 def state_in(folder: Location) -> Location | None:
     """Return the checkpoint inside a folder of the adapter's, or ``None`` for any other folder."""
     metadata = folder / METADATA_NAME
-    is_marked = metadata.kind() == "file" and MARK.encode() in metadata.read_bytes()
-    return folder / STATE_NAME if is_marked else None
+    data = metadata.read_bytes() if metadata.kind() == "file" else b""
+    first, second = STATE_NAMES
+    name = second if (second + COMMON_SUFFIX).encode() in data else first
+    return folder / name if MARK.encode() in data else None

@@ -135,7 +135,9 @@ def _open_location(location: Location, timeout: float) -> Checkpoint:
     from ckptfast.reading.plugin_runs import read_output_folder
 
     names = [name for name in run.names if not name.startswith(".")]
-    if megatron_folders.STATE_NAME in names and (state := megatron_folders.state_in(location)):
+    if {*megatron_folders.STATE_NAMES} & {*names} and (
+        state := megatron_folders.state_in(location)
+    ):
         return _open_location(state, timeout)
     if (foreign := open_foreign_folder(location, names)) is not None:
         return foreign
