@@ -10,7 +10,8 @@ from ckptfast import CheckpointWarning, UnsupportedTypeError, register
 from ckptfast.format.walk import SCALARS
 from ckptfast.tree import registry
 from ckptfast.tree.build import build
-from ckptfast.tree.flatten import _HANDLERS, flatten
+from ckptfast.tree.flatten import flatten
+from ckptfast.tree.flattener import _HANDLERS
 from tests.support.values import assert_same, round_trip
 
 

@@ -27,7 +27,7 @@ from ckptfast.restoring.plan import NOTHING, Action, AssumedValue, Fill, LiveMod
 from ckptfast.restoring.values import ValuePlanner, match_value
 from ckptfast.tree.checksums import has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
-from ckptfast.tree.extra import has_nonpersistent_buffers, is_metric_module, parameters_of
+from ckptfast.tree.extra_modules import has_nonpersistent_buffers, is_metric_module, parameters_of
 from ckptfast.tree.gradients import ZEROS, zeroing
 from ckptfast.tree.initial import (
     ABSENT,
