@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -16,7 +17,7 @@ import torch.distributed as dist
 import ckptfast
 from ckptfast.integrations import vllm
 from ckptfast.integrations.vllm import sources
-from ckptfast.integrations.vllm.coverage import check_reload, load_completely
+from ckptfast.integrations.vllm.coverage import check_reload, check_tied_head, load_completely
 from ckptfast.integrations.vllm.sources import FollowedWeights, StoredWeights, WeightSource
 from tests.support.restoring import network, train
 from tests.support.threaded_ranks import ThreadGroup
@@ -59,6 +60,9 @@ def test_the_entry_point_never_breaks_a_vllm_that_it_does_not_fit(monkeypatch, c
     "arrange",
     [
         lambda model, optimizer: model,
+        lambda model, optimizer: {"models": [optimizer, model]},
+        lambda model, optimizer: (model, optimizer),
+        lambda model, optimizer: model.state_dict(prefix="_orig_mod.module."),
         lambda model, optimizer: {"optimizer": optimizer, "policy": model, "seen": torch.ones(1)},
         lambda model, optimizer: {"ema": network(1), "app": {"model": model, "optim": optimizer}},
     ],
@@ -123,6 +127,16 @@ def test_an_update_gives_every_tensor_and_damage_stops_all_workers(tmp_path):
     assert on_two_workers(follow) == [1, 1]
 
 
+def test_an_update_has_the_tensors_of_its_own_step_and_no_older_ones(tmp_path):
+    with ckptfast.Checkpointer(tmp_path) as run:
+        for step, exclude in (1, None), (2, "model/q*"), (3, None):
+            run.save(step, {"model": weights(step)}, exclude=exclude)
+    followed = FollowedWeights(WeightSource(str(tmp_path)), None)
+    assert_same(dict(followed.update(1)), weights(1))
+    assert dict(followed.update(2)).keys() == {"k.weight"}
+    assert_same(dict(followed.update(3)), weights(3))
+
+
 class Fused(torch.nn.Module):
     """Loads as vLLM's models do: by each parameter's loader, and it reports only whole names."""
 
@@ -146,6 +160,34 @@ def test_a_missing_part_of_a_fused_layer_is_an_error(count, is_quantized):
     model.quant_method = None
     with pytest.raises(ckptfast.StateMismatchError, match=r"a lacks all or part .*weight"):
         load_completely(model, [*weights(1).items()][:count], "a", is_quantized=is_quantized)
+
+
+def test_what_a_loader_cuts_off_passes_over_or_rejects_is_an_error():
+    class Linear(torch.nn.Linear):
+        input_size, tp_size = 3, 2
+
+        def load_weights(self, given):
+            for name, value in given:
+                if name != "a.bias":
+                    self.weight.data.copy_(value.narrow(0, 0, 2))
+
+    def load(rows, bias):
+        given = [("a.weight", torch.ones(rows, 3)), ("a.bias", torch.full([rows], bias))]
+        load_completely(Linear(3, 2, bias=False), given, "a", is_quantized=False)
+
+    load(4, 0.0)
+    for rows, bias, name in (6, 0.0, "a.weight"), (4, 1.0, "a.bias"), (1, 0.0, "a.weight"):
+        with pytest.raises(ckptfast.StateMismatchError, match=name):
+            load(rows, bias)
+
+
+def test_a_head_that_the_config_ties_must_equal_the_embeddings():
+    config = SimpleNamespace(tie_word_embeddings=True, vocab_size=2)
+    given = {"embed.weight": torch.ones(2, 3), "lm_head.weight": torch.ones(2, 3)}
+    assert dict(check_tied_head(Fused(), config, given.items(), "a")).keys() == {"embed.weight"}
+    given["lm_head.weight"][1, 2] = 2
+    with pytest.raises(ckptfast.StateMismatchError, match="tie_word_embeddings"):
+        list(check_tied_head(Fused(), config, given.items(), "a"))
 
 
 def test_padding_and_computed_scales_are_not_missing():

@@ -168,6 +168,38 @@ def test_a_damaged_or_incomplete_step_leaves_the_old_weights_serving(tmp_path):
         assert answer(llm) == old
 
 
+def test_another_model_is_refused_and_the_old_weights_go_on_serving(tmp_path):
+    training = Training(tmp_path)
+    others = {
+        r"mlp\.gate_proj\.weight": {"intermediate_size": 1024},
+        r"k_proj\.weight": {"num_key_value_heads": 4},
+        r"q_proj\.bias": {"attention_bias": True},
+        r"mlp\.gate_proj": {"intermediate_size": 256},
+        r"embed_tokens": {"vocab_size": 504},
+        r"layers\.2": {"num_hidden_layers": 3},
+        r"lm_head": {"tie_word_embeddings": False},
+    }
+    config = {**SIZES, "tie_word_embeddings": True, "architectures": ["LlamaForCausalLM"]}
+    for step, changes in enumerate([{}, *others.values()]):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config | changes))
+        if changes.get("attention_bias"):
+            torch.nn.init.ones_(model.model.layers[0].self_attn.q_proj.bias)
+        with ckptfast.Checkpointer(tmp_path / "others") as run:
+            run.save(step, {"model": model})
+    transformers.LlamaConfig(**config).save_pretrained(training.config)
+    with serve(training, path=str(tmp_path / "others"), step=0) as llm:
+        old = answer(llm)
+        llm.init_weight_transfer_engine({"init_info": {"path": str(tmp_path / "others")}})
+        for step, name in enumerate(others, 1):
+            with pytest.raises(ckptfast.StateMismatchError, match=name):
+                update(llm, step=step)
+            path = str(path_of(tmp_path / "others", step))
+            with pytest.raises(ckptfast.StateMismatchError, match=name):
+                llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+            assert answer(llm) == old
+        assert update(llm, step=0) == old
+
+
 @pytest.mark.parametrize("missing", ["k_proj", "down_proj", "lm_head"])
 def test_missing_weights_stop_the_start(tmp_path, missing):
     training = Training(tmp_path)

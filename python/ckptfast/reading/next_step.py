@@ -258,8 +258,8 @@ class StepFinder:
     def _not_found(self, step: Wanted, fact: str) -> CheckpointNotFoundError:
         return CheckpointNotFoundError(
             errno.ENOENT,
-            f"{self._run} has no step {step} to follow. {fact} If it is yet to be saved, wait for "
-            "it with timeout=.",
+            f"{self._run} has no step {step} to follow. {fact} If it is yet to be saved, try again "
+            "later, or wait for it with a Follower's update(timeout=).",
         )
 
 

@@ -1,19 +1,25 @@
-"""Loads weights through a vLLM model's own ``load_weights``, and finds those that are missing.
+"""Loads weights through a vLLM model's own ``load_weights``, and finds those that do not fit.
 
 vLLM's own check goes by names and exempts linear layers. It would not notice a checkpoint without
 ``k_proj``, whose part of the fused ``qkv_proj`` keeps whatever was in that memory. So this counts
-the elements that are written to each parameter. Nothing here imports vLLM.
+the elements that are written to each parameter. Its loaders also cut a tensor that is too large,
+and pass over a bias that the model lacks, so this counts those that are read too. Nothing here
+imports vLLM.
 """
 
 from __future__ import annotations
 
 import inspect
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+import xxhash
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ckptfast.errors import StateMismatchError
 from ckptfast.records import describe_keys
@@ -26,14 +32,46 @@ _ALWAYS_STORED = "weight", "qweight", "weight_packed", "bias"
 
 
 class _WriteCounter(TorchDispatchMode):
-    """Counts the elements that are written to some storages. A dry run skips those writes."""
+    """Counts the elements that are written to some storages. A dry run skips those writes.
 
-    def __init__(self, storages: Iterable[torch.UntypedStorage], is_dry_run: bool) -> None:
+    ``shards`` gives the number of equal parts that the workers hold of each storage's layer.
+    """
+
+    def __init__(self, shards: Mapping[torch.UntypedStorage, float], is_dry_run: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.written = dict.fromkeys(storages, 0)
-        self._is_dry_run = is_dry_run
+        self.written = dict.fromkeys(shards, 0)
+        self.last: str | None = None
+        self._shards, self._is_dry_run = shards, is_dry_run
+        self._names = WeakKeyDictionary[torch.UntypedStorage, str]()
+        self._sizes: dict[str, int] = {}
+        self._read: dict[str, float] = {}
+
+    def watch(self, weights: Weights) -> Weights:
+        """Yield the weights, and count what all workers read of them. Nothing keeps them alive."""
+        for name, tensor in weights:
+            self.last = name
+            if not name.endswith(".bias") or tensor.any():
+                self._names[tensor.untyped_storage()], self._sizes[name] = name, tensor.numel()
+            yield name, tensor
+            del tensor
+
+    def left_over(self) -> list[str]:
+        """Return the tensors that were read in part, and the unread biases of loaded layers."""
+        return [
+            name
+            for name, size in self._sizes.items()
+            if self._read.get(name, 0) < size
+            and (name in self._read or name.removesuffix("bias") + "weight" in self._read)
+        ]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in () if func.is_view else tree_leaves(args):
+            is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+            if is_dense and (name := self._names.get(value.untyped_storage())):
+                shards = math.inf  # What any other operation uses of it is unknown.
+                if func.overloadpacket is torch.ops.aten.copy_:
+                    shards = self._shards.get(args[0].untyped_storage(), shards)
+                self._read[name] = self._read.get(name, 0) + max(value.numel(), 1) * shards
         if func.overloadpacket in _WRITES and args[0].untyped_storage() in self.written:
             self.written[args[0].untyped_storage()] += args[0].numel()
             if self._is_dry_run:
@@ -63,8 +101,19 @@ def load_completely(
                 parameter, "weight_loader_numel", parameter.numel()
             )  # No padding.
             needed[storage] += sizes[name]
-    with _WriteCounter((storage for _, storage in parameters.values()), is_dry_run) as counter:
-        loaded = model.load_weights(weights) or ()
+    shards = {storage: _shard_count(model, name) for name, (_, storage) in parameters.items()}
+    with _WriteCounter(shards, is_dry_run) as counter:
+        try:
+            loaded = model.load_weights(counter.watch(weights)) or ()
+        except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
+            if counter.last is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise StateMismatchError(
+                f"vLLM cannot load {counter.last!r} of {source}. Check that the model's config is "
+                "that of the checkpoint, and that the names are those that save_pretrained writes. "
+                "The option 'strip_prefix' shortens them, and a LoRA model needs "
+                f"merge_and_unload() before its save. vLLM says: {error!r}"
+            ) from error
 
     def is_missing(name: str) -> bool:
         storage = parameters[name][1]
@@ -79,6 +128,49 @@ def load_completely(
             f"{source} lacks all or part of the weights for {keys}. Check that "
             "the model's config is that of the checkpoint, and that the save left nothing out."
         )
+    if unused := [(n,) for n in counter.left_over() if not (n.endswith("bias") and n in loaded)]:
+        raise StateMismatchError(
+            f"The model has no place for all or part of {describe_keys(unused)} in {source}. "
+            "Check that the model's config is that of the checkpoint."
+        )
+
+
+def _shard_count(model: Any, name: str) -> float:
+    """Return how many workers share a linear layer. Other layers may be split in any way."""
+    layer = model.get_submodule(name.rpartition(".")[0])
+    return getattr(layer, "tp_size", math.inf) if hasattr(layer, "input_size") else math.inf
+
+
+def check_tied_head(model: Any, config: Any, weights: Weights, source: str) -> Weights:
+    """Return the weights, which raise at their end if the model ties a head that they do not.
+
+    vLLM would pass over that head. A state dict also names a tied one, which is left out for a
+    model that does not know the name. Call this outside a layerwise reload, which undoes ties.
+    """
+    head = "lm_head.weight"
+    has_own = any(name.endswith(head) for name, _ in model.named_parameters())
+    if has_own or not getattr(config, "tie_word_embeddings", False):
+        return weights
+    is_known = any(
+        name.endswith(head) for name, _ in model.named_parameters(remove_duplicate=False)
+    )
+
+    def checked() -> Weights:
+        heads, embeddings = set[bytes](), set[bytes]()
+        for name, tensor in weights:
+            if tensor.ndim == 2 and len(tensor) == config.vocab_size:
+                digest = xxhash.xxh3_128_digest(tensor.contiguous().view(torch.uint8).numpy().data)
+                (heads if name.endswith(head) else embeddings).add(digest)
+            if is_known or not name.endswith(head):
+                yield name, tensor
+            del tensor
+        if heads and embeddings and not heads & embeddings:
+            raise StateMismatchError(
+                f"The model's config ties {head} to the embeddings, but they differ in {source}. "
+                "Start vLLM with hf_overrides={'tie_word_embeddings': False}."
+            )
+
+    return checked()
 
 
 def _must_be_stored(model: Any, name: str, is_quantized: bool) -> bool:

@@ -22,7 +22,12 @@ from vllm.model_executor.model_loader.reload import (
 from vllm.platforms import current_platform
 
 from ckptfast.errors import UnsupportedTypeError
-from ckptfast.integrations.vllm.coverage import Weights, check_reload, load_completely
+from ckptfast.integrations.vllm.coverage import (
+    Weights,
+    check_reload,
+    check_tied_head,
+    load_completely,
+)
 from ckptfast.integrations.vllm.sources import FollowedWeights, StoredWeights, WeightSource
 from ckptfast.ranks.operation import Operation
 from ckptfast.runs.order import StepChoice
@@ -84,6 +89,7 @@ def _checked_reload(model: Any, model_config: Any, weights: Weights, source: str
             "On the CPU, vLLM does not pack a model's experts again after a reload, and would give "
             "wrong results. Start a new server for each step."
         )
+    weights = check_tied_head(model, model_config.hf_text_config, weights, source)
     tied = []
     if getattr(model_config.hf_text_config, "tie_word_embeddings", False):
         names = (name for name, _ in model.named_parameters(remove_duplicate=False))
@@ -131,7 +137,9 @@ class CkptfastModelLoader(BaseModelLoader):  # type: ignore[misc]
     def load_weights(self, model: Any, model_config: Any) -> None:
         with closing(self._open(model, model_config)) as stored, closing(stored.read()) as weights:
             is_quantized = model_config.quantization is not None
-            load_completely(model, weights, stored.checkpoint.name, is_quantized=is_quantized)
+            name = stored.checkpoint.name
+            checked = check_tied_head(model, model_config.hf_text_config, weights, name)
+            load_completely(model, checked, name, is_quantized=is_quantized)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Weights:
         """Return the weights for ``reload_weights``, which cannot recover once it has begun.
@@ -146,7 +154,8 @@ class CkptfastModelLoader(BaseModelLoader):  # type: ignore[misc]
             ):
                 pass
             on_error.pop_all()
-            return _read_and_close(stored)
+            config, name = model_config.hf_text_config, stored.checkpoint.name
+            return check_tied_head(model, config, _read_and_close(stored), name)
         return ()
 
     def _open(self, model: Any, model_config: Any) -> StoredWeights:
@@ -191,8 +200,9 @@ class CkptfastTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             raise RuntimeError("Call init_weight_transfer_engine first, with the run's 'path'.")
         weights = self._weights.update(update_info.step)
         name = f"Step {self._weights.step} of {self._source.path}"
+        checked = check_tied_head(self.model, self.model_config.hf_text_config, weights, name)
         with _checked_reload(self.model, self.model_config, weights, name):
-            self.model.load_weights(weights)
+            self.model.load_weights(checked)
         _log.info("%s is being served", name)
 
     def shutdown(self) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import re
 import time
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing
@@ -15,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ckptfast.errors import CheckpointNotFoundError, StateMismatchError, log_and_warn, naming
+from ckptfast.format import tags
 from ckptfast.format.nodes import Node
-from ckptfast.format.walk import children, find, leaves
+from ckptfast.format.walk import children, find, leaves, tag_of
 from ckptfast.integrations.follower import Follower
 from ckptfast.ranks.operation import Operation
 from ckptfast.reading.checkpoint import Checkpoint
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _USUAL_KEYS = "model", "module", "state_dict", "model_state_dict"
+_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 @dataclasses.dataclass
@@ -49,6 +52,10 @@ class WeightSource:
 
     def __post_init__(self) -> None:
         self.timeout = check_timeout(self.timeout)
+
+    def served_name(self, name: str) -> str:
+        """Return a name without the prefix, and without those of DDP and similar wrappers."""
+        return _WRAPPERS.sub("", name.removeprefix(self.strip_prefix))
 
 
 class StoredWeights:
@@ -79,8 +86,7 @@ class StoredWeights:
 
     def read(self, device: str = "cpu") -> Generator[tuple[str, torch.Tensor]]:
         """Yield the verified tensors, under the names that the model has for them."""
-        prefix = self._source.strip_prefix
-        named = [(name.removeprefix(prefix), node) for name, node in self.nodes.items()]
+        named = [(self._source.served_name(name), node) for name, node in self.nodes.items()]
         return read_tensors(self.checkpoint, named, device, self._source.timeout)
 
     def close(self) -> None:
@@ -134,6 +140,7 @@ class FollowedWeights:
         self._source, self._group = source, group
         self._follower: Follower | None = None
         self._tensors: dict[str, torch.Tensor] = {}
+        self._key: KeyPath = ()
         self.step: int | None = None
         """The step that the copy holds, or ``None`` if that is not known."""
 
@@ -143,23 +150,34 @@ class FollowedWeights:
         After a failure the copy may hold no one step, so the next call checks all of it again.
         """
         try:
-            self._follower = self._follower or self._follow(step)
-            report = self._follower.update(step=step)
+            try:
+                self._take(self._follower or self._follow(step), step)
+            except StateMismatchError:  # The step has other tensors than the copy.
+                self._take(self._follow(step), step)
         except BaseException:
             self._follower = self.step = None
             raise
-        self.step = self.step if report is None else report.step
         if self.step is None:
             raise _nothing_to_serve(self._source)
-        prefix = self._source.strip_prefix
-        return [(name.removeprefix(prefix), tensor) for name, tensor in self._tensors.items()]
+        return [(self._source.served_name(name), tensor) for name, tensor in self._tensors.items()]
+
+    def _take(self, follower: Follower, step: StepChoice) -> None:
+        self._follower = follower
+        if (report := follower.update(step=step)) is None:
+            return
+        for path in ((*self._key, name) for name in self._tensors if report.skipped):
+            if any(key_name(path[: end + 1]) in report.skipped for end in range(len(path))):
+                raise StateMismatchError(
+                    f"The save of {report.path} left out {key_name(path)!r}. Save the whole model."
+                )
+        self.step = report.step
 
     def _follow(self, step: StepChoice) -> Follower:
         """Lay out the copy as the step is, keeping the tensors that fit. Return its follower."""
         source = self._source
         with closing(StoredWeights(source, step, self._group)) as stored:
             key, old = stored.key, self._tensors
-            self._tensors = {}
+            self._key, self._tensors = key, {}
             for name, (_, like) in zip(stored.nodes, stored.read("meta"), strict=True):
                 kept = old.pop(name, None)
                 if kept is None or (kept.shape, kept.dtype) != (like.shape, like.dtype):
@@ -167,8 +185,12 @@ class FollowedWeights:
                 self._tensors[name] = kept
             saved = children(find(stored.checkpoint.tree, key))
         targets: Any = self._tensors
-        for part in reversed(key):
-            targets = {part: targets}
+        for end in reversed(range(len(key))):
+            parent = find(stored.checkpoint.tree, key[:end])
+            if tag_of(parent) in (tags.LIST, tags.TUPLE):
+                targets = [targets if i == key[end] else None for i, _ in children(parent)]
+            else:
+                targets = {key[end]: targets}
         return Follower(
             source.path,
             targets,
