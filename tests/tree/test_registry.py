@@ -12,6 +12,7 @@ from ckptfast.tree import registry
 from ckptfast.tree.build import build
 from ckptfast.tree.flatten import flatten
 from ckptfast.tree.flattener import _HANDLERS
+from ckptfast.tree.stages import Stages
 from tests.support.values import assert_same, round_trip
 
 
@@ -111,4 +112,6 @@ def test_mistakes_are_refused_at_registration():
 
 
 def test_the_classes_that_cannot_be_given_a_coding_are_those_that_flatten_handles():
-    assert _HANDLERS.keys() - {object} | SCALARS == registry.BUILT_IN_ENCODINGS
+    assert _HANDLERS.keys() - {object} | SCALARS == registry.BUILT_IN_ENCODINGS | {Stages}
+    with pytest.raises(ValueError, match="already saves"):
+        registry.register(Stages, encode=list, decode=Stages)

@@ -65,7 +65,7 @@ BUILT_IN_ENCODINGS = {
     *(argparse.Namespace, types.SimpleNamespace, torch.Tensor, torch.nn.Parameter, torch.Generator),
     FlatShard,
 }
-"""The classes that ``flatten`` saves without consulting the registry."""
+"""The classes that ``flatten`` saves without consulting the registry, besides ``Stages``."""
 _BUILT_IN: dict[str, Any] = {
     qualified_name(cls): cls for cls in (bool, int, float, complex, str, bytes, *_CONTAINERS)
 }
@@ -129,7 +129,8 @@ def register(
     if custom:
         if not (isinstance(cls, type) and callable(encode) and callable(decode)):
             raise TypeError("encode and decode are functions that go together, and with a class")
-        if cls in BUILT_IN_ENCODINGS:
+        # The module of Stages imports this one.
+        if cls in BUILT_IN_ENCODINGS or cls.__module__ == "ckptfast.tree.stages":
             raise ValueError(
                 f"ckptfast already saves {qualified_name(cls)}; that cannot be changed"
             )
