@@ -128,9 +128,10 @@ def load_completely(
             f"{source} lacks all or part of the weights for {keys}. Check that "
             "the model's config is that of the checkpoint, and that the save left nothing out."
         )
-    if unused := [(n,) for n in counter.left_over() if not (n.endswith("bias") and n in loaded)]:
+    if unused := [n for n in counter.left_over() if not (n.endswith("bias") and n in loaded)]:
+        keys = describe_keys([(name,) for name in unused])
         raise StateMismatchError(
-            f"The model has no place for all or part of {describe_keys(unused)} in {source}. "
+            f"The model has no place for all or part of {keys} in {source}. "
             "Check that the model's config is that of the checkpoint."
         )
 
