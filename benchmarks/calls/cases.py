@@ -22,6 +22,7 @@ TABLE = {
         "save_async": "tiny medium-many medium-transposed large-fp32",
         "load": _USUAL,
         "load_select": "medium medium-many",
+        "iter_tensors": "large medium-many",
         "restore": _USUAL,
         "restore_cold": "large",
         "restore_cast": "large",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -114,6 +114,26 @@ def load_select(trial: Trial) -> Sides:
         TORCH: partial(side, TORCH, from_torch),
         SAFETENSORS: partial(side, SAFETENSORS, from_safetensors),
     }
+
+
+def iter_tensors(trial: Trial) -> Sides:
+    """Each tensor is copied to its place and dropped, as a server does."""
+
+    def from_safetensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+        with safe_open(path, "pt") as file:
+            yield from ((key, file.get_tensor(key)) for key in file.offset_keys())
+
+    def side(library: str, clock: Clock, _: Path) -> None:
+        path = trial.saved(library)
+        targets = {key: torch.zeros_like(tensor) for key, tensor in trial.state.items()}
+        with clock:
+            for key, tensor in (ckptfast.iter_tensors if library == OURS else from_safetensors)(
+                path
+            ):
+                targets[key].copy_(tensor)
+        check_identical(targets, trial.state)
+
+    return {library: partial(side, library) for library in (OURS, SAFETENSORS)}
 
 
 def restore(

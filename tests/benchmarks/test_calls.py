@@ -38,7 +38,7 @@ def test_each_kind_of_case_runs_and_the_worst_is_printed_first(tmp_path):
 
 
 def test_all_that_does_io_has_a_case():
-    no_io = {"PendingSave", "PerRank", "RNGState", "Sharded", "register", "__version__"}
+    no_io = {"PendingSave", "PerRank", "RNGState", "Sharded", "Stages", "register", "__version__"}
     homes = {name: getattr(getattr(ckptfast, name), "__module__", "") for name in ckptfast.__all__}
     names = {name for name in homes if homes[name] not in ("ckptfast.errors", "ckptfast.records")}
     wanted = {name.lower() for name in names - no_io}
