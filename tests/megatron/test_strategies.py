@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from click.testing import CliRunner
 
 import ckptfast
+from ckptfast.cli import main
 from ckptfast.pipeline import arena
 from ckptfast.saving import background
 from ckptfast.saving.commit import CollectiveCommit
@@ -251,6 +253,45 @@ def test_damage_is_noticed_and_the_common_state_can_be_repaired(tmp_path):
     shard.write_bytes(data)
     assert isinstance(errors_of(check_small, new, 2)[1], ckptfast.CorruptCheckpointError)
     assert not ckptfast.verify(new).ok
+
+
+def test_verify_checks_the_files_beside_the_checkpoint(tmp_path):
+    on_ranks(save_small, tmp_path, 1)
+    for name in ".metadata", "metadata.json", "state.ckpt.distcp":
+        whole = (file := tmp_path / name).read_bytes()
+        for damaged in whole[:-1], b"", None, whole.replace(b"t", b"u"):
+            file.unlink() if damaged is None else file.write_bytes(damaged)
+            assert CliRunner().invoke(main, ["verify", str(tmp_path)]).exit_code
+            if name != ".metadata" or damaged == whole[:-1]:  # Otherwise the folder does not open.
+                [problem] = ckptfast.verify(tmp_path).problems
+                assert (problem.file, "repair(" in problem.cause) == (str(file), True)
+        on_ranks(repair, tmp_path)
+        assert CliRunner().invoke(main, ["verify", str(tmp_path)]).exit_code == 0
+
+
+def replace_during_a_load(root):
+    m = imported()
+    read = m.dc.serialization.load_common_state_dict
+    for number, kinds in enumerate([[False, False], [False] * 3, [True, False], [False, True]]):
+        save_small(folder := root / str(number), 0, kinds[0])
+
+        def read_then_replace(*args, folder=folder, kinds=kinds, **options):
+            common = read(*args, **options)
+            dist.barrier()
+            for value, stock in enumerate(kinds[1:], 1):
+                save_small(folder, value, stock)
+            return common
+
+        with (
+            mock.patch.object(m.dc.serialization, "load_common_state_dict", read_then_replace),
+            pytest.raises(ckptfast.CheckpointError, match="Load it again"),
+        ):
+            m.dc.load(small(9), str(folder), m.ours.LoadStrategy(), strict="log_all")
+        check_small(folder, len(kinds) - 1)
+
+
+def test_a_load_raises_if_the_folder_is_replaced_after_the_common_state_was_read(tmp_path):
+    on_ranks(replace_during_a_load, tmp_path)
 
 
 def repair(folder):

@@ -125,7 +125,7 @@ def _check(invocation: Invocation, location: Location) -> _Outcome:
     from ckptfast.reading.verify import check, check_trainer_folder, find_trainer_folder
 
     def use(checkpoint: Checkpoint) -> _Outcome:
-        problems = check(checkpoint, invocation.progress, invocation.timeout).problems
+        problems = check(checkpoint, invocation.progress, invocation.timeout, location).problems
         known = tuple(
             Problem(file=checkpoint.name, cause=str(e)) for e in checkpoint.incomplete[:1]
         )

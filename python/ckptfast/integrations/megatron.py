@@ -7,11 +7,13 @@ Megatron reads without its strategy are stored in it too, and are put beside it 
 from __future__ import annotations
 
 import atexit
+import contextvars
 import dataclasses
 import functools
 import json
 import os
 import tempfile
+import uuid
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -53,6 +55,8 @@ from ckptfast.reading.megatron_folders import (
     MARK,
     METADATA_NAME,
     STATE_NAMES,
+    last_read,
+    note_read,
     state_in,
 )
 from ckptfast.reading.opening import with_checkpoint
@@ -247,12 +251,19 @@ class _CommonWriter(FileSystemWriter):
         super().finish(metadata, [kept])
 
 
+class _SaveId:
+    """Stored after the common state. Megatron unpickles and drops it, which notes the id."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return note_read, (uuid.uuid4().hex,)
+
+
 def _common_files(common: Any, name: str) -> dict[str, bytes]:
     """Return the file of this name that holds the common state, and then its ``.metadata``."""
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Said of ``no_dist``.
         state_dict_saver.save(
-            {_COMMON: [common], MARK: [None], _DECOY: torch.zeros(1, device="cpu")},
+            {_COMMON: [common, _SaveId()], MARK: [None], _DECOY: torch.zeros(1, device="cpu")},
             storage_writer=_CommonWriter(scratch, name),
             planner=DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             no_dist=True,
@@ -293,9 +304,30 @@ class LoadStrategy(TorchDistLoadShardedStrategy):  # type: ignore[misc]
         self._allow_pickle = flag("allow_pickle", allow_pickle)
         self._timeout = check_timeout(timeout)
 
+    @property
+    def cache_metadata(self) -> bool:
+        """Always false. Megatron asks just before it reads the common state, so a load begins."""
+        last_read.set("")  # A folder in Megatron's own format has no id.
+        return False
+
+    @cache_metadata.setter
+    def cache_metadata(self, _: bool) -> None:
+        pass
+
     def load(self, sharded_state_dict: Any, checkpoint_dir: PathLike) -> Any:
-        stock = functools.partial(super().load, sharded_state_dict, checkpoint_dir)
-        return self._use(checkpoint_dir, lambda saved: saved.fill(sharded_state_dict), stock)
+        read, stock_load = last_read.get(), super().load
+
+        def fill(saved: _Saved) -> Any:
+            if read is not None and not saved.has_id(read):
+                raise _replaced(checkpoint_dir)
+            return saved.fill(sharded_state_dict)
+
+        def stock() -> Any:
+            if read:
+                raise _replaced(checkpoint_dir)
+            return stock_load(sharded_state_dict, checkpoint_dir)
+
+        return self._use(checkpoint_dir, fill, stock)
 
     def load_tensors_metadata(self, checkpoint_dir: PathLike, metadata: Any = None) -> Any:
         stock = functools.partial(super().load_tensors_metadata, checkpoint_dir, metadata)
@@ -309,15 +341,24 @@ class LoadStrategy(TorchDistLoadShardedStrategy):  # type: ignore[misc]
         """Call ``use`` on the checkpoint in a folder, or ``stock`` if Megatron wrote the folder."""
         folder = locate(path, timeout=self._timeout)
         if (state := state_in(folder)) is None:
-            return stock()
+            return contextvars.copy_context().run(stock)  # It asks for ``cache_metadata`` too.
 
         def parse(checkpoint: Checkpoint) -> T:
             with checkpoint.parsing():
                 saved = _Saved(checkpoint, Meter(self._timeout), self._allow_pickle)
-                saved.check_files(folder)
+                try:
+                    saved.check_files(folder)
+                except CheckpointError:
+                    if state_in(folder) != state:
+                        raise _replaced(path) from None
+                    raise
                 return use(saved)
 
         return with_checkpoint(state, parse, timeout=self._timeout)
+
+
+def _replaced(folder: PathLike) -> CheckpointError:
+    return CheckpointError(f"Another job saved over {folder} during this load. Load it again.")
 
 
 class _Saved:
@@ -349,13 +390,18 @@ class _Saved:
         return StateMismatchError(f"{name} {problem}")._about(name)
 
     def check_files(self, folder: Location) -> None:
-        """Raise unless the common state that Megatron has read is that of this very save."""
+        """Raise unless the common state in the folder is that of this very save."""
         for name in self._nodes["files"].keys() - {CONFIG_FNAME}:
             if (folder / name).read_bytes() != self._value("files", name):
                 raise CorruptCheckpointError(
                     f"{folder / name} is damaged. ckptfast.integrations.megatron.repair"
                     f"({str(folder)!r}) writes it again."
                 )
+
+    def has_id(self, save_id: str) -> bool:
+        """Return whether this save's common state has that id."""
+        files = (self._value("files", name) for name in self._nodes["files"])
+        return bool(save_id) and any(save_id.encode() in data for data in files)
 
     def describe_tensors(self) -> dict[str, Any]:
         """Return a ``ShardedTensor`` without data for the whole of each tensor."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from ckptfast.errors import (
@@ -12,9 +12,10 @@ from ckptfast.errors import (
     UnsupportedFormatError,
     problem_of,
 )
-from ckptfast.reading import trainer_folders
+from ckptfast.reading import megatron_folders, trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.foreign.hub import find_weights
+from ckptfast.reading.load import load
 from ckptfast.reading.opening import PathOrFile, with_checkpoint
 from ckptfast.reading.plugin_runs import choose_step, read_any_run
 from ckptfast.records import Problem, VerifyReport
@@ -50,7 +51,8 @@ def verify(
         wait_for_saves(reading=location)
         if (folder := find_trainer_folder(location, step, timeout)) is not None:
             return check_trainer_folder(folder, progress, timeout)
-    return _verify_one(path, progress, timeout, storage_options, step)
+        given = location
+    return _verify_one(given, progress, timeout, step)
 
 
 def find_trainer_folder(location: Location, step: StepChoice, timeout: float) -> Location | None:
@@ -89,33 +91,45 @@ def check_trainer_folder(folder: Location, progress: Progress, timeout: float) -
 
 
 def _verify_one(
-    path: PathOrFile,
-    progress: Progress,
-    timeout: float,
-    storage_options: Mapping[str, Any] | None = None,
-    step: StepChoice = None,
+    path: PathOrFile, progress: Progress, timeout: float, step: StepChoice = None
 ) -> VerifyReport:
     """Open and verify one checkpoint. Damage that prevents opening it is reported too."""
     try:
         return with_checkpoint(
             path,
-            lambda checkpoint: check(checkpoint, progress, timeout),
+            lambda checkpoint: check(checkpoint, progress, timeout, path),
             step=step,
             timeout=timeout,
-            storage_options=storage_options,
         )
     except CorruptCheckpointError as error:
         problem = problem_of(error)
         return VerifyReport(path=problem.file, problems=(problem,))
 
 
-def check(checkpoint: Checkpoint, progress: Progress, timeout: float) -> VerifyReport:
-    """Read every byte of an open checkpoint, and return the report of its damage."""
+def check(
+    checkpoint: Checkpoint, progress: Progress, timeout: float, path: PathOrFile
+) -> VerifyReport:
+    """Read every byte of the checkpoint that was opened from ``path``, and report its damage."""
     problems: list[Problem] = []
     with metered(progress, "Verifying", checkpoint.summary.raw_bytes, timeout) as meter:
         try:
             problems.extend(checkpoint.check(meter))
             _ = checkpoint.tree  # Reading it validates it.
+            if isinstance(path, Location) and not problems:
+                problems.extend(_check_megatron_files(path, checkpoint, timeout))
         except CorruptCheckpointError as error:
             problems.append(problem_of(error))
     return VerifyReport(path=checkpoint.name, problems=tuple(dict.fromkeys(problems)))
+
+
+def _check_megatron_files(
+    folder: Location, opened: Checkpoint, timeout: float
+) -> Iterator[Problem]:
+    """Compare the files that Megatron reads itself with their copies, if the folder has such."""
+    is_inside = opened.name.startswith(tuple(str(folder / n) for n in megatron_folders.STATE_NAMES))
+    state: Any = is_inside and megatron_folders.state_in(folder)
+    files = load(state, select="files", timeout=timeout)["files"] if state else {}
+    for name, data in files.items():
+        if (file := folder / name).kind() != "file" or file.read_bytes() != data:
+            remedy = f"ckptfast.integrations.megatron.repair({str(folder)!r}) writes it again"
+            yield Problem(file=str(file), cause=f"it is missing or damaged; {remedy}")
