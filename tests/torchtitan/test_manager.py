@@ -208,6 +208,44 @@ def test_a_rollback_holds_while_the_run_is_handed_back(stock, train, refused, tm
     assert_ends_as(stock, train(tmp_path, is_stock=True), 6, has_generators=False)
 
 
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_a_rollback_holds_if_only_the_export_follows(stock, train, tmp_path, is_stock):
+    copy_steps(stock, tmp_path, 2, 4) if is_stock else train(tmp_path, stop=4)
+    options = {"interval": 10, "last_save_model_only": True, "exclude_from_loading": ["dataloader"]}
+    rolled_back = train(tmp_path, load_step=2, **options)[0]
+    assert rolled_back.sums != stock.ranks[0].sums
+    restarted = train(tmp_path, **options)[0]
+    assert (restarted.ran, restarted.sums) == ([], rolled_back.sums)
+
+
+def warnings_of_loads(folder):
+    def save(*steps, **options):
+        manager = build_stages(folder, [[0]], **options)
+        for step in steps:
+            manager.save(step)
+        manager.close()
+
+    def load():
+        manager = build_stages(folder, [[0]])
+        with pytest.warns(ckptfast.CheckpointWarning) as caught:
+            assert manager.load()
+        manager.close()
+        return [str(each.message) for each in caught if "step-00000004" in str(each.message)]
+
+    save(2, 4)
+    step = folder / "checkpoint/ckptfast/step-00000004.ckpt"
+    (step / "root.ckpt" if step.is_dir() else step).write_bytes(b"")
+    first = load()
+    save(6, is_stock=True)
+    return first, load()
+
+
+def test_a_damaged_step_gets_one_warning_that_is_true(tmp_path):
+    [([ours], [theirs])] = shared_ranks(1).run(warnings_of_loads, tmp_path)
+    assert ours.startswith("Resumed from step 2, passing over")
+    assert theirs.startswith("Passing over")
+
+
 def test_a_stock_step_stands_in_for_our_damaged_ones(stock, train, refused, tmp_path):
     copy_steps(stock, tmp_path, 2)
     train(tmp_path, stop=4)

@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -19,10 +21,12 @@ from torch.distributed.tensor import DTensor
 from torchtitan.components import checkpointer as stock
 
 from ckptfast.errors import (
+    CheckpointWarning,
     CorruptCheckpointError,
     StateMismatchError,
     UnsupportedFormatError,
     log_and_warn,
+    logger,
 )
 from ckptfast.format.names import STEP_PREFIX
 from ckptfast.pipeline.table import Part
@@ -126,17 +130,20 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         run = self._run
         self._stock_step = theirs = self._find_load_step()
         if step != -1:
+            self._rolls_back = step < theirs
             is_ours = not self._is_resumable_checkpoint(self._create_checkpoint_id(step))
             with contextlib.suppress(CorruptCheckpointError):  # torchtitan's step may be whole.
                 is_ours = is_ours or step in run.steps()
                 # The resume lets it save before the steps that it has.
-                self._rolls_back = is_ours or run.resume({"step": 0}) is not None
+                self._rolls_back |= is_ours or run.probe()[0] is not None
         else:
-            # Only a resume sees the local tier. Asking for the whole state would step optimizers.
             with self._advising():
-                ours, found = run.resume({"step": 0}), run.last_restore
+                (ours, doubts), found = run.probe(), run.last_restore
             was_passed = found is not None and found.metadata.get("stock_step") == theirs
             is_ours = ours is not None and (ours >= theirs or was_passed)
+            for doubt in () if is_ours else doubts:  # Otherwise the real resume warns.
+                if theirs == -1 or "passing over" in doubt:
+                    log_and_warn(re.sub(r"^Resumed from step \d+, passing", "Passing", doubt))
             self._check_later_folders(max(theirs, -1 if ours is None else ours))
         if not is_ours:
             return bool(super().load(step))
@@ -224,8 +231,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if not self._should_save(curr_step, last_step):
             return False
         is_export = curr_step == 0 or (last_step and self.last_save_model_only)
+        # Only a step of ours can record that later steps, in either format, are abandoned.
+        if is_export and curr_step > 0 and self._rolls_back:
+            self._save_ours(curr_step, blocking=True)
         if self._config.stock_format:
-            # Only a step of ours can record that later steps are abandoned.
             if not is_export and (self._rolls_back or curr_step <= self._stock_step):
                 self._save_ours(curr_step, blocking=True)
             super()._save(curr_step, last_step)
@@ -285,6 +294,19 @@ class _Run(Checkpointer):
 
     stepped: list[Any] | None = None
     """The modules and optimizers whose tensors may be copied until the next optimizer step."""
+
+    def probe(self) -> tuple[int | None, list[str]]:
+        """Return the step that a resume would take, and its warnings, which are not issued.
+
+        Only a resume sees the local tier. Asking for the whole state would step optimizers.
+        """
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", CheckpointWarning)
+                return self.resume({"step": 0}), [str(each.message) for each in caught]
+        finally:
+            logger.disabled = was_disabled
 
     def _overlapped_parts(self, state: Any) -> Callable[[Part], bool] | None:
         defer = deferrable(self.stepped)
