@@ -189,6 +189,16 @@ def test_a_loaded_checkpoint_of_stages_fits_the_whole_model(tmp_path):
     )
 
 
+@pytest.mark.parametrize("cut", [HALVES, None])
+def test_an_exported_optimizer_of_stages_is_refused_with_a_remedy_that_works(tmp_path, cut):
+    ckptfast.save(train(build(HALVES, 0), 3), tmp_path / "c")
+    ckptfast.convert(tmp_path / "c", tmp_path / "c.pt")
+    with pytest.raises(ckptfast.StateMismatchError, match="restore from the original checkpoint"):
+        ckptfast.restore(state := build(cut, 1), tmp_path / "c.pt")
+    ckptfast.restore(state, tmp_path / "c")
+    assert_continues(state)
+
+
 def test_renumbered_stages_of_one_rank_are_refused(tmp_path):
     stages = Stages([nn.Sequential(nn.Linear(2, 2)) for _ in range(2)])
     with pytest.raises(ckptfast.CheckpointError, match=r"two stages use the name '0\.weight' for"):

@@ -28,6 +28,10 @@ _SHAPED_STATE = {
     *("d", "prev_flat_grad"),
 }
 """The keys whose shapes torch's optimizers rely on. A hook may keep anything beside them."""
+_FROM_STAGES = (
+    " If it was saved as Stages, load and convert to .pt have dropped the names that tell the "
+    "stages' groups apart: restore from the original checkpoint."
+)
 
 
 class SavedGroup(NamedTuple):
@@ -109,7 +113,8 @@ def pair_parameters(
         plan.refuse(
             (*path, "param_groups"),
             f"groups of {saved_sizes} parameters in the checkpoint, {sizes} in the target",
-            "An optimizer is matched by position unless its module is saved and restored with it.",
+            "An optimizer is matched by position unless its module is saved and restored with it."
+            + _FROM_STAGES * (numbered and len(saved) > len(groups)),
         )
         return None
     taken = {pair.label for pair in pairs.values()}
