@@ -137,9 +137,13 @@ def load_completely(
 
 
 def _shard_count(model: Any, name: str) -> float:
-    """Return how many workers share a linear layer. Other layers may be split in any way."""
+    """Return how many workers share a linear layer. Other layers may be split in any way.
+
+    A vocabulary is padded before it is split, so its parts are unequal. vLLM checks its size.
+    """
     layer = model.get_submodule(name.rpartition(".")[0])
-    return getattr(layer, "tp_size", math.inf) if hasattr(layer, "input_size") else math.inf
+    is_linear = hasattr(layer, "input_size") and not hasattr(layer, "org_vocab_size")
+    return getattr(layer, "tp_size", math.inf) if is_linear else math.inf
 
 
 def check_tied_head(model: Any, config: Any, weights: Weights, source: str) -> Weights:
