@@ -181,6 +181,20 @@ def test_what_a_loader_cuts_off_passes_over_or_rejects_is_an_error():
             load(rows, bias)
 
 
+def test_the_last_worker_may_hold_fewer_rows_of_a_padded_vocabulary():
+    class Embedding(torch.nn.Embedding):
+        input_size, tp_size, org_vocab_size = 3, 2, 7
+
+        def load_weights(self, given):
+            for _, value in given:
+                self.weight.data[:3].copy_(value[4:])
+                self.weight.data[3:].fill_(0)
+
+    model = Embedding(4, 3)
+    load_completely(model, [("weight", torch.ones(7, 3))], "a", is_quantized=False)
+    assert model.weight[:, 0].tolist() == [1, 1, 1, 0]
+
+
 def test_a_head_that_the_config_ties_must_equal_the_embeddings():
     config = SimpleNamespace(tie_word_embeddings=True, vocab_size=2)
     given = {"embed.weight": torch.ones(2, 3), "lm_head.weight": torch.ones(2, 3)}
