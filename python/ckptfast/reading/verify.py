@@ -15,7 +15,6 @@ from ckptfast.errors import (
 from ckptfast.reading import megatron_folders, trainer_folders
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.foreign.hub import find_weights
-from ckptfast.reading.load import load
 from ckptfast.reading.opening import PathOrFile, with_checkpoint
 from ckptfast.reading.plugin_runs import choose_step, read_any_run
 from ckptfast.records import Problem, VerifyReport
@@ -128,8 +127,11 @@ def _check_megatron_files(
     """Compare the files that Megatron reads itself with their copies, if the folder has such."""
     is_inside = opened.name.startswith(tuple(str(folder / n) for n in megatron_folders.STATE_NAMES))
     state: Any = is_inside and megatron_folders.state_in(folder)
-    files = load(state, select="files", timeout=timeout)["files"] if state else {}
-    for name, data in files.items():
+    if not state:
+        return
+    from ckptfast.reading.load import load  # It imports torch, which other checkpoints do not need.
+
+    for name, data in load(state, select="files", timeout=timeout)["files"].items():
         if (file := folder / name).kind() != "file" or file.read_bytes() != data:
             remedy = f"ckptfast.integrations.megatron.repair({str(folder)!r}) writes it again"
             yield Problem(file=str(file), cause=f"it is missing or damaged; {remedy}")
