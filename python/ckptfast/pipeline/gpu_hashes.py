@@ -30,7 +30,7 @@ _TEST_OFFSETS = 0, 1, 2, 4
 
 
 class GpuHashes:
-    """The hashes of ``count`` chunks, or of those among them that have been queued."""
+    """Collects the hashes that GPU kernels compute for some or all of ``count`` chunks."""
 
     def __init__(self, count: int) -> None:
         self._count, self._lock = count, threading.Lock()

@@ -207,7 +207,7 @@ def put_off(plan: Plan, live: Any, node: Node, path: KeyPath) -> None:
 
 
 def _match(plan: Plan, waiting: WaitingScheduler) -> None:
-    """Plan a scheduler that has waited, and move the call that loads it to its turn."""
+    """Plan a deferred scheduler's restore, and move its load call to ``waiting.actions``."""
     live, node, path, actions = waiting
     match_stateful(plan, live, node, path)
     if plan.objects and plan.objects[-1].live is live:
