@@ -165,7 +165,7 @@ def save_with_room(pipe, kind, counter, room, path, snapshots):
     assert arena._spare[0].used == (96 * MIB if snapshots else 0)
 
 
-@pytest.mark.parametrize(("room", "snapshots"), [(112, False), (2048, True)])
+@pytest.mark.parametrize(("room", "snapshots"), [(60, False), (112, False), (2048, True)])
 @pytest.mark.parametrize(
     "limit", [(resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")]
 )

@@ -65,12 +65,17 @@ def budget(background: bool = False) -> _native.Budget:
     Its buffers take at most 170 MiB, unless CKPTFAST_THREADS asks for more than 32 threads.
     """
     count = cores(background)
-    return _native.Budget(count, count + _WAITING_WORKERS, 2 * _MIB)
+    return _native.Budget(count, _workers(count + _WAITING_WORKERS), 2 * _MIB)
 
 
 def remote_budget() -> _native.Budget:
     """Return the budget for remote storage: larger requests, and more of them at once."""
-    return _native.Budget(cores(), 16, 8 * _MIB)
+    return _native.Budget(cores(), _workers(16), 8 * _MIB)
+
+
+def _workers(wanted: int) -> int:
+    """Return how many threads to start. Under a ulimit, their stacks must leave room to work."""
+    return int(max(1, min(wanted, _address_space_left() / _THREAD_ADDRESSES)))
 
 
 def io_mode() -> _native.IoMode:
@@ -87,7 +92,8 @@ def write_mode(size: int) -> _native.IoMode:
 
 def snapshot_limit(in_use: int) -> int:
     """Return the largest snapshot allowed, if it replaces an arena of ``in_use`` bytes."""
-    addresses = _address_space_left() + in_use
+    threads = cores(background=True) + _WAITING_WORKERS + 2  # And two of Python's.
+    addresses = _address_space_left() + in_use - threads * _THREAD_ADDRESSES
     if (chosen := _chosen_bytes()) is not None:
         return int(min(chosen, addresses))
     return int(min(_memory_share() + in_use, addresses) / 2)
@@ -109,14 +115,13 @@ def _memory_share() -> float:
 
 
 def _address_space_left() -> float:
-    """Return what ``ulimit -v`` and ``ulimit -d`` leave, after the needs of the save itself."""
+    """Return what ``ulimit -v`` and ``ulimit -d`` leave, in bytes."""
     left = math.inf
     for kind, counter in (resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:"):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             with suppress(OSError, KeyError):
                 used = _read_counters(Path("/proc/self/status"))[counter] * 1024
-                threads = cores(background=True) + _WAITING_WORKERS + 2  # And two of Python's.
-                left = min(left, limit - used - threads * _THREAD_ADDRESSES)
+                left = min(left, limit - used)
     return left
 
 
