@@ -130,7 +130,7 @@ def test_data_then_name_then_every_new_folder_are_synced(target, monkeypatch):
     top = target.parent
     (top / "a").mkdir()  # by the caller, a moment ago
     put(locate(top / "a/b/x"), b"new")
-    assert events == [str(top), str(top / "a"), "data", "rename", str(top / "a/b")]
+    assert events == ["data", str(top), str(top / "a"), "rename", str(top / "a/b")]
     events.clear()
     put(locate(top / "a/b/x"), b"new")
     assert events == ["data", "rename", str(top / "a/b")]

@@ -19,7 +19,8 @@ from ckptfast.storage.failures import already_ended, clean_up, commit_unknown, g
 from ckptfast.storage.posix import (
     UNSUPPORTED,
     Descriptor,
-    ensure_folder,
+    make_folder,
+    sync_ancestors,
     sync_file_system,
     sync_folder,
 )
@@ -92,11 +93,11 @@ class LocalWriter(WriteHandle):
         else:
             old, self._target = _status_if_replaceable(path), os.path.realpath(path)
         folder = os.path.dirname(self._target)
-        device = ensure_folder(folder).st_dev
+        self._folder_status = make_folder(folder)
         temporaries.clear_dropped()
         _wait_for_space(folder, expected_size)
         mode = 0o666 if old is None else old.st_mode & 0o777 | 0o600
-        self.temporary = temporaries.Temporary(self._target, mode, device, self)
+        self.temporary = temporaries.Temporary(self._target, mode, self._folder_status.st_dev, self)
         self.fd = self.temporary.file.fd
         if old is not None:
             with suppress(OSError):
@@ -164,7 +165,8 @@ class LocalWriter(WriteHandle):
             self.fd = None
         replaced = None
         try:
-            written = self._flush()
+            written, folder = self._flush(), os.path.dirname(self._target)
+            sync_ancestors(folder, self._folder_status)  # The flush has done most of its work.
             locks.confirm(self.name)  # only now, because the flush can take minutes
             replaced = self._open_replaced()
             # An earlier rename of this path, stuck and given up on, must not land after ours.
@@ -176,7 +178,7 @@ class LocalWriter(WriteHandle):
                         raise InterruptedError
                     self._renaming = True
                 self._rename(written)
-            sync_folder(os.path.dirname(self._target))
+            sync_folder(folder)
         except BaseException:
             self.temporary.unlink()
             raise

@@ -116,28 +116,37 @@ def sync_folder(path: str) -> None:
             os.close(fd)
 
 
-def ensure_folder(path: str) -> os.stat_result:
-    """Make the resolved ``path`` a folder that a power cut will not take away.
+def make_folder(path: str) -> os.stat_result:
+    """Create the resolved ``path`` and its ancestors where they are missing. Return its status."""
+    try:
+        return os.stat(path)
+    except FileNotFoundError:
+        _durable.pop(path, None)
+        make_folder(os.path.dirname(path))
+        with suppress(FileExistsError):
+            os.mkdir(path)
+        return os.stat(path)
+
+
+def sync_ancestors(path: str, status: os.stat_result) -> None:
+    """Make sure that a power cut will not take away the folder ``path``, which has this status.
 
     A folder that exists may be seconds old, made by the caller or by another rank. So the first
     use of any folder syncs its ancestors, whoever made them.
     """
-    parent = os.path.dirname(path)
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        _durable.pop(path, None)
-        ensure_folder(parent)
-        with suppress(FileExistsError):
-            os.mkdir(path)
-        status = os.stat(path)
     if _durable.get(path) != status.st_ino:
-        if parent != path and os.stat(parent).st_dev == status.st_dev:
-            ensure_folder(parent)
+        parent = os.path.dirname(path)
+        if parent != path and (above := os.stat(parent)).st_dev == status.st_dev:
+            sync_ancestors(parent, above)
             sync_folder(parent)
         if len(_durable) >= _REMEMBERED_FOLDERS:
             _durable.clear()
         _durable[path] = status.st_ino
+
+
+def ensure_folder(path: str) -> os.stat_result:
+    """Make the resolved ``path`` a folder that a power cut will not take away."""
+    sync_ancestors(path, status := make_folder(path))
     return status
 
 
