@@ -1,6 +1,5 @@
 """Leftovers are swept when their writer is provably gone, and only then."""
 
-import dataclasses
 import os
 import subprocess
 import warnings
@@ -30,7 +29,7 @@ LOCAL, NFS, NFS_NOLOCK = Mount(True, True), Mount(False, True), Mount(False, Fal
 
 
 def leftover(folder, reach, **changes):
-    owner = dataclasses.replace(this_process(), **changes)
+    owner = this_process()._replace(**changes)
     path = folder / f".x.00000000-{owner}-{reach}00000000.ckptfast-tmp"
     path.touch()
     os.utime(path, (0, 0))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -59,8 +58,7 @@ class WriteAssignment(NamedTuple):
     """The first of the ranks that hold the same cell."""
 
 
-@dataclass(frozen=True)
-class RankPlan:
+class RankPlan(NamedTuple):
     """One rank's part of the plan that rank 0 has made."""
 
     leader: int

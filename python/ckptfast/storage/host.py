@@ -6,13 +6,12 @@ import functools
 import hashlib
 import os
 import secrets
-from dataclasses import dataclass
+from typing import NamedTuple
 
 OWNER_PATTERN = r"[0-9a-f]{12}-[0-9a-f]{8}-\d{1,9}-\d{1,20}"
 
 
-@dataclass(frozen=True)
-class Owner:
+class Owner(NamedTuple):
     """Identifies a process so that another can tell, for certain or not at all, whether it runs."""
 
     boot: str
@@ -94,8 +93,7 @@ _HOST_ONLY_LOCKS = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(NamedTuple):
     """What a mounted file system can be trusted with."""
 
     local: bool = False

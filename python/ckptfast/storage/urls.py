@@ -12,8 +12,8 @@ _STORES = (
     "s3[an]?|r2|gs|gcs|az|abfss?|adl|wasbs?|oss|oci|tos|hf|(?:web)?hdfs|dbfs|lakefs|https?|webdav"
     "|s?ftps?|ssh|scp|smb|gdrive|dropbox|github|memory|file"
 )
-_URL = re.compile(rf"(?:\w+::)*{_SCHEME}://", re.I)
-_SCHEMES_OF_A_CHAIN = re.compile(rf"(?:^|(?<=::))(?:\w+::)*{_SCHEME}://", re.I)
+# The patterns here are compiled on first use, since a plain path needs none.
+_SCHEMES_OF_A_CHAIN = rf"(?i)(?:^|(?<=::))(?:\w+::)*{_SCHEME}://"
 _MISTYPED = rf"""(?ix) (?<![\w.+-]) (?:
         {_SCHEME} \ *:\ * //                     # Something stands before it.
         | (?:{_STORES}) \ *[:;] [/\\]            # pathlib has merged the two slashes.
@@ -25,11 +25,11 @@ _MISTYPED = rf"""(?ix) (?<![\w.+-]) (?:
 
 def as_url(text: str) -> str | None:
     """Return ``text`` with its schemes in lower case if it is a URL, and ``None`` if it is not."""
-    if not _URL.match(text):
+    if "://" not in text or not re.match(_SCHEMES_OF_A_CHAIN, text):
         return None
     if text != text.rstrip():
         raise ValueError("The URL ends with a space or a line break. Remove it.")
-    return _SCHEMES_OF_A_CHAIN.sub(lambda found: found[0].lower(), text)
+    return re.sub(_SCHEMES_OF_A_CHAIN, lambda found: found[0].lower(), text)
 
 
 def path_in_url(url: str) -> str:
@@ -56,8 +56,7 @@ def path_in_url(url: str) -> str:
 
 def refuse_mistyped_url(path: str) -> None:
     """Raise ``ValueError`` if a local path looks like a mistyped URL. It never shows a password."""
-    # The pattern takes 3 ms to compile, and most paths cannot match it.
-    for found in re.finditer(_MISTYPED, path) if re.search("[:;]|//", path) else ():
+    for found in re.finditer(_MISTYPED, path) if ":" in path or ";" in path or "//" in path else ():
         # An absolute path may lead through a folder of such a name, if that exists.
         if not (os.path.isabs(path) and os.path.isdir(path[: found.end()])):
             raise ValueError(
@@ -74,18 +73,18 @@ def ends_with_slash(path: str | bytes | os.PathLike[str]) -> bool:
 
 # Up to the last '@' before the host: secret keys may hold '/', and are not always escaped.
 # In Azure's 'abfs://container@account', what looks like a user is the container.
-_USER_AND_PASSWORD = re.compile(
+_USER_AND_PASSWORD = (
     r"(?<=://)(?:[^/\s@:]*:(?!\d+/|:)[^\s@]*@(?:[^/\s]*@)?"
     r"|(?<!abfs://)(?<!abfss://)(?<!az://)[^/\s]*@)"
 )
-_QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]+=[^\s'\"]*")
-_SECRET_OPTION = re.compile(r"key|secret|token|pass|credential|auth|sas|connection_string", re.I)
+_QUERY = r"(://[^\s?]*)\?[^\s=]+=[^\s'\"]*"
+_SECRET_OPTION = r"(?i)key|secret|token|pass|credential|auth|sas|connection_string"
 _SHORTEST_SECRET = 4
 
 
 def without_credentials(text: str) -> str:
     """Return ``text`` without the user, password and query of any URL in it."""
-    return _QUERY.sub(r"\1", _USER_AND_PASSWORD.sub("", text))
+    return re.sub(_QUERY, r"\1", re.sub(_USER_AND_PASSWORD, "", text))
 
 
 def scrub(text: str, secrets: list[str]) -> str:
@@ -100,7 +99,9 @@ def secrets_in(options: object, *, secret: bool = False) -> Iterator[str]:
     """Yield the strings in nested ``options`` whose names suggest a credential."""
     if isinstance(options, Mapping):
         for name, value in options.items():
-            yield from secrets_in(value, secret=secret or bool(_SECRET_OPTION.search(str(name))))
+            yield from secrets_in(
+                value, secret=secret or bool(re.search(_SECRET_OPTION, str(name)))
+            )
     elif isinstance(options, list | tuple):
         for value in options:
             yield from secrets_in(value, secret=secret)
@@ -110,7 +111,7 @@ def secrets_in(options: object, *, secret: bool = False) -> Iterator[str]:
 
 def secrets_in_url(url: str) -> Iterator[str]:
     """Yield the password and the query values of ``url``, which an error may quote on their own."""
-    for match in _USER_AND_PASSWORD.finditer(url):
+    for match in re.finditer(_USER_AND_PASSWORD, url):
         yield match[0].rstrip("@").rpartition(":")[2]
     for pair in url.partition("?")[2].split("&"):
         yield pair.partition("=")[2]
