@@ -181,3 +181,12 @@ def test_what_was_read_is_freed_without_the_garbage_collector(tmp_path, save, re
         storages = [StorageWeakRef(t.untyped_storage()) for t in (state["a"], state["b"][0])]
         del state
         assert [storage.expired() for storage in storages] == [True, True]
+
+
+def test_inspect_gives_each_tensor_the_stored_size_of_its_own_chunks(tmp_path):
+    sizes = [0, 5, (2 << 20) + 1, 0, 1 << 20, 0]
+    state = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
+    ckptfast.save([*state, torch.zeros(1 << 20)], tmp_path / "a.ckpt")
+    *noise, zeros = (each.stored_bytes for each in ckptfast.inspect(tmp_path / "a.ckpt").tensors)
+    assert noise == sizes
+    assert 0 < zeros < 1 << 16

@@ -126,9 +126,9 @@ class Checkpoint(ABC):
         """Return ``tensors``, after appending the tensors that only single ranks saved."""
         return self.tensors
 
-    def stored_size(self, tensor: int) -> int:
-        """Return how many bytes the tensor with this id takes in the files, after compression."""
-        return self.tensors[tensor].nbytes
+    def stored_sizes(self) -> list[int]:
+        """Return how many bytes each of ``all_tensors`` takes in the files, after compression."""
+        return [entry.nbytes for entry in self.all_tensors()]
 
     def parsing(self) -> AbstractContextManager[None]:
         """Turn the complaints of a parser into public errors that name this checkpoint."""

@@ -43,9 +43,9 @@ def describe(checkpoint: Checkpoint) -> CheckpointInfo:
             shape=entry.shape,
             device=entry.device,
             raw_bytes=entry.nbytes,
-            stored_bytes=checkpoint.stored_size(id_),
+            stored_bytes=stored,
         )
-        for id_, entry in enumerate(checkpoint.all_tensors())
+        for entry, stored in zip(checkpoint.all_tensors(), checkpoint.stored_sizes(), strict=True)
     )
     summary = checkpoint.summary
     return CheckpointInfo(

@@ -18,7 +18,7 @@ from ckptfast.format.boxes import Box
 from ckptfast.format.container import HEADER_SIZE, Container, damaged
 from ckptfast.format.contents import read_extra, read_index, read_left_out
 from ckptfast.format.nodes import Node
-from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, ChunkTable, TensorEntry, chunk_count
+from ckptfast.format.schema import CHUNK_SIZE, ITEM_SIZES, ChunkTable, TensorEntry
 from ckptfast.format.walk import validate
 from ckptfast.pipeline.reader import ReadQueue
 from ckptfast.pipeline.transfer import HOST, TARGET
@@ -70,12 +70,6 @@ class NativeCheckpoint(Checkpoint):
     def left_out(self) -> Sequence[KeyPath]:
         with self.container.parsing():
             return read_left_out(self.container)
-
-    def stored_size(self, tensor: int) -> int:
-        size = 0
-        for file, row, _, chunks, _, _ in self.extents(tensor):
-            size += file.total("stored_size", row, row + chunks)
-        return size
 
     @abstractmethod
     def extents(self, tensor: int, box: Box | None = None) -> Iterable[Extent]:
@@ -177,7 +171,8 @@ class SingleCheckpoint(NativeCheckpoint):
         """The tensor index, and the row of the chunk table at which each tensor begins."""
         with self.container.parsing():
             entries = read_index(self.container)
-        rows = [0, *accumulate([chunk_count(entry.nbytes) for entry in entries])]
+        sizes = [math.prod(entry.shape) * ITEM_SIZES[entry.dtype] for entry in entries]
+        rows = [0, *accumulate([-(-size // CHUNK_SIZE) for size in sizes])]
         if rows[-1] != self.container.chunk_count:
             raise damaged(self.name, "its tensor index does not match its chunk table")
         return entries, rows
@@ -185,6 +180,11 @@ class SingleCheckpoint(NativeCheckpoint):
     @property
     def tensors(self) -> list[TensorEntry]:
         return self._index[0]
+
+    def stored_sizes(self) -> list[int]:
+        rows = self._index[1]
+        ends = np.cumsum(self.container.chunks()["stored_size"], dtype=np.int64)
+        return cast(list[int], np.diff(np.append(0, ends)[rows]).tolist())
 
     def extents(self, tensor: int, box: Box | None = None) -> Iterable[Extent]:
         entries, rows = self._index

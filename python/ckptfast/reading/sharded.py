@@ -229,6 +229,13 @@ class ShardedCheckpoint(NativeCheckpoint):
                 continue  # check_files reports it.
         return self._tensors
 
+    def stored_sizes(self) -> list[int]:
+        sizes = [0] * len(self.all_tensors())
+        for tensor in range(len(sizes)):
+            for file, row, _, chunks, _, _ in self.extents(tensor):
+                sizes[tensor] += file.total("stored_size", row, row + chunks)
+        return sizes
+
     def check_files(self) -> Iterator[Container | Problem]:
         yield self.container
         for rank in self._with_shards_opened(range(self._index.world_size), int):
