@@ -21,7 +21,7 @@ from ckptfast.pipeline.hashing import hash_parts, hash_targets
 from ckptfast.pipeline.reader import Damage, ReadContext, read_chains
 from ckptfast.pipeline.table import Part
 from ckptfast.pipeline.transfer import HOST, TARGET
-from ckptfast.reading.checkpoint import Checkpoint, Request, damage_error
+from ckptfast.reading.checkpoint import Checkpoint, Request, WholeRequests, damage_error
 from ckptfast.reading.downloads import Download, DownloadReads
 from ckptfast.reading.fill import read_requests
 from ckptfast.reading.formats import open_file
@@ -158,15 +158,17 @@ class Updater:
         targets = [_target_key(request) for request in requests]
         if targets == self._compared[0]:  # Then the requests own the memory that was compared.
             # The hashing stays on this thread, whose GPU streams it must follow.
-            lookup = start(functools.partial(_look_up_extents, extents, requests))
+            lookup = start(functools.partial(_look_up, checkpoint, extents, requests))
             try:
                 reads.target_hashes(
                     self._compared[1], checkpoint.name, ReadContext({}, meter, [requests])
                 )
             finally:
                 lookup.ended.wait()
-            lookup.result(None)
-        if problems := read_requests(checkpoint, extents, requests, reads, meter):
+            whole = lookup.result(None)
+        else:
+            whole = list(checkpoint.whole_requests(requests))
+        if problems := read_requests(checkpoint, extents, requests, reads, meter, whole):
             raise damage_error(problems.values())
         self._compared = targets, np.concatenate(reads.compared)
         sources = {tag: digest(b"".join(reads.sources[tag])) for tag in reads.indirect}
@@ -194,7 +196,8 @@ class Updater:
 
         def read(picked: Sequence[Request], meter: Meter) -> dict[int, Problem]:
             reads.is_dry_run, reads.scratch = False, range(0)
-            if not (problems := read_requests(checkpoint, extents, picked, reads, meter)):
+            whole = checkpoint.whole_requests(picked)
+            if not (problems := read_requests(checkpoint, extents, picked, reads, meter, whole)):
                 now = _target_digests([requests[tag] for tag in refilled], checkpoint.name, meter)
                 for tag, content in zip(refilled, now, strict=True):
                     self._filled[forms[tag]] = sources[tag], content
@@ -203,13 +206,19 @@ class Updater:
         return sorted(changed), read
 
 
-def _look_up_extents(
-    extents: Callable[[int, Box | None], object], requests: Sequence[Request]
-) -> None:
-    """Call the cached ``extents`` for each request, so that the shards are opened early."""
+def _look_up(
+    checkpoint: NativeCheckpoint,
+    extents: Callable[[int, Box | None], object],
+    requests: Sequence[Request],
+) -> list[WholeRequests]:
+    """Open the shards early: find the whole requests, and cache the ``extents`` of the rest."""
+    whole = list(checkpoint.whole_requests(requests))
+    found = {at for each in whole for at in each.positions}
     with suppress(CorruptCheckpointError):  # It comes again when the tensor is read.
-        for request in requests:
-            extents(request.tensor, request.box)
+        for at, request in enumerate(requests):
+            if at not in found:
+                extents(request.tensor, request.box)
+    return whole
 
 
 def _plan_prefetch(
