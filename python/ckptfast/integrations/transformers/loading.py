@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -269,8 +269,8 @@ def _initialize_missing(
     wanted |= {key: state[key] for key in missing if torch.is_tensor(state[key])}
     if not wanted:
         return
-    # Whatever the class leaves alone differs between two twins that start from other values.
-    first, second = (_initial_values(model, wanted, seed, start) for start in (0, 1))
+    # Whatever the class leaves alone differs between two runs that start from other values.
+    first, second = _initial_values(model, wanted, seed)
     devices = meta_devices(model)
     for key, value in first.items():
         live = wanted[key]
@@ -283,32 +283,45 @@ def _initialize_missing(
 
 
 def _initial_values(
-    model: Any, wanted: Mapping[str, torch.Tensor], seed: int, start: int
-) -> dict[str, torch.Tensor]:
-    """Return the ``wanted`` tensors, filled with ``start``, after ``initialize_weights()``."""
+    model: Any, wanted: Mapping[str, torch.Tensor], seed: int
+) -> Iterator[dict[str, torch.Tensor]]:
+    """Yield the ``wanted`` tensors after ``initialize_weights()``: from zeros, and from ones."""
     needed = set(map(id, wanted.values()))
-    places: dict[int, tuple[dict[str, Any], str]] = {}
 
-    def placeholder(owner: dict[str, Any], name: str, live: torch.Tensor) -> torch.Tensor:
+    def placeholder(live: torch.Tensor, start: int) -> torch.Tensor:
         """Return a tensor like ``live``, with memory only if it is to be initialized."""
         device = "cpu" if id(live) in needed else "meta"
         value: Any = torch.full(live.shape, start, dtype=live.dtype, device=device)
         if isinstance(live, torch.nn.Parameter):
             value = torch.nn.Parameter(value, requires_grad=False)
         compat.set_initialized(value, id(live) not in needed)
-        places.setdefault(id(live), (owner, name))
         return value  # type: ignore[no-any-return]
 
     clone = shallow_copy(model)
-    for module in clone.modules():
-        compat.set_initialized(module, False)
-        for owner in module._parameters, module._buffers:
-            owner.update({k: placeholder(owner, k, v) for k, v in owner.items() if v is not None})
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(seed)
-        clone.initialize_weights()
-    found = {key: places[id(live)] for key, live in wanted.items() if id(live) in places}
-    return {key: owner[name].detach() for key, (owner, name) in found.items()}
+    places: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+    holders: dict[int, Any] = {}  # The modules that have a wanted tensor in or below them.
+    for module in reversed(list(clone.modules())):
+        compat.set_initialized(module, True)
+        for owner in module._buffers, module._parameters:
+            for name, live in reversed(list(owner.items())):
+                if id(live) in needed:
+                    places.append((owner, name, live))
+                    holders[id(module)] = module
+                elif live is not None:
+                    owner[name] = placeholder(live, 0)
+        if not holders.keys().isdisjoint(map(id, module._modules.values())):
+            holders[id(module)] = module
+    for start in 0, 1:
+        for module in holders.values():
+            compat.set_initialized(module, False)
+        for owner, name, live in places:
+            owner[name] = placeholder(live, start)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            clone.initialize_weights()
+        # Of a tied tensor, this keeps the model's first place.
+        found = {id(live): owner[name].detach() for owner, name, live in places}
+        yield {key: found[id(live)] for key, live in wanted.items() if id(live) in found}
 
 
 def _check_adapter_config(live: Any, folder: Location) -> None:
