@@ -318,7 +318,7 @@ def _has_masters_without_zero(module: nn.Module) -> bool:
 
     Nothing on a parameter shows that, so the garbage collector has to find the optimizer.
     """
-    halves = {id(parameter) for parameter in module.parameters() if parameter.itemsize == 2}
+    halves = {id(each) for each in module.parameters() if each.itemsize == 2 and not each.is_meta}
     wrappers = instances_of(_wrapper_class()) if halves else []
     groups = (group for each in wrappers for group in vars(each).get("fp16_groups", ()))
     return any(id(parameter) in halves for group in groups for parameter in group)
