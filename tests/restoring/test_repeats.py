@@ -4,6 +4,7 @@ import collections
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -140,6 +141,37 @@ def test_a_key_without_a_target_gets_the_one_that_was_filled_in_place(path):
     ckptfast.save({"best": [saved], "now": saved}, path)
     ckptfast.restore(live := {"best": None, "now": target}, path)
     assert live["best"][0] is live["now"] is target
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_a_resume_ties_a_key_without_a_target_to_the_tensor_that_was_filled(tmp_path, zeros):
+    saved = zeros(1) + 1
+    with ckptfast.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, {"none": saved, "now": saved, "added": [saved], "own": saved})
+        ckpt.resume(live := {"none": None, "now": (target := zeros(1)), "own": zeros(1)})
+    target += 1
+    assert [live["none"][0], live["added"][0][0], live["own"][0]] == [2, 2, 1]
+
+
+def test_containers_are_made_one_only_if_they_hold_the_same_tensors(path):
+    ckptfast.save(dict.fromkeys("abc", {"w": [torch.ones(1)]}), path)  # noqa: RUF024
+    shared, own = torch.zeros(1), torch.zeros(1)
+    ckptfast.restore(live := {"a": {"w": [shared]}, "b": {"w": [shared]}, "c": {"w": [own]}}, path)
+    assert live["a"] is live["b"]
+    assert live["a"]["w"][0] is shared
+    assert live["c"]["w"][0] is own
+
+
+def test_a_list_that_is_both_a_key_and_an_attribute_of_a_module_stays_one(tmp_path):
+    for step in range(3):
+        model = torch.nn.Linear(1, 1)
+        model.log = []
+        state = {"model": model, "optim": torch.optim.SGD(model.parameters()), "log": model.log}
+        with ckptfast.Checkpointer(tmp_path) as ckpt:
+            ckpt.resume(state)
+            model.log.append(step)
+            ckpt.save(step, state)
+    assert state["log"] == model.log == [0, 1, 2]
 
 
 def test_a_target_that_is_filled_in_place_takes_no_value_of_another_key(path):

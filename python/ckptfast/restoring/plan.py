@@ -240,6 +240,8 @@ class Plan:
     """The classes of live values, by the names that the checkpoint knows them by."""
     new_fills: dict[Any, int] = field(default_factory=dict)
     """The fills of new tensors by what they read, so that what was saved tied stays so."""
+    untargeted: list[Fill] = field(default_factory=list)
+    """The fills of new tensors at keys where the targets have no tensor."""
     claimed: list[KeyPath] = field(default_factory=list)
     """The saved keys that this rank has a target for, selected or not."""
     unclaimed: list[UnclaimedKey] = field(default_factory=list)

@@ -13,7 +13,7 @@ import torch
 
 from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath, key_name
-from ckptfast.restoring import containers
+from ckptfast.restoring import containers, sharing
 from ckptfast.restoring.plan import Plan
 from ckptfast.tree.links import PathLinks
 
@@ -49,7 +49,9 @@ class Repeats:
         }
 
     def tie(self) -> None:
-        """Put one object at all the paths of each repeat. A target that holds tensors stays."""
+        """Put one object at all the paths of each repeat. One with tensors of its own stays."""
+        if self._plan.resumes:
+            sharing.tie_untargeted(self._plan)
         self._objects = dict.fromkeys(self._objects)
         chosen: dict[KeyPath, _Occurrence] = {}
         for each in sorted(self._occurrences(), key=self._rank):
@@ -57,7 +59,9 @@ class Repeats:
 
         def choose(found: _Occurrence) -> Any:
             first = chosen.get(found.same, found)
-            if id(found.value) in self._fixed or not isinstance(first.value, type(found.value)):
+            if not isinstance(first.value, type(found.value)):
+                return found.value
+            if id(found.value) in self._fixed and _has_own_targets(found.value, first.value):
                 return found.value
             is_doubtful = first.in_object or found.in_object
             if is_doubtful and not containers.are_equal(first.value, found.value):
@@ -148,6 +152,16 @@ class Repeats:
         if self._objects[id(value)] is None:
             self._objects[id(value)] = value.state_dict()
         return [(value, self._objects[id(value)])]
+
+
+def _has_own_targets(value: Any, other: Any) -> bool:
+    """Return whether a value holds a tensor or other target that ``other`` lacks in that place."""
+    if value is other or containers.is_restored_in_place(value):
+        return value is not other
+    mine, theirs = containers.items_of(value) or {}, containers.items_of(other) or {}
+    return any(
+        at not in theirs or _has_own_targets(item, theirs[at][1]) for at, (_, item) in mine.items()
+    )
 
 
 def _links_between_owners(plan: Plan) -> PathLinks:

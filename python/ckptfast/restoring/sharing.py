@@ -17,7 +17,7 @@ from ckptfast.reading.fill import META, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import tensors
 from ckptfast.restoring.plan import Fill, Plan, Priority, Stage
-from ckptfast.tree.dtensors import local_parts, local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, local_parts, local_tensor
 
 
 def resolve_ties(plan: Plan) -> None:
@@ -123,6 +123,16 @@ def restore_views(plan: Plan) -> None:
     if len(new) > 1:
         with torch.inference_mode(False):
             plan.saved.links.share_memory(cast("dict[int, torch.Tensor]", new))
+
+
+def tie_untargeted(plan: Plan) -> None:
+    """Make each new tensor at a key without a target share the live one that it was tied to."""
+    fills = plan.fills[::-1] if plan.untargeted else ()  # Of several live ones, the first wins.
+    filled: dict[int, Any] = {f.tensor: f.live for f in fills if type(f.live) in PLAIN_TENSORS}
+    for fill in plan.untargeted:
+        live, new = filled.get(fill.tensor), fill.value()
+        if live is not None and (live.dtype, live.device) == (new.dtype, new.device):
+            new.data = live.data
 
 
 def refuse_tie(plan: Plan, path: KeyPath, other: KeyPath) -> None:

@@ -293,7 +293,9 @@ class ValuePlanner:
         """Plan a dense saved tensor, with the device and sharding of the live one, if any."""
         plan = self.plan
         if not tensors.is_dense(live) or nn.parameter.is_lazy(live):
-            return [self._new_tensor(number, path, self.device(number, None, path))]
+            position = self._new_tensor(number, path, self.device(number, None, path))
+            plan.untargeted.append(plan.fills[position])
+            return [position]
         fits = tensors.shape_of(live) == plan.saved.entry(number).shape
         if fits and tensors.is_placeholder(live):
             tensors.plan_fill(plan, path, live, number)

@@ -154,6 +154,8 @@ class Flattener(RecallingWalker):
 
     def _array(self, value: Any, path: KeyPath, kind: Kind) -> Node:
         """Return the node of a NumPy array, which is stored once however often it is met."""
+        if not self._inline:
+            self.links.visit(value, path)
         return self._once(id(value), value, lambda: leaves.array(value, path, kind, self.index))
 
     def _generator(self, value: Any, path: KeyPath, kind: Kind) -> Node:
