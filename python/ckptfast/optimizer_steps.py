@@ -10,6 +10,7 @@ the job that resumes from it checks the assumption.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -85,13 +86,27 @@ def _is_nonzero(gradient: torch.Tensor | None) -> bool:
 
 
 def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
-    """Return a value that changes when a parameter's gradient is written, replaced or dropped.
+    """Return a value that changes when a parameter's gradient is written, replaced or dropped."""
+    return None if (gradient := parameter.grad) is None else (id(gradient), version_of(gradient))
 
-    It leaves out a shard's version counter, which FSDP2 shares among several gradients.
-    """
-    if (gradient := parameter.grad) is None:
-        return None
-    return id(gradient), 0 if gradient.is_inference() else gradient._version
+
+def _separate_version(gradient: Any) -> None:
+    """Give a gradient's shard its own version counter. FSDP2 shares one among several."""
+    if getattr(getattr(gradient, "_local_tensor", None), "_base", None) is not None:
+        gradient._local_tensor = gradient._local_tensor.data
+
+
+def _gathered(parameter: torch.Tensor) -> Any:
+    """Return what FSDP2 has given autograd in place of a parameter, or else the parameter."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    for reference in getattr(registry, "_module_state_mapping", {}).values():
+        state = getattr(reference(), "__dict__", {})
+        for group in state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]:
+            for each in getattr(group, "fsdp_params", ()):
+                found = vars(each).get("_unsharded_param", parameter)
+                if vars(each).get("sharded_param") is parameter and found.requires_grad:
+                    return found
+    return parameter
 
 
 def _sample(gradient: torch.Tensor) -> torch.Tensor:
@@ -132,8 +147,8 @@ class Zeroing:
         self._handles: list[Any] = []
         self._watched: dict[int, torch.Tensor] = {}
         """The parameters that have hooks, by their ``id``."""
-        self.flat: list[torch.Tensor] = []
-        """FSDP1's flat parameters, which get the hooks in place of the optimizer's."""
+        self.flat: dict[torch.Tensor, list[slice]] = {}
+        """FSDP1's flat parameters, which get the hooks, with the optimizer's parts of each."""
         self.restart((), ())
         self._changes = _WATCHED_STEPS - 1
 
@@ -160,10 +175,10 @@ class Zeroing:
             for parameter in self._watched.values():
                 vars(parameter.grad).pop(_ATTRIBUTE, None)
 
-    def use_flat(self, parameters: list[torch.Tensor]) -> None:
+    def use_flat(self, parameters: Iterable[tuple[torch.Tensor, list[slice]]]) -> None:
         """Watch FSDP1's flat parameters in the next steps. Autograd never reaches their parts."""
-        if parameters and not self.flat:
-            self.flat, self._steps = parameters, 0
+        if not self.flat and (flat := dict(parameters)):
+            self.flat, self._steps = flat, 0
 
     def flags_of_save(self, mark: StepMark | None) -> set[str]:
         """Return the flags of a save. ``mark`` is given if a step has used the gradients."""
@@ -197,7 +212,7 @@ class Zeroing:
             for each in parameters
             if each.requires_grad and each.is_leaf and each.grad is not None
         }
-        self._stamps = {key: _stamp(each) for key, each in self._watched.items()}
+        self._stamps: dict[int, tuple[int, int] | None] = {}
         self._found: dict[int, _Found] = {}
         self._accumulated: set[int] = set()
         self._computed: dict[int, torch.Tensor] = {}
@@ -206,8 +221,12 @@ class Zeroing:
         """Whether the first pass found a changed gradient, and whether any found a zeroed one."""
         self._pass: int | None = None
         for key, each in self._watched.items():
+            _separate_version(each.grad)
+            self._stamps[key] = _stamp(each)
+            # Under FSDP2 the other gradients show what one held, unless there are no others.
+            reached = _gathered(each) if len(self._watched) == 1 else each
             self._handles += (
-                each.register_hook(self._hook(Zeroing._before_accumulation, key)),
+                reached.register_hook(self._hook(Zeroing._before_accumulation, key)),
                 each.register_post_accumulate_grad_hook(
                     self._hook(Zeroing._after_accumulation, key)
                 ),
@@ -256,7 +275,10 @@ class Zeroing:
             self._found_changed = is_changed
         is_nonzero = key not in self._found or self._found[key].is_nonzero
         if is_nonzero := is_nonzero and "carried" not in self.flags:
-            is_nonzero = _is_nonzero(gradient)
+            if gradient is not None and parameter in self.flat:
+                is_nonzero = any(_is_nonzero(gradient[part]) for part in self.flat[parameter])
+            else:
+                is_nonzero = _is_nonzero(gradient)
             if not is_nonzero and gradient is not None and (mark := mark_of(gradient)):
                 self._found_zeros |= mark.version != version_of(gradient)
         self._found[key] = _Found(is_changed, is_nonzero)
@@ -268,12 +290,13 @@ class Zeroing:
             self._pass, others = now, [each for each in self._watched if each != key]
             for other in others:
                 self._look_at(other)
-            mark = mark_of(parameter.grad)
+            mark, version = mark_of(parameter.grad), version_of(parameter.grad) - 1
+            is_changed = (id(parameter.grad), version) != self._stamps[key]
             is_nonzero = any(self._found[other].is_nonzero for other in others) or bool(
-                mark and mark.version + 1 == version_of(parameter.grad)
+                mark and mark.version == version
             )
             was_nonzero = key not in self._found or self._found[key].is_nonzero
-            self._found[key] = _Found(False, is_nonzero and was_nonzero)
+            self._found[key] = _Found(is_changed, is_nonzero and was_nonzero)
         if not self._accumulated:
             others = [each for each in self._watched if each != key]
             is_changed = (key in self._found and self._found[key].is_changed) or any(
@@ -310,6 +333,7 @@ class Zeroing:
                 return
             self._marked = marked
         gradient: Any = self._marked.grad
+        _separate_version(gradient)
         if self._found and not self._accumulated:
             self._check_assignments()
         if self._steps and self._watched:

@@ -11,10 +11,21 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 import ckptfast
 from tests.support.parallel import mesh
 from tests.support.ranks import shared_ranks
-from tests.training.test_gradients import HABITS
+from tests.training import test_gradients
+
+
+def decay_shards(optim, step):
+    for parameter in optim.param_groups[0]["params"]:
+        if parameter.grad is not None:
+            parameter.grad.to_local().mul_(0.5)
+
+
+HABITS = test_gradients.HABITS | {"decay shards": decay_shards}
 
 
 def build(kind):
+    """A kind that ends in a number optimizes only that many parameters, and freezes no others."""
+    kind, _, count = kind.partition(" ")
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
     if kind == "fsdp2":
@@ -22,8 +33,11 @@ def build(kind):
         fully_shard(model, mesh=mesh(2))
     else:
         cpu = torch.device("cpu")
+        if kind == "flat" and count:
+            model[0] = FullyShardedDataParallel(model[0], device_id=cpu)
         model = FullyShardedDataParallel(model, device_id=cpu, use_orig_params=kind == "original")
-    return {"model": model, "optim": torch.optim.AdamW(model.parameters(), 0.1)}
+    optimized = list(model.parameters())[: int(count) if count else None]
+    return {"model": model, "optim": torch.optim.AdamW(optimized, 0.1)}
 
 
 def train(state, habit, place, steps):
@@ -37,6 +51,8 @@ def train(state, habit, place, steps):
         if place != "after the save":
             HABITS[habit](optim, step)
         loss.backward()
+        if isinstance(model, FullyShardedDataParallel):
+            model.clip_grad_norm_(1)  # It counts the gradients that are in no optimizer.
         optim.step()
         losses.append(loss.item())
         if place == "after the save" and step != steps[-1]:
@@ -62,7 +78,7 @@ def outcomes(kind, cases, folder):
         return {case: outcome(kind, *case, folder / str(n)) for n, case in enumerate(cases)}
 
 
-@pytest.mark.parametrize("kind", ["fsdp2", "flat", "original"])
+@pytest.mark.parametrize("kind", ["fsdp2", "flat", "original", "fsdp2 1", "flat 1", "original 3"])
 def test_carried_gradients_are_restored_or_refused(tmp_path, kind):
     expected = {
         (habit, place, stop): "exact"
@@ -70,8 +86,10 @@ def test_carried_gradients_are_restored_or_refused(tmp_path, kind):
         for place in ("first", "after a pass", "after the save")
         for stop in ([4] if place == "after a pass" else [1, 4])
     }
-    for habit in "never", "decay":
+    decays = ["decay", "decay shards"] if "fsdp2" in kind else ["decay"]
+    for habit in "never", *decays:
         expected[habit, "first", 1] = "refused"
-        expected[habit, "first", 4] = "exact" if kind == "fsdp2" else "refused"
-    expected["decay", "after the save", 4] = "refused"
-    assert shared_ranks(2).run(outcomes, kind, list(expected), tmp_path) == [expected] * 2
+        expected[habit, "first", 4] = "exact" if "fsdp2" in kind else "refused"
+    expected |= {(habit, "after the save", 4): "refused" for habit in decays}
+    for found in shared_ranks(2).run(outcomes, kind, list(expected), tmp_path):
+        assert found == expected

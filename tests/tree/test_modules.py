@@ -31,7 +31,7 @@ def test_wrappers_are_seen_through_and_real_children_are_kept(outer, inner):
     assert_same(round_trip(model), plain.state_dict())
 
     other = network().state_dict()
-    state, own_keys, _, _ = inspect_module(model)
+    state, own_keys, *_ = inspect_module(model)
     own_keys = own_keys or {key: key for key in state}
     assert state["0.module.weight"] is next(model.parameters())
     renamed = type(other)((own_keys[key], value) for key, value in other.items())

@@ -127,7 +127,10 @@ class _ModuleExtras:
                 self._items.append(Unlisted(key, owner, name, live, UnlistedKind.ATTRIBUTE))
         elif plan.continues_training and saved.keeps(path):
             if stem in self._info.parameters:
-                _match_parameter(plan, path, self._info.parameters[stem], name)
+                parameter = self._info.parameters[stem]
+                _match_parameter(
+                    plan, path, parameter, name, self._info.partition_of.get(parameter)
+                )
             elif name == "_update_count" and saved.size == 1 and saved.same_world:
                 plan.result.unexpected.append((*self._path, stem))
 
@@ -225,13 +228,16 @@ def _storage_of(value: Any) -> int:
     return int(value.untyped_storage().data_ptr()) if is_plain else id(value)
 
 
-def _match_parameter(plan: Plan, path: KeyPath, parameter: Any, name: str) -> None:
+def _match_parameter(plan: Plan, path: KeyPath, parameter: Any, name: str, partition: Any) -> None:
     """Plan the restore of a parameter's ``requires_grad``, or of a gradient outside optimizers."""
     node = plan.resolve_rank(plan.saved.record.get("values", path), path, NOTHING)
     if name == "requires_grad" and type(node := without_wrapper(node, PER_RANK)) is bool:
         plan.add_action(Stage.VALUES, path, lambda: parameter.requires_grad_(node))
         plan.result.matched.append(path)
-    elif node is not NOTHING:
+    elif node is not NOTHING and partition is not None:
+        value = match_value(plan, node, parameter, path)
+        plan.add_action(Stage.VALUES, path, lambda: partition.set_gradient(parameter, value()))
+    elif node is not NOTHING and isinstance(parameter, torch.Tensor):
         _match_gradient(plan, path, parameter, node)
 
 

@@ -154,6 +154,10 @@ class ModuleRecorder:
             self._record_attributes(module, prefix, owner, has_tensors=id(owner) in with_tensors)
         if self._resumable and not is_partitioned:
             self._record_parameters(module, info)
+        for key, each in info.parameters.items() if info.partition_of and self._optimizers else ():
+            partition = id(each) not in self._optimized and info.partition_of.get(each)
+            if partition and (gradient := partition.gradient(each)) is not None:
+                self._put(module, f"{key}.grad", gradient, "other")
         if self._resumable and (modes := modes_of(info)):
             for prefix, mode in modes.to_record().items():
                 self._put(module, f"{prefix}training", PerRank(mode), "other")

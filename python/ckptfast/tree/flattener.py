@@ -267,7 +267,7 @@ class Flattener(RecallingWalker):
             deepspeed.check_module(stage, info.submodules, restoring=False)
             infos.append(info)
         self._names.add(path, (info.parameters for info in infos))
-        state, _, _, parameters = stages.united_info(infos)
+        state, _, _, parameters, _ = stages.united_info(infos)
         self._visited(module, path, None)
         if type(state) not in (dict, OrderedDict):
             return {"t": tags.MODULE, "w": self.node(state, path, "buffer")}

@@ -71,6 +71,8 @@ class ModuleInfo(NamedTuple):
     submodules: list[Submodule]
     parameters: dict[str, torch.Tensor]
     """The live parameters that ``state`` stands for, by canonical key."""
+    partition_of: Mapping[Any, Any] = {}
+    """Under FSDP1, the ``Partition`` that has the gradient of each trainable parameter."""
 
 
 class InspectedModule(nn.Module):

@@ -28,7 +28,6 @@ class Adapters:
     def __init__(self) -> None:
         self._partitions: dict[int, Partition] = {}
         self._last_listed: list[Submodule] = []
-        self._optimized: set[int] = set()
 
     def adapt(self, value: Any) -> Any:
         """Return the parts of a DeepSpeed engine, a stand-in for FSDP1, or else the value."""
@@ -72,9 +71,7 @@ class Adapters:
                     partitions.append(partition)
         if not partitions:
             return optimizer
-        own = {id(each.key) for each in partitions}
-        self._optimized |= own
-        zeroing_of(inner).use_flat(fsdp1.flat_parameters(self._partitions, own, self._optimized))
+        zeroing_of(inner).use_flat(fsdp1.flat_parameters(self._partitions, partitions))
         return OptimizerStandIn(inner, inner, groups, partitions)
 
     def _zero_stand_in(self, zero: Any) -> Optimizer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -62,23 +62,30 @@ def stand_in(submodules: list[Submodule], partitions: dict[int, Partition]) -> M
         for tie in flat._shared_param_infos:
             first = owned[tie.prim_module][tie.prim_param_name]
             owned.setdefault(tie.module, {})[tie.param_name] = first
-    return ModuleStandIn(_inspect(submodules, owned), lambda: _drop_gathered(handles))
+    trained = (each for h in handles for each in h.flat_param._params or [h.flat_param])
+    found = (partitions[id(each)] for each in trained if each.requires_grad)
+    partition_of = {member: each for each in found for member in each.members}
+    inspected = _inspect(submodules, owned)._replace(partition_of=partition_of)
+    return ModuleStandIn(inspected, lambda: _drop_gathered(handles))
 
 
 def flat_parameters(
-    partitions: dict[int, Partition], own: set[int], optimized: set[int]
-) -> list[Any]:
-    """Return the flat parameters that have a part in ``own``, and all trained ones in
-    ``optimized``. Nothing zeroes the gradient of a part that no optimizer has.
+    partitions: dict[int, Partition], optimized: list[Partition]
+) -> Iterator[tuple[Any, list[slice]]]:
+    """Yield each flat parameter that an optimizer trains, with the parts of its shard that it has.
+
+    Its ``zero_grad()`` leaves the gradients of the other parts alone.
     """
-    found = []
+    own = {id(each.key) for each in optimized if each.key.requires_grad}
     for partition in partitions.values():
         flat: Any = partition.key
-        if hasattr(flat, "_param_infos"):
-            trained = {id(each) for each in flat._params or [flat] if each.requires_grad}
-            if trained & own and trained <= optimized:
-                found.append(flat)
-    return found
+        if id(flat) in own and hasattr(flat, "_param_infos"):
+            yield flat, [slice(None)]
+        elif not own.isdisjoint(map(id, getattr(flat, "_params", None) or ())):
+            pairs = zip(flat._params, flat._shard_param_infos, strict=True)
+            held = (at for each, at in pairs if id(each) in own and at.in_shard)
+            spans = ((at.offset_in_shard, at.numel_in_shard) for at in held)
+            yield flat, [slice(start, start + count) for start, count in spans]
 
 
 def _add_partitions(handle: Any, partitions: dict[int, Partition]) -> None:

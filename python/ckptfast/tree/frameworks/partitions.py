@@ -57,6 +57,18 @@ class Partition:
         at = member.local.storage_offset() - self._base if count else 0
         return FlatShard(state.detach().view(-1)[at : at + count], member.shape, member.start)
 
+    def gradient(self, member: FlatShard) -> FlatShard | None:
+        """Return one parameter's part of the reduced gradient, if this rank has one."""
+        if (gradient := self.key.grad) is None or gradient.shape != self.shape:
+            return None
+        return self.like(member, gradient)
+
+    def set_gradient(self, member: FlatShard, value: FlatShard) -> None:
+        """Copy one parameter's gradient into that of the flat tensor."""
+        if self.key.grad is None:
+            self.key.grad = torch.zeros_like(self.key)
+        self.like(member, self.key.grad).local.copy_(value.local)
+
     def new(self, name: Any, dtype: torch.dtype) -> torch.Tensor:
         """Return a zeroed flat tensor for optimizer state that does not exist yet.
 
@@ -155,7 +167,7 @@ def as_child(module: nn.Module, name: str) -> nn.Module:
     """Return a parent that has the module under ``name``, as an engine's ``state_dict()`` does."""
     if not isinstance(module, ModuleStandIn):
         return nn.ModuleDict({name: module})
-    state, _, places, parameters = module.found
+    state, _, places, parameters, _ = module.found
     prefix = f"{name}."
     found = ModuleInfo(
         {prefix + key: value for key, value in state.items()},
