@@ -20,16 +20,7 @@ from ckptfast.errors import (
     UnsupportedTypeError,
 )
 from ckptfast.markers import PerRank, Sharded
-from ckptfast.records import (
-    CheckpointInfo,
-    ConvertResult,
-    Problem,
-    RestoreReport,
-    RunStatus,
-    SaveResult,
-    TensorInfo,
-    VerifyReport,
-)
+from ckptfast.records import Problem, RestoreReport, SaveResult
 from ckptfast.runtime.garbage import gc_paused as _gc_paused
 from ckptfast.step_hook import watch_steps as _watch_steps
 from ckptfast.version import __version__
@@ -40,6 +31,7 @@ if TYPE_CHECKING:
     from ckptfast.reading.iterate import iter_tensors
     from ckptfast.reading.load import load
     from ckptfast.reading.verify import verify
+    from ckptfast.reports import CheckpointInfo, ConvertResult, RunStatus, TensorInfo, VerifyReport
     from ckptfast.restoring.restore import restore
     from ckptfast.saving.background import PendingSave, save_async
     from ckptfast.saving.save import save
@@ -51,11 +43,16 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `ckptfast --help` and `inspect` never import torch.
 _LAZY = {
+    "CheckpointInfo": "reports",
     "Checkpointer": "training.checkpointer",
+    "ConvertResult": "reports",
     "Follower": "integrations.follower",
     "PendingSave": "saving.background",
     "RNGState": "tree.rng",
+    "RunStatus": "reports",
     "Stages": "tree.stages",
+    "TensorInfo": "reports",
+    "VerifyReport": "reports",
     "average": "tools.commands",
     "convert": "tools.commands",
     "inspect": "reading.inspect",

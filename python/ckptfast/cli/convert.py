@@ -23,7 +23,7 @@ from ckptfast.errors import CorruptCheckpointError, corrupt, problem_of
 
 if TYPE_CHECKING:
     from ckptfast.reading.checkpoint import Checkpoint
-    from ckptfast.records import ConvertResult
+    from ckptfast.reports import ConvertResult
     from ckptfast.tools.salvage import Salvaged
 
 _LISTED = 12

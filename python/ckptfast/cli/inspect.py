@@ -21,7 +21,8 @@ from ckptfast.cli.invocation import (
 )
 from ckptfast.cli.output import count, say, size
 from ckptfast.format.names import ROOT_NAME, step_of
-from ckptfast.records import CheckpointInfo, KeyPath, key_name
+from ckptfast.records import KeyPath, key_name
+from ckptfast.reports import CheckpointInfo
 from ckptfast.runs.order import Commit, describe_steps
 
 if TYPE_CHECKING:

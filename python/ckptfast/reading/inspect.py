@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import with_checkpoint
-from ckptfast.records import CheckpointInfo, TensorInfo
+from ckptfast.reports import CheckpointInfo, TensorInfo
 from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.garbage import gc_paused
 from ckptfast.runtime.waiting import TIMEOUT

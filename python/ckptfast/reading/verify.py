@@ -17,7 +17,8 @@ from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.foreign.hub import find_weights
 from ckptfast.reading.opening import PathOrFile, with_checkpoint
 from ckptfast.reading.plugin_runs import choose_step, read_any_run
-from ckptfast.records import Problem, VerifyReport
+from ckptfast.records import Problem
+from ckptfast.reports import VerifyReport
 from ckptfast.runs.order import StepChoice, check_step_choice
 from ckptfast.runtime.background import wait_for_saves
 from ckptfast.runtime.progress import Progress, metered

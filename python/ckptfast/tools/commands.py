@@ -14,7 +14,7 @@ from ckptfast.pipeline.writer import Compression
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.opening import open_checkpoint, with_checkpoint
 from ckptfast.reading.plugin_runs import read_any_run
-from ckptfast.records import ConvertResult
+from ckptfast.reports import ConvertResult
 from ckptfast.runs.listing import check_is_run
 from ckptfast.runs.order import StepChoice
 from ckptfast.runtime.background import wait_for_saves

@@ -23,7 +23,8 @@ from ckptfast.format.walk import (
 from ckptfast.reading.batches import read_batches
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import consolidate
-from ckptfast.records import ConvertResult, KeyPath, Problem, key_name
+from ckptfast.records import KeyPath, Problem, key_name
+from ckptfast.reports import ConvertResult
 from ckptfast.runtime.progress import metered
 from ckptfast.storage.base import Location
 from ckptfast.tools.convert import Conversion, Settings, check_target, merge_extra, write

@@ -19,7 +19,8 @@ from ckptfast.pipeline.table import Part
 from ckptfast.pipeline.writer import Compression
 from ckptfast.ranks.group_state import default_group
 from ckptfast.ranks.operation import Operation
-from ckptfast.records import RunStatus, SaveResult
+from ckptfast.records import SaveResult
+from ckptfast.reports import RunStatus
 from ckptfast.restoring.restore import Restoration
 from ckptfast.restoring.saved import RestoreOptions
 from ckptfast.runs.catalog import Catalog

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ckptfast.ranks.operation import Operation
-from ckptfast.records import RunStatus, SaveResult
+from ckptfast.records import SaveResult
+from ckptfast.reports import RunStatus
 from ckptfast.runs.listing import Run
 from ckptfast.saving.background import PendingSave
 from ckptfast.training.local_tier import LocalTier

@@ -14,7 +14,8 @@ from ckptfast.format.tags import PICKLE, RANKED
 from ckptfast.format.walk import children, leaves, tag_of
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import consolidate, value_for
-from ckptfast.records import ConvertResult, describe_keys, key_name
+from ckptfast.records import describe_keys, key_name
+from ckptfast.reports import ConvertResult
 from ckptfast.storage.base import Location
 from ckptfast.tools.convert import to_native, to_safetensors, to_torch
 from ckptfast.tools.convert.conversion import Conversion, Settings, check_target

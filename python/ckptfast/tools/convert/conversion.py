@@ -16,7 +16,8 @@ from ckptfast.format.names import ROOT_NAME, parse_step_name
 from ckptfast.format.nodes import Node
 from ckptfast.pipeline.writer import Compression
 from ckptfast.reading.checkpoint import Checkpoint
-from ckptfast.records import ConvertResult, KeyPath, key_name
+from ckptfast.records import KeyPath, key_name
+from ckptfast.reports import ConvertResult
 from ckptfast.runtime.progress import Meter, Progress, metered
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage.base import Location, WriteHandle

@@ -14,7 +14,8 @@ from ckptfast.pipeline.table import Part, TensorTable
 from ckptfast.pipeline.writer import ContainerWriter
 from ckptfast.ranks.operation import Operation
 from ckptfast.reading.batches import read_batches
-from ckptfast.records import ConvertResult, KeyPath
+from ckptfast.records import KeyPath
+from ckptfast.reports import ConvertResult
 from ckptfast.runtime.progress import Meter
 from ckptfast.saving.request import (
     CommitIdentity,

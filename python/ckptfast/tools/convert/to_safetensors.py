@@ -11,7 +11,8 @@ from ckptfast.format.nodes import Node
 from ckptfast.format.walk import leaves
 from ckptfast.reading.batches import stream
 from ckptfast.reading.foreign.hub import CONFIG_NAME
-from ckptfast.records import ConvertResult, KeyPath, describe_keys, key_name
+from ckptfast.records import KeyPath, describe_keys, key_name
+from ckptfast.reports import ConvertResult
 from ckptfast.storage.base import Location
 from ckptfast.storage.failures import clean_up
 from ckptfast.tools.convert.conversion import Conversion, Output

@@ -29,7 +29,8 @@ from ckptfast.reading.batches import stream
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.fill import CPU, META, new_tensor, requests_for
 from ckptfast.reading.foreign.torchfile import STORAGE_DTYPES
-from ckptfast.records import ConvertResult, KeyPath, describe_keys
+from ckptfast.records import KeyPath, describe_keys
+from ckptfast.reports import ConvertResult
 from ckptfast.tools.convert.conversion import Conversion, Output
 from ckptfast.tools.derived import DerivedCheckpoint
 from ckptfast.tree.build import build
