@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -91,3 +93,15 @@ def test_cuda_generators_continue_where_they_were():
     RNGState().load_state_dict(state["rng"])
     again = [torch.rand(3, device="cuda"), torch.rand(3, device="cuda", generator=state["own"])]
     assert_same(again, expected)
+
+
+def test_a_state_without_generators_does_not_wait_to_import_them(tmp_path):
+    code = """if True:
+        import sys, torch
+        state, before = torch.nn.Linear(2, 2).state_dict(), set(sys.modules)
+        import ckptfast
+        ckptfast.save(state, sys.argv[1])
+        ckptfast.load(sys.argv[1])
+        assert not {"numpy.random", "ckptfast.reports"} & (set(sys.modules) - before)
+    """
+    subprocess.run([sys.executable, "-c", code, tmp_path / "a"], check=True)

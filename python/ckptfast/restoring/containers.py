@@ -28,7 +28,6 @@ from ckptfast.tree.registry import name_for, registration_of
 SEQUENCES = list, tuple, deque
 Refilled = dict[int, tuple[Any, Any]]
 """Each live container that has been refilled and its saved one, by the ``id`` of either."""
-_RANDOM = frozenset(rng.CLASSES)
 _PLAIN = frozenset((dict, *SEQUENCES, *instances.STAND_INS))
 _NAMESPACES = argparse.Namespace, types.SimpleNamespace
 _FEW_ROWS = 64
@@ -157,7 +156,7 @@ def is_restored_in_place(value: Any) -> bool:
     """Return whether a value is a tensor, array, generator or stateful object, not plain data."""
     return (
         isinstance(value, torch.Tensor | np.ndarray | PerRank)
-        or type(value) in _RANDOM
+        or rng.is_generator(value)
         or is_irreplaceable(value)
     )
 

@@ -20,7 +20,7 @@ from ckptfast.format.tables import Table
 from ckptfast.markers import PerRank, Sharded
 from ckptfast.records import KeyPath, key_name
 from ckptfast.runtime.garbage import gc_paused
-from ckptfast.tree import arrays, atoms, configs, optimizers, pickles, subclasses
+from ckptfast.tree import arrays, atoms, configs, optimizers, pickles, rng, subclasses
 from ckptfast.tree.index import with_flags
 from ckptfast.tree.instances import Classes, warn_of_stand_ins
 from ckptfast.tree.links import SEEN_THROUGH, PathLinks
@@ -382,8 +382,6 @@ class _Builder:
             case tags.ENUM, [str() | None, _, bool()], {"class": str(name)}:
                 return self.classes.member(name, parts)
             case tags.RANDOM, _, str(kind):
-                from ckptfast.tree import rng  # It imports numpy.random, which is slow.
-
                 return rng.join(kind, parts)
             case tags.BYTES, [data], _:
                 return _stored_bytes(data)

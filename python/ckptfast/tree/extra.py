@@ -261,7 +261,9 @@ class Recorder(ModuleRecorder):
                 if not self._selection.excludes(path):  # It may be a counter.
                     self._parts["assumed"][key_name(path)] = repr(value)
                 continue
-            elif not (is_stateful(value) or type(value) in (torch.Generator, *rng.CLASSES)):
+            elif not (
+                is_stateful(value) or type(value) is torch.Generator or rng.is_generator(value)
+            ):
                 continue
             self._parts["trained"][key_name(path)] = True
 

@@ -348,7 +348,7 @@ class Flattener(RecallingWalker):
             with calling("encode function"):
                 encoded = registration.encode(value)
             return {"t": tags.OBJECT, "w": self.node(encoded, path, kind), "a": registration.name}
-        if type(value) in rng.CLASSES:
+        if rng.is_generator(value):
             return self._random(value, path)
         if (adapted := self._adapters.adapt(value)) is not value:
             keeps = (self._selection or Selection()).may_keep

@@ -47,7 +47,6 @@ DERIVED = "derived"
 
 _SEQUENCES = frozenset((list, tuple, deque, set, frozenset, torch.Size))
 _MAPPINGS = frozenset((dict, OrderedDict, Counter, defaultdict))
-_GENERATORS = frozenset((torch.Generator, *rng.CLASSES))
 _DEPTH = 6
 _baselines: dict[int, Baseline] = {}
 _idle: dict[int, _Idle] = {}
@@ -337,7 +336,7 @@ def _can_store(leaf: Any) -> bool:
         return leaf.layout == torch.strided and leaf.dtype in DTYPE_NAMES and has_values(leaf)
     if type(leaf) is np.ndarray or issubclass(type(leaf), np.generic):
         return leaf.dtype.kind in "biufc"
-    return type(leaf) in _GENERATORS
+    return type(leaf) is torch.Generator or rng.is_generator(leaf)
 
 
 def _small_copy(value: Any) -> Any:

@@ -10,7 +10,7 @@ import functools
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar, overload
+from typing import Any, NamedTuple, NoReturn, TypeVar, overload
 
 import numpy as np
 import torch
@@ -23,8 +23,7 @@ from ckptfast.tree import atoms
 C = TypeVar("C", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Registration:
+class Registration(NamedTuple):
     """What ``register`` was told about a class or function.
 
     ``encode`` and ``decode`` are ``None`` if instances are not saved through them.

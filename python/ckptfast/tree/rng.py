@@ -12,11 +12,16 @@ import torch
 from ckptfast.errors import StateMismatchError, warn
 from ckptfast.tree.refusal import NeedsPickle
 
-_BITS: dict[str, Any] = {
-    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-}
-CLASSES = (random.Random, np.random.Generator, np.random.RandomState, *_BITS.values())
+# By name, since the first use of ``np.random`` is a slow import.
+_BITS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_NUMPY = frozenset(("Generator", "RandomState", *_BITS))
 _LARGEST_POOL = 1024
+
+
+def is_generator(value: object) -> bool:
+    """Return whether a value is a generator of Python or NumPy, and not of a subclass."""
+    cls, name = type(value), type(value).__name__
+    return cls is random.Random or (name in _NUMPY and cls is getattr(np.random, name))
 
 
 def _bit_generator_of(generator: Any) -> Any:
@@ -33,18 +38,15 @@ def kind_of(generator: Any) -> str | None:
 
     Return ``None`` for a value that is no generator of Python or NumPy.
     """
-    cls = type(generator)
-    if cls in (np.random.Generator, np.random.RandomState):
-        return f"{cls.__name__}/{type(_bit_generator_of(generator)).__name__}"
-    return cls.__name__ if cls in CLASSES else None
+    if not is_generator(generator):
+        return None
+    name, bits = type(generator).__name__, _bit_generator_of(generator)
+    return name if bits is generator else f"{name}/{type(bits).__name__}"
 
 
 def check_supported(generator: Any) -> None:
     """Raise if a NumPy generator has a bit generator that is not one of NumPy's own."""
-    if (
-        type(generator) is not random.Random
-        and type(_bit_generator_of(generator)) not in _BITS.values()
-    ):
+    if not is_generator(_bit_generator_of(generator)):
         raise NeedsPickle("its bit generator is not one of NumPy's own", "Save its state")
 
 
@@ -90,7 +92,8 @@ def join(kind: str, parts: list[Any]) -> Any:
     check_position(state)
     if seeds is not None and not seeds["pool_size"] <= _LARGEST_POOL:
         raise ValueError("its pool of seeds is too large")
-    bits = _BITS[name](0 if seeds is None else np.random.SeedSequence(**seeds))
+    cls = {each: getattr(np.random, each) for each in _BITS}[name]
+    bits = cls(0 if seeds is None else np.random.SeedSequence(**seeds))
     if outer == "RandomState":
         legacy = np.random.RandomState(bits)
         legacy.set_state(state)

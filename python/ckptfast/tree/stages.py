@@ -149,7 +149,7 @@ def _are_equal(one: Any, two: Any) -> bool:
         return same_bits(one.to_dense(), two.to_dense().to(one.device))
     if isinstance(one, torch.Generator):
         return torch.equal(one.get_state(), two.get_state())
-    if type(one) in rng.CLASSES:
+    if rng.is_generator(one):
         return _are_equal(rng.split(one), rng.split(two))
     if isinstance(one, Mapping):
         return one.keys() == two.keys() and all(_are_equal(v, two[k]) for k, v in one.items())
