@@ -313,6 +313,9 @@ def allocate_like(
         return Sharded.from_boxes([(local, model.offsets), *further], model.global_shape)
     if is_lazy(model) or tuple(model.shape) != shape:
         return torch.empty(shape, dtype=dtype or model.dtype, device=device)
+    is_strided = type(model) in (torch.Tensor, torch.nn.Parameter) and model.layout == torch.strided
+    if is_strided and model.is_meta and model.is_contiguous():  # There empty_like runs in Python.
+        return torch.empty_strided(shape, model.stride(), dtype=dtype or model.dtype, device=device)
     return torch.empty_like(model, dtype=dtype, device=device)
 
 
