@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import ckptfast
+from ckptfast.format.container import Container
 from ckptfast.pipeline import staging
 from ckptfast.reading import fill
 from ckptfast.reading.checkpoint import Request
@@ -190,3 +191,12 @@ def test_inspect_gives_each_tensor_the_stored_size_of_its_own_chunks(tmp_path):
     *noise, zeros = (each.stored_bytes for each in ckptfast.inspect(tmp_path / "a.ckpt").tensors)
     assert noise == sizes
     assert 0 < zeros < 1 << 16
+
+
+def test_a_selection_reads_only_its_pages_of_the_chunk_table(tmp_path, monkeypatch):
+    ckptfast.save([torch.tensor([n]) for n in range(3 * 4096 + 1)], tmp_path / "a.ckpt")
+    read, chunks = [], Container.chunks
+    monkeypatch.setattr(Container, "chunks", lambda *args: read.append(args[1:]) or chunks(*args))
+    loaded = ckptfast.load(tmp_path / "a.ckpt", select=[(4095,), (8192,), (3 * 4096,)])
+    assert {n: tensor.item() for n, tensor in loaded.items()} == {n: n for n in (4095, 8192, 12288)}
+    assert [(start // 4096, (stop - 1) // 4096) for start, stop in read] == [(0, 0), (2, 3)]

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -462,18 +463,24 @@ class Container:
             raise damaged(self.name, "its chunks overlap, or leave part of it unaccounted for")
         return rows
 
-    def check_sizes(self, row: int, sizes: npt.NDArray[np.int64]) -> None:
-        """Raise unless the chunks from ``row`` on hold tensors of these byte sizes, in order."""
-        if (
-            len(sizes) == 1
-            and 0 < (size := int(sizes[0])) <= CHUNK_SIZE
-            and self.total("raw_size", row, row + 1) == size
-        ):
-            return  # A selection has many such calls, and NumPy is slow to start.
+    def check_sizes(self, starts: npt.NDArray[np.int64], sizes: npt.NDArray[np.int64]) -> None:
+        """Raise unless the chunks from each of ``starts`` on hold a tensor of that many bytes.
+
+        It reads only the pages of the chunk table that those chunks are in.
+        """
         counts = -(-sizes // CHUNK_SIZE)
-        stored = self.chunks(row, row + int(counts.sum()))["raw_size"]
+        if starts.min() < 0 or (counts > self.chunk_count - starts).any():
+            with self.parsing():
+                raise MalformedError("its index names chunks that its chunk table lacks")
+        ends = np.cumsum(counts)
+        rows = np.repeat(starts - ends + counts, counts) + np.arange(ends[-1])
+        pages = sorted(set((rows // _ROWS_PER_PAGE).tolist()) - self._pages)
+        for _, run in groupby(enumerate(pages), lambda pair: pair[1] - pair[0]):
+            firsts = [page * _ROWS_PER_PAGE for _, page in run]
+            self.chunks(firsts[0], firsts[-1] + 1)
+        stored = self.table["raw_size"][rows]
         needed = np.full(len(stored), CHUNK_SIZE)
-        needed[np.cumsum(counts)[counts > 0] - 1] = (sizes[counts > 0] - 1) % CHUNK_SIZE + 1
+        needed[ends[counts > 0] - 1] = (sizes[counts > 0] - 1) % CHUNK_SIZE + 1
         if (stored != needed).any():
             raise damaged(self.name, "the sizes of its chunks do not match its tensors")
 

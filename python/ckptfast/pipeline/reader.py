@@ -232,17 +232,14 @@ def _read_tables(
 ) -> Iterator[tuple[int, CorruptCheckpointError]]:
     """Read the rows of the chunk table that the targets need, and yield the damaged targets.
 
-    Each is yielded by position, with its error. Neighbouring targets are checked together, and a
-    group that fails is halved until the targets at fault are found.
+    Each is yielded by position, with its error. All are checked together, and a group that fails
+    is halved until the targets at fault are found.
     """
-    starts, sizes = rows.astype(np.int64), raw_sizes
-    stops = starts + -(-sizes // CHUNK_SIZE)
-    breaks = [0, *(np.flatnonzero(starts[1:] != stops[:-1]) + 1).tolist(), len(rows)]
-    groups = list(pairwise(breaks))
+    starts, groups = rows.astype(np.int64), [(0, len(rows))]
     while groups:
         first, last = groups.pop()
         try:
-            container.check_sizes(int(starts[first]), sizes[first:last])
+            container.check_sizes(starts[first:last], raw_sizes[first:last])
         except CorruptCheckpointError as error:
             if last - first == 1:
                 yield first, error
