@@ -1,6 +1,7 @@
 """Loads and restores reach a GPU through pinned memory, and need no room on it."""
 
 import contextlib
+import gc
 
 import pytest
 import safetensors.torch
@@ -162,6 +163,7 @@ def test_the_staging_buffer_is_all_that_a_cast_takes_on_the_gpu(driver, path):
     values = torch.arange(9 << 20, dtype=torch.float32)
     ckptfast.save(values, path)
     target = torch.empty(len(values), dtype=torch.float64, device=GPU)
+    gc.collect()  # Or the tensors of earlier tests could be freed during the read.
     driver.memory.peak = before = driver.memory.allocated
     ckptfast.restore(target, path)
     assert STAGING_BYTES <= driver.memory.peak - before < STAGING_BYTES + (1 << 20)

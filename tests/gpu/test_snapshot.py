@@ -170,6 +170,7 @@ def test_strided_tensors_go_through_a_bounded_buffer_and_nothing_waits(tmp_path,
     state = {"large": expected["large"].T.to(GPU).T, "small": numbers(0.01).to(GPU)[::2]}
     state["dense"] = expected["dense"].to(GPU)
     driver.reset_counters()
+    before = driver.memory.allocated
     with mock.patch("ckptfast.pipeline.table.STAGING_BYTES", 2 * MIB), busy():
         pending = ckptfast.save_async(state, tmp_path / "a")
         for tensor in state.values():
@@ -177,7 +178,7 @@ def test_strided_tensors_go_through_a_bounded_buffer_and_nothing_waits(tmp_path,
     pending.result()
     counts = driver.count()
     assert counts.pageable_bytes == counts.torch_pageable_bytes == 0
-    assert driver.memory.peak - driver.memory.allocated < 3 * MIB
+    assert driver.memory.peak - before < 3 * MIB
     loaded = ckptfast.load(tmp_path / "a", map_location="cpu")
     assert all(torch.equal(loaded[key], expected[key]) for key in expected)
 
