@@ -14,7 +14,11 @@ from ckptfast.tree import registry
 from tests.support.surface import parameters
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def samples(page):
@@ -27,7 +31,7 @@ def samples(page):
     ]
 
 
-@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=name_of)
 def test_the_samples_run(page, tmp_path, monkeypatch):
     module = types.ModuleType(f"sample_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
@@ -38,7 +42,7 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
         exec(compile(code, page, "exec"), vars(module))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
     for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose):
@@ -52,7 +56,7 @@ def test_links_lead_somewhere(page):
 @pytest.fixture(scope="module")
 def documented():
     """The stubs in the signature blocks of api.md, by name. A plain value has only a type."""
-    page = (ROOT / "docs" / "api.md").read_text()
+    page = (ROOT / "docs/reference/api.md").read_text()
     blocks = re.findall(r"<!-- not run: signatures.* -->\n```python\n((?s:.*?))```", page)
     stubs = {"__name__": "api"}
     exec("\n".join(["from __future__ import annotations", *blocks]), stubs)

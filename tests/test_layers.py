@@ -1,4 +1,4 @@
-"""Holds the package to the plan in docs/architecture.md."""
+"""Holds the package to the plan in docs/internals/architecture.md."""
 
 import ast
 import graphlib

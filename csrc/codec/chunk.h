@@ -1,4 +1,4 @@
-// Encodes, checksums and decodes one chunk. docs/codecs.md specifies the bytes.
+// Encodes, checksums and decodes one chunk. docs/reference/format/codecs.md specifies the bytes.
 #pragma once
 
 #include <cstddef>
@@ -34,7 +34,7 @@ enum class Element : uint8_t {
 
 enum class Effort : uint8_t { kNone, kFast, kMax };
 
-// Codec 0 stores the raw bytes. docs/codecs.md lists the others.
+// Codec 0 stores the raw bytes. docs/reference/format/codecs.md lists the others.
 inline constexpr uint8_t kRawCodec = 0;
 inline constexpr uint8_t kDeltaCodec = 3;
 

@@ -1,4 +1,4 @@
-// The constants of docs/codecs.md. Changing one breaks every stored checkpoint.
+// The constants of docs/reference/format/codecs.md. Changing one breaks every stored checkpoint.
 #pragma once
 
 #include <bit>

@@ -28,7 +28,7 @@ _UNCHECKED = "unchecked_1", "unchecked_2", "unchecked_3", "unchecked_4"
 """These count a run's first steps for as long as each is the last one of its job."""
 _UNTIL_NEXT_STEP = {"maybe_carried", "changed_next", "maybe_none", "dropped_zeros"}
 FLAGS = "carried", "assumed_zeroed", "assumed_none", *sorted(_UNTIL_NEXT_STEP), *_UNCHECKED
-"""What a save tells the job that resumes from it. docs/format.md specifies each."""
+"""What a save tells the job that resumes from it. docs/reference/format specifies each."""
 _REMEDY = (
     "Resume from another step or start afresh, and zero or decay the gradients before each save. "
     'Or go on inexactly: pass exclude="*/gradients" when you resume.'

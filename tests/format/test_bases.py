@@ -1,4 +1,4 @@
-"""What docs/format-incremental.md says: the files that users have, and those to be rejected."""
+"""What the format says of bases: the files that users have, and those to be rejected."""
 
 import io
 import shutil

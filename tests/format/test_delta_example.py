@@ -1,4 +1,7 @@
-"""The example of a delta in docs/codecs.md is right. The native tests apply the same bytes."""
+"""The example of a delta in docs/reference/format/codecs.md is right.
+
+The native tests apply the same bytes.
+"""
 
 import re
 from pathlib import Path
@@ -7,7 +10,7 @@ import pytest
 
 from tests.support.reference_codecs import apply_delta
 
-PAGE = (Path(__file__).parents[2] / "docs" / "codecs.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/format/codecs.md").read_text()
 EXAMPLE = PAGE.partition("### An example")[2].partition("\n## ")[0]
 STORED = bytes.fromhex(" ".join(re.findall(r"^((?:[0-9A-F]{2} )+)", EXAMPLE, re.MULTILINE)))
 PREVIOUS, RAW = (

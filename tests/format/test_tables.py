@@ -115,7 +115,7 @@ def test_random_rows_come_back_exactly_and_stand_for_the_plain_nodes(short, tmp_
 
 
 def test_the_example_in_the_specification_is_a_table():
-    page = (Path(__file__).parents[2] / "docs" / "format-values.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/format/values.md").read_text()
     value, node = re.search(r"This is `(.*?)`:\s+```json(.*?)```", page, re.S).groups()
     tree = json.loads(node, object_hook=tables.reviver())
     assert_same(build(tree, [].__getitem__), json.loads(value))

@@ -310,7 +310,7 @@ def one_step(model, optimizer):
 
 
 def follow_recipe(source, destination):
-    page = (Path(__file__).parents[2] / "docs" / "pretrained.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/frameworks/pretrained.md").read_text()
     names = {"source": source, "destination": destination, "mesh": mesh(2), "train": one_step}
     exec(page.split("```python")[1].split("```")[0], names)
 

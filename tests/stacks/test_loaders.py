@@ -18,7 +18,7 @@ DATA = range(10)
 
 
 def documented(workers=0):
-    page = (Path(__file__).parents[2] / "docs" / "values.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/values.md").read_text()
     exec(re.search(r"test_loaders.py runs it -->\n```python\n(.*?)```", page, re.S)[1], names := {})
     return names["make_state"](DATA, workers)
 

@@ -1,4 +1,7 @@
-"""Runs each recipe of docs/frameworks.md twice, as typed. The second launch must resume."""
+"""Runs each recipe of docs/reference/frameworks/README.md twice, as typed.
+
+The second launch must resume.
+"""
 
 import contextlib
 import os
@@ -21,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning", "ignore:.*LeafSpec", "error::ckptfast.CheckpointWarning"
 )
 
-PAGE = Path(__file__).parents[2] / "docs" / "frameworks.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/frameworks/README.md"
 DATA = torch.randn(14, 4, generator=torch.Generator().manual_seed(0))
 
 

@@ -532,7 +532,7 @@ def test_weights_under_names_that_cannot_be_converted_back_are_refused(tmp_path)
 
 
 def test_the_documented_recipe_starts_and_then_resumes(tmp_path, monkeypatch, unbroken):
-    page = (Path(__file__).parents[2] / "docs" / "trainer.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/frameworks/trainer.md").read_text()
     recipe = page.partition("```python\n")[2].partition("```")[0]
     monkeypatch.chdir(tmp_path)
 

@@ -1,4 +1,7 @@
-"""A chunk decoder written from docs/codecs.md. It shares no code with the library."""
+"""A chunk decoder written from docs/reference/format/codecs.md.
+
+It shares no code with the library.
+"""
 
 from functools import partial
 from itertools import islice, pairwise

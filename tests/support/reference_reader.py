@@ -1,4 +1,4 @@
-"""Reads checkpoints as docs/format.md and format-incremental.md specify, without ckptfast."""
+"""Reads checkpoints as docs/reference/format specifies, without ckptfast."""
 
 import base64
 import hashlib

@@ -364,7 +364,7 @@ def check_one_manager(folder):
 
 def test_overlap_failures_other_meshes_and_the_documented_options(tmp_path):
     (options,) = shared_ranks(1).run(check_one_manager, tmp_path)
-    page = (Path(__file__).parents[2] / "docs/torchtitan.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/frameworks/torchtitan.md").read_text()
     assert [name for name in options if f"`{name}`" not in page] == []
 
 

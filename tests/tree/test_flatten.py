@@ -52,7 +52,7 @@ def test_the_tags_and_the_table_of_atoms_agree():
 
 
 def test_every_tag_is_documented(pytestconfig):
-    page = (pytestconfig.rootpath / "docs/format-values.md").read_text()
+    page = (pytestconfig.rootpath / "docs/reference/format/values.md").read_text()
     every = tags.MAPPINGS | tags.SEQUENCES | tags.WRAPPERS | tags.ATOMS
     assert [tag for tag in every if f"`{tag}`" not in page] == []
 

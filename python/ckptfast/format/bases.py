@@ -1,6 +1,6 @@
 """Finds the chunks that an incremental shard references in earlier shards, its bases.
 
-docs/format-incremental.md specifies the bytes.
+docs/reference/format/incremental.md specifies the bytes.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Encodes and parses one ckptfast file: a whole checkpoint, a shard or a root.
 
 A file is a header, the chunks, the compressed sections of the manifest, a JSON summary and a
-footer. docs/format.md specifies it.
+footer. docs/reference/format specifies it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,6 @@
-"""The shapes that a node of the object tree can take. docs/format-values.md lists the tags.
+"""The shapes that a node of the object tree can take.
+
+docs/reference/format/values.md lists the tags.
 
 A node is plain JSON, in memory as on disk, so that large trees cost no conversion:
 

@@ -1,4 +1,4 @@
-"""The records of a manifest, and their validation. docs/format.md specifies them."""
+"""The records of a manifest, and their validation. docs/reference/format specifies them."""
 
 from __future__ import annotations
 

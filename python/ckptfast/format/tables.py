@@ -1,4 +1,6 @@
-"""A long sequence of flat dicts, such as a log, stored by column. docs/format-values.md has it.
+"""A long sequence of flat dicts, such as a log, stored by column.
+
+docs/reference/format/values.md has it.
 
 The columns are strings, so parsing the tree only skips over them. In memory a ``Table`` is the
 ``"v"`` of its sequence, and reads like the list of nodes that it stands for. So code that knows

@@ -1,4 +1,4 @@
-"""The tags of nodes, by shape. docs/format-values.md specifies them."""
+"""The tags of nodes, by shape. docs/reference/format/values.md specifies them."""
 
 DICT = "dict"
 ORDERED_DICT = "ordered_dict"

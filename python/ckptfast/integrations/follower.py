@@ -86,7 +86,7 @@ class _Call:
 
 
 class Follower:
-    """Follows a run through its storage alone, with no lock. See docs/following.md.
+    """Follows a run through its storage alone, with no lock. See docs/reference/following.md.
 
     The run may also be the output folder of a Transformers or Lightning trainer. A Transformers
     or PEFT model gets the weights of a ``checkpoint-N`` as from ``load_pretrained``.

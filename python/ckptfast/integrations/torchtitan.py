@@ -1,4 +1,4 @@
-"""A checkpoint manager for torchtitan. See docs/torchtitan.md.
+"""A checkpoint manager for torchtitan. See docs/reference/frameworks/torchtitan.md.
 
 It is torchtitan's own manager, with a ``Checkpointer`` in a subfolder for the saves that a run
 resumes from. Exports, seed checkpoints and all loads of other formats stay torchtitan's.

@@ -1,7 +1,8 @@
 """Recognises the folders that the adapter for Megatron Core writes.
 
 Megatron reads a checkpoint's common state by itself, as a ``torch.distributed.checkpoint``. So the
-folder is a tiny one of those, with the real checkpoint inside. docs/format-sharded.md specifies it.
+folder is a tiny one of those, with the real checkpoint inside. docs/reference/format/collective.md
+specifies it.
 """
 
 from __future__ import annotations

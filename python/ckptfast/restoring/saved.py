@@ -196,7 +196,7 @@ class SavedState:
 class ExtraRecord:
     """Looks up a checkpoint's ``extra`` section by the key paths of a restore's targets.
 
-    Its parts, such as ``values`` and ``assumed``, are specified in docs/format.md.
+    Its parts, such as ``values`` and ``assumed``, are specified in docs/reference/format.
     """
 
     def __init__(self, checkpoint: Checkpoint, renamer: Renamer | None) -> None:

@@ -1,6 +1,6 @@
 """The two small files that tie local folders to a run.
 
-docs/format-local.md has the rules.
+docs/reference/format/local.md has the rules.
 """
 
 from __future__ import annotations

@@ -60,7 +60,9 @@ if TYPE_CHECKING:
 
 
 class Checkpointer:
-    """The checkpoints of one run, in one folder or under one URL. See docs/training.md.
+    """The checkpoints of one run, in one folder or under one URL.
+
+    See docs/reference/checkpointer.md.
 
     ::
 
@@ -90,7 +92,7 @@ class Checkpointer:
             changed ones as differences, in chains of ``full_every`` saves. By default a chain
             goes on while a restore stays quick, for at most 20 saves.
         local: A folder on this node, such as one in ``/dev/shm``. Saves commit there first, and
-            every ``durable_every``-th is copied on to ``directory``. See docs/local.md.
+            every ``durable_every``-th is copied on to ``directory``. See docs/reference/local.md.
         local_copies: How many nodes hold each shard. With ``local``, ``directory`` may be ``None``.
     """
 

@@ -2,7 +2,7 @@
 
 A checksum is a weighted sum of a tensor's elements, so the checksums of its shards add up to that
 of the whole, however it is cut. It is computed on the tensor's own device. The formula is in
-docs/format.md.
+docs/reference/format.
 """
 
 from __future__ import annotations

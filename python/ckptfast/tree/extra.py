@@ -5,8 +5,8 @@ stored, because training may change it. Of an assumed one, only a checksum is st
 
 ``extra_modules.py`` records the modules, and this file the optimizers and what a selection drops.
 ``unlisted.py`` finds what a module's ``state_dict()`` omits, ``initial.py`` knows what training has
-changed, and ``gradients.py`` which gradients are still needed. docs/format.md specifies the record,
-and ``restoring/extra.py`` reads it.
+changed, and ``gradients.py`` which gradients are still needed. docs/reference/format specifies the
+record, and ``restoring/extra.py`` reads it.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Records and restores what a tree cannot show: overlapping views, repeated containers, attributes.
 
 The tree stores each of those values in full, so a reader that ignores this record still gets every
-value. docs/format-values.md specifies it. ``LinkRecorder`` writes it and ``Links`` reads it.
+value. docs/reference/format/values.md specifies it. ``LinkRecorder`` writes it and ``Links`` reads
+it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,5 @@
-// Chunks built byte by byte from docs/codecs.md. Each bad one is a small change to a good one.
+// Chunks built byte by byte from docs/reference/format/codecs.md.
+// Each bad one is a small change to a good one.
 #include <algorithm>
 #include <initializer_list>
 
@@ -274,7 +275,7 @@ Buffer Nudges(size_t count, int shift, const Buffer& quotients, const Buffer& re
   return U32(count) + Of({shift}) + U32(quotients.size()) + quotients + remainders;
 }
 
-// The example of a delta in docs/codecs.md, in its parts.
+// The example of a delta in docs/reference/format/codecs.md, in its parts.
 struct DeltaExample {
   Buffer previous = Of({0x80, 0x3F, 0x00, 0x38, 0x80, 0xBF, 0x00, 0xB8});
   Buffer model = Of({2, 8, 113, 2, 120});

@@ -1,4 +1,4 @@
-"""Files past each limit of docs/format.md, which must be refused in little time and memory."""
+"""Files past each limit of the format, which must be refused in little time and memory."""
 
 from __future__ import annotations
 

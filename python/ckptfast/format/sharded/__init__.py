@@ -1,1 +1,4 @@
-"""The root and shards of a collective checkpoint. docs/format-sharded.md specifies them."""
+"""The root and shards of a collective checkpoint.
+
+docs/reference/format/collective.md specifies them.
+"""

@@ -1,7 +1,7 @@
 """Reads the tables by which a root and its shards say where each tensor's chunks are stored.
 
 A slot is a tensor's row in the root. An extent is a run of consecutive chunks of one box in one
-shard. docs/format-sharded.md specifies the bytes.
+shard. docs/reference/format/collective.md specifies the bytes.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """A plug-in that gives vLLM the load format and the weight-transfer backend ``"ckptfast"``.
 
-vLLM finds it through the entry-point group ``vllm.general_plugins``. See docs/vllm.md.
+vLLM finds it through the entry-point group ``vllm.general_plugins``. See
+docs/reference/frameworks/vllm.md.
 """
 
 import functools
