@@ -1,19 +1,24 @@
-"""Runs each page's Python samples, follows its links, and checks the signatures in api.md."""
+"""Runs each page's samples, follows its links, and checks the signatures in api.md."""
 
 import dataclasses
 import inspect
 import re
+import shlex
+import subprocess
 import sys
 import types
 from pathlib import Path
 
 import pytest
+import torch
 
 import ckptfast
 from ckptfast.tree import registry
+from tests.support.command import run
 from tests.support.surface import parameters
 
 ROOT = Path(__file__).parents[1]
+GUIDE = ROOT / "docs/guide"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
@@ -33,13 +38,52 @@ def samples(page):
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=name_of)
 def test_the_samples_run(page, tmp_path, monkeypatch):
-    module = types.ModuleType(f"sample_{page.stem}")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
+    """A newcomer may run the README and the guide twice in one folder."""
     monkeypatch.chdir(tmp_path)
-    for table in "_by_target", "_by_name", "_by_qualified_name":
-        monkeypatch.setattr(registry, table, getattr(registry, table).copy())
-    for code in samples(page):
-        exec(compile(code, page, "exec"), vars(module))
+    for _ in range(2 if page.parent in (ROOT, GUIDE) else 1):
+        with monkeypatch.context() as launch:
+            module = types.ModuleType(f"sample_{page.stem}")
+            launch.setitem(sys.modules, module.__name__, module)
+            for table in "_by_target", "_by_name", "_by_qualified_name":
+                launch.setattr(registry, table, getattr(registry, table).copy())
+            for code in samples(page):
+                exec(compile(code, page, "exec"), vars(module))
+    for command in commands(page) if page.parent == GUIDE else ():
+        run(*command)
+
+
+def commands(page):
+    """The arguments of each ckptfast command in a shell block, unless it needs a bucket."""
+    lines = "".join(re.findall(r"```sh\n((?s:.*?))```", page.read_text())).splitlines()
+    local = [line for line in lines if line.startswith("ckptfast ") and "://" not in line]
+    return [shlex.split(line, comments=True)[1:] for line in local]
+
+
+def test_the_script_for_many_ranks_resumes_under_torchrun(tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n((?s:.*?))```", (GUIDE / "distributed.md").read_text())
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(blocks[0])
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr"]
+    for last in None, 29:
+        command = [*torchrun, "127.0.0.1", "--nproc-per-node", "2", "train.py"]
+        assert f"rank 1 resumed from {last}" in subprocess.check_output(command, text=True)
+    exec(next(block for block in blocks if "ckptfast.load(" in block), {})
+
+
+SITUATIONS = re.findall(r'(?m)^\| ([^|]+) \| `"[^"]+", ([^`]+)`', (GUIDE / "README.md").read_text())
+
+
+@pytest.mark.parametrize("number", range(5))
+def test_the_arguments_for_each_situation_save_and_resume(tmp_path, number):
+    options = eval(f"dict({SITUATIONS[number][1]})")
+    if "local" in options:
+        options["local"] = tmp_path / "local"
+    for last in None, 7:
+        state = {"weight": torch.full((4,), 0.0 if last else 1.0)}
+        with ckptfast.Checkpointer(tmp_path / "run", **options) as ckpt:
+            assert ckpt.resume(state) == last
+            assert state["weight"].all()
+            ckpt.save(7, state, force=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

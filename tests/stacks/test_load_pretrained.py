@@ -310,9 +310,9 @@ def one_step(model, optimizer):
 
 
 def follow_recipe(source, destination):
-    page = (Path(__file__).parents[2] / "docs/reference/frameworks/pretrained.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guide/distributed.md").read_text()
     names = {"source": source, "destination": destination, "mesh": mesh(2), "train": one_step}
-    exec(page.split("```python")[1].split("```")[0], names)
+    exec(page.split("## Start from a Hugging")[1].split("```python")[1].split("```")[0], names)
 
 
 @pytest.mark.parametrize("kind", ["tied", "experts"])

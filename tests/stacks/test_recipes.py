@@ -1,4 +1,4 @@
-"""Runs each recipe of docs/reference/frameworks/README.md twice, as typed.
+"""Runs each recipe of docs/guide/frameworks.md twice, as typed.
 
 The second launch must resume.
 """
@@ -6,6 +6,7 @@ The second launch must resume.
 import contextlib
 import os
 import re
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning", "ignore:.*LeafSpec", "error::ckptfast.CheckpointWarning"
 )
 
-PAGE = Path(__file__).parents[2] / "docs/reference/frameworks/README.md"
+PAGE = Path(__file__).parents[2] / "docs/guide/frameworks.md"
 DATA = torch.randn(14, 4, generator=torch.Generator().manual_seed(0))
 
 
@@ -39,6 +40,19 @@ def launch(heading, folder, names):
     finally:
         os.chdir(before)
     return names
+
+
+def test_the_trainer_recipe_resumes(tmp_path):
+    def train():
+        with accelerating():
+            return launch("Transformers and TRL", tmp_path, {"__name__": "script"})["model"]
+
+    unbroken = train().state_dict()
+    shutil.rmtree(tmp_path / "out/checkpoint-20")
+    earlier = (tmp_path / "out/checkpoint-15").stat().st_mtime_ns
+    assert_same(train().state_dict(), unbroken)
+    assert (tmp_path / "out/checkpoint-15").stat().st_mtime_ns == earlier
+    assert_same(train().state_dict(), unbroken)
 
 
 def launch_accelerate(folder, steps):
@@ -68,7 +82,7 @@ def launch_accelerate(folder, steps):
 def test_the_accelerate_recipe_resumes(tmp_path):
     unbroken = launch_accelerate(tmp_path / "unbroken", 120)
     launch_accelerate(tmp_path / "run", 105)
-    assert launch_accelerate(tmp_path / "run", 120) == unbroken[100:]
+    assert launch_accelerate(tmp_path / "run", 120) == unbroken[105:]
 
 
 class MyModel(lightning.LightningModule):

@@ -21,7 +21,6 @@ from ckptfast.integrations.transformers import TrainerMixin, TrainerOptions, com
 from ckptfast.pipeline.snapshot import Snapshot
 from tests.support.command import run
 from tests.support.trainers import (
-    DATA,
     TOKENS,
     StopAtStep3,
     Trainer,
@@ -529,30 +528,3 @@ def test_weights_under_names_that_cannot_be_converted_back_are_refused(tmp_path)
     safetensors.torch.save_file(saved, file)
     with pytest.raises(ckptfast.StateMismatchError, match="ln_f"):
         train(tmp_path, resume=True)
-
-
-def test_the_documented_recipe_starts_and_then_resumes(tmp_path, monkeypatch, unbroken):
-    page = (Path(__file__).parents[2] / "docs/reference/frameworks/trainer.md").read_text()
-    recipe = page.partition("```python\n")[2].partition("```")[0]
-    monkeypatch.chdir(tmp_path)
-
-    def launch(seed, stop):
-        torch.manual_seed(seed)
-        model, steps = gpt(), []
-
-        def count(*_):
-            steps.append(None)
-            if len(steps) == stop:
-                raise KeyboardInterrupt
-
-        model.register_forward_pre_hook(count)
-        with accelerating():
-            args = transformers.TrainingArguments(**arguments("out"))
-            exec(recipe, {"__name__": "script", "model": model, "args": args, "data": DATA})
-        return model.state_dict(), len(steps)
-
-    with pytest.raises(KeyboardInterrupt):
-        launch(seed=0, stop=5)
-    weights, steps = launch(seed=1, stop=None)
-    assert steps == 3
-    assert_same(weights, unbroken)
