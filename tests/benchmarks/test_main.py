@@ -44,7 +44,7 @@ def test_every_suite_runs_and_measures_every_target(tmp_path):
 
 
 def test_all_has_every_command_that_the_docs_quote():
-    text = (ROOT / "docs/performance.md").read_text()
+    text = (ROOT / "docs/internals/benchmarks.md").read_text()
     # A command that gives its interpreter's path needs that stack's own environment.
     quoted = set(re.findall(r"(?<!/)python -m (benchmarks\.[\w.]*\w)", text))
     run = {command.split()[0] for command in commands.COMMANDS.values()}
