@@ -1,6 +1,6 @@
 """Makes the parts of the ``links`` record, for a save and for the reader of ``torch.save`` files.
 
-docs/reference/format/values.md specifies the record, and ``tree/links.py`` reads it.
+docs/reference/format/extra.md specifies the record, and ``tree/links.py`` reads it.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Records and restores what a tree cannot show: overlapping views, repeated containers, attributes.
 
 The tree stores each of those values in full, so a reader that ignores this record still gets every
-value. docs/reference/format/values.md specifies it. ``LinkRecorder`` writes it and ``Links`` reads
+value. docs/reference/format/extra.md specifies it. ``LinkRecorder`` writes it and ``Links`` reads
 it.
 """
 

@@ -1,4 +1,4 @@
-// libFuzzer target: docs/reference/format/codecs.md says how to run it.
+// libFuzzer target: docs/internals/testing.md says how to run it.
 #include <cstdlib>
 #include <cstring>
 #include <vector>
