@@ -1,0 +1,128 @@
+"""What release 0.3.0 was the first to store. The golden files of links are in test_golden.py."""
+
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+
+import ckptfast
+from tests.support import golden_0_3 as golden
+from tests.support import reference_reader
+from tests.support.classes import trusting
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "0.3.0"
+
+
+def items(node):
+    return dict(zip(node["k"], node["v"], strict=True))
+
+
+def extra_of(file):
+    sections = reference_reader.read_manifest(file.read_bytes())[1]
+    return {name: items(part) for name, part in items(json.loads(sections["extra"])).items()}
+
+
+def test_extra_state_resumes_and_trains_on(tmp_path):
+    state = golden.fine_tune()
+    model = state["model"]
+    with ckptfast.Checkpointer(shutil.copytree(GOLDEN / "extra", tmp_path / "run")) as ckpt:
+        with pytest.warns(ckptfast.CheckpointWarning, match="model/head"):
+            assert ckpt.resume(state) == 3  # Step 4 lacks a trained weight.
+        assert (model.calls, model.mean.tolist()) == (3, [1.5, 1.5])
+        assert (model.later_frozen.requires_grad, model.dropout.training) == (False, False)
+        assert (model.head.grad.tolist(), model.outside.grad.tolist()) == ([1.75, 1.75], [3, 3])
+        golden.train(state)
+    assert model.head.tolist() == [-2.0625, -2.0625]
+
+
+def test_the_checksum_of_a_frozen_weight_is_checked():
+    state = golden.fine_tune()
+    state["model"].base[1] = 2.5
+    with pytest.raises(ckptfast.StateMismatchError, match="model/base: "):
+        ckptfast.restore(state, GOLDEN / "extra" / "step-00000003.ckpt")
+
+
+def test_the_reference_reader_finds_the_extra_state():
+    file = GOLDEN / "extra" / "step-00000004.ckpt"
+    extra, tensors = extra_of(file), reference_reader.read(file.read_bytes())[2]
+    values = extra["values"]
+    assert extra["assumed"] == {"model/base": "float32[2]:0:2:f507366480000000"}
+    assert extra["initial"] == {"model/mean": "float32[2]:0:2:0000000000000000", "model/calls": ""}
+    assert extra["trained"] == {"model/head": True}
+    assert (values["model/calls"]["w"], values["model/dropout.training"]["w"]) == (4, False)
+    assert (values["model/later_frozen.requires_grad"], values["optim/carried"]) == (False, True)
+    nodes = values["model/mean"], values["model/outside.grad"], values["optim/gradients"]["v"][0]
+    raw = [each[3] for each in tensors.values()]
+    assert [struct.unpack("<2f", raw[id_]) for (id_,) in nodes] == [(2, 2), (4, 4), (1.875, 1.875)]
+
+
+def test_a_table_with_lists_still_loads():
+    rows = ckptfast.load(GOLDEN / "lists.ckpt")
+    assert rows == golden.with_lists()
+    assert rows[5] == {"step": 5, "ids": [0, 1], "scores": [1.25] * 3}
+    summary, tree, _, _ = reference_reader.read((GOLDEN / "lists.ckpt").read_bytes())
+    assert summary["features"] == ["tables", "table_lists"]
+    assert tree["v"][5]["v"] == [5, {"t": "list", "v": [0, 1]}, {"t": "list", "v": [1.25] * 3}]
+
+
+def test_the_device_in_a_subclass_follows_its_tensors():
+    with trusting(golden.Placed):
+        here, moved = (ckptfast.load(GOLDEN / "subclass.ckpt", to) for to in ("cpu", "meta"))
+    assert here.contents() == ([1, 2], 0.5, torch.device("cpu"))
+    assert moved.scheme == torch.device("meta")
+    assert reference_reader.read((GOLDEN / "subclass.ckpt").read_bytes())[1]["a"]["device"] == "cpu"
+
+
+@pytest.mark.parametrize("name", ["rollback", "local-rollback"])
+def test_a_rollback_still_holds_and_the_run_goes_on(tmp_path, name):
+    folder, state = shutil.copytree(GOLDEN / name, tmp_path / name), {"w": torch.tensor([0])}
+    directory, local = (folder, None) if name == "rollback" else (None, folder)
+    for step in 2, 3:
+        with ckptfast.Checkpointer(directory, local=local) as ckpt:
+            assert (ckpt.resume(state), state["w"].item()) == (step, {2: 2, 3: 30}[step])
+            ckpt.save(step + 1, {"w": torch.tensor([30])})
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "pairs"), [("rollback", 5, [[5, 2]]), ("local-rollback", 6, [])]
+)
+def test_the_reference_reader_finds_the_abandoned_steps(name, number, pairs):
+    record = json.loads((GOLDEN / name / "rollback.json").read_text())
+    text = json.dumps([record["abandoned"], record["rollbacks"]], separators=(",", ":"))
+    assert reference_reader.digest(text.encode()).hex() == record["digest"]
+    history = reference_reader.read((GOLDEN / name / "step-00000004.ckpt").read_bytes())[0][
+        "history"
+    ]
+    assert record["abandoned"] == [[3, 3, history, number, None], [4, 4, history, number, None]]
+    assert record["rollbacks"] == pairs
+
+
+def test_box_sets_still_load_and_lie_where_the_specification_says():
+    folder = GOLDEN / "boxes.ckpt"
+    assert ckptfast.load(folder)["grid"].tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    summary, sections, _ = reference_reader.read_manifest((folder / "root.ckpt").read_bytes())
+    assert summary["features"] == ["box_sets"]
+    (layout,) = json.loads(sections["layouts"])
+    assert layout["box_sets"] == [[[0, 0, 1, 2], [3, 0, 1, 2]], [[1, 0, 2, 2]]]
+    assert reference_reader.read_incremental(folder)[0] == {
+        ("grid",): struct.pack("<8f", *range(8))
+    }
+
+
+def test_two_stages_still_restore_into_the_whole_model():
+    state = golden.pipeline("first", "second")
+    ckptfast.restore(state, GOLDEN / "stages.ckpt")
+    assert [weight.item() for weight in state["model"].parameters()] == [0.5, 0.75]
+    assert [group["lr"] for group in state["optim"].param_groups] == [0.25, 0.125]
+    assert (state["sched"].base_lrs, state["sched"].last_epoch) == ([0.5, 0.25], 1)
+
+
+def test_the_reference_reader_finds_the_stages():
+    entries = items(extra_of(GOLDEN / "stages.ckpt" / "root.ckpt")["stages"]["sched"]).values()
+    found = [[group["v"] for group in items(entry)["groups"]["v"]] for entry in entries]
+    assert found == [[["model/first.weight"] * 2], [["model/second.weight"] * 2]]
+    tensors, _ = reference_reader.read_incremental(GOLDEN / "stages.ckpt")
+    assert tensors["model", "second.weight"] == struct.pack("<f", 0.75)
