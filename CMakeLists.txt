@@ -31,6 +31,10 @@ find_package(Threads REQUIRED)
 include(cmake/Sources.cmake)
 
 add_subdirectory(csrc)
+# Only a wheel that needs no library of the system's is for passing on.
+if(SKBUILD AND NOT CKPTFAST_SYSTEM_LIBRARIES)
+  include(cmake/Licenses.cmake)
+endif()
 if(CKPTFAST_TESTS)
   enable_testing()
   add_subdirectory(tests/native)

@@ -18,7 +18,7 @@ CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.h') $(KERNEL)
 # The tests of these need versions that clash with those in .venv.
 APART := test-torchtitan test-megatron test-vllm
 
-.PHONY: demo test test-driver test-stacks $(APART) test-gpu lint sanitize bench reliability clean
+.PHONY: demo test test-driver test-stacks $(APART) test-gpu lint sanitize bench reliability wheel clean
 
 # make demo MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
 demo: $(VENV)/.package
@@ -80,8 +80,11 @@ sanitize: $(VENV)/.headers
 bench: $(VENV)/.tools $(VENV)/.peers $(if $(filter --all,$(ARGS)),$(VENV)/.stacks)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-reliability: $(VENV)/.tests $(VENV)/.peers
+reliability: $(VENV)/.tests $(VENV)/.peers $(VENV)/.wheel
 	$(BIN)/python -m benchmarks.reliability $(ARGS)
+
+wheel: $(VENV)/.wheel
+	.ci/wheel dist
 
 clean:
 	rm -rf build dist $(VENV)
@@ -93,6 +96,10 @@ $(VENV)/.base:
 
 $(VENV)/.package: $(VENV)/.base $(NATIVE)
 	$(BUILD)
+	touch $@
+
+$(VENV)/.wheel: $(VENV)/.base
+	$(PIP) auditwheel patchelf
 	touch $@
 
 # cuda.h, which the test-only driver is compiled against.

@@ -262,6 +262,7 @@ def _portability(session: Session) -> Rows:
         for number, python in enumerate(pythons):
             portability.install(python, wheel.result())
             versions.append(portability.write(python, folder / str(number)))
+            yield versions[-1], "README's example", portability.run_readme(python)
         for python, version in zip(pythons, versions, strict=True):
             for number, writer in enumerate(versions):
                 yield version, f"reads {writer}", portability.read(python, folder / str(number))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,10 +26,11 @@ _EXCHANGE = "tests.support.exchange"
 SUITES = ("format", "tree", "ranks", "saving", "reading", "restoring", "training")
 
 
-def _run(*command: object) -> str:
+def _run(*command: object, cwd: Path = REPOSITORY, env: dict[str, str] | None = None) -> str:
     done = subprocess.run(
         list(map(str, command)),
-        cwd=REPOSITORY,
+        cwd=cwd,
+        env=env,
         capture_output=True,
         text=True,
     )
@@ -37,7 +40,9 @@ def _run(*command: object) -> str:
 
 
 def build_wheel(folder: Path) -> Path:
-    _run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, REPOSITORY)
+    """Build the wheel that `make wheel` does, with the tools beside this Python."""
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    _run(REPOSITORY / ".ci" / "wheel", folder, env=os.environ | {"PATH": path})
     return next(folder.glob("ckptfast-*.whl"))
 
 
@@ -57,6 +62,21 @@ def make_environments(folder: Path) -> list[Path]:
 def install(python: Path, wheel: Path) -> None:
     _run(python, "-m", "pip", "install", *_TEST_TOOLS)
     _run(python, "-m", "pip", "install", "--force-reinstall", "--no-deps", wheel)
+
+
+def run_readme(python: Path) -> str:
+    """Run the README's example twice, outside the checkout and with no compiler on the path."""
+    example = re.search(
+        r"^```python\n(.*?)^```", (REPOSITORY / "README.md").read_text(), re.M | re.S
+    )
+    assert example is not None
+    with tempfile.TemporaryDirectory() as name:
+        folder, env = Path(name), {"PATH": str(python.parent)}
+        for _ in range(2):
+            _run(python, "-c", example[1], cwd=folder, env=env)
+        (run,) = {step.parent for step in folder.rglob("step-*.ckpt")}
+        _run("ckptfast", "verify", run, cwd=folder, env=env)
+    return "runs, resumes and verifies"
 
 
 def write(python: Path, folder: Path) -> str:
