@@ -137,6 +137,20 @@ def test_an_update_has_the_tensors_of_its_own_step_and_no_older_ones(tmp_path):
     assert_same(dict(followed.update(3)), weights(3))
 
 
+def test_a_live_mixtral_gets_the_names_of_save_pretrained_and_its_folder_keeps_them(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from ckptfast.integrations.vllm.renaming import as_pretrained
+
+    sizes = {"vocab_size": 8, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    model.save_pretrained(tmp_path)
+    written = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert written.keys() != model.state_dict().keys()
+    for given in model.state_dict(), written:
+        found = dict(as_pretrained(model.config, given, given.items()))
+        torch.testing.assert_close(found, written, rtol=0, atol=0)
+
+
 class Fused(torch.nn.Module):
     """Loads as vLLM's models do: by each parameter's loader, and it reports only whole names."""
 
@@ -181,6 +195,19 @@ def test_what_a_loader_cuts_off_passes_over_or_rejects_is_an_error():
             load(rows, bias)
 
 
+def test_surplus_kv_heads_are_an_error_where_workers_hold_replicas_of_one():
+    model = Fused()
+    model.input_size, model.tp_size, model.num_kv_head_replicas = 3, 2, 2
+    model.weight.weight_loader = lambda part, value: model.weight.data[part].copy_(
+        value[: part.stop - part.start]
+    )
+    given = {"q.weight": torch.ones(4, 3), "k.weight": torch.ones(1, 3)}
+    load_completely(model, given.items(), "a", is_quantized=False)
+    given["k.weight"] = torch.ones(2, 3)
+    with pytest.raises(ckptfast.StateMismatchError, match=r"no place .*k\.weight"):
+        load_completely(model, given.items(), "a", is_quantized=False)
+
+
 def test_the_last_worker_may_hold_fewer_rows_of_a_padded_vocabulary():
     class Embedding(torch.nn.Embedding):
         input_size, tp_size, org_vocab_size = 3, 2, 7
@@ -217,6 +244,7 @@ def test_the_check_before_a_reload_changes_nothing():
     wrapper = functools.wraps(model.weight.weight_loader)(lambda *call: calls.append(call))
     model.weight.weight_loader = wrapper
     check_reload(model, weights(1).items(), "a", is_quantized=False)
-    with pytest.raises(ckptfast.StateMismatchError):
-        check_reload(model, [*weights(1).items()][1:], "a", is_quantized=False)
+    for given in {"k.weight": torch.ones(1, 3)}, weights(1) | {"k.weight": torch.ones(2, 3)}:
+        with pytest.raises(ckptfast.StateMismatchError):
+            check_reload(model, given.items(), "a", is_quantized=False)
     assert (model.weight.any(), model.weight.weight_loader, calls) == (False, wrapper, [])

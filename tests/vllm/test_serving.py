@@ -18,6 +18,9 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range
 CONFIGS = {
     "llama": transformers.LlamaConfig(**SIZES),
     "tied with biases": transformers.Qwen2Config(**SIZES, tie_word_embeddings=True),
+    "one KV head": transformers.LlamaConfig(**SIZES | {"num_key_value_heads": 1}),
+    "renamed experts": transformers.MixtralConfig(**SIZES, num_local_experts=4),
+    "renamed head": transformers.GPTNeoXConfig(**SIZES),
     "experts": transformers.Qwen3MoeConfig(
         **SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128
     ),
@@ -116,7 +119,7 @@ def stock_answers(training, steps, workers=1):
     return answers
 
 
-@pytest.mark.parametrize("kind", ["llama", "tied with biases"])
+@pytest.mark.parametrize("kind", ["llama", "tied with biases", "renamed head"])
 def test_a_start_and_each_update_equal_the_stock_ones(tmp_path, kind):
     training = Training(tmp_path, kind)
     with serve(training) as llm:
@@ -134,8 +137,9 @@ def test_a_start_and_each_update_equal_the_stock_ones(tmp_path, kind):
     assert found == stock_answers(training, [0, 1, 2])
 
 
-def test_experts_are_served_and_their_update_is_refused_on_the_cpu(tmp_path):
-    training = Training(tmp_path, "experts")
+@pytest.mark.parametrize("kind", ["experts", "renamed experts"])
+def test_experts_are_served_and_their_update_is_refused_on_the_cpu(tmp_path, kind):
+    training = Training(tmp_path, kind)
     with serve(training) as llm:
         llm.init_weight_transfer_engine({"init_info": {"path": training.path}})
         with pytest.raises(ckptfast.UnsupportedTypeError, match="experts"):
@@ -227,9 +231,12 @@ def test_a_run_on_s3(tmp_path, monkeypatch):
 
 
 def test_two_workers(tmp_path):
-    training = Training(tmp_path)
+    training, other = Training(tmp_path, "one KV head"), Training(tmp_path / "two KV heads")
     with serve(training, workers=2) as llm:
         found = [answer(llm)]
+        llm.init_weight_transfer_engine({"init_info": {"path": other.path}})
+        with pytest.raises(RuntimeError, match=r"no place .*k_proj"):
+            update(llm)
         llm.init_weight_transfer_engine({"init_info": {"path": training.path}})
         training.save(1)
         found.append(update(llm))

@@ -34,14 +34,14 @@ _ALWAYS_STORED = "weight", "qweight", "weight_packed", "bias"
 class _WriteCounter(TorchDispatchMode):
     """Counts the elements that are written to some storages. A dry run skips those writes.
 
-    ``shards`` gives the number of equal parts that the workers hold of each storage's layer.
+    ``layers`` gives the layer whose parameter each storage is.
     """
 
-    def __init__(self, shards: Mapping[torch.UntypedStorage, float], is_dry_run: bool) -> None:
+    def __init__(self, layers: Mapping[torch.UntypedStorage, Any], is_dry_run: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.written = dict.fromkeys(shards, 0)
+        self.written = dict.fromkeys(layers, 0)
         self.last: str | None = None
-        self._shards, self._is_dry_run = shards, is_dry_run
+        self._layers, self._is_dry_run = layers, is_dry_run
         self._names = WeakKeyDictionary[torch.UntypedStorage, str]()
         self._sizes: dict[str, int] = {}
         self._read: dict[str, float] = {}
@@ -70,11 +70,13 @@ class _WriteCounter(TorchDispatchMode):
             if is_dense and (name := self._names.get(value.untyped_storage())):
                 shards = math.inf  # What any other operation uses of it is unknown.
                 if func.overloadpacket is torch.ops.aten.copy_:
-                    shards = self._shards.get(args[0].untyped_storage(), shards)
+                    shards = _shard_count(self._layers.get(args[0].untyped_storage()), args[0])
                 self._read[name] = self._read.get(name, 0) + max(value.numel(), 1) * shards
         if func.overloadpacket in _WRITES and args[0].untyped_storage() in self.written:
             self.written[args[0].untyped_storage()] += args[0].numel()
             if self._is_dry_run:
+                if func.overloadpacket is torch.ops.aten.copy_:
+                    args[1].expand_as(args[0])  # This raises where the copy would.
                 return args[0]
         return func(*args, **(kwargs or {}))
 
@@ -101,8 +103,8 @@ def load_completely(
                 parameter, "weight_loader_numel", parameter.numel()
             )  # No padding.
             needed[storage] += sizes[name]
-    shards = {storage: _shard_count(model, name) for name, (_, storage) in parameters.items()}
-    with _WriteCounter(shards, is_dry_run) as counter:
+    layers = {s: model.get_submodule(n.rpartition(".")[0]) for n, (_, s) in parameters.items()}
+    with _WriteCounter(layers, is_dry_run) as counter:
         try:
             loaded = model.load_weights(counter.watch(weights)) or ()
         except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
@@ -110,8 +112,8 @@ def load_completely(
                 raise
             raise StateMismatchError(
                 f"vLLM cannot load {counter.last!r} of {source}. Check that the model's config is "
-                "that of the checkpoint, and that the names are those that save_pretrained writes. "
-                "The option 'strip_prefix' shortens them, and a LoRA model needs "
+                "that of the checkpoint. If a name is unknown, serve what save_pretrained writes. "
+                "The option 'strip_prefix' shortens names, and a LoRA model needs "
                 f"merge_and_unload() before its save. vLLM says: {error!r}"
             ) from error
 
@@ -136,14 +138,17 @@ def load_completely(
         )
 
 
-def _shard_count(model: Any, name: str) -> float:
-    """Return how many workers share a linear layer. Other layers may be split in any way.
+def _shard_count(layer: Any, part: torch.Tensor) -> float:
+    """Return how many different shards the workers hold of a part of a linear layer.
 
-    A vocabulary is padded before it is split, so its parts are unequal. vLLM checks its size.
+    Other layers may be split in any way. A vocabulary is padded before it is split, so its shards
+    are unequal, and vLLM checks its size. Workers that outnumber the KV heads hold replicas of
+    them, after the query heads at the start of the fused parameter.
     """
-    layer = model.get_submodule(name.rpartition(".")[0])
-    is_linear = hasattr(layer, "input_size") and not hasattr(layer, "org_vocab_size")
-    return getattr(layer, "tp_size", math.inf) if is_linear else math.inf
+    if not hasattr(layer, "input_size") or hasattr(layer, "org_vocab_size"):
+        return math.inf
+    replicas = getattr(layer, "num_kv_head_replicas", 1) if part.storage_offset() else 1
+    return getattr(layer, "tp_size", math.inf) / replicas
 
 
 def check_tied_head(model: Any, config: Any, weights: Weights, source: str) -> Weights:

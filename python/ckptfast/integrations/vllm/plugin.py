@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -28,6 +28,7 @@ from ckptfast.integrations.vllm.coverage import (
     check_tied_head,
     load_completely,
 )
+from ckptfast.integrations.vllm.renaming import as_pretrained
 from ckptfast.integrations.vllm.sources import FollowedWeights, StoredWeights, WeightSource
 from ckptfast.ranks.operation import Operation
 from ckptfast.runs.order import StepChoice
@@ -106,9 +107,14 @@ def _checked_reload(model: Any, model_config: Any, weights: Weights, source: str
         comm.barrier()
 
 
-def _read_and_close(stored: StoredWeights) -> Weights:
+def _read(stored: StoredWeights, model_config: Any) -> Generator[tuple[str, torch.Tensor]]:
+    with closing(stored.read()) as weights:
+        yield from as_pretrained(model_config.hf_config, stored.names, weights)
+
+
+def _read_and_close(stored: StoredWeights, model_config: Any) -> Weights:
     with closing(stored):
-        yield from stored.read()
+        yield from _read(stored, model_config)
 
 
 class CkptfastModelLoader(BaseModelLoader):  # type: ignore[misc]
@@ -135,7 +141,10 @@ class CkptfastModelLoader(BaseModelLoader):  # type: ignore[misc]
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        with closing(self._open(model, model_config)) as stored, closing(stored.read()) as weights:
+        with (
+            closing(self._open(model, model_config)) as stored,
+            closing(_read(stored, model_config)) as weights,
+        ):
             is_quantized = model_config.quantization is not None
             name = stored.checkpoint.name
             checked = check_tied_head(model, model_config.hf_text_config, weights, name)
@@ -149,13 +158,13 @@ class CkptfastModelLoader(BaseModelLoader):  # type: ignore[misc]
         with _raised_once(_configured[model].executor), ExitStack() as on_error:
             stored = on_error.enter_context(closing(self._open(model, model_config)))
             with (
-                closing(stored.read()) as weights,
+                closing(_read(stored, model_config)) as weights,
                 _checked_reload(model, model_config, weights, stored.checkpoint.name),
             ):
                 pass
             on_error.pop_all()
             config, name = model_config.hf_text_config, stored.checkpoint.name
-            return check_tied_head(model, config, _read_and_close(stored), name)
+            return check_tied_head(model, config, _read_and_close(stored, model_config), name)
         return ()
 
     def _open(self, model: Any, model_config: Any) -> StoredWeights:
@@ -200,8 +209,10 @@ class CkptfastTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             raise RuntimeError("Call init_weight_transfer_engine first, with the run's 'path'.")
         weights = self._weights.update(update_info.step)
         name = f"Step {self._weights.step} of {self._source.path}"
-        checked = check_tied_head(self.model, self.model_config.hf_text_config, weights, name)
-        with _checked_reload(self.model, self.model_config, weights, name):
+        config = self.model_config
+        first, second = (as_pretrained(config.hf_config, dict(weights), weights) for _ in range(2))
+        checked = check_tied_head(self.model, config.hf_text_config, second, name)
+        with _checked_reload(self.model, config, first, name):
             self.model.load_weights(checked)
         _log.info("%s is being served", name)
 

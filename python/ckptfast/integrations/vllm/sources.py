@@ -76,6 +76,7 @@ class StoredWeights:
                     tree = prune(checkpoint.tree, self.key or None)
                     nodes = tensor_nodes(checkpoint, tree).items()
                 self.nodes = {str(path[-1]): node for path, node in nodes if path[:-1] == self.key}
+                self.names = [self._source.served_name(name) for name in self.nodes]
                 differ = comm.any(comm.broadcast(checkpoint.identity) != checkpoint.identity)
             if differ:
                 raise ReplacedError(
@@ -86,7 +87,7 @@ class StoredWeights:
 
     def read(self, device: str = "cpu") -> Generator[tuple[str, torch.Tensor]]:
         """Yield the verified tensors, under the names that the model has for them."""
-        named = [(self._source.served_name(name), node) for name, node in self.nodes.items()]
+        named = list(zip(self.names, self.nodes.values(), strict=True))
         return read_tensors(self.checkpoint, named, device, self._source.timeout)
 
     def close(self) -> None:
