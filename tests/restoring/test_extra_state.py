@@ -471,3 +471,47 @@ def test_a_module_in_a_tuple_is_stored_by_every_save(tmp_path):
         ckpt.resume(fresh := make())
     assert fresh["model"].heads[0].calls == 2
     assert torch.equal(fresh["model"].heads[0].weight, state["model"].heads[0].weight)
+
+
+class Scores:
+    def __init__(self):
+        self.by_name, self.mean, self.count = {}, None, 0
+
+
+def fill_dict(scores, step):
+    scores.by_name["w"] = scores.by_name.get("w", 0) + torch.ones(2) * step
+
+
+def fill_and_empty_dict(scores, step):
+    scores.by_name = {"w": torch.ones(2)} if step == 1 else {}
+
+
+def fill_attribute(scores, step):
+    scores.mean = torch.ones(2) * step + (0 if scores.mean is None else scores.mean)
+
+
+@pytest.mark.parametrize("update", [fill_dict, fill_and_empty_dict, fill_attribute])
+def test_a_helper_object_may_start_without_tensors(tmp_path, update):
+    def run(folder, stop):
+        model = nn.Linear(2, 2)
+        model.scores, state = Scores(), training(model)
+        with Checkpointer(tmp_path / folder) as ckpt:
+            last = ckpt.resume(state)
+            for step in range(0 if last is None else last + 1, stop + 1):
+                if step:
+                    model.scores.count += 1
+                    update(model.scores, step)
+                ckpt.save(step, state)
+        return repr(vars(model.scores))
+
+    assert [run("a", stop) for stop in (1, 2, 3, 4)][-1] == run("b", 4)
+
+
+def test_an_object_that_never_has_tensors_is_left_alone(tmp_path):
+    model = nn.Linear(2, 2)
+    model.scores, state = Scores(), training(model)
+    run_once(tmp_path, state, lambda: setattr(model.scores, "count", 1))
+    model.scores.count = 2
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.resume(state)
+    assert model.scores.count == 2

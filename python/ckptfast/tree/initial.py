@@ -33,6 +33,7 @@ from ckptfast.tree.unlisted import (
     inspect_registered,
     is_helper,
     is_metric,
+    may_become_helper,
     own_attributes,
     values_at,
     wrapped_objects,
@@ -98,7 +99,7 @@ class Baseline:
 
         An attribute that refers to a tensor for which ``is_saved`` is true cannot be stored.
         """
-        if not may_have_changed(owner):
+        if not may_have_changed(owner) or not (isinstance(owner, nn.Module) or _was_helper(owner)):
             return {}
         attributes, storable, unstorable = own_attributes(owner), {}, []
         for name, value in attributes.items():
@@ -188,6 +189,12 @@ def _shared_idle(count: int, constants: tuple[tuple[str, Any], ...], ids: object
     return _Idle(count, constants, (), ())
 
 
+def _was_helper(value: Any) -> bool:
+    """Return whether an object is a helper, or has been one and dropped its tensors since."""
+    first = _baselines.get(id(value))
+    return bool(first and (first.changed or first.tensors)) or is_helper(value)
+
+
 def _has_members(module: nn.Module) -> bool:
     """Return whether a module has any parameter, buffer or submodule."""
     return bool(module._parameters or module._buffers or module._modules)
@@ -208,7 +215,8 @@ def may_have_changed(owner: Any, is_nested: bool = False) -> bool:
     if not idle.fingerprints:
         return False
     for name, fingerprint in idle.fingerprints:
-        if _fingerprint(attributes.get(name, ABSENT)) != fingerprint:
+        cls: type = type(value := attributes.get(name, ABSENT))
+        if _fingerprint(value) != fingerprint or (may_become_helper(cls) and _was_helper(value)):
             return True
     for reference in idle.functions:
         inner = reference()

@@ -151,9 +151,32 @@ def is_metric(cls: type) -> bool:
 def is_helper(value: Any) -> bool:
     """Return whether a value is a plain object with tensors or arrays, such as running moments."""
     cls: type = type(value)
-    return _is_plain_class(cls) and not _ARRAYS.isdisjoint(
-        map(type, getattr(value, "__dict__", {}).values())
+    if not _is_plain_class(cls):
+        return False
+    values = getattr(value, "__dict__", {}).values()
+    if _is_of_adalora(cls) or not _ARRAYS.isdisjoint(map(type, values)):
+        return True
+    return may_become_helper(cls) and any(
+        type(item) in _ARRAYS
+        for each in values
+        if type(each) in _CONTAINERS
+        for _, item in _find_instances(each, (), tuple(_ARRAYS), 2)
     )
+
+
+@functools.lru_cache(maxsize=256)
+def may_become_helper(cls: type) -> bool:
+    """Return whether to watch the objects of a class for tensors that training gives them.
+
+    A configuration is not watched, since each layer may refer to it, and it has many attributes.
+    """
+    is_config = cls.__name__.endswith(("Config", "Args", "Arguments", "Namespace"))
+    return _is_plain_class(cls) and bool(cls.__dictoffset__) and not is_config
+
+
+def _is_of_adalora(cls: type) -> bool:
+    """Return whether a class is of PEFT's AdaLoRA, which keeps its final ranks in its config."""
+    return cls.__module__.startswith("peft.tuners.adalora.")
 
 
 @functools.lru_cache(maxsize=256)
@@ -196,7 +219,7 @@ class _Scan:
     def search(self, owner: Any, prefix: str, parameter_kind: UnlistedKind) -> None:
         """Add the unlisted parameters, metric states and tensor attributes of a module or helper.
 
-        The search goes on into a module's plain containers and helper objects.
+        The search goes on into a module's plain containers, and objects that are or may be helpers.
         """
         self.owners[prefix] = owner
         attributes, is_module = own_attributes(owner), isinstance(owner, nn.Module)
@@ -209,10 +232,13 @@ class _Scan:
         for name, value in attributes.items():
             if type(value) is torch.Tensor and id(value) not in self._listed:
                 self._add(prefix, owner, name, value, UnlistedKind.ATTRIBUTE)
-        for name, value in attributes.items() if is_module else ():
-            if type(value) in _CONTAINERS:
+        for name, value in attributes.items():
+            cls: type = type(value)
+            if cls in SCALARS or not (is_module or _is_of_adalora(cls)):
+                continue
+            if cls in _CONTAINERS:
                 self._search_container(owner, prefix + name, value)
-            elif type(value) not in SCALARS and is_helper(value):
+            elif may_become_helper(cls) or is_helper(value):
                 self.search(value, f"{prefix}{name}.", parameter_kind)
 
     def _search_container(self, owner: nn.Module, key: str, container: Any) -> None:
