@@ -188,3 +188,43 @@ def test_repeats_follow_a_rename_and_spare_what_is_excluded(path):
     ckptfast.restore(live, path, rename={"b": "d"}, exclude="c")
     assert live == {"a": [1], "d": [[1]], "c": [7]}
     assert live["a"] is live["d"][0]
+
+
+PARTINGS = {
+    "the attribute is reset": "model.log = []",
+    "the attribute is copied": "model.log = list(model.log)",
+    "the key is copied": "state['logs']['first'] = list(model.log)",
+    "they stay one": "",
+}
+
+
+@pytest.mark.parametrize("parting", PARTINGS)
+@pytest.mark.parametrize("stop", [1, 2])
+def test_a_key_and_an_attribute_of_a_module_may_part(tmp_path, parting, stop):
+    def run(folder, stop):
+        model = torch.nn.Linear(1, 1)
+        model.log = []
+        state = {"model": model, "logs": {"first": model.log}}
+        with ckptfast.Checkpointer(tmp_path / folder) as ckpt:
+            for step in range((ckpt.resume(state) or 0) + 1, stop + 1):
+                model.log.append(step)
+                exec(PARTINGS[parting] if step == 1 else "")
+            ckpt.save(stop, state)
+        return state["logs"], model.log
+
+    run("a", stop)
+    assert run("a", 4) == run("b", 4)
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_an_attribute_does_not_overwrite_the_key_that_it_has_parted_from(tmp_path, zeros):
+    for job in range(2):
+        model = torch.nn.Linear(1, 1)
+        model.mean = zeros(1)
+        state = {"model": model, "first": model.mean}
+        with ckptfast.Checkpointer(tmp_path) as ckpt:
+            if ckpt.resume(state) is None:
+                model.mean += 1
+                model.mean = model.mean + 1
+                ckpt.save(job, state)
+        assert (state["first"][0], model.mean[0]) == (1, 2)

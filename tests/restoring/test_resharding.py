@@ -1,3 +1,4 @@
+import copy
 import random
 import warnings
 
@@ -301,3 +302,28 @@ def test_ranks_that_see_different_newest_checkpoints_agree_or_all_raise(tmp_path
     assert ranks.run(resume_with_a_stale_view, tmp_path, 0) == [(1, 1)] * 4
     for error in ranks.attempt(resume_with_a_stale_view, tmp_path, 2):
         assert isinstance(error, ckptfast.CheckpointNotFoundError)
+
+
+def keep_best(strategy, start, folder):
+    state = make_state(strategy) | start
+    with ckptfast.Checkpointer(folder, timeout=30) as ckpt:
+        if ckpt.resume(state) is None:
+            now = state["model"].state_dict()
+            other = torch.arange(9.0).view(3, 3)
+            state["best"], state["alias"] = copy.deepcopy(now), now
+            state["more"] = [distribute_tensor(other, mesh(dist.get_world_size()), [Shard(0)])]
+            state["whole"] = whole(now)
+            ckpt.save(0, state)
+    train(state, 1)
+    assert_same(whole(state["alias"]), whole(state["model"]))
+    state["model"].load_state_dict(state["best"])
+    assert_same(whole(state["model"]), state["whole"])
+    assert {type(each) for each in state["whole"].values()} == {torch.Tensor}
+    assert state["more"][0].full_tensor().flatten().tolist() == list(range(9))
+
+
+@pytest.mark.parametrize("start", [{}, dict.fromkeys(["best", "alias", "more", "whole"])])
+@pytest.mark.parametrize("strategy", ["fsdp", "tp"])
+def test_a_resume_gives_dtensors_back_where_there_is_no_target(tmp_path, strategy, start):
+    for size in 2, 2, *([3] if strategy == "fsdp" else []):
+        shared_ranks(size).run(keep_best, strategy, start, tmp_path)

@@ -192,3 +192,25 @@ def test_a_mapping_of_tensors_takes_the_saved_order(path, cls):
     ckptfast.restore({"cache": cache}, path)
     assert list(cache) == ["b", "note", "a"]
     assert cache["a"] is first
+
+
+def test_modules_that_were_saved_as_two_are_not_resumed_as_one(path):
+    def make(duplicate):
+        model = network(0)
+        return {"best": duplicate(model), "model": model, "optim": optim.SGD(model.parameters())}
+
+    ckptfast.save(make(copy.deepcopy), path)
+    refusal(make(lambda model: model), path, "model: it is the same module as best")
+    ckptfast.restore(make(copy.deepcopy), path)
+    ckptfast.restore(dict.fromkeys(["best", "model"], network(1)), path)
+    ckptfast.save(make(lambda model: model), path)
+    ckptfast.restore(make(lambda model: model), path)
+
+
+def test_a_group_that_the_script_holds_stays_that_of_the_optimizer(path):
+    ckptfast.save(optim.SGD(network(0).parameters(), 0.5), path)
+    live = optim.SGD(network(0).parameters(), 0.1)
+    group = live.param_groups[0]
+    ckptfast.restore(live, path)
+    assert live.param_groups[0] is group
+    assert group["lr"] == 0.5

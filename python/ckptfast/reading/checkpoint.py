@@ -13,6 +13,7 @@ from ckptfast.format.container import Container, damaged, parsing
 from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import Summary, TensorEntry
+from ckptfast.format.sharded.layout import Layout
 from ckptfast.records import KeyPath, Problem
 from ckptfast.runtime.background import wait_for_copies
 from ckptfast.runtime.progress import Meter
@@ -125,6 +126,10 @@ class Checkpoint(ABC):
     def all_tensors(self) -> list[TensorEntry]:
         """Return ``tensors``, after appending the tensors that only single ranks saved."""
         return self.tensors
+
+    def layout_of(self, tensor: int) -> Layout | None:
+        """Return how a tensor was sharded, if it was. Those that were cut alike give one object."""
+        return None
 
     def stored_sizes(self) -> list[int]:
         """Return how many bytes each of ``all_tensors`` takes in the files, after compression."""

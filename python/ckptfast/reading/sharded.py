@@ -19,7 +19,7 @@ from ckptfast.format.names import shard_name
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.sharded.index import RootIndex, ShardIndex
-from ckptfast.format.sharded.layout import chunks_overlapping
+from ckptfast.format.sharded.layout import Layout, chunks_overlapping
 from ckptfast.reading.checkpoint import Extent, Request, WholeRequests
 from ckptfast.reading.handles import OPEN_AT_ONCE, OpenFiles
 from ckptfast.reading.native import NativeCheckpoint
@@ -77,6 +77,13 @@ class ShardedCheckpoint(NativeCheckpoint):
     @property
     def tensors(self) -> list[TensorEntry]:
         return self._tensors
+
+    def layout_of(self, tensor: int) -> Layout | None:
+        if tensor in self._sources:
+            return None
+        with self.container.parsing():
+            layout = self._index.layout(self._index.slot_of_tensor[tensor])
+        return layout if layout.is_sharded else None
 
     def ranks_of(self, ranked: Node) -> Sequence[int]:
         with self.container.parsing():

@@ -29,6 +29,7 @@ from ckptfast.tree.dtensors import local_tensor
 from ckptfast.tree.index import same_bits
 from ckptfast.tree.initial import (
     DERIVED,
+    SHARED,
     Initial,
     baseline_of,
     checksum_text,
@@ -217,7 +218,11 @@ class BufferMatch:
                 is_same = same_bits(local_tensor(live), local_tensor(saved))
                 if is_same and self._may_fill(live, saved):
                     return
-        self.put(item.owner, item.name, saved)
+        of_keys = self._plan.refilled
+        if initial.checksum != SHARED and containers.contains(live, lambda v: id(v) in of_keys):
+            setattr(item.owner, item.name, saved)  # Training has parted it from that key.
+        else:
+            self.put(item.owner, item.name, saved)
         self._plan.result.matched.append(attribute.path)
 
     def put(self, owner: Any, name: str, saved: Any) -> None:
@@ -273,8 +278,9 @@ class BufferMatch:
 
     @functools.cached_property
     def _protected_addresses(self) -> set[int]:
-        """The addresses of the module's state and of assumed tensors. No attribute fills them."""
+        """The addresses of the targets and of assumed tensors. No attribute fills them."""
         state = [*self._module.info.state.values(), *(each.live for each in self._plan.assumed)]
+        state += (fill.live for fill in self._plan.fills)
         return {
             tensors.address_of(each)
             for each in state

@@ -23,6 +23,7 @@ from ckptfast.format.walk import (
     host_tensor_ids,
     is_container,
     is_mapping,
+    rewrite,
     tag_of,
     tags_of,
     tensor_ids,
@@ -77,7 +78,6 @@ class Matcher:
         self._optimizers: list[tuple[Any, Node, KeyPath]] = []
         self._per_rank: set[int] = set()
         self._ancestors: set[int] = set()
-        self._refilled: containers.Refilled = {}
         self._firsts: dict[int, tuple[Any, Node, KeyPath]] = {}
         self._replaced: dict[int, tuple[Node, Deferred]] = {}
         if self._match(targets, plan.saved.tree, ()) is not None:
@@ -130,6 +130,7 @@ class Matcher:
             else:
                 plan.result.unexpected.append(path)
                 plan.result.unused.append((path, node))
+        tensors.shard_untargeted(plan)
         sharing.resolve_ties(plan)
         plan.result.unmatched_modules = [
             path for path, match in self._modules if match.gets_nothing()
@@ -202,6 +203,7 @@ class Matcher:
                 return self._replace(live, node, path)
             leaves.match_tensor(plan, live, node, path)
         elif isinstance(live, np.ndarray):
+            plan.refilled[id(live)] = live, None
             return leaves.match_array(plan, live, node, path)
         elif isinstance(live, torch.Generator):
             leaves.match_generator(plan, live, node, path)
@@ -290,9 +292,7 @@ class Matcher:
         guide = NOTHING if changed else live
         containers.collect_classes(live if changed else None, plan.classes)
         value = match_value(plan, node, guide, path)
-        refilled = (
-            self._refilled
-        )  # With self in the closure, a cycle would keep the plan's tensors.
+        refilled = plan.refilled  # With the plan in the closure, a cycle would keep its tensors.
 
         @functools.cache
         def result() -> Any:
@@ -313,7 +313,7 @@ class Matcher:
         changes: dict[Any, Deferred] = {}
         if not (is_frozen := containers.is_frozen(live)):
             self._repeats.note(live, node, path)
-            self._refilled[id(live)] = live, None  # No other key's value may be moved into it.
+            plan.refilled[id(live)] = live, None  # No other key's value may be moved into it.
         # A load_state_dict may hold a collective, so all ranks take the order of the checkpoint.
         order = [label for label in saved if label in items] if plan.saved.size > 1 else []
         for label in dict.fromkeys([*order, *items]):
@@ -330,18 +330,27 @@ class Matcher:
                 if is_plain and fill.live is value and not is_frozen:
                     fill.replace = functools.partial(_put, live, key)
 
-        is_dict = isinstance(live, dict)
+        is_dict, may_gain = isinstance(live, dict), False
         if is_dict and not saved.keys() <= items.keys():
             containers.collect_classes(live, plan.classes)
         keys = dict(zip(saved, unwrap(node).get("k", saved), strict=True))
+
+        def add(label: str | int, child: Node) -> None:
+            if (child := plan.resolve(child, (*path, label))) is not NOTHING:
+                key = build(keys[label], [].__getitem__, classes=plan.classes)
+                changes[key] = match_value(plan, child, NOTHING, (*path, label))
+
         for label, child in saved.items():
             here = (*path, label)
             if label in items or plan.saved.is_of_other_ranks(child):
                 continue
             is_top = not path and is_dict and not hasattr(live, "_metadata")
             is_data = not _needs_target(plan.saved.for_rank(child) if is_top else child)
-            if is_top and plan.resumes and plan.saved.size == 1:
-                is_data = (STATE_DICT_TAGS | {RANKED}).isdisjoint(tags_of(child))
+            is_staged = False
+            if is_top and plan.resumes and not is_data:
+                own = rewrite(child, lambda each, _: plan.saved.for_rank(each))
+                is_data = (STATE_DICT_TAGS | {RANKED}).isdisjoint(tags_of(own))
+                is_staged = is_data and plan.saved.size > 1  # Another pipeline stage may have it.
             # A resume with an optimizer continues training, which needs all that was saved.
             if is_top and not (
                 plan.resumes and (is_data or containers.contains(live, _is_optimizer_like))
@@ -351,11 +360,13 @@ class Matcher:
                     plan.result.unused.append((here, child))
             elif not is_dict or not is_data:
                 plan.add_unclaimed(here, child)
-            elif (child := plan.resolve(child, here)) is not NOTHING:
-                key = build(keys[label], [].__getitem__, classes=plan.classes)
-                changes[key] = match_value(plan, child, NOTHING, here)
+            elif is_staged:
+                plan.add_unclaimed(here, child, functools.partial(add, label, child))
+                may_gain = True
+            else:
+                add(label, child)
         reorders = self._keeps_order(live, path) and list(items) != list(saved)
-        if not changes and not reorders:
+        if not (changes or reorders or may_gain):
             return None
 
         def result() -> Any:

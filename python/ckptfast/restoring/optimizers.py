@@ -450,8 +450,15 @@ class OptimizerMatch:
             merged = {**group, **restored, "params": positions}
             groups.append({key: value for key, value in merged.items() if value is not NOTHING})
         extras: dict[Any, Any] = {key: value() for key, value in self._extras.items()}
+        held = optimizer.param_groups
         with loading_without_copies(optimizer):
             optimizer.load_state_dict({"state": state, "param_groups": groups, **extras})
+        if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+            # It has made new groups, and a script may still set the rate in the old ones.
+            for old, new in zip(held, map(dict, optimizer.param_groups), strict=True):
+                old.clear()
+                old.update(new)
+            optimizer.param_groups = held
 
 
 def _is_regrouped(

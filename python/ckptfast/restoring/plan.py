@@ -16,6 +16,7 @@ from ckptfast.format.walk import reason_of, tag_of
 from ckptfast.markers import Sharded
 from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.records import KeyPath, RestoreReport, key_name
+from ckptfast.restoring.containers import Refilled
 from ckptfast.restoring.saved import SavedState
 from ckptfast.tree.modules import ModuleInfo
 from ckptfast.tree.unlisted import Unlisted
@@ -240,6 +241,8 @@ class Plan:
     """The classes of live values, by the names that the checkpoint knows them by."""
     new_fills: dict[Any, int] = field(default_factory=dict)
     """The fills of new tensors by what they read, so that what was saved tied stays so."""
+    refilled: Refilled = field(default_factory=dict)
+    """The live containers and arrays that take the values of keys."""
     untargeted: list[Fill] = field(default_factory=list)
     """The fills of new tensors at keys where the targets have no tensor."""
     claimed: list[KeyPath] = field(default_factory=list)

@@ -17,7 +17,7 @@ from ckptfast.reading.fill import META, new_tensor
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import tensors
 from ckptfast.restoring.plan import Fill, Plan, Priority, Stage
-from ckptfast.tree.dtensors import PLAIN_TENSORS, local_parts, local_tensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, local_parts, local_tensor
 
 
 def resolve_ties(plan: Plan) -> None:
@@ -27,6 +27,10 @@ def resolve_ties(plan: Plan) -> None:
     """
     _separate_aliases(plan)
     leaders: dict[Hashable, Fill] = {}
+    roots = {
+        each.path: next((sub.module for sub in each.info.submodules if not sub.is_wrapper), None)
+        for each in (plan.modules if plan.continues_training else ())
+    }
     fills = _at_shared_addresses(plan.fills)
     for fill in sorted(fills, key=lambda fill: -fill.priority):
         if fill.live is None:
@@ -39,6 +43,17 @@ def resolve_ties(plan: Plan) -> None:
             fill.leader = leader
         elif fill.priority != Priority.REQUIRED:
             _give_new_memory(plan, fill, local_tensor(fill.live).device)
+        elif (
+            (here := fill.path[:-1]) != (there := leader.path[:-1])
+            and roots.get(here, False) is roots.get(there, True)
+            and isinstance(fill.live, torch.nn.Parameter)
+            and plan.saved.origin(here) is not None  # Other formats do not record ties.
+        ):
+            plan.refuse(
+                here,
+                f"it is the same module as {key_name(there)}, but they were saved as two",
+                "Put a copy.deepcopy() of the module under the key that is not trained.",
+            )
         elif entry.shape != other.shape:
             refuse_tie(plan, fill.path, leader.path)
         else:
@@ -128,11 +143,15 @@ def restore_views(plan: Plan) -> None:
 def tie_untargeted(plan: Plan) -> None:
     """Make each new tensor at a key without a target share the live one that it was tied to."""
     fills = plan.fills[::-1] if plan.untargeted else ()  # Of several live ones, the first wins.
-    filled: dict[int, Any] = {f.tensor: f.live for f in fills if type(f.live) in PLAIN_TENSORS}
+    filled: dict[int, Any] = {
+        f.tensor: f.live for f in fills if type(f.live) in PLAIN_TENSORS or is_dtensor(f.live)
+    }
     for fill in plan.untargeted:
         live, new = filled.get(fill.tensor), fill.value()
-        if live is not None and (live.dtype, live.device) == (new.dtype, new.device):
-            new.data = live.data
+        if live is not None and is_dtensor(live) == is_dtensor(new):
+            live, new = local_tensor(live), local_tensor(new)
+            if live.shape == new.shape and (live.dtype, live.device) == (new.dtype, new.device):
+                new.data = live.data
 
 
 def refuse_tie(plan: Plan, path: KeyPath, other: KeyPath) -> None:

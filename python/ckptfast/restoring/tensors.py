@@ -31,7 +31,7 @@ from ckptfast.tree.dtensors import (
     local_tensor,
     sharding_of,
 )
-from ckptfast.tree.index import lacks_memory
+from ckptfast.tree.index import lacks_memory, with_flags
 
 LiveTensor = torch.Tensor | Sharded
 
@@ -317,6 +317,45 @@ def allocate_like(
     if is_strided and model.is_meta and model.is_contiguous():  # There empty_like runs in Python.
         return torch.empty_strided(shape, model.stride(), dtype=dtype or model.dtype, device=device)
     return torch.empty_like(model, dtype=dtype, device=device)
+
+
+def shard_untargeted(plan: Plan) -> None:
+    """Make each new tensor that was saved sharded a ``DTensor``, like a target that was cut alike.
+
+    A replicated one is stored as a plain tensor is. It becomes a ``DTensor`` if it has the key of
+    such a target, and stands beside a sharded one.
+    """
+    if not (plan.untargeted and plan.continues_training):
+        return
+    layout_of = functools.cache(plan.saved.checkpoint.layout_of)
+
+    def likenesses(fill: Fill) -> list[Hashable]:
+        layout, shape = layout_of(fill.tensor), plan.saved.entry(fill.tensor).shape
+        looser = [(layout, shape), (layout, len(shape))] if layout else []
+        return [(layout, shape, fill.path[-1:]), *looser]
+
+    guides: dict[Hashable, Any] = {}
+    for fill in plan.fills:
+        if is_dtensor(live := fill.copied_into if fill.live is None else fill.live):
+            for key in likenesses(fill):
+                guides.setdefault(key, live)
+    untargeted = plan.untargeted if guides else []
+    with_shards = {fill.path[:-1] for fill in untargeted if layout_of(fill.tensor)}
+    for fill in (each for each in untargeted if each.path[:-1] in with_shards):
+        guide = next((guides[key] for key in likenesses(fill) if key in guides), None)
+        if guide is not None:
+            entry = plan.saved.entry(fill.tensor)
+            kind = dtype_of(plan.saved.checkpoint, entry), device_for(plan, entry)
+            fill.allocate = functools.partial(_new_dtensor, guide, entry, *kind)
+
+
+def _new_dtensor(guide: Any, entry: TensorEntry, dtype: torch.dtype, device: torch.device) -> Any:
+    """Return an empty ``DTensor`` for a saved tensor, with the mesh and placements of ``guide``."""
+    if guide.shape != entry.shape:
+        from torch.distributed.tensor import empty  # It is slow to import.
+
+        guide = empty(entry.shape, device_mesh=guide.device_mesh, placements=guide.placements)
+    return with_flags(torch.empty_like(guide, dtype=dtype, device=device), entry.flags)
 
 
 def adopt(placeholder: LiveTensor, memory: LiveTensor) -> None:

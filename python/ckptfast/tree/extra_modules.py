@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from ckptfast.tree.frameworks.partitions import ModuleStandIn
 from ckptfast.tree.index import TensorIndex
 from ckptfast.tree.initial import (
     DERIVED,
+    SHARED,
     SMALL_BYTES,
     add_baselines,
     baseline_of,
@@ -29,6 +30,7 @@ from ckptfast.tree.initial import (
     checksum_text,
     detached,
     initial_of,
+    is_shared,
     may_have_changed,
     modes_of,
     root_baseline,
@@ -68,10 +70,15 @@ class ModuleRecorder:
     _tensors_in_tree: int
 
     def __init__(
-        self, index: TensorIndex, selection: Selection | None, for_run: bool, ranks: int
+        self,
+        index: TensorIndex,
+        visited: Set[int],
+        selection: Selection | None,
+        for_run: bool,
+        ranks: int,
     ) -> None:
         self._index, self._selection, self._for_run = index, selection or Selection(), for_run
-        self._ranks = ranks
+        self._ranks, self._visited = ranks, visited
         self.objects: list[Visited] = []
         self.staged: dict[KeyPath, stages.Stages] = {}
         """The objects that were given as ``Stages``. Each stage is among ``objects``."""
@@ -193,8 +200,9 @@ class ModuleRecorder:
 
     def _put_changed(self, module: Visited, key: str, value: Any) -> None:
         """Store a changed value that is not a tensor, and record that a resume must take it."""
+        initial = SHARED if is_shared(value, self._visited) else ""
         if self._put(module, key, PerRank(value), "buffer"):
-            self._parts["initial"][key_name((*module.path, key))] = ""
+            self._parts["initial"][key_name((*module.path, key))] = initial
 
     def _record_parameters(self, module: Visited, info: ModuleInfo) -> None:
         """Store ``requires_grad`` where it has changed, and gradients that no optimizer has."""

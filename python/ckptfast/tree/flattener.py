@@ -71,7 +71,7 @@ class Flattener(RecallingWalker):
         self.local_shards: list[KeyPath] = []
         self._adapters = Adapters()
         self._ranks, self._for_run = ranks, for_run
-        self.recorder = Recorder(self.index, selection, for_run, ranks)
+        self.recorder = Recorder(self.index, self.links.visited, selection, for_run, ranks)
         self._names = optimizers.ParameterNames()
         self._optimizers: list[_Deferred] = []
         """They wait for the names of all parameters."""

@@ -11,7 +11,7 @@ import copy
 import functools
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,8 @@ ABSENT: Any = object()
 """The value of an attribute that does not exist."""
 DERIVED = "derived"
 """Stands for the checksum of a tensor that autograd computes from others, as a pruned weight is."""
+SHARED = "shared"
+"""Stands for the checksum of an attribute that is also the value of a key, or holds such a one."""
 
 _SEQUENCES = frozenset((list, tuple, deque, set, frozenset, torch.Size))
 _MAPPINGS = frozenset((dict, OrderedDict, Counter, defaultdict))
@@ -321,6 +323,11 @@ def _items_of(value: Any) -> Any:
     return list(value) if type(value) in _SEQUENCES else None
 
 
+def is_shared(value: Any, in_tree: Set[int]) -> bool:
+    """Return whether a value or one of its items has one of these ids."""
+    return id(value) in in_tree or not in_tree.isdisjoint(map(id, _items_of(value) or ()))
+
+
 def _leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
     """Yield all that nested containers hold, other than numbers, strings and ``None``."""
     if (parts := _items_of(value)) is None or not depth:
@@ -363,6 +370,8 @@ def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
     if type(value) in SCALARS:
         return type(value), value
     if (parts := _items_of(value)) is not None and depth:
+        if not parts and depth == _DEPTH:  # A key may still hold the one that it has replaced.
+            return type(value), id(value)
         is_flat = SCALARS.issuperset(map(type, parts))
         return type(value), parts if is_flat else [_fingerprint(part, depth - 1) for part in parts]
     if not _can_store(value):

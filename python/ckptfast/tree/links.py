@@ -49,6 +49,8 @@ class LinkRecorder:
     def __init__(self) -> None:
         self.unvisited: list[Unvisited] = []
         self._seen: dict[int, tuple[Any, KeyPath]] = {}
+        self.visited = self._seen.keys()
+        """The ids of the mutable values so far."""
         self._repeats: dict[KeyPath, KeyPath] = {}
 
     def visit(self, value: Any, path: KeyPath) -> None:

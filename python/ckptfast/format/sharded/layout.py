@@ -227,6 +227,7 @@ class Layout:
                 self._cells = _Boxes(sets)
             case _:
                 raise MalformedError("a layout is malformed")
+        self.is_sharded = self._cells.count > 1
         self._overlaps: dict[tuple[Shape, str, Box], list[Overlap]] = {}
         self._holders = Progressions(fields.get("holders"), world_size)
         self._bounds = Progressions(fields.get("bounds"), len(self._holders) + 1, increasing=True)
