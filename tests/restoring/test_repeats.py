@@ -228,3 +228,20 @@ def test_an_attribute_does_not_overwrite_the_key_that_it_has_parted_from(tmp_pat
                 model.mean = model.mean + 1
                 ckpt.save(job, state)
         assert (state["first"][0], model.mean[0]) == (1, 2)
+
+
+def test_a_resume_gives_back_views_of_a_target_and_of_an_optimizer(tmp_path):
+    for _ in range(2):
+        weight = torch.nn.Parameter(torch.ones(1))
+        adam = torch.optim.Adam([weight])
+        state = {"optim": adam, "table": torch.zeros(3, 3), "row": None, "held": None}
+        with ckptfast.Checkpointer(tmp_path) as ckpt:
+            if ckpt.resume(state) is None:
+                weight.sum().backward()
+                adam.step()
+                state |= {"row": state["table"][1], "held": adam.state_dict()}
+                ckpt.save(1, state)
+        state["row"] += 1
+        adam.state[weight]["exp_avg"].fill_(5)
+        assert state["table"].sum(1).tolist() == [0, 3, 0]
+        assert state["held"]["state"][0]["exp_avg"] == 5

@@ -141,17 +141,23 @@ def restore_views(plan: Plan) -> None:
 
 
 def tie_untargeted(plan: Plan) -> None:
-    """Make each new tensor at a key without a target share the live one that it was tied to."""
-    fills = plan.fills[::-1] if plan.untargeted else ()  # Of several live ones, the first wins.
-    filled: dict[int, Any] = {
-        f.tensor: f.live for f in fills if type(f.live) in PLAIN_TENSORS or is_dtensor(f.live)
-    }
+    """Make each new tensor at a key without a target share the memory that it shared when saved."""
+    if not (untargeted := set(plan.untargeted)):
+        return
+    filled: dict[int, Any] = {}
+    for fill in sorted(plan.fills, key=lambda fill: fill.live is None):
+        value = fill.value()
+        if fill not in untargeted and (type(value) in PLAIN_TENSORS or is_dtensor(value)):
+            filled.setdefault(fill.tensor, value)
     for fill in plan.untargeted:
         live, new = filled.get(fill.tensor), fill.value()
         if live is not None and is_dtensor(live) == is_dtensor(new):
             live, new = local_tensor(live), local_tensor(new)
             if live.shape == new.shape and (live.dtype, live.device) == (new.dtype, new.device):
                 new.data = live.data
+    everything = {fill.tensor: fill.value() for fill in plan.untargeted} | filled
+    plain = {number: each for number, each in everything.items() if type(each) in PLAIN_TENSORS}
+    plan.saved.links.share_memory(plain, set(map(id, filled.values())))
 
 
 def refuse_tie(plan: Plan, path: KeyPath, other: KeyPath) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
@@ -252,8 +252,13 @@ class Links:
         nodes = (walk.unwrap(self._find(path)) for path in paths)
         return {node[0] for node in nodes if type(node) is list}
 
-    def share_memory(self, tensors: Mapping[int, torch.Tensor]) -> None:
-        """Turn filled tensors, given by id, into views of one storage wherever they overlapped."""
+    def share_memory(
+        self, tensors: Mapping[int, torch.Tensor], fixed: Collection[int] = ()
+    ) -> None:
+        """Turn filled tensors, given by id, into views of one storage wherever they overlapped.
+
+        ``fixed`` has the ``id()`` of each that must keep its memory.
+        """
         unused = dict(tensors) if self._views else {}
         for text in self._views:
             spans: dict[torch.device, list[tuple[int, int, _Member]]] = {}
@@ -268,10 +273,10 @@ class Links:
                     spans.setdefault(tensor.device, []).append((offset, stop, member))
             for on_device in spans.values():
                 for start, stop, members in links.overlapping(on_device):
-                    _share_storage(members, start, stop)
+                    _share_storage(members, start, stop, fixed)
 
 
-def _share_storage(members: list[_Member], start: int, stop: int) -> None:
+def _share_storage(members: list[_Member], start: int, stop: int, fixed: Collection[int]) -> None:
     """Make tensors into views of one storage for the bytes from ``start`` to ``stop``.
 
     A tensor whose values that would change keeps its own memory.
@@ -287,6 +292,8 @@ def _share_storage(members: list[_Member], start: int, stop: int) -> None:
         ),
         None,
     )
+    if fixed and (whole is None or id(whole) not in fixed or whole.storage_offset()):
+        return
     if whole is not None:
         storage = whole.untyped_storage()
     elif first.is_cpu:  # NumPy's zeros take memory only for the pages that are written.
@@ -302,7 +309,11 @@ def _share_storage(members: list[_Member], start: int, stop: int) -> None:
         _bits(view)[once].copy_(_bits(tensor)[once])
     for view, (tensor, _, _) in zip(views, members, strict=True):
         # A tool may have changed or cast one of them since, and the stored values always win.
-        if tensor is not whole and same_bits(_bits(view), _bits(tensor)):
+        if (
+            tensor is not whole
+            and id(tensor) not in fixed
+            and same_bits(_bits(view), _bits(tensor))
+        ):
             tensor.data = view
 
 
