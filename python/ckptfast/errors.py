@@ -118,6 +118,12 @@ def leave_out() -> str:
     return f"leave this key out with {option('exclude')}"
 
 
+def allow_pickles() -> str:
+    """Return the advice to allow pickles, which some classes take in place of their methods."""
+    where = "" if on_command_line.get() else " (to the Checkpointer or Follower, if you use one)"
+    return f"pass {option('allow_pickle', 'True')}{where}"
+
+
 def warn(message: str) -> None:
     """Issue a ``CheckpointWarning`` at the first caller outside this library."""
     frame, level = inspect.currentframe(), 1

@@ -275,6 +275,14 @@ def test_an_adapter_that_would_compute_something_else_is_refused(settings, messa
     assert_equal(tensors_of(model), before)
 
 
+def test_a_base_model_is_told_how_to_take_an_adapter(tmp_path):
+    (saved := adapted(init_lora_weights=False)).save_pretrained(tmp_path)
+    with pytest.raises(ckptfast.StateMismatchError, match=r"PeftModel\.from_pretrained"):
+        load_pretrained(tiny("tied"), tmp_path)
+    model = peft.PeftModel.from_pretrained(tiny("tied"), tmp_path)
+    assert_equal(tensors_of(model), tensors_of(saved))
+
+
 def test_settings_that_only_steer_training_may_differ_from_the_adapters(tmp_path):
     (saved := adapted(init_lora_weights=False)).save_pretrained(tmp_path)
     model = adapted(lora_dropout=0.1, target_modules=".*[qv]_proj", task_type="CAUSAL_LM")

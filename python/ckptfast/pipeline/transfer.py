@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from ckptfast import _native
-from ckptfast.errors import CheckpointError, StorageError, logger
+from ckptfast.errors import CheckpointError, StorageError, logger, option
 from ckptfast.format.schema import ChunkTable
 from ckptfast.runtime.progress import Meter
 from ckptfast.storage.failures import storage_error
@@ -135,7 +135,8 @@ class Transfer(Generic[Native]):
                 raise StorageError(
                     errno.ETIMEDOUT,
                     f"Cannot {self._action} {self.name}: no progress for {meter.timeout:g} s. "
-                    "The storage or a GPU has stalled. If it is only slow, raise timeout=.",
+                    "The storage or a GPU has stalled. If it is only slow, raise "
+                    f"{option('timeout')}.",
                 )
 
     def _poll(self) -> bool:

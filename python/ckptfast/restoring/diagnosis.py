@@ -57,7 +57,7 @@ def mismatch_error(plan: Plan) -> StateMismatchError:
         )
     if cause is not None:
         lines.append(cause)
-    elif not result.missing and any(path[-2:-1] == ("state",) for path in result.unexpected):
+    elif not result.missing and {path[-2:-1] for path in result.unexpected} == {("state",)}:
         lines.append(
             "The saved optimizer has more parameters. If training had added them, call "
             "add_param_group() before you restore. Pass strict=False only to stop training them."

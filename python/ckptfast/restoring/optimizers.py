@@ -411,7 +411,7 @@ class OptimizerMatch:
                 path,
                 f"the checkpoint has {', '.join(foreign)}, the target {', '.join(lacking)}",
                 "The checkpoint seems to be from another kind of optimizer than "
-                f"{type(self._optimizer).__name__}. Use that, or leave the optimizer out.",
+                f"{type(self._optimizer).__name__}. Use that, or leave it out with exclude=.",
             )
             return
         for key in lacking:

@@ -339,4 +339,9 @@ def describe(node: Node) -> str:
 
 def refuse_kind(plan: Plan, path: KeyPath, node: Node, live: Any) -> None:
     """Record that a saved value is of another kind than its target, such as a list for a module."""
-    plan.refuse(path, f"the checkpoint has {describe(node)}, the target is a {type(live).__name__}")
+    why = f"the checkpoint has {describe(node)}, the target is a {type(live).__name__}"
+    advice = (
+        "A pickled object cannot be restored in place. If you trust the checkpoint, take the "
+        "object from load(path, allow_pickle=True), and give its state_dict() to the target."
+    )
+    plan.refuse(path, why, advice if tag_of(node) == tags.PICKLE and is_stateful(live) else None)

@@ -126,9 +126,8 @@ class Run:
         if errors and not self.whole:
             causes = list(dict.fromkeys(map(str, errors)))[-_PROBLEMS_NAMED:]
             raise corrupt(
-                f"Every checkpoint in {self.folder} is damaged. Copy one back from elsewhere, keep "
-                "the intact tensors with `ckptfast salvage`, or use another folder to start "
-                "afresh.\n" + "\n".join(causes),
+                f"Every checkpoint in {self.folder} is damaged. Copy one back from elsewhere, or "
+                "use another folder to start afresh.\n" + "\n".join(causes),
                 problem_of(errors[-1]),
             )
 
@@ -177,8 +176,8 @@ class Run:
             if ranking:
                 raise self.not_found(f"the metric {ranking.metric!r}")
             raise self.not_found(
-                "a metric= to rank by. `ckptfast ls` can only guess the best, so name that step by "
-                "its number"
+                "a metric to rank by, since its Checkpointer was given no metric=. Name the step "
+                "by its number: `ckptfast ls` shows the metrics of each"
             )
         return [best]
 

@@ -240,5 +240,6 @@ def _only_a_shard(path: KeyPath, name: str) -> UnsupportedTypeError:
     """Return the error for a sharded tensor in a save without a process group."""
     return UnsupportedTypeError(
         f"Cannot save {key_name(path)!r} to {name}: this process holds only a "
-        "shard of it. Call save on all ranks, with group=torch.distributed.group.WORLD."
+        "shard of it. Call save on all ranks, with group=torch.distributed.group.WORLD. For a "
+        "Checkpointer, leave out distributed=False."
     )._about(name)

@@ -15,6 +15,7 @@ from ckptfast.errors import (
     CheckpointNotFoundError,
     CommitUnknownError,
     StorageError,
+    option,
 )
 from ckptfast.runtime import waiting
 
@@ -58,7 +59,7 @@ def timed_out(action: str, name: object, timeout: float | None) -> StorageError:
     return StorageError(
         errno.ETIMEDOUT,
         f"Cannot {action} {name}: the storage made no progress for {timeout:g} s. "
-        "Check that it is reachable, or raise timeout=.",
+        f"Check that it is reachable, or raise {option('timeout')}.",
     )
 
 

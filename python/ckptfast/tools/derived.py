@@ -130,7 +130,8 @@ class MeanCheckpoint(DerivedCheckpoint):
             elif dtype.startswith("float") or (type(node) is dict and node["t"] in _ENCODED):
                 raise UnsupportedTypeError(
                     f"Cannot average {key_name(path)!r}: it is {dtype or node['t']}, and the mean "
-                    "of what is stored would not be the mean of its values. Exclude it."
+                    "of what is stored would not be the mean of its values. Leave it out with "
+                    f"{option('exclude')}."
                 )
             elif tensor_ids(node):
                 self.copied.append(path)
@@ -263,5 +264,5 @@ def _check_alike(
         ):
             raise StateMismatchError(
                 f"Cannot average {names}: {key_name(path)!r} is {a.dtype} {a.shape} in the first, "
-                f"and {b.dtype} {b.shape} in the second. Exclude it."
+                f"and {b.dtype} {b.shape} in the second. Leave it out with {option('exclude')}."
             )

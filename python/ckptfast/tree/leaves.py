@@ -164,7 +164,8 @@ def name_of(target: Any, what: str = "it") -> str:
     if "<" in name:
         raise Refusal(
             f"{what} is {name}, which has no name that another process could know. "
-            "Give it one with ckptfast.register(it, name=...), or define it at module level."
+            "Give it one with ckptfast.register(it, name=...), or define it at module level "
+            "with def or class."
         )
     return name
 
@@ -210,9 +211,13 @@ def _refusal(value: Any) -> Refusal:
                 f"Convert it to one, {call}",
                 lines,
             )
-    return NeedsPickle(
-        f"its type {name} is not supported", f"Give it a state_dict(), {call}", lines
-    )
+    remedy = f"Give it a state_dict() and a load_state_dict(), {call}"
+    if isinstance(value, torch.utils.data.DataLoader):
+        remedy = (
+            "To save its position, use torchdata's StatefulDataLoader. To save only its settings "
+            f"and its dataset, {call}"
+        )
+    return NeedsPickle(f"its type {name} is not supported", remedy, lines)
 
 
 def _lines_to_register(value: Any) -> list[str]:
@@ -222,6 +227,8 @@ def _lines_to_register(value: Any) -> list[str]:
     if cls.__module__ == "builtins":
         return []
     if cls.__module__ != "__main__" and spelled == cls.__qualname__:
+        if not hasattr(sys.modules.get(cls.__module__), spelled.partition(".")[0]):
+            return []  # Its module does not export it, as with the type of a lock.
         spelled, lines = qualified_name(cls), [f"import {cls.__module__}"]
     if isinstance(value, torch.Tensor):
         bare = subclasses.is_ordinary(cls)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import _weights_only_unpickler as restricted
 
-from ckptfast.errors import UnsupportedTypeError, leave_out, option
+from ckptfast.errors import UnsupportedTypeError, allow_pickles, leave_out
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor
 from ckptfast.tree.refusal import Refusal
 from ckptfast.tree.registry import safe_globals
@@ -57,8 +57,7 @@ def loads(
         if not _needs_only_safe_globals(data):
             raise UnsupportedTypeError(
                 f"it is a pickle of {name[:200]!r}, and a pickle can run any code. If you trust "
-                f"the checkpoint, pass {option('allow_pickle', 'True')}; otherwise "
-                f"{leave_out()}."
+                f"the checkpoint, {allow_pickles()}; otherwise {leave_out()}."
             )
         base = restricted.Unpickler
 

@@ -28,7 +28,9 @@ class NeedsPickle(Refusal):
 
     def __init__(self, cause: str, remedy: str, lines: Sequence[str] = ()) -> None:
         allow = option("allow_pickle", "True")
-        super().__init__(f"{cause}. {remedy}, or pass {allow} to both save and load.")
+        super().__init__(
+            f"{cause}. {remedy}, or pass {allow} to both save and load, or to the Checkpointer."
+        )
         self.lines = lines
 
 

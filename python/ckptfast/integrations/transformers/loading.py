@@ -62,6 +62,8 @@ _HARMLESS = re.compile(
 )
 _CHANGES_THE_BASE = ("corda", "loftq", "lora_ga", "olora", "pissa")
 
+_WRAP = "Wrap the base model with peft.PeftModel.from_pretrained(model, that_folder)"
+
 
 def load_pretrained(
     model: torch.nn.Module | Stages,
@@ -156,8 +158,8 @@ def under_live_names(
         return _matched_adapter(inner, [inner], inner.active_adapter, checkpoint), True
     if (folder / ADAPTER_CONFIG_NAME).kind() is not None:
         raise StateMismatchError(
-            f"{folder} holds a PEFT adapter, and the model is not a PeftModel. Wrap the base model "
-            "with peft.PeftModel.from_pretrained(model, that_folder), and follow with the result."
+            f"{folder} holds a PEFT adapter, and the model is not a PeftModel. {_WRAP}, and "
+            "follow with the result."
         )
     state = _live_state(inner)
     matched = match_model(shallow_copy(inner), state, checkpoint)
@@ -237,7 +239,10 @@ def _check_matched(matched: Matched, state: Mapping[str, Any], checkpoint: Check
             mismatched=matched.mismatched,
             unexpected=tuple(sorted(matched.unexpected)),
         )
-        error = StateMismatchError(f"{report}\nBuild the model from the config in that folder.")
+        remedy = "Build the model from the config in that folder."
+        if not matched.tensors and any(k.startswith("base_model.") for k in matched.unexpected):
+            remedy = f"That is a PEFT adapter. {_WRAP}."
+        error = StateMismatchError(f"{report}\n{remedy}")
         error.report = report
         raise error
 

@@ -154,7 +154,7 @@ def trainer_remedies() -> Iterator[None]:
         yield
     except CheckpointError as error:
         text, count = _ADVICE.subn("", str(error))
-        if count:
+        if count or (isinstance(error, StateMismatchError) and error.report):
             error.args = ("\n".join([*filter(str.strip, text.splitlines()), _REMEDY]),)
         raise
 

@@ -23,7 +23,7 @@ from botocore.credentials import RefreshableCredentials
 from botocore.exceptions import CredentialRetrievalError
 from fsspec.config import apply_config
 
-from ckptfast.errors import CheckpointError, StorageError, logger
+from ckptfast.errors import CheckpointError, StorageError, logger, option
 from ckptfast.runtime import waiting
 from ckptfast.runtime.threads import after_fork
 from ckptfast.storage import loop
@@ -341,7 +341,7 @@ async def _attempt_until_stalled(
         while not task.done():
             left = min(progress.moved + silence, progress.advanced + limit) - time.monotonic()
             if left <= 0:
-                remedy = "Check that it is reachable, or raise timeout=."
+                remedy = f"Check that it is reachable, or raise {option('timeout')}."
                 return Fault(
                     errno.ETIMEDOUT, "the store is silent", remedy, transient=True, maybe_done=True
                 )
