@@ -25,6 +25,7 @@ from tests.support.ranks import die, shared_ranks
 
 STEPS = 6
 GUARD = "step-999999999"
+GOLDEN = Path(__file__).parents[1] / "golden/0.3.0/torchtitan"
 _running = []  # In a rank's process: the trainers that are left to be killed.
 
 
@@ -394,3 +395,54 @@ def test_a_folder_on_s3():
         with mock.patch.dict(os.environ, s3.ENVIRONMENT):
             s3.direct_client(port).create_bucket(Bucket="runs")
         assert shared_ranks(1).run(continue_on_s3, port) == [4]
+
+
+def run_stages(folder, *steps, load_step=-1, **options):
+    """Load, then step and save. Describe the state after the load, and the one saved last."""
+    manager = build_stages(folder, [[dist.get_rank()]], interval=1, **options)
+    model, optimizers = manager.states["model"], manager.states["optimizer"]
+
+    def describe():
+        return digest({**model.state_dict(), **optimizers.state_dict()})[:16]
+
+    manager.load(load_step)
+    loaded = describe()
+    for step in steps:
+        optimizers.step()
+        manager.save(step)
+    manager.close()
+    return loaded, describe()
+
+
+def lose_the_last_abandoned_step(folder):
+    run_stages(folder, 2, 4, 6, is_stock=True)
+    _, saved = run_stages(folder, 3, load_step=2)
+    shutil.rmtree(folder / "checkpoint/step-6")  # The final export replaces it too.
+    loaded, later = run_stages(folder, 5, stock_format=True)
+    assert loaded == saved
+    _, last = run_stages(folder, 6, is_stock=True)
+    assert run_stages(folder)[0] == last != later
+
+
+def test_a_rollback_holds_when_the_last_abandoned_step_is_gone(tmp_path):
+    shared_ranks(1).run(lose_the_last_abandoned_step, tmp_path)
+
+
+def save_golden(folder):
+    """This made the golden folder, which is never rewritten: users have such folders."""
+    run_stages(folder, 1, 4, is_stock=True)
+    saved = run_stages(folder, 2, 3, load_step=1, incremental="delta")[1]
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder / "checkpoint/step-1")
+        for file in folder.glob("checkpoint/step-4/*.distcp"):
+            file.unlink()  # They are large, and a right resume does not read them.
+    return saved
+
+
+def test_the_golden_folder_resumes_before_its_abandoned_step(tmp_path):
+    ranks, folder = shared_ranks(2), shutil.copytree(GOLDEN, tmp_path / "run")
+    assert ckptfast.verify(folder / "checkpoint/ckptfast")
+    loaded, saved = zip(*ranks.run(run_stages, folder, 4, incremental="delta"), strict=True)
+    assert loaded == ("257d69852c5d7a71", "95a2bd093c84f322")
+    assert tuple(each for each, _ in ranks.run(run_stages, folder)) == saved != loaded
+    assert our_steps(folder) == [2, 3, 4]

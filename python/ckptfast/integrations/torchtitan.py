@@ -9,9 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -21,12 +19,10 @@ from torch.distributed.tensor import DTensor
 from torchtitan.components import checkpointer as stock
 
 from ckptfast.errors import (
-    CheckpointWarning,
     CorruptCheckpointError,
     StateMismatchError,
     UnsupportedFormatError,
     log_and_warn,
-    logger,
 )
 from ckptfast.format.names import STEP_PREFIX
 from ckptfast.pipeline.table import Part
@@ -39,6 +35,7 @@ from ckptfast.saving.incremental.state import Incremental
 from ckptfast.storage import locate
 from ckptfast.training.checkpointer import Checkpointer
 from ckptfast.training.overlap import deferrable
+from ckptfast.training.resume import Resume
 from ckptfast.tree.rng import RNGState
 
 __all__ = ["CheckpointManager"]
@@ -138,12 +135,15 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
                 self._rolls_back |= is_ours or run.probe()[0] is not None
         else:
             with self._advising():
-                (ours, doubts), found = run.probe(), run.last_restore
-            was_passed = found is not None and found.metadata.get("stock_step") == theirs
-            is_ours = ours is not None and (ours >= theirs or was_passed)
-            for doubt in () if is_ours else doubts:  # Otherwise the real resume warns.
-                if theirs == -1 or "passing over" in doubt:
-                    log_and_warn(re.sub(r"^Resumed from step \d+, passing", "Passing", doubt))
+                (ours, probed), found = run.probe(), run.last_restore
+            passed = found.metadata.get("stock_step", -1) if found else -1
+            is_ours = ours is not None and theirs <= max(ours, passed)
+            self._rolls_back = theirs < passed  # That step is gone, and a new one is not abandoned.
+            if not is_ours:  # Otherwise the real resume warns.
+                for each in probed.passed_over:
+                    log_and_warn(f"Passing over {each}")
+                for warning in probed.warnings if theirs == -1 else ():
+                    log_and_warn(warning)
             self._check_later_folders(max(theirs, -1 if ours is None else ours))
         if not is_ours:
             return bool(super().load(step))
@@ -295,18 +295,12 @@ class _Run(Checkpointer):
     stepped: list[Any] | None = None
     """The modules and optimizers whose tensors may be copied until the next optimizer step."""
 
-    def probe(self) -> tuple[int | None, list[str]]:
-        """Return the step that a resume would take, and its warnings, which are not issued.
+    def probe(self) -> tuple[int | None, Resume]:
+        """Return the step that a resume would take, and that resume, which is not announced.
 
         Only a resume sees the local tier. Asking for the whole state would step optimizers.
         """
-        was_disabled, logger.disabled = logger.disabled, True
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", CheckpointWarning)
-                return self.resume({"step": 0}), [str(each.message) for each in caught]
-        finally:
-            logger.disabled = was_disabled
+        return self._resume({"step": 0}, None)
 
     def _overlapped_parts(self, state: Any) -> Callable[[Part], bool] | None:
         defer = deferrable(self.stepped)

@@ -304,6 +304,14 @@ class Checkpointer:
         is restored or raises, and the next call of ``save`` then abandons the later steps. The
         other arguments are those of ``restore``.
         """
+        resumed, resume = self._resume(
+            state, step, strict=strict, select=select, exclude=exclude, rename=rename
+        )
+        resume.announce(resumed, self._last_restore)
+        return resumed
+
+    def _resume(self, state: Any, step: StepChoice, **how: Any) -> tuple[int | None, Resume]:
+        """Do all of ``resume`` but announce it. Return the step, and what it has to say."""
         if (step := check_step_choice(step)) == "best":
             self._retention.require_ranking()
         operation = self._operation()
@@ -312,13 +320,7 @@ class Checkpointer:
             if self._tier is not None:
                 take_over(self._tier, self._folders, self._unhook)
             wait_until_idle(self._folders)
-            options = RestoreOptions(
-                strict=strict,
-                select=select,
-                exclude=exclude,
-                rename=rename,
-                allow_pickle=self._options.allow_pickle,
-            )
+            options = RestoreOptions(**how, allow_pickle=self._options.allow_pickle)
             comm.agree([self._name, step], "the run folder and the step to resume")
         resume = Resume(
             step,
@@ -336,7 +338,7 @@ class Checkpointer:
         self._answer = None
         self._schedule.restart(resumed)
         self._status.resumed(resumed, resume.listed, operation)
-        return resumed
+        return resumed, resume
 
     def wait(self) -> SaveResult | None:
         """Wait for the save in flight, and raise if it failed. Returns the last one committed."""

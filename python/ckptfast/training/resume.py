@@ -49,6 +49,8 @@ class _Choice(NamedTuple):
     """To be issued if it is restored."""
     local_save_id: str | None
     """``None`` unless it is to be read from the local tier."""
+    passed_over: list[str]
+    """Phrases such as "the damaged step 7: ...", for those that would have been preferred."""
 
     @property
     def commit(self) -> Commit:
@@ -84,6 +86,10 @@ class Resume:
         self._has_tried = False
         self.commit: Commit | None = None
         """The checkpoint that was restored."""
+        self.passed_over: list[str] = []
+        """Phrases for the checkpoints that would have been preferred to it."""
+        self.warnings: list[str] = []
+        """The other doubts about the choice. ``announce`` issues both."""
         self.listed: Run | None = None
         """On rank 0: the durable folder when that was chosen."""
         self._replicas: dict[str, tuple[int, int]] = {}  # Those that the last restore opened.
@@ -109,6 +115,14 @@ class Resume:
             if tier is not None and tier.is_closed:  # It had the folders for just this call.
                 tier.disconnect()
 
+    def announce(self, step: int | None, report: RestoreReport | None) -> None:
+        """Tell the user what ``run`` has restored, and any doubts about that choice."""
+        passed = [f"Resumed from step {step}, passing over {each}" for each in self.passed_over]
+        for warning in passed + self.warnings:
+            log_and_warn(warning)
+        if report is not None:
+            logger.info("Resumed from %s", report.path)
+
     def _restore_first_sound(self) -> tuple[int, RestoreReport] | None:
         """Try the candidates in order, until one is restored or the error is no fault of it."""
         while (choice := self._agree_on_choice()) is not None:
@@ -133,9 +147,7 @@ class Resume:
                     _check_all_replaced(self._touched, report)
                 comm.barrier()  # Every rank learns of an error above.
             if report is not None and not has_failed:
-                for warning in choice.warnings:
-                    log_and_warn(warning)
-                logger.info("Resumed from %s", report.path)
+                self.passed_over, self.warnings = choice.passed_over, choice.warnings
                 self.commit = choice.commit
                 return choice.saved_step, report
             self._touched.update((*report.restored, *report.damaged) if report else ())
@@ -196,20 +208,20 @@ class Resume:
         causes = {commit.partial: error for commit, error in self._partial_among(order).items()}
         if not (enough := [entry for entry in order if entry.commit.partial not in causes]):
             raise causes[order[0].commit.partial]
-        entry, warnings = enough[0], []
-        resumed = f"Resumed from step {entry.saved_step}"
+        entry, warnings, passed = enough[0], [], []
         if wanted is None:
-            warnings += [f"{resumed}, passing over {each}" for each in run.describe_problems()]
+            passed += run.describe_problems()
             if entry is not order[0]:
-                warnings.append(f"{resumed}, since {causes[order[0].commit.partial]}")
+                cause = str(causes[order[0].commit.partial])
+                warnings.append(f"Resumed from step {entry.saved_step}, since {cause}")
             warnings += run.order_warnings(order[0])
         elif wanted == "best":
             warnings += run.best_warnings(entry)
         for step, cause in tier.inventory.problems.items() if tier else ():
             if step == entry.saved_step or (wanted is None and step > entry.saved_step):
-                warnings.append(f"{resumed}, passing over the local copy of step {step}: {cause}")
+                passed.append(f"the local copy of step {step}: {cause}")
         last_finite = next((each.step for each in enough if each.commit.finite), None)
-        choice = _choice_of(entry, warnings, last_finite)
+        choice = _choice_of(entry, warnings, last_finite)._replace(passed_over=passed)
         return choice._replace(local_save_id=local.get(entry.location, (None, None))[1])
 
     def _partial_among(self, order: list[RunEntry]) -> dict[Commit, CheckpointError]:
@@ -246,7 +258,7 @@ class Resume:
                 "use an empty folder.",
             )
         if self._tier is not None and self._tier.inventory.has_committed:
-            log_and_warn(
+            self.warnings.append(
                 f"Starting afresh: no save had reached {self._folder}, and none is whole in the "
                 "local folders of these nodes."
             )
@@ -369,7 +381,7 @@ def _choice_of(entry: RunEntry, warnings: list[str], last_finite: int | None = N
         )
     identity = [commit.step, commit.sequence, commit.finite, commit.run_id]
     warnings += entry.name_warnings()
-    return _Choice(entry.location.name, entry.saved_step, identity, warnings, None)
+    return _Choice(entry.location.name, entry.saved_step, identity, warnings, None, [])
 
 
 def _check_all_replaced(touched: set[str], report: RestoreReport) -> None:
