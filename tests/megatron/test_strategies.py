@@ -2,11 +2,15 @@
 
 import argparse
 import contextlib
+import errno
+import hashlib
 import os
 import random
 import shutil
+import subprocess
 import threading
 import types
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -18,12 +22,15 @@ from click.testing import CliRunner
 import ckptfast
 from ckptfast.cli import main
 from ckptfast.pipeline import arena
+from ckptfast.reading import megatron_folders
 from ckptfast.saving import background
 from ckptfast.saving.commit import CollectiveCommit
 from tests.support.ranks import Died, die, shared_ranks
-from tests.support.values import assert_same
+from tests.support.values import assert_same, raw_bytes
 
 RESHARDABLE = "fully_reshardable"
+GOLDEN = Path(__file__).parents[1] / "golden/0.3.0/megatron"
+TINY = {"vocabulary": 64, "hidden": 8, "layers": 1}
 
 
 def imported():
@@ -234,6 +241,9 @@ def replace(folder):
 
 def test_saves_of_both_kinds_replace_each_other(tmp_path):
     on_ranks(replace, tmp_path)
+    before = (tmp_path / ".metadata").read_bytes()
+    assert "Megatron's own strategy saved" in str(errors_of(repair, tmp_path)[0])
+    assert (tmp_path / ".metadata").read_bytes() == before
 
 
 def test_damage_is_noticed_and_the_common_state_can_be_repaired(tmp_path):
@@ -253,6 +263,9 @@ def test_damage_is_noticed_and_the_common_state_can_be_repaired(tmp_path):
     shard.write_bytes(data)
     assert isinstance(errors_of(check_small, new, 2)[1], ckptfast.CorruptCheckpointError)
     assert not ckptfast.verify(new).ok
+    for shard in new.glob("state.ckpt/*.shard"):
+        shard.unlink()
+    assert "DAMAGED" in CliRunner().invoke(main, ["verify", str(new)]).output
 
 
 def test_verify_checks_the_files_beside_the_checkpoint(tmp_path):
@@ -431,3 +444,115 @@ def finalize_late(folder):
 
 def test_a_folder_loads_while_it_is_replaced_and_requests_finalize_in_any_order(tmp_path):
     on_ranks(finalize_late, tmp_path)
+
+
+def fail_to_switch(folder):
+    m, called = imported(), []
+    save_small(folder, 1)
+    request = save_small(folder, 2, async_sharded_save=True)
+    with (
+        mock.patch.object(background.PendingSave, "result", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        m.ours.saving._finish()
+    request.finalize()
+    check_small(folder, 2)
+
+    request = save_small(folder, 3, async_sharded_save=True)
+    request.add_finalize_fn(lambda: called.append(True))
+    full = ckptfast.StorageError(errno.ENOSPC, "No space left on device")
+    with (
+        mock.patch.object(m.ours.saving, "switch_to", side_effect=full),
+        pytest.raises(ckptfast.CheckpointError, match="No space"),
+    ):
+        save_small(folder, 4)
+    with pytest.raises(ckptfast.CheckpointError, match="No space"):
+        request.finalize()
+    assert not called
+    check_small(folder, 2)
+
+
+def test_finalize_succeeds_only_if_the_folder_was_switched(tmp_path):
+    on_ranks(fail_to_switch, tmp_path)
+
+
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_repair_takes_the_last_whole_checkpoint_and_deletes_none(tmp_path, is_committed):
+    on_ranks(save_small, folder := tmp_path / "folder", 1)
+    shutil.copytree(folder / "state.ckpt", tmp_path / "kept")
+    on_ranks(save_small, folder, 2)
+    other = (tmp_path / "kept").rename(folder / "state.ckpt")
+    if not is_committed:
+        (other / "root.ckpt").unlink()
+    (folder / ".metadata").write_bytes(b"")
+    on_ranks(repair, folder)
+    on_ranks(check_small, folder, 2)
+    assert other.exists()
+
+
+def test_verify_finds_no_damage_in_a_folder_that_is_replaced_meanwhile(tmp_path, monkeypatch):
+    on_ranks(save_small, tmp_path, 1)
+    compare = megatron_folders.compare_files
+
+    def replace_then_compare(*args):
+        monkeypatch.undo()
+        on_ranks(save_small, tmp_path, 2)
+        return compare(*args)
+
+    monkeypatch.setattr(megatron_folders, "compare_files", replace_then_compare)
+    report = ckptfast.verify(tmp_path)
+    assert (report.ok, report.path) == (True, str(tmp_path / "state-2.ckpt"))
+
+
+def load_directly(root):
+    save_small(root / "a", 1)
+    save_small(root / "b", 2)
+    check_small(root / "a", 1)
+    assert imported().ours.LoadStrategy().load(small(9), root / "b")["scalar"] == 2
+
+
+def test_an_earlier_load_is_not_taken_for_part_of_a_direct_call(tmp_path):
+    on_ranks(load_directly, tmp_path)
+
+
+def test_cp_names_a_remedy_that_works(tmp_path):
+    result = CliRunner().invoke(main, ["cp", str(GOLDEN), str(copy := tmp_path / "copy")])
+    assert result.exit_code
+    assert "`cp -r`" in " ".join(result.output.split())
+    subprocess.run(["cp", "-r", GOLDEN, copy], check=True)
+    assert CliRunner().invoke(main, ["verify", str(copy)]).exit_code == 0
+    on_ranks(resume_golden, copy)
+
+
+def digest(job):
+    return hashlib.sha256(b"".join(map(raw_bytes, job.tensors()))).hexdigest()[:16]
+
+
+def save_golden(folder):
+    """This made the golden folder, which is never rewritten: users have such folders."""
+    m = imported()
+    job = m.Job(0, **TINY)
+    for step in range(2):
+        job.train([step])
+        save({**job.sharded(), "iteration": step + 1}, folder, m.ours.SaveStrategy())
+    return digest(job), job.train(range(2, 5))
+
+
+def resume_golden(folder):
+    m = imported()
+    job, loader = m.Job(1, **TINY), m.ours.LoadStrategy()
+    job.take(loaded := m.dc.load(job.sharded(is_loading=True), str(folder), loader))
+    return digest(job), job.train(range(loaded["iteration"], 5))
+
+
+def test_the_golden_folder_resumes(tmp_path):
+    assert ckptfast.verify(GOLDEN).ok
+    expected = [
+        ("5137269b074205ec", [4.166, 4.159, 4.186]),
+        ("7df57ad8c0cc93ba", [4.167, 4.153, 4.162]),
+    ]
+    for (sums, losses), saved in zip(on_ranks(resume_golden, GOLDEN), expected, strict=True):
+        assert (sums, losses) == (saved[0], pytest.approx(saved[1], abs=0.01))
+    on_ranks(save_small, tmp_path, 1)
+    for file in GOLDEN / "state-2.ckpt.distcp", tmp_path / "state.ckpt.distcp":
+        assert b"ckptfast.integrations.megatron\nnote_read\n" in file.read_bytes()

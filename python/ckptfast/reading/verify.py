@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import IO, Any
 
 from ckptfast.errors import (
@@ -21,7 +22,7 @@ from ckptfast.records import Problem
 from ckptfast.reports import VerifyReport
 from ckptfast.runs.order import StepChoice, check_step_choice
 from ckptfast.runtime.background import wait_for_saves
-from ckptfast.runtime.progress import Progress, metered
+from ckptfast.runtime.progress import Meter, Progress, metered
 from ckptfast.runtime.waiting import TIMEOUT, check_timeout
 from ckptfast.storage import fileobj, locate
 from ckptfast.storage.base import Location
@@ -111,28 +112,13 @@ def check(
 ) -> VerifyReport:
     """Read every byte of the checkpoint that was opened from ``path``, and report its damage."""
     problems: list[Problem] = []
+    if isinstance(path, Location):  # This comes first, since a job may soon save over the folder.
+        with contextlib.suppress(CorruptCheckpointError):  # It is reported below.
+            problems += megatron_folders.check_files(path, checkpoint, Meter(timeout))
     with metered(progress, "Verifying", checkpoint.summary.raw_bytes, timeout) as meter:
         try:
             problems.extend(checkpoint.check(meter))
             _ = checkpoint.tree  # Reading it validates it.
-            if isinstance(path, Location) and not problems:
-                problems.extend(_check_megatron_files(path, checkpoint, timeout))
         except CorruptCheckpointError as error:
             problems.append(problem_of(error))
     return VerifyReport(path=checkpoint.name, problems=tuple(dict.fromkeys(problems)))
-
-
-def _check_megatron_files(
-    folder: Location, opened: Checkpoint, timeout: float
-) -> Iterator[Problem]:
-    """Compare the files that Megatron reads itself with their copies, if the folder has such."""
-    is_inside = opened.name.startswith(tuple(str(folder / n) for n in megatron_folders.STATE_NAMES))
-    state: Any = is_inside and megatron_folders.state_in(folder)
-    if not state:
-        return
-    from ckptfast.reading.load import load  # It imports torch, which other checkpoints do not need.
-
-    for name, data in load(state, select="files", timeout=timeout)["files"].items():
-        if (file := folder / name).kind() != "file" or file.read_bytes() != data:
-            remedy = f"ckptfast.integrations.megatron.repair({str(folder)!r}) writes it again"
-            yield Problem(file=str(file), cause=f"it is missing or damaged; {remedy}")

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ckptfast.errors import CheckpointNotFoundError, UnsupportedFormatError, warn
 from ckptfast.format.names import ROOT_NAME, parse_shard_name, parse_step_name
+from ckptfast.reading import megatron_folders
 from ckptfast.runs import step_folder
 from ckptfast.runs.entries import RunEntry, State, read_entry
 from ckptfast.runs.listing import Run, read_run
@@ -94,6 +95,11 @@ def _read(source: Location, step: StepChoice, timeout: float) -> tuple[Run, bool
             errno.ENOENT,
             f"Step {wanted.step} of {source} is only in the local tier so far, at "
             f"{wanted.location}. Wait until the job has copied it, or name an earlier step.",
+        )
+    if not run.entries and megatron_folders.state_in(source):
+        raise UnsupportedFormatError(
+            f"{source} is a Megatron folder. Copy all of it, with its hidden .metadata, with a "
+            "plain tool such as `cp -r`, and check the copy with `ckptfast verify`."
         )
     if not run.entries:
         raise CheckpointNotFoundError(
