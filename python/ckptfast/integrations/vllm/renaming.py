@@ -22,10 +22,12 @@ def as_pretrained(config: Any, names: Iterable[str], weights: Weights) -> Weight
 
     vLLM itself takes fused experts, so a model whose save renames nothing needs no copies.
     """
-    table = get_checkpoint_conversion_mapping(config.model_type) or []
+    architecture = (config.architectures or [""])[0]
+    tables = map(get_checkpoint_conversion_mapping, (architecture, config.model_type))
+    table = [row for rows in tables for row in rows or ()]
     is_renamed = any(isinstance(row, WeightRenaming) for row in table)
     joins_tensors = any(len(row.target_patterns) > 1 for row in table)
-    cls = getattr(transformers, (config.architectures or [""])[0], None)
+    cls = getattr(transformers, architecture, None)
     if not is_renamed or joins_tensors or type(config) is not getattr(cls, "config_class", None):
         return weights
     with torch.device("meta"):
