@@ -59,6 +59,14 @@ def test_the_reference_reader_finds_the_extra_state():
     assert [struct.unpack("<2f", raw[id_]) for (id_,) in nodes] == [(2, 2), (4, 4), (1.875, 1.875)]
 
 
+def test_an_attribute_that_was_also_a_key_resumes_as_one_object():
+    state = golden.with_shared_log()
+    assert ckptfast.Checkpointer(GOLDEN / "shared").resume(state) == 1
+    assert state["model"].log is state["log"]
+    assert state["log"] == [7]
+    assert extra_of(GOLDEN / "shared" / "step-00000001.ckpt")["initial"] == {"model/log": "shared"}
+
+
 def test_a_table_with_lists_still_loads():
     rows = ckptfast.load(GOLDEN / "lists.ckpt")
     assert rows == golden.with_lists()

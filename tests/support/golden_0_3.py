@@ -50,6 +50,19 @@ def write_extra(folder):
         ckpt.save(4, state, exclude=["model/base", "model/head"])
 
 
+def with_shared_log():
+    model = nn.Linear(1, 1)
+    model.log = []
+    return {"model": model, "log": model.log}
+
+
+def write_shared(folder):
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.resume(state := with_shared_log())
+        state["log"].append(7)
+        ckpt.save(1, state)
+
+
 def with_lists():
     """A table needs enough characters for each list, so the scores are not few."""
     return [{"step": n, "ids": list(range(n % 3)), "scores": [n % 8 / 4] * 3} for n in range(1000)]
@@ -117,6 +130,7 @@ if __name__ == "__main__":
 
     writers = {
         "extra": write_extra,
+        "shared": write_shared,
         "lists.ckpt": lambda path: ckptfast.save(with_lists(), path),
         "subclass.ckpt": golden_0_3.write_subclass,
         "rollback": write_rollback,
