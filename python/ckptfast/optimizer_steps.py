@@ -10,24 +10,40 @@ the job that resumes from it checks the assumption.
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptfast.errors import StateMismatchError
+from ckptfast.gradient_marks import (
+    Contents,
+    StepMark,
+    are_zeroed_in_place,
+    contents_of,
+    forget_hooks,
+    gathered,
+    holds_earlier_values,
+    holds_values,
+    mark_of,
+    remove_mark,
+    separate_version,
+    set_mark,
+    version_of,
+    weak_hook,
+)
+from ckptfast.leftovers import DISCARDED, KEPT, Leftovers
 from ckptfast.step_hook import listeners
 
 if TYPE_CHECKING:
     import torch
 
-_ATTRIBUTE = "_ckptfast_step"
 _WATCHED_STEPS = 2
 """A program that zeroes only in every n-th step carries its gradients into one of any two."""
 _UNCHECKED = "unchecked_1", "unchecked_2", "unchecked_3", "unchecked_4"
 """These count a run's first steps for as long as each is the last one of its job."""
 _UNTIL_NEXT_STEP = {"maybe_carried", "changed_next", "maybe_none", "dropped_zeros"}
-FLAGS = "carried", "assumed_zeroed", "assumed_none", *sorted(_UNTIL_NEXT_STEP), *_UNCHECKED
+_ASSUMED = "assumed_zeroed", "assumed_none", DISCARDED, KEPT
+FLAGS = "carried", *_ASSUMED, *sorted(_UNTIL_NEXT_STEP), *_UNCHECKED
 """What a save tells the job that resumes from it. docs/reference/format specifies each."""
 _REMEDY = (
     "Resume from another step or start afresh, and zero or decay the gradients before each save. "
@@ -40,73 +56,9 @@ _ZEROES_IN_PLACE = (
 )
 
 
-class StepMark(NamedTuple):
-    """The attribute that an optimizer step leaves on one of the gradients that it has used."""
-
-    version: int
-    """The gradient's version counter after the step."""
-    reused: bool | None
-    """Whether the program zeroes its gradients in place. Its first step cannot show that."""
-
-
-def mark_of(gradient: torch.Tensor) -> StepMark | None:
-    """Return what an optimizer step has left on this gradient, or ``None``."""
-    mark = getattr(gradient, _ATTRIBUTE, None)
-    return None if mark is None else StepMark(*mark)
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """Return a number that grows with each in-place write, also to the shard of a ``DTensor``."""
-    shard = getattr(tensor, "_local_tensor", tensor)
-    return 0 if tensor.is_inference() else int(tensor._version + shard._version)
-
-
-def mark_reused(gradient: torch.Tensor) -> None:
-    """Note on a restored gradient that the program zeroes it in place, and that it is unused."""
-    setattr(gradient, _ATTRIBUTE, (-1, True))
-
-
-def are_zeroed_in_place(parameters: Iterable[torch.Tensor]) -> bool:
-    """Return whether any of the unused gradients has outlived an optimizer step."""
-    return any(each.grad is not None and mark_of(each.grad) for each in parameters)
-
-
-def _is_nonzero(gradient: torch.Tensor | None) -> bool:
-    """Return whether a gradient is known to hold anything but zeros."""
-    import torch
-
-    if gradient is None:
-        return False
-    gradient = getattr(gradient, "_local_tensor", gradient)
-    if type(gradient) is not torch.Tensor:
-        return (mark := mark_of(gradient)) is not None and mark.version == version_of(gradient)
-    if gradient.is_meta or (gradient.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return False
-    return bool((gradient._values() if gradient.is_sparse else gradient).any())
-
-
 def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
     """Return a value that changes when a parameter's gradient is written, replaced or dropped."""
     return None if (gradient := parameter.grad) is None else (id(gradient), version_of(gradient))
-
-
-def _separate_version(gradient: Any) -> None:
-    """Give a gradient's shard its own version counter. FSDP2 shares one among several."""
-    if getattr(getattr(gradient, "_local_tensor", None), "_base", None) is not None:
-        gradient._local_tensor = gradient._local_tensor.data
-
-
-def _gathered(parameter: torch.Tensor) -> Any:
-    """Return what FSDP2 has given autograd in place of a parameter, or else the parameter."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    for reference in getattr(registry, "_module_state_mapping", {}).values():
-        state = getattr(reference(), "__dict__", {})
-        for group in state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]:
-            for each in getattr(group, "fsdp_params", ()):
-                found = vars(each).get("_unsharded_param", parameter)
-                if vars(each).get("sharded_param") is parameter and found.requires_grad:
-                    return found
-    return parameter
 
 
 def _sample(gradient: torch.Tensor) -> torch.Tensor:
@@ -149,14 +101,18 @@ class Zeroing:
         """The parameters that have hooks, by their ``id``."""
         self.flat: dict[torch.Tensor, list[slice]] = {}
         """FSDP1's flat parameters, which get the hooks, with the optimizer's parts of each."""
+        self.leftovers = Leftovers(self.flat)
         self.restart((), ())
         self._changes = _WATCHED_STEPS - 1
 
     def restart(self, flags: Collection[str], parameters: Iterable[torch.Tensor]) -> None:
         """Forget what this job has seen, and take over the flags of the save that it restored."""
-        self.flags, self._steps, parameters = set(flags), 0, list(parameters)
-        self._marked: torch.Tensor | None = None
+        self.flags, self._steps, parameters = {*flags} - {DISCARDED, KEPT}, 0, list(parameters)
+        self.leftovers.restart(flags, parameters)
+        self.marked: torch.Tensor | None = None
         """The parameter whose gradient the last step has marked."""
+        self.used: Contents | None = None
+        """What that gradient was then."""
         self._skips = False
         """Whether the program assigns its gradients, but not all of them in each step."""
         self._keeps_zeros = "maybe_none" not in flags and are_zeroed_in_place(parameters)
@@ -173,12 +129,13 @@ class Zeroing:
             self._dropped = [each for each in parameters if each.requires_grad]
         if "maybe_none" in flags:  # These zeros do not show that the program zeroes in place.
             for parameter in self._watched.values():
-                vars(parameter.grad).pop(_ATTRIBUTE, None)
+                remove_mark(parameter.grad)
 
     def use_flat(self, parameters: Iterable[tuple[torch.Tensor, list[slice]]]) -> None:
         """Watch FSDP1's flat parameters in the next steps. Autograd never reaches their parts."""
         if not self.flat and (flat := dict(parameters)):
-            self.flat, self._steps = flat, 0
+            self.flat.update(flat)
+            self._steps = 0
 
     def flags_of_save(self, mark: StepMark | None) -> set[str]:
         """Return the flags of a save. ``mark`` is given if a step has used the gradients."""
@@ -196,8 +153,8 @@ class Zeroing:
             flags.add("assumed_zeroed")
             if mark.reused is None:
                 flags.add("maybe_none")
-            if mark.reused and self._marked is not None and not self._watched:
-                self.watch([self._marked])  # The program may have stopped zeroing.
+            if mark.reused and self.marked is not None and not self._watched:
+                self.watch([self.marked])  # The program may have stopped zeroing.
         return flags if "assumed_zeroed" in flags else flags.difference(_UNCHECKED)
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -205,8 +162,7 @@ class Zeroing:
         while self._handles:
             self._handles.pop().remove()
         for each in self._watched.values():
-            if not each._backward_hooks:  # Autograd would go on calling the empty dict of hooks.
-                each._backward_hooks = None
+            forget_hooks(each)
         self._watched = {
             id(each): each
             for each in parameters
@@ -221,33 +177,21 @@ class Zeroing:
         """Whether the first pass found a changed gradient, and whether any found a zeroed one."""
         self._pass: int | None = None
         for key, each in self._watched.items():
-            _separate_version(each.grad)
+            separate_version(each.grad)
             self._stamps[key] = _stamp(each)
             # Under FSDP2 the other gradients show what one held, unless there are no others.
-            reached = _gathered(each) if len(self._watched) == 1 else each
+            reached = gathered(each) if len(self._watched) == 1 else each
             self._handles += (
-                reached.register_hook(self._hook(Zeroing._before_accumulation, key)),
-                each.register_post_accumulate_grad_hook(
-                    self._hook(Zeroing._after_accumulation, key)
-                ),
+                reached.register_hook(weak_hook(self._before_accumulation, key)),
+                each.register_post_accumulate_grad_hook(weak_hook(self._after_accumulation, key)),
             )
-
-    def _hook(self, method: Callable[[Zeroing, int, Any], None], key: int) -> Any:
-        """Return a tensor hook that calls a method, and keeps no parameter alive."""
-        import torch
-
-        reference = weakref.ref(self)
-
-        def hook(tensor: Any) -> None:
-            if (zeroing := reference()) is not None and key in zeroing._watched:
-                method(zeroing, key, tensor)
-
-        return torch.utils.hooks.unserializable_hook(torch.compiler.disable(hook))
 
     def _before_accumulation(self, key: int, new: torch.Tensor | None) -> None:
         """Note what a gradient holds. ``autograd.grad()`` calls this too, and adds nothing."""
         import torch
 
+        if key not in self._watched:  # A step within this backward pass has removed the hook.
+            return
         if "maybe_none" in self.flags and not self._found:
             torch.autograd.Variable._execution_engine.queue_callback(self._after_first_pass)
         self._pass = _current_pass()
@@ -269,22 +213,21 @@ class Zeroing:
     def _look_at(self, key: int) -> None:
         """Note what a gradient holds before the present backward pass has added to it."""
         parameter = self._watched[key]
-        gradient = getattr(parameter, "_saved_grad_shard", parameter.grad)  # FSDP1 puts it aside.
+        gradient = parameter.grad
         is_changed = _stamp(parameter) != self._stamps[key]
         if not self._found:
             self._found_changed = is_changed
         is_nonzero = key not in self._found or self._found[key].is_nonzero
         if is_nonzero := is_nonzero and "carried" not in self.flags:
-            if gradient is not None and parameter in self.flat:
-                is_nonzero = any(_is_nonzero(gradient[part]) for part in self.flat[parameter])
-            else:
-                is_nonzero = _is_nonzero(gradient)
+            is_nonzero = holds_earlier_values(parameter, self.flat.get(parameter))
             if not is_nonzero and gradient is not None and (mark := mark_of(gradient)):
                 self._found_zeros |= mark.version != version_of(gradient)
         self._found[key] = _Found(is_changed, is_nonzero)
 
     def _after_accumulation(self, key: int, parameter: Any) -> None:
         """Note that a backward pass has added to a gradient."""
+        if key not in self._watched:
+            return
         if self._pass != (now := _current_pass()) and hasattr(parameter, "_local_tensor"):
             # FSDP2 calls only this hook, so the other gradients must show what this one held.
             self._pass, others = now, [each for each in self._watched if each != key]
@@ -321,34 +264,35 @@ class Zeroing:
 
     def after_step(self, parameters: Iterable[torch.Tensor]) -> None:
         """Mark one gradient as used, and learn from the backward passes since the last step."""
-        last = None if self._marked is None else self._marked.grad
+        last = None if self.marked is None else self.marked.grad
         mark = None if last is None else mark_of(last)
         if last is not None and mark and mark.version == version_of(last) and not self._accumulated:
             return  # A wrapper's inner step has marked it.
-        is_first = self._marked is None
+        is_first = self.marked is None
         used = (each for each in parameters if each.requires_grad and each.grad is not None)
         # The same one as last time, if possible, since only its mark shows whether it was kept.
-        if self._marked is None or last is None or not self._marked.requires_grad:
+        if self.marked is None or last is None or not self.marked.requires_grad:
             if (marked := next(used, None)) is None:
                 return
-            self._marked = marked
-        gradient: Any = self._marked.grad
-        _separate_version(gradient)
+            self.marked = marked
+        gradient: Any = self.marked.grad
+        separate_version(gradient)
         if self._found and not self._accumulated:
             self._check_assignments()
         if self._steps and self._watched:
             self._keeps_zeros = self._found_zeros and not self._accumulated
         is_kept = mark or mark_of(gradient) or self._keeps_zeros
         reused = True if is_kept else None if is_first else False
-        # A plain tuple, so that a gradient can be pickled and read without ckptfast.
-        setattr(gradient, _ATTRIBUTE, (version_of(gradient), reused))
+        set_mark(gradient, version_of(gradient), reused)
+        self.used = contents_of(self.marked)
+        self.leftovers.after_own_step(self.marked)
         self._check_step(bool(reused))
         self._count_unchecked(reused is None)
         self._steps += 1
         if self._steps > _WATCHED_STEPS:
             self.flags -= {"assumed_zeroed", "assumed_none"}
         if self._steps <= _WATCHED_STEPS or "carried" in self.flags:
-            self.watch(self.flat or [self._marked, *used])
+            self.watch(self.flat or [self.marked, *used])
         elif self._watched:
             self.watch(())
 
@@ -364,7 +308,7 @@ class Zeroing:
         gradients: dict[int, Any] = {
             key: gradient
             for key, found in self._found.items()
-            if found.is_nonzero and _is_nonzero(gradient := self._watched[key].grad)
+            if found.is_nonzero and holds_values(gradient := self._watched[key].grad)
         }
         if gradients:
             self.flags.add("carried")
@@ -415,13 +359,13 @@ class Zeroing:
         Gradients that are still there prove little, since a job may stop just before its
         ``zero_grad()``. That is only an error once each of a run's first four jobs has done so.
         """
-        gradient = None if self._marked is None else self._marked.grad
+        gradient = None if self.marked is None else self.marked.grad
         if gradient is None or (mark := mark_of(gradient)) is None:
             return
         if "assumed_none" in self.flags and mark.version != version_of(gradient):
             self.flags.remove("assumed_none")
             raise StateMismatchError(_ZEROES_IN_PLACE)
-        if _UNCHECKED[-1] in self.flags and _is_nonzero(gradient):
+        if _UNCHECKED[-1] in self.flags and holds_values(gradient):
             self.flags.remove(_UNCHECKED[-1])
             raise StateMismatchError(
                 "Each job of this run has made one optimizer step, and this one has ended without "
@@ -452,4 +396,11 @@ def check_end_of_job() -> None:
         zeroing.check_end()
 
 
-listeners.append(lambda optimizer: zeroing_of(optimizer).after_step(_parameters(optimizer)))
+def _after_step(optimizer: Any) -> None:
+    (own := zeroing_of(optimizer)).after_step(_parameters(optimizer))
+    for other in list(_zeroings.values()):
+        if other is not own:
+            other.leftovers.after_other_step(other.used)
+
+
+listeners.append(_after_step)

@@ -1,12 +1,13 @@
 """Under FSDP on two ranks, a resume is exact or raises, however the program zeroes gradients."""
 
+import contextlib
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 
 import ckptfast
 from tests.support.parallel import mesh
@@ -92,4 +93,85 @@ def test_carried_gradients_are_restored_or_refused(tmp_path, kind):
         expected[habit, "first", 4] = "exact" if "fsdp2" in kind else "refused"
     expected |= {(habit, "after the save", 4): "refused" for habit in decays}
     for found in shared_ranks(2).run(outcomes, kind, list(expected), tmp_path):
+        assert found == expected
+
+
+def wrap(kind, module):
+    if kind == "fsdp2":
+        return fully_shard(module, mesh=mesh(2))
+    strategy = ShardingStrategy.NO_SHARD if kind == "whole" else None
+    return FullyShardedDataParallel(
+        module, None, strategy, device_id=torch.device("cpu"), use_orig_params=kind != "flat"
+    )
+
+
+def gan_outcomes(kind, cases, folder):
+    options = {
+        "build": lambda: test_gradients.players(lambda module: wrap(kind, module)),
+        "group": dist.group.WORLD,
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {
+            case: test_gradients.gan_outcome(folder / str(n), *case, **options)
+            for n, case in enumerate(cases)
+        }
+
+
+@pytest.mark.parametrize("kind", ["fsdp2", "flat", "original"])
+def test_a_gan_resumes(tmp_path, kind):
+    expected = {}
+    for habit in "to None", "to zeros":
+        expected[habit, "first", (1,)] = expected[habit, "first", (4, 5)] = "exact"
+        expected[habit, "after the save", (1,)] = "refused"
+        # Only a save or a restore shows which flat parameter has the original ones.
+        expected[habit, "after the save", (4,)] = "refused" if kind == "original" else "exact"
+    for found in shared_ranks(2).run(gan_outcomes, kind, list(expected), tmp_path):
+        assert found == expected
+
+
+def validated(kind, frozen, stop, syncs, path):
+    """Step after every second batch, validate after each, and zero just after a save would be."""
+
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model[0].bias.requires_grad_(not frozen)
+        model = wrap(kind, model)
+        return {"model": model, "optim": torch.optim.AdamW(model.parameters(), 0.1)}
+
+    def train(state, batches):
+        model, optim = state.values()
+        for batch in batches:
+            with contextlib.nullcontext() if syncs or batch % 2 else model.no_sync():
+                model(torch.full((2, 4), batch + dist.get_rank() + 1.0)).square().mean().backward()
+            if batch % 2:
+                optim.step()
+            with torch.no_grad():
+                result = model(torch.ones(4)).tolist()
+            if batch % 2 and batch != batches[-1]:
+                optim.zero_grad()
+        return result
+
+    train(state := build(), range(stop))
+    try:
+        ckptfast.save(state, path, group=dist.group.WORLD)
+    except ckptfast.CheckpointError as error:
+        return "refused" if "gradients" in str(error) else str(error)
+    ckptfast.restore(state := build(), path, group=dist.group.WORLD)
+    return "exact" if train(state, range(stop, 8)) == train(build(), range(8)) else "wrong"
+
+
+def validated_outcomes(cases, folder):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {case: validated(*case, folder / str(n)) for n, case in enumerate(cases)}
+
+
+def test_fsdp1_resumes_after_a_validation_and_within_an_accumulation(tmp_path):
+    expected = {("original", True, stop, True): "exact" for stop in (3, 4)}
+    for kind in "flat", "original", "whole":
+        expected |= {(kind, False, stop, True): "exact" for stop in (1, 3, 4)}
+        expected[kind, False, 3, False] = "refused"
+    for found in shared_ranks(2).run(validated_outcomes, list(expected), tmp_path):
         assert found == expected

@@ -242,3 +242,78 @@ def test_the_hooks_change_no_pickle_or_copy_of_a_model():
         optim.step()
         assert len(pickle.dumps(model)) == size
         assert copy.deepcopy(model).weight._backward_hooks is None
+
+
+def play(state, habit, place, steps, period=1):
+    """Train a GAN whose generator steps in each ``period``. The last step ends at a save."""
+    generator, critic, of_generator, of_critic = state.values()
+
+    def zero():
+        HABITS[habit](of_generator, step), HABITS[habit](of_critic, step)
+
+    for step in steps:
+        noise = torch.full((2, 2), step + 1.0)
+        if place == "first":
+            zero()
+        critic(generator(noise).detach()).square().mean().backward()
+        of_critic.step()
+        if place != "first":
+            HABITS[habit](of_critic, step)
+        if (step + 1) % period == 0:
+            critic(generator(noise)).mean().backward()
+            of_generator.step()
+        if place == "after the save" and step != steps[-1]:
+            zero()
+    with torch.no_grad():
+        return critic(generator(torch.ones(2, 2))).tolist()
+
+
+def players(wrap=lambda module: module):
+    torch.manual_seed(0)
+    models = {name: wrap(nn.Linear(2, 2)) for name in ("generator", "critic")}
+    return models | {f"of {k}": torch.optim.AdamW(v.parameters(), 0.1) for k, v in models.items()}
+
+
+def gan_outcome(path, habit, place, stops, period=1, build=players, **options):
+    unbroken = play(build(), habit, place, range(stops[-1] + 4), period)
+    state = build()
+    try:
+        for first, stop in itertools.pairwise([0, *stops]):
+            play(state, habit, place, range(first, stop), period)
+            ckptfast.save(state, path / str(stop), **options)
+            ckptfast.restore(state := build(), path / str(stop), **options)
+        resumed = play(state, habit, place, range(stop, stop + 4), period)
+    except StateMismatchError as error:
+        return "refused" if "discards the gradients" in str(error) else str(error)
+    return "exact" if resumed == unbroken else "wrong"
+
+
+@pytest.mark.parametrize("habit", ["to None", "to zeros"])
+@pytest.mark.parametrize("place", ["first", "after the save"])
+@pytest.mark.parametrize(
+    ("stops", "period"), [([1], 1), ([1, 2], 1), ([2], 1), ([5, 6, 7], 1), ([6], 3)], ids=str
+)
+def test_gradients_that_a_gan_discards_are_not_restored(tmp_path, habit, place, stops, period):
+    is_unknown = (place, stops[0]) == ("after the save", 1)
+    expected = "refused" if is_unknown else "exact"
+    assert gan_outcome(tmp_path, habit, place, stops, period) == expected
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize("stop", [1, 3, 4, 8, 10])
+def test_an_optimizer_that_steps_less_often_keeps_its_gradients(tmp_path, stop, to_none):
+    def train(state, steps):
+        first, second, often, seldom = state.values()
+        for step in steps:
+            if step % 7 == 0:  # A new epoch drops what has accumulated.
+                seldom.zero_grad(to_none)
+            second(first(torch.full([2], step + 1.0))).square().sum().backward()
+            for optim in [seldom, often] if step % 3 == 2 else [often]:
+                optim.step()
+                optim.zero_grad(to_none)
+        return second.weight.tolist()
+
+    train(state := players(), range(stop))
+    ckptfast.save(state, tmp_path / "saved")
+    ckptfast.restore(state := players(), tmp_path / "saved")
+    assert train(state, range(stop, 20)) == train(players(), range(20))

@@ -18,7 +18,8 @@ from torch.optim import Optimizer
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PER_RANK, RANKED
 from ckptfast.format.walk import children, tag_of, without_wrapper
-from ckptfast.optimizer_steps import FLAGS, mark_reused
+from ckptfast.gradient_marks import mark_reused
+from ckptfast.optimizer_steps import FLAGS
 from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import leaves, tensors
@@ -234,11 +235,8 @@ def _match_parameter(plan: Plan, path: KeyPath, parameter: Any, name: str, parti
     if name == "requires_grad" and type(node := without_wrapper(node, PER_RANK)) is bool:
         plan.add_action(Stage.VALUES, path, lambda: parameter.requires_grad_(node))
         plan.result.matched.append(path)
-    elif node is not NOTHING and partition is not None:
-        value = match_value(plan, node, parameter, path)
-        plan.add_action(Stage.VALUES, path, lambda: partition.set_gradient(parameter, value()))
-    elif node is not NOTHING and isinstance(parameter, torch.Tensor):
-        _match_gradient(plan, path, parameter, node)
+    elif node is not NOTHING and (partition or isinstance(parameter, torch.Tensor)):
+        _match_gradient(plan, path, parameter, node, partition)
 
 
 def _match_metric(plan: Plan, path: KeyPath, item: Unlisted, node: Node) -> None:
@@ -258,6 +256,7 @@ class _OptimizerExtras:
 
     def __init__(self, plan: Plan, path: KeyPath, optimizer: Optimizer) -> None:
         self._plan, self._path, self._optimizer = plan, path, optimizer
+        self._partition_of = getattr(optimizer, "partition_of", {})
 
     def match(self) -> None:
         """Plan each recorded part. Recorded gradients replace all of the live ones."""
@@ -269,7 +268,9 @@ class _OptimizerExtras:
         if (entries := self._entries("gradients")) is not None:
             self._plan.add_action(Stage.VALUES, self._path, self._clear_gradients)
             for path, parameter, node in entries:
-                _match_gradient(self._plan, path, parameter, node)
+                _match_gradient(
+                    self._plan, path, parameter, node, self._partition_of.get(parameter)
+                )
             if self._has_flag("zeroed_in_place"):
                 self._plan.add_action(Stage.VALUES, self._path, self._mark_gradients)
             flags = list(filter(self._has_flag, FLAGS))
@@ -282,8 +283,12 @@ class _OptimizerExtras:
 
     def _pass_on(self, flags: list[str]) -> None:
         """Tell this job what the saving job knew or assumed about the zeroing of gradients."""
-        live = (each for each in self._parameters if isinstance(each, torch.Tensor))
-        zeroing(self._optimizer).restart(flags, live)
+        zeroing(self._optimizer).restart(flags, self._stepped())
+
+    def _stepped(self) -> list[torch.Tensor]:
+        """Return the tensors that have the gradients. A flat one stands for its members."""
+        found = (getattr(self._partition_of.get(each), "key", each) for each in self._parameters)
+        return [each for each in found if isinstance(each, torch.Tensor)]
 
     @cached_property
     def _filled(self) -> set[int]:
@@ -348,18 +353,22 @@ class _OptimizerExtras:
         )
 
     def _mark_gradients(self) -> None:
-        for parameter in self._parameters:
-            if getattr(parameter, "grad", None) is not None:
+        for parameter in self._stepped():
+            if parameter.grad is not None:
                 mark_reused(parameter.grad)
 
     def _clear_gradients(self) -> None:
-        for parameter in self._parameters:
-            if isinstance(parameter, torch.Tensor):
-                parameter.grad = None
+        for parameter in self._stepped():
+            parameter.grad = None
 
 
-def _match_gradient(plan: Plan, path: KeyPath, parameter: Any, node: Node) -> None:
+def _match_gradient(plan: Plan, path: KeyPath, parameter: Any, node: Node, partition: Any) -> None:
     """Plan to set ``parameter.grad`` to a saved gradient, which is dense, sparse or ``ZEROS``."""
+    if partition is not None:
+        if node != ZEROS and partition.shape.numel():
+            shard = match_value(plan, node, parameter, path)
+            plan.add_action(Stage.VALUES, path, lambda: partition.set_gradient(parameter, shard()))
+        return
     if node == ZEROS:
         plan.add_action(Stage.VALUES, path, partial(_set_zero_gradient, parameter))
         return

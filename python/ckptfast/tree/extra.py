@@ -21,7 +21,6 @@ from torch.optim import Optimizer
 
 from ckptfast.format import walk
 from ckptfast.markers import Sharded
-from ckptfast.optimizer_steps import are_zeroed_in_place
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import cuts, gradients, rng, stages
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
@@ -152,17 +151,9 @@ class Recorder(ModuleRecorder):
         ``outer`` is the object in the state: the optimizer itself, or a wrapper of it.
         """
         optimizer = saved.value
-        is_flattened = isinstance(optimizer, OptimizerStandIn) and optimizer.partition_of
-        if not self._is_excluded((*saved.path, "gradients")):
-            if is_flattened:
-                known, inner = gradients.zeroing(optimizer), parameters_of(optimizer.inner)
-                for flag in gradients.flags_of_flattened(known, inner):
-                    self._put(saved, "gradients", None, "other")
-                    self._put(saved, flag, True, "other")
-            elif optimizer is self._optimizers[0]:
-                gradients.refuse_unreduced(self.module_infos.values())
-        if is_flattened:
-            return
+        wants_gradients = not self._is_excluded((*saved.path, "gradients"))
+        if wants_gradients and optimizer is self._optimizers[0]:
+            gradients.refuse_unreduced(self.module_infos.values())
         parameters = parameters_of(optimizer)
         ids = list(map(id, parameters))
         names = self._names if walk.is_optimizer(saved.node) else {}
@@ -172,6 +163,23 @@ class Recorder(ModuleRecorder):
             pairs = zip(map(names.get, ids, itertools.count()), map(values.get, ids), strict=True)
             return dict(pairs if fill else itertools.compress(pairs, map(values.__contains__, ids)))
 
+        def put_gradients(*, is_flat: bool) -> None:
+            pending, flags = gradients.to_save(optimizer, parameters)
+            # NaN in a buffer does not flag a save as diverged. Under a scaler it only skips a step.
+            is_scaled = any(isinstance(each.value, torch.amp.GradScaler) for each in self.objects)
+            # Only dicts are united with those of other stages, and of ranks with other shards.
+            nothing: Any = {} if self.staged or is_flat else None
+            value = by_label(pending, fill=not is_flat) if pending else nothing
+            if self._put(saved, "gradients", value, "buffer" if is_scaled else "other"):
+                for flag in sorted(flags):
+                    self._put(saved, flag, True, "other")
+
+        if isinstance(optimizer, OptimizerStandIn) and optimizer.partition_of:
+            if (
+                wants_gradients and gradients.zeroing(optimizer).flat
+            ):  # DeepSpeed has its own check.
+                put_gradients(is_flat=True)
+            return
         unsaved = {
             key: p.detach()
             for key, p in zip(ids, parameters, strict=True)
@@ -193,21 +201,7 @@ class Recorder(ModuleRecorder):
             self._for_run or self._has_modules or len(unsaved) < len(_trained_by(optimizer))
         ):
             self._put(saved, "parameters", by_label(unsaved), "weight")
-        used = gradients.used_mark(parameters)
-        flags = gradients.zeroing(optimizer).flags_of_save(used)
-        pending = gradients.pending(parameters, None if "carried" in flags else used)
-        # NaN in a buffer does not flag a save as diverged. Under a scaler it only skips a step.
-        is_scaled = any(isinstance(each.value, torch.amp.GradScaler) for each in self.objects)
-        kind = "buffer" if is_scaled else "other"
-        nothing: Any = {} if self.staged else None  # Only dicts are united with other stages'.
-        if self._put(
-            saved, "gradients", by_label(pending, fill=True) if pending else nothing, kind
-        ):
-            for flag in sorted(flags):
-                self._put(saved, flag, True, "other")
-        is_accumulating = any(each is not gradients.ZEROS for each in pending.values())
-        if is_accumulating and are_zeroed_in_place(parameters):
-            self._put(saved, "zeroed_in_place", True, "other")
+        put_gradients(is_flat=False)
 
     def _is_covered(self, inner: Optimizer) -> bool:
         """Return whether an optimizer that was recorded before this one has all its parameters."""

@@ -7,9 +7,19 @@ from typing import Any
 
 import torch
 
-from ckptfast.optimizer_steps import StepMark, Zeroing, mark_of, version_of, zeroing_of
+from ckptfast.gradient_marks import (
+    StepMark,
+    are_zeroed_in_place,
+    contents_of,
+    holds_values,
+    mark_of,
+    version_of,
+)
+from ckptfast.optimizer_steps import Zeroing, zeroing_of
 from ckptfast.runtime.private_names import require_attributes
 from ckptfast.tree.dtensors import is_dtensor
+from ckptfast.tree.extra_modules import parameters_of
+from ckptfast.tree.frameworks import fsdp1
 from ckptfast.tree.frameworks.fsdp2 import param_groups
 from ckptfast.tree.frameworks.partitions import OptimizerStandIn
 from ckptfast.tree.modules import ModuleInfo, loaded_class
@@ -18,6 +28,9 @@ from ckptfast.tree.refusal import Refusal
 ZEROS = 0
 """Stands for a gradient of zeros. An optimizer steps its parameter, unlike one with ``None``."""
 _FSDP2 = "check for FSDP2's unreduced gradients", 'exclude="*gradients"'
+_FSDP1_HOLDS = (
+    "FullyShardedDataParallel holds gradients that the next step needs, and they cannot be saved."
+)
 _SAVE_AFTER_STEP = "Save just after a step that updates the weights."
 
 
@@ -26,7 +39,27 @@ def zeroing(optimizer: torch.optim.Optimizer) -> Zeroing:
     return zeroing_of(optimizer.outer if isinstance(optimizer, OptimizerStandIn) else optimizer)
 
 
-def used_mark(parameters: Iterable[torch.Tensor]) -> StepMark | None:
+def to_save(
+    optimizer: torch.optim.Optimizer, parameters: Collection[Any]
+) -> tuple[dict[int, Any], set[str]]:
+    """Return the gradients that a save needs, by the ``id`` of each parameter, and its flags."""
+    known = zeroing(optimizer)
+    omits, flags = known.leftovers.of_save()
+    if isinstance(optimizer, OptimizerStandIn) and optimizer.partition_of:
+        # A rank may have no part of any gradient, so this flag does not depend on those it has.
+        habit = "carried" if "carried" in known.flags else "assumed_zeroed"
+        return _pending_shards(optimizer, known, omits), flags | {habit}
+    used = _used_mark(parameters)
+    flags = flags | known.flags_of_save(used)
+    if omits and used is None:
+        used = StepMark(-1, are_zeroed_in_place(parameters))
+    pending = _pending(parameters, None if "carried" in flags else used)
+    if any(each is not ZEROS for each in pending.values()) and are_zeroed_in_place(parameters):
+        flags.add("zeroed_in_place")
+    return pending, flags
+
+
+def _used_mark(parameters: Iterable[torch.Tensor]) -> StepMark | None:
     """Return the mark of the optimizer step that has used the present gradients, if one has."""
     for parameter in parameters:
         if (gradient := parameter.grad) is not None:
@@ -36,7 +69,7 @@ def used_mark(parameters: Iterable[torch.Tensor]) -> StepMark | None:
     return None
 
 
-def pending(parameters: Iterable[torch.Tensor], used: StepMark | None) -> dict[int, Any]:
+def _pending(parameters: Iterable[torch.Tensor], used: StepMark | None) -> dict[int, Any]:
     """Return the gradients that the next optimizer step needs, by the ``id`` of each parameter.
 
     ``used`` is given if a step has used them and the program does not carry them over. A gradient
@@ -53,19 +86,31 @@ def pending(parameters: Iterable[torch.Tensor], used: StepMark | None) -> dict[i
     return dict.fromkeys(gradients, ZEROS)
 
 
-def flags_of_flattened(known: Zeroing, parameters: Collection[torch.Tensor]) -> list[str]:
-    """Return the flags of a save that cannot store gradients. Raise if the next step needs any.
-
-    A rank may have no part of any gradient, so the flags do not depend on those that it has.
-    """
-    is_carried = "carried" in known.flags
-    needed = pending(parameters, None if is_carried else used_mark(parameters))
-    if any(gradient is not ZEROS for gradient in needed.values()):
-        raise Refusal(
-            "FullyShardedDataParallel holds gradients that the next step needs, and they cannot be "
-            f"saved. {'Zero them before you save.' if is_carried else _SAVE_AFTER_STEP}"
-        )
-    return ["carried" if is_carried else "assumed_zeroed"] if known.flat else []
+def _pending_shards(optimizer: OptimizerStandIn, known: Zeroing, omits: bool) -> dict[int, Any]:
+    """Return the gradients that the next step needs under FSDP1. Raise if they cannot be saved."""
+    held = [each.grad for each in parameters_of(optimizer.inner) if each.grad is not None]
+    if "carried" in known.flags and any(map(holds_values, held)):
+        raise Refusal(f"{_FSDP1_HOLDS} Zero them before you save.")
+    now, used = contents_of(known.marked), known.used
+    if omits or not held or "carried" in known.flags or (now and now == used):
+        return {}
+    is_storable = not any(map(fsdp1.is_unreduced, known.flat))
+    if now and used and known.marked is not None and now.memory == used.memory:
+        # It was zeroed in place, or a forward pass has zeroed the part of a frozen parameter.
+        if not any(map(holds_values, held)):
+            return {}
+        if holds_values(known.marked.grad):
+            if is_storable and not any(map(fsdp1.accumulates_in_place, known.flat)):
+                return {}
+            is_storable = False
+    found: dict[int, Any] = {}
+    for each in parameters_of(optimizer):
+        partition = optimizer.partition_of.get(each)
+        if (gradient := (partition.key if partition else each).grad) is not None:
+            found[id(each)] = partition.gradient(each) if partition else gradient.detach()
+    if not is_storable or any(each is None for each in found.values()):
+        raise Refusal(f"{_FSDP1_HOLDS} {_SAVE_AFTER_STEP}")
+    return found
 
 
 def refuse_unreduced(modules: Iterable[ModuleInfo]) -> None:

@@ -24,7 +24,7 @@ _WRAPPER_NAMES = "training_state", "_handle"
 _HANDLE_NAMES = "flat_param", "uses_sharded_strategy", "reshard", "_prefetched"
 _FLAT_PARAMETER_NAMES = (
     *("_param_infos", "_shared_param_infos", "_shard_param_infos", "_param_extensions"),
-    *("_params", "_fqns", "_shapes", "_strides"),
+    *("_params", "_fqns", "_shapes", "_strides", "_sharded_size", "_unpadded_unsharded_size"),
 )
 """These tables have the undocumented attributes that this file needs, for ``_require``."""
 
@@ -86,6 +86,16 @@ def flat_parameters(
             held = (at for each, at in pairs if id(each) in own and at.in_shard)
             spans = ((at.offset_in_shard, at.numel_in_shard) for at in held)
             yield flat, [slice(start, start + count) for start, count in spans]
+
+
+def is_unreduced(flat: Any) -> bool:
+    """Return whether a flat parameter's last backward pass ran within ``no_sync()``."""
+    return bool(getattr(flat, "_post_backward_called", False))  # The first forward pass sets it.
+
+
+def accumulates_in_place(flat: Any) -> bool:
+    """Return whether a backward pass keeps a flat parameter's ``grad``, and does not replace it."""
+    return hasattr(flat, "_cpu_grad") or flat._sharded_size == flat._unpadded_unsharded_size
 
 
 def _add_partitions(handle: Any, partitions: dict[int, Partition]) -> None:
