@@ -1,5 +1,7 @@
 """A lasting ``eval()`` or ``train()`` is restored, and that of a validation pass is not."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -93,3 +95,16 @@ def test_a_rollback_undoes_a_later_switch(tmp_path):
             ckpt.save(step, state)
         ckpt.resume(state, step=0)
     assert model[1].training
+
+
+def test_a_copy_that_training_makes_in_eval_mode_resumes_in_it(tmp_path):
+    for step in range(3):
+        model = build()
+        state = {"model": model, "optim": torch.optim.SGD(model.parameters()), "best": build()}
+        with Checkpointer(tmp_path) as ckpt:
+            if ckpt.resume(state) is None:
+                state["best"] = copy.deepcopy(model).eval()
+            assert model.training
+            assert not any(each.training for each in state["best"].modules())
+            state["optim"].step()
+            ckpt.save(step, state)

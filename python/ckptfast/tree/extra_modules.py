@@ -156,6 +156,7 @@ class ModuleRecorder:
             elif id(item.owner) in tracked or (is_full and isinstance(item.owner, nn.Module)):
                 self._record_buffer(module, item)
                 with_tensors.add(id(item.owner))
+        is_new = root_baseline(info) is None
         add_baselines(items, owners, before_training=False)
         for prefix, owner in owners.items():
             self._record_attributes(module, prefix, owner, has_tensors=id(owner) in with_tensors)
@@ -166,8 +167,17 @@ class ModuleRecorder:
             if partition and (gradient := partition.gradient(each)) is not None:
                 self._put(module, f"{key}.grad", gradient, "other")
         if self._resumable and (modes := modes_of(info)):
+            if is_new and self._is_made_by_training(info):
+                modes.keep_eval()
             for prefix, mode in modes.to_record().items():
                 self._put(module, f"{prefix}training", PerRank(mode), "other")
+
+    def _is_made_by_training(self, info: ModuleInfo) -> bool:
+        """Return whether a new module is in no optimizer, and a resume has seen the others."""
+        baselines = map(root_baseline, self.module_infos.values())
+        return any(each and each.before_training for each in baselines) and (
+            self._optimized.isdisjoint(map(id, info.parameters.values()))
+        )
 
     def _record_weight(self, module: Visited, item: Unlisted) -> None:
         """Store an unlisted parameter if it is trained, and otherwise record its checksum."""

@@ -34,7 +34,7 @@ class Modes:
         self._steps: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
         self._has_stepped = False
         self._restored: set[str] = set()
-        """The prefixes of the submodules whose mode a resume has set."""
+        """The prefixes of the submodules whose mode a resume has set, or ``keep_eval`` found."""
         self.starts_with_train = False
         """Whether the module began in eval mode, and the script called ``train()`` before its
         first step. A resume leaves that call to the script, which may only want to evaluate."""
@@ -70,6 +70,12 @@ class Modes:
         elif isinstance(mode, bool):
             module.training = mode
             self._restored.add(prefix)
+
+    def keep_eval(self) -> None:
+        """Count each present eval mode as lasting, as in a copy that training has made."""
+        self._restored.update(
+            prefix for prefix, mode in zip(self._prefixes, self._now(), strict=True) if not mode
+        )
 
     def switched(self) -> Iterator[tuple[str, nn.Module, bool]]:
         """Yield the prefix, the module and the first mode of each lasting switch."""
