@@ -390,6 +390,8 @@ def test_steps_that_are_only_in_the_local_tier_are_named(a, b, tmp_path):
     assert (left["step"], left["reason"]) == (3, "local")
     for step in 3, "latest":
         assert "only in the local tier" in run("cp", a, b, "--step", step, code=2).err
+    run("cp", tmp_path / "local/step-00000003.ckpt", fork := tmp_path / "fork")
+    assert_same(ckptfast.load(fork), marked(3))
 
 
 def test_a_local_step_that_the_run_is_rolled_back_to_is_named_and_then_made_durable(a, b, tmp_path):
@@ -397,7 +399,7 @@ def test_a_local_step_that_the_run_is_rolled_back_to_is_named_and_then_made_dura
     for step in range(1, 6):
         job.save(step, marked(step))
     kill(job)
-    run("rollback", a, "--step", 4)
+    assert "local folders are abandoned" in run("rollback", a, "--step", 4).out
     assert [left["step"] for left in run("cp", a, b, "--json").json["left_out"]] == [4]
     with ckptfast.Checkpointer(a, local=tmp_path / "local", durable_every=3) as job:
         assert job.resume(marked(0)) == 4

@@ -317,6 +317,18 @@ def one_step(model, optimizer):
     optimizer.step()
 
 
+def test_the_generation_config_survives_a_load_and_a_save(tmp_path):
+    (source := tiny("tied")).generation_config.eos_token_id = [2, 7]
+    source.save_pretrained(tmp_path / "source")
+    load_pretrained(model := tiny("tied"), tmp_path / "source")
+    save_pretrained(model, tmp_path / "out")
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 7]
+    load_pretrained(model, tmp_path / "source/model.safetensors")
+    (tmp_path / "source/generation_config.json").write_text("{")
+    with pytest.raises(ckptfast.UnsupportedFormatError, match=r"generation_config\.json"):
+        load_pretrained(model, tmp_path / "source")
+
+
 def follow_recipe(source, destination):
     page = (Path(__file__).parents[2] / "docs/guide/distributed.md").read_text()
     names = {"source": source, "destination": destination, "mesh": mesh(2), "train": one_step}

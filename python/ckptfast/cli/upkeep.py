@@ -9,6 +9,7 @@ import click
 from ckptfast.cli import output
 from ckptfast.cli.invocation import FINE, Invocation, parse_step, with_invocation
 from ckptfast.cli.output import say, size
+from ckptfast.format.names import RUN_RECORD_NAME
 from ckptfast.runs.order import StepChoice, describe_steps
 from ckptfast.runs.retention import Mode, Retention, implied_mode
 
@@ -41,6 +42,8 @@ def rollback(invocation: Invocation, run: str, target: StepChoice) -> int:
         output.say_json({"path": str(folder), "latest": step, "abandoned": abandoned})
     else:
         say(f"{folder} now resumes from step {step}. This abandons {describe_steps(abandoned)}.")
+        if (folder / RUN_RECORD_NAME).kind():
+            say("Any later steps in the nodes' local folders are abandoned too.")
     return FINE
 
 

@@ -80,9 +80,9 @@ def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
     if not plan.result.mismatched and comm.any(bool(lacking)):
         error = StateMismatchError(
             f"{saved.checkpoint.name} is not enough to resume from. It was saved with select= or "
-            f"exclude=, and lacks {describe_keys(lacking) or 'state of another rank'}, which the "
-            "targets do not hold as the saving job did. To go on without that, pass exclude= to "
-            "resume."
+            f"exclude=, and lacks {describe_keys(lacking) or 'state of another rank'}, which "
+            "training may have changed. To go on without that, pass exclude= to resume. Include it "
+            "in later saves."
         )._about(saved.checkpoint.name)
         vars(error)["_lacking"] = lacking
         raise error

@@ -198,8 +198,8 @@ class LocalTier:
             contents = self.local.read_contents()
         if others := comm.exchange(contents, self._take_inventory):
             log_and_warn(
-                f"Passing over {describe_steps(others)} in {self.local.location}, from another run "
-                "or from a line of saves that this run has left."
+                f"Passing over {describe_steps(others)} in {self.local.location}: saved by "
+                "another run, or abandoned when this run was rolled back or went on elsewhere."
             )
 
     def _take_inventory(self, values: list[Any]) -> list[int]:

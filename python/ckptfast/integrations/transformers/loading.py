@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from transformers import GenerationConfig
 
 from ckptfast.errors import StateMismatchError, UnsupportedFormatError, UnsupportedTypeError, warn
 from ckptfast.integrations.transformers import compat
@@ -96,9 +97,24 @@ def load_pretrained(
             raise UnsupportedTypeError(
                 "load_pretrained cannot fill a quantized model. Use from_pretrained."
             )
-        return with_checkpoint(
+        generation = _generation_config(locate(folder)) if inner.can_generate() else None
+        report = with_checkpoint(
             folder, lambda checkpoint: _load_model(inner, stages, checkpoint, comm)
         )
+        for stage in stages if generation else ():
+            stage.generation_config = generation
+        return report
+
+
+def _generation_config(folder: Location) -> GenerationConfig | None:
+    """Return a folder's settings for ``generate``, such as its stop tokens, if it has any."""
+    file = folder / "generation_config.json"
+    if (data := read_config(file)) is None:
+        return None
+    try:
+        return GenerationConfig.from_dict(json.loads(data))
+    except (TypeError, ValueError) as error:
+        raise UnsupportedFormatError(f"Cannot read {file}: {error}. Mend or delete it.") from None
 
 
 def _world_size() -> int:

@@ -94,7 +94,8 @@ def _read(source: Location, step: StepChoice, timeout: float) -> tuple[Run, bool
         raise CheckpointNotFoundError(
             errno.ENOENT,
             f"Step {wanted.step} of {source} is only in the local tier so far, at "
-            f"{wanted.location}. Wait until the job has copied it, or name an earlier step.",
+            f"{wanted.location}. Give that path as the source, wait until a job has copied it, "
+            "or name an earlier step.",
         )
     if not run.entries and megatron_folders.state_in(source):
         raise UnsupportedFormatError(
