@@ -158,6 +158,30 @@ def test_a_second_fetch_keeps_the_step_or_takes_a_later_one(publish):
     assert follower.update().step == 4
 
 
+def test_a_named_step_is_the_runs_present_one_though_another_was_fetched(tmp_path):
+    follower = Follower(tmp_path, served := {"w": torch.zeros(4)})
+    with Checkpointer(tmp_path, keep_last=2) as ckpt:
+
+        def save(step, value):
+            ckpt.save(step, {"w": torch.full((4,), value)}, blocking=True)
+
+        save(21, -21.0)
+        assert follower.fetch() == 21
+        with pytest.warns(ckptfast.CheckpointWarning, match="already has step 21"):
+            save(20, 20.0)
+        with pytest.raises(ckptfast.CheckpointNotFoundError):
+            follower.update(step=21)
+        save(21, -21.0)
+        assert follower.fetch() == 21
+        save(21, 21.0)
+        assert (follower.update(step=21).step, served["w"][0]) == (21, 21)
+        save(22, 22.0)
+        assert follower.fetch() == 22
+        save(23, 23.0)
+        save(24, 24.0)  # This prunes step 22.
+        assert (follower.update(step=22).step, served["w"][0]) == (22, 22)
+
+
 def test_an_update_waits_for_a_fetch_on_another_thread(publish, tmp_path):
     follower, state, updates = publish.follower, publish(1), []
     with ThreadPoolExecutor(1) as pool:

@@ -145,7 +145,8 @@ class Follower:
 
         Args:
             step: The step to take instead, or ``"best"``. If the run still lacks it after
-                ``timeout``, that is an error.
+                ``timeout``, that is an error. If that step was fetched, the run is listed, since a
+                restarted trainer may have saved it anew.
         """
         with self._turn:
             return self._follow(_UPDATE, timeout, step).report
@@ -230,6 +231,10 @@ class Follower:
             self._position = RunPosition()
         if comm.any(self._fetched is None):
             self._drop_fetched()
+        if self._fetched is not None and call.wanted == self._fetched.number:
+            entry = self._fetched.position.entry  # Only rank 0 has it.
+            if comm.any(entry is not None and self._finder.is_outdated(entry)):
+                self._drop_fetched()
         fetched, only_fetches, call.pause = self._fetched, call.name == _FETCH, 0.0
         if fetched is not None and not only_fetches and call.wanted in (None, fetched.number):
             self._fetched = None

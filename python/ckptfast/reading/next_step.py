@@ -110,6 +110,13 @@ class StepFinder:
             return look._replace(position=look.position._replace(seen=None, is_settled=False))
         return look
 
+    def is_outdated(self, entry: RunEntry) -> bool:
+        """Return whether the run has saved that step anew, or has gone back to before it."""
+        history = _history(read_any_run(self._run, self._timeout), None)
+        if same_step := next((each for each in history if each.step == entry.step), None):
+            return not _is_same_save(same_step, entry)
+        return bool(history) and history[0].step < entry.step
+
     def note_damage(self, entry: RunEntry, error: CorruptCheckpointError) -> None:
         """Pass over a step from now on, until the file that ``error`` names has changed."""
         if error.cause == NOT_FINITE:
