@@ -59,6 +59,16 @@ def test_the_reference_reader_finds_the_extra_state():
     assert [struct.unpack("<2f", raw[id_]) for (id_,) in nodes] == [(2, 2), (4, 4), (1.875, 1.875)]
 
 
+def test_the_gradient_flags_of_two_optimizers_resume(tmp_path):
+    folder = shutil.copytree(GOLDEN / "adversaries", tmp_path / "run")
+    assert extra_of(folder / "step-00000001.ckpt")["values"]["d/assumed_kept"] is True
+    with ckptfast.Checkpointer(folder) as ckpt:
+        state = golden.adversaries()
+        assert ckpt.resume(state) == 1
+        golden.alternate(state)
+    assert [weight.item() for weight in state["model"]] == [0.546875, 0.67578125]
+
+
 def test_an_attribute_that_was_also_a_key_resumes_as_one_object():
     state = golden.with_shared_log()
     assert ckptfast.Checkpointer(GOLDEN / "shared").resume(state) == 1

@@ -50,6 +50,29 @@ def write_extra(folder):
         ckpt.save(4, state, exclude=["model/base", "model/head"])
 
 
+def adversaries():
+    model = nn.ParameterList([torch.ones(1), torch.ones(1)])
+    return {
+        "model": model,
+        **{k: torch.optim.SGD([p], 0.25) for k, p in zip("dg", model, strict=True)},
+    }
+
+
+def alternate(state):
+    """As in a GAN, each backward pass also gives the other optimizer gradients that it discards."""
+    for key in "dg":
+        state[key].zero_grad()
+        (state["model"][0] * state["model"][1]).backward()
+        state[key].step()
+
+
+def write_adversaries(folder):
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.resume(state := adversaries())
+        alternate(state)
+        ckpt.save(1, state)
+
+
 def with_shared_log():
     model = nn.Linear(1, 1)
     model.log = []
@@ -130,6 +153,7 @@ if __name__ == "__main__":
 
     writers = {
         "extra": write_extra,
+        "adversaries": write_adversaries,
         "shared": write_shared,
         "lists.ckpt": lambda path: ckptfast.save(with_lists(), path),
         "subclass.ckpt": golden_0_3.write_subclass,
