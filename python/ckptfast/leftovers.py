@@ -34,6 +34,7 @@ class Leftovers:
     def __init__(self, flat: Mapping[torch.Tensor, list[slice]]) -> None:
         self._flat = flat
         self._hooks: list[tuple[torch.Tensor, Any]] = []
+        self._fate: str | None = None
 
     def restart(self, flags: Collection[str], parameters: Sequence[torch.Tensor]) -> None:
         """Forget what this job has seen, and take over what the restored save has assumed."""
@@ -118,4 +119,4 @@ class Leftovers:
             tensor, handle = self._hooks.pop()
             handle.remove()
             forget_hooks(tensor)
-        self._fate: str | None = None
+        self._fate = None
