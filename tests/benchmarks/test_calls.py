@@ -40,7 +40,8 @@ def test_each_kind_of_case_runs_and_the_worst_is_printed_first(tmp_path):
 def test_all_that_does_io_has_a_case():
     no_io = {"PendingSave", "PerRank", "RNGState", "Sharded", "Stages", "register", "__version__"}
     homes = {name: getattr(getattr(ckptfast, name), "__module__", "") for name in ckptfast.__all__}
-    names = {name for name in homes if homes[name] not in ("ckptfast.errors", "ckptfast.records")}
+    results = "ckptfast.errors", "ckptfast.records", "ckptfast.reports"
+    names = {name for name in homes if homes[name] not in results}
     wanted = {name.lower() for name in names - no_io}
     wanted |= {f"command_{name}" for name in cli.main.commands if name != "bench"}
     assert wanted - set(KINDS) - {kind.split("_")[0] for kind in KINDS} == set()
