@@ -169,6 +169,7 @@ def resume_and_step(folder, strategy):
     return parallel.whole(state["model"])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="FSDP2 on gloo sums, and does not average")
 @pytest.mark.parametrize(("before", "after"), [("fsdp", "fsdp"), ("fsdp", "ddp"), ("ddp", "fsdp")])
 def test_a_base_and_gradients_are_recognised_however_they_are_cut(tmp_path, before, after):
     run = tmp_path / "run"

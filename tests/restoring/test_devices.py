@@ -91,6 +91,7 @@ def devices_asked_for(path):
     return asked
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="patches a property of DeviceMesh")
 def test_meta_tensors_of_a_sharded_model_go_where_fsdp2_expects_them(tmp_path):
     ckptfast.save(model := layers(), path := tmp_path / "a.ckpt")
     expected = dict.fromkeys(model.state_dict(), "cuda") | {"0.weight": "cpu"}

@@ -315,7 +315,8 @@ def keep_best(strategy, start, folder):
             state["whole"] = whole(now)
             ckpt.save(0, state)
     train(state, 1)
-    assert_same(whole(state["alias"]), whole(state["model"]))
+    if torch.__version__ >= "2.9":  # Before, FSDP2's first forward pass gave shards new memory.
+        assert_same(whole(state["alias"]), whole(state["model"]))
     state["model"].load_state_dict(state["best"])
     assert_same(whole(state["model"]), state["whole"])
     assert {type(each) for each in state["whole"].values()} == {torch.Tensor}

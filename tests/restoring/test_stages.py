@@ -390,6 +390,7 @@ def recut_wrapped(folder):
     ckptfast.save(step(state, 2), folder / "two", group=group)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="fully_shard refuses any ModuleDict")
 def test_wrapped_stages_are_cut_anew(tmp_path):
     shared_ranks(4).run(recut_wrapped, tmp_path)
     state, wanted = (build(None, seed, grouping="one", schedule="lambda") for seed in (1, 0))
@@ -410,6 +411,7 @@ def save_traced(path):
     return model.state_dict()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="pipeline() cannot split a Sequential")
 def test_the_stages_of_torchs_pipelining_have_the_whole_models_names(tmp_path):
     wanted, _ = shared_ranks(2).run(save_traced, tmp_path / "c")
     assert_same(dict(ckptfast.load(tmp_path / "c")), dict(wanted))
