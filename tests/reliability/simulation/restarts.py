@@ -100,6 +100,7 @@ class Promises:
         self._failed = set()
         self._durable = defaultdict(int)  # By step, and under None for the whole run.
         self._anywhere = defaultdict(int)  # The same, but it may be in the local folders alone.
+        self._rollbacks = []  # The target of each that a save may have recorded, and that save.
 
     def lose_local_folders(self):
         self._anywhere = self._durable.copy()
@@ -111,11 +112,14 @@ class Promises:
 
     def follow(self, job, events):
         """Check the events of a job against the promises so far, and add the new promises."""
-        outcomes, resumed = defaultdict(dict), defaultdict(set)
+        outcomes, resumed, target = defaultdict(dict), defaultdict(set), None
         for event in events:
             call = job.calls[event["call"]]
             if event["event"] == "begin" and call.number:
                 self._steps[call.number] = event["step"]
+                if target is not None:
+                    self._rollbacks.append((target, call.number))
+                target = None
             elif event["event"] == "commit":
                 self._promise(self._oldest_save(event["step"], event["durable"]), event["durable"])
             elif event["event"] == "end":
@@ -125,13 +129,24 @@ class Promises:
             elif event["event"] == "resumed":
                 key = event["call"], event["wanted"]
                 if not resumed[key]:  # The first rank to return may already be saving again.
-                    self._check(event["number"], event["step"], event["wanted"], self._anywhere)
+                    promised = self._after_rollbacks()
+                    self._check(event["number"], event["step"], event["wanted"], promised)
                     if event["wanted"] is None:
                         self._promise(event["number"], is_durable=False)
+                    else:
+                        target = event["number"]
                 resumed[key].add((event["step"], event["number"]))
                 require(len(resumed[key]) == 1, f"the ranks resumed {resumed[key]}")
         for index, by_rank in outcomes.items():
             self._check_verdict(job.calls[index], list(by_rank.values()))
+
+    def _after_rollbacks(self):
+        """Return the promises for a resume. A rollback holds even if its save never commits."""
+        promised = self._anywhere.copy()
+        for target, save in reversed(self._rollbacks):
+            if promised[None] < save:
+                promised[None] = min(promised[None], target)
+        return promised
 
     def _oldest_save(self, step, is_durable):
         """Return the oldest save that a commit of ``step`` can be of, since steps are repeated."""
