@@ -300,7 +300,7 @@ class _Run(Checkpointer):
 
         Only a resume sees the local tier. Asking for the whole state would step optimizers.
         """
-        return self._resume({"step": 0}, None)
+        return self._resume({"step": 0}, None, select="step")  # Or it would add the other keys.
 
     def _overlapped_parts(self, state: Any) -> Callable[[Part], bool] | None:
         defer = deferrable(self.stepped)
