@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 import ckptfast
 from ckptfast.pipeline.table import Part
+from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.runtime.background import wait_until_idle
 from ckptfast.saving.background import start_save
 from tests.support import s3, titan
@@ -329,6 +330,30 @@ def test_pipeline_stages_have_the_names_of_the_whole_model(tmp_path):
     assert restored == [saved, saved]
     model = ckptfast.load(tmp_path / "checkpoint/ckptfast", select="model")["model"]
     assert sorted(model) == [f"{n}.{name}" for n in range(4) for name in ("bias", "weight")]
+
+
+def keys_read_by_loads(folder):
+    """Return the top-level keys whose tensors the probe reads, and a load without the optimizer."""
+    run_stages(folder, 2)
+    left_out = ["optimizer", "lr_scheduler"]
+    manager = build_stages(folder, [[dist.get_rank()]], exclude_from_loading=left_out)
+    keys, read = [], NativeCheckpoint.try_read
+
+    def noting(checkpoint, requests, meter):
+        keys.extend(checkpoint.tensors[each.tensor].path[0] for each in requests)
+        return read(checkpoint, requests, meter)
+
+    with mock.patch.object(NativeCheckpoint, "try_read", noting):
+        assert manager._run.probe()[0] == 2
+        probed = set(keys)
+        assert manager.load()
+    manager.close()
+    return probed, set(keys) - {"rng"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_load_reads_only_the_states_that_it_needs(tmp_path, ranks):
+    assert shared_ranks(ranks).run(keys_read_by_loads, tmp_path) == [(set(), {"model"})] * ranks
 
 
 def check_one_manager(folder):

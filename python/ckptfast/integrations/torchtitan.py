@@ -148,7 +148,9 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if not is_ours:
             return bool(super().load(step))
         states = self._states_to_load(model_only=False)
-        self._fill(states, lambda targets: run.resume(targets, None if step == -1 else step))
+        wanted = None if step == -1 else step
+        # Without select, each rank would read the whole of any state that is left out.
+        self._fill(states, lambda targets: run.resume(targets, wanted, select=list(targets)))
         if stock.EMA in self.states.keys() - states.keys():
             self.states[stock.EMA].load_state_dict({})  # It starts again from the weights.
         return True
