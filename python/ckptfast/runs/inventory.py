@@ -80,6 +80,7 @@ class NodeContents(NamedTuple):
     committed: list[int]
     """The steps with shards here whose commit this node has seen."""
     abandoned: Sequence[Row] = ()
+    rollbacks: Sequence[Sequence[int]] = ()
 
     @staticmethod
     def from_json(fields: Any) -> NodeContents:
@@ -152,12 +153,11 @@ def take_inventory(
                 others.add(summary.step or 0)
         if record:
             inventory.has_committed |= record.committed
-            known = inventory.rollback, len(inventory.abandoned.rows)
-            if (record.rollback, len(found.abandoned)) > known:
-                inventory.rollback, inventory.abandoned = (
-                    record.rollback,
-                    Abandoned(found.abandoned),
-                )
+            known = inventory.abandoned
+            theirs = record.rollback, len(found.rollbacks), len(found.abandoned)
+            if theirs > (inventory.rollback, len(known.rollbacks), len(known.rows)):
+                inventory.rollback = record.rollback
+                inventory.abandoned = Abandoned(found.abandoned, found.rollbacks)
             unread.update(found.problems)
             committed.update(found.committed)
             for save_id, shards in found.shards:
@@ -178,7 +178,9 @@ def take_inventory(
             whole[step] = save
             inventory.problems.pop(step, None)
     inventory.whole = list(whole.values())
-    inventory.next_sequence = max(inventory.next_sequence, inventory.rollback + 1)
+    inventory.next_sequence = max(
+        inventory.next_sequence, inventory.rollback + 1, inventory.abandoned.next_sequence
+    )
     unread = dict.fromkeys(committed - others, "no node has its root") | unread
     inventory.problems = {
         s: why for s, why in unread.items() if s not in whole

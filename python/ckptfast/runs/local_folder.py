@@ -99,7 +99,7 @@ class LocalFolder:
                 "deletes what it no longer needs. Give local= a folder of its own.",
             )
         self._abandoned = Abandoned.read(self.location)
-        found = NodeContents(record, sorted(self._steps), [], [], [], [], self._abandoned.rows)
+        found = NodeContents(record, sorted(self._steps), [], [], [], [], *self._abandoned.contents)
         for step in found.steps:
             self.location.in_one_trip(functools.partial(self._read_step, step, found))
         return found
@@ -144,9 +144,9 @@ class LocalFolder:
 
     def record_rollback(self, abandoned: Abandoned, sequence: int) -> None:
         """Record what the rollback with this sequence number has abandoned, unless that is here."""
-        if self.record is not None and (sequence, abandoned.rows) != (
+        if self.record is not None and (sequence, abandoned.contents) != (
             self.record.rollback,
-            self._abandoned.rows,
+            self._abandoned.contents,
         ):
             self._confirm_ownership()
             self._write_abandoned(abandoned)
@@ -154,7 +154,7 @@ class LocalFolder:
             self.record = record
 
     def _write_abandoned(self, abandoned: Abandoned) -> None:
-        if abandoned.rows != self._abandoned.rows:
+        if abandoned.contents != self._abandoned.contents:
             abandoned.write(self.location)
             self._abandoned = abandoned
 
@@ -249,7 +249,8 @@ class LocalFolder:
         """Record that a step is committed, with its replicas."""
         assert self.record is not None
         self.folder.clear_intent(step)
-        self._write_abandoned(Abandoned(row for row in self._abandoned.rows if row.step != step))
+        rows, rollbacks = self._abandoned.contents
+        self._write_abandoned(Abandoned((row for row in rows if row.step != step), rollbacks))
         self.pages.drop_spares()  # The save has taken those that it could use.
         if not self.record.committed:
             (record := self.record._replace(committed=True)).write(self.location)

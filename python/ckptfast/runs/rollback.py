@@ -50,6 +50,11 @@ class Abandoned:
     def __contains__(self, item: object) -> bool:
         return isinstance(item, Commit | RunEntry) and self._row_of(item) is not None
 
+    @property
+    def contents(self) -> tuple[list[Row], list[tuple[int, int]]]:
+        """All that the record holds, as the arguments that make it again."""
+        return self.rows, self.rollbacks
+
     def _row_of(self, item: Commit | RunEntry) -> Row | None:
         step, sequence, run_id = _identity(item)
         is_unread = isinstance(item, RunEntry) and item.summary is None
@@ -121,7 +126,7 @@ class Abandoned:
             folder.sync()
 
     def _digest(self) -> str:
-        return digest(json.dumps([self.rows, self.rollbacks], separators=(",", ":")).encode()).hex()
+        return digest(json.dumps(self.contents, separators=(",", ":")).encode()).hex()
 
     @staticmethod
     def read(folder: Location) -> Abandoned:

@@ -343,8 +343,9 @@ class LocalTier:
 
     def _spread_rollback(self, comm: Communicator) -> None:
         """Have each node record what rank 0's ``inventory`` says of the last rollback."""
-        rows, sequence = comm.broadcast([self.inventory.abandoned.rows, self.inventory.rollback])
-        self._abandoned = Abandoned(Row(*row) for row in rows)
+        found = self.inventory
+        rows, rollbacks, sequence = comm.broadcast([*found.abandoned.contents, found.rollback])
+        self._abandoned = Abandoned((Row(*row) for row in rows), rollbacks)
         if self.local.is_leader:
             self.local.record_rollback(self._abandoned, sequence)
 

@@ -4,6 +4,7 @@ import pytest
 
 import ckptfast
 from ckptfast import Checkpointer
+from tests.support.command import run as command
 from tests.support.tiers import big, kill, steps_in, value_of
 from tests.support.training import path_of
 
@@ -70,3 +71,30 @@ def test_a_rollback_is_set_aside_and_taken_back_with_its_steps(run, local):
     job(None, local, [3], 2)
     job(run, local, [2, 4])
     assert job(None, local) == 2
+
+
+def history_of(folder):
+    """The steps that count, and those among them that are the latest and the best."""
+    rows = command("ls", folder, "--json").json["checkpoints"]
+    return [[row["step"] for row in rows if row[key]] for key in ("latest", "best")], [
+        row["step"] for row in rows if not row["abandoned"]
+    ]
+
+
+@pytest.mark.parametrize("by_command", [False, True])
+def test_a_copy_of_a_local_run_abandons_the_steps_that_were_pruned_since(run, local, by_command):
+    def train(steps, step=None):
+        with Checkpointer(None, local=local, keep_last=2, metric="loss") as ckpt:
+            ckpt.resume(big(-1), step)
+            for each in steps:
+                ckpt.save(each, big(each), metrics={"loss": 0 if each == 4 else 1 / each})
+
+    train([2, 4])
+    if by_command:
+        command("cp", local, run)
+        command("rollback", local, "--step", 2)
+    command("cp", local, run)
+    train([5, 6, 7], None if by_command else 2)
+    train([8, 9], 6)
+    command("cp", local, run)
+    assert history_of(run) == ([[9], [9]], [2, 8, 9])
