@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import ckptfast
 from ckptfast import PerRank, Sharded
@@ -312,6 +312,8 @@ def keep_best(strategy, start, folder):
             other = torch.arange(9.0).view(3, 3)
             state["best"], state["alias"] = copy.deepcopy(now), now
             state["more"] = [distribute_tensor(other, mesh(dist.get_world_size()), [Shard(0)])]
+            state["more"].append(distribute_tensor(other, mesh(dist.get_world_size())))
+            state["more"].append(state["more"][1].sum())
             state["whole"] = whole(now)
             ckpt.save(0, state)
     train(state, 1)
@@ -320,11 +322,37 @@ def keep_best(strategy, start, folder):
     state["model"].load_state_dict(state["best"])
     assert_same(whole(state["model"]), state["whole"])
     assert {type(each) for each in state["whole"].values()} == {torch.Tensor}
-    assert state["more"][0].full_tensor().flatten().tolist() == list(range(9))
+    assert [each.placements for each in state["more"]] == [(Shard(0),), *[(Replicate(),)] * 2]
+    for each in state["more"][:2]:
+        assert each.full_tensor().flatten().tolist() == list(range(9))
+    assert state["more"][2].item() == 36
 
 
 @pytest.mark.parametrize("start", [{}, dict.fromkeys(["best", "alias", "more", "whole"])])
 @pytest.mark.parametrize("strategy", ["fsdp", "tp"])
-def test_a_resume_gives_dtensors_back_where_there_is_no_target(tmp_path, strategy, start):
-    for size in 2, 2, *([3] if strategy == "fsdp" else []):
+@pytest.mark.parametrize("first", [1, 2])
+def test_a_resume_gives_dtensors_back_where_there_is_no_target(tmp_path, first, strategy, start):
+    for size in first, 1, 2, *([3] if strategy == "fsdp" else []):
         shared_ranks(size).run(keep_best, strategy, start, tmp_path)
+
+
+def average_weights(strategy, folder, stop, options):
+    state = make_state(strategy)
+    with ckptfast.Checkpointer(folder, timeout=30, **options) as ckpt:
+        for step in range((ckpt.resume(state) or 0) + 1, stop + 1):
+            train(state, 1, step)
+            now = [each.detach() for each in state["model"].parameters()]
+            for mean, each in zip(state.setdefault("ema", copy.deepcopy(now)), now, strict=True):
+                mean.lerp_(each, 0.25)
+            ckpt.save(step, state)
+    return whole(state["model"]), list(map(whole, state["ema"]))
+
+
+@pytest.mark.parametrize("options", [{}, {"incremental": "delta"}])
+@pytest.mark.parametrize("strategy", ["fsdp", "tp"])
+def test_one_rank_resumes_an_average_of_dtensors_that_training_adds(tmp_path, strategy, options):
+    ranks = shared_ranks(1)
+    [unbroken] = ranks.run(average_weights, strategy, tmp_path / "a", 4, options)
+    for stop in 2, 3, 4:
+        [resumed] = ranks.run(average_weights, strategy, tmp_path / "b", stop, options)
+    assert_same(resumed, unbroken)

@@ -208,7 +208,7 @@ class StatePlanner(SettingPlanner):
                 if is_like and not tensors.is_wrapper_subclass(parameter):
                     return tensors.allocate_like(parameter, entry.shape, dtype, device)
                 if placements is not None:
-                    return _new_dtensor(parameter, entry, placements, dtype, device)
+                    return tensors.new_dtensor(parameter, entry, placements, dtype, device)
                 strides = _strides(entry, entry.shape)
                 return torch.empty_strided(entry.shape, strides, dtype=dtype, device=device)
 
@@ -246,20 +246,6 @@ class FlatStatePlanner(StatePlanner):
 def _strides(entry: TensorEntry, shape: Sequence[int]) -> tuple[int, ...]:
     """Return strides for ``shape`` that order the dimensions as the saved tensor's did."""
     return resize_strides(entry.shape, entry.strides, shape)
-
-
-def _new_dtensor(
-    parameter: Any, entry: TensorEntry, placements: Any, dtype: torch.dtype, device: torch.device
-) -> Any:
-    """Allocate an empty ``DTensor`` of the saved shape and layout on a parameter's mesh."""
-    from torch.distributed.tensor import distribute_tensor
-
-    mesh, whole = parameter.device_mesh, torch.empty(entry.shape, device="meta")
-    shape = local_tensor(distribute_tensor(whole, mesh, placements, src_data_rank=None)).shape
-    local = torch.empty_strided(shape, _strides(entry, shape), dtype=dtype, device=device)
-    return type(parameter).from_local(
-        local, mesh, placements, shape=whole.shape, stride=_strides(entry, entry.shape)
-    )
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from ckptfast.reading.checkpoint import Checkpoint
 from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring.renaming import Rename, Renamer, check_rename
+from ckptfast.tree import placements
 from ckptfast.tree.links import Links, PathLinks
 from ckptfast.tree.select import Patterns, Selection, parse_patterns, prune, without_matches
 
@@ -79,6 +80,12 @@ class SavedState:
     def links(self) -> Links:
         """The checkpoint's record of views, repeated containers and tensors' attributes."""
         return Links(self.checkpoint.extra, self.checkpoint.tree)
+
+    @cached_property
+    def whole_dtensors(self) -> dict[str | int, str]:
+        """The record of the ``DTensor``s that were stored whole, by the names of their entries."""
+        found = children(dict(children(self.checkpoint.extra)).get(placements.PART))
+        return {name: text for name, node in found if type(text := self.for_rank(node)) is str}
 
     def origin(self, path: KeyPath) -> KeyPath | None:
         """Return a path that is equal for all keys that held one container, if that is known."""
@@ -204,7 +211,7 @@ class ExtraRecord:
         self._parts = {
             part: {self.new_name(str(name)): node for name, node in children(entries)}
             for part, entries in children(checkpoint.extra)
-            if part != "links"
+            if part not in ("links", placements.PART)
         }
 
     def __bool__(self) -> bool:

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from ckptfast.errors import UnsupportedTypeError
 from ckptfast.format import tags
+from ckptfast.format.boxes import resize_strides
 from ckptfast.format.nodes import Node
 from ckptfast.format.schema import TensorEntry
 from ckptfast.format.walk import unwrap
@@ -32,6 +33,7 @@ from ckptfast.tree.dtensors import (
     sharding_of,
 )
 from ckptfast.tree.index import lacks_memory, with_flags
+from ckptfast.tree.placements import mesh_names, parse_whole_dtensor, placements_from
 
 LiveTensor = torch.Tensor | Sharded
 
@@ -320,42 +322,65 @@ def allocate_like(
 
 
 def shard_untargeted(plan: Plan) -> None:
-    """Make each new tensor that was saved sharded a ``DTensor``, like a target that was cut alike.
+    """Make each new tensor that was saved as a ``DTensor`` one again, like a target cut alike.
 
-    A replicated one is stored as a plain tensor is. It becomes a ``DTensor`` if it has the key of
-    such a target, and stands beside a sharded one.
+    Without such a target, one that was stored whole gets its saved placements on a target's mesh.
     """
     if not (plan.untargeted and plan.continues_training):
         return
-    layout_of = functools.cache(plan.saved.checkpoint.layout_of)
+    saved = plan.saved
+
+    @functools.cache
+    def cut_of(number: int) -> Hashable:
+        text = saved.whole_dtensors.get(key_name(saved.entry(number).path))
+        return text or saved.checkpoint.layout_of(number)
 
     def likenesses(fill: Fill) -> list[Hashable]:
-        layout, shape = layout_of(fill.tensor), plan.saved.entry(fill.tensor).shape
-        looser = [(layout, shape), (layout, len(shape))] if layout else []
-        return [(layout, shape, fill.path[-1:]), *looser]
+        cut, shape = cut_of(fill.tensor), saved.entry(fill.tensor).shape
+        return [(cut, shape, fill.path[-1:]), (cut, shape), (cut, len(shape))] if cut else []
 
     guides: dict[Hashable, Any] = {}
+    by_mesh: dict[Hashable, Any] = {}
     for fill in plan.fills:
         if is_dtensor(live := fill.copied_into if fill.live is None else fill.live):
+            by_mesh.setdefault(live.device_mesh, live)
             for key in likenesses(fill):
                 guides.setdefault(key, live)
-    untargeted = plan.untargeted if guides else []
-    with_shards = {fill.path[:-1] for fill in untargeted if layout_of(fill.tensor)}
-    for fill in (each for each in untargeted if each.path[:-1] in with_shards):
+    for fill in plan.untargeted if by_mesh else ():
+        entry, cut = saved.entry(fill.tensor), cut_of(fill.tensor)
         guide = next((guides[key] for key in likenesses(fill) if key in guides), None)
-        if guide is not None:
-            entry = plan.saved.entry(fill.tensor)
-            kind = dtype_of(plan.saved.checkpoint, entry), device_for(plan, entry)
-            fill.allocate = functools.partial(_new_dtensor, guide, entry, *kind)
+        placements = getattr(guide, "placements", None)
+        if guide is None and isinstance(cut, str):
+            names, stored = parse_whole_dtensor(cut)
+            guide = next((each for each in by_mesh.values() if mesh_names(each) == names), None)
+            placements = None if guide is None else placements_from(stored, guide, entry.shape)
+        if placements is not None:
+            kind = dtype_of(saved.checkpoint, entry), device_for(plan, entry)
+            fill.allocate = functools.partial(_flagged_dtensor, guide, entry, placements, *kind)
 
 
-def _new_dtensor(guide: Any, entry: TensorEntry, dtype: torch.dtype, device: torch.device) -> Any:
-    """Return an empty ``DTensor`` for a saved tensor, with the mesh and placements of ``guide``."""
-    if guide.shape != entry.shape:
-        from torch.distributed.tensor import empty  # It is slow to import.
+def _flagged_dtensor(
+    guide: Any, entry: TensorEntry, placements: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """Allocate a ``DTensor`` with a saved tensor's flags. It is laid out as a like guide is."""
+    if (guide.shape, guide.placements) == (entry.shape, placements):
+        return with_flags(torch.empty_like(guide, dtype=dtype, device=device), entry.flags)
+    return with_flags(new_dtensor(guide, entry, placements, dtype, device), entry.flags)
 
-        guide = empty(entry.shape, device_mesh=guide.device_mesh, placements=guide.placements)
-    return with_flags(torch.empty_like(guide, dtype=dtype, device=device), entry.flags)
+
+def new_dtensor(
+    guide: Any, entry: TensorEntry, placements: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """Allocate an empty ``DTensor`` of the saved shape and layout on the mesh of ``guide``."""
+    from torch.distributed.tensor import distribute_tensor  # It is slow to import.
+
+    mesh, whole = guide.device_mesh, torch.empty(entry.shape, device="meta")
+    shape = local_tensor(distribute_tensor(whole, mesh, placements, src_data_rank=None)).shape
+    strides = functools.partial(resize_strides, entry.shape, entry.strides)
+    local = torch.empty_strided(shape, strides(shape), dtype=dtype, device=device)
+    return type(guide).from_local(
+        local, mesh, placements, shape=whole.shape, stride=strides(entry.shape)
+    )
 
 
 def adopt(placeholder: LiveTensor, memory: LiveTensor) -> None:

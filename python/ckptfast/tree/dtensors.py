@@ -80,10 +80,14 @@ def is_sharded(tensor: torch.Tensor | Sharded) -> bool:
         return True
     if not is_dtensor(tensor):
         return False
-    mesh = tensor.device_mesh
-    return mesh.get_coordinate() is None or any(
+    return tensor.device_mesh.get_coordinate() is None or is_split(tensor)
+
+
+def is_split(tensor: DTensor) -> bool:
+    """Return whether the ranks of a ``DTensor``'s mesh hold different parts of it."""
+    return any(
         size > 1 and not placement.is_replicate()
-        for placement, size in zip(tensor.placements, mesh.shape, strict=True)
+        for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     )
 
 

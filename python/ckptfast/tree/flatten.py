@@ -14,6 +14,7 @@ from ckptfast.format.schema import TensorEntry
 from ckptfast.markers import Sharded
 from ckptfast.records import KeyPath
 from ckptfast.runtime.garbage import gc_paused
+from ckptfast.tree import placements
 from ckptfast.tree.flattener import Flattener
 from ckptfast.tree.refusal import Refusal, report
 from ckptfast.tree.select import Patterns, Selection, dropped, prune, without_matches
@@ -84,6 +85,8 @@ def flatten(
         )
         if partial:
             flat = _part_of(flat, obj, flattener, select, exclude, ranks)
+        if flat.shardings:
+            flat = _with_whole_dtensors(flat)
         flat = flat._replace(staged=flattener.recorder.staged_modules())
         vars(flattener).clear()  # It is in a cycle, which the collector would be slow to free.
         return flat
@@ -95,6 +98,13 @@ def inline_node(value: Any) -> Node:
         return Flattener(False, None, False).inline_nodes([value], ())[0]
     except Refusal as refusal:
         raise report([refusal]) from refusal.__cause__
+
+
+def _with_whole_dtensors(flat: Flat) -> Flat:
+    """Return ``flat`` with the record of the ``DTensor``s that are stored as plain tensors."""
+    node = placements.whole_dtensors(flat.entries, flat.tensors, flat.shardings)
+    parts = {str(name): part for name, part in walk.children(flat.extra)}
+    return flat._replace(extra=dict_node({**parts, placements.PART: node})) if node["k"] else flat
 
 
 def _part_of(

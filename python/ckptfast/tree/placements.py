@@ -1,21 +1,61 @@
-"""How the state of a sharded parameter is sharded, which a new optimizer cannot know.
+"""Records the placements that neither a restore's targets nor the stored shards can show.
 
-Most state is sharded like its parameter, or is a plain scalar. The dict of a parameter's state
-lists every other tensor in its attribute ``placements``.
+Most state of an optimizer is sharded like its parameter, or is a plain scalar. The dict of a
+parameter's state lists every other tensor in its attribute ``placements``.
+
+A ``DTensor`` that a rank holds whole is stored as a plain tensor is. The part ``dtensors`` of the
+extra state lists those.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ckptfast.format import tags
+from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
+from ckptfast.format.schema import MalformedError, TensorEntry
 from ckptfast.format.walk import children, path_keys, tag_of
 from ckptfast.records import KeyPath, key_name
-from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor, is_split
+
+PART = "dtensors"
+_last: list[tuple[Any, Node]] = []
+"""The last record of whole ``DTensor``s, after what it was made from. It holds no tensor."""
+
+
+def whole_dtensors(
+    entries: list[TensorEntry], tensors: Sequence[Any], shardings: Sequence[Any]
+) -> Node:
+    """Return the mesh and placements of each ``DTensor`` that is not split, by its key's name."""
+    for sources, node in _last:
+        if sources == (entries, shardings):
+            return node
+    found = {
+        key_name(entry.path): json.dumps([mesh_names(each), list(map(_describe, each.placements))])
+        for entry, each in zip(entries, tensors, strict=True)
+        if is_dtensor(each) and not is_split(each)
+    }
+    _last[:] = [((entries[:], shardings[:]), node := dict_node(found))]
+    return node
+
+
+def mesh_names(tensor: Any) -> list[str | None]:
+    """Return the name of each dimension of a ``DTensor``'s mesh."""
+    return list(tensor.device_mesh.mesh_dim_names or [None] * tensor.device_mesh.ndim)
+
+
+def parse_whole_dtensor(text: str) -> tuple[Any, Any]:
+    """Return the names and the stored placements in one value of ``whole_dtensors``."""
+    try:
+        names, placements = json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        raise MalformedError("it has a malformed record of a DTensor") from None
+    return names, placements
 
 
 def note_placements(groups: list[Any], state: dict[str, Any], node: Node) -> None:
