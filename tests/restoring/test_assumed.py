@@ -47,7 +47,37 @@ def test_adapters_resume_on_their_own_base_and_on_no_other(tmp_path):
                 attempt(other)
             assert not caught.value.report.changed
         assert ckpt.resume(other, exclude="model/base.*") == 1
-        ckptfast.restore({"model": make(1)["model"]}, tmp_path)  # Weights alone fit any base.
+
+
+@pytest.mark.parametrize("select", [None, "model", "model/lora*"])
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_adapters_alone_are_restored_onto_another_base_only_on_purpose(tmp_path, select, is_frozen):
+    def target(seed):
+        return {"model": make(seed)["model"].requires_grad_(not is_frozen)}
+
+    ckptfast.save(saved := train(make()), path := tmp_path / "a.ckpt", select=ADAPTERS)
+    with pytest.raises(StateMismatchError, match=r"base\.weight: .*frozen") as caught:
+        ckptfast.restore(target(1), path, select=select)
+    assert not caught.value.report.changed
+    for seed, options in (0, {}), (1, {"exclude": "model/base.*"}), (1, {"strict": False}):
+        report = ckptfast.restore(live := target(seed), path, select=select, **options)
+        assert torch.equal(live["model"].lora.bias, saved["model"].lora.bias)
+    assert "differ" in report.skipped["model/base.weight"]
+
+
+def test_a_base_is_compared_only_where_adapters_land_on_it(tmp_path):
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, train(make()) | {"epoch": 3}, select=[*ADAPTERS, "epoch"])
+        with pytest.raises(StateMismatchError, match=r"base\.weight: .*frozen"):
+            ckpt.resume(make(1), select=ADAPTERS)
+        assert ckpt.resume(make(), select=ADAPTERS) == 1
+    ckptfast.restore(live := make(1) | {"epoch": 0}, tmp_path, select="epoch")
+    assert live["epoch"] == 3
+    ckptfast.restore({"net": make()["model"]}, tmp_path, rename={"model": "net"})
+    with pytest.raises(StateMismatchError, match=r"net/base\.weight: .*frozen"):
+        ckptfast.restore({"net": make(1)["model"]}, tmp_path, rename={"model": "net"})
+    (model := make()["model"]).base.weight.untyped_storage().resize_(0)  # As offloading does.
+    ckptfast.restore({"model": model}, tmp_path, select="model/lora*")
 
 
 def test_a_base_is_summed_once_unless_it_changes(tmp_path, monkeypatch):

@@ -33,7 +33,7 @@ from ckptfast.restoring.plan import LEFT_OUT, AssumedValue, Fill, Plan
 from ckptfast.restoring.tensors import dtype_name
 from ckptfast.runtime.background import wait_for_copies
 from ckptfast.runtime.progress import Meter
-from ckptfast.tree.checksums import Checksum, checksum, combined
+from ckptfast.tree.checksums import Checksum, checksum, combined, has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, is_sharded, local_boxes
 from ckptfast.tree.initial import Initial, set_initial
 from ckptfast.tree.modules import inspect_module
@@ -50,28 +50,30 @@ def is_incomplete_save(error: BaseException) -> bool:
     return "_lacking" in vars(error)
 
 
-def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
+def check_before(plan: Plan, targets: Any, comm: Communicator, *, follows: bool) -> None:
     """Raise on all ranks if the targets lack what the checkpoint left out. No target has changed.
 
-    It compares the assumed values, and for a resume also refuses a save without trained state.
+    It compares the assumed values, and for a resume also refuses a save without trained state. A
+    restore of weights alone compares just the base weights, and a follower's update not even those.
     """
     saved = plan.saved
     if not (saved.record.has("assumed") or saved.record.has("trained")):
         return
     lacking: list[KeyPath] = []
     infos = {id(each.info.submodules[0].module): each.info for each in plan.modules}
-    left_out = plan.left_out if plan.continues_training else ()
-    for path, live in values_at(targets, left_out, lambda m: infos.get(id(m)) or inspect_module(m)):
-        if not saved.keeps(path):
+    filled = {fill.path[:-1] for fill in plan.fills} if saved.options.select is not None else ()
+    paths = plan.left_out | {each.path for each in plan.modules if each.path in filled}
+    for path, live in values_at(targets, paths, lambda m: infos.get(id(m)) or inspect_module(m)):
+        is_needed = plan.continues_training and saved.keeps(path)
+        is_base = not (follows or saved.excludes(path)) and _is_base_weight(plan, live)
+        if not (is_needed or (is_base and has_values(live))):
             continue
         if saved.record.get("trained", path) is not None:
             lacking.append(path)
         elif (node := saved.record.get("assumed", path)) is not None:
             plan.assumed.append(AssumedValue(path, live, node, None, is_late=False))
     for each in _changed_values(plan, comm, late=False):
-        if each.item is not None or (
-            isinstance(each.live, nn.Parameter) and not each.live.requires_grad
-        ):
+        if each.item is not None or _is_base_weight(plan, each.live):
             _refuse(plan, each)
         else:  # Training may have changed it, as it does the running mean of a frozen layer.
             lacking.append(each.path)
@@ -87,6 +89,11 @@ def check_before(plan: Plan, targets: Any, comm: Communicator) -> None:
         vars(error)["_lacking"] = lacking
         raise error
     raise_if_mismatched(plan)
+
+
+def _is_base_weight(plan: Plan, live: Any) -> bool:
+    """Return whether a value that the save left out is a weight which this job does not train."""
+    return isinstance(live, nn.Parameter) and not (live.requires_grad and plan.continues_training)
 
 
 def check_after(plan: Plan, comm: Communicator) -> None:
