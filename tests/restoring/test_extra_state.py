@@ -1,6 +1,7 @@
 """What training changes outside ``state_dict()`` is stored beside the tree, and restored."""
 
 import gc
+import logging
 import subprocess
 import sys
 import threading
@@ -490,7 +491,9 @@ def fill_attribute(scores, step):
     scores.mean = torch.ones(2) * step + (0 if scores.mean is None else scores.mean)
 
 
-@pytest.mark.parametrize("update", [fill_dict, fill_and_empty_dict, fill_attribute])
+@pytest.mark.parametrize(
+    "update", [fill_dict, fill_and_empty_dict, fill_attribute, lambda *_: None]
+)
 def test_a_helper_object_may_start_without_tensors(tmp_path, update):
     def run(folder, stop):
         model = nn.Linear(2, 2)
@@ -507,11 +510,11 @@ def test_a_helper_object_may_start_without_tensors(tmp_path, update):
     assert [run("a", stop) for stop in (1, 2, 3, 4)][-1] == run("b", 4)
 
 
-def test_an_object_that_never_has_tensors_is_left_alone(tmp_path):
+def test_a_logger_is_left_alone(tmp_path):
     model = nn.Linear(2, 2)
-    model.scores, state = Scores(), training(model)
-    run_once(tmp_path, state, lambda: setattr(model.scores, "count", 1))
-    model.scores.count = 2
+    model.log, state = logging.Logger("mine"), training(model)
+    run_once(tmp_path, state, lambda: model.log.setLevel(10))
+    model.log.setLevel(20)
     with Checkpointer(tmp_path) as ckpt:
         ckpt.resume(state)
-    assert model.scores.count == 2
+    assert model.log.level == 20

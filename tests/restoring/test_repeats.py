@@ -150,7 +150,7 @@ def test_a_resume_ties_a_key_without_a_target_to_the_tensor_that_was_filled(tmp_
         ckpt.save(1, {"none": saved, "now": saved, "added": [saved], "own": saved})
         ckpt.resume(live := {"none": None, "now": (target := zeros(1)), "own": zeros(1)})
     target += 1
-    assert [live["none"][0], live["added"][0][0], live["own"][0]] == [2, 2, 1]
+    assert [live["none"][0], live["added"][0][0], live["own"][0]] == [2, 2, 2]
 
 
 def test_containers_are_made_one_only_if_they_hold_the_same_tensors(path):

@@ -221,9 +221,16 @@ class BufferMatch:
         of_keys = self._plan.refilled
         if initial.checksum != SHARED and containers.contains(live, lambda v: id(v) in of_keys):
             setattr(item.owner, item.name, saved)  # Training has parted it from that key.
+        elif self._is_alias(attribute.path) and _is_view(live):
+            setattr(item.owner, item.name, saved)  # It may have moved. ``Aliases`` ties it again.
         else:
             self.put(item.owner, item.name, saved)
         self._plan.result.matched.append(attribute.path)
+
+    def _is_alias(self, path: KeyPath) -> bool:
+        """Return whether a resume will make an attribute a view of another value."""
+        saved = self._plan.saved
+        return self._plan.resumes and type(saved.for_rank(saved.record.get("aliases", path))) is str
 
     def put(self, owner: Any, name: str, saved: Any) -> None:
         """Give an attribute a value, in its own memory and containers where that is possible."""
@@ -286,6 +293,11 @@ class BufferMatch:
             for each in state
             if tensors.is_dense(each) and not tensors.is_wrapper_subclass(each)
         }
+
+
+def _is_view(value: Any) -> bool:
+    """Return whether an array or a tensor is a view of another."""
+    return getattr(value, "base" if type(value) is np.ndarray else "_base", None) is not None
 
 
 def _are_close(live: torch.Tensor, saved: torch.Tensor) -> bool:

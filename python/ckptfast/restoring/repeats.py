@@ -14,6 +14,7 @@ import torch
 from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, sharing
+from ckptfast.restoring.aliases import Aliases
 from ckptfast.restoring.plan import Plan
 from ckptfast.tree.links import PathLinks
 
@@ -38,7 +39,7 @@ class Repeats:
 
     def __init__(self, plan: Plan, targets: Any) -> None:
         self._plan, self._targets = plan, targets
-        self._links = _links_between_owners(plan)
+        self._links, self._aliases = _links_between_owners(plan), Aliases(plan, targets)
         self._objects = {id(each.live): each.before for each in plan.objects}
         # Other code may refer to what the targets held, so that is preferred to a new value.
         self._live = {id(each.value): each.value for each in self._occurrences()}
@@ -51,7 +52,7 @@ class Repeats:
     def tie(self) -> None:
         """Put one object at all the paths of each repeat. One with tensors of its own stays."""
         if self._plan.resumes:
-            sharing.tie_untargeted(self._plan)
+            sharing.tie_as_saved(self._plan)
         self._objects = dict.fromkeys(self._objects)
         chosen: dict[KeyPath, _Occurrence] = {}
         for each in sorted(self._occurrences(), key=self._rank):
@@ -69,6 +70,8 @@ class Repeats:
             return first.value
 
         self._walk(self._targets, self._links, (), choose, None)
+        chosen.clear()  # ``Aliases`` counts the references to arrays.
+        self._aliases.tie()
 
     def _rank(self, found: _Occurrence) -> tuple[bool, bool, bool]:
         """Return a key by which the occurrence that should stay sorts first."""

@@ -26,6 +26,8 @@ def resolve_ties(plan: Plan) -> None:
     The others follow that fill, get new memory, or must have equal saved values.
     """
     _separate_aliases(plan)
+    if plan.resumes and plan.optimizers and _is_same_cut(plan):
+        _refuse_untied(plan)
     leaders: dict[Hashable, Fill] = {}
     roots = {
         each.path: next((sub.module for sub in each.info.submodules if not sub.is_wrapper), None)
@@ -140,24 +142,69 @@ def restore_views(plan: Plan) -> None:
             plan.saved.links.share_memory(cast("dict[int, torch.Tensor]", new))
 
 
-def tie_untargeted(plan: Plan) -> None:
-    """Make each new tensor at a key without a target share the memory that it shared when saved."""
-    if not (untargeted := set(plan.untargeted)):
-        return
-    filled: dict[int, Any] = {}
-    for fill in sorted(plan.fills, key=lambda fill: fill.live is None):
-        value = fill.value()
-        if fill not in untargeted and (type(value) in PLAIN_TENSORS or is_dtensor(value)):
-            filled.setdefault(fill.tensor, value)
-    for fill in plan.untargeted:
-        live, new = filled.get(fill.tensor), fill.value()
-        if live is not None and is_dtensor(live) == is_dtensor(new):
-            live, new = local_tensor(live), local_tensor(new)
-            if live.shape == new.shape and (live.dtype, live.device) == (new.dtype, new.device):
-                new.data = live.data
-    everything = {fill.tensor: fill.value() for fill in plan.untargeted} | filled
-    plain = {number: each for number, each in everything.items() if type(each) in PLAIN_TENSORS}
-    plan.saved.links.share_memory(plain, set(map(id, filled.values())))
+def tie_as_saved(plan: Plan) -> None:
+    """Make each restored tensor share the memory that it shared when saved, if it can move."""
+    untargeted, is_same_cut = set(plan.untargeted), _is_same_cut(plan)
+    viewed, counts = plan.saved.links.view_ids(), Counter(fill.tensor for fill in plan.fills)
+
+    def can_move(fill: Fill) -> bool:
+        live: Any = fill.live
+        if type(live) not in PLAIN_TENSORS or not is_same_cut or fill.maybe_copy:
+            return fill in untargeted
+        # A part of a larger storage may belong to a flat buffer, which other code updates.
+        is_whole = live.nbytes == live.untyped_storage().nbytes()
+        return not live.is_inference() and (fill.replace is not None or is_whole)
+
+    fills = [
+        fill
+        for fill in plan.fills
+        if (counts[fill.tensor] > 1 or fill.tensor in viewed)
+        and (type(fill.value()) in PLAIN_TENSORS or is_dtensor(fill.value()))
+    ]
+    fills.sort(
+        key=lambda fill: (
+            fill in untargeted,
+            fill.live is None,
+            can_move(fill),
+            not fill.value().requires_grad,
+            fill.replace is not None,
+        )
+    )
+    firsts: dict[int, Fill] = {}
+    for fill in fills:
+        first, own = firsts.setdefault(fill.tensor, fill).value(), fill.value()
+        if first is not own and can_move(fill) and is_dtensor(first) == is_dtensor(own):
+            first, own = local_tensor(first), local_tensor(own)
+            if first.shape == own.shape and (first.dtype, first.device) == (own.dtype, own.device):
+                own.data = first.data
+    plain = {n: fill.value() for n, fill in firsts.items() if type(fill.value()) in PLAIN_TENSORS}
+    fixed = {id(fill.value()) for fill in firsts.values() if not can_move(fill)}
+    plan.saved.links.share_memory(plain, fixed)
+
+
+def _is_same_cut(plan: Plan) -> bool:
+    """Return whether ties must be as they were saved, which other ranks or stages may change."""
+    paths = [each.path for each in plan.modules]
+    has_stages = plan.saved.record.has("stages") or len(set(paths)) < len(paths)
+    return plan.saved.same_world and not has_stages
+
+
+def _refuse_untied(plan: Plan) -> None:
+    """Refuse two trained parameters of a module that were saved as one, and are two now."""
+    firsts: dict[int, Fill] = {}
+    for fill in plan.fills:
+        if type(fill.live) is torch.nn.Parameter and fill.live.requires_grad:
+            first = firsts.setdefault(fill.tensor, fill)
+            if (
+                first.live is not fill.live
+                and first.path[:-1] == fill.path[:-1]
+                and tensors.memory_key(cast(Any, first.live)) != tensors.memory_key(fill.live)
+            ):
+                plan.refuse(
+                    fill.path,
+                    f"it was tied to {key_name(first.path)} at the save, and is separate now",
+                    "Tie them before you resume. To train them apart, use ckptfast.restore().",
+                )
 
 
 def refuse_tie(plan: Plan, path: KeyPath, other: KeyPath) -> None:

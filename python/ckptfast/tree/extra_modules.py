@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -16,6 +17,7 @@ from ckptfast.format.nodes import Node
 from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import stages
+from ckptfast.tree.aliases import Place, find_aliases
 from ckptfast.tree.checksums import cached_checksums, has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS
 from ckptfast.tree.frameworks.partitions import ModuleStandIn
@@ -56,7 +58,7 @@ class Visited(NamedTuple):
     per_rank: bool
 
 
-_PARTS = "values", "initial", "earlier", "assumed", "trained", "stages"
+_PARTS = "values", "initial", "earlier", "assumed", "trained", "stages", "aliases"
 Store = Callable[[Any, KeyPath, Any, bool], Node]
 """Makes the node of a value from its key path, its kind, and whether it is kept by rank."""
 
@@ -91,6 +93,14 @@ class ModuleRecorder:
         self._optimizers: list[Optimizer] = []
         self._parts: dict[str, dict[str, Node]] = {part: {} for part in _PARTS}
         self._to_checksum: dict[str, Any] = {}
+        self._attributes: list[Place] = []
+
+    def record_aliases(self, arrays: list[Place]) -> None:
+        """Record which arrays and attributes lie in the memory of another saved value."""
+        if self._for_run:
+            self._parts["aliases"] = find_aliases(
+                list(dict([*arrays, *self._attributes]).items()), self._index
+            )
 
     def node(self) -> Node:
         """Return the record as a node, without its empty parts."""
@@ -200,6 +210,9 @@ class ModuleRecorder:
         baseline = baseline_of(owner)
         assert baseline is not None
         changes = baseline.changes(owner, self._is_in_tree)
+        for name, value in vars(owner).items():  # An array that is not stored may be a base.
+            if type(value) is np.ndarray:
+                self._attributes.append(((*module.path, prefix + name), value))
         if has_tensors and not baseline.before_training:  # Any number may describe those tensors.
             for name, value in own_attributes(owner).items():
                 if type(value) in (int, float) and name not in changes:
@@ -255,6 +268,8 @@ class ModuleRecorder:
             if initial and initial.checksum:
                 self._put_changed(module, item.key, None)
             return
+        if not value.requires_grad and not self._selection.excludes(path):
+            self._attributes.append((path, value))
         if self._is_in_tree(value) or (initial is None and value.grad_fn is not None):
             return
         if initial is not None and initial.checksum == DERIVED:  # Pruning reads the last one.

@@ -92,6 +92,7 @@ class Flattener(RecallingWalker):
         self.links.close(self.index, None if self._selection is None else self._selection.keeps)
         self._generators = []
         self.recorder.record(self._names.by_id, self._extra, self._refuse)
+        self.recorder.record_aliases(self.links.arrays)
         self._fill(self._generators)
         self._ancestors = {}
         self.index.set_per_rank(False)
@@ -156,6 +157,7 @@ class Flattener(RecallingWalker):
         """Return the node of a NumPy array, which is stored once however often it is met."""
         if not self._inline:
             self.links.visit(value, path)
+            self.links.arrays.append((path, value))
         return self._once(id(value), value, lambda: leaves.array(value, path, kind, self.index))
 
     def _generator(self, value: Any, path: KeyPath, kind: Kind) -> Node:

@@ -286,6 +286,10 @@ class TensorIndex:
         sides = (self._shared, self._own)
         return [ties.first_at[address] for ties in sides if address in ties.first_at]
 
+    def addresses(self) -> list[int]:
+        """Return the addresses that ``numbers_at`` knows."""
+        return [*self._shared.first_at, *self._own.first_at]
+
     def holds(self, tensor: torch.Tensor) -> bool:
         """Return whether this tensor, or one tied to it, has been added."""
         sides = (self._shared, self._own)

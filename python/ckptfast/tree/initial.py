@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Set
@@ -85,6 +86,8 @@ class Baseline:
         """The first values of unlisted buffers and tensor attributes, by name."""
         self.copies = attributes = own_attributes(owner)
         """The other attributes' first values. ``ABSENT`` stands for one that was not copied."""
+        self.is_watched = isinstance(owner, nn.Module) or not _is_machinery(owner, attributes)
+        """Whether its changes count as state even while it has no tensors."""
         key = id(owner)
         _baselines[key] = self
         self._key, self._ref = key, weakref.ref(owner, functools.partial(_forget, key))
@@ -101,7 +104,7 @@ class Baseline:
 
         An attribute that refers to a tensor for which ``is_saved`` is true cannot be stored.
         """
-        if not may_have_changed(owner) or not (isinstance(owner, nn.Module) or _was_helper(owner)):
+        if not may_have_changed(owner) or not (self.is_watched or _was_helper(owner)):
             return {}
         attributes, storable, unstorable = own_attributes(owner), {}, []
         for name, value in attributes.items():
@@ -158,7 +161,7 @@ class _Idle:
 def _note_idle(owner: Any, attributes: dict[str, Any]) -> None:
     """Let later saves skip an owner for as long as its attributes stay as they are now.
 
-    An owner of tensors or helpers is never skipped, since their changes would not show.
+    An owner of tensors, arrays or helpers is never skipped, since their changes would not show.
     """
     constants, others, functions = [], [], []
     for name, value in attributes.items():
@@ -170,7 +173,7 @@ def _note_idle(owner: Any, attributes: dict[str, Any]) -> None:
         for leaf in _leaves(value):
             if isinstance(leaf, nn.Module) and not _has_members(leaf):
                 functions.append(weakref.ref(leaf))
-            elif isinstance(leaf, torch.Tensor | nn.Module) or is_helper(value):
+            elif isinstance(leaf, torch.Tensor | np.ndarray | nn.Module) or is_helper(value):
                 return
         others.append((name, _fingerprint(value)))
     if is_metric(owner.__class__):
@@ -197,6 +200,29 @@ def _was_helper(value: Any) -> bool:
     return bool(first and (first.changed or first.tensors)) or is_helper(value)
 
 
+def _may_have_state(value: Any) -> bool:
+    """Return whether a plain object in a module's attributes has tensors, or may have changed."""
+    first = _baselines.get(id(value))
+    if first is not None and first.is_watched:
+        return may_have_changed(value, True)
+    return _was_helper(value)
+
+
+def _is_machinery(owner: Any, attributes: dict[str, Any]) -> bool:
+    """Return whether an object belongs to the process and not to the run, as a logger does.
+
+    Such are the objects of Python's own classes, and those of an installed library that refer to
+    something which cannot be stored, such as a file, a thread or a trainer.
+    """
+    name = type(owner).__module__
+    if name.partition(".")[0] in sys.stdlib_module_names and name != "__main__":
+        return True
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return ("site-packages" in file or "dist-packages" in file) and not all(
+        _can_store(leaf) or callable(leaf) for leaf in _leaves(attributes)
+    )
+
+
 def _has_members(module: nn.Module) -> bool:
     """Return whether a module has any parameter, buffer or submodule."""
     return bool(module._parameters or module._buffers or module._modules)
@@ -218,7 +244,9 @@ def may_have_changed(owner: Any, is_nested: bool = False) -> bool:
         return False
     for name, fingerprint in idle.fingerprints:
         cls: type = type(value := attributes.get(name, ABSENT))
-        if _fingerprint(value) != fingerprint or (may_become_helper(cls) and _was_helper(value)):
+        if _fingerprint(value) != fingerprint:
+            return True
+        if may_become_helper(cls) and isinstance(owner, nn.Module) and _may_have_state(value):
             return True
     for reference in idle.functions:
         inner = reference()

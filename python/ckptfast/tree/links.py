@@ -52,6 +52,8 @@ class LinkRecorder:
         self.visited = self._seen.keys()
         """The ids of the mutable values so far."""
         self._repeats: dict[KeyPath, KeyPath] = {}
+        self.arrays: list[tuple[KeyPath, Any]] = []
+        """Each occurrence of a NumPy array, after its key path."""
 
     def visit(self, value: Any, path: KeyPath) -> None:
         """Note a mutable value. It is kept alive, so that no other value takes its ``id``."""
@@ -200,12 +202,12 @@ class Links:
         for key, first in parts.get("same", ()):
             if type(first) is str:
                 self._link_same(
-                    _checked_path(_parse_json(f"[{key}]")), _checked_path(_parse_json(f"[{first}]"))
+                    checked_path(_parse_json(f"[{key}]")), checked_path(_parse_json(f"[{first}]"))
                 )
             else:
                 self._is_complete = False
         for key, node in parts.get("attributes", ()):
-            path = _checked_path(_parse_json(f"[{key}]"))
+            path = checked_path(_parse_json(f"[{key}]"))
             if walk.tag_of(node) == tags.DICT and self._find(path) is not _ABSENT:
                 items = [_NOT_SAVED if has_ranked(item) else item for item in node["v"]]
                 self.by_path.add(path).attributes = node = {**node, "v": items}
@@ -253,11 +255,12 @@ class Links:
         return {node[0] for node in nodes if type(node) is list}
 
     def share_memory(
-        self, tensors: Mapping[int, torch.Tensor], fixed: Collection[int] = ()
+        self, tensors: Mapping[int, torch.Tensor], fixed: Collection[int] | None = None
     ) -> None:
         """Turn filled tensors, given by id, into views of one storage wherever they overlapped.
 
-        ``fixed`` has the ``id()`` of each that must keep its memory.
+        ``fixed`` has the ``id()`` of each that must keep its memory. If it is given, no new storage
+        is made.
         """
         unused = dict(tensors) if self._views else {}
         for text in self._views:
@@ -276,7 +279,9 @@ class Links:
                     _share_storage(members, start, stop, fixed)
 
 
-def _share_storage(members: list[_Member], start: int, stop: int, fixed: Collection[int]) -> None:
+def _share_storage(
+    members: list[_Member], start: int, stop: int, fixed: Collection[int] | None
+) -> None:
     """Make tensors into views of one storage for the bytes from ``start`` to ``stop``.
 
     A tensor whose values that would change keeps its own memory.
@@ -292,7 +297,7 @@ def _share_storage(members: list[_Member], start: int, stop: int, fixed: Collect
         ),
         None,
     )
-    if fixed and (whole is None or id(whole) not in fixed or whole.storage_offset()):
+    if fixed is not None and (whole is None or whole.storage_offset()):
         return
     if whole is not None:
         storage = whole.untyped_storage()
@@ -311,7 +316,8 @@ def _share_storage(members: list[_Member], start: int, stop: int, fixed: Collect
         # A tool may have changed or cast one of them since, and the stored values always win.
         if (
             tensor is not whole
-            and id(tensor) not in fixed
+            and id(tensor) not in (fixed or ())
+            and tensor.data_ptr() != view.data_ptr()
             and same_bits(_bits(view), _bits(tensor))
         ):
             tensor.data = view
@@ -329,7 +335,7 @@ def _parse_json(text: str) -> Any:
         raise MalformedError("its record of links is not JSON") from None
 
 
-def _checked_path(keys: Any) -> KeyPath:
+def checked_path(keys: Any) -> KeyPath:
     """Return stored keys as a key path, or raise ``MalformedError``."""
     if type(keys) is list and len(keys) <= limits.NESTING and {str, int} >= set(map(type, keys)):
         return tuple(keys)
@@ -344,7 +350,7 @@ def _parse_views(text: str) -> list[tuple[KeyPath, int, list[int]]]:
             case [path, offset, list(steps)] if all(
                 type(number) is int and 0 <= number < 1 << 62 for number in (offset, *steps)
             ):
-                found.append((_checked_path(path), offset, steps))
+                found.append((checked_path(path), offset, steps))
             case _:
                 raise MalformedError("its record of views is malformed")
     return found

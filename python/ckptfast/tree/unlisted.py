@@ -1,7 +1,8 @@
 """Finds the state that modules and wrappers hold outside their ``state_dict()``.
 
 Such a value is called *unlisted*. Its *owner* is a module, or a *helper*: a plain object in a
-module's attributes that has tensors or arrays. ``tree/extra.py`` decides what a save does with it.
+module's attributes, such as running moments or a schedule. ``tree/extra.py`` decides what a save
+does with it.
 """
 
 from __future__ import annotations
@@ -166,7 +167,7 @@ def is_helper(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def may_become_helper(cls: type) -> bool:
-    """Return whether to watch the objects of a class for tensors that training gives them.
+    """Return whether to watch the objects of a class for changes that training makes.
 
     A configuration is not watched, since each layer may refer to it, and it has many attributes.
     """
