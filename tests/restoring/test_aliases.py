@@ -10,6 +10,7 @@ from torch import nn
 import ckptfast
 from ckptfast.format.schema import MalformedError
 from ckptfast.restoring.aliases import _parse
+from tests.support.ranks import shared_ranks
 from tests.support.restoring import Attributes
 
 # What a job starts with, what step 1 does, and what each later step does. `s` is the state, `m` its
@@ -95,6 +96,25 @@ def run(folder, program, stop):
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, name):
     resumed = [run(tmp_path / "a", PROGRAMS[name], stop) for stop in (1, 2, 3)]
     assert resumed[-1] == run(tmp_path / "b", PROGRAMS[name], 3)
+
+
+def resume_own_rows(folder):
+    rank = torch.distributed.get_rank()
+
+    def make():
+        return {"a": ckptfast.PerRank(np.zeros((3, 2))), "b": ckptfast.PerRank(None)}
+
+    saved, live = make(), make()
+    saved["b"].value = saved["a"].value[rank] if rank < 2 else np.zeros(2)
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.save(1, saved)
+        ckpt.resume(live)
+    live["b"].value += 1
+    return live["a"].value[:, 0].tolist()
+
+
+def test_each_rank_gets_its_own_view(tmp_path):
+    assert list(shared_ranks(3).run(resume_own_rows, tmp_path)) == [[1, 0, 0], [0, 1, 0], [0, 0, 0]]
 
 
 def test_parameters_that_training_has_tied_must_be_tied_before_a_resume(tmp_path):
