@@ -31,7 +31,7 @@ from ckptfast.gradient_marks import (
     version_of,
     weak_hook,
 )
-from ckptfast.leftovers import DISCARDED, KEPT, Leftovers
+from ckptfast.leftovers import DISCARDED, KEPT, Leftovers, Unoptimized
 from ckptfast.step_hook import listeners
 
 if TYPE_CHECKING:
@@ -102,6 +102,10 @@ class Zeroing:
         self.flat: dict[torch.Tensor, list[slice]] = {}
         """FSDP1's flat parameters, which get the hooks, with the optimizer's parts of each."""
         self.leftovers = Leftovers(self.flat)
+        self.unoptimized: dict[int, Unoptimized] = {}
+        """The watchers whose cycles this optimizer marks, by the ``id`` of each parameter."""
+        self.is_latest = False
+        """Whether no other optimizer has stepped since this one."""
         self.restart((), ())
         self._changes = _WATCHED_STEPS - 1
 
@@ -377,7 +381,8 @@ class Zeroing:
 _zeroings: weakref.WeakKeyDictionary[Any, Zeroing] = weakref.WeakKeyDictionary()
 
 
-def _parameters(optimizer: Any) -> Iterable[torch.Tensor]:
+def stepped_by(optimizer: Any) -> Iterable[Any]:
+    """Yield the parameters of all of an optimizer's groups."""
     return (each for group in optimizer.param_groups for each in group["params"])
 
 
@@ -390,6 +395,18 @@ def zeroing_of(optimizer: Any) -> Zeroing:
     return zeroing
 
 
+def watcher_of(parameter: torch.Tensor) -> Unoptimized | None:
+    """Return what watches the gradient of a parameter in no optimizer, if anything does."""
+    found = (each.unoptimized.get(id(parameter)) for each in _zeroings.values())
+    return next(filter(None, found), None)
+
+
+def has_just_stepped() -> bool:
+    """Return whether the gradients of the last optimizer step are still as it has left them."""
+    latest = (each for each in _zeroings.values() if each.is_latest and each.used)
+    return any(contents_of(each.marked) == each.used for each in latest)
+
+
 def check_end_of_job() -> None:
     """Check what the resumes have assumed, where a job has made too few steps to show it."""
     for zeroing in list(_zeroings.values()):
@@ -397,10 +414,16 @@ def check_end_of_job() -> None:
 
 
 def _after_step(optimizer: Any) -> None:
-    (own := zeroing_of(optimizer)).after_step(_parameters(optimizer))
+    used = (own := zeroing_of(optimizer)).used
+    own.after_step(stepped_by(optimizer))
+    if used and own.used == used and own.is_latest:
+        return  # A wrapper's inner step has been counted.
     for other in list(_zeroings.values()):
+        other.is_latest = other is own
         if other is not own:
             other.leftovers.after_other_step(other.used)
+        for each in other.unoptimized.values():
+            each.after_step(other is own)
 
 
 listeners.append(_after_step)

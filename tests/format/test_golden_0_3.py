@@ -69,6 +69,48 @@ def test_the_gradient_flags_of_two_optimizers_resume(tmp_path):
     assert [weight.item() for weight in state["model"]] == [0.546875, 0.67578125]
 
 
+def test_leftovers_that_were_assumed_to_be_discarded_are_still_checked():
+    values = extra_of(GOLDEN / "discarded" / "step-00000003.ckpt")["values"]
+    assert (values["d/assumed_discarded"], values["d/gradients"]["v"]) == (True, [0])
+    state, unbroken = golden.adversaries(), golden.adversaries()
+    assert ckptfast.Checkpointer(GOLDEN / "discarded").resume(state) == 3
+    for each in [state] * 2 + [unbroken] * 5:
+        golden.alternate(each)
+    assert torch.equal(torch.cat([*state["model"]]), torch.cat([*unbroken["model"]]))
+    ckptfast.Checkpointer(GOLDEN / "discarded").resume(state := golden.adversaries())
+
+    def keep_leftovers():
+        for key in "dgd":
+            (state["model"][0] * state["model"][1]).backward()
+            state[key].step()
+            state[key].zero_grad()
+
+    with pytest.raises(ckptfast.StateMismatchError, match="uses the gradients"):
+        keep_leftovers()
+
+
+def test_the_flags_of_gradients_in_no_optimizer_are_still_checked():
+    values = extra_of(GOLDEN / "unoptimized" / "step-00000003.ckpt")["values"]
+    flags = [values[f"model/{n}.grad_flags"] for n in (1, 2)]
+    assert flags == ["assumed_discarded", "assumed_kept"]
+    state = golden.with_unoptimized()
+    assert ckptfast.Checkpointer(GOLDEN / "unoptimized").resume(state) == 3
+    assert (state["model"][1].grad, state["model"][2].grad.item()) == (None, 3)
+    golden.train_first(state)
+    with pytest.raises(ckptfast.StateMismatchError, match=r"uses the gradients .* in no optimizer"):
+        golden.train_first(state, zeroed=1)
+
+
+def test_the_gradient_shards_of_fsdp1_restore_into_the_whole_model():
+    ckptfast.restore(state := golden.accumulating(sharded=False), GOLDEN / "gradient-shards.ckpt")
+    assert state["model"].weight.grad.tolist() == [[0.5, 1.5, 2.5, 3.5]]
+    values = extra_of(GOLDEN / "gradient-shards.ckpt" / "root.ckpt")["values"]
+    assert (values["optim/gradients"]["k"], values["optim/assumed_zeroed"]) == (
+        ["model/weight"],
+        True,
+    )
+
+
 def test_an_attribute_that_was_also_a_key_resumes_as_one_object():
     state = golden.with_shared_log()
     assert ckptfast.Checkpointer(GOLDEN / "shared").resume(state) == 1

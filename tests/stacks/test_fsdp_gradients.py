@@ -175,3 +175,32 @@ def test_fsdp1_resumes_after_a_validation_and_within_an_accumulation(tmp_path):
         expected[kind, False, 3, False] = "refused"
     for found in shared_ranks(2).run(validated_outcomes, list(expected), tmp_path):
         assert found == expected
+
+
+def probe_outcomes(kind, cases, folder):
+    def wrap_layers(model):
+        for n, layer in enumerate(model if kind != "original" else ()):
+            model[n] = wrap(kind, layer)
+        return wrap(kind, model)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {
+            case: test_gradients.probe_outcome(
+                folder / str(n), *case, lambda: test_gradients.with_head(wrap_layers)
+            )
+            for n, case in enumerate(cases)
+        }
+
+
+@pytest.mark.parametrize("kind", ["fsdp2", "flat", "original"])
+def test_gradients_in_no_optimizer_are_kept_or_discarded(tmp_path, kind):
+    expected = {
+        (owner, "after the save", to_none, stops): "exact"
+        for owner in ("model", "optim")
+        for to_none, stops in [(True, (1,)), (True, (3, 4)), (False, (3,))]
+    }
+    expected["model", "after the save", True, (1,)] = "refused"
+    expected["model", "first", True, (1,)] = "exact"
+    for found in shared_ranks(2).run(probe_outcomes, kind, list(expected), tmp_path):
+        assert found == expected

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import ckptfast
 from ckptfast import Sharded, Stages
@@ -66,11 +67,47 @@ def alternate(state):
         state[key].step()
 
 
-def write_adversaries(folder):
+def write_adversaries(folder, steps=1):
     with ckptfast.Checkpointer(folder) as ckpt:
         ckpt.resume(state := adversaries())
-        alternate(state)
-        ckpt.save(1, state)
+        for _ in range(steps):
+            alternate(state)
+        ckpt.save(steps, state)
+
+
+def with_unoptimized():
+    model = nn.ParameterList(torch.ones(1) for _ in range(3))
+    return {"model": model, "optim": torch.optim.SGD([model[0]], 0.25)}
+
+
+def train_first(state, zeroed=2):
+    """Only the first weight is stepped, and the last one's gradient piles up."""
+    for weight in list(state["model"])[:zeroed]:
+        weight.grad = None
+    sum(state["model"]).backward()
+    state["optim"].step()
+
+
+def write_unoptimized(folder):
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.resume(state := with_unoptimized())
+        for _ in range(3):
+            train_first(state)
+        ckpt.save(3, state)
+
+
+def accumulating(sharded):
+    model = nn.Linear(4, 1, bias=False)
+    nn.init.ones_(model.weight)
+    if sharded:
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    return {"model": model, "optim": torch.optim.SGD(model.parameters(), 0.25)}
+
+
+def write_gradient_shard(path):
+    state = accumulating(sharded=True)
+    state["model"](torch.arange(4.0) + dist.get_rank()).backward()
+    ckptfast.save(state, path, group=dist.group.WORLD)
 
 
 def with_shared_log():
@@ -141,11 +178,9 @@ def write_stage(path):
     ckptfast.save(stages, path, group=dist.group.WORLD)
 
 
-def write_stages(path):
-    from tests.support import golden_0_3  # The ranks find a function by its module's name.
-
+def on_two_ranks(write, path):
     with Ranks(2) as ranks:
-        ranks.run(golden_0_3.write_stage, path)
+        ranks.run(write, path)
 
 
 if __name__ == "__main__":
@@ -160,7 +195,10 @@ if __name__ == "__main__":
         "rollback": write_rollback,
         "local-rollback": lambda path: write_rollback(None, path),
         "boxes.ckpt": write_boxes,
-        "stages.ckpt": write_stages,
+        "stages.ckpt": lambda path: on_two_ranks(golden_0_3.write_stage, path),
+        "discarded": lambda path: write_adversaries(path, 3),
+        "unoptimized": write_unoptimized,
+        "gradient-shards.ckpt": lambda path: on_two_ranks(golden_0_3.write_gradient_shard, path),
     }
     for name, write in writers.items():
         if not (path := Path(sys.argv[1], name)).exists():

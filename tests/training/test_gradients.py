@@ -317,3 +317,100 @@ def test_an_optimizer_that_steps_less_often_keeps_its_gradients(tmp_path, stop, 
     ckptfast.save(state, tmp_path / "saved")
     ckptfast.restore(state := players(), tmp_path / "saved")
     assert train(state, range(stop, 20)) == train(players(), range(20))
+
+
+def probe(state, owner, place, to_none, steps):
+    """Clip all gradients, also those in no optimizer. The last step ends at a save."""
+    model, optim = state.values()
+    zero = {"model": model, "optim": optim, "part": model[1]}[owner].zero_grad
+    for step in steps:
+        if place == "first":
+            zero(to_none), optim.zero_grad(to_none)
+        model(torch.full((2, 2), step + 1.0)).square().mean().backward()
+        if hasattr(model, "clip_grad_norm_"):
+            model.clip_grad_norm_(0.1)
+        else:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optim.step()
+        if place == "after the save" and step != steps[-1]:
+            zero(to_none), optim.zero_grad(to_none)
+    with torch.no_grad():
+        return model(torch.ones(2, 2)).tolist()
+
+
+def with_head(wrap=lambda model: model):
+    torch.manual_seed(0)
+    model = wrap(nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))))
+    return {"model": model, "optim": torch.optim.SGD(model[2].parameters(), 0.5)}
+
+
+def probe_outcome(folder, owner, place, to_none, stops, build=with_head, **options):
+    program, end = (owner, place, to_none), stops[-1] + 4
+    try:
+        for stop in *stops, end:
+            with Checkpointer(folder) as ckpt:
+                first = ckpt.resume(state := build(), **options) or 0
+                resumed = probe(state, *program, range(first, stop))
+                if stop != end:
+                    ckpt.save(stop, state, blocking=True)
+    except StateMismatchError as error:
+        return "refused" if "in no optimizer" in str(error) else str(error)
+    return "exact" if resumed == probe(build(), *program, range(end)) else "wrong"
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize("place", ["first", "after the save"])
+@pytest.mark.parametrize("owner", ["model", "optim", "part"])
+@pytest.mark.parametrize("stops", [(1,), (1, 2), (2,), (4, 5, 6)], ids=str)
+def test_gradients_in_no_optimizer_are_kept_or_discarded(tmp_path, owner, place, to_none, stops):
+    is_unknown = owner != "optim" and (place, stops[0]) == ("after the save", 1)
+    expected = "refused" if is_unknown else "exact"
+    assert probe_outcome(tmp_path, owner, place, to_none, stops) == expected
+
+
+def test_the_remedy_for_gradients_in_no_optimizer_is_exact(tmp_path):
+    assert (
+        probe_outcome(tmp_path, "model", "after the save", True, [1], exclude="*.grad") == "exact"
+    )
+
+
+@pytest.mark.parametrize("owner", ["model", "optim"])
+def test_gradients_in_no_optimizer_are_checked_if_the_first_job_had_no_resume(tmp_path, owner):
+    program = owner, "after the save", True
+    probe(state := with_head(), *program, range(4))
+    ckptfast.save(state, tmp_path / "saved")
+    ckptfast.restore(state := with_head(), tmp_path / "saved")
+    if owner == "model":
+        with pytest.raises(StateMismatchError, match="in no optimizer"):
+            probe(state, *program, range(4, 8))
+    else:
+        assert probe(state, *program, range(4, 8)) == probe(with_head(), *program, range(8))
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize(("stop", "expected"), [(1, "exact"), (2, "refused"), (8, "exact")])
+def test_leftovers_may_be_discarded_after_some_steps_and_used_after_others(
+    tmp_path, to_none, stop, expected
+):
+    def train(state, steps):
+        """Nothing is detached, so the generator's step uses the last of the critic's passes."""
+        generator, critic, of_generator, of_critic = state.values()
+        for step in steps:
+            for optim in [of_critic, of_generator] if step % 3 == 2 else [of_critic]:
+                critic(generator(torch.full([2], step + 1.0))).square().sum().backward()
+                optim.step()
+                critic.zero_grad(to_none)
+            if step != steps[-1]:
+                generator.zero_grad(to_none)
+        return generator.weight.tolist()
+
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.resume(state := players())
+        train(state, range(stop))
+        ckpt.save(stop, state, blocking=True)
+        ckpt.resume(state := players())
+    if expected == "refused":
+        with pytest.raises(StateMismatchError, match="discards the gradients"):
+            train(state, range(stop, 18))
+    else:
+        assert train(state, range(stop, 18)) == train(players(), range(18))

@@ -26,6 +26,7 @@ from ckptfast.restoring import leaves, tensors
 from ckptfast.restoring.buffers import BufferMatch
 from ckptfast.restoring.plan import NOTHING, Action, AssumedValue, Fill, LiveModule, Plan, Stage
 from ckptfast.restoring.values import ValuePlanner, match_value
+from ckptfast.tree import unoptimized
 from ckptfast.tree.checksums import has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.extra_modules import has_nonpersistent_buffers, is_metric_module, parameters_of
@@ -104,12 +105,25 @@ class _ModuleExtras:
         recorded = plan.saved.record.keys_under("values", self._path)
         for key in sorted(recorded - {item.key for item in self._items}):
             self._match_recorded_key(key)
+        if plan.continues_training and plan.optimizers:
+            plan.add_action(Stage.VALUES, self._path, self._pass_on_flags)
         by_owner: dict[int, list[Unlisted]] = {}
         for item in self._items:
             if plan.saved.keeps(path := (*self._path, item.key)):
                 self._match_item(item, path, by_owner)
         for group in by_owner.values():
             self._buffers.match(group)
+
+    def _pass_on_flags(self) -> None:
+        """Tell this job what the save has assumed about the gradients that no optimizer has."""
+        saved = self._plan.saved
+
+        def flags_of(key: str) -> list[str]:
+            node = saved.for_rank(saved.record.get("values", (*self._path, f"{key}.grad_flags")))
+            is_wanted = type(node) is str and saved.keeps((*self._path, f"{key}.grad"))
+            return str(node).split() if is_wanted else []
+
+        unoptimized.restart(self._info, [each for _, each in self._plan.optimizers], flags_of)
 
     def _match_recorded_key(self, key: str) -> None:
         """Handle a recorded key for which the live module has no unlisted tensor.
@@ -127,7 +141,7 @@ class _ModuleExtras:
             if not isinstance(live, nn.Module | nn.Parameter) and key not in self._info.state:
                 self._items.append(Unlisted(key, owner, name, live, UnlistedKind.ATTRIBUTE))
         elif plan.continues_training and saved.keeps(path):
-            if stem in self._info.parameters:
+            if stem in self._info.parameters and name != "grad_flags":
                 parameter = self._info.parameters[stem]
                 _match_parameter(
                     plan, path, parameter, name, self._info.partition_of.get(parameter)

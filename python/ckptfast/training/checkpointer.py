@@ -51,6 +51,7 @@ from ckptfast.training.step_save import StepSave
 from ckptfast.training.writers import take_over
 from ckptfast.tree.initial import record_initial_values
 from ckptfast.tree.select import Patterns
+from ckptfast.tree.unoptimized import watch_gradients
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -333,6 +334,7 @@ class Checkpointer:
         )
         if (outcome := resume.run()) is None:
             record_initial_values(state)
+            watch_gradients(state)
         resumed, self._last_restore = outcome or (None, None)
         self._checks.note_resume(resumed, None if step is None else resume.commit)
         self._answer = None

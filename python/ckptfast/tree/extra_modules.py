@@ -16,7 +16,7 @@ from ckptfast.format.contents import dict_node
 from ckptfast.format.nodes import Node
 from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath, key_name
-from ckptfast.tree import stages
+from ckptfast.tree import stages, unoptimized
 from ckptfast.tree.aliases import Place, find_aliases
 from ckptfast.tree.checksums import cached_checksums, has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS
@@ -172,10 +172,8 @@ class ModuleRecorder:
             self._record_attributes(module, prefix, owner, has_tensors=id(owner) in with_tensors)
         if self._resumable and not is_partitioned:
             self._record_parameters(module, info)
-        for key, each in info.parameters.items() if info.partition_of and self._optimizers else ():
-            partition = id(each) not in self._optimized and info.partition_of.get(each)
-            if partition and (gradient := partition.gradient(each)) is not None:
-                self._put(module, f"{key}.grad", gradient, "other")
+        if self._optimizers and (info.partition_of or not is_partitioned):
+            self._record_unoptimized(module, info)
         if self._resumable and (modes := modes_of(info)):
             if is_new and self._is_made_by_training(info):
                 modes.keep_eval()
@@ -228,13 +226,17 @@ class ModuleRecorder:
             self._parts["initial"][key_name((*module.path, key))] = initial
 
     def _record_parameters(self, module: Visited, info: ModuleInfo) -> None:
-        """Store ``requires_grad`` where it has changed, and gradients that no optimizer has."""
+        """Store ``requires_grad`` where it has changed."""
         for key, flag in changed_requires_grad(info).items():
             self._put(module, f"{key}.requires_grad", flag, "other")
-        if self._optimizers and not self._optimized.issuperset(map(id, info.parameters.values())):
-            for key, each in info.parameters.items():
-                if id(each) not in self._optimized and each.requires_grad and each.grad is not None:
-                    self._put(module, f"{key}.grad", each.grad.detach(), "other")
+
+    def _record_unoptimized(self, module: Visited, info: ModuleInfo) -> None:
+        """Store the gradients that no optimizer has, and what the save assumes about them."""
+        for key, gradient, flags in unoptimized.to_save(info, self._optimized, self._optimizers[0]):
+            if gradient is not None:
+                self._put(module, f"{key}.grad", gradient, "other")
+            if flags and not self._is_excluded((*module.path, f"{key}.grad")):
+                self._put(module, f"{key}.grad_flags", " ".join(sorted(flags)), "other")
 
     def _is_saved(self, tensor: torch.Tensor) -> bool:
         """Return whether the save holds this tensor, or a larger one of which it is a view."""

@@ -15,10 +15,9 @@ from ckptfast.gradient_marks import (
     mark_of,
     version_of,
 )
-from ckptfast.optimizer_steps import Zeroing, zeroing_of
+from ckptfast.optimizer_steps import Zeroing, stepped_by, zeroing_of
 from ckptfast.runtime.private_names import require_attributes
 from ckptfast.tree.dtensors import is_dtensor
-from ckptfast.tree.extra_modules import parameters_of
 from ckptfast.tree.frameworks import fsdp1
 from ckptfast.tree.frameworks.fsdp2 import param_groups
 from ckptfast.tree.frameworks.partitions import OptimizerStandIn
@@ -88,7 +87,7 @@ def _pending(parameters: Iterable[torch.Tensor], used: StepMark | None) -> dict[
 
 def _pending_shards(optimizer: OptimizerStandIn, known: Zeroing, omits: bool) -> dict[int, Any]:
     """Return the gradients that the next step needs under FSDP1. Raise if they cannot be saved."""
-    held = [each.grad for each in parameters_of(optimizer.inner) if each.grad is not None]
+    held = [each.grad for each in stepped_by(optimizer.inner) if each.grad is not None]
     if "carried" in known.flags and any(map(holds_values, held)):
         raise Refusal(f"{_FSDP1_HOLDS} Zero them before you save.")
     now, used = contents_of(known.marked), known.used
@@ -104,7 +103,7 @@ def _pending_shards(optimizer: OptimizerStandIn, known: Zeroing, omits: bool) ->
                 return {}
             is_storable = False
     found: dict[int, Any] = {}
-    for each in parameters_of(optimizer):
+    for each in stepped_by(optimizer):
         partition = optimizer.partition_of.get(each)
         if (gradient := (partition.key if partition else each).grad) is not None:
             found[id(each)] = partition.gradient(each) if partition else gradient.detach()

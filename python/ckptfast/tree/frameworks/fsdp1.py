@@ -122,6 +122,7 @@ def _add_partitions(handle: Any, partitions: dict[int, Partition]) -> None:
     for parameter, member in zip(flat._params or (), members, strict=False):  # use_orig_params
         memory = member.local if handle.uses_sharded_strategy else member.local.view(member.shape)
         partitions[id(parameter)] = Partition(parameter, memory, [member])
+        partitions[id(parameter)].within = partitions[id(flat)]
 
 
 def _inspect(

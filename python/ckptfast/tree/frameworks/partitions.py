@@ -48,6 +48,8 @@ class Partition:
     ) -> None:
         self.key, self.shape, self.device = key, memory.shape, memory.device
         self.members = list(members)
+        self.within: Partition | None = None
+        """That of FSDP1's flat parameter, if ``key`` is one of the original parameters in it."""
         self._base = memory.storage_offset()
         self._allocated: dict[tuple[Any, torch.dtype], torch.Tensor] = {}
 
