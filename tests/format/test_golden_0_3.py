@@ -5,6 +5,7 @@ import shutil
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ import ckptfast
 from tests.support import golden_0_3 as golden
 from tests.support import reference_reader
 from tests.support.classes import trusting
+from tests.support.ranks import shared_ranks
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "0.3.0"
 
@@ -147,7 +149,7 @@ def test_a_rollback_still_holds_and_the_run_goes_on(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "number", "pairs"), [("rollback", 5, [[5, 2]]), ("local-rollback", 6, [])]
+    ("name", "number", "pairs"), [("rollback", 5, [[5, 2]]), ("local-rollback", 6, [[6, 2]])]
 )
 def test_the_reference_reader_finds_the_abandoned_steps(name, number, pairs):
     record = json.loads((GOLDEN / name / "rollback.json").read_text())
@@ -158,6 +160,26 @@ def test_the_reference_reader_finds_the_abandoned_steps(name, number, pairs):
     ]
     assert record["abandoned"] == [[3, 3, history, number, None], [4, 4, history, number, None]]
     assert record["rollbacks"] == pairs
+
+
+def test_a_row_of_an_array_is_still_resumed_as_a_view(tmp_path):
+    with ckptfast.Checkpointer(shutil.copytree(GOLDEN / "aliases", tmp_path / "run")) as ckpt:
+        ckpt.resume(state := {"a": np.zeros((3, 2)), "row": None})
+    state["row"] *= 10
+    assert state["a"].tolist() == [[0, 1], [20, 30], [4, 5]]
+    row = json.loads(extra_of(GOLDEN / "aliases" / "step-00000001.ckpt")["aliases"]["row"])
+    assert row == [["row"], "array", "float64", [2], [8], 16, ["a"], ["float64", [3, 2], [16, 8]]]
+
+
+def resume_dtensors(folder):
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.resume(state := {"w": golden.on_a_mesh([0.0, 0.0])})
+    return state["ema"].placements[0].dim, state["ema"].full_tensor().tolist()
+
+
+def test_a_dtensor_of_one_rank_still_comes_back_without_a_target(tmp_path):
+    folder = shutil.copytree(GOLDEN / "dtensors", tmp_path / "run")
+    assert shared_ranks(1).run(resume_dtensors, folder) == [(0, [3, 4, 5])]
 
 
 def test_box_sets_still_load_and_lie_where_the_specification_says():

@@ -6,10 +6,12 @@ A golden file is never rewritten: it stands for the checkpoints that users alrea
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import ckptfast
 from ckptfast import Sharded, Stages
@@ -123,6 +125,21 @@ def write_shared(folder):
         ckpt.save(1, state)
 
 
+def write_aliases(folder):
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.save(1, {"a": (array := np.arange(6.0).reshape(3, 2)), "row": array[1]})
+
+
+def on_a_mesh(values):
+    mesh = init_device_mesh("cpu", (1,), mesh_dim_names=("dp",))
+    return distribute_tensor(torch.tensor(values), mesh, [Shard(0)])
+
+
+def write_dtensors(folder):
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.save(1, {"w": on_a_mesh([1.0, 2.0]), "ema": on_a_mesh([3.0, 4.0, 5.0])})
+
+
 def with_lists():
     """A table needs enough characters for each list, so the scores are not few."""
     return [{"step": n, "ids": list(range(n % 3)), "scores": [n % 8 / 4] * 3} for n in range(1000)]
@@ -178,8 +195,8 @@ def write_stage(path):
     ckptfast.save(stages, path, group=dist.group.WORLD)
 
 
-def on_two_ranks(write, path):
-    with Ranks(2) as ranks:
+def on_ranks(size, write, path):
+    with Ranks(size) as ranks:
         ranks.run(write, path)
 
 
@@ -190,15 +207,17 @@ if __name__ == "__main__":
         "extra": write_extra,
         "adversaries": write_adversaries,
         "shared": write_shared,
+        "aliases": write_aliases,
+        "dtensors": lambda path: on_ranks(1, golden_0_3.write_dtensors, path),
         "lists.ckpt": lambda path: ckptfast.save(with_lists(), path),
         "subclass.ckpt": golden_0_3.write_subclass,
         "rollback": write_rollback,
         "local-rollback": lambda path: write_rollback(None, path),
         "boxes.ckpt": write_boxes,
-        "stages.ckpt": lambda path: on_two_ranks(golden_0_3.write_stage, path),
+        "stages.ckpt": lambda path: on_ranks(2, golden_0_3.write_stage, path),
         "discarded": lambda path: write_adversaries(path, 3),
         "unoptimized": write_unoptimized,
-        "gradient-shards.ckpt": lambda path: on_two_ranks(golden_0_3.write_gradient_shard, path),
+        "gradient-shards.ckpt": lambda path: on_ranks(2, golden_0_3.write_gradient_shard, path),
     }
     for name, write in writers.items():
         if not (path := Path(sys.argv[1], name)).exists():
