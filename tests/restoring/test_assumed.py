@@ -80,6 +80,28 @@ def test_a_base_is_compared_only_where_adapters_land_on_it(tmp_path):
     ckptfast.restore({"model": model}, tmp_path, select="model/lora*")
 
 
+def test_a_follower_compares_each_base_of_a_run_once(tmp_path, monkeypatch):
+    def save(step, state):
+        with Checkpointer(tmp_path) as ckpt:
+            ckpt.save(step, train(state), select=ADAPTERS)
+
+    save(1, state := make())
+    wrong = ckptfast.Follower(tmp_path, {"model": make(1)["model"]})
+    for call in wrong.fetch, wrong.update, wrong.update:
+        with pytest.raises(StateMismatchError, match=r"base\.weight: .*frozen"):
+            call()
+    assert ckptfast.Follower(tmp_path, {"model": make(1)["model"]}, strict=False).update()
+    follower = ckptfast.Follower(tmp_path, {"model": make()["model"]})
+    assert follower.update().step == 1
+    save(2, state)
+    with monkeypatch.context() as patch:
+        patch.setattr("ckptfast.restoring.assumed.checksum", None)
+        assert follower.update().step == 2
+    save(3, make(1))
+    with pytest.raises(StateMismatchError, match=r"base\.weight: .*frozen"):
+        follower.update()
+
+
 def test_a_base_is_summed_once_unless_it_changes(tmp_path, monkeypatch):
     state, calls, real = make(), [], checksums.checksum
     monkeypatch.setattr(checksums, "checksum", lambda t: calls.append(t) or real(t))

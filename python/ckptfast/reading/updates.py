@@ -16,6 +16,7 @@ from ckptfast.format.bases import Bases, Hashes, Records, is_incremental
 from ckptfast.format.boxes import Box
 from ckptfast.format.container import Container, digest
 from ckptfast.format.names import shard_name
+from ckptfast.format.nodes import Node
 from ckptfast.format.schema import ChunkTable, chunk_count
 from ckptfast.pipeline.hashing import hash_parts, hash_targets
 from ckptfast.pipeline.reader import Damage, ReadContext, read_chains
@@ -28,7 +29,7 @@ from ckptfast.reading.formats import open_file
 from ckptfast.reading.handles import OPEN_AT_ONCE
 from ckptfast.reading.native import NativeCheckpoint
 from ckptfast.reading.sharded import ShardedCheckpoint
-from ckptfast.records import Problem
+from ckptfast.records import KeyPath, Problem
 from ckptfast.runtime.progress import Meter
 from ckptfast.runtime.waiting import start
 from ckptfast.storage.base import Location
@@ -123,6 +124,8 @@ class Updater:
         self._prefetch_sizes: dict[int, int] = {}
         """By rank, the size up to which to fetch a shard whole."""
         self._compared: tuple[list[Hashable], Records] = [], np.zeros(0, TARGET)
+        self.base_checksums: dict[KeyPath, Node] = {}
+        """Those of the left-out weights that an earlier update has compared with the targets."""
 
     def open(self, file: Location, save_ids: Sequence[bytes]) -> Checkpoint:
         """Open a checkpoint's root, and start to open the shards that the last update needed.

@@ -50,11 +50,14 @@ def is_incomplete_save(error: BaseException) -> bool:
     return "_lacking" in vars(error)
 
 
-def check_before(plan: Plan, targets: Any, comm: Communicator, *, follows: bool) -> None:
+def check_before(
+    plan: Plan, targets: Any, comm: Communicator, compared: dict[KeyPath, Node]
+) -> None:
     """Raise on all ranks if the targets lack what the checkpoint left out. No target has changed.
 
     It compares the assumed values, and for a resume also refuses a save without trained state. A
-    restore of weights alone compares just the base weights, and a follower's update not even those.
+    restore of weights alone compares just the base weights, unless ``compared`` has their saved
+    checksums from a follower's earlier update.
     """
     saved = plan.saved
     if not (saved.record.has("assumed") or saved.record.has("trained")):
@@ -65,12 +68,14 @@ def check_before(plan: Plan, targets: Any, comm: Communicator, *, follows: bool)
     paths = plan.left_out | {each.path for each in plan.modules if each.path in filled}
     for path, live in values_at(targets, paths, lambda m: infos.get(id(m)) or inspect_module(m)):
         is_needed = plan.continues_training and saved.keeps(path)
-        is_base = not (follows or saved.excludes(path)) and _is_base_weight(plan, live)
+        is_base = not saved.excludes(path) and _is_base_weight(plan, live)
         if not (is_needed or (is_base and has_values(live))):
             continue
         if saved.record.get("trained", path) is not None:
             lacking.append(path)
-        elif (node := saved.record.get("assumed", path)) is not None:
+        elif (node := saved.record.get("assumed", path)) is not None and (
+            is_needed or node != compared.get(path)
+        ):
             plan.assumed.append(AssumedValue(path, live, node, None, is_late=False))
     for each in _changed_values(plan, comm, late=False):
         if each.item is not None or _is_base_weight(plan, each.live):
@@ -89,6 +94,7 @@ def check_before(plan: Plan, targets: Any, comm: Communicator, *, follows: bool)
         vars(error)["_lacking"] = lacking
         raise error
     raise_if_mismatched(plan)
+    compared.update((each.path, each.node) for each in plan.assumed)
 
 
 def _is_base_weight(plan: Plan, live: Any) -> bool:

@@ -172,7 +172,8 @@ class Restoration:
         together = functools.partial(_on_all_ranks, comm, checkpoint)
         with checkpoint.parsing():
             plan = self._make_plan(checkpoint, comm)
-            assumed.check_before(plan, self._targets, comm, follows=self._following is not None)
+            compared = self._following[0].base_checksums if self._following else {}
+            assumed.check_before(plan, self._targets, comm, compared)
             if self._resumes:
                 with comm.metered(None, "Comparing", 0, timeout) as meter:
                     plan.unchanged = together(lambda: assumed.unchanged_fills(plan, meter))
