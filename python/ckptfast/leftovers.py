@@ -117,16 +117,12 @@ class Leftovers:
         fate, self._left = (KEPT, self._left) if is_kept else (DISCARDED, None)
         self._fates.update(dict.fromkeys(range(self._since, self._steps + 1), fate))
 
-    def _has_used_restored(self) -> bool:
-        """Return whether the restored gradient has reached the step that ends this cycle."""
-        return {*self._fates.values()} == {KEPT}
-
     def after_own_step(self, marked: torch.Tensor | None) -> None:
         """Learn what became of the leftovers. Raise if a restore has assumed otherwise."""
         fates, steps, is_partial = self._fates, self._steps, self._is_partial
         if self._is_restored:
             self._distance = steps - 1
-            if not self._has_used_restored():
+            if fates.get(1) != KEPT:
                 self._assumed.discard(KEPT)
         self._begin(marked)
         if is_partial or not fates:
@@ -165,9 +161,6 @@ class Unoptimized(Leftovers):
         if ends_cycle:
             self.after_own_step(self.parameter)
         self.after_other_step(None)
-
-    def _has_used_restored(self) -> bool:
-        return self._fates.get(1) == KEPT
 
     def _watch(self) -> None:
         # Under FSDP1 only the values show a fate, and this rank's part may have nothing but zeros.

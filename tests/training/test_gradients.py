@@ -388,7 +388,7 @@ def test_gradients_in_no_optimizer_are_checked_if_the_first_job_had_no_resume(tm
 
 
 @pytest.mark.parametrize("to_none", [False, True])
-@pytest.mark.parametrize(("stop", "expected"), [(1, "exact"), (2, "refused"), (8, "exact")])
+@pytest.mark.parametrize(("stop", "expected"), [(1, "refused"), (2, "refused"), (8, "exact")])
 def test_leftovers_may_be_discarded_after_some_steps_and_used_after_others(
     tmp_path, to_none, stop, expected
 ):
@@ -414,3 +414,24 @@ def test_leftovers_may_be_discarded_after_some_steps_and_used_after_others(
             train(state, range(stop, 18))
     else:
         assert train(state, range(stop, 18)) == train(players(), range(18))
+
+
+def test_a_later_resume_does_not_forget_leftovers_that_an_earlier_job_has_used(tmp_path):
+    def train(state, steps):
+        generator, critic, of_generator, of_critic = state.values()
+        for step in steps:
+            for optim in [of_critic] if step % 2 else [of_generator, of_critic]:
+                critic(generator(torch.full([2], step + 1.0))).square().sum().backward()
+                optim.step()
+                optim.zero_grad()
+            if step != steps[-1]:
+                generator.zero_grad()
+
+    for step in range(3):
+        with Checkpointer(tmp_path) as ckpt:
+            ckpt.resume(state := players())
+            train(state, [step])
+            ckpt.save(step, state, blocking=True)
+    Checkpointer(tmp_path).resume(state := players())
+    with pytest.raises(StateMismatchError, match="discards the gradients"):
+        train(state, range(3, 12))
