@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 KEPT, DISCARDED = "assumed_kept", "assumed_discarded"
 """The flags of a save that has stored leftover gradients, and of one that has omitted them."""
+USED = "kept_and_used"
+"""Stands beside ``KEPT`` once a resumed job has used such gradients, until that is checked."""
 _WATCHED_CYCLES = 2
 
 
@@ -48,14 +50,15 @@ class Leftovers:
         """Forget what this job has seen, and take over what the restored save has assumed."""
         found = [each for each in parameters if each.grad is not None]
         self._begin(next(iter(found or [each for each in parameters if each.requires_grad]), None))
-        self._assumed = {KEPT, DISCARDED}.intersection(flags)
+        self._assumed = {KEPT, DISCARDED, USED}.intersection(flags)
         self._seen: list[dict[int, str]] = []
         """What became of the leftovers, for each cycle that had any."""
         self._distance: int | None = None
         """How many other steps followed the restore in its cycle."""
-        self._is_restored = KEPT in flags and bool(found)
-        self._is_partial = self._is_restored or DISCARDED in flags
-        if self._is_restored:
+        self._is_restored = KEPT in flags and USED not in flags and bool(found)
+        self._is_partial = DISCARDED in flags
+        if KEPT in flags and found:
+            self._is_partial = True
             self.after_other_step(None)
             if hasattr(first := self._holder(), "_local_tensor") and first.requires_grad:
                 hook = weak_hook(self._after_first_accumulation)
@@ -75,12 +78,15 @@ class Leftovers:
 
     def of_save(self) -> tuple[bool, set[str]]:
         """Return whether a save should omit the gradients, and its flags."""
+        flags = self._assumed | (
+            {USED} if self._is_restored and self._fates.get(1) == KEPT else set()
+        )
         if self._left is None or self._left != contents_of(self.parameter):
-            return False, self._assumed
+            return False, flags
         fates = [fate for cycle in self._seen for fate in cycle.values()]
         here = [cycle.get(self._steps) for cycle in self._seen]
         omits = {*fates, *self._assumed} == {DISCARDED} or here == [DISCARDED] * _WATCHED_CYCLES
-        return omits, self._assumed | {DISCARDED if omits else KEPT}
+        return omits, flags | {DISCARDED if omits else KEPT}
 
     def after_other_step(self, used: Contents | None) -> None:
         """Note a gradient that is left over, unless it is what its own step has ``used``."""
@@ -122,7 +128,9 @@ class Leftovers:
         fates, steps, is_partial = self._fates, self._steps, self._is_partial
         if self._is_restored:
             self._distance = steps - 1
-            if fates.get(1) != KEPT:
+            if fates.get(1) == KEPT:
+                self._assumed.add(USED)
+            else:
                 self._assumed.discard(KEPT)
         self._begin(marked)
         if is_partial or not fates:
@@ -130,7 +138,7 @@ class Leftovers:
         self._seen.append(fates)
         at_save = None if self._distance is None else fates.get(steps - self._distance)
         if at_save == KEPT or DISCARDED not in fates.values():
-            self._assumed.discard(KEPT)
+            self._assumed -= {KEPT, USED}
         if DISCARDED in fates.values():
             self._assumed.discard(DISCARDED)
         # The end of an epoch may discard what accumulates at other times, so once proves nothing.

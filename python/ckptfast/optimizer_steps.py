@@ -31,7 +31,7 @@ from ckptfast.gradient_marks import (
     version_of,
     weak_hook,
 )
-from ckptfast.leftovers import DISCARDED, KEPT, Leftovers, Unoptimized
+from ckptfast.leftovers import DISCARDED, KEPT, USED, Leftovers, Unoptimized
 from ckptfast.step_hook import listeners
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ _WATCHED_STEPS = 2
 _UNCHECKED = "unchecked_1", "unchecked_2", "unchecked_3", "unchecked_4"
 """These count a run's first steps for as long as each is the last one of its job."""
 _UNTIL_NEXT_STEP = {"maybe_carried", "changed_next", "maybe_none", "dropped_zeros"}
-_ASSUMED = "assumed_zeroed", "assumed_none", DISCARDED, KEPT
+_ASSUMED = "assumed_zeroed", "assumed_none", DISCARDED, KEPT, USED
 FLAGS = "carried", *_ASSUMED, *sorted(_UNTIL_NEXT_STEP), *_UNCHECKED
 """What a save tells the job that resumes from it. docs/reference/format specifies each."""
 _REMEDY = (
@@ -111,7 +111,11 @@ class Zeroing:
 
     def restart(self, flags: Collection[str], parameters: Iterable[torch.Tensor]) -> None:
         """Forget what this job has seen, and take over the flags of the save that it restored."""
-        self.flags, self._steps, parameters = {*flags} - {DISCARDED, KEPT}, 0, list(parameters)
+        self.flags, self._steps, parameters = (
+            {*flags} - {DISCARDED, KEPT, USED},
+            0,
+            list(parameters),
+        )
         self.leftovers.restart(flags, parameters)
         self.marked: torch.Tensor | None = None
         """The parameter whose gradient the last step has marked."""

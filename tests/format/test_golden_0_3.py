@@ -91,6 +91,15 @@ def test_leftovers_that_were_assumed_to_be_discarded_are_still_checked():
         keep_leftovers()
 
 
+def test_leftovers_that_an_earlier_job_has_used_are_still_checked():
+    assert extra_of(GOLDEN / "used" / "step-00000002.ckpt")["values"]["d/kept_and_used"] is True
+    ckptfast.Checkpointer(GOLDEN / "used").resume(state := golden.adversaries())
+    for _ in range(2):
+        golden.alternate(state)
+    with pytest.raises(ckptfast.StateMismatchError, match="discards the gradients"):
+        golden.alternate(state)
+
+
 def test_the_flags_of_gradients_in_no_optimizer_are_still_checked():
     values = extra_of(GOLDEN / "unoptimized" / "step-00000003.ckpt")["values"]
     flags = [values[f"model/{n}.grad_flags"] for n in (1, 2)]

@@ -77,6 +77,16 @@ def write_adversaries(folder, steps=1):
         ckpt.save(steps, state)
 
 
+def write_used(folder):
+    """The second job's critic uses the leftovers that the first job has saved."""
+    write_adversaries(folder)
+    with ckptfast.Checkpointer(folder, keep_last=1) as ckpt:
+        ckpt.resume(state := adversaries())
+        (state["model"][0] * state["model"][1]).backward()
+        state["d"].step()
+        ckpt.save(2, state)
+
+
 def with_unoptimized():
     model = nn.ParameterList(torch.ones(1) for _ in range(3))
     return {"model": model, "optim": torch.optim.SGD([model[0]], 0.25)}
@@ -216,6 +226,7 @@ if __name__ == "__main__":
         "boxes.ckpt": write_boxes,
         "stages.ckpt": lambda path: on_ranks(2, golden_0_3.write_stage, path),
         "discarded": lambda path: write_adversaries(path, 3),
+        "used": write_used,
         "unoptimized": write_unoptimized,
         "gradient-shards.ckpt": lambda path: on_ranks(2, golden_0_3.write_gradient_shard, path),
     }

@@ -416,22 +416,27 @@ def test_leftovers_may_be_discarded_after_some_steps_and_used_after_others(
         assert train(state, range(stop, 18)) == train(players(), range(18))
 
 
-def test_a_later_resume_does_not_forget_leftovers_that_an_earlier_job_has_used(tmp_path):
+@pytest.mark.parametrize(("order", "jobs"), [(1, 3), (-1, 2)])
+def test_a_later_resume_does_not_forget_leftovers_that_an_earlier_job_has_used(
+    tmp_path, order, jobs
+):
     def train(state, steps):
         generator, critic, of_generator, of_critic = state.values()
         for step in steps:
-            for optim in [of_critic] if step % 2 else [of_generator, of_critic]:
+            for optim in (
+                [of_critic] if (step + jobs) % 2 == 0 else [of_generator, of_critic][::order]
+            ):
                 critic(generator(torch.full([2], step + 1.0))).square().sum().backward()
                 optim.step()
-                optim.zero_grad()
+                critic.zero_grad()
             if step != steps[-1]:
-                generator.zero_grad()
+                generator.zero_grad(set_to_none=False)
 
-    for step in range(3):
+    for step in range(jobs):
         with Checkpointer(tmp_path) as ckpt:
             ckpt.resume(state := players())
             train(state, [step])
             ckpt.save(step, state, blocking=True)
     Checkpointer(tmp_path).resume(state := players())
     with pytest.raises(StateMismatchError, match="discards the gradients"):
-        train(state, range(3, 12))
+        train(state, range(jobs, 12))
