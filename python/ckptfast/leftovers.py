@@ -29,6 +29,8 @@ KEPT, DISCARDED = "assumed_kept", "assumed_discarded"
 """The flags of a save that has stored leftover gradients, and of one that has omitted them."""
 USED = "kept_and_used"
 """Stands beside ``KEPT`` once a resumed job has used such gradients, until that is checked."""
+ONCE = "for that one resume only. Then remove it, since later resumes may need their gradients."
+"""Ends each remedy that excludes gradients."""
 _WATCHED_CYCLES = 2
 
 
@@ -149,8 +151,8 @@ class Leftovers:
                 f"This program {verb} the gradients {self._SUBJECT}. The checkpoint that it "
                 "resumed from was saved before that showed, so the steps since then differ from "
                 "those of an unbroken run. Resume from another step or start afresh, and call "
-                "zero_grad() before each save, not just after it. Or pass "
-                f'exclude="{self._PATTERN}" when you resume, which leaves out those gradients.'
+                "zero_grad() before each save, not just after it. Or, to leave them out, pass "
+                f'exclude="{self._PATTERN}" {ONCE}'
             )
 
 

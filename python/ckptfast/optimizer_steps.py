@@ -31,7 +31,7 @@ from ckptfast.gradient_marks import (
     version_of,
     weak_hook,
 )
-from ckptfast.leftovers import DISCARDED, KEPT, USED, Leftovers, Unoptimized
+from ckptfast.leftovers import DISCARDED, KEPT, ONCE, USED, Leftovers, Unoptimized
 from ckptfast.step_hook import listeners
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ FLAGS = "carried", *_ASSUMED, *sorted(_UNTIL_NEXT_STEP), *_UNCHECKED
 """What a save tells the job that resumes from it. docs/reference/format specifies each."""
 _REMEDY = (
     "Resume from another step or start afresh, and zero or decay the gradients before each save. "
-    'Or go on inexactly: pass exclude="*/gradients" when you resume.'
+    f'Or go on inexactly: pass exclude="*/gradients" {ONCE}'
 )
 _ZEROES_IN_PLACE = (
     "This program zeroes its gradients in place. The checkpoint that it resumed from was saved "

@@ -130,7 +130,7 @@ def test_a_gan_resumes(tmp_path, kind):
         assert found == expected
 
 
-def validated(kind, frozen, stop, syncs, path):
+def validated(kind, frozen, stop, syncs, to_none, path):
     """Step after every second batch, validate after each, and zero just after a save would be."""
 
     def build():
@@ -150,14 +150,14 @@ def validated(kind, frozen, stop, syncs, path):
             with torch.no_grad():
                 result = model(torch.ones(4)).tolist()
             if batch % 2 and batch != batches[-1]:
-                optim.zero_grad()
+                optim.zero_grad(to_none)
         return result
 
     train(state := build(), range(stop))
     try:
         ckptfast.save(state, path, group=dist.group.WORLD)
     except ckptfast.CheckpointError as error:
-        return "refused" if "gradients" in str(error) else str(error)
+        return "refused" if "gradients" in str(error) and "exclude=" not in str(error) else error
     ckptfast.restore(state := build(), path, group=dist.group.WORLD)
     return "exact" if train(state, range(stop, 8)) == train(build(), range(8)) else "wrong"
 
@@ -168,12 +168,15 @@ def validated_outcomes(cases, folder):
         return {case: validated(*case, folder / str(n)) for n, case in enumerate(cases)}
 
 
-def test_fsdp1_resumes_after_a_validation_and_within_an_accumulation(tmp_path):
-    expected = {("original", True, stop, True): "exact" for stop in (3, 4)}
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_fsdp1_resumes_after_a_validation_and_within_an_accumulation(tmp_path, ranks):
+    expected = {("original", True, stop, True, True): "exact" for stop in (3, 4) if ranks == 2}
+    expected["whole", True, 4, True, False] = "refused"  # A validation writes as a backward does.
     for kind in "flat", "original", "whole":
-        expected |= {(kind, False, stop, True): "exact" for stop in (1, 3, 4)}
-        expected[kind, False, 3, False] = "refused"
-    for found in shared_ranks(2).run(validated_outcomes, list(expected), tmp_path):
+        for to_none in True, False:
+            expected |= {(kind, False, stop, True, to_none): "exact" for stop in (1, 3, 4, 5)}
+            expected[kind, False, 3, False, to_none] = "refused"
+    for found in shared_ranks(ranks).run(validated_outcomes, list(expected), tmp_path):
         assert found == expected
 
 

@@ -381,7 +381,7 @@ def test_gradients_in_no_optimizer_are_checked_if_the_first_job_had_no_resume(tm
     ckptfast.save(state, tmp_path / "saved")
     ckptfast.restore(state := with_head(), tmp_path / "saved")
     if owner == "model":
-        with pytest.raises(StateMismatchError, match="in no optimizer"):
+        with pytest.raises(StateMismatchError, match=r"in no optimizer.*that one resume only"):
             probe(state, *program, range(4, 8))
     else:
         assert probe(state, *program, range(4, 8)) == probe(with_head(), *program, range(8))

@@ -30,7 +30,13 @@ _FSDP2 = "check for FSDP2's unreduced gradients", 'exclude="*gradients"'
 _FSDP1_HOLDS = (
     "FullyShardedDataParallel holds gradients that the next step needs, and they cannot be saved."
 )
-_SAVE_AFTER_STEP = "Save just after a step that updates the weights."
+_SAVE_AFTER_STEP = "Save just after a step that updates the weights, before any forward pass."
+
+
+class _GradientRefusal(Refusal):
+    """Gradients cannot be saved. To exclude their optimizer would lose all of its state."""
+
+    may_exclude = False
 
 
 def zeroing(optimizer: torch.optim.Optimizer) -> Zeroing:
@@ -89,7 +95,7 @@ def _pending_shards(optimizer: OptimizerStandIn, known: Zeroing, omits: bool) ->
     """Return the gradients that the next step needs under FSDP1. Raise if they cannot be saved."""
     held = [each.grad for each in stepped_by(optimizer.inner) if each.grad is not None]
     if "carried" in known.flags and any(map(holds_values, held)):
-        raise Refusal(f"{_FSDP1_HOLDS} Zero them before you save.")
+        raise _GradientRefusal(f"{_FSDP1_HOLDS} Zero them before you save.")
     now, used = contents_of(known.marked), known.used
     if omits or not held or "carried" in known.flags or (now and now == used):
         return {}
@@ -99,16 +105,18 @@ def _pending_shards(optimizer: OptimizerStandIn, known: Zeroing, omits: bool) ->
         if not any(map(holds_values, held)):
             return {}
         if holds_values(known.marked.grad):
-            if is_storable and not any(map(fsdp1.accumulates_in_place, known.flat)):
+            in_place = list(filter(fsdp1.accumulates_in_place, known.flat))
+            if is_storable and not in_place:
                 return {}
-            is_storable = False
+            own = set(map(id, stepped_by(optimizer.inner)))
+            is_storable &= not any(fsdp1.changes_without_backward(each, own) for each in in_place)
     found: dict[int, Any] = {}
     for each in stepped_by(optimizer):
         partition = optimizer.partition_of.get(each)
         if (gradient := (partition.key if partition else each).grad) is not None:
             found[id(each)] = partition.gradient(each) if partition else gradient.detach()
     if not is_storable or any(each is None for each in found.values()):
-        raise Refusal(f"{_FSDP1_HOLDS} {_SAVE_AFTER_STEP}")
+        raise _GradientRefusal(f"{_FSDP1_HOLDS} {_SAVE_AFTER_STEP}")
     return found
 
 
@@ -119,7 +127,7 @@ def refuse_unreduced(modules: Iterable[ModuleInfo]) -> None:
     submodules = (each.module for info in modules for each in info.submodules)
     for module in submodules if cls and cls.__subclasses__() else ():
         if isinstance(module, cls) and any(each is not None for each in _unreduced(module)):
-            raise Refusal(
+            raise _GradientRefusal(
                 "FSDP2 holds gradients that it has not reduced, and they cannot be saved. "
                 f"{_SAVE_AFTER_STEP} Or leave set_requires_gradient_sync() on."
             )

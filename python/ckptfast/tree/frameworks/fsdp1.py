@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -96,6 +96,17 @@ def is_unreduced(flat: Any) -> bool:
 def accumulates_in_place(flat: Any) -> bool:
     """Return whether a backward pass keeps a flat parameter's ``grad``, and does not replace it."""
     return hasattr(flat, "_cpu_grad") or flat._sharded_size == flat._unpadded_unsharded_size
+
+
+def changes_without_backward(flat: Any, optimized: Collection[int]) -> bool:
+    """Return whether a flat ``grad`` may be written while an optimizer's parts of it stay the same.
+
+    A forward pass zeroes the parts whose parameters have no gradient, and other optimizers zero
+    their own. ``optimized`` has the ``id`` of each of this one's parameters. Under CPU offload,
+    that is taken to be so.
+    """
+    others = (each.grad is None or id(each) not in optimized for each in flat._params or ())
+    return hasattr(flat, "_cpu_grad") or any(others)
 
 
 def _add_partitions(handle: Any, partitions: dict[int, Partition]) -> None:
