@@ -1,5 +1,8 @@
 """What a save leaves out must be in the targets already, or the resume raises."""
 
+import ast
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -299,3 +302,32 @@ def test_tensors_outside_modules_are_all_compared_only_if_some_are_unchanged(
     Checkpointer(tmp_path).resume(live)
     torch.testing.assert_close(live, saved, rtol=0, atol=0)
     assert len(hashed) == (12 if unchanged else 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("call", ["resume", "restore", "follow"])
+def test_the_remedy_for_another_base_works_at_the_first_try(tmp_path, call, dtype):
+    def build(seed, dtype):
+        torch.manual_seed(seed)
+        body, top = (nn.Sequential(*(nn.Linear(2, 2) for _ in range(n))) for n in (12, 2))
+        model = nn.ModuleDict({"body[a]": body, "top": top}).requires_grad_(False).to(dtype)
+        trained = top[1].float().requires_grad_().parameters()
+        return {"model": model, "optim": torch.optim.AdamW(trained)}
+
+    def attempt(**options):
+        if call == "resume":
+            Checkpointer(tmp_path).resume(live, **options)
+        elif call == "restore":
+            ckptfast.restore({"model": live["model"]}, tmp_path, **options)
+        else:
+            ckptfast.Follower(tmp_path, {"model": live["model"]}, **options).update()
+
+    saved, live = build(0, torch.float32), build(1, dtype)
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, saved, select=["model/top.1.*", "optim"])
+    with pytest.raises(StateMismatchError, match="left it out as frozen") as caught:
+        attempt()
+    name, value = re.search(r"purpose, pass (\w+)=(.*)\.", str(caught.value)).groups()
+    assert len(value) < 150
+    attempt(**{name: ast.literal_eval(value)})
+    assert torch.equal(live["model"].top[1].weight, saved["model"].top[1].weight)

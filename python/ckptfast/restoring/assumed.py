@@ -7,8 +7,11 @@ resume also finds the stored frozen weights that the targets hold already, and s
 
 from __future__ import annotations
 
+import glob
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from fnmatch import filter as matching
 from typing import Any
 
 import numpy as np
@@ -77,11 +80,13 @@ def check_before(
             is_needed or node != compared.get(path)
         ):
             plan.assumed.append(AssumedValue(path, live, node, None, is_late=False))
+    refused = []
     for each in _changed_values(plan, comm, late=False):
         if each.item is not None or _is_base_weight(plan, each.live):
-            _refuse(plan, each)
+            refused.append(each)
         else:  # Training may have changed it, as it does the running mean of a frozen layer.
             lacking.append(each.path)
+    _refuse(plan, refused)
     if not plan.resumes:
         lacking = []
     if not plan.result.mismatched and comm.any(bool(lacking)):
@@ -105,22 +110,39 @@ def _is_base_weight(plan: Plan, live: Any) -> bool:
 def check_after(plan: Plan, comm: Communicator) -> None:
     """Raise if an assumed tensor differs once its module's load hooks have had their turn."""
     if plan.saved.record.has("assumed"):
-        for each in _changed_values(plan, comm, late=True):
-            _refuse(plan, each)
+        _refuse(plan, list(_changed_values(plan, comm, late=True)))
         raise_if_mismatched(plan)
 
 
-def _refuse(plan: Plan, changed: AssumedValue) -> None:
-    """Record that a frozen weight or a constant buffer does not have its saved checksum."""
-    if not isinstance(changed.live, nn.Parameter):
-        refuse_constant(plan, changed.path, can_take_saved=False)
-        return
-    plan.refuse_unless_lenient(
-        changed.path,
-        "the save left it out as frozen, and its values differ from those that the saving job had",
-        "Load the same pretrained weights first, in the same dtype. If you changed them on "
-        "purpose, name them in exclude=.",
-    )
+def _refuse(plan: Plan, changed: list[AssumedValue]) -> None:
+    """Record that frozen weights or constant buffers do not have their saved checksums."""
+    remedy = f"exclude={_base_patterns(plan)!r}" if changed and plan.resumes else "strict=False"
+    for each in changed:
+        if not isinstance(each.live, nn.Parameter):
+            refuse_constant(plan, each.path, can_take_saved=False)
+            continue
+        plan.refuse_unless_lenient(
+            each.path,
+            "the save left it out as frozen, and its values differ from those that the saving job "
+            "had",
+            "Load the same pretrained weights first, in the same dtype. If you changed them on "
+            f"purpose, pass {remedy}.",
+        )
+
+
+def _base_patterns(plan: Plan) -> list[str]:
+    """Return a few globs that match the assumed weights of all layers, and nothing restored."""
+    groups: dict[str, list[str]] = {}
+    for each in plan.assumed:
+        if isinstance(each.live, nn.Parameter):
+            name = glob.escape(key_name(each.path))
+            groups.setdefault(re.sub(r"(?<=[./])\d+(?=\.)", "*", name), []).append(name)
+    restored = list(map(key_name, {*plan.result.matched, *(fill.path for fill in plan.fills)}))
+    return [
+        each
+        for pattern, names in groups.items()
+        for each in (names if matching(restored, pattern) else [pattern])
+    ]
 
 
 def _changed_values(plan: Plan, comm: Communicator, *, late: bool) -> Iterator[AssumedValue]:

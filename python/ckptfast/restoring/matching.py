@@ -80,6 +80,7 @@ class Matcher:
         self._ancestors: set[int] = set()
         self._firsts: dict[int, tuple[Any, Node, KeyPath]] = {}
         self._replaced: dict[int, tuple[Node, Deferred]] = {}
+        self._trains = plan.resumes and containers.contains(targets, _is_optimizer_like)
         if self._match(targets, plan.saved.tree, ()) is not None:
             plan.refuse(
                 (),
@@ -291,7 +292,7 @@ class Matcher:
         )
         guide = NOTHING if changed else live
         containers.collect_classes(live if changed else None, plan.classes)
-        value = match_value(plan, node, guide, path)
+        value = match_value(plan, node, guide, path, needs_objects=self._trains)
         refilled = plan.refilled  # With the plan in the closure, a cycle would keep its tensors.
 
         @functools.cache
@@ -352,9 +353,7 @@ class Matcher:
                 is_data = (STATE_DICT_TAGS | {RANKED}).isdisjoint(tags_of(own))
                 is_staged = is_data and plan.saved.size > 1  # Another pipeline stage may have it.
             # A resume with an optimizer continues training, which needs all that was saved.
-            if is_top and not (
-                plan.resumes and (is_data or containers.contains(live, _is_optimizer_like))
-            ):
+            if is_top and not (self._trains or (plan.resumes and is_data)):
                 if plan.saved.wants(child, here):
                     plan.result.skipped[key_name(here)] = "not among the targets"
                     plan.result.unused.append((here, child))

@@ -317,9 +317,27 @@ def _is_live_tensor(value: Any) -> bool:
     return isinstance(value, LiveTensor)
 
 
-def match_value(plan: Plan, node: Node, live: Any, path: KeyPath) -> Deferred:
+class _TrainingPlanner(ValuePlanner):
+    """Plans a value with which training goes on, so a saved object must not become a dict."""
+
+    def _plan_node(self, node: Node, live: Any, path: KeyPath) -> Node:
+        """Refuse an object's state, unless the target is a dict and so asks for that."""
+        if tag_of(node) not in STATE_DICT_TAGS or isinstance(live, dict):
+            return super()._plan_node(node, live, path)
+        self.plan.refuse(
+            path,
+            "it was saved from a module or another object with state_dict(), and has no target",
+            "Only an object's state is saved. Put an object of the same kind there before you "
+            "resume. To go on without it, name it in exclude=.",
+        )
+        return None
+
+
+def match_value(
+    plan: Plan, node: Node, live: Any, path: KeyPath, *, needs_objects: bool = False
+) -> Deferred:
     """Plan a new value for a key, with ``live`` as the guide, and count the key as matched."""
-    value = ValuePlanner(plan).value(node, live, path)
+    value = (_TrainingPlanner if needs_objects else ValuePlanner)(plan).value(node, live, path)
     plan.result.matched.append(path)
     return value
 
