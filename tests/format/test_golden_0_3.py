@@ -40,6 +40,20 @@ def test_extra_state_resumes_and_trains_on(tmp_path):
     assert model.head.tolist() == [-2.0625, -2.0625]
 
 
+def test_attributes_that_are_stored_as_recipes_resume(tmp_path):
+    assert extra_of(GOLDEN / "recipes" / "step-00000001.ckpt")["initial"] == {
+        "model/warmup": "deleted",
+        "model/ids": "count",
+        "model/rates": "iterator",
+        "model/meter": '["tests.support.golden_0_3.Meter", ["format"], "meter", true]',
+    }
+    with ckptfast.Checkpointer(shutil.copytree(GOLDEN / "recipes", tmp_path / "run")) as ckpt:
+        ckpt.resume(state := golden.with_recipes())
+    model = state["model"]
+    assert (hasattr(model, "warmup"), next(model.ids), next(model.rates)) == (False, 1, 2)
+    assert vars(model.meter) == {"total": 1, "format": str}
+
+
 def test_the_checksum_of_a_frozen_weight_is_checked():
     state = golden.fine_tune()
     state["model"].base[1] = 2.5

@@ -3,6 +3,7 @@
 A golden file is never rewritten: it stands for the checkpoints that users already have.
 """
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -135,6 +136,26 @@ def write_shared(folder):
         ckpt.save(1, state)
 
 
+class Meter:
+    def __init__(self, total=0):
+        self.total, self.format = total, str
+
+
+def with_recipes():
+    model = nn.Linear(1, 1)
+    vars(model).update(warmup=1, ids=itertools.count(), rates=iter([1, 2, 3]), meter=Meter())
+    return {"model": model}
+
+
+def write_recipes(folder):
+    with ckptfast.Checkpointer(folder) as ckpt:
+        ckpt.resume(state := with_recipes())
+        model = state["model"]
+        del model.warmup
+        model.meter = Meter(next(model.ids) + next(model.rates))
+        ckpt.save(1, state)
+
+
 def write_aliases(folder):
     with ckptfast.Checkpointer(folder) as ckpt:
         ckpt.save(1, {"a": (array := np.arange(6.0).reshape(3, 2)), "row": array[1]})
@@ -217,6 +238,7 @@ if __name__ == "__main__":
         "extra": write_extra,
         "adversaries": write_adversaries,
         "shared": write_shared,
+        "recipes": golden_0_3.write_recipes,
         "aliases": write_aliases,
         "dtensors": lambda path: on_ranks(1, golden_0_3.write_dtensors, path),
         "lists.ckpt": lambda path: ckptfast.save(with_lists(), path),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,25 @@ import torch
 
 from ckptfast.format.nodes import Node
 from ckptfast.format.tags import PER_RANK, RANKED
-from ckptfast.format.walk import tag_of, without_wrapper
+from ckptfast.format.walk import tag_of, tensor_ids, without_wrapper
 from ckptfast.reading.per_rank import value_for
 from ckptfast.records import KeyPath, key_name
 from ckptfast.restoring import containers, tensors
+from ckptfast.restoring.attribute_values import (
+    CREATE_IT,
+    CannotRebuild,
+    Rebuilder,
+    advance,
+    is_recipe,
+)
 from ckptfast.restoring.diagnosis import mismatch_error
 from ckptfast.restoring.module_loading import custom_loading
-from ckptfast.restoring.plan import NOTHING, Deferred, LiveModule, Plan, Stage
+from ckptfast.restoring.plan import NOTHING, Deferred, Fill, LiveModule, Plan, Stage
 from ckptfast.restoring.values import ValuePlanner
 from ckptfast.tree import rng
+from ckptfast.tree.attribute_values import ABSENT, ITERATOR, tensors_in
 from ckptfast.tree.cuts import cut_of
-from ckptfast.tree.dtensors import local_tensor
+from ckptfast.tree.dtensors import is_dtensor, local_tensor
 from ckptfast.tree.index import same_bits
 from ckptfast.tree.initial import (
     DERIVED,
@@ -90,7 +99,13 @@ class _Attribute:
         item, first = self.item, self.first
         if not (self.plan.continues_training or (self.fits and item.kind is UnlistedKind.BUFFER)):
             return None
-        live, saved = getattr(item.owner, item.name, None), self.value()
+        try:
+            live, saved = getattr(item.owner, item.name, None), self.value()
+        except CannotRebuild as error:
+            why, remedy = error.args
+            advice = f"{remedy}. If training makes it anew, pass exclude={key_name(self.path)!r}."
+            self.plan.refuse_unless_lenient(self.path, why, advice)
+            return None
         at_save = checksum_text(saved)  # Empty unless it is a tensor.
         if first is not None and (first.checksum != at_save or not at_save):
             return dataclasses.replace(first, has_changed=True)  # The saving job changed it.
@@ -129,8 +144,10 @@ class _Attribute:
 class BufferMatch:
     """Plans and performs the restore of one module's unlisted buffers and attributes."""
 
-    def __init__(self, plan: Plan, module: LiveModule) -> None:
+    def __init__(self, plan: Plan, module: LiveModule, owners: dict[str, Any]) -> None:
         self._plan, self._module = plan, module
+        self._rebuilder = Rebuilder(owners, next(iter(module.info.parameters.values()), None))
+        self._advanced: set[Any] = set()
         self._taken: dict[int, Any] = {}
         """By the address of a live tensor, the new one that has been copied into it."""
 
@@ -173,15 +190,45 @@ class BufferMatch:
                 if not tensors.is_dense(live) or tensors.is_placeholder(live):
                     continue
                 fits = type(node) is list and saved.entry(node[0]).shape == tensors.shape_of(live)
+            first = self._saved_initial(path, rank)
+            form = first.checksum if first and is_recipe(first.checksum) else ""
+            if form and not plan.continues_training:
+                continue
             guide = live if fits else NOTHING
-            value = AttributePlanner(plan, self._module).value(node, guide, path)
-            attribute = _Attribute(plan, item, path, value, self._saved_initial(path, rank), fits)
+            if type(node) is dict:
+                containers.collect_classes(live, plan.classes)
+                contents = getattr(live, "__dict__", None) if form else live
+                guide = contents if any(map(is_dtensor, tensors_in(contents))) else guide
+            parts = AttributePlanner(plan, self._module).value(node, guide, path)
+            value = functools.cache(functools.partial(self._rebuild, form, node, parts, live))
+            attribute = _Attribute(plan, item, path, value, first, fits)
             siblings.append(attribute)
             plan.matched_buffers = True
             if not self.has_custom_loading:  # Then a mismatch is found before anything changes.
                 plan.checks.append(functools.partial(getattr, attribute, "decision"))
             leaders = siblings if attribute.follows_siblings() else []
             plan.add_action(Stage.VALUES, path, functools.partial(self._apply, attribute, leaders))
+
+    def _rebuild(self, form: str, node: Node, parts: Deferred, live: Any) -> Any:
+        """Return an attribute's saved value, or raise ``CannotRebuild``."""
+        saved = self._plan.saved
+        if self._plan.continues_training and any(
+            saved.whole_dtensors.get(key_name(saved.entry(fill.tensor).path))
+            or saved.checkpoint.layout_of(fill.tensor)
+            for fill in self._unsharded(set(tensor_ids(node)))
+        ):
+            why = "it was saved as a DTensor, and no tensor of this job is sharded as it was"
+            raise CannotRebuild(why, CREATE_IT)
+        return self._rebuilder.value(form, parts(), live)
+
+    def _unsharded(self, numbers: set[int]) -> list[Fill]:
+        """Return the fills of these saved tensors that a sharded model gets as plain tensors."""
+        fills = self._plan.untargeted if numbers and self._is_sharded else ()
+        return [each for each in fills if each.tensor in numbers and not is_dtensor(each.value())]
+
+    @functools.cached_property
+    def _is_sharded(self) -> bool:
+        return any(map(is_dtensor, self._module.info.parameters.values()))
 
     def _saved_initial(self, path: KeyPath, rank: int) -> Initial | None:
         """Return what an attribute held when the saving job first saw it, if that was recorded."""
@@ -193,7 +240,7 @@ class BufferMatch:
 
     def _apply(self, attribute: _Attribute, leaders: list[_Attribute]) -> None:
         """Set an attribute if its ``decision`` says so, or if one of ``leaders`` has changed."""
-        item, saved = attribute.item, attribute.value()
+        item = attribute.item
         live: Any = getattr(item.owner, item.name, None)
         others, initial = [each.decision for each in leaders], attribute.decision
         if key_name(attribute.path) in self._plan.result.mismatched:
@@ -202,6 +249,13 @@ class BufferMatch:
             if not any(each and each.has_changed for each in others):
                 return
             initial = Initial("", before_training=True, has_changed=True)
+        try:
+            saved = attribute.value()
+        except CannotRebuild:  # Only a restore that does not resume gets here.
+            return
+        if is_recipe(initial.checksum):
+            self._apply_recipe(attribute, initial.checksum, saved)
+            return
         if isinstance(saved, torch.Tensor) or item.name in getattr(item.owner, "_buffers", ()):
             set_initial(item, initial)
         elif (first := baseline_of(item.owner)) is not None:
@@ -225,6 +279,23 @@ class BufferMatch:
             setattr(item.owner, item.name, saved)  # It may have moved. ``Aliases`` ties it again.
         else:
             self.put(item.owner, item.name, saved)
+        self._plan.result.matched.append(attribute.path)
+
+    def _apply_recipe(self, attribute: _Attribute, form: str, value: Any) -> None:
+        """Delete an attribute, advance its iterator, or give it a new object."""
+        owner, name = attribute.item.owner, attribute.item.name
+        if (first := baseline_of(owner)) is not None:
+            first.mark_changed(name)
+        if form == ITERATOR:  # Two attributes may hold one iterator, which must advance once.
+            if (live := getattr(owner, name)) not in self._advanced:
+                self._advanced.add(live)
+                advance(live, value)
+        elif type(value) in (dict, SimpleNamespace):
+            self.put(owner, name, value)
+        elif value is not ABSENT:
+            vars(owner)[name] = value
+        elif name in vars(owner) or name in getattr(owner, "_buffers", ()):
+            delattr(owner, name)
         self._plan.result.matched.append(attribute.path)
 
     def _is_alias(self, path: KeyPath) -> bool:

@@ -27,12 +27,12 @@ from ckptfast.restoring.buffers import BufferMatch
 from ckptfast.restoring.plan import NOTHING, Action, AssumedValue, Fill, LiveModule, Plan, Stage
 from ckptfast.restoring.values import ValuePlanner, match_value
 from ckptfast.tree import unoptimized
+from ckptfast.tree.attribute_values import ABSENT
 from ckptfast.tree.checksums import has_values
 from ckptfast.tree.dtensors import PLAIN_TENSORS, local_tensor
 from ckptfast.tree.extra_modules import has_nonpersistent_buffers, is_metric_module, parameters_of
 from ckptfast.tree.gradients import ZEROS, zeroing
 from ckptfast.tree.initial import (
-    ABSENT,
     baseline_of,
     changed_requires_grad,
     initial_of,
@@ -90,7 +90,7 @@ class _ModuleExtras:
         self._plan, self._path, self._info = plan, module.path, module.info
         self._is_partitioned = module.is_partitioned
         self._items, self._owners = find_unlisted(module.info, is_partitioned=module.is_partitioned)
-        self._buffers = BufferMatch(plan, module)
+        self._buffers = BufferMatch(plan, module, self._owners)
         self._wants_all = plan.continues_training or is_metric_module(module.info)
         """False for a restore of the weights alone, which leaves counters and metrics alone."""
 
@@ -209,9 +209,11 @@ class _ModuleExtras:
                 continue
             changed = first.changes(owner, lambda tensor: _storage_of(tensor) in self._storages)
             for name in (*changed, *became_tensors.get(id(owner), ())):
+                was_tensor = name in first.tensors and first.tensors[name].checksum
+                is_lost = was_tensor and not hasattr(owner, name)
                 if name not in first.copies and name not in first.tensors:
                     self._undo(prefix + name, delattr, owner, name)
-                elif (value := first.copies.get(name)) is not ABSENT:
+                elif (value := first.copies.get(name)) is not ABSENT and not is_lost:
                     self._undo(prefix + name, self._buffers.put, owner, name, copy.deepcopy(value))
                 elif self._is_unrecorded(path := (*self._path, prefix + name)):
                     why = "it has changed since that save, which did not store it"

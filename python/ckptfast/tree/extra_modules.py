@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
@@ -18,26 +19,33 @@ from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath, key_name
 from ckptfast.tree import stages, unoptimized
 from ckptfast.tree.aliases import Place, find_aliases
+from ckptfast.tree.attribute_values import (
+    OBJECT,
+    SMALL_BYTES,
+    Recipe,
+    can_store,
+    detached,
+    is_shared,
+    tensors_in,
+)
 from ckptfast.tree.checksums import cached_checksums, has_values
-from ckptfast.tree.dtensors import PLAIN_TENSORS
+from ckptfast.tree.dtensors import PLAIN_TENSORS, is_dtensor
 from ckptfast.tree.frameworks.partitions import ModuleStandIn
 from ckptfast.tree.index import TensorIndex
 from ckptfast.tree.initial import (
     DERIVED,
     SHARED,
-    SMALL_BYTES,
     add_baselines,
     baseline_of,
     changed_requires_grad,
     checksum_text,
-    detached,
     initial_of,
-    is_shared,
     may_have_changed,
     modes_of,
     root_baseline,
 )
 from ckptfast.tree.modules import ModuleInfo
+from ckptfast.tree.registry import name_for
 from ckptfast.tree.select import Selection
 from ckptfast.tree.unlisted import (
     Unlisted,
@@ -94,6 +102,8 @@ class ModuleRecorder:
         self._parts: dict[str, dict[str, Node]] = {part: {} for part in _PARTS}
         self._to_checksum: dict[str, Any] = {}
         self._attributes: list[Place] = []
+        self._homes: dict[int, tuple[str, bool]] = {}
+        """By ``id``, the first key of each of a module's helpers, and whether training made it."""
 
     def record_aliases(self, arrays: list[Place]) -> None:
         """Record which arrays and attributes lie in the memory of another saved value."""
@@ -154,6 +164,14 @@ class ModuleRecorder:
             owners = {k: each for k, each in owners.items() if has_nonpersistent_buffers(each)}
         elif root_baseline(info):  # A helper that has appeared since then is a cache.
             owners = {k: v for k, v in owners.items() if isinstance(v, nn.Module) or baseline_of(v)}
+        changes = {
+            prefix: first.changes(owner, self._is_in_tree)
+            for prefix, owner in owners.items()
+            if (first := baseline_of(owner))
+        }
+        whole = {f"{prefix}{name}." for prefix, names in changes.items() for name in names}
+        owners = {prefix: owner for prefix, owner in owners.items() if prefix not in whole}
+        self._homes = {id(owner): (prefix[:-1], False) for prefix, owner in owners.items()}
         tracked, with_tensors = set(map(id, owners.values())), set()
         for item in items:
             if item.kind is UnlistedKind.METRIC:
@@ -163,13 +181,16 @@ class ModuleRecorder:
                 continue
             elif item.kind not in (UnlistedKind.BUFFER, UnlistedKind.ATTRIBUTE):
                 self._record_weight(module, item)
+            elif item.key[: -len(item.name)] in whole:
+                continue
             elif id(item.owner) in tracked or (is_full and isinstance(item.owner, nn.Module)):
                 self._record_buffer(module, item)
                 with_tensors.add(id(item.owner))
         is_new = root_baseline(info) is None
         add_baselines(items, owners, before_training=False)
         for prefix, owner in owners.items():
-            self._record_attributes(module, prefix, owner, has_tensors=id(owner) in with_tensors)
+            has_tensors = id(owner) in with_tensors
+            self._record_attributes(module, prefix, owner, changes.get(prefix, {}), has_tensors)
         if self._resumable and not is_partitioned:
             self._record_parameters(module, info)
         if self._optimizers and (info.partition_of or not is_partitioned):
@@ -202,12 +223,11 @@ class ModuleRecorder:
             self._assume((*module.path, item.key), weight)
 
     def _record_attributes(
-        self, module: Visited, prefix: str, owner: Any, *, has_tensors: bool
+        self, module: Visited, prefix: str, owner: Any, changes: dict[str, Any], has_tensors: bool
     ) -> None:
         """Store the attributes that training has changed, other than single tensors."""
         baseline = baseline_of(owner)
         assert baseline is not None
-        changes = baseline.changes(owner, self._is_in_tree)
         for name, value in vars(owner).items():  # An array that is not stored may be a base.
             if type(value) is np.ndarray:
                 self._attributes.append(((*module.path, prefix + name), value))
@@ -217,12 +237,28 @@ class ModuleRecorder:
                     self._put(module, prefix + name, PerRank(value), "buffer")
         for name, value in changes.items():
             baseline.mark_changed(name)
-            self._put_changed(module, prefix + name, detached(value))
+            if type(value) is Recipe:
+                self._put_recipe(module, prefix + name, value, vars(owner).get(name))
+            else:
+                self._put_changed(module, prefix + name, value)
 
-    def _put_changed(self, module: Visited, key: str, value: Any) -> None:
+    def _put_recipe(self, module: Visited, key: str, recipe: Recipe, live: Any) -> None:
+        """Store the parts of a value, and record how a resume must make it of them."""
+        if recipe.form != OBJECT:
+            self._put_changed(module, key, recipe.parts, recipe.form)
+        elif id(live) in self._visited and can_store(live):  # It is also the value of a key.
+            self._put_changed(module, key, live)
+        else:
+            home = self._homes.setdefault(id(live), (key, True))
+            text = json.dumps([name_for(type(live)), recipe.others, *home])
+            self._put_changed(module, key, recipe.parts, text)
+
+    def _put_changed(self, module: Visited, key: str, value: Any, form: str = "") -> None:
         """Store a changed value that is not a tensor, and record that a resume must take it."""
-        initial = SHARED if is_shared(value, self._visited) else ""
-        if self._put(module, key, PerRank(value), "buffer"):
+        value = detached(value)
+        initial = form or (SHARED if is_shared(value, self._visited) else "")
+        has_shards = any(map(is_dtensor, tensors_in(value)))
+        if self._put(module, key, value if has_shards else PerRank(value), "buffer"):
             self._parts["initial"][key_name((*module.path, key))] = initial
 
     def _record_parameters(self, module: Visited, info: ModuleInfo) -> None:
@@ -279,6 +315,8 @@ class ModuleRecorder:
                 self._parts["initial"][key_name(path)] = DERIVED
             return
         value, is_large = value.detach(), value.numel() * value.element_size() > SMALL_BYTES
+        if is_dtensor(value) and item.kind is UnlistedKind.ATTRIBUTE:
+            is_large = False  # All ranks must store their shards, whichever have changed.
         is_reshaped = initial is not None and f"{list(value.shape)}:" not in initial.checksum
         if is_large and initial is not None and not initial.has_changed:
             initial.has_changed = is_reshaped or checksum_text(value) != initial.checksum

@@ -7,12 +7,10 @@ save only checks that their attributes are the same as at the last one.
 
 from __future__ import annotations
 
-import copy
 import functools
-import sys
+import re
 import weakref
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +19,17 @@ import torch
 from torch import nn
 
 from ckptfast.format.nodes import SCALARS
-from ckptfast.tree import rng
-from ckptfast.tree.checksums import cached_checksums, checksum, has_values
-from ckptfast.tree.index import DTYPE_NAMES
+from ckptfast.tree import attribute_values as values
+from ckptfast.tree.attribute_values import (
+    ABSENT,
+    DELETED,
+    Recipe,
+    fingerprint,
+    leaves_of,
+    tensors_in,
+)
+from ckptfast.tree.checksums import cached_checksums, has_values
+from ckptfast.tree.dtensors import is_dtensor
 from ckptfast.tree.leaves import is_stateful
 from ckptfast.tree.modes import Modes
 from ckptfast.tree.modules import ModuleInfo
@@ -32,6 +38,7 @@ from ckptfast.tree.unlisted import (
     UnlistedKind,
     find_unlisted,
     inspect_registered,
+    is_data_tensor,
     is_helper,
     is_metric,
     may_become_helper,
@@ -40,18 +47,12 @@ from ckptfast.tree.unlisted import (
     wrapped_objects,
 )
 
-SMALL_BYTES = 64 << 10
-"""A tensor of up to this size is copied without asking whether it has changed."""
-ABSENT: Any = object()
-"""The value of an attribute that does not exist."""
 DERIVED = "derived"
 """Stands for the checksum of a tensor that autograd computes from others, as a pruned weight is."""
 SHARED = "shared"
 """Stands for the checksum of an attribute that is also the value of a key, or holds such a one."""
 
-_SEQUENCES = frozenset((list, tuple, deque, set, frozenset, torch.Size))
-_MAPPINGS = frozenset((dict, OrderedDict, Counter, defaultdict))
-_DEPTH = 6
+_KEY_NAMES = re.compile("cache|len|size|shape", re.IGNORECASE)
 _baselines: dict[int, Baseline] = {}
 _idle: dict[int, _Idle] = {}
 """Both are by the ``id`` of the owner, and each idle owner has a baseline."""
@@ -78,6 +79,7 @@ class Baseline:
     changed: frozenset[str] = frozenset()
     """The attributes other than tensors that have changed, in this job or before its resume."""
     _fingerprints: Mapping[str, Any] = {}
+    _classes: Mapping[str, type] = {}
     _with_tensors: frozenset[str] = frozenset()
 
     def __init__(self, owner: Any, *, before_training: bool) -> None:
@@ -86,7 +88,7 @@ class Baseline:
         """The first values of unlisted buffers and tensor attributes, by name."""
         self.copies = attributes = own_attributes(owner)
         """The other attributes' first values. ``ABSENT`` stands for one that was not copied."""
-        self.is_watched = isinstance(owner, nn.Module) or not _is_machinery(owner, attributes)
+        self.is_watched = isinstance(owner, nn.Module) or not values.is_machinery(owner, attributes)
         """Whether its changes count as state even while it has no tensors."""
         key = id(owner)
         _baselines[key] = self
@@ -94,25 +96,39 @@ class Baseline:
         if SCALARS.issuperset(map(type, attributes.values())):
             _note_idle(owner, attributes)
             return
-        others = {k: value for k, value in attributes.items() if type(value) is not torch.Tensor}
-        self._fingerprints = {name: _fingerprint(value) for name, value in others.items()}
-        self._with_tensors = frozenset(k for k, value in attributes.items() if _tensors_in(value))
-        self.copies = {name: _small_copy(value) for name, value in others.items()}
+        others = {k: value for k, value in attributes.items() if not is_data_tensor(value)}
+        self._classes = {name: type(value) for name, value in others.items()}
+        self._fingerprints = {name: fingerprint(value) for name, value in others.items()}
+        self._with_tensors = frozenset(k for k, value in attributes.items() if tensors_in(value))
+        self.copies = {name: values.small_copy(value) for name, value in others.items()}
 
     def changes(self, owner: Any, is_saved: Callable[[torch.Tensor], bool]) -> dict[str, Any]:
         """Return the changed attributes that a save can store, other than single tensors.
 
-        An attribute that refers to a tensor for which ``is_saved`` is true cannot be stored.
+        An attribute that refers to a tensor for which ``is_saved`` is true cannot be stored. A
+        ``Recipe`` stands for a value that is not stored as itself.
         """
         if not may_have_changed(owner) or not (self.is_watched or _was_helper(owner)):
             return {}
-        attributes, storable, unstorable = own_attributes(owner), {}, []
+        attributes, unstorable = own_attributes(owner), []
+        storable: dict[str, Any] = dict.fromkeys(self._deleted(owner), Recipe(DELETED))
         for name, value in attributes.items():
-            if type(value) not in SCALARS and any(map(is_saved, _tensors_in(value))):
+            if type(value) in SCALARS:
+                if self._differs(name, value):
+                    storable[name] = value
+                continue
+            tensors = tensors_in(value)
+            if any(map(is_saved, tensors)):
                 if name not in self._with_tensors:
                     unstorable.append(value)
-            elif type(value) is not torch.Tensor and self._differs(name, value):
-                if all(map(_can_store, _leaves(value))):
+            elif is_data_tensor(value):
+                continue
+            # All ranks must store their shards, even those whose own are unchanged.
+            elif any(map(is_dtensor, tensors)) or self._differs(name, value):
+                first = self._classes.get(name), self._fingerprints.get(name)
+                if (recipe := values.recipe_for(value, *first, is_saved)) is not None:
+                    storable[name] = recipe
+                elif values.can_store(value):
                     storable[name] = value
                 else:
                     unstorable.append(value)
@@ -120,16 +136,44 @@ class Baseline:
             _note_idle(owner, attributes)
             return {}
         # A flag or a key that stands for something which cannot be stored must not come back alone.
-        if not all(map(callable, unstorable)) and not self._has_changed_tensors(owner):
-            return {}
+        if any(map(values.may_be_cache, unstorable)) and not self._has_changed_tensors(owner):
+            storable = {k: each for k, each in storable.items() if not self._may_be_key(k, each)}
         if bool in map(type, storable.values()) and (unstorable or _has_other_hooks(owner)):
             return {name: value for name, value in storable.items() if type(value) is not bool}
         return storable
 
+    def _deleted(self, owner: Any) -> list[str]:
+        """Return the first attributes that are gone, but for functions and libraries' objects."""
+        now = vars(owner)
+        tables = [now, *(now.get(each, ()) for each in ("_buffers", "_parameters", "_modules"))]
+        tensors = (name for name, first in self.tensors.items() if first.checksum != DERIVED)
+        return [
+            name
+            for name in (*self.copies, *tensors)
+            if name not in now
+            and not any(name in table for table in tables)
+            and (self.copies.get(name) is not ABSENT or self._was_data(self._classes[name]))
+        ]
+
+    @staticmethod
+    def _was_data(cls: type) -> bool:
+        return issubclass(cls, list | tuple | dict | np.ndarray) or not values.is_installed(cls)
+
+    def _may_be_key(self, name: str, value: Any) -> bool:
+        """Return whether a changed value may say what a cache was made for, and is no counter."""
+        if type(value) is int:
+            was_number = type(self.copies.get(name)) in (int, float)
+            return not was_number or bool(_KEY_NAMES.search(name))
+        if type(value) is float:
+            return "cache" in name
+        return isinstance(value, str | tuple | torch.device | torch.dtype) and not isinstance(
+            value, Recipe
+        )
+
     def _differs(self, name: str, value: Any) -> bool:
         """Return whether an attribute differs from its first value, or has ever been seen to."""
-        first = self._fingerprints.get(name) or _fingerprint(self.copies.get(name, ABSENT))
-        return name in self.changed or _fingerprint(value) != first
+        first = self._fingerprints.get(name) or fingerprint(self.copies.get(name, ABSENT))
+        return name in self.changed or fingerprint(value) != first
 
     def _has_changed_tensors(self, owner: Any) -> bool:
         """Return whether any unlisted tensor of the owner differs from its first value."""
@@ -170,12 +214,12 @@ def _note_idle(owner: Any, attributes: dict[str, Any]) -> None:
         ):
             constants.append((name, value))
             continue
-        for leaf in _leaves(value):
+        for leaf in leaves_of(value):
             if isinstance(leaf, nn.Module) and not _has_members(leaf):
                 functions.append(weakref.ref(leaf))
             elif isinstance(leaf, torch.Tensor | np.ndarray | nn.Module) or is_helper(value):
                 return
-        others.append((name, _fingerprint(value)))
+        others.append((name, fingerprint(value)))
     if is_metric(owner.__class__):
         return
     count, ids = len(vars(owner)), tuple(id(value) for _, value in constants)
@@ -208,21 +252,6 @@ def _may_have_state(value: Any) -> bool:
     return _was_helper(value)
 
 
-def _is_machinery(owner: Any, attributes: dict[str, Any]) -> bool:
-    """Return whether an object belongs to the process and not to the run, as a logger does.
-
-    Such are the objects of Python's own classes, and those of an installed library that refer to
-    something which cannot be stored, such as a file, a thread or a trainer.
-    """
-    name = type(owner).__module__
-    if name.partition(".")[0] in sys.stdlib_module_names and name != "__main__":
-        return True
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return ("site-packages" in file or "dist-packages" in file) and not all(
-        _can_store(leaf) or callable(leaf) for leaf in _leaves(attributes)
-    )
-
-
 def _has_members(module: nn.Module) -> bool:
     """Return whether a module has any parameter, buffer or submodule."""
     return bool(module._parameters or module._buffers or module._modules)
@@ -242,9 +271,9 @@ def may_have_changed(owner: Any, is_nested: bool = False) -> bool:
             return True
     if not idle.fingerprints:
         return False
-    for name, fingerprint in idle.fingerprints:
+    for name, first in idle.fingerprints:
         cls: type = type(value := attributes.get(name, ABSENT))
-        if _fingerprint(value) != fingerprint:
+        if fingerprint(value) != first:
             return True
         if may_become_helper(cls) and isinstance(owner, nn.Module) and _may_have_state(value):
             return True
@@ -341,86 +370,6 @@ def record_initial_values(state: Any) -> None:
         for _, inner in wrapped_objects(value, path) if is_stateful(value) else ():
             if isinstance(inner, nn.Module):
                 record(inner)
-
-
-def _items_of(value: Any) -> Any:
-    """Return the items of a plain container, and a mapping's keys. Otherwise return ``None``."""
-    if type(value) in _MAPPINGS:
-        is_plain = getattr(value, "default_factory", None) in (None, int, float, list, dict, set)
-        return [*value, *value.values()] if is_plain else None
-    return list(value) if type(value) in _SEQUENCES else None
-
-
-def is_shared(value: Any, in_tree: Set[int]) -> bool:
-    """Return whether a value or one of its items has one of these ids."""
-    return id(value) in in_tree or not in_tree.isdisjoint(map(id, _items_of(value) or ()))
-
-
-def _leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
-    """Yield all that nested containers hold, other than numbers, strings and ``None``."""
-    if (parts := _items_of(value)) is None or not depth:
-        yield from () if type(value) in SCALARS else (value,)
-    elif not SCALARS.issuperset(map(type, parts)):
-        is_hashed = not isinstance(value, list | tuple | deque)
-        if is_hashed and any(isinstance(key, torch.Tensor) for key in value):
-            yield value
-        for part in parts:
-            yield from _leaves(part, depth - 1)
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    """Return the plain tensors in nested containers, or the value itself if it is one."""
-    return [leaf for leaf in _leaves(value) if type(leaf) is torch.Tensor]
-
-
-def _can_store(leaf: Any) -> bool:
-    """Return whether a value is a dense tensor, a NumPy array or number, or a random generator."""
-    if type(leaf) is torch.Tensor:
-        return leaf.layout == torch.strided and leaf.dtype in DTYPE_NAMES and has_values(leaf)
-    if type(leaf) is np.ndarray or issubclass(type(leaf), np.generic):
-        return leaf.dtype.kind in "biufc"
-    return type(leaf) is torch.Generator or rng.is_generator(leaf)
-
-
-def _small_copy(value: Any) -> Any:
-    """Return a deep copy of a value that is small and can be stored, and otherwise ``ABSENT``."""
-    leaves = list(_leaves(value))
-    if all(map(_can_store, leaves)) and sum(getattr(x, "nbytes", 0) for x in leaves) <= SMALL_BYTES:
-        return copy.deepcopy(detached(value))
-    return ABSENT
-
-
-def _fingerprint(value: Any, depth: int = _DEPTH) -> Any:
-    """Return a value that compares equal for as long as an attribute's contents stay the same.
-
-    For an object that cannot be stored, that is its ``id``.
-    """
-    if type(value) in SCALARS:
-        return type(value), value
-    if (parts := _items_of(value)) is not None and depth:
-        if not parts and depth == _DEPTH:  # A key may still hold the one that it has replaced.
-            return type(value), id(value)
-        is_flat = SCALARS.issuperset(map(type, parts))
-        return type(value), parts if is_flat else [_fingerprint(part, depth - 1) for part in parts]
-    if not _can_store(value):
-        return id(value)
-    if isinstance(value, torch.Generator):
-        value = value.get_state().numpy()
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype, value.shape, hash(value.tobytes())
-    return checksum(value) if isinstance(value, torch.Tensor) else rng.split(value)
-
-
-def detached(value: Any) -> Any:
-    """Return a value that a save can store, without the autograd graphs of the tensors in it."""
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    if not any(getattr(leaf, "requires_grad", False) for leaf in _leaves(value)):
-        return value
-    if isinstance(value, dict):
-        return {key: detached(item) for key, item in value.items()}
-    items = map(detached, value)
-    return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
 
 
 def _count_hooks(owner: Any) -> int:

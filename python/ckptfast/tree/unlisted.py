@@ -23,6 +23,7 @@ from ckptfast.format import limits
 from ckptfast.format.nodes import SCALARS
 from ckptfast.markers import PerRank
 from ckptfast.records import KeyPath
+from ckptfast.tree.dtensors import is_dtensor, local_tensor
 from ckptfast.tree.frameworks import deepspeed
 from ckptfast.tree.frameworks.adapters import Adapters
 from ckptfast.tree.leaves import is_stateful
@@ -43,12 +44,13 @@ _SKIPPED = frozenset(
         *_MODULE_ATTRIBUTES,
         *("_flat_weights", "_flat_weight_refs"),  # An RNN's cache of its own parameters.
         *("_hparams", "_hparams_initial"),  # Lightning's copies of the constructor's arguments.
+        *("_device", "_dtype"),  # Lightning's and torchmetrics' notes of the last ``to()``.
     )
 )
 _METRIC_CACHES = frozenset(
     (
         *("_defaults", "_update_count", "_computed", "_forward_cache", "_cache", "_is_synced"),
-        *("_device", "_dtype", "_groups", "_groups_checked", "_state_is_copy"),
+        *("_groups", "_groups_checked", "_state_is_copy"),
     )
 )
 _PROBED_ITEMS = 32
@@ -149,10 +151,21 @@ def is_metric(cls: type) -> bool:
     return any(each.__module__.startswith("torchmetrics.") for each in cls.__mro__)
 
 
+def is_data_tensor(value: Any) -> bool:
+    """Return whether a value is a plain tensor or a reduced ``DTensor``, and no parameter."""
+    return type(value) is torch.Tensor or (
+        issubclass(type(value), torch.Tensor)
+        and is_dtensor(value)
+        and not isinstance(value, nn.Parameter)
+        and type(local_tensor(value)) is torch.Tensor
+        and not any(placement.is_partial() for placement in value.placements)
+    )
+
+
 def is_helper(value: Any) -> bool:
     """Return whether a value is a plain object with tensors or arrays, such as running moments."""
     cls: type = type(value)
-    if not _is_plain_class(cls):
+    if not is_plain_class(cls):
         return False
     values = getattr(value, "__dict__", {}).values()
     if _is_of_adalora(cls) or not _ARRAYS.isdisjoint(map(type, values)):
@@ -172,7 +185,7 @@ def may_become_helper(cls: type) -> bool:
     A configuration is not watched, since each layer may refer to it, and it has many attributes.
     """
     is_config = cls.__name__.endswith(("Config", "Args", "Arguments", "Namespace"))
-    return _is_plain_class(cls) and bool(cls.__dictoffset__) and not is_config
+    return is_plain_class(cls) and bool(cls.__dictoffset__) and not is_config
 
 
 def _is_of_adalora(cls: type) -> bool:
@@ -181,7 +194,7 @@ def _is_of_adalora(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_plain_class(cls: type) -> bool:
+def is_plain_class(cls: type) -> bool:
     """Return whether a class can be that of a helper: no container, proxy or stateful object."""
     return (
         hasattr(cls, "__weakref__")
@@ -231,7 +244,7 @@ class _Scan:
             for name in (*owner._defaults, "_update_count"):
                 self._add(prefix, owner, name, getattr(owner, name), UnlistedKind.METRIC)
         for name, value in attributes.items():
-            if type(value) is torch.Tensor and id(value) not in self._listed:
+            if is_data_tensor(value) and id(value) not in self._listed:
                 self._add(prefix, owner, name, value, UnlistedKind.ATTRIBUTE)
         for name, value in attributes.items():
             cls: type = type(value)
