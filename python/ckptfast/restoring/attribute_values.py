@@ -24,10 +24,10 @@ from ckptfast.tree.attribute_values import (
     DELETED,
     ITERATOR,
     ITERATORS,
+    is_made_of_attributes,
     leaves_of,
     unnamed_factory,
 )
-from ckptfast.tree.unlisted import is_plain_class
 
 CREATE_IT = "Give the attribute such a value before you resume"
 _CONTAINERS = dict, SimpleNamespace
@@ -111,12 +111,7 @@ class Rebuilder:
         if cls is None and name.startswith("torch.distributions."):
             cls = instances.imported_class(name)
             cls = cls if cls is not None and issubclass(cls, Distribution) else None
-        if cls in _CONTAINERS or (
-            isinstance(cls, type)
-            and (is_plain_class(cls) or issubclass(cls, Distribution))
-            and cls.__new__ is object.__new__
-            and cls.__dictoffset__
-        ):
+        if cls in _CONTAINERS or (isinstance(cls, type) and is_made_of_attributes(cls)):
             return cls
         raise _unknown_class(name)
 

@@ -228,6 +228,12 @@ def detached(value: Any) -> Any:
     return cls(**items) if cls is SimpleNamespace else instances.instance_of(cls, "", items)
 
 
+def is_made_of_attributes(cls: Any) -> bool:
+    """Return whether a class is a helper's or a distribution's, and ``__dict__`` is all it has."""
+    is_plain = is_plain_class(cls) or issubclass(cls, Distribution)
+    return is_plain and cls.__new__ is object.__new__ and bool(cls.__dictoffset__)
+
+
 def recipe_for(
     value: Any, first_class: type | None, first: Any, is_saved: Callable[[torch.Tensor], bool]
 ) -> Recipe | None:
@@ -253,10 +259,9 @@ def recipe_for(
         others = tuple(name for name in items if name not in parts)
         is_cache = cls is dict and may_be_cache([items[name] for name in others])
         return Recipe(OBJECT, parts, others) if parts and not is_cache else None
-    if not (is_plain_class(cls) or is_distribution) or cls.__new__ is not object.__new__:
+    if not is_made_of_attributes(cls):
         return None
-    if (attributes := getattr(value, "__dict__", None)) is None:
-        return None
+    attributes = vars(value)
     parts = {
         name: each
         for name, each in attributes.items()

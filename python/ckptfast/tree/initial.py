@@ -92,7 +92,10 @@ class Baseline:
         """Whether its changes count as state even while it has no tensors."""
         key = id(owner)
         _baselines[key] = self
-        self._key, self._ref = key, weakref.ref(owner, functools.partial(_forget, key))
+        self._key, self._ref = (
+            key,
+            weakref.ref(owner, functools.partial(_forget, key, (_baselines, _idle))),
+        )
         if SCALARS.issuperset(map(type, attributes.values())):
             _note_idle(owner, attributes)
             return
@@ -284,10 +287,10 @@ def may_have_changed(owner: Any, is_nested: bool = False) -> bool:
     return False
 
 
-def _forget(key: int, _: object) -> None:
+def _forget(key: int, tables: tuple[dict[int, Any], ...], _: object) -> None:
     """Drop what is remembered of an owner that has been freed, since its ``id`` will be reused."""
-    _baselines.pop(key, None)
-    _idle.pop(key, None)
+    for table in tables:  # At exit, this module's globals may be gone.
+        table.pop(key, None)
 
 
 def baseline_of(owner: Any) -> Baseline | None:
