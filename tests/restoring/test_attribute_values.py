@@ -69,6 +69,7 @@ CHANGES = [
     ("m.d = defaultdict(lambda: defaultdict(lambda: 1))", "m.d[0][i] += 1; m.x = dict(m.d[0])"),
     ("m.x = itertools.count(2, 0.5)", "next(m.x)"),
     ("m.x, m.rates = 0, iter(range(9))", "m.x += next(m.rates)"),
+    ("m.x, m.used, m.unused = 0, m.parameters(), m.buffers(); list(m.used)", "m.x += 2"),
     ("m.x = 1", "if i == 0: del m.x"),
     ("m.x = torch.ones(2)", "if i == 0: del m.x"),
     ("m.x = Helper(warmup=[1])", "if i == 0: del m.x.warmup"),
@@ -94,6 +95,8 @@ def test_a_change_and_the_counter_beside_it_survive_resumes(tmp_path, start, ste
         ("m.x = Helper()", "m.x = Helper(n=1, f=len)", "'f' cannot be stored"),
         ("m.x = None", "m.x = defaultdict(lambda: 0, a=1)", "default_factory"),
         ("m.x = iter([1])", "m.x = iter([2, 3])", "iterator"),
+        ("m.x = itertools.cycle([1, 2])", "next(m.x)", "iterator"),
+        ("m.x = (n for n in range(9))", "next(m.x)", "iterator"),
     ],
 )
 def test_what_cannot_be_rebuilt_is_refused(tmp_path, start, step, cause):

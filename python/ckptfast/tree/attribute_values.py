@@ -10,6 +10,7 @@ import ast
 import copy
 import enum
 import functools
+import inspect
 import itertools
 import operator
 import sys
@@ -18,7 +19,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Set
 from datetime import timezone
 from pathlib import PurePath
-from types import NoneType, SimpleNamespace
+from types import GeneratorType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,6 +154,13 @@ def _is_constant(leaf: Any) -> bool:
     return issubclass(type(leaf), enum.Enum)
 
 
+def _hides_position(value: Any) -> bool:
+    """Return whether a value is an iterator in use that does not say how far it has come."""
+    return type(value) is itertools.cycle or (
+        type(value) is GeneratorType and inspect.getgeneratorstate(value) == inspect.GEN_SUSPENDED
+    )
+
+
 def can_store(value: Any) -> bool:
     """Return whether a value can be stored as itself."""
     return all(_is_constant(leaf) or _is_numeric(leaf) for leaf in leaves_of(value))
@@ -188,6 +196,8 @@ def fingerprint(value: Any, depth: int = _DEPTH) -> Any:
         return cls, repr(value)
     if cls is itertools.count or cls in ITERATORS:
         return value, repr(value), operator.length_hint(value)
+    if depth == _DEPTH and _hides_position(value):
+        return object()
     if not _is_numeric(value) or is_dtensor(value):
         return id(value)
     if isinstance(value, torch.Generator):
@@ -247,8 +257,8 @@ def recipe_for(
             return Recipe(COUNT, ast.literal_eval(f"[{repr(value)[len('count(') : -1]}]"))
         except (ValueError, SyntaxError):
             return None
-    if cls in ITERATORS:
-        is_first = first_class is cls and first[0] is value
+    if cls in ITERATORS or _hides_position(value):
+        is_first = cls in ITERATORS and first_class is cls and first[0] is value
         return Recipe(ITERATOR, operator.length_hint(value) if is_first else None)
     is_distribution = issubclass(cls, Distribution)
     if cls in (SimpleNamespace, dict):  # Its counters may lie beside a function or a logger.
