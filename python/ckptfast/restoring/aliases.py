@@ -56,7 +56,7 @@ def _parse(text: str) -> _Alias:
 
 
 def _bytes_of(base: Any) -> torch.Tensor:
-    """Return a flat tensor of bytes over the memory of a base."""
+    """Return a flat ``uint8`` tensor that shares the memory of an array or a tensor."""
     if type(base) is np.ndarray:
         return torch.from_numpy(base.ravel("K").view(np.uint8))
     flat: torch.Tensor = base.detach().as_strided((base.numel(),), (1,))
@@ -64,7 +64,11 @@ def _bytes_of(base: Any) -> torch.Tensor:
 
 
 class Aliases:
-    """Reads the record before any target changes. Call ``tie`` once all of them are restored."""
+    """Makes the arrays and attributes that were saved as views share memory again.
+
+    Create it before any target changes, since a malformed record raises here. Call ``tie`` once all
+    targets are restored.
+    """
 
     def __init__(self, plan: Plan, targets: Any) -> None:
         self._plan, self._targets, saved = plan, targets, plan.saved

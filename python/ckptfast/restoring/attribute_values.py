@@ -105,7 +105,10 @@ class Rebuilder:
         return self._made[key]
 
     def _class_named(self, name: str, live: Any) -> Any:
-        """Return the class of a live helper, a trusted class, or one of torch's distributions."""
+        """Return the class with a saved name, or raise ``CannotRebuild``.
+
+        It must be that of an object that the module holds, or be registered, or be a distribution.
+        """
         known = {registry.name_for(cls): cls for cls in map(type, (*self._owners.values(), live))}
         cls: Any = known.get(name) or registry.trusted(name)
         if cls is None and name.startswith("torch.distributions."):
